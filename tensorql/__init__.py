@@ -1,0 +1,38 @@
+"""TensorQL: are these two sets of tensors the same, and if not, where and why?
+
+The names in `__all__` are the public API. They load on first use, so that `tensorql --help` starts fast.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorql.connection import Connection, connect, diff
+    from tensorql.errors import TensorQLError
+    from tensorql.result import Result
+    from tensorql.testing import assert_close
+
+__version__ = "0.1.0"
+__all__ = ["Connection", "Result", "TensorQLError", "__version__", "assert_close", "connect", "diff"]
+
+_HOMES = {
+    "Connection": "connection",
+    "connect": "connection",
+    "diff": "connection",
+    "Result": "result",
+    "TensorQLError": "errors",
+    "assert_close": "testing",
+    "load_ipython_extension": "magic",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("compat", "plugin"):
+        return import_module(f"tensorql.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorql' has no attribute {name!r}")
+    return getattr(import_module(f"tensorql.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

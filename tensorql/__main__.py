@@ -1,0 +1,3 @@
+from tensorql.shell.cli import main
+
+main()

@@ -1,0 +1,112 @@
+"""What a statement returns, as plain data that every renderer can draw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+STATUSES = ("missing", "extra", "shape", "unchecked", "nonfinite", "differs", "close", "equal")
+"""Worst first."""
+BROKEN_STATUSES = STATUSES[:5]
+
+Table = dict[str, list[Any]]
+"""Columns of None, bool, int, float, complex, str, or lists of those."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One row that a gate judged."""
+
+    name: str
+    failure: str | None
+    """Why it failed, in one line."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The worst tensor of a failed gate. `index` is None if no element is to blame."""
+
+    name: str
+    detail: str
+    index: list[int] | None = None
+    ref_value: complex | None = None
+    act_value: complex | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    condition: str
+    n_judged: int
+    n_failed: int
+    vacuous: bool
+    """Nothing was compared, which fails the gate whatever the rows say."""
+    culprit: Culprit | None
+    judgements: Callable[[], list[Judgement]]
+
+    @property
+    def passed(self) -> bool:
+        return not self.n_failed and not self.vacuous
+
+
+@dataclass(frozen=True)
+class Histogram:
+    name: str
+    quantity: str
+    """`value` or `abs_err`."""
+    edges: list[float]
+    counts: list[int]
+    n_nonfinite: int = 0
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """The largest error in each cell of a grid over the last two axes; NaN for an unmatched NaN or inf."""
+
+    name: str
+    row_edges: list[int]
+    column_edges: list[int]
+    cells: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Every selected row of a diff in `seq` order. `rel_l2` is None for a broken row."""
+
+    names: list[str]
+    statuses: list[str]
+    rel_l2: list[float | None]
+
+
+@dataclass
+class Answer:
+    statement: str
+    """The verb: `diff`, `ingest`, `explain`."""
+    table: Table = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    text: str = ""
+    """The statement as written."""
+    message: str | None = None
+    """Prose to show in place of the table, such as "ingested 3 tensors as ref"."""
+    label: str | None = None
+    gate: Gate | None = None
+    written: str | None = None
+    """The path that `into` wrote."""
+    profile: Callable[[], Profile] | None = None
+    figures: Sequence[Histogram | Heatmap] = ()
+    """What `hist` and `heatmap` draw."""
+    details: Callable[[], Sequence[Histogram | Heatmap]] | None = None
+    """Figures for a diff's worst tensors. Calling this reads them again."""
+
+    @property
+    def passed(self) -> bool | None:
+        return self.gate.passed if self.gate else None
+
+    @property
+    def n_rows(self) -> int:
+        return len(next(iter(self.table.values()), ()))
+
+    def rows(self) -> list[dict[str, Any]]:
+        columns = list(self.table)
+        return [dict(zip(columns, values)) for values in zip(*self.table.values())]

@@ -1,0 +1,82 @@
+"""N-d boxes, and the fixed grids that cut a tensor into them."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+"""One slice per axis, each with plain bounds inside the tensor and no step."""
+
+BLOCK = 1 << 17
+"""Elements in a block, the unit of digests and partials. Part of the store format."""
+
+SLAB = 32 * BLOCK
+"""The most elements that anything asks of a tensor in one read."""
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def c_strides(shape: Shape) -> Shape:
+    """Elements between neighbours along each axis, in C order."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def unravel(position: int, shape: Shape) -> list[int]:
+    return [position // stride % size for stride, size in zip(c_strides(shape), shape)]
+
+
+def flat_range(box: Box, shape: Shape) -> tuple[int, int] | None:
+    """The C-order positions that `box` covers, if they have no gaps."""
+    sizes = box_shape(box)
+    outermost = next((axis for axis, size in enumerate(sizes) if size != 1), len(sizes))
+    if sizes[outermost + 1 :] != shape[outermost + 1 :]:
+        return None
+    start = sum(part.start * stride for part, stride in zip(box, c_strides(shape)))
+    return start, start + prod(sizes)
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that hold C-order positions `start` to `stop`, in order."""
+    if not shape:
+        yield from [()] * (stop - start)
+        return
+    strides = c_strides(shape)
+    while start < stop:
+        axis = next(n for n, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
+        index = unravel(start, shape)
+        count = min(shape[axis] - index[axis], (stop - start) // strides[axis])
+        outer = (slice(at, at + 1) for at in index[:axis])
+        yield (*outer, slice(index[axis], index[axis] + count), *whole(shape[axis + 1 :]))
+        start += count * strides[axis]
+
+
+def tile_shape(shape: Shape, elements: int, fast_axes: Sequence[int] = ()) -> Shape:
+    """A tile of at most `elements`, long on each of `fast_axes` and otherwise contiguous in C order."""
+    tile = [1] * len(shape)
+    shortest_first = sorted(set(fast_axes), key=lambda axis: (shape[axis], axis))
+    for done, axis in enumerate(shortest_first):
+        share = 1 << ((elements // prod(tile)).bit_length() - 1) // (len(shortest_first) - done)
+        tile[axis] = max(1, min(shape[axis], share))
+    for axis in reversed(range(len(shape))):
+        tile[axis] = max(1, min(shape[axis], elements // (prod(tile) // tile[axis])))
+    return tuple(tile)
+
+
+def grid_shape(shape: Shape, tile: Shape) -> Shape:
+    return tuple(-(-size // side) for size, side in zip(shape, tile))
+
+
+def tile_at(shape: Shape, tile: Shape, number: int) -> Box:
+    """Tile `number` of the grid, counted in C order."""
+    cell = unravel(number, grid_shape(shape, tile))
+    return tuple(slice(at * side, min(size, (at + 1) * side)) for at, side, size in zip(cell, tile, shape))
+
+
+def tiles(shape: Shape, tile: Shape) -> Iterator[Box]:
+    return (tile_at(shape, tile, number) for number in range(prod(grid_shape(shape, tile))))

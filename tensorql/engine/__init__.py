@@ -1,0 +1,1 @@
+"""Tasks for scans, ingest and export, and the dask graphs that run them."""

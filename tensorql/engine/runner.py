@@ -1,0 +1,100 @@
+"""Runs tasks through dask in ordered waves: one path for progress, early stop, Ctrl-C and the budget."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from tensorql.engine.budget import affordable_workers, default_workers
+from tensorql.sources.blob import reading
+
+T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int], None]
+"""Called with an activity, bytes done and bytes in all. The last call has done equal to all."""
+
+_TASKS_PER_WORKER = 16
+
+
+class Task(ABC, Generic[T_co]):
+    """About 32 MiB of work that pickles, may run twice, and returns something small."""
+
+    nbytes: int
+    """Its share of the progress bar."""
+    memory: int
+    """The most bytes that it holds at once."""
+
+    @abstractmethod
+    def run(self) -> T_co: ...
+
+
+class _Worker(threading.local):
+    cancelled: threading.Event | None = None
+
+
+_worker = _Worker()
+
+
+def check_cancelled() -> None:
+    """For tasks that can run long: stop if the query was interrupted."""
+    if _worker.cancelled is not None and _worker.cancelled.is_set():
+        raise KeyboardInterrupt
+
+
+def run_task(task: Task[T], cancelled: threading.Event | None = None) -> T:
+    _worker.cancelled = cancelled
+    check_cancelled()
+    with reading():
+        return task.run()
+
+
+@dataclass
+class Runner:
+    workers: int | None = None
+    memory: int | None = None
+    progress: Progress | None = None
+
+    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Iterator[T]:
+        """The result of each task, in order. `tasks` is consumed a wave at a time."""
+        report = self.progress or (lambda *_: None)
+        pending, done = iter(tasks), 0
+        try:
+            while wave := list(islice(pending, self.wave_size())):
+                report(activity, min(done, total_bytes - 1), total_bytes)
+                yield from self.run_wave(wave)
+                done += sum(task.nbytes for task in wave)
+        finally:
+            report(activity, total_bytes, total_bytes)
+
+    def wave_size(self) -> int:
+        return _TASKS_PER_WORKER * (self.workers or default_workers())
+
+    def workers_for(self, task_memory: int) -> int:
+        return affordable_workers(self.workers or default_workers(), self.memory, task_memory)
+
+    def run_wave(self, wave: list[Task[T]]) -> list[T]:
+        workers = self.workers_for(max(task.memory for task in wave))
+        if len(wave) == 1:
+            return [run_task(wave[0])]  # Importing dask would take longer than the task.
+        from dask.task_spec import Task as Node
+        from dask.threaded import get
+
+        cancelled = threading.Event()
+        graph: dict[Any, Any] = {
+            ("task", number): Node(("task", number), run_task, task, cancelled)
+            for number, task in enumerate(wave)
+        }
+        with ThreadPoolExecutor(workers, "tensorql") as pool:
+            try:
+                return list(get(graph, list(graph), pool=pool))
+            finally:
+                cancelled.set()
+
+    def close(self) -> None:
+        """Release what the runner holds. Threads end with each wave, so this one holds nothing."""

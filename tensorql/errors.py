@@ -1,0 +1,103 @@
+"""The one error type that users see, and the helpers that word it."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+_EXCERPT_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of characters in a script."""
+
+    script: str = field(repr=False)
+    start: int
+    end: int
+    origin: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.script[self.start : self.end]
+
+    def underlined(self) -> list[str]:
+        line_start = self.script.rfind("\n", 0, self.start) + 1
+        line = self.script[line_start:].partition("\n")[0]
+        column = self.start - line_start
+        cut = max(0, column - _EXCERPT_WIDTH // 2) if len(line) > _EXCERPT_WIDTH else 0
+        excerpt = "".join(c if c.isprintable() else " " for c in line[cut : cut + _EXCERPT_WIDTH])
+        width = max(1, min(self.end - self.start, len(excerpt) - (column - cut)))
+        number = str(self.script.count("\n", 0, self.start) + 1)
+        place = [f"  --> {self.origin}:{number}:{column + 1}"] if self.origin else []
+        marks = " " * (column - cut) + "^" * width
+        return [*place, f"  {number} | {excerpt.rstrip()}", f"  {' ' * len(number)} | {marks}"]
+
+
+class TensorQLError(Exception):
+    """Any error that a user can cause: a bad query, a bad file, a damaged store."""
+
+    def __init__(self, message: str, span: Span | None = None, hints: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.span = span
+        self.hints = tuple(hints)
+
+    def __str__(self) -> str:
+        excerpt = self.span.underlined() if self.span else []
+        hints = [f"  hint: {printable(hint)}" for hint in self.hints]
+        return "\n".join([printable(self.message), *excerpt, *hints])
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a tensor's name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> list[str]:
+    """A hint that names the nearest known word, or no hint."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    return [f"did you mean '{by_lower[match]}'?" for match in matches]
+
+
+def some_of(names: Sequence[str], shown: int = 3) -> str:
+    """The first few names, for a message."""
+    listed = ", ".join(f"'{name}'" for name in names[:shown])
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TensorQLError(
+            f"{purpose} needs the '{module.partition('.')[0]}' package",
+            hints=[f"install the '{extra}' extra: pip install 'tensorql[{extra}]'"],
+        ) from error
+
+
+@contextmanager
+def located(span: Span | None) -> Iterator[None]:
+    """Point errors that have no place in the script at `span`."""
+    try:
+        yield
+    except TensorQLError as error:
+        error.span = error.span or span
+        raise
+
+
+@contextmanager
+def os_errors(action: str) -> Iterator[None]:
+    """Turn an `OSError` into "cannot `action`: reason"."""
+    try:
+        yield
+    except OSError as error:
+        raise TensorQLError(f"cannot {action}: {error.strerror or error}") from error

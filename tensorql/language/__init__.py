@@ -1,0 +1,1 @@
+"""Text to syntax nodes. Knows no data."""

@@ -1,0 +1,179 @@
+"""Turns lark's parse tree into syntax nodes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lark import Token, Tree
+
+from tensorql.errors import Span, TensorQLError
+from tensorql.language import nodes as n
+
+MAX_DEPTH = 100
+_MAX_DIGITS = 400
+_OPERATORS = {"==": "=", "<>": "!="}
+_STEPS = ("rename", "rename_by_node", "keep", "skip", "map", "derive", "gather")
+_SINGLE_CLAUSES = ("where", "expect", "label", "having", "limit", "into")
+_LIST_CLAUSES = ("options", "allow", "per_axis", "group_by", "order_by", "select")
+
+
+def build(tree: Tree[Token], script: str, origin: str | None, depth: int = 0) -> Any:
+    span = Span(script, getattr(tree.meta, "start_pos", 0), getattr(tree.meta, "end_pos", 0), origin)
+    if depth > MAX_DEPTH:
+        raise TensorQLError(f"this is nested more than {MAX_DEPTH} levels deep, which is the limit", span)
+    if (chain := _chain(tree)) is not None:
+        operands = [
+            build(operand, script, origin, depth + len(chain[1]).bit_length()) for operand in chain[1]
+        ]
+        return _balanced(chain[0], operands)
+    parts = [
+        build(part, script, origin, depth + 1) if isinstance(part, Tree) else part for part in tree.children
+    ]
+    built = _node(str(tree.data), parts, span)
+    return replace(built, span=span) if isinstance(built, n.Node) else built
+
+
+def _chain(tree: Tree[Token]) -> tuple[str, list[Tree[Token]]] | None:
+    """The operands of `a or b or c`. Generated conditions can be long without being deep."""
+    operator = str(tree.children[1]).lower() if tree.data == "binary" else None
+    if operator not in ("and", "or"):
+        return None
+    operands: list[Any] = []
+    link: Any = tree
+    while link.data == "binary" and str(link.children[1]).lower() == operator:
+        operands.append(link.children[2])
+        link = link.children[0]
+    return operator, [link, *reversed(operands)]
+
+
+def _balanced(operator: str, operands: list[Any]) -> Any:
+    if len(operands) == 1:
+        return operands[0]
+    middle = (len(operands) + 1) // 2
+    left, right = _balanced(operator, operands[:middle]), _balanced(operator, operands[middle:])
+    return n.Binary(operator, left, right, span=replace(left.span, end=right.span.end))
+
+
+def _node(rule: str, parts: list[Any], span: Span) -> Any:
+    if rule in _STEPS:
+        return n.Step(rule, tuple(parts))
+    if rule in _SINGLE_CLAUSES or rule in _LIST_CLAUSES:
+        return rule, parts[0] if rule in _SINGLE_CLAUSES else tuple(parts), span
+    operands = [part for part in parts if not isinstance(part, Token)]
+    words = [part.lower() for part in parts if isinstance(part, Token)]
+    match rule:
+        case "script":
+            return parts
+        case "query":
+            snapshots = tuple(part for part in operands[:-1] if isinstance(part, n.Node))
+            extras = {
+                key: value for part in operands if isinstance(part, dict) for key, value in part.items()
+            }
+            return n.Statement(words[0], snapshots, clauses=operands[-1], **extras)
+        case "against" | "across":
+            return {rule: parts[0]}
+        case "peeked":
+            return {"target": parts[0], "subscripts": parts[1] if parts[1:] else ()}
+        case "watched":
+            return {"watchpoints": tuple(parts)}
+        case "watchpoint":
+            return n.Watchpoint(parts[0], tuple(parts[1:]))
+        case "ingest" | "export":
+            return n.Statement(rule, (operands[0],), operands[1], operands[2], replace=bool(words))
+        case "let":
+            return n.Statement(rule, (parts[1],), parts[0])
+        case "set":
+            return n.Statement(rule, target=parts[0], value=parts[1])
+        case "show" | "drop" | "verify" | "vacuum":
+            return n.Statement(rule, target=parts[0] if parts else None)
+        case "explain":
+            return n.Explain(rule, explained=operands[0], analyze=bool(words))
+        case "pinned":
+            return n.Pinned(parts[0], tuple(parts[1:]))
+        case "view":
+            return n.View(parts[0], tuple(parts[1:]))
+        case "clauses":
+            return _clauses(parts)
+        case "option":
+            return n.Option(parts[0].name.lower(), parts[1])
+        case "allowance":
+            return n.Allowance(operands[0], operands[1] if words else None)
+        case "ordering":
+            return n.Ordering(parts[0], words == ["desc"])
+        case "selection":
+            aliases = [part.name if isinstance(part, n.Name) else part.value for part in operands[1:]]
+            return n.Selection(operands[0] if operands else None, aliases[0] if aliases else None)
+    return _expression(rule, parts, operands, words, span)
+
+
+def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[str], span: Span) -> Any:
+    def negated_if_asked(test: n.Node) -> n.Node:
+        return n.Unary("not", replace(test, span=span)) if "not" in words else test
+
+    match rule:
+        case "binary":
+            return n.Binary(_OPERATORS.get(words[0], words[0]), *operands)
+        case "unary":
+            return n.Unary(words[0], operands[0])
+        case "text_test":
+            return negated_if_asked(n.Binary(words[-1], *operands))
+        case "membership":
+            return negated_if_asked(n.Binary("in", operands[0], n.ListOf(tuple(operands[1:]), span=span)))
+        case "between":
+            value, low, high = operands
+            above, below = n.Binary(">=", value, low, span=span), n.Binary("<=", value, high, span=span)
+            return negated_if_asked(n.Binary("and", above, below))
+        case "is_null":
+            return negated_if_asked(n.Unary("is null", operands[0]))
+        case "index":
+            return n.Index(*parts)
+        case "subscripts":
+            return tuple(parts)
+        case "slice":
+            bounds: list[Any] = [None]
+            for part in parts:
+                bounds[-1:] = [bounds[-1], None] if isinstance(part, Token) else [part]
+            return n.Slice(*[*bounds, None][:3])
+        case "ellipsis":
+            return n.AllAxes()
+        case "call":
+            return n.Call(operands[0].name.lower(), tuple(operands[1:]))
+        case "list_of":
+            return n.ListOf(tuple(parts))
+        case "case":
+            otherwise = parts.pop() if len(parts) % 2 else None
+            return n.Case(tuple(parts[::2]), tuple(parts[1::2]), otherwise)
+        case "parenthesized":
+            return parts[0]
+        case "constant":
+            return n.Literal({"true": True, "false": False, "null": None}[parts[0].type.lower()])
+    return _leaf(rule, str(parts[0]), span)
+
+
+def _leaf(rule: str, text: str, span: Span) -> n.Node:
+    match rule:
+        case "word":
+            return n.Name(text)
+        case "quoted_word" | "string":
+            unquoted = text[1:-1].replace(text[0] * 2, text[0])
+            return n.Literal(unquoted) if rule == "string" else n.Name(unquoted)
+        case "number":
+            if len(text) > _MAX_DIGITS:
+                raise TensorQLError(f"a number may have at most {_MAX_DIGITS} digits", span)
+            return n.Literal(int(text) if text.isdigit() and int(text) < 1 << 64 else float(text))
+        case "size":
+            return n.Literal(text)
+    assert rule == "parameter", rule
+    return n.Parameter(text[1:])
+
+
+def _clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
+    written: dict[str, Span] = {}
+    for rule, _, span in parts:
+        keywords = "with" if rule == "options" else rule.replace("_", " ")
+        if written.setdefault(keywords, span) is not span:
+            joiner = "'and'" if rule in ("where", "having", "expect") else "commas"
+            hints = [f"join the two with {joiner}"] if rule not in ("label", "limit", "into") else []
+            raise TensorQLError(f"a statement takes '{keywords}' only once", span, hints)
+    return n.Clauses(**{rule: value for rule, value, _ in parts}, written=written)

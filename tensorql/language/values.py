@@ -1,0 +1,137 @@
+"""Parameters and constants: the values that a statement spells out."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+from tensorql.errors import TensorQLError, did_you_mean
+from tensorql.language import nodes as n
+
+NAMED_NUMBERS = {"inf": float("inf"), "nan": float("nan")}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+class Argument(str):
+    """A parameter from the command line: a number or a truth value if it reads as one and one is wanted."""
+
+    def typed(self) -> Any:
+        for convert in (int, float):
+            try:
+                return convert(self)
+            except ValueError:
+                continue
+        return {"true": True, "false": False}.get(self.lower(), str(self))
+
+
+def parameter_value(node: n.Parameter, parameters: Mapping[str, object]) -> object:
+    if node.name not in parameters:
+        ways = f"pass it as --param {node.name}=VALUE, or as a keyword argument in Python"
+        raise TensorQLError(
+            f"parameter ${node.name} has no value", node.span, did_you_mean(node.name, parameters) or [ways]
+        )
+    return parameters[node.name]
+
+
+def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
+    """`node` with literals for its parameters, except those that stand for a snapshot."""
+
+    def visit(child: n.Node) -> n.Node:
+        if isinstance(child, n.Parameter):
+            return _literal(parameter_value(child, parameters), child)
+        kept: dict[str, Any] = {}
+        if isinstance(child, n.Statement):
+            kept = {"snapshots": tuple(map(visit_snapshot, child.snapshots))}
+            kept["against"] = child.against and visit_snapshot(child.against)
+            child = replace(child, snapshots=(), against=None)
+        elif isinstance(child, n.View | n.Pinned):
+            kept = {"snapshot": visit_snapshot(child.snapshot)}
+            child = replace(child, snapshot=n.Node())
+        return replace(n.map_children(child, visit), **kept)
+
+    def visit_snapshot(child: n.Node) -> n.Node:
+        return child if isinstance(child, n.Parameter) else visit(child)
+
+    return visit(node)  # type: ignore[return-value]
+
+
+def _literal(value: object, node: n.Parameter) -> n.Node:
+    if hasattr(value, "tolist") and getattr(value, "ndim", 0) <= 1:
+        value = value.tolist()
+    if isinstance(value, list | tuple | set | range):
+        return n.ListOf(tuple(_literal(item, node) for item in value), span=node.span)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        value = int(value) if isinstance(value, Integral) else float(value)
+    if value is not None and not isinstance(value, str | int | float):
+        kind = type(value).__name__
+        raise TensorQLError(f"${node.name} must be a number, text or a list here, not a {kind}", node.span)
+    return n.Literal(value, span=node.span)
+
+
+def constant(node: n.Node) -> Any:
+    """The value of an expression that names no column. A bare word is its own text; a list is a tuple."""
+    match node:
+        case n.Literal(value):
+            return value.typed() if isinstance(value, Argument) else value
+        case n.Name(name):
+            return NAMED_NUMBERS.get(name.lower(), name)
+        case n.ListOf(items):
+            return tuple(constant(item) for item in items)
+        case n.Unary("-" | "+" as sign, operand):
+            return -number(operand) if sign == "-" else number(operand)
+        case n.Binary(symbol, left, right) if symbol in _ARITHMETIC:
+            try:
+                return _ARITHMETIC[symbol](number(left), number(right))
+            except ArithmeticError as error:
+                raise TensorQLError(f"cannot compute this: {error}", node.span) from None
+    raise TensorQLError("a plain value is needed here", node.span)
+
+
+def number(node: n.Node, what: str = "this") -> float:
+    value = constant(node)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TensorQLError(f"{what} must be a number, not {value!r}", node.span, number_hints(value))
+    if isinstance(value, int) and value.bit_length() > 1000:
+        raise TensorQLError(f"{what} is too large", node.span)
+    return value
+
+
+def number_hints(value: object) -> list[str]:
+    has_comma = isinstance(value, str) and value.replace(",", "", 1).isdigit() and "," in value
+    return ["write decimals with a point, not a comma"] if has_comma else []
+
+
+def integer(node: n.Node, what: str = "this") -> int:
+    value = number(node, what)
+    if not abs(value) < 1 << 63 or value != int(value):
+        raise TensorQLError(f"{what} must be a whole number below 2^63, not {value!r}", node.span)
+    return int(value)
+
+
+def integers(node: n.Node, what: str = "this") -> tuple[int, ...]:
+    return tuple(integer(item, what) for item in (node.items if isinstance(node, n.ListOf) else (node,)))
+
+
+def text(node: n.Node, what: str = "this") -> str:
+    value = node.value if isinstance(node, n.Literal) else node.name if isinstance(node, n.Name) else None
+    if not isinstance(value, str):
+        raise TensorQLError(f"{what} must be text in quotes", node.span)
+    return str(value)
+
+
+def boolean(node: n.Node, what: str = "this") -> bool:
+    value = constant(node)
+    if not isinstance(value, bool):
+        raise TensorQLError(f"{what} must be true or false, not {value!r}", node.span)
+    return value
+
+
+def quoted(value: str) -> str:
+    """`value` as a string literal."""
+    return "'" + value.replace("'", "''") + "'"

@@ -1,0 +1,1 @@
+"""Arrays in, numbers out: mergeable partials and the metrics finished from them."""

@@ -1,0 +1,1 @@
+"""Binding, pairing, pruning and expressions. Reads no values."""

@@ -1,0 +1,1 @@
+"""Files, folders, URLs and live objects as snapshots. Knows no queries."""

@@ -1,0 +1,1 @@
+"""One module per statement: from a syntax node to an answer."""

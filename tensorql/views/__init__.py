@@ -1,0 +1,1 @@
+"""Lazy renames and tensor expressions: a snapshot in, a snapshot out."""
