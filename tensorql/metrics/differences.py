@@ -1,0 +1,184 @@
+"""The partials behind a diff's status and its everyday metrics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.dtypes import Array, DType, narrower_float
+from tensorql.metrics import compiled, summary
+from tensorql.metrics.piece import Piece, Segments, without
+from tensorql.metrics.reducer import Fields, KnownBlocks, Partials, RowReducer
+from tensorql.metrics.scaling import common_units, inner, scaled, scaled_difference
+
+_COUNTS = ("n_compared", "n_masked", "n_diff", "n_mismatch", "n_nonfinite")
+_WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")
+
+# For each sum, the maxima whose units it is in.
+_SUMS = {
+    "sum_d": "d",
+    "sum_abs_d": "d",
+    "sum_dd": "dd",
+    "sum_abs_r": "r",
+    "sum_rr": "rr",
+    "sum_aa": "aa",
+    "sum_ra": "ra",
+    "sum_d_imag": "d",
+}
+
+
+def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
+    """atol and rtol: the looser of the two types', or exact if either type is."""
+    if not ref.rtol or not act.rtol:
+        return 0.0, 0.0
+    return max(ref.atol, act.atol), max(ref.rtol, act.rtol)
+
+
+@dataclass(frozen=True)
+class Differences(RowReducer):
+    tolerance: tuple[float, float] | None = None
+    """atol and rtol; None for those of the dtypes."""
+
+    FIELDS = (
+        *_COUNTS,
+        "max_d",
+        "max_r",
+        "max_a",
+        *_SUMS,
+        *_WORST,
+    )  # kernels.differences fills these in order.
+    SHORTCUT = True
+
+    def tolerance_for(self, ref: DType, act: DType) -> tuple[float, float]:
+        return self.tolerance or default_tolerance(ref, act)
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        tolerance = self.tolerance_for(piece.ref.dtype, piece.act.dtype)
+        data = compiled.run(
+            "differences", [piece.ref, piece.act], piece.segments, len(self.FIELDS), *tolerance
+        )
+        if data is not None:
+            worst_at = data[:, -len(_WORST)]
+            worst_at[:] = piece.position(worst_at.astype(np.int64))
+        return data
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        segments, abs_d = piece.segments, piece.abs_d
+        atol, rtol = self.tolerance_for(piece.ref.dtype, piece.act.dtype)
+        n_masked, n_nonfinite = segments.count(piece.excluded), segments.count(piece.unmatched)
+        fields = {
+            "n_compared": segments.lengths - n_masked,
+            "n_masked": n_masked,
+            "n_diff": segments.count(abs_d > 0) + n_nonfinite,
+            "n_mismatch": segments.count(abs_d > (atol + rtol * piece.abs_r if rtol else atol)) + n_nonfinite,
+            "n_nonfinite": n_nonfinite,
+            "max_d": segments.max(abs_d),
+            "max_r": segments.max(piece.abs_r),
+            "max_a": segments.max(np.abs(piece.a)),
+        }
+        r, a = scaled(piece.r, fields["max_r"], segments), scaled(piece.a, fields["max_a"], segments)
+        d = scaled_difference(piece, fields["max_d"], segments)
+        fields["sum_d"] = segments.sum(d.real)
+        if d.dtype.kind == "c":
+            fields["sum_d_imag"] = segments.sum(d.imag)
+        fields["sum_abs_d"] = segments.sum(abs_d if d is piece.d else np.abs(d))
+        fields["sum_abs_r"] = segments.sum(piece.abs_r if r is piece.r else np.abs(r))
+        for name, first, second in (("sum_dd", d, d), ("sum_rr", r, r), ("sum_aa", a, a), ("sum_ra", r, a)):
+            fields[name] = segments.sum(inner(first, second))
+        worst = segments.first(without(abs_d, piece.excluded, -1) == segments.spread(fields["max_d"]))
+        if piece.unmatched is not None:
+            worst = np.where(n_nonfinite > 0, segments.first(piece.unmatched), worst)
+        found = (piece.position(worst), *piece.ref.elements(worst), *piece.act.elements(worst))
+        return fields | dict(zip(_WORST, found))
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        known = dict(zip(summary.FIELDS, blocks.summaries.T))
+        fields = {"n_compared": known["n_finite"], "sum_abs_r": known["sum_abs"]}
+        fields |= dict.fromkeys(("max_r", "max_a"), summary.largest(known))
+        fields |= dict.fromkeys(("sum_rr", "sum_aa", "sum_ra"), known["sum_sq"])
+        fields |= dict(zip(_WORST, (blocks.positions, *[known["first"], known["first_rest"]] * 2)))
+        return self.partials(blocks.ids, fields)
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        merged = {name: groups.sum(fields[name]) for name in _COUNTS}
+        powers = {}
+        for letter in "dra":
+            merged[f"max_{letter}"], powers[letter] = common_units(fields[f"max_{letter}"], groups)
+        for name, letters in _SUMS.items():
+            merged[name] = groups.sum(np.ldexp(fields[name], sum(powers[letter] for letter in letters)))
+        broken = fields["n_nonfinite"] > 0
+        largest = (fields["max_d"] == groups.spread(merged["max_d"])) & (fields["n_compared"] > 0)
+        position = without(
+            fields["worst_at"], ~np.where(groups.spread(groups.max(broken)), broken, largest), np.inf
+        )
+        winner = groups.first(position == groups.spread(groups.min(position)))
+        return merged | {name: fields[name][winner] for name in _WORST}
+
+
+class Maximum(RowReducer):
+    """The largest of some quantity that is zero where the sides agree."""
+
+    FIELDS = ("max",)
+    SHORTCUT = True
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        return {"max": groups.max(fields["max"])}
+
+
+@dataclass(frozen=True)
+class MaxRelative(Maximum):
+    def with_numba(self, piece: Piece) -> Array | None:
+        return compiled.run("max_relative", [piece.ref, piece.act], piece.segments, 1)
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        relative = piece.abs_d / piece.abs_r
+        if (overflowed := np.isinf(piece.abs_d)).any():
+            relative = np.where(overflowed, np.abs(piece.a / 4 - piece.r / 4) / np.abs(piece.r / 4), relative)
+        return {"max": piece.segments.max(without(relative, piece.abs_r == 0))}
+
+
+@dataclass(frozen=True)
+class BytesDiffer(Maximum):
+    def with_numpy(self, piece: Piece) -> Fields:
+        if piece.ref.dtype is not piece.act.dtype:
+            return {"max": np.ones(len(piece.ids))}
+        word = f"u{min(8, piece.ref.dtype.itemsize)}"
+        differs = piece.ref.stored.view(word) != piece.act.stored.view(word)
+        differs = (
+            differs.reshape(piece.segments.size, -1).any(1) if len(differs) > piece.segments.size else differs
+        )
+        return {"max": piece.segments.count(differs) > 0}
+
+
+@dataclass(frozen=True)
+class MaxUlp(Maximum):
+    """Both sides are first rounded to the narrower float type. Integers step by 1."""
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        narrow = narrower_float(piece.ref.dtype, piece.act.dtype)
+        if narrow is None or not narrow.mantissa_bits:  # float8_e8m0fnu reaches below float32's normal range.
+            return None
+        sides = [piece.ref, piece.act]
+        return compiled.run("max_ulp", sides, piece.segments, 1, narrow.mantissa_bits, narrow.min_exponent)
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        if (narrow := narrower_float(piece.ref.dtype, piece.act.dtype)) is None:
+            return {"max": piece.segments.max(piece.abs_d)}
+        steps = _steps(piece.r.real, piece.a.real, narrow)
+        if piece.d.dtype.kind == "c":
+            steps = np.maximum(steps, _steps(piece.r.imag, piece.a.imag, narrow))
+        return {"max": piece.segments.max(steps)}
+
+
+def _steps(r: Array, a: Array, dtype: DType) -> Array:
+    from_zero_r, from_zero_a = _steps_from_zero(r, dtype), _steps_from_zero(a, dtype)
+    same_side = np.signbit(r) == np.signbit(a)
+    return np.where(same_side, np.abs(from_zero_a - from_zero_r), from_zero_a.astype(float) + from_zero_r)
+
+
+def _steps_from_zero(values: Array, dtype: DType) -> Array:
+    magnitude = np.abs(values)
+    binade = np.frexp(np.maximum(magnitude, 2.0**dtype.min_exponent))[1].astype(np.int64) - 1
+    within = np.rint(np.ldexp(magnitude, dtype.mantissa_bits - binade)).astype(np.int64)
+    return ((binade - dtype.min_exponent) << dtype.mantissa_bits) + within  # type: ignore[no-any-return]

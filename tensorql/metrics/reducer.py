@@ -1,0 +1,155 @@
+"""A reduction as one record: partials from values or from stored blocks, and their merge."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tensorql.dtypes import Array, DType
+from tensorql.metrics.piece import Piece, Segments, SideName
+
+Fields = dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Partials:
+    """Rows of float64 fields, each tagged with the result row that it counts towards."""
+
+    ids: Array
+    data: Array
+
+    def take(self, which: Array | slice) -> Partials:
+        return Partials(self.ids[which], self.data[which])
+
+
+@dataclass(frozen=True, eq=False)
+class KnownBlocks:
+    """Blocks that need no reading, as ingest described them."""
+
+    ids: Array
+    positions: Array
+    digests: Array
+    summaries: Array
+
+
+def pack(names: Sequence[str], n_rows: int, fields: Mapping[str, Array]) -> Array:
+    """A matrix with these columns; those not given are zero."""
+    data = np.zeros((n_rows, len(names)))
+    for name, values in fields.items():
+        data[:, names.index(name)] = values
+    return data
+
+
+class Reducer(ABC):
+    """Subclasses are frozen dataclasses: equal reducers share their partials. A row of zeros is empty."""
+
+    FIELDS: ClassVar[tuple[str, ...]]
+    SHORTCUT: ClassVar[bool] = False
+    NEEDS_BLOCKS: ClassVar[bool] = False
+    """Whether segments must be whole blocks rather than tiles."""
+
+    @property
+    def only_side(self) -> SideName | None:
+        """The one side that it looks at, if it compares nothing."""
+        return None
+
+    def has_shortcut(self, dtype: DType) -> bool:
+        """Whether `from_blocks` serves: any stored block of `only_side`, else finite blocks the sides share."""
+        return self.SHORTCUT
+
+    @abstractmethod
+    def reduce(self, piece: Piece) -> Partials: ...
+
+    @abstractmethod
+    def combine(self, partials: Partials) -> Partials:
+        """Merge what belongs together. The input and the output are sorted by id."""
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        return self.partials(blocks.ids, {})
+
+    def partials(self, ids: Array, fields: Mapping[str, Array]) -> Partials:
+        return Partials(ids, pack(self.FIELDS, len(ids), fields))
+
+    def fields(self, data: Array) -> Fields:
+        return dict(zip(self.FIELDS, data.T))
+
+    def merge(self, parts: Sequence[Partials]) -> Partials:
+        """All of `parts` combined, in the order given."""
+        ids = np.concatenate([part.ids for part in parts] or [np.zeros(0, np.int64)])
+        if not len(ids):
+            return self.partials(ids, {})
+        joined = Partials(ids, np.concatenate([part.data for part in parts]))
+        if (ids[1:] < ids[:-1]).any():
+            joined = joined.take(np.argsort(ids, kind="stable"))
+        with np.errstate(all="ignore"):
+            return self.combine(joined)
+
+
+class RowReducer(Reducer):
+    """A reducer with one partial for each segment, which merge into one for each id."""
+
+    @abstractmethod
+    def with_numpy(self, piece: Piece) -> Fields:
+        """Handles everything, and is the oracle of `with_numba`."""
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        """The common case, faster. A segment that needs `with_numpy` has NaN in its first field."""
+        return None
+
+    @abstractmethod
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields: ...
+
+    def reduce(self, piece: Piece) -> Partials:
+        data = self.with_numba(piece) if piece.compiled and piece.masked is None else None
+        if data is None:
+            return self.partials(piece.ids, self.with_numpy(piece))
+        if (redo := np.isnan(data[:, 0])).any():
+            data[redo] = pack(self.FIELDS, len(data), self.with_numpy(piece))[redo]
+        return Partials(piece.ids, data)
+
+    def combine(self, partials: Partials) -> Partials:
+        groups = Segments.of_equal(partials.ids)
+        alone = groups.lengths == 1
+        if alone.all():
+            return partials
+        merged = self.partials(
+            partials.ids[groups.starts], self.combine_groups(self.fields(partials.data), groups)
+        )
+        merged.data[alone] = partials.data[groups.starts[alone]]  # Not rounded again for a neighbour's sake.
+        return merged
+
+
+class Tally(Reducer):
+    """Counts in numbered cells, of which only those in use are kept."""
+
+    FIELDS: ClassVar[tuple[str, ...]] = ("cell", "count")
+
+    def tally(self, piece: Piece, cells: Array, left_out: Array | None) -> Partials:
+        """Count the elements of `piece` by their integer `cells`."""
+        low, span = cells.min(), cells.max() - cells.min() + 1
+        keys = piece.segments.spread(np.arange(len(piece.ids)) * span - low) + cells
+        keys = keys if left_out is None else keys[~left_out]
+        if len(piece.ids) * span <= 4 * len(cells):
+            counts = np.bincount(keys)
+            keys = np.flatnonzero(counts)
+            counts = counts[keys]
+        else:
+            keys, counts = np.unique(keys, return_counts=True)
+        return self.partials(piece.ids[keys // span], {"cell": keys % span + low, "count": counts})
+
+    def combine(self, partials: Partials) -> Partials:
+        ordered, groups = by_cell(partials)
+        cell, count = ordered.data.T
+        return self.partials(
+            ordered.ids[groups.starts], {"cell": cell[groups.starts], "count": groups.sum(count)}
+        )
+
+
+def by_cell(partials: Partials) -> tuple[Partials, Segments]:
+    """Sorted by id and first field, with the runs in which both agree."""
+    ordered = partials.take(np.lexsort([partials.data[:, 0], partials.ids]))
+    return ordered, Segments.of_equal(ordered.ids, ordered.data[:, 0])

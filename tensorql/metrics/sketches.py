@@ -1,0 +1,67 @@
+"""Mergeable quantile sketches: counts in buckets that are 1/64 of a binade wide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.dtypes import Array
+from tensorql.metrics import summary
+from tensorql.metrics.piece import Piece, Segments, either, without
+from tensorql.metrics.reducer import KnownBlocks, Partials, Tally
+
+_BUCKETS_PER_BINADE = 64  # A bucket's middle is within 0.8% of all of it.
+_EXPONENT_BIAS = 1074
+_LARGEST = np.finfo(float).max
+
+
+def _buckets(values: Array) -> Array:
+    """Bucket numbers that sort as the finite `values` do; 0 holds zero alone."""
+    fraction, power = np.frexp(values)
+    within = (np.abs(fraction) * (2 * _BUCKETS_PER_BINADE)).astype(np.int32)
+    return ((power + _EXPONENT_BIAS) * _BUCKETS_PER_BINADE + within) * np.sign(fraction).astype(np.int32)  # type: ignore[no-any-return]
+
+
+def _middles(buckets: Array) -> Array:
+    power, within = np.divmod(np.abs(buckets).astype(np.int64), _BUCKETS_PER_BINADE)
+    fraction = (within + _BUCKETS_PER_BINADE + 0.5) / (2 * _BUCKETS_PER_BINADE)
+    return np.sign(buckets) * np.ldexp(fraction, power - 1 - _EXPONENT_BIAS)  # type: ignore[no-any-return]
+
+
+def quantiles(sketch: Partials, q: float, low: Array, high: Array) -> Array:
+    """numpy's linear quantile for each id below `len(low)`, given each one's extremes; NaN for no values."""
+    result = np.full(len(low), np.nan)
+    if not len(sketch.ids):
+        return result
+    groups = Segments.of_equal(sketch.ids)
+    ids, (buckets, counts) = sketch.ids[groups.starts], sketch.data.T
+    through, last = np.cumsum(counts), groups.sum(counts) - 1
+
+    def value_at(rank: Array) -> Array:
+        found = np.searchsorted(through, (through - counts)[groups.starts] + rank, "right")
+        return np.where(rank == last, high[ids], _middles(buckets[found]).clip(low[ids], high[ids]))
+
+    rank = q * last
+    below, above, share = value_at(np.floor(rank)), value_at(np.ceil(rank)), rank % 1
+    result[ids] = np.where(below == above, below, below * (1 - share) + above * share)
+    return result
+
+
+@dataclass(frozen=True)
+class ValueSketch(summary.OneSided, Tally):
+    def reduce(self, piece: Piece) -> Partials:
+        side = piece.side(self.side)
+        left_out = either(piece.masked, side.nonfinite)
+        return self.tally(piece, _buckets(without(side.real, left_out)), left_out)
+
+
+@dataclass(frozen=True)
+class ErrorSketch(Tally):
+    SHORTCUT = True
+
+    def reduce(self, piece: Piece) -> Partials:
+        return self.tally(piece, _buckets(np.minimum(piece.abs_d, _LARGEST)), piece.excluded)
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        return self.partials(blocks.ids, {"count": blocks.summaries[:, summary.FIELDS.index("n_finite")]})

@@ -1,0 +1,138 @@
+"""The statistics of one side. Ingest stores these fields for every block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from tensorql.boxes import BLOCK
+from tensorql.dtypes import Array, DType
+from tensorql.metrics import compiled
+from tensorql.metrics.moments import centre, merge_centres
+from tensorql.metrics.piece import Piece, Segments, Side, SideName, either, without
+from tensorql.metrics.reducer import Fields, KnownBlocks, Partials, Reducer, RowReducer
+from tensorql.metrics.scaling import common_units, scaled
+
+FIELDS = (
+    *("n_finite", "n_nan", "n_posinf", "n_neginf", "n_zero", "n_neg", "min", "max"),
+    *("sum", "sum_abs", "sum_sq", "shift", "offset", "m2", "first", "first_rest"),
+)
+"""Part of the store format. Sums, `shift`, `offset` and `m2` are in the units of `scaling`.
+`first` and `first_rest` are the segment's first element, as `Side.elements` gives it."""
+
+
+def largest(fields: Fields) -> Array:
+    return np.maximum(np.abs(fields["min"]), np.abs(fields["max"]))  # type: ignore[no-any-return]
+
+
+def n_nonfinite(fields: Fields) -> Array:
+    return fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]  # type: ignore[no-any-return]
+
+
+def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
+    """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
+    side, starts = Side(values, dtype), np.asarray(starts, np.int64)
+    piece = Piece(side, side, Segments(starts, len(values)), starts, starts, np.asarray, compiled=compiled)
+    with np.errstate(all="ignore"):
+        return Summary("ref").reduce(piece).data
+
+
+@dataclass(frozen=True)
+class OneSided(Reducer):
+    side: SideName
+
+    @property
+    def only_side(self) -> SideName:
+        return self.side
+
+
+@dataclass(frozen=True)
+class Summary(OneSided, RowReducer):
+    FIELDS = FIELDS
+    SHORTCUT = True
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        side = piece.side(self.side)
+        return compiled.run("summary", [side], piece.segments, len(FIELDS))
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        side, segments = piece.side(self.side), piece.segments
+        left_out = either(piece.masked, side.nonfinite)
+        fields = {"n_finite": segments.lengths - segments.count(left_out)}
+        if side.nonfinite is not None:
+            shown = without(side.real, piece.masked)
+            for name, test in (("n_nan", np.isnan), ("n_posinf", np.isposinf), ("n_neginf", np.isneginf)):
+                fields[name] = segments.count(test(shown) & side.nonfinite)
+        fields |= _extremes(fields["n_finite"], side.real, side.real, left_out, segments)
+        values = without(side.real, left_out)
+        fields["n_zero"] = segments.count(values == 0) - segments.count(left_out)
+        fields["n_neg"] = segments.count(values < 0)
+        values = scaled(values, largest(fields), segments)
+        fields["shift"], fields["offset"], centred = centre(values, side.remainder, left_out, segments)
+        fields["first"], fields["first_rest"] = side.elements(segments.starts)
+        terms = {"sum": values, "sum_abs": np.abs(values), "sum_sq": values * values, "m2": centred * centred}
+        return fields | {name: segments.sum(term) for name, term in terms.items()}
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        return Partials(blocks.ids, blocks.summaries)
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        count = fields["n_finite"]
+        merged = {name: groups.sum(fields[name]) for name in FIELDS if name.startswith("n_")}
+        merged |= _extremes(merged["n_finite"], fields["min"], fields["max"], count == 0, groups)
+        _, power = common_units(largest(fields), groups)
+        shift, offset = np.ldexp(fields["shift"], power), np.ldexp(fields["offset"], power)
+        merged["shift"], merged["offset"], apart = merge_centres(count, shift, offset, groups)
+        merged["m2"] = groups.sum(np.ldexp(fields["m2"], 2 * power) + count * apart * apart)
+        for name, degree in (("sum", 1), ("sum_abs", 1), ("sum_sq", 2)):
+            merged[name] = groups.sum(np.ldexp(fields[name], degree * power))
+        return merged
+
+
+def _extremes(count: Array, lows: Array, highs: Array, left_out: Array | None, segments: Segments) -> Fields:
+    return {
+        "min": without(segments.min(without(lows, left_out, np.inf)), count == 0) + 0.0,
+        "max": without(segments.max(without(highs, left_out, -np.inf)), count == 0) + 0.0,
+    }
+
+
+@dataclass(frozen=True)
+class InRange(OneSided, RowReducer):
+    low: float
+    high: float
+    FIELDS = ("count",)
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        values = without(piece.side(self.side).real, piece.masked, np.nan)
+        return {"count": piece.segments.count((values >= self.low) & (values <= self.high))}
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        return {"count": groups.sum(fields["count"])}
+
+
+@dataclass(frozen=True)
+class Digest(OneSided, RowReducer):
+    """The xxh3-128 of a tensor of one block. Later blocks' digests are rehashed with their number and added."""
+
+    FIELDS = ("word0", "word1", "word2", "word3")
+    SHORTCUT = True
+    NEEDS_BLOCKS = True
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        blocks = np.split(piece.side(self.side).stored, piece.segments.starts[1:])
+        digests = [xxhash.xxh3_128_digest(block.view(np.uint8).data) for block in blocks]
+        return self._words(digests, piece.position(piece.segments.starts))
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        digests = [halves.tobytes() for halves in blocks.digests.astype(">u8")]
+        return self.partials(blocks.ids, self._words(digests, blocks.positions))
+
+    def _words(self, digests: list[bytes], positions: Array) -> Fields:
+        numbered = zip(digests, (positions // BLOCK).tolist())
+        placed = [xxhash.xxh3_128_digest(digest, number) if number else digest for digest, number in numbered]
+        return self.fields(np.frombuffer(b"".join(placed), ">u4").reshape(-1, 4))
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        return {name: groups.sum(words.astype(np.uint64)) % 2**32 for name, words in fields.items()}
