@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 
 from tensorql.errors import TensorQLError
@@ -15,7 +17,29 @@ ENTRY_POINT_GROUP = "tensorql.formats"
 HEAD_BYTES = 4096
 
 # Modules of `tensorql.sources.formats`, in the order in which they are probed.
-_BUILT_IN = ("safetensors",)
+_BUILT_IN = (
+    "safetensors",
+    "npy",
+    "npz",
+    "sharded",
+)
+_FALLBACK = "folder"
+
+
+@dataclass
+class Ledger:
+    """Everything that opening one source depended on."""
+
+    settings: Mapping[str, object]
+    files: dict[str, Hashable | None] = field(default_factory=dict)
+    """The identity of each file or folder, None where it is not known."""
+    settings_used: dict[str, object] = field(default_factory=dict)
+
+    def identity(self, source: str) -> Hashable | None:
+        if None in self.files.values():
+            return None
+        facts = repr((source, self.files, self.settings_used))
+        return hashlib.blake2b(facts.encode(errors="backslashreplace"), digest_size=20).digest()
 
 
 @dataclass(frozen=True)
@@ -29,14 +53,37 @@ class Candidate:
     """A file's first `HEAD_BYTES`."""
     entries: Mapping[str, bool]
     """A folder's names, each with whether it is a folder."""
-    settings: Mapping[str, object] = field(default_factory=dict)
+    stem: str
+    """The name for a tensor that has none of its own."""
+    ledger: Ledger
 
     @staticmethod
-    def at(location: Location, settings: Mapping[str, object]) -> Candidate:
-        if location.is_folder():
-            return Candidate(location, None, b"", location.entries(), settings)
+    def at(location: Location, ledger: Ledger, is_folder: bool) -> Candidate:
+        if is_folder:
+            return Candidate(location, None, b"", location.entries(), location.stem, ledger)
         blob = location.blob()
-        return Candidate(location, blob, bytes(blob.read(0, min(HEAD_BYTES, blob.size))), {}, settings)
+        ledger.files[location.path] = blob.identity
+        head = bytes(blob.read(0, min(HEAD_BYTES, blob.size))) if blob.size else b""
+        return Candidate(location, blob, head, {}, location.stem, ledger)
+
+    @property
+    def content(self) -> Blob:
+        """The bytes of a candidate that is known to be a file."""
+        assert self.blob is not None
+        return self.blob
+
+    def file(self, location: Location) -> Blob:
+        """Another file of this source. Getting it here ties the snapshot's identity to it."""
+        blob = location.blob()
+        self.ledger.files[location.path] = blob.identity
+        return blob
+
+    def child(self, name: str) -> Candidate:
+        """One of `entries`."""
+        return Candidate.at(self.location.child(name), self.ledger, self.entries[name])
+
+    def setting(self, key: str) -> object:
+        return self.ledger.settings_used.setdefault(key, self.ledger.settings.get(key))
 
 
 @dataclass(frozen=True)
@@ -48,16 +95,35 @@ class Format:
     open: Callable[[Candidate], Snapshot]
     extra: str | None = None
     """The extra that installs what `open` needs."""
+    suffixes: tuple[str, ...] = ()
+    """In lower case. A file named like this that fails the probe is damaged, not a stray."""
+    cacheable: bool = False
+    """Whether every file that the values come from is got through the candidate."""
 
 
 def formats() -> Iterator[Format]:
-    """The built-in formats, then those that other packages register."""
-    for module in _BUILT_IN:
-        yield import_module(f"tensorql.sources.formats.{module}").FORMAT
+    """The built-in formats, then those that other packages register, then any folder."""
+    yield from map(_built_in, _BUILT_IN)
+    yield from _plugins()
+    yield _built_in(_FALLBACK)
+
+
+@cache
+def _built_in(module: str) -> Format:
+    found: Format = import_module(f"tensorql.sources.formats.{module}").FORMAT
+    return found
+
+
+@cache
+def _plugins() -> list[Format]:
     from importlib.metadata import entry_points
 
+    plugins = []
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
         try:
-            yield entry_point.load()
+            plugins.append(entry_point.load())
         except Exception as error:
             raise TensorQLError(f"the format plugin '{entry_point.name}' failed to load: {error}") from error
+        if not isinstance(plugins[-1], Format):
+            raise TensorQLError(f"the format plugin '{entry_point.name}' is not a tensorql.plugin.Format")
+    return plugins

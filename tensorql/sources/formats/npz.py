@@ -1,0 +1,41 @@
+"""numpy's .npz archives, stored or deflated."""
+
+from __future__ import annotations
+
+from tensorql.errors import TensorQLError, some_of
+from tensorql.sources.formats import npy
+from tensorql.sources.region import Region
+from tensorql.sources.registry import Candidate, Format
+from tensorql.sources.snapshot import Snapshot
+from tensorql.sources.zips import MAGIC, zip_members
+
+
+def open_file(candidate: Candidate) -> Snapshot:
+    members = zip_members(Region.whole(candidate.content), candidate.location.path)
+    names, tensors, others = [], [], []
+    for name, member in members.items():
+        head = member.head(256)
+        if not name.lower().endswith(".npy") and not head.startswith(npy.MAGIC):
+            others.append(name)
+        elif not name.startswith("__MACOSX/"):
+            try:
+                tensors.append(npy.npy_tensor(member, head))
+            except TensorQLError as error:
+                raise TensorQLError(f"in its member '{name}': {error.message}") from error
+            names.append(name[:-4] if name.lower().endswith(".npy") else name)
+    if others and not names:
+        raise TensorQLError(f"it is a zip archive with no arrays in it, only {some_of(others)}")
+    snapshot = npy.snapshot_of_arrays(names, tensors)
+    if others:
+        return snapshot.warning(f"left out of '{candidate.location}', as not arrays: {some_of(others)}")
+    return snapshot
+
+
+FORMAT = Format(
+    "npz",
+    "a zip archive of numpy arrays, compressed or not",
+    lambda candidate: candidate.head.startswith(MAGIC),
+    open_file,
+    suffixes=(".npz",),
+    cacheable=True,
+)
