@@ -1,1 +1,1 @@
-"""Answers as tables, files and pictures."""
+"""Answers drawn as text, files and pictures. Tensor names stay inert text in all of them."""

@@ -1,0 +1,117 @@
+"""Histograms, heatmaps and error profiles drawn with characters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from tensorql.answer import Heatmap, Histogram, Profile
+from tensorql.errors import printable
+from tensorql.output.cells import rounded
+from tensorql.output.screen import Screen
+from tensorql.units import counted
+
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_LEVELS = "▁▂▃▄▅▆▇█"
+_SHADES = (("░", 61), ("▒", 133), ("▓", 209), ("█", 220))
+_MOST_HEATMAP_ROWS = 32
+_WIDEST = 100
+
+
+def figure_title(figure: Histogram | Heatmap) -> str:
+    if isinstance(figure, Heatmap):
+        return f"{printable(figure.name)}: largest |error| over the last two axes"
+    what = "|error|" if figure.quantity == "abs_err" else "values"
+    left_out = f", and {figure.n_nonfinite:,} NaN or inf" if figure.n_nonfinite else ""
+    return f"{printable(figure.name)}: {what} of {counted(sum(figure.counts), 'element')}{left_out}"
+
+
+def draw_figure(figure: Histogram | Heatmap, screen: Screen) -> list[str]:
+    title = [screen.paint(line, "bold") for line in screen.wrap(figure_title(figure))]
+    return title + (_heatmap(figure, screen) if isinstance(figure, Heatmap) else _histogram(figure, screen))
+
+
+def _histogram(histogram: Histogram, screen: Screen) -> list[str]:
+    if not any(histogram.counts):
+        return []
+    spellings = ([f"{edge:.{digits}g}" for edge in histogram.edges] for digits in range(3, 18))
+    edges = next(texts for texts in spellings if len(set(texts)) >= len(set(histogram.edges)))
+    edge_width, tallest = max(map(len, edges)), max(histogram.counts)
+    count_width = len(f"{tallest:,}")
+    room = max(8, min(screen.width or 80, _WIDEST) - 2 * edge_width - count_width - 8)
+    lines = []
+    for (low, high), count in zip(pairwise(edges), histogram.counts):
+        whole, part = divmod(math.ceil(8 * room * count / tallest), 8)  # Up, so that an outlier shows.
+        bar = screen.paint(("█" * whole + _EIGHTHS[part]).rstrip(), "cyan")
+        lines.append(f"{low:>{edge_width}} to {high:>{edge_width}}  {count:>{count_width},} {bar}".rstrip())
+    return lines
+
+
+def _groups(count: int, most: int) -> list[slice]:
+    size = max(1, math.ceil(count / max(most, 1)))
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _worst(errors: Sequence[float]) -> float:
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+
+def _heatmap(heatmap: Heatmap, screen: Screen) -> list[str]:
+    if not heatmap.cells or not heatmap.cells[0]:
+        return []
+    margin = len(str(heatmap.row_edges[-1]))
+    room = min(screen.width or _WIDEST, _WIDEST) - margin - 3
+    columns = _groups(len(heatmap.cells[0]), room)
+    rows = _groups(len(heatmap.cells), _MOST_HEATMAP_ROWS if screen.width else len(heatmap.cells))
+    repeat = max(1, min(4, room // len(columns)))
+    top = max((error for row in heatmap.cells for error in row if math.isfinite(error)), default=0.0)
+
+    def shade(error: float) -> str:
+        if not math.isfinite(error):
+            return screen.paint("!" * repeat, "alarm")
+        if not error:
+            return " " * repeat
+        mark, color = _SHADES[min(int(error / top * len(_SHADES)), len(_SHADES) - 1)]
+        return screen.paint(mark * repeat, color)
+
+    span, last = repeat * len(columns), str(heatmap.column_edges[-1] - 1)
+    lines = [f"{'':{margin}}  0{last:>{span - 1}}"] if span > len(last) + 1 and last != "0" else []
+    lines.append(f"{'':{margin}} ┌{'─' * span}┐")
+    for group in rows:
+        errors = [_worst([e for row in heatmap.cells[group] for e in row[part]]) for part in columns]
+        lines.append(f"{heatmap.row_edges[group.start]:>{margin}} │{''.join(map(shade, errors))}│")
+    lines.append(f"{'':{margin}} └{'─' * span}┘")
+    legend: list[tuple[str, str | None]] = [("blank 0", None)]
+    if top:
+        steps = enumerate(_SHADES, 1)
+        legend += [(f"{mark} to {rounded(top / len(_SHADES) * n)}", None) for n, (mark, _) in steps]
+    if not all(math.isfinite(error) for row in heatmap.cells for error in row):
+        legend.append(("! NaN or inf", "alarm"))
+    return lines + screen.flow(legend, "  ")
+
+
+def order_name(order: object) -> str:
+    return "execution order" if order == "execution" else "name order"
+
+
+def draw_profile(profile: Profile, order: object, screen: Screen) -> list[str]:
+    """One line of bars: `rel_l2` on a log scale, with `!` for a broken row."""
+    errors = [math.nan if error is None else error for error in profile.rel_l2]
+    positive = [error for error in errors if 0 < error < math.inf]
+    if not positive:
+        return []
+    low, high = math.log(min(positive)), math.log(max(positive))
+
+    def bar(error: float) -> str:
+        if math.isnan(error):
+            return screen.paint("!", "alarm")
+        if not error:
+            return screen.paint("·", "dim")
+        share = min(1.0, (math.log(error) - low) / (high - low)) if high > low else 1.0
+        return screen.paint(_LEVELS[round(share * (len(_LEVELS) - 1))], "yellow")
+
+    groups = _groups(len(errors), min(screen.width or _WIDEST, _WIDEST))
+    scale = f"up to {rounded(max(positive))}"
+    caption = screen.wrap(f"rel_l2 in {order_name(order)}, {scale}:")
+    return [*(screen.paint(line, "dim") for line in caption), "".join(bar(_worst(errors[g])) for g in groups)]

@@ -1,0 +1,27 @@
+"""The formats of `--format`."""
+
+from __future__ import annotations
+
+from tensorql.answer import Answer
+from tensorql.errors import TensorQLError, did_you_mean
+
+FORMATS = ("table", "json", "csv", "markdown")
+
+
+def render(answer: Answer, format: str, width: int | None = None, color: bool = False) -> str:
+    """`answer` as text with no final newline. Only a table uses `color`, or is fitted to `width`."""
+    match format:
+        case "table":
+            from tensorql.output.screen import Screen
+            from tensorql.output.terminal import draw_answer
+
+            return draw_answer(answer, Screen(width, color))
+        case "json" | "csv":
+            from tensorql.output.records import to_csv, to_json
+
+            return to_json(answer) if format == "json" else to_csv(answer)
+        case "markdown":
+            from tensorql.output.markdown import to_markdown
+
+            return to_markdown(answer)
+    raise TensorQLError(f"unknown format '{format}'", hints=did_you_mean(format, FORMATS))

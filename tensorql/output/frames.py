@@ -1,0 +1,59 @@
+"""Answers as pandas and Arrow tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorql.answer import Answer
+from tensorql.errors import printable, require
+from tensorql.output.cells import cell
+
+
+def to_pandas(answer: Answer) -> Any:
+    pandas = require("pandas", "frames", "to_pandas")
+
+    def column(values: list[Any]) -> Any:
+        kinds = set(map(type, values))
+        if kinds == {int, type(None)} or kinds == {bool, type(None)}:
+            return pandas.array(values)  # Nullable, where a plain column would turn counts into floats.
+        return pandas.Series(values, dtype=float if kinds == {type(None)} else None)
+
+    return pandas.DataFrame({key: column(values) for key, values in answer.table.items()})
+
+
+def to_arrow(answer: Answer) -> Any:
+    arrow = require("pyarrow", "frames", "an Arrow table")
+    return arrow.table({key: _arrow_column(arrow, values) for key, values in answer.table.items()})
+
+
+def _arrow_column(arrow: Any, values: list[Any]) -> Any:
+    kinds = set(map(type, values)) - {type(None)}
+    if complex in kinds:
+        return arrow.array(
+            [None if v is None else {"real": v.real + 0.0, "imag": v.imag + 0.0} for v in values]
+        )
+    if len(kinds) > 1 and kinds <= {bool, int, float}:
+        return arrow.array([None if value is None else float(value) for value in values], arrow.float64())
+    attempts = (None, arrow.uint64()) if kinds == {int} else (None,)
+    for arrow_type in attempts:
+        try:
+            return arrow.array(values, arrow_type)
+        except (arrow.ArrowException, OverflowError, UnicodeError):
+            continue
+    # No one type holds them all, as in the values of `show settings`.
+    return arrow.array([None if value is None else cell(value, repr) for value in values], arrow.string())
+
+
+def write_parquet(answers: Sequence[Answer], path: str) -> None:
+    """Several answers are stacked, with a `statement` column that says whose each row is."""
+    stacked = answers[0] if len(answers) == 1 else Answer("", _stacked(answers))
+    with open(path, "wb") as file:
+        require("pyarrow.parquet", "frames", "writing Parquet").write_table(to_arrow(stacked), file)
+
+
+def _stacked(answers: Sequence[Answer]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(key for answer in answers for key in answer.table)
+    whose = [printable(answer.label or answer.text) for answer in answers for _ in range(answer.n_rows)]
+    columns = {key: [v for a in answers for v in a.table.get(key) or [None] * a.n_rows] for key in keys}
+    return {"statement": whose, **columns}

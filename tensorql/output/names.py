@@ -1,0 +1,60 @@
+"""Long tensor names made short, keeping the parts that tell them apart."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from tensorql.output.screen import width_of
+
+_SEPARATOR = re.compile(r"([./:])")
+_DIGIT = re.compile(r"[0-9]")
+_SAMPLE = 5000
+
+
+def shortened(names: Sequence[str], width: int) -> list[str]:
+    """Each name within `width` cells. The parts that most names share go first, and numbers last."""
+    distinct = list(dict.fromkeys(names))
+    sample = distinct[:: 1 + len(distinct) // _SAMPLE]
+    shared = Counter(part for name in sample for part in set(_SEPARATOR.split(name)[::2]))
+    short = {name: _without_parts(name, width, shared, len(sample)) for name in distinct}
+    alike = defaultdict(list)
+    for name, text in short.items():
+        alike[text].append(name)
+    for group in alike.values():
+        if len(group) > 1:
+            start = sum(1 for _ in takewhile(lambda letters: len(set(letters)) == 1, zip(*group)))
+            short.update({name: _around(name, start, width) for name in group})
+    return [short[name] for name in names]
+
+
+def _without_parts(name: str, width: int, shared: Counter[str], n_names: int) -> str:
+    if width_of(name) <= width:
+        return name
+    pieces = _SEPARATOR.split(name)
+
+    def telling(at: int) -> tuple[bool, int]:
+        part = pieces[at]
+        numbered = part.isdigit() or (_DIGIT.search(part) is not None and shared[part] < n_names)
+        return numbered, -shared[part]
+
+    text = name
+    for at in sorted(range(0, len(pieces), 2), key=telling)[:-1]:
+        pieces[max(at - 1, 0) : at + 2] = ["\0"] * len(pieces[max(at - 1, 0) : at + 2])
+        text = re.sub("\0+", "…", "".join(pieces))
+        if width_of(text) <= width:
+            return text
+    return _around(name, len(name), width)
+
+
+def _around(name: str, position: int, width: int) -> str:
+    """As much of `name` as fits, with `position` in view."""
+    text = name
+    size = min(width, len(name))
+    while width_of(text) > width and size > 1:
+        size -= 1
+        start = max(0, min(position - size // 3, len(name) - size))
+        text = f"{'…' * (start > 0)}{name[start : start + size]}{'…' * (start + size < len(name))}"
+    return text

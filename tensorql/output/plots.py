@@ -1,0 +1,136 @@
+"""Histograms, heatmaps and error profiles as PNG or SVG."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorql.answer import Answer, Heatmap, Histogram, Profile
+from tensorql.errors import TensorQLError, printable, require
+from tensorql.output.charts import figure_title, order_name
+from tensorql.output.names import shortened
+
+MAX_PANELS = 24
+_BLUE, _AMBER, _RED, _GREY = "#3b6fd4", "#d98a00", "#d1242f", "#8c959f"
+_LARGEST = 1e290  # Past this, matplotlib's own arithmetic on the axis overflows.
+_STYLE = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tensorql",
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> None:
+    matplotlib = require("matplotlib", "plots", "drawing a picture")
+    from matplotlib.figure import Figure
+
+    panels: list[Answer | Histogram | Heatmap] = []
+    for answer in answers:
+        panels += answer.figures or ([answer] if answer.profile else [])
+    if not panels:
+        hint = "diff, hist and heatmap draw one, if they select a tensor"
+        raise TensorQLError("there is no picture to draw", hints=[hint])
+    shown = panels[:MAX_PANELS]
+    across = 1 if len(shown) == 1 or any(isinstance(panel, Answer) for panel in shown) else 2
+    down = math.ceil(len(shown) / across)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        size = (9, 4.5) if len(shown) == 1 else (12, 3.2 * down)
+        figure = Figure(figsize=size, dpi=130, layout="constrained")
+        if len(shown) < len(panels):
+            figure.suptitle(f"the first {len(shown)} of {len(panels):,}; 'where' picks others")
+        for number, panel in enumerate(shown, 1):
+            axes = figure.add_subplot(down, across, number)
+            if isinstance(panel, Answer):
+                assert panel.profile is not None
+                _profile(axes, panel.profile(), panel)
+                continue
+            (_heatmap if isinstance(panel, Heatmap) else _histogram)(axes, panel)  # type: ignore[operator]
+            name, _, what = figure_title(panel).rpartition(": ")
+            axes.set_title(f"{shortened([name], 70)[0]}\n{what}")
+        with open(path, "wb") as file:
+            figure.savefig(
+                file, format=image_format, metadata={"Date": None} if image_format == "svg" else {}
+            )
+
+
+def _log_scale(axes: Any) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")  # The default labels are math text.
+    axes.yaxis.set_minor_formatter(lambda *_: "")
+    axes.grid(axis="y", color="#e6e8eb")
+    axes.set_axisbelow(True)
+
+
+def _histogram(axes: Any, histogram: Histogram) -> None:
+    axes.set(xlabel="|error|" if histogram.quantity == "abs_err" else "value", ylabel="elements")
+    if not any(histogram.counts):
+        return
+    edges = np.clip(histogram.edges, -_LARGEST, _LARGEST)
+    if edges[0] == edges[-1]:
+        edges = edges[0] + np.linspace(-0.5, 0.5, len(edges)) * (abs(edges[0]) or 1)
+    axes.bar(edges[:-1], histogram.counts, np.diff(edges), align="edge", color=_BLUE, ec="white", lw=0.5)
+    _log_scale(axes)
+    axes.set_ylim(0.5, max(20, 2 * max(histogram.counts)))
+
+
+def _heatmap(axes: Any, heatmap: Heatmap) -> None:
+    from matplotlib import colormaps
+
+    cells = np.ma.masked_invalid(np.array(heatmap.cells, float)).clip(0, _LARGEST)
+    if not cells.size:
+        return
+    colors = colormaps["viridis"].with_extremes(bad=_RED)
+    top = float(cells.filled(0).max()) or 1.0
+    mesh = axes.pcolormesh(heatmap.column_edges, heatmap.row_edges, cells, cmap=colors, vmin=0, vmax=top)
+    axes.invert_yaxis()
+    axes.locator_params(integer=True)
+    axes.set(xlabel="last axis", ylabel="axis before last")
+    axes.figure.colorbar(mesh, ax=axes, label="|error|" + ("; red is NaN or inf" * np.ma.is_masked(cells)))
+
+
+def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
+    errors = np.array([math.nan if error is None else error for error in profile.rel_l2], float)
+    positive = errors[(errors > 0) & np.isfinite(errors)].clip(1 / _LARGEST, _LARGEST)
+    floor, ceiling = (positive.min() / 10, positive.max() * 10) if len(positive) else (1e-8, 1.0)
+    heights = np.nan_to_num(errors, nan=ceiling).clip(floor, ceiling)
+    statuses, broken = np.array(profile.statuses, object), np.isnan(errors)
+    axes.plot(np.where(broken, np.nan, heights), color=_GREY, lw=0.6)
+    for label, rows, color, marker in (
+        ("no error", ~broken & (errors == 0), _GREY, "."),
+        ("close", ~broken & (errors > 0) & (statuses != "differs"), _BLUE, "o"),
+        ("differs", ~broken & (errors > 0) & (statuses == "differs"), _AMBER, "o"),
+        ("broken", broken, _RED, "x"),
+    ):
+        if rows.any():
+            style = {"color": color, "ms": 4, "label": f"{label} ({rows.sum():,})"}
+            axes.plot(np.flatnonzero(rows), heights[rows], marker, rasterized=len(rows) > 5000, **style)
+    _log_scale(axes)
+    axes.set_ylim(floor / 2, ceiling * 2)
+    axes.locator_params(axis="x", integer=True)
+    axes.set(xlabel=f"tensors in {order_name(answer.summary.get('order'))}", ylabel="rel_l2")
+    axes.set_title(printable(answer.label or " ".join(answer.text.split()))[:110])
+    marked = answer.summary.get("origin") or answer.summary.get("first")
+    if marked in profile.names:
+        at = profile.names.index(marked)
+        side = 1 if at < len(errors) / 2 else -1
+        axes.annotate(
+            shortened([printable(marked)], 48)[0],
+            (at, heights[at]),
+            (24 * side, -24),
+            textcoords="offset points",
+            ha="left" if side > 0 else "right",
+            arrowprops={"arrowstyle": "->"},
+        )
+    if len(errors):
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

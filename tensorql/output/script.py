@@ -1,0 +1,26 @@
+"""What a report is about."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorql.answer import Answer
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    answers: Sequence[Answer]
+    title: str | None = None
+    error: str | None = None
+    """What stopped the script. A report of such a run never reads as a pass."""
+
+    @property
+    def gates(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.gate]
+
+    @property
+    def findings(self) -> list[Answer]:
+        """Without the confirmations of statements such as `ingest`, unless there is nothing else."""
+        found = [answer for answer in self.answers if answer.message is None or answer.gate]
+        return found or list(self.answers)

@@ -1,0 +1,102 @@
+"""The sentences around a table: what was counted, and which gates held."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorql.answer import STATUSES, Answer, Culprit, Gate
+from tensorql.errors import printable
+from tensorql.output.cells import cell, exact
+from tensorql.output.screen import STATUS_STYLES, Screen
+from tensorql.units import counted, format_size
+
+_VERDICT_LINES = 22
+
+
+def status_counts(answer: Answer) -> dict[str, int]:
+    """The statuses that occur, worst first."""
+    counts = {status: answer.summary.get(status) for status in STATUSES}
+    return {status: count for status, count in counts.items() if isinstance(count, int) and count}
+
+
+def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str | None]]:
+    """Each with its style. `cost` adds bytes and seconds, which vary from run to run."""
+    summary = answer.summary
+    phrases: list[tuple[str, str | None]] = []
+    selected = summary.get("selected")
+    if answer.gate is None and answer.n_rows != selected and not answer.figures:
+        phrases.append((counted(answer.n_rows, "value" if answer.statement == "peek" else "row"), None))
+    if selected is not None:
+        phrases.append((counted(selected, "tensor"), None))
+    phrases += [(f"{n:,} {status}", STATUS_STYLES[status]) for status, n in status_counts(answer).items()]
+    if summary.get("complete") is False:
+        phrases.append(("stopped early at the limit", None))
+    if summary.get("origin") is not None:
+        phrases.append((f"error is born at {cell(summary['origin'])}", "bold"))
+    elif summary.get("first") is not None and summary.get("order") == "execution":
+        phrases.append((f"first to differ: {cell(summary['first'])}", None))
+    return phrases + cost_phrases(answer) if cost else phrases
+
+
+def cost_phrases(answer: Answer) -> list[tuple[str, str | None]]:
+    words = []
+    if "bytes_read" in answer.summary:
+        nbytes = answer.summary["bytes_read"]
+        words.append(f"read {format_size(nbytes)}" if nbytes else "read nothing")
+    if "seconds" in answer.summary:
+        words.append(f"{answer.summary['seconds']:.2f} s")
+    return [(" in ".join(words), "dim")] if words else []
+
+
+def gate_title(answer: Answer) -> str:
+    assert answer.gate is not None
+    return printable(answer.label or " ".join(answer.gate.condition.split()))
+
+
+def gate_outcome(gate: Gate) -> str:
+    if gate.passed:
+        return f"{counted(gate.n_judged, 'row')} checked"
+    failures = f"{gate.n_failed:,} of {counted(gate.n_judged, 'row')} failed"
+    if gate.vacuous:
+        return f"nothing was compared; {failures}" if gate.n_failed else "nothing was compared"
+    return failures
+
+
+def blame(culprit: Culprit) -> str:
+    text = printable(f"{culprit.name}: {culprit.detail}" if culprit.detail else culprit.name)
+    if culprit.index is None:
+        return text
+    sides = (("ref", culprit.ref_value), ("act", culprit.act_value))
+    known = [f"{side} {cell(value, exact)}" for side, value in sides if value is not None]
+    return f"{text}; at {cell(culprit.index)} {', '.join(known)}".rstrip()
+
+
+def gate_lines(answer: Answer, screen: Screen) -> list[str]:
+    gate = answer.gate
+    assert gate is not None
+    badge = screen.paint("PASS", "green") if gate.passed else screen.paint("FAIL", "alarm")
+    lines = screen.wrap(f"{gate_title(answer)}: {gate_outcome(gate)}", 6)
+    lines[0] = badge + lines[0][4:]
+    if not gate.passed and gate.culprit is not None:
+        lines += screen.wrap(f"worst is {blame(gate.culprit)}", 6)
+    return lines
+
+
+def headline(answers: Sequence[Answer]) -> str:
+    """For a script with at least one gate."""
+    outcomes = [answer.passed for answer in answers if answer.gate]
+    if all(outcomes):
+        return f"PASSED: {counted(len(outcomes), 'gate')} held"
+    return f"FAILED: {outcomes.count(False):,} of {counted(len(outcomes), 'gate')} failed"
+
+
+def verdict(answers: Sequence[Answer], width: int | None = None, color: bool = False) -> str:
+    """How a script's gates went. Passed ones give way to keep it to one screen; failed ones never do."""
+    screen = Screen(width, color)
+    gates = [answer for answer in answers if answer.gate]
+    failed = [answer for answer in gates if not answer.passed]
+    lines = [line for answer in gates for line in gate_lines(answer, screen)]
+    if len(lines) > _VERDICT_LINES:
+        lines = [line for answer in failed for line in gate_lines(answer, screen)]
+    rule = screen.paint("─" * min(width or 72, 72), "dim")
+    return "\n".join([rule, *lines, screen.paint(headline(gates), "alarm" if failed else "green")])

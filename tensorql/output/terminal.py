@@ -1,0 +1,52 @@
+"""A whole answer as text for people."""
+
+from __future__ import annotations
+
+from tensorql.answer import Answer
+from tensorql.errors import printable
+from tensorql.output.causes import draw_causes, fixed_diff, has_causes
+from tensorql.output.charts import draw_figure, draw_profile
+from tensorql.output.grid import draw_array, is_array
+from tensorql.output.screen import Screen
+from tensorql.output.summary import cost_phrases, gate_lines, summary_phrases
+from tensorql.output.table import draw_table
+
+_SHORTEST_PROFILE = 8
+_NOTICEABLE_SECONDS = 0.1
+
+
+def draw_answer(answer: Answer, screen: Screen) -> str:
+    on_terminal = screen.width is not None
+    if answer.message is not None:
+        lines = [printable(line) for line in answer.message.split("\n")]
+        if on_terminal and answer.summary.get("seconds", 0) >= _NOTICEABLE_SECONDS:
+            lines += screen.flow(cost_phrases(answer), " · ")
+    else:
+        lines = _body(answer, screen) if answer.written is None or answer.passed is False else []
+        lines += screen.flow(summary_phrases(answer, cost=on_terminal), " · ")
+    if answer.gate:
+        lines += gate_lines(answer, screen)
+    elif answer.label:
+        lines.insert(0, screen.paint(printable(answer.label), "bold"))
+    if answer.written is not None:
+        lines.append(f"wrote {printable(answer.written)}")
+    if fix := fixed_diff(answer):
+        lines += ["", "To apply the fix, paste:", *(screen.paint(line, "green") for line in fix)]
+    return "\n".join(lines)
+
+
+def _body(answer: Answer, screen: Screen) -> list[str]:
+    if answer.figures:
+        return [line for figure in answer.figures for line in (*draw_figure(figure, screen), "")][:-1]
+    if is_array(answer):
+        return draw_array(answer, screen)
+    if has_causes(answer):
+        return draw_causes(answer, screen)
+    if not answer.n_rows:
+        return []
+    lines = draw_table(answer.table, screen, answer.text)
+    order = answer.summary.get("order")
+    if screen.width is not None and answer.profile is not None and order == "execution":
+        profile = answer.profile()
+        lines += draw_profile(profile, order, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
+    return lines

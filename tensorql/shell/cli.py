@@ -1,0 +1,236 @@
+"""The `tensorql` command. It imports the engine only once there is work, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import click
+
+from tensorql import __version__
+
+if TYPE_CHECKING:
+    from tensorql.shell.session import Session
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
+DEFAULT_GATE = "status in ('equal', 'close')"
+_SHARED = "tensorql.options"
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    """The group and its commands share these options; the later one given wins."""
+    if value is not None and value is not False:
+        context.meta.setdefault(_SHARED, {})[option.name] = value
+
+
+def shared_options(command: Command) -> Command:
+    formats = click.Choice(["table", "json", "csv", "markdown"], case_sensitive=False)
+    options: dict[str, dict[str, Any]] = {
+        "--store": {
+            "type": click.Path(readable=False),
+            "metavar": "PATH_OR_URL",
+            "help": "The store. Default: $TENSORQL_STORE, else ./tensorql.zarr.",
+        },
+        "--format": {"type": formats, "metavar": "FORMAT", "help": "table (default), json, csv or markdown."},
+        "--workers": {"type": int, "metavar": "N", "help": "Threads. Default: every core."},
+        "--memory": {"metavar": "SIZE", "help": "Memory budget, such as 512MiB."},
+        "--scheduler": {"metavar": "ADDRESS", "help": "Run on this dask cluster."},
+        "--quiet": {"is_flag": True, "help": "Print only results and errors."},
+    }
+    for flag, settings in reversed(options.items()):
+        command = click.option(flag, expose_value=False, callback=_remember, **settings)(command)
+    return command
+
+
+def _collect(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+    context.meta.setdefault(f"tensorql.{option.name}", []).extend(values)
+
+
+def _collected(flag: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(flag, multiple=True, expose_value=False, callback=_collect, **settings)
+
+
+def report_options(command: Command) -> Command:
+    report = "Write a report: .html, .md, .json, .csv, .xml, .parquet, .png or .svg."
+    command = _collected("--report", type=click.Path(), metavar="FILE", help=report)(command)
+    return _collected("--junit", type=click.Path(), metavar="FILE", help="Write JUnit XML.")(command)
+
+
+def parameter_option(command: Command) -> Command:
+    return _collected("--param", metavar="NAME=VALUE", help="The value of $NAME. Repeatable.")(command)
+
+
+def _parameters(context: click.Context) -> dict[str, object]:
+    from tensorql.language.values import Argument
+
+    parameters: dict[str, object] = {}
+    for pair in context.meta.get("tensorql.param", ()):
+        name, equals, value = pair.partition("=")
+        if not equals or not name.strip().removeprefix("$").isidentifier():
+            raise click.BadParameter(f"{pair!r} is not NAME=VALUE", context, param_hint="--param")
+        parameters[name.strip().removeprefix("$")] = Argument(value)
+    return parameters
+
+
+def _shared(context: click.Context) -> dict[str, Any]:
+    from tensorql.shell.streams import prepare_streams
+
+    options: dict[str, Any] = context.meta.get(_SHARED, {})
+    prepare_streams(for_programs=options.get("format", "table") != "table")
+    return options
+
+
+def _session(context: click.Context) -> Session:
+    from tensorql.shell.session import Session
+
+    session = Session(**_shared(context))
+    context.call_on_close(session.close)
+    return session
+
+
+def _run(
+    context: click.Context,
+    script: str,
+    parameters: Mapping[str, object] | None = None,
+    origin: str | None = None,
+    title: str | None = None,
+) -> NoReturn:
+    reports: list[tuple[str, str | None]] = [(path, ".xml") for path in context.meta["tensorql.junit"]]
+    reports += [(path, None) for path in context.meta["tensorql.report"]]
+    parameters = {**_parameters(context), **(parameters or {})}
+    context.exit(_session(context).run_script(script, parameters, origin, reports, title or origin))
+
+
+@click.group(
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND [ARGS]...]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 every gate held, 1 a gate failed, 2 an error, 130 interrupted.",
+)
+@click.option(
+    "-c", "--command", "statements", multiple=True, metavar="STATEMENTS", help="Run these and exit."
+)
+@parameter_option
+@report_options
+@shared_options
+@click.version_option(__version__, message="tensorql %(version)s")
+@click.pass_context
+def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
+    """Are two sets of tensors the same, and if not, where and why?
+
+    With no command, opens the shell, or runs the script on standard input.
+
+    \b
+      tensorql diff ref.safetensors act.safetensors
+      tensorql -c "why 'ref.safetensors' 'act.gguf'"
+      tensorql run audit.tql --param tol=1e-3 --report audit.html
+    """
+    if context.invoked_subcommand is not None:
+        if statements:
+            raise click.UsageError(f"-c does not go with '{context.invoked_subcommand}'")
+    elif statements:
+        _run(context, "\n;".join(statements))
+    elif sys.stdin is not None and sys.stdin.isatty():
+        if context.meta["tensorql.junit"] or context.meta["tensorql.report"]:
+            raise click.UsageError("a report needs -c or a script; in the shell, use: into 'FILE'")
+        from tensorql.shell.repl import Repl
+
+        Repl(_session(context), _parameters(context)).loop()
+    else:
+        from tensorql.shell.streams import read_script
+
+        _run(context, read_script("-"))
+
+
+@tensorql.command()
+@click.argument("script", type=click.Path(readable=False, allow_dash=True))
+@parameter_option
+@report_options
+@shared_options
+@click.pass_context
+def run(context: click.Context, script: str) -> None:
+    """Run a script of statements and gates."""
+    from tensorql.shell.streams import read_script
+
+    _run(context, read_script(script), origin=None if script == "-" else script)
+
+
+@tensorql.command()
+@click.argument("path", type=click.Path(readable=False))
+@click.option("--as", "name", required=True, metavar="NAME", help="The snapshot's name.")
+@click.option("--replace", is_flag=True, help="Take the place of a snapshot of that name.")
+@shared_options
+@click.pass_context
+def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
+    """Copy a file, folder or URL into the store."""
+    _run(context, "ingest $path as $name" + " replace" * replace, {"path": path, "name": name})
+
+
+@tensorql.command(short_help="Compare two snapshots, given as names or paths.")
+@click.argument("ref", type=click.Path(readable=False))
+@click.argument("act", type=click.Path(readable=False))
+@click.option("--where", metavar="COND", help="Which tensors, as in \"prefix='encoder'\".")
+@click.option("--expect", metavar="COND", default=DEFAULT_GATE, help="The gate, as in 'rel_l2<=1e-3'.")
+@click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
+@click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
+@report_options
+@shared_options
+@click.pass_context
+def diff(
+    context: click.Context,
+    ref: str,
+    act: str,
+    where: str | None,
+    expect: str,
+    allow: tuple[str, ...],
+    options: tuple[str, ...],
+) -> None:
+    """Compare two snapshots, given as names or paths.
+
+    Lists the tensors that fail the gate. By default, every tensor must be equal or close.
+    """
+    clauses = {"where": where, "with": ", ".join(options), "allow": ", ".join(allow)}
+    # A line each, so that a comment in one clause cannot swallow the gate.
+    lines = [
+        "diff $ref $act",
+        *(f"{key} {text}" for key, text in clauses.items() if text),
+        f"expect {expect}",
+    ]
+    _run(context, "\n".join(lines), {"ref": ref, "act": act}, title=f"{ref} against {act}")
+
+
+@tensorql.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that sets up tab completion.
+
+    \b
+      eval "$(tensorql completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(tensorql, {}, "tensorql", "_TENSORQL_COMPLETE").source())
+
+
+def _exit_code(arguments: Sequence[str] | None) -> int:
+    try:
+        return int(tensorql.main(arguments, "tensorql", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("interrupted", err=True)
+        return EXIT_INTERRUPTED
+    except Exception as error:
+        from tensorql.shell.streams import report_error
+
+        report_error(error)
+    return EXIT_ERROR
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(_exit_code(arguments))
