@@ -13,6 +13,8 @@ from tensorql.sources.blob import Blob, LocalFile
 from tensorql.units import format_size
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
+_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?']*)\?[^\s']*")
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ class LocalPath(Location):
 
     def blob(self) -> Blob:
         return LocalFile.at(self.path)
+
+
+def without_secrets(text: str) -> str:
+    """`text` without the passwords and signed queries of any URL in it."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub("://", text))
 
 
 def locate(path: str) -> Location:

@@ -1,0 +1,186 @@
+"""Reading a stored array by byte range, straight from its chunk files."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from tensorql.boxes import BLOCK
+from tensorql.dtypes import Array
+from tensorql.errors import TensorQLError
+from tensorql.sources.blob import Blob
+from tensorql.store.folder import Folder
+from tensorql.store.layout import SNAPSHOTS, ArraySpec
+from tensorql.store.names import DamagedError, damaged, read_record
+
+_KEPT_PIECES = 3
+
+_Parts = dict[int, tuple[list[int], list[memoryview]]]
+
+
+@dataclass(frozen=True)
+class Home:
+    """One opening of a stored snapshot."""
+
+    folder: Folder
+    name: str
+    id: str
+    token: bytes
+    """Fresh for each opening, so that nothing remembered from an earlier one hides new damage."""
+
+    def key(self, inside: str) -> str:
+        return f"{SNAPSHOTS}/{self.id}/{inside}"
+
+    def damaged(self, reason: str) -> TensorQLError:
+        return self._gone() or damaged(self.name, reason)
+
+    def unreadable(self, error: TensorQLError) -> TensorQLError:
+        if isinstance(error, DamagedError | GoneError):
+            return error
+        message = f"cannot read snapshot '{self.name}': {error.message}"
+        return self._gone() or TensorQLError(message, hints=error.hints)
+
+    def _gone(self) -> GoneError | None:
+        with suppress(TensorQLError):
+            record = read_record(self.folder, self.name)
+            if record is None or record.id != self.id:
+                message = f"snapshot '{self.name}' was dropped or replaced while it was in use"
+                return GoneError(message, hints=["run the statement again"])
+        return None
+
+
+class GoneError(TensorQLError):
+    """The name no longer points to the snapshot that was opened."""
+
+
+@dataclass(frozen=True)
+class StoredArray(Blob):
+    """The array's plain bytes. Nothing here checks their content."""
+
+    home: Home
+    key: str
+    spec: ArraySpec
+    size: int
+
+    @staticmethod
+    def of(home: Home, key: str, spec: ArraySpec) -> StoredArray:
+        return StoredArray(home, key, spec, spec.length * spec.row_bytes)
+
+    @property
+    def slow_to_seek(self) -> bool:
+        return self.home.folder.remote
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_many((offset,), (buffer,))
+
+    def read_many(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        try:
+            for number, parts in _split(offsets, buffers, self._chunk_bytes).items():
+                _chunk(self, number).read_many(*parts)
+        except TensorQLError as error:
+            raise self.home.unreadable(error) from error
+
+    def read_rows(self, offsets: Array, rows: Array) -> None:
+        numbers, inside = np.divmod(offsets, self._chunk_bytes)
+        if not rows.size or (inside + rows.shape[1] > self._chunk_bytes).any():
+            return super().read_rows(offsets, rows) if rows.size else None
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        try:
+            for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+                _chunk(self, int(numbers[start])).read_rows(inside[start:stop], rows[start:stop])
+        except TensorQLError as error:
+            raise self.home.unreadable(error) from error
+        return None
+
+    @cached_property
+    def _chunk_bytes(self) -> int:
+        return self.spec.chunk_bytes
+
+
+def _split(offsets: Sequence[int], buffers: Sequence[memoryview], unit: int) -> _Parts:
+    """The reads, cut at multiples of `unit` and grouped by the unit that they lie in."""
+    parts: _Parts = defaultdict(lambda: ([], []))
+    for offset, buffer in zip(offsets, buffers):
+        while buffer:
+            number, inside = divmod(offset, unit)
+            parts[number][0].append(inside)
+            parts[number][1].append(buffer[: unit - inside])
+            offset, buffer = offset + unit - inside, buffer[unit - inside :]
+    return parts
+
+
+@lru_cache(maxsize=256)
+def _chunk(array: StoredArray, number: int) -> Blob:
+    home, spec = array.home, array.spec
+    key = home.key(f"{array.key}/{spec.chunk_name(number)}")
+    blob, path = home.folder.blob(key, None if spec.codec else spec.chunk_bytes), home.folder.at(key)
+    if blob is None:
+        raise home.damaged(f"'{path}' is missing")
+    if spec.codec:
+        return _Shard(home, path, blob, spec)
+    if blob.size != spec.chunk_bytes:
+        raise home.damaged(f"'{path}' has {blob.size:,} bytes instead of {spec.chunk_bytes:,}")
+    return blob
+
+
+class _Recent(threading.local):
+    """Neighbouring blocks share a piece, so each thread keeps the last few that it decompressed."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[tuple[_Shard, int], memoryview] = {}
+
+
+_recent = _Recent()
+
+
+class _Shard(Blob):
+    """A compressed chunk: an index, then zstd frames of one piece each."""
+
+    def __init__(self, home: Home, path: str, file: Blob, spec: ArraySpec) -> None:
+        self._home, self._path, self._file = home, path, file
+        self.size, self._piece_bytes = spec.chunk_bytes, BLOCK * spec.row_bytes
+        index_bytes = spec.chunk // BLOCK * 16
+        if file.size < index_bytes:
+            raise home.damaged(f"'{path}' is truncated")
+        self._index = np.frombuffer(file.read(0, index_bytes), "<u8").reshape(-1, 2).tolist()
+        if any(at + size > file.size or not 0 < size < 2 * self._piece_bytes for at, size in self._index):
+            raise home.damaged(f"'{path}' is truncated, or its index was altered")
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_many((offset,), (buffer,))
+
+    def read_many(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        parts = _split(offsets, buffers, self._piece_bytes)
+        for number, piece in self._pieces(sorted(parts)):
+            for offset, buffer in zip(*parts[number]):
+                buffer[:] = piece[offset : offset + len(buffer)]
+
+    def _pieces(self, numbers: list[int]) -> Iterator[tuple[int, memoryview]]:
+        recent = _recent.pieces
+        wanted = [number for number in numbers if (self, number) not in recent]
+        yield from ((number, recent[self, number]) for number in numbers if (self, number) in recent)
+        step = len(self._index) if self._file.slow_to_seek else 1
+        for group in (wanted[at : at + step] for at in range(0, len(wanted), step)):
+            frames = [memoryview(bytearray(self._index[number][1])) for number in group]
+            self._file.read_many([self._index[number][0] for number in group], frames)
+            for number, frame in zip(group, frames):
+                piece = recent[self, number] = self._decompress(frame)
+                if len(recent) > _KEPT_PIECES:
+                    del recent[next(iter(recent))]
+                yield number, piece
+
+    def _decompress(self, frame: memoryview) -> memoryview:
+        from numcodecs.zstd import decompress
+
+        piece = bytearray(self._piece_bytes)
+        try:
+            decompress(frame, piece)
+        except (RuntimeError, ValueError) as error:
+            raise self._home.damaged(f"'{self._path}' cannot be decompressed") from error
+        return memoryview(piece)

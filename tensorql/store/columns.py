@@ -1,0 +1,49 @@
+"""A catalog as plain arrays, and back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorql.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
+from tensorql.dtypes import Array, dtype_named
+
+_LABELS = "labels"
+
+
+def encode_catalog(catalog: Catalog, offset: Array, first_block: Array) -> dict[str, Array]:
+    """Integers stay as they are; a column that repeats itself holds positions in its list in `labels`."""
+    columns = {"name": _as_json(catalog.name.tolist()), "offset": offset, "first_block": first_block}
+    repeating = {"dtype": catalog.by_dtype(lambda dtype: dtype.name), "shape": catalog.shape}
+    for key, column in catalog.optional.items():
+        (columns if key in INTEGER_COLUMNS else repeating)[key] = column
+    labels = {}
+    for key, column in repeating.items():
+        values = column.tolist()
+        labels[key] = list(dict.fromkeys(values))
+        position = {label: at for at, label in enumerate(labels[key])}
+        code_type = np.min_scalar_type(len(position))
+        columns[key] = np.fromiter(map(position.__getitem__, values), code_type, len(values))
+    return {**columns, _LABELS: _as_json(labels)}
+
+
+def decode_catalog(columns: Mapping[str, Array]) -> Catalog:
+    """Columns that this version does not know are ignored."""
+    labels, names = json.loads(columns[_LABELS].tobytes()), json.loads(columns["name"].tobytes())
+    dtypes = [dtype_named(name) for name in labels["dtype"]]
+    shapes = [tuple(shape) for shape in labels["shape"]]
+    # One row for each label, so that codes and sizes are worked out and checked once.
+    by_dtype = Catalog.build([""] * len(dtypes), dtypes, [()] * len(dtypes)).take(columns["dtype"])
+    by_shape = Catalog.build([""] * len(shapes), dtypes[:1] * len(shapes), shapes).take(columns["shape"])
+    optional = {key: columns[key].astype(np.int64) for key in INTEGER_COLUMNS if key in columns}
+    optional |= {key: objects(labels[key])[columns[key]] for key in TEXT_COLUMNS if key in columns}
+    if any(len(column) != len(names) for key, column in columns.items() if key not in ("name", _LABELS)):
+        raise ValueError("the catalog's columns differ in length")
+    return Catalog(objects(names), by_dtype.dtype_code, by_shape.shape, by_shape.numel, optional)
+
+
+def _as_json(value: Sequence[Any] | Mapping[str, Any]) -> Array:
+    return np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8)

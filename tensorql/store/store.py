@@ -1,0 +1,170 @@
+"""A store: named, immutable snapshots in one zarr group."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tensorql.answer import Table
+from tensorql.errors import TensorQLError, did_you_mean
+from tensorql.sources.location import LocalPath, locate
+from tensorql.store import cleaning
+from tensorql.store.folder import Folder
+from tensorql.store.layout import (
+    DRAFT_FILE,
+    FORMAT,
+    METADATA,
+    NAMES,
+    SNAPSHOTS,
+    attributes_of,
+    checked_codec,
+    group_metadata,
+)
+from tensorql.store.local_folder import LocalFolder
+from tensorql.store.names import (
+    DamagedError,
+    check_name,
+    id_of,
+    is_name,
+    list_names,
+    name_group,
+    read_record,
+    record_key,
+)
+
+if TYPE_CHECKING:
+    from tensorql.sources.snapshot import Snapshot
+    from tensorql.store.draft import Draft
+    from tensorql.store.opening import Manifest
+
+_DESCRIBED = ("name", "tensors", "nbytes", "codec", "created", "source")
+_OPEN_ATTEMPTS = 10
+
+
+class Store:
+    """Nothing is read until it is asked for, and nothing is created until the first snapshot."""
+
+    def __init__(self, location: str) -> None:
+        place = locate(location)
+        self.location, self.remote = place.path, not isinstance(place, LocalPath)
+
+    @cached_property
+    def _folder(self) -> Folder:
+        if not self.remote:
+            return LocalFolder(self.location)
+        from tensorql.store.remote_folder import RemoteFolder
+
+        return RemoteFolder(self.location)
+
+    def names(self) -> list[str]:
+        return list_names(self._folder) if self._exists() else []
+
+    def __contains__(self, name: str) -> bool:
+        return is_name(name) and self._folder.modified(record_key(name)) is not None
+
+    def describe(self) -> Table:
+        rows = [row for name in self.names() if (row := self._description(name))]
+        return {column: [row.get(column) for row in rows] for column in _DESCRIBED}
+
+    def open(self, name: str, *, thorough: bool = False) -> Snapshot:
+        """`thorough` also checks the metadata that only plain zarr reads."""
+        from tensorql.store.arrays import GoneError
+
+        for _ in range(_OPEN_ATTEMPTS - 1):
+            with suppress(GoneError):  # Replaced just now, so there is a newer one to open.
+                return self._open(name, thorough)
+        return self._open(name, thorough)
+
+    def check_free(self, name: str, replace: bool) -> None:
+        """Raise the error that `draft` would, but create nothing."""
+        from tensorql.store.draft import name_taken
+
+        check_name(name)
+        if self._exists() and not replace and name in self:
+            raise name_taken(name)
+
+    def draft(self, name: str, replace: bool = False, codec: str | None = None) -> Draft:
+        from tensorql.store.draft import Draft
+
+        codec = checked_codec(codec)
+        self.check_free(name, replace)
+        self._create()
+        return Draft(self._folder, name, replace, codec)
+
+    def drop(self, name: str) -> cleaning.Cleared:
+        self.check_known(name)
+        snapshot_id, cleared = id_of(self._folder, name), cleaning.Cleared()
+        self._folder.remove([record_key(name)])
+        self._folder.sync(name_group(name))  # The name must not outlive the values after a power cut.
+        self._folder.prune(name_group(name))
+        if snapshot_id:
+            cleaning.delete_snapshot(self._folder, snapshot_id, cleared)
+        return cleared
+
+    def vacuum(self) -> cleaning.Cleared:
+        return cleaning.vacuum(self._folder) if self._exists() else cleaning.Cleared()
+
+    def check_known(self, name: str) -> None:
+        if not self._exists() or name not in self:
+            raise self._unknown(name)
+
+    def _open(self, name: str, thorough: bool) -> Snapshot:
+        manifest = self._manifest(name)
+        if thorough:
+            manifest.check_metadata()
+        return manifest.snapshot()
+
+    def _manifest(self, name: str) -> Manifest:
+        from tensorql.store.opening import Manifest
+
+        try:
+            exists = self._exists()
+        except TensorQLError as error:
+            raise TensorQLError(
+                f"cannot open snapshot '{name}': {error.message}", None, error.hints
+            ) from error
+        record = read_record(self._folder, name) if exists else None
+        if record is None:
+            raise self._unknown(name)
+        return Manifest.read(self._folder, record)
+
+    def _unknown(self, name: str) -> TensorQLError:
+        message = f"the store '{self.location}' has no snapshot '{name}'"
+        return TensorQLError(message, hints=did_you_mean(name, self.names()))
+
+    def _description(self, name: str) -> dict[str, Any] | None:
+        try:
+            record = read_record(self._folder, name)
+        except DamagedError:
+            return {"name": name, "source": "(damaged)"}
+        return vars(record) if record else None
+
+    def _exists(self) -> bool:
+        """False if a store could be made here; an error if something else is here."""
+        root = self._folder.read(METADATA)
+        if root is None:
+            if all(DRAFT_FILE.fullmatch(entry) for entry in self._folder.entries("")):
+                return False
+            root = self._folder.read(METADATA)  # Another process may be creating it.
+        marker = attributes_of(root or b"").get("tensorql")
+        version = marker.get("format") if isinstance(marker, dict) else None
+        if type(version) is not int or version < 1:
+            raise TensorQLError(
+                f"'{self.location}' is not a TensorQL store, or its {METADATA} is damaged",
+                hints=["a new store needs an empty folder, or a path that does not exist yet"],
+            )
+        if version > FORMAT:
+            raise TensorQLError(
+                f"the store '{self.location}' has format {version}, and this TensorQL reads up to {FORMAT}",
+                hints=["upgrade TensorQL"],
+            )
+        return True
+
+    def _create(self) -> None:
+        groups = {"": {"tensorql": {"format": FORMAT}}, NAMES: {}, SNAPSHOTS: {}}
+        for group, attributes in groups.items():
+            key = f"{group}/{METADATA}".lstrip("/")
+            if self._folder.modified(key) is None:
+                self._folder.make(group)
+                self._folder.put(key, group_metadata(attributes), exclusive=True)
