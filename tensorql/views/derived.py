@@ -1,0 +1,77 @@
+"""What the tensors of a view have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tensorql.boxes import BLOCK, Box, Shape, box_shape, tile_shape, tiles
+from tensorql.dtypes import Array
+from tensorql.errors import TensorQLError
+from tensorql.sources.tensor import Tensor
+
+WORKING_TILE = 8 * BLOCK
+"""The most elements that are computed at once, since temporaries are up to 16 bytes an element."""
+
+
+class Derived(Tensor):
+    """A tensor that reads from others."""
+
+    @property
+    @abstractmethod
+    def sources(self) -> Sequence[Tensor]: ...
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((source.depth for source in self.sources if isinstance(source, Derived)), default=0)
+
+    @cached_property
+    def n_operations(self) -> int:
+        return 1 + sum(source.n_operations for source in self.sources if isinstance(source, Derived))
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise TensorQLError(
+            f"there is no axis {axis} in a tensor of {ndim} {'axis' if ndim == 1 else 'axes'}"
+        )
+    return axis % ndim
+
+
+def moving_axis(tensor: Tensor) -> int:
+    """The `fast_axis`, or the last axis longer than 1 where that one is not."""
+    if not tensor.shape or tensor.shape[tensor.fast_axis] > 1:
+        return tensor.fast_axis
+    return _last_long_axis(tensor.shape)
+
+
+def as_fast_axis(shape: Shape, axis: int) -> int:
+    """`axis` as a `fast_axis`: always the last axis when the order amounts to C order."""
+    in_c_order = not shape or shape[axis] <= 1 or axis == _last_long_axis(shape)
+    return len(shape) - 1 if in_c_order else axis
+
+
+def _last_long_axis(shape: Shape) -> int:
+    return max((axis for axis, size in enumerate(shape) if size > 1), default=len(shape) - 1)
+
+
+def with_part(box: Box, axis: int, start: int, stop: int) -> Box:
+    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+
+
+def read_tiled(tensor: Tensor, box: Box, compute: Callable[[Box], Array], fast_axes: Sequence[int]) -> Array:
+    """`box` of `tensor`, computed a working tile at a time."""
+    sizes = box_shape(box)
+    if 0 in sizes:
+        return np.empty(sizes, tensor.dtype.storage)
+    tile = tile_shape(sizes, WORKING_TILE, fast_axes)
+    if tile == sizes:
+        return compute(box)
+    values = np.empty(sizes, tensor.dtype.storage)
+    for inner in tiles(sizes, tile):
+        shifted = (slice(at.start + part.start, at.start + part.stop) for at, part in zip(box, inner))
+        values[inner] = compute(tuple(shifted))
+    return values

@@ -1,0 +1,70 @@
+"""Reading a box of a view of a 16 GiB tensor takes memory in proportion to the box."""
+
+import tracemalloc
+
+import pytest
+from support.views import Counting, view
+
+from tensorql.boxes import SLAB, tile_at, tile_shape
+from tensorql.dtypes import FLOAT32
+from tensorql.views.functions import FUNCTIONS
+
+SIDE = 1 << 16
+SCATTERED = [at * 7919 % SIDE for at in range(600)]
+EXPRESSIONS = [
+    "transpose(x)",
+    "permute(reshape(x, [256, 256, 256, 256]), [3, 1, 0, 2])",
+    "reshape(transpose(x), [4096, -1])",
+    "transpose(reshape(reshape(x, [-1]) * 2, [1024, -1]))",
+    "squeeze(reshape(x, [1, 65536, 1, 65536]))",
+    "x[::-1, ::100]",
+    "x[:, 5]",
+    "concat(x, transpose(x), axis=1)",
+    "stack(x, x, axis=2)",
+    f"take(x, {SCATTERED}, axis=0)",
+    f"take(x, {SCATTERED}, axis=1)",
+    "matmul(x[:, :16], x[:16])",
+    "matmul(x[:8], x[:, :64])",
+    "cast(x, 'int64') * cast(x, 'int8')",
+    "bitcast(x, 'int32')",
+    "interleave(x, heads=1)",
+    "deinterleave(x, heads=1, axis=1)",
+    "dequantize(x, tensor('scale'), block=[128, 128])",
+    "x + transpose(x) / x[0]",
+]
+
+
+def test_every_function_is_covered():
+    assert all(any(f"{name}(" in text for text in EXPRESSIONS) for name in FUNCTIONS)
+
+
+@pytest.mark.parametrize("text", EXPRESSIONS, ids=lambda text: text[:12] + text[-14:])
+def test_a_box_is_read_in_bounded_memory(text):
+    source = Counting(FLOAT32, (SIDE, SIDE))
+    tensor = view({"w": source, "scale": Counting(FLOAT32, (512, 512))}, f"map 'w' to {text}").tensor(0)
+    elements, last = SLAB // 8, len(tensor.shape) - 1
+    for fast_axes in ([last], [0, last]):
+        tracemalloc.start()
+        tensor.read(tile_at(tensor.shape, tile_shape(tensor.shape, elements, fast_axes), 0))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 64 * elements
+        assert 0 < max(source.reads) <= 3 * elements
+
+
+@pytest.mark.parametrize(
+    ("text", "axis"),
+    [
+        ("x + 1", 2),
+        ("transpose(x)", 1),
+        ("transpose(transpose(x))", 2),
+        ("permute(x, [2, 0, 1])[:, 1]", 0),
+        ("cast(transpose(x), 'f16') * 2", 1),
+        ("x[:, :4, :4] + transpose(x)[:, :4, :4]", 1),
+        ("reshape(transpose(x), [1, 24, 1, 5])", 1),
+        ("reshape(x + 1, [120, 1])", 1),
+        ("interleave(transpose(x), heads=1)", 1),
+    ],
+)
+def test_fast_axis_follows_the_stored_order(text, axis):
+    assert view({"w": Counting(FLOAT32, (4, 5, 6))}, f"map 'w' to {text}").tensor(0).fast_axis == axis

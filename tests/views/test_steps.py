@@ -1,0 +1,173 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support.views import ar, arrays_of, snapshot_of, view
+
+from tensorql.catalog import NULL
+from tensorql.dtypes import UNKNOWN
+from tensorql.errors import TensorQLError
+from tensorql.sources.opening import open_source
+from tensorql.sources.tensor import Undecodable
+from tensorql.views.patterns import Pattern, escaped
+
+
+def listed(snapshot):
+    return {name: array.tolist() for name, array in arrays_of(snapshot).items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "expected"),
+    [
+        ("blk.3.attn_q.weight", "'blk.{n}.attn_q.*' to 'layers.{n}.q.*'", "layers.3.q.weight"),
+        ("blk.3.4.attn_q.weight", "'blk.{n}.attn_q.*' to '*'", "blk.3.4.attn_q.weight"),
+        ("a.1.2", "'a.{i}.{j}' to '{j}.{i}'", "2.1"),
+        ("a.1.w", "'a.{n}.*' to 'b.*'", "b.w"),
+        ("a.1.w", "'a.{n}.*' to '*-*'", "1-w"),
+        ("a.1.2", "'a.{n}.{n}' to 'same'", "a.1.2"),
+        ("submodule.w", "'module.*' to '*'", "submodule.w"),
+        ("a+b[0]\\%", "'a+b[0]\\%' to '\\1'", "\\1"),
+        ("a*", "'a{*}' to 'b{*}'", "b*"),
+    ],
+)
+def test_rename(name, step, expected):
+    assert list(view({name: ar(1)}, f"rename {step}").catalog.name) == [expected]
+
+
+@pytest.mark.parametrize("name", ["a*b", "{n}", "{{n}}", "{*}", "{{}", "{*", "a\nb"])
+def test_any_name_can_be_written_as_a_pattern(name):
+    pattern = Pattern(escaped(name))
+    assert pattern.match(name) == () and pattern.filler(escaped(name))(()) == name
+
+
+def test_rename_by_node():
+    nodes = ["/layer.0/query/MatMul", None]
+    result = view(snapshot_of({"onnx::1": ar(1), "onnx::2": ar(1)}, node=nodes), "rename 'onnx::*' by node")
+    assert list(result.catalog.name) == ["layer.0.query.MatMul", "onnx::2"]
+    assert result.warnings == ("not renamed, for lack of a node: 'onnx::2'",)
+
+
+def test_keep_and_skip():
+    tensors = dict.fromkeys(["a.w", "a.b", "optim.m", "c"], ar(1))
+    assert list(view(tensors, "keep 'a.*', 'c' | skip '*.b'").catalog.name) == ["a.w", "c"]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "rename 'wieght' to 'w'",
+        "skip 'wieght'",
+        "map 'wieght' to x",
+        "gather 'wieght' axis 0",
+        "derive 'w' from tensor('wieght')",
+        "keep '*', 'wieght'",
+    ],
+)
+def test_a_step_that_matches_nothing_warns(step):
+    result = view({"weight": ar(1)}, step)
+    assert list(result.catalog.name) == ["weight"]
+    assert result.warnings[0].endswith("'wieght' matches no tensor; did you mean 'weight'?")
+
+
+def test_map_fills_the_names_of_other_tensors():
+    base = snapshot_of({"a.w": ar(2), "b.w": ar(2) + 10})
+    tensors = {"a.w": ar(2), "a.s": np.float32([2]), "b.w": ar(2), "b.s": np.float32([3])}
+    result = view(
+        tensors, "map '*.w' to x * tensor('*.s') + tensor('*.w', snapshot='base') | skip '*.s'", base=base
+    )
+    assert listed(result) == {"a.w": [0, 3], "b.w": [10, 14]}
+
+
+def test_derive_keeps_inputs_coordinates_and_execution_order():
+    pairs = [("l.0.q", ar(1)), ("l.0.k", ar(1) + 1), ("l.0.q", ar(1) + 2), ("l.0.k", ar(1) + 3)]
+    source = snapshot_of(pairs, step=[0, 0, 1, 1], seq=[5, 6, 5, 6])
+    result = view(source, "derive 'l.{n}.qk' from concat(tensor('l.{n}.q'), tensor('l.{n}.k'))")
+    assert list(listed(result).items())[4:] == [("l.0.qk [step=0]", [0, 1]), ("l.0.qk [step=1]", [2, 3])]
+    assert result.catalog.seq.tolist() == [5, 6, 5, 6, 6, 6]
+
+
+def test_gather_joins_in_rank_order():
+    pairs = [("w", ar(1, 2) + 5), ("w", ar(1, 2)), ("norm", ar(1)), ("norm", ar(1))]
+    source = snapshot_of(pairs, rank=[10, 2, 10, 2])
+    joined = [[0, 1, 5, 6]]
+    assert listed(view(source, "keep 'w' | gather 'w' axis 1")) == {"w": joined}
+    assert listed(view(source, "gather 'w' axis -1")) == {
+        "w [rank=2]": joined,
+        "norm [rank=10]": [0],
+        "norm [rank=2]": [0],
+    }
+    assert "fewer than all 2 ranks" in view(source.take(np.array([0, 2, 3])), "gather 'w' axis 0").warnings[0]
+
+
+def test_untouched_and_renamed_rows_keep_their_byte_ranges(tmp_path):
+    save_file({"a": ar(4), "b": ar(4), "c": ar(2, 2)}, tmp_path / "m.safetensors")
+    source = open_source(tmp_path / "m.safetensors")
+    result = view(source, "rename 'b' to 'd' | map 'c' to transpose(x)")
+    assert (result.extents.blob == NULL).tolist() == [False, False, True]
+    assert result.extents.offset[:2].tolist() == source.extents.offset[:2].tolist()
+    assert result.inputs == source.inputs
+
+
+def test_identity_covers_the_steps_and_every_input():
+    def named(identity):
+        return replace(snapshot_of({"w": ar(2)}), identity=identity, inputs=(str(identity),))
+
+    def made(own, base, factor="1"):
+        return view(named(own), f"map 'w' to x * {factor} + tensor('w', snapshot='base')", base=named(base))
+
+    views = [made("a", "b"), made("c", "b"), made("a", "c"), made("a", "b", "1.0")]
+    assert len({result.identity for result in views}) == 4
+    assert made("a", "b").identity == views[0].identity
+    assert made("a", None).identity is None
+    assert views[0].inputs == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"), [("transpose(x) + 1", (3, 2)), ("concat(tensor('ok'), x)", (4, 3)), ("x[7]", (2, 3))]
+)
+def test_a_view_of_an_undecodable_tensor_is_undecodable(text, shape):
+    result = view({"w": Undecodable(UNKNOWN, (2, 3), "no decoder"), "ok": ar(2, 3)}, f"map 'w' to {text}")
+    assert result.catalog.column("problem").tolist() == ["no decoder", None]
+    assert result.tensor(0) == Undecodable(UNKNOWN, shape, "no decoder")
+
+
+def test_a_view_may_have_very_many_steps():
+    tensors = {f"w{number}": ar(1) for number in range(600)}
+    result = view(tensors, " | ".join(f"map '{name}' to x + 1" for name in tensors))
+    assert listed(result) == {name: [1] for name in tensors}
+
+
+@pytest.mark.parametrize(
+    ("steps", "message", "underlined"),
+    [
+        ("rename '*.w' to 'w'", "'a.w' and 'b.w' would both be named 'w'", "rename '*.w' to 'w'"),
+        ("rename 'a.w*' to '*'", "empty name", "rename 'a.w*' to '*'"),
+        ("rename '*.w' to '{n}'", "does not capture", "rename '*.w' to '{n}'"),
+        ("rename 'a.w' to '*'", "more stars", "rename 'a.w' to '*'"),
+        ("map '*' to 1 + transpose(x)", "for 'b.w': cannot transpose [4]", "transpose(x)"),
+        ("map 'none' to tranpose(x)", "did you mean 'transpose'", "tranpose(x)"),
+        ("map '*' to interleave(x)", "write it like interleave(x, heads=8", "interleave(x)"),
+        ("map '*' to interleave(x, heads=3)", "not 3 heads", "interleave(x, heads=3)"),
+        ("map '*' to y", "tensor('y')", "y"),
+        ("map '*' to 1 + 2", "a tensor is needed", "1 + 2"),
+        ("map '*' to x > 1", "no meaning", "x > 1"),
+        ("map '*' to cast(x, 'bfloat')", "did you mean 'bfloat16'", "'bfloat'"),
+        ("map '*' to reshape(x, [5])", "cannot reshape [2, 3] to [5]", "reshape(x, [5])"),
+        ("map '*' to permute(x, [0, 0])", "each axis", "permute(x, [0, 0])"),
+        ("map '*' to x[2]", "index 2 is outside axis 0", "x[2]"),
+        ("map '*' to x[::0]", "step of 0", "x[::0]"),
+        ("map '*' to take(x, [2])", "index 2 is outside axis 0", "take(x, [2])"),
+        ("map 'a.w' to x + tensor('b.w')", "do not broadcast", "x + tensor('b.w')"),
+        ("map '*.w' to tensor('*.v')", "there is no tensor 'a.v'", "map '*.w' to tensor('*.v')"),
+        ("derive 'c' from x", "derive has no x", "x"),
+        ("derive 'a.w' from tensor('b.w')", "use map", "derive 'a.w' from tensor('b.w')"),
+        ("gather '*' axis 0", "has no rank", "gather '*' axis 0"),
+        (" | ".join(["map '*' to x + x"] * 20), "too many operations", "x + x"),
+    ],
+)
+def test_mistakes_are_explained(steps, message, underlined):
+    with pytest.raises(TensorQLError) as caught:
+        view({"a.w": ar(2, 3), "b.w": ar(4)}, steps)
+    assert message in str(caught.value)
+    assert caught.value.span.text == underlined
