@@ -22,6 +22,8 @@ _FOREIGN = {
     b"\x1f\x8b": "it is a gzip archive; unpack it first",
     b"\x28\xb5\x2f\xfd": "it is a zstd archive; unpack it first",
     b"\xfd7zXZ": "it is an xz archive; unpack it first",
+    b"PK\3\4": "it is a zip archive with no arrays, PyTorch checkpoint or Keras weights in it",
+    b"\x80\x04\x95": "it is a plain pickle; save the tensors with torch.save or safetensors",
     b"<!doctype html": "it is a web page, so the download probably failed",
     b"<html": "it is a web page, so the download probably failed",
 }

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorql.catalog import MAX_TENSORS
+from tensorql.boxes import Shape
+from tensorql.catalog import MAX_NDIM, MAX_TENSORS
 from tensorql.errors import TensorQLError
 from tensorql.sources.blob import Blob
+from tensorql.sources.location import without_secrets
 from tensorql.units import MIB, format_size
 
 MAX_HEADER_BYTES = 100_000_000
 """Of any description of tensors that is parsed whole. It is safetensors' own limit."""
 
-MAX_CHUNK_BYTES = 2048 * MIB
+MAX_CHUNK_BYTES = 1024 * MIB
 """Of a piece that has to be decompressed whole."""
 
 
@@ -32,12 +34,13 @@ def blaming(path: object) -> Iterator[None]:
     except Unreadable:
         raise
     except TensorQLError as error:
-        named = f"'{path}'" in error.message
+        named = f"'{without_secrets(str(path))}'" in without_secrets(error.message)
         message = error.message if named else f"cannot read '{path}': {error.message}"
-        raise Unreadable(message, error.span, error.hints) from error
+        raise Unreadable(without_secrets(message), error.span, error.hints) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")
-        raise Unreadable(f"cannot read '{path}': it is damaged or not supported ({cause})") from error
+        message = f"cannot read '{path}': it is damaged or not supported ({cause})"
+        raise Unreadable(without_secrets(message)) from error
 
 
 @contextmanager
@@ -67,9 +70,18 @@ def check_present(end: int, size: int) -> None:
         raise TensorQLError(f"it is truncated: it has {size:,} bytes and needs {end:,}")
 
 
-def read_whole(blob: Blob, what: str, limit: int = MAX_HEADER_BYTES) -> bytes:
-    check_size(blob.size, what, limit)
-    return bytes(blob.read(0, blob.size)) if blob.size else b""
+def read_json(blob: Blob, what: str) -> Any:
+    check_size(blob.size, what)
+    return parse_json(bytes(blob.read(0, blob.size)) if blob.size else b"", what)
+
+
+def checked_shape(sizes: object) -> Shape:
+    """A shape that is safe to compute with, whatever a file said."""
+    if not isinstance(sizes, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in sizes):
+        raise TensorQLError("a tensor's shape is not a list of sizes")
+    if len(sizes) > MAX_NDIM:
+        raise TensorQLError(f"a tensor has {len(sizes):,} axes; the limit is {MAX_NDIM}")
+    return tuple(sizes)
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorql.errors import TensorQLError
-from tensorql.sources.blob import Blob
-from tensorql.sources.parsing import check_present
+from tensorql.sources.blob import Blob, MemoryBlob
+from tensorql.sources.parsing import MAX_HEADER_BYTES, check_present, check_size
 from tensorql.units import KIB, MIB
 
 
@@ -24,6 +24,10 @@ class Region:
     def whole(blob: Blob) -> Region:
         return Region(blob, 0, blob.size)
 
+    @staticmethod
+    def holding(data: bytes) -> Region:
+        return Region.whole(MemoryBlob(data, len(data)))
+
     def part(self, offset: int, size: int) -> Region:
         if offset < 0 or size < 0:
             raise TensorQLError("it is damaged: it holds a negative offset or length")
@@ -35,8 +39,37 @@ class Region:
         length = min(length, self.size)
         return bytes(self.blob.read(self.offset, length)) if length else b""
 
+    def read(self, what: str, limit: int = MAX_HEADER_BYTES) -> bytes:
+        check_size(self.size, what, limit)
+        return self.head(self.size)
+
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_RawFile(self), MIB // 4 if self.blob.slow_to_seek else 8 * KIB)
+
+
+class Scanner:
+    """Reads a header front to back, and never past its region."""
+
+    def __init__(self, region: Region, position: int = 0) -> None:
+        self.region, self.position = region, position
+        self._window, self._window_start = b"", 0
+
+    def take(self, length: int) -> bytes:
+        at = self.position - self._window_start
+        if at < 0 or length < 0 or at + length > len(self._window):
+            self.region.part(self.position, length)
+            rest = self.region.part(self.position, self.region.size - self.position)
+            ahead = MIB // 4 if self.region.blob.slow_to_seek else 16 * KIB
+            self._window, self._window_start, at = rest.head(max(length, ahead)), self.position, 0
+        self.position += length
+        return self._window[at : at + length]
+
+    def skip(self, length: int) -> None:
+        self.position += length
+        check_present(self.position, self.region.size)
+
+    def unsigned(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
 
 
 class _RawFile(io.RawIOBase):

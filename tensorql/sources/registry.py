@@ -20,8 +20,17 @@ HEAD_BYTES = 4096
 _BUILT_IN = (
     "safetensors",
     "npy",
+    "pytorch",
     "npz",
+    "gguf",
+    "hdf5",
+    "distributed",
+    "zarr",
+    "orbax",
     "sharded",
+    "polygraphy",
+    "mindspore",
+    "onnx",
 )
 _FALLBACK = "folder"
 
@@ -38,7 +47,7 @@ class Ledger:
     def identity(self, source: str) -> Hashable | None:
         if None in self.files.values():
             return None
-        facts = repr((source, self.files, self.settings_used))
+        facts = repr((source, sorted(self.files.items()), self.settings_used))
         return hashlib.blake2b(facts.encode(errors="backslashreplace"), digest_size=20).digest()
 
 

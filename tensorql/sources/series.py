@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tensorql.catalog import COORDINATES
 from tensorql.errors import TensorQLError, some_of
@@ -40,7 +41,7 @@ def members(pattern: Location) -> list[Member]:
             raise TensorQLError(f"nothing matches '{part}' in {some_of(lacking)}")
         found = [member for within in matches for member in within]
     found.sort(key=lambda member: [member.coordinates.get(key, 0) for key in COORDINATES])
-    for first, second in zip(found, found[1:]):
+    for first, second in pairwise(found):
         if first.coordinates == second.coordinates:
             raise TensorQLError(f"'{first.location}' and '{second.location}' have the same numbers")
     return found

@@ -8,6 +8,7 @@ import threading
 import zipfile
 import zlib
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,22 +29,27 @@ _MARKS_PER_MEMBER = 128
 _MAX_BOOKMARKS = 384  # Each holds a 40 KiB inflater and the unread end of its input.
 
 
-def first_name(head: bytes) -> str | None:
-    """The name of an archive's first member; None if `head` does not start an archive."""
+def has_member(archive: Region, head: bytes, wanted: Callable[[str], bool]) -> bool:
+    """Whether this is a zip archive with such a name in it. The first name, in `head`, is tried first."""
     if not head.startswith(MAGIC):
-        return None
-    length = int.from_bytes(head[26:28], "little")
-    return head[LOCAL_HEADER.size :][:length].decode(errors="replace")
+        return False
+    first = head[LOCAL_HEADER.size :][: int.from_bytes(head[26:28], "little")].decode(errors="replace")
+    return wanted(first) or any(wanted(entry.filename) for entry in _entries(archive))
+
+
+def _entries(archive: Region) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(archive.stream()) as opened:
+            entries = [entry for entry in opened.infolist() if not entry.filename.endswith("/")]
+    except zipfile.BadZipFile as error:
+        raise TensorQLError("it is a zip archive that is truncated or damaged") from error
+    check_count(len(entries))
+    return entries
 
 
 def zip_members(archive: Region, path: str) -> dict[str, Region]:
     """The files of an archive, in its order. `path` is for the errors of later reads."""
-    try:
-        with zipfile.ZipFile(archive.stream()) as opened:
-            entries = [entry for entry in opened.infolist() if not entry.is_dir()]
-    except zipfile.BadZipFile as error:
-        raise TensorQLError("it is a zip archive that is truncated or damaged") from error
-    check_count(len(entries))
+    entries = _entries(archive)
     if not entries:
         return {}
     # Only the local header says how much padding comes before the data.

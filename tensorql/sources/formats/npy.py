@@ -9,10 +9,9 @@ from functools import lru_cache
 from math import prod
 
 from tensorql.boxes import Shape, c_strides
-from tensorql.catalog import MAX_NDIM
 from tensorql.dtypes import DTYPES, UNKNOWN, DType, dtype_named
 from tensorql.errors import TensorQLError, some_of
-from tensorql.sources.parsing import check_present, check_size
+from tensorql.sources.parsing import check_present, check_size, checked_shape
 from tensorql.sources.region import Region
 from tensorql.sources.registry import Candidate, Format
 from tensorql.sources.snapshot import Snapshot
@@ -69,7 +68,7 @@ def snapshot_of_arrays(names: Sequence[str], tensors: Sequence[Tensor]) -> Snaps
     if untyped := [name for name, tensor in zip(names, tensors) if tensor.dtype.name.startswith("void")]:
         return snapshot.warning(
             f"numpy saved {some_of(untyped)} without a type, as it does for bfloat16 and float8; "
-            "declare it with a view such as: map '*' to cast(x, 'bfloat16')"
+            "declare it with a view such as: map '*' to bitcast(x, 'bfloat16')"
         )
     return snapshot
 
@@ -82,10 +81,7 @@ def _parse_header(header: bytes) -> tuple[str, bool, Shape]:
         fields = None
     match fields:
         case {"descr": descr, "fortran_order": bool(fortran), "shape": tuple(shape)}:
-            if len(shape) > MAX_NDIM:
-                raise TensorQLError(f"a tensor has {len(shape):,} axes; the limit is {MAX_NDIM}")
-            if all(type(size) is int and 0 <= size < 1 << 62 for size in shape):
-                return str(descr), fortran, shape
+            return str(descr), fortran, checked_shape(shape)
     raise TensorQLError("its .npy header is damaged")
 
 

@@ -7,7 +7,14 @@ from tensorql.sources.formats import npy
 from tensorql.sources.region import Region
 from tensorql.sources.registry import Candidate, Format
 from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.zips import MAGIC, zip_members
+from tensorql.sources.zips import MAGIC, has_member, zip_members
+
+
+def probe(candidate: Candidate) -> bool:
+    if candidate.blob is None:
+        return False
+    archive, empty = Region.whole(candidate.blob), candidate.head.startswith(MAGIC[1])
+    return empty or has_member(archive, candidate.head, lambda name: name.lower().endswith(".npy"))
 
 
 def open_file(candidate: Candidate) -> Snapshot:
@@ -23,8 +30,6 @@ def open_file(candidate: Candidate) -> Snapshot:
             except TensorQLError as error:
                 raise TensorQLError(f"in its member '{name}': {error.message}") from error
             names.append(name[:-4] if name.lower().endswith(".npy") else name)
-    if others and not names:
-        raise TensorQLError(f"it is a zip archive with no arrays in it, only {some_of(others)}")
     snapshot = npy.snapshot_of_arrays(names, tensors)
     if others:
         return snapshot.warning(f"left out of '{candidate.location}', as not arrays: {some_of(others)}")
@@ -34,7 +39,7 @@ def open_file(candidate: Candidate) -> Snapshot:
 FORMAT = Format(
     "npz",
     "a zip archive of numpy arrays, compressed or not",
-    lambda candidate: candidate.head.startswith(MAGIC),
+    probe,
     open_file,
     suffixes=(".npz",),
     cacheable=True,

@@ -6,7 +6,7 @@ import re
 
 from tensorql.errors import TensorQLError, some_of
 from tensorql.sources.opening import find, joined, open_candidate
-from tensorql.sources.parsing import parse_json, read_whole
+from tensorql.sources.parsing import read_json
 from tensorql.sources.registry import Candidate, Format
 from tensorql.sources.snapshot import Snapshot
 
@@ -56,7 +56,7 @@ def _weights_file(candidate: Candidate) -> str | None:
 
 
 def _open_index(candidate: Candidate) -> Snapshot:
-    weight_map = parse_json(read_whole(candidate.content, "the index"), "the index").get("weight_map")
+    weight_map = read_json(candidate.content, "the index").get("weight_map")
     if not isinstance(weight_map, dict):
         raise TensorQLError("it has no weight_map")
     # Keras maps whole layers, each to a list of files.
