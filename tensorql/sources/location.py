@@ -92,5 +92,8 @@ def locate(path: str) -> Location:
     if _URL.match(path):
         from tensorql.sources.remote import RemotePath
 
-        return RemotePath(path.rstrip("/"))
+        scheme, _, rest = path.partition("://")
+        if not rest.strip("/") or "::" in rest.rpartition("]")[2]:  # fsspec would chain file systems at `::`.
+            raise TensorQLError(f"'{without_secrets(path)}' is not the URL of a file or a folder")
+        return RemotePath(f"{scheme.lower()}://{rest.rstrip('/')}")
     return LocalPath(os.path.abspath(os.path.expanduser(path)))

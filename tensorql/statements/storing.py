@@ -13,7 +13,7 @@ from tensorql.language import values
 from tensorql.plan.selecting import select_tensors
 from tensorql.sources.location import without_secrets
 from tensorql.sources.snapshot import Snapshot
-from tensorql.statements.context import Context
+from tensorql.statements.context import Context, State
 from tensorql.statements.prepared import Prepared, Price, accept_only
 from tensorql.store.cleaning import Cleared
 from tensorql.store.layout import checked_codec
@@ -27,8 +27,7 @@ def prepare_ingest(statement: n.Statement, context: Context) -> Prepared:
     state, (name, span) = context.state, _target(statement)
     codec = _codec(statement.clauses.options)
     with located(span):
-        if name in state.lets:
-            raise TensorQLError(f"'{name}' is already named by 'let'", hints=["choose another name"])
+        check_not_let(name, state)
         state.store.check_free(name, statement.replace)
     whole = context.snapshot(statement.snapshots[0])
     snapshot = select_tensors(whole, statement.clauses.where, context.warnings)
@@ -109,6 +108,12 @@ def prepare_vacuum(statement: n.Statement, context: Context) -> Prepared:
         return _answer("vacuum", vars(cleared), _vacuumed(cleared))
 
     return Prepared(run, lambda: Price(["delete snapshots that have no name, writer or reader"]), True)
+
+
+def check_not_let(name: str, state: State) -> None:
+    """A `let` would hide a stored snapshot of the same name."""
+    if isinstance(name, str) and name in state.lets:
+        raise TensorQLError(f"'{name}' is already named by 'let'", hints=["drop it, or choose another name"])
 
 
 def _vacuumed(cleared: Cleared) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError
 from tensorql.sources.blob import Blob
 from tensorql.store.folder import Folder
-from tensorql.store.layout import SNAPSHOTS, ArraySpec
+from tensorql.store.layout import METADATA, SNAPSHOTS, ArraySpec
 from tensorql.store.names import DamagedError, damaged, read_record
 
 _KEPT_PIECES = 3
@@ -48,6 +49,10 @@ class Home:
 
     def _gone(self) -> GoneError | None:
         with suppress(TensorQLError):
+            if self.folder.modified(METADATA) is None:
+                return GoneError(
+                    f"cannot read snapshot '{self.name}': there is no store at '{self.folder.path}'"
+                )
             record = read_record(self.folder, self.name)
             if record is None or record.id != self.id:
                 message = f"snapshot '{self.name}' was dropped or replaced while it was in use"
@@ -88,11 +93,11 @@ class StoredArray(Blob):
 
     def read_rows(self, offsets: Array, rows: Array) -> None:
         numbers, inside = np.divmod(offsets, self._chunk_bytes)
-        if not rows.size or (inside + rows.shape[1] > self._chunk_bytes).any():
-            return super().read_rows(offsets, rows) if rows.size else None
+        if (inside + rows.shape[1] > self._chunk_bytes).any():
+            return super().read_rows(offsets, rows)
         cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
         try:
-            for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            for start, stop in pairwise(cuts):
                 _chunk(self, int(numbers[start])).read_rows(inside[start:stop], rows[start:stop])
         except TensorQLError as error:
             raise self.home.unreadable(error) from error

@@ -20,6 +20,7 @@ from tensorql.store.folder import Folder
 from tensorql.store.layout import (
     BLOCKS,
     CATALOG,
+    DRAFT_FILE,
     METADATA,
     SNAPSHOTS,
     VALUES,
@@ -84,6 +85,7 @@ class Draft:
         source: str | None,
     ) -> NameRecord:
         """Every chunk of `values` has been written. `offset` counts elements."""
+        self._sweep()
         manifest = self._write_metadata(encode_catalog(catalog, offset, first_block), values)
         record = NameRecord(
             name=self.name,
@@ -112,6 +114,11 @@ class Draft:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _sweep(self) -> None:
+        """Delete the unfinished chunks of workers that were killed, and whose tasks ran again."""
+        found = () if self.folder.remote else self.folder.files(f"{self._key}/{VALUES}")
+        self.folder.remove([key for key in found if DRAFT_FILE.fullmatch(key.rpartition("/")[2])])
 
     def _write_metadata(self, columns: Mapping[str, Array], values: Mapping[DType, ArraySpec]) -> bytes:
         specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,6 +14,7 @@ from tensorql.catalog import MAX_TENSORS, NULL, Catalog
 from tensorql.dtypes import DTYPES, Array
 from tensorql.errors import TensorQLError
 from tensorql.metrics.summary import FIELDS
+from tensorql.sources.filesystems import concurrently
 from tensorql.sources.snapshot import Extents, Snapshot
 from tensorql.sources.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.store.arrays import Home, StoredArray
@@ -120,7 +120,4 @@ class Manifest:
             raise self.home.damaged(f"'{folder.at(key)}' is missing or was altered")
 
     def _each(self, fetch: Callable[[str], T], keys: Sequence[str]) -> list[T]:
-        if not self.home.folder.remote:
-            return [fetch(key) for key in keys]
-        with ThreadPoolExecutor(len(keys), "tensorql") as pool:
-            return list(pool.map(fetch, keys))
+        return concurrently(fetch, keys) if self.home.folder.remote else [fetch(key) for key in keys]

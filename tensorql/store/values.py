@@ -71,7 +71,7 @@ class StoredValues(IndexedBlob):
         buffers = [data[bounds[run] : bounds[run + 1]] for run in range(len(starts))]
         self.blocks.read_many((starts * spec.row_bytes).tolist(), buffers)
         run_of = np.searchsorted(starts, blocks, "right") - 1
-        return rows.take(blocks - starts[run_of] + places[run_of], axis=0)
+        return np.asarray(rows[blocks - starts[run_of] + places[run_of]])
 
 
 @lru_cache(maxsize=16)

@@ -1,0 +1,1 @@
+"""Streaming tensors into the store while a program makes them."""
