@@ -19,16 +19,16 @@ _MOST_HEATMAP_ROWS = 32
 _WIDEST = 100
 
 
-def figure_title(figure: Histogram | Heatmap) -> str:
+def figure_caption(figure: Histogram | Heatmap) -> str:
     if isinstance(figure, Heatmap):
-        return f"{printable(figure.name)}: largest |error| over the last two axes"
+        return "largest |error| over the last two axes"
     what = "|error|" if figure.quantity == "abs_err" else "values"
     left_out = f", and {figure.n_nonfinite:,} NaN or inf" if figure.n_nonfinite else ""
-    return f"{printable(figure.name)}: {what} of {counted(sum(figure.counts), 'element')}{left_out}"
+    return f"{what} of {counted(sum(figure.counts), 'element')}{left_out}"
 
 
 def draw_figure(figure: Histogram | Heatmap, screen: Screen) -> list[str]:
-    title = [screen.paint(line, "bold") for line in screen.wrap(figure_title(figure))]
+    title = screen.flow([(printable(figure.name), "bold"), (figure_caption(figure), "dim")], "  ")
     return title + (_heatmap(figure, screen) if isinstance(figure, Heatmap) else _histogram(figure, screen))
 
 

@@ -23,7 +23,7 @@ def to_html(answer: Answer) -> str:
     if answer.message is not None or answer.figures or is_array(answer):
         parts.append(_preformatted(render(answer, "table", width=100).split("\n")))
     else:
-        parts += [_table(answer)] if answer.n_rows else []
+        parts += [html_table(answer)] if answer.n_rows else []
         parts.append(_paragraph(summary_phrases(answer, cost=True)))
         if gate := answer.gate:
             badge = ("PASS", "green") if gate.passed else ("FAIL", "alarm")
@@ -54,7 +54,7 @@ def _preformatted(lines: list[str]) -> str:
     return f'<pre style="line-height:1.15">{text}</pre>'
 
 
-def _table(answer: Answer) -> str:
+def html_table(answer: Answer) -> str:
     columns = []
     for key, values in answer.table.items():
         align = f' style="text-align:{"right" if is_numeric(values) else "left"}"'
@@ -65,7 +65,5 @@ def _table(answer: Answer) -> str:
     header, *rows = (f"<tr>{''.join(row)}</tr>" for row in zip(*columns))
     table = f"<table><thead>{header}</thead><tbody>{''.join(rows)}</tbody></table>"
     if answer.n_rows > MAX_ROWS:
-        table += _paragraph(
-            [(f"the first {MAX_ROWS} of {answer.n_rows:,} rows; .to_pandas() has all", "dim")]
-        )
+        table += _paragraph([(f"the first {MAX_ROWS} of {answer.n_rows:,} rows", "dim")])
     return table

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorql.answer import Answer, Heatmap, Histogram, Profile
 from tensorql.errors import TensorQLError, printable, require
-from tensorql.output.charts import figure_title, order_name
+from tensorql.output.charts import figure_caption, order_name
 from tensorql.output.names import shortened
 
 MAX_PANELS = 24
@@ -56,8 +56,7 @@ def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> No
                 _profile(axes, panel.profile(), panel)
                 continue
             (_heatmap if isinstance(panel, Heatmap) else _histogram)(axes, panel)  # type: ignore[operator]
-            name, _, what = figure_title(panel).rpartition(": ")
-            axes.set_title(f"{shortened([name], 70)[0]}\n{what}")
+            axes.set_title(f"{shortened([printable(panel.name)], 70)[0]}\n{figure_caption(panel)}")
         with open(path, "wb") as file:
             figure.savefig(
                 file, format=image_format, metadata={"Date": None} if image_format == "svg" else {}

@@ -1,0 +1,104 @@
+"""The HTML report, in a real browser."""
+
+import shutil
+
+import pytest
+from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
+
+from tensorql.errors import TensorQLError, printable
+from tensorql.output.files import write_report
+
+QUIET_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="the report's tests need playwright")
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        pytest.skip("the report's tests need chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=QUIET_FLAGS)
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Also checks that the page logged nothing, opened no dialog and fetched nothing but itself."""
+    page, path = browser.new_page(), tmp_path / "report.html"
+    complaints, requests = [], []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(str(error)))
+    page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_it(answers, **options):
+        write_report(answers, path, **options)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_it
+    page.close()
+    assert complaints == []
+    assert requests == [path.as_uri()]
+
+
+def names(page):
+    return page.locator("tbody td:first-child").all_text_contents()
+
+
+def test_ten_thousand_rows_sort_filter_and_turn_pages(open_report):
+    errors = [1 + (i * 7919 % 10_000) * 1e-9 for i in range(10_000)]  # They all print as 1.
+    errors[5000] = None
+    page = open_report([diff_answer([f"layer.{i}.w" for i in range(10_000)], errors)])
+    assert page.text_content(".count") == "1 to 200 of 10,000 rows"
+    ascending = [f"layer.{i}.w" for i in sorted(set(range(10_000)) - {5000}, key=errors.__getitem__)]
+    page.click("th:has-text('max_abs')")
+    assert names(page) == ["layer.5000.w", *ascending[:-200:-1]]
+    page.click("th:has-text('max_abs')")
+    page.click("text=Next")
+    assert names(page) == ascending[199:399]
+    page.click("th:has-text('name')")
+    page.fill("input", "LAYER.999")
+    assert names(page) == ["layer.999.w", *(f"layer.{i}.w" for i in range(9990, 10_000))]
+    page.fill("input", "")
+    page.click(".chip:has-text('nonfinite')")
+    assert names(page) == ["layer.5000.w"]
+
+
+def test_names_stay_text(open_report):
+    answer = diff_answer(["<script>", *HOSTILE_NAMES], gate=True, label="<script>", warnings=HOSTILE_NAMES)
+    answer.summary["origin"] = HOSTILE_NAMES[1]
+    page = open_report([answer], title="</title><script>alert(1)</script>")
+    assert names(page) == ["<script>", *map(printable, HOSTILE_NAMES)]
+    assert page.locator("script").count() == 2
+    assert page.locator("img").count() == 0
+    assert page.text_content("h1") == "FAILED: 1 of 1 gate failed"
+
+
+def test_charts_are_drawn_and_answer_the_pointer(open_report):
+    answer = diff_answer(["w0", "w1", "w2"], [1e-6, 0.5, 0.0], details=lambda: [HISTOGRAM, HEATMAP])
+    page = open_report([answer])
+    page.wait_for_function("""() => {
+        const canvases = [...document.querySelectorAll('canvas')];
+        const blank = c => Object.assign(document.createElement('canvas'), {width: c.width, height: c.height});
+        return canvases.length === 3 && canvases.every(c => c.toDataURL() !== blank(c).toDataURL());
+    }""")
+    page.click("canvas.profile")
+    assert page.text_content("#tip") == "w1\ndiffers, rel_l2 0.5"
+    assert names(page) == ["w1"]
+
+
+def test_a_script_that_stopped_does_not_read_as_a_pass(open_report):
+    def dropped():
+        raise TensorQLError("unknown snapshot 'act'")
+
+    page = open_report([diff_answer(["a"], [0.0], gate=True, details=dropped)], error="cannot read 'b.npz'")
+    assert page.text_content("h1") == "ERROR: the script did not finish"
+    assert "unknown snapshot 'act'" in page.text_content(".warning")
