@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
-DEFAULT_GATE = "status in ('equal', 'close')"
 _SHARED = "tensorql.options"
 
 
@@ -173,7 +172,7 @@ def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
 @click.argument("ref", type=click.Path(readable=False))
 @click.argument("act", type=click.Path(readable=False))
 @click.option("--where", metavar="COND", help="Which tensors, as in \"prefix='encoder'\".")
-@click.option("--expect", metavar="COND", default=DEFAULT_GATE, help="The gate, as in 'rel_l2<=1e-3'.")
+@click.option("--expect", metavar="COND", help="The gate, as in 'rel_l2<=1e-3'.")
 @click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
 @click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
 @report_options
@@ -184,7 +183,7 @@ def diff(
     ref: str,
     act: str,
     where: str | None,
-    expect: str,
+    expect: str | None,
     allow: tuple[str, ...],
     options: tuple[str, ...],
 ) -> None:
@@ -192,6 +191,9 @@ def diff(
 
     Lists the tensors that fail the gate. By default, every tensor must be equal or close.
     """
+    from tensorql.testing import DEFAULT_GATE
+
+    expect = DEFAULT_GATE if expect is None else expect
     clauses = {"where": where, "with": ", ".join(options), "allow": ", ".join(allow)}
     # A line each, so that a comment in one clause cannot swallow the gate.
     lines = [
@@ -200,6 +202,39 @@ def diff(
         f"expect {expect}",
     ]
     _run(context, "\n".join(lines), {"ref": ref, "act": act}, title=f"{ref} against {act}")
+
+
+def _limit(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value != value:
+        raise click.BadParameter("no error is greater than NaN, so this limit could never fail")
+    return value
+
+
+@tensorql.command("hook-diff")
+@click.option("--reference", required=True, type=click.Path(readable=False), help="The reference's hooks.")
+@click.option("--actual", required=True, type=click.Path(readable=False), help="The hooks to check.")
+@click.option("--prefix", default="", help="Only the keys that start with this.")
+@click.option("--fail-max-abs", "max_abs", type=float, callback=_limit, help="Fail above this max_abs.")
+@click.option("--fail-mean-abs", "mean_abs", type=float, callback=_limit, help="Fail above this mean_abs.")
+@click.option("--fail-rmse", "rmse", type=float, callback=_limit, help="Fail above this rmse.")
+@click.option("--allow-missing", "missing", is_flag=True, help="Accept keys that the actual lacks.")
+@click.option("--allow-shape-mismatch", "shape", is_flag=True, help="Accept shapes that differ.")
+@click.option("--allow-extra", "extra", is_flag=True, help="Accept keys that only the actual has.")
+@shared_options
+@click.pass_context
+def hook_diff(context: click.Context, reference: str, actual: str, prefix: str, **flags: Any) -> None:
+    """Stand in for the hook_diff tool of burn_trellis."""
+    from tensorql.compat import hook_diff as tool
+    from tensorql.shell.streams import write_line
+
+    limits = {metric: flags.pop(metric) for metric in tool.METRICS}
+    allowed = [status for status, is_allowed in flags.items() if is_allowed]
+    outcome = tool.hook_diff(_session(context).db, reference, actual, prefix, limits, allowed)
+    if outcome.lines:
+        write_line(sys.stdout, "\n".join(outcome.lines))
+    if outcome.failure:
+        write_line(sys.stderr, outcome.failure)
+        context.exit(1)
 
 
 @tensorql.command()

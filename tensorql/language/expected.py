@@ -1,0 +1,166 @@
+"""What may come next in a statement that is being typed, from the parser's state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+from lark import Token, UnexpectedInput
+
+from tensorql.language.parser import grammar, keywords
+
+Role = Literal[
+    "snapshot", "path", "tensor", "status", "dtype", "column", "metric", "option", "allowance",
+    "coordinate", "condition", "condition parameter", "function", "setting", "listing",
+]  # fmt: skip
+
+_CLAUSES = frozenset(
+    "where with allow per group expect label having order limit select into for across against".split()  # noqa: SIM905
+)
+_AFTER_KEYWORD: dict[str, Role] = {
+    "drop": "snapshot",
+    "verify": "snapshot",
+    "show": "listing",
+    "set": "setting",
+    "across": "coordinate",
+}
+_LIST_ITEMS: dict[str, Role] = {"with": "option", "allow": "allowance", "for": "condition"}
+_COMPARED_WITH: dict[str, Role] = {
+    "name": "tensor",
+    "prefix": "tensor",
+    "mask": "tensor",
+    "status": "status",
+    "dtype": "dtype",
+}
+
+
+@dataclass(frozen=True)
+class Expectation:
+    partial: str = ""
+    """What has been typed of the word or string."""
+    quote: str = ""
+    """The quote that opened it."""
+    keywords: tuple[str, ...] = ()
+    role: Role | None = None
+    """What a name or a string would be here."""
+    verb: str = ""
+    snapshots: tuple[str, ...] = ()
+    """The names and quoted paths that the statement has so far, as written."""
+    callee: str = ""
+    """The word before the innermost open parenthesis."""
+
+
+@cache
+def _lexeme() -> re.Pattern[str]:
+    exact = {"comment": "COMMENT", "string": "STRING", "name": "QUOTED_NAME", "number": "NUMBER"}
+    patterns = {kind: grammar().get_terminal(name).pattern.to_regexp() for kind, name in exact.items()}
+    patterns |= {"open": r"['\"`][\s\S]*", "parameter": r"\$\w*", "word": r"\w+", "other": r"\s+|."}
+    return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
+
+
+def lexemes(text: str) -> Iterator[tuple[str, str]]:
+    """Any text, even half typed, as kinds and pieces. The kind `open` is a string that has no end yet."""
+    return ((str(found.lastgroup), found[0]) for found in _lexeme().finditer(text))
+
+
+@dataclass
+class _Place:
+    """Where in its statement a run of tokens has got to."""
+
+    verb: str = ""
+    clause: str = ""
+    step: str = ""
+    previous: str = ""
+    last_name: str = ""
+    callees: list[str] = field(default_factory=list)
+    """For each open bracket, the token before it; `[` for a square one."""
+    step_depth: int = 0
+    snapshots: list[str] = field(default_factory=list)
+
+    def advance(self, token: Token) -> None:
+        word = keywords().get(token.type, "")
+        if word and word not in ("explain", "analyze") and not self.verb:
+            self.verb = word
+        elif word in _CLAUSES and not self.callees:
+            self.clause = word
+        elif self.previous == "|":
+            self.step, self.step_depth = word, len(self.callees)
+        elif token in ("(", "["):
+            self.callees.append("[" if token == "[" else self.previous)
+        elif token in (")", "]"):
+            self.callees.pop()
+            self.step = self.step if len(self.callees) >= self.step_depth else ""
+        elif token.type in ("NAME", "QUOTED_NAME", "STRING") and self.wants_snapshot:
+            self.snapshots.append(str(token))
+        self.previous = token.lower()
+        self.last_name = self.previous if token.type == "NAME" else self.last_name
+
+    @property
+    def wants_snapshot(self) -> bool:
+        if self.clause not in ("", "against") or self.step or "[" in self.callees:
+            return False
+        if self.verb in ("peek", "ingest", "export"):
+            return not self.snapshots
+        return self.verb != "set" and self.previous != "let"
+
+    def name_role(self) -> Role | None:
+        if self.previous in _AFTER_KEYWORD and self.previous in (self.verb, self.clause):
+            return _AFTER_KEYWORD[self.previous]
+        if self.wants_snapshot:
+            return "snapshot"
+        if self.step:
+            return "function"
+        if self.clause in ("", "against"):
+            is_pin = "[" in self.callees and self.previous in ("[", ",") and len(self.snapshots) > 0
+            return "coordinate" if is_pin else None
+        if self.clause == "for" and self.callees:
+            return "condition parameter" if self.previous in ("(", ",") else None
+        if self.clause in _LIST_ITEMS:
+            starts_item = self.previous in (self.clause, ",") and not self.callees
+            return _LIST_ITEMS[self.clause] if starts_item else None
+        if self.previous == "as":
+            return None
+        return "column" if self.clause == "where" else "metric"
+
+    def string_role(self) -> Role | None:
+        if self.step:
+            return "dtype" if self.callees[-1:] == ["cast"] else "tensor"
+        if self.wants_snapshot or self.clause == "into" or (self.verb, self.previous) == ("export", "to"):
+            return "path"
+        if self.previous == "like" or (self.verb, self.clause) == ("peek", ""):
+            return "tensor"
+        column = self.last_name.removeprefix("ref_").removeprefix("act_")
+        return _COMPARED_WITH.get(column) if self.clause != "label" else None
+
+
+def expected(text: str) -> Expectation:
+    """For a cursor at the end of `text`."""
+    kind, piece = [("other", ""), *lexemes(text)][-1]
+    if kind in ("comment", "parameter", "number", "string", "name"):
+        return Expectation()
+    typed = piece if kind in ("word", "open") else ""
+    parser = grammar().parse_interactive(text[: len(text) - len(typed)])
+    try:
+        tokens = parser.exhaust_lexer()
+    except UnexpectedInput:
+        return Expectation()
+    place = _Place()
+    for token in tokens:
+        if token == ";":
+            place = _Place()
+        else:
+            place.advance(token)
+    accepted = parser.accepts()
+    quote = typed[0] if kind == "open" else ""
+    takes_text = "STRING" in accepted
+    if quote in ("'", '"') or (takes_text and "NAME" not in accepted):
+        role = place.string_role() if takes_text else None
+    else:
+        role = place.name_role() if "NAME" in accepted else None
+    words = () if quote else tuple(sorted(word for name, word in keywords().items() if name in accepted))
+    partial = typed[1:].replace(quote * 2, quote) if quote else typed
+    callee = place.callees[-1] if place.callees else ""
+    return Expectation(partial, quote, words, role, place.verb, tuple(place.snapshots), callee)

@@ -1,0 +1,72 @@
+"""`help` and `help TOPIC`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorql.errors import TensorQLError, did_you_mean
+from tensorql.output.screen import Screen, wrapped
+from tensorql.shell import manual
+from tensorql.shell.vocabulary import GLOSSARIES, glossary
+
+_ENTRIES = {**manual.STATEMENTS, **manual.CLAUSES, "views": manual.VIEWS}
+_VIEW_STEPS = ("view", "rename", "keep", "skip", "map", "derive", "gather")
+_KEYS = {
+    "Enter": "run the statement if it is complete, else start another line",
+    "Alt-Enter": "start another line",
+    "Tab": "complete a keyword, snapshot, column, tensor name or path",
+    "Up, Ctrl-R": "recall or search the history",
+    "Right": "take the grey suggestion",
+    "Ctrl-C": "cancel the query, or clear the line",
+    "Ctrl-D, quit": "leave",
+}
+TOPICS = (*_ENTRIES, *GLOSSARIES, "keys")
+
+
+def help_text(topic: str, screen: Screen) -> str:
+    topic = topic.lower().removesuffix(" by").removesuffix(" axis")
+    topic = "views" if topic in _VIEW_STEPS else topic
+    if not topic:
+        lines = _definitions(((e.syntax, e.description) for e in manual.STATEMENTS.values()), screen)
+        lines += screen.wrap(
+            "A snapshot is a name, or a file, folder or URL in quotes. For examples and more:"
+        )
+        lines += screen.wrap(f"help diff (any statement), views, {', '.join(GLOSSARIES)}, keys", 2)
+    elif topic in _ENTRIES:
+        lines = _entry(_ENTRIES[topic], screen)
+    elif topic == "clauses":
+        lines = _definitions(((e.syntax, e.description) for e in manual.CLAUSES.values()), screen)
+        lines += screen.wrap("Write them in any order; they apply in this one. 'help having' has examples.")
+    elif topic in TOPICS:
+        lines = _definitions((_KEYS if topic == "keys" else glossary(topic)).items(), screen)
+    else:
+        lines = _word(topic, screen)
+    return "\n".join(lines)
+
+
+def _entry(entry: manual.Entry, screen: Screen) -> list[str]:
+    text = f"{entry.description[0].upper()}{entry.description[1:]}. {entry.more}".strip()
+    examples = [f"  {screen.paint(example, 'green')}" for example in entry.examples]
+    return [screen.paint(entry.syntax, "bold"), *screen.wrap(text), "", *examples]
+
+
+def _word(word: str, screen: Screen) -> list[str]:
+    bare = word.removeprefix("ref_").removeprefix("act_")
+    for spelling in (word, bare):
+        homes = [name for name in GLOSSARIES if spelling in glossary(name)]
+        if homes:
+            return _definitions(((spelling, f"{glossary(n)[spelling]} (help {n})") for n in homes), screen)
+    known = [*TOPICS, *(word for name in GLOSSARIES for word in glossary(name))]
+    raise TensorQLError(
+        f"no help on '{word}'", hints=did_you_mean(word, known) or ["'help' lists the topics"]
+    )
+
+
+def _definitions(pairs: Iterable[tuple[str, str]], screen: Screen) -> list[str]:
+    listed = list(pairs)
+    margin = max(len(term) for term, _ in listed) + 2
+    lines = []
+    for term, meaning in listed:
+        first, *rest = wrapped(meaning, (screen.width or 100) - margin)
+        lines += [screen.paint(term.ljust(margin), "bold") + first, *(" " * margin + line for line in rest)]
+    return lines

@@ -1,0 +1,162 @@
+"""What `help` says of each statement and clause. The examples run on snapshots called `ref` and `act`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    syntax: str
+    description: str
+    examples: tuple[str, ...]
+    more: str = ""
+
+
+STATEMENTS = {
+    "diff": Entry(
+        "diff REF ACT [against GOOD]",
+        "compare, one row per tensor",
+        (
+            "diff 'ref.safetensors' 'act.safetensors'",
+            "diff ref act having max_abs > 1e-3 order by rel_l2 desc limit 5",
+            "diff ref act allow missing having growth > 3 limit 1",
+            "diff ref act group by pattern",
+        ),
+        "'against' names a run known to be good, as the noise floor for error_ratio. 'diff RUN across step' "
+        "compares each step with the one before, and 'across rank' each rank with the lowest.",
+    ),
+    "why": Entry(
+        "why REF ACT",
+        "name the cause of each difference, and its fix",
+        ("why ref act", "why ref act where prefix = 'slat'"),
+        "A cause is named only once it is verified on the whole tensor. See 'help causes'.",
+    ),
+    "worst": Entry(
+        "worst REF ACT", "the elements with the largest error", ("worst ref act", "worst ref act limit 3")
+    ),
+    "hist": Entry(
+        "hist SNAP [ACT]",
+        "distribution of values, or of errors",
+        ("hist ref where name like '*fc1.weight'", "hist ref act where name like '*fc1.weight'"),
+    ),
+    "heatmap": Entry(
+        "heatmap REF ACT",
+        "where in a tensor the error lies",
+        ("heatmap ref act where name like '*.1.mlp.fc1.weight'",),
+    ),
+    "peek": Entry(
+        "peek SNAP 'name'[SLICE]",
+        "print values, reading only those",
+        ("peek act 'slat.blocks.1.mlp.fc1.weight'[0, :8]",),
+    ),
+    "stats": Entry(
+        "stats SNAP", "statistics, one row per tensor", ("stats ref", "stats act expect n_nan + n_inf = 0")
+    ),
+    "list": Entry("list SNAP", "names, dtypes and shapes", ("list ref", "list ref where ndim = 2")),
+    "watch": Entry(
+        "watch SNAP for COND, ...",
+        "debugger watchpoints",
+        ("watch act for has_nan, max_gt(param=1)",),
+        "See 'help watchpoints'.",
+    ),
+    "ingest": Entry(
+        "ingest SNAP as NAME [replace]",
+        "copy into the store",
+        ("ingest 'ref.safetensors' as base replace",),
+        "Files can be queried in place. Once ingested, their statistics and identical blocks cost no reads.",
+    ),
+    "let": Entry(
+        "let NAME = SNAP",
+        "name a path or a view",
+        ("let port = 'act.safetensors'", "let encoder = ref | keep 'encoder.*'"),
+    ),
+    "export": Entry(
+        "export SNAP to 'path'",
+        "write safetensors, npz, zarr or a dump",
+        ("export ref to 'encoder.npz' where prefix = 'encoder'",),
+    ),
+    "explain": Entry(
+        "explain [analyze] STATEMENT", "the plan, and what it would read", ("explain diff ref act",)
+    ),
+    "show": Entry("show WHAT", "snapshots, metrics, formats or settings", ("show snapshots", "show formats")),
+    "set": Entry("set KEY = VALUE", "change a setting", ("set workers = 1",), "See 'help settings'."),
+    "verify": Entry("verify NAME", "check every stored block", ("verify ref",)),
+    "drop": Entry("drop NAME", "remove from the store", ("ingest ref as spare replace; drop spare",)),
+    "vacuum": Entry("vacuum", "clear what killed ingests left", ("vacuum",)),
+}
+
+CLAUSES = {
+    "where": Entry(
+        "where COND",
+        "pick tensors before anything is read",
+        ("diff ref act where prefix = 'slat' and ndim = 2", "list ref where name matches 'fc[12]'"),
+        "It may use only what 'help columns' lists. Text has contains, like (with * and ?) and matches.",
+    ),
+    "with": Entry(
+        "with KEY=VALUE, ...",
+        "tolerances and other options",
+        ("diff ref act with atol=1e-3, rtol=1e-2",),
+        "See 'help options'.",
+    ),
+    "allow": Entry(
+        "allow STATUS [like 'PATTERN']",
+        "accept missing, extra or shape rows",
+        ("diff ref act allow extra, missing like 'optim.*'",),
+    ),
+    "per": Entry(
+        "per axis N, ...",
+        "one row per index along those axes",
+        ("diff ref act where name like '*fc1.weight' per axis 0 having n_diff > 0 limit 5",),
+    ),
+    "group": Entry(
+        "group by EXPR, ...", "pool tensors", ("diff ref act group by layer", "stats ref group by ()")
+    ),
+    "expect": Entry(
+        "expect COND",
+        "make the statement a gate",
+        ("diff ref act expect rel_l2 <= 1e-3",),
+        "It shows the rows that fail. A broken row always fails, and so does comparing nothing.",
+    ),
+    "label": Entry("label 'text'", "name it in reports", ("diff ref act expect bitwise label 'exact'",)),
+    "having": Entry(
+        "having COND",
+        "pick rows by their metrics",
+        ("diff ref act having cosine < 0.999",),
+        "A broken row counts as the worst possible value. See 'help metrics'.",
+    ),
+    "order": Entry("order by EXPR [desc], ...", "sort", ("diff ref act order by rel_l2 desc limit 3",)),
+    "limit": Entry("limit N", "keep the first rows", ("diff ref act having n_mismatch > 0 limit 1",)),
+    "select": Entry(
+        "select EXPR [as NAME], ...", "pick columns", ("diff ref act select name, sqnr, worst_index",)
+    ),
+    "into": Entry(
+        "into 'path'",
+        "write a report or a picture",
+        ("diff ref act into 'report.html'",),
+        "The extension picks the format: .html .md .json .csv .xml .parquet .png .svg.",
+    ),
+}
+
+VIEWS = Entry(
+    "(SNAP | STEP | STEP ...)",
+    "align a snapshot without copying it",
+    (
+        "list (ref | keep 'slat.*' | rename 'slat.*' to '*')",
+        "list (ref | map '*.fc1.weight' to transpose(x))",
+    ),
+    "Steps: rename PATTERN to TEMPLATE, rename PATTERN by node, keep PATTERN, skip PATTERN, map PATTERN to "
+    "EXPR, derive TEMPLATE from EXPR, gather PATTERN axis N. In a pattern, * captures any text and {n} one "
+    "part without dots. See 'help functions'.",
+)
+
+STATUSES = {
+    "missing": "only in the reference",
+    "extra": "only in the actual",
+    "shape": "the shapes differ",
+    "unchecked": "no value could be compared",
+    "nonfinite": "a NaN or an infinity has no match",
+    "differs": "beyond the tolerance",
+    "close": "different, within the tolerance",
+    "equal": "every value is equal",
+}

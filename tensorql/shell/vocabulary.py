@@ -1,0 +1,40 @@
+"""The words of the language with their meanings, from the registries, for help and completion."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from tensorql.shell import manual
+
+_REGISTRIES = {
+    "columns": ("plan.columns", "CATALOG_COLUMNS"),
+    "metrics": ("metrics.registry", "DIFF_METRICS"),
+    "statistics": ("metrics.registry", "STATS_METRICS"),
+    "options": ("plan.options", "OPTIONS"),
+    "watchpoints": ("plan.watchpoints", "CONDITIONS"),
+    "functions": ("views.functions", "FUNCTIONS"),
+    "causes": ("diagnose.causes", "CAUSES"),
+    "settings": ("statements.settings", "SETTINGS"),
+}
+GLOSSARIES = ("clauses", "statuses", *_REGISTRIES, "formats")
+
+
+def registry(name: str) -> Mapping[str, Any]:
+    module, attribute = _REGISTRIES[name]
+    return getattr(import_module(f"tensorql.{module}"), attribute)  # type: ignore[no-any-return]
+
+
+@cache
+def glossary(name: str) -> dict[str, str]:
+    """One of `GLOSSARIES`: each word with its description."""
+    if name == "statuses":
+        return manual.STATUSES
+    if name == "formats":
+        from tensorql.sources.registry import formats
+
+        return {found.name: found.description for found in formats()}
+    records = manual.CLAUSES if name == "clauses" else registry(name)
+    return {word: record.description for word, record in records.items()}
