@@ -29,6 +29,7 @@ from tensorql.store.writing import Appender
 
 KINDS = ("param", "buffer", "input", "output", "grad", "constant")
 _SLAB = 8 * BLOCK
+_ONE_BLOCK = np.zeros(1, np.int64)
 
 
 class Writer:
@@ -123,7 +124,8 @@ class Writer:
         compiled = worthwhile(self._state.settings["kernel"], self._elements)
         for start in range(0, tensor.numel, _SLAB):
             values = tensor.read_flat(start, min(tensor.numel, start + _SLAB))
-            draft.add_records(describe_blocks(values, dtype, np.arange(0, len(values), BLOCK), compiled))
+            blocks = (values[at : at + BLOCK] for at in range(0, len(values), BLOCK))
+            draft.add_records(np.concatenate([describe_blocks(b, dtype, _ONE_BLOCK, compiled) for b in blocks]))
             array.append(values.view(np.uint8).data)
         return offset
 

@@ -67,7 +67,7 @@ class WriteChunk(Task[Array]):
     def run(self) -> Array:
         dtype, records, filled = self.feed.dtype, [], 0
         with closing(new_chunk(self.folder, self.key, self.spec, self.number)) as file:
-            for at, values, starts in self.feed.slabs():
+            for at, values, starts in self.feed.read():
                 records.append(describe_blocks(values, dtype, starts, self.compiled))
                 if at > filled:
                     file.skip((at - filled) * dtype.itemsize)
@@ -85,7 +85,7 @@ class ReadChunk(Task[int]):
         self.feed, self.nbytes, self.memory = feed, feed.nbytes, feed.memory
 
     def run(self) -> int:
-        return sum(len(starts) for _, _, starts in self.feed.slabs())
+        return sum(len(starts) for _, _, starts in self.feed.read())
 
 
 def ingest(plan: Plan, draft: Draft, runner: Runner, kernel: str, source: str | None) -> NameRecord:
