@@ -153,7 +153,7 @@ def expected(text: str) -> Expectation:
             place = _Place()
         else:
             place.advance(token)
-    accepted = parser.accepts()
+    accepted = parser.accepts()  # type: ignore[no-untyped-call]
     quote = typed[0] if kind == "open" else ""
     takes_text = "STRING" in accepted
     if quote in ("'", '"') or (takes_text and "NAME" not in accepted):

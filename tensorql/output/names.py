@@ -10,7 +10,9 @@ from itertools import takewhile
 from tensorql.output.screen import width_of
 
 _SEPARATOR = re.compile(r"([./:])")
+_BLANK = re.compile("\0+")
 _DIGIT = re.compile(r"[0-9]")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _SAMPLE = 5000
 
 
@@ -19,7 +21,14 @@ def shortened(names: Sequence[str], width: int) -> list[str]:
     distinct = list(dict.fromkeys(names))
     sample = distinct[:: 1 + len(distinct) // _SAMPLE]
     shared = Counter(part for name in sample for part in set(_SEPARATOR.split(name)[::2]))
-    short = {name: _without_parts(name, width, shared, len(sample)) for name in distinct}
+    cuts: dict[str, list[slice] | None] = {}
+    short = {}
+    for name in distinct:
+        kind = name.translate(_ZEROS)  # Names that differ only in their numbers are cut alike.
+        if kind not in cuts:
+            cuts[kind] = _kept_parts(name, width, shared, len(sample))
+        kept = cuts[kind]
+        short[name] = "…".join([name[part] for part in kept]) if kept else _around(name, len(name), width)
     alike = defaultdict(list)
     for name, text in short.items():
         alike[text].append(name)
@@ -30,9 +39,10 @@ def shortened(names: Sequence[str], width: int) -> list[str]:
     return [short[name] for name in names]
 
 
-def _without_parts(name: str, width: int, shared: Counter[str], n_names: int) -> str:
+def _kept_parts(name: str, width: int, shared: Counter[str], n_names: int) -> list[slice] | None:
+    """The stretches to join with an ellipsis; None if no choice of whole parts fits."""
     if width_of(name) <= width:
-        return name
+        return [slice(None)]
     pieces = _SEPARATOR.split(name)
 
     def telling(at: int) -> tuple[bool, int]:
@@ -40,13 +50,14 @@ def _without_parts(name: str, width: int, shared: Counter[str], n_names: int) ->
         numbered = part.isdigit() or (_DIGIT.search(part) is not None and shared[part] < n_names)
         return numbered, -shared[part]
 
-    text = name
     for at in sorted(range(0, len(pieces), 2), key=telling)[:-1]:
-        pieces[max(at - 1, 0) : at + 2] = ["\0"] * len(pieces[max(at - 1, 0) : at + 2])
-        text = re.sub("\0+", "…", "".join(pieces))
-        if width_of(text) <= width:
-            return text
-    return _around(name, len(name), width)
+        with_separators = slice(max(at - 1, 0), at + 2)
+        pieces[with_separators] = ["\0" * len(piece) for piece in pieces[with_separators]]
+        blanked = "".join(pieces)
+        if width_of(_BLANK.sub("~", blanked)) <= width:
+            edges = [0, *(edge for gap in _BLANK.finditer(blanked) for edge in gap.span()), len(name)]
+            return list(map(slice, edges[::2], edges[1::2]))
+    return None
 
 
 def _around(name: str, position: int, width: int) -> str:

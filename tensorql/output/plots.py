@@ -55,7 +55,10 @@ def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> No
                 assert panel.profile is not None
                 _profile(axes, panel.profile(), panel)
                 continue
-            (_heatmap if isinstance(panel, Heatmap) else _histogram)(axes, panel)  # type: ignore[operator]
+            if isinstance(panel, Heatmap):
+                _heatmap(axes, panel)
+            else:
+                _histogram(axes, panel)
             axes.set_title(f"{shortened([printable(panel.name)], 70)[0]}\n{figure_caption(panel)}")
         with open(path, "wb") as file:
             figure.savefig(
@@ -86,16 +89,18 @@ def _histogram(axes: Any, histogram: Histogram) -> None:
 def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     from matplotlib import colormaps
 
-    cells = np.ma.masked_invalid(np.array(heatmap.cells, float)).clip(0, _LARGEST)
+    cells = np.array(heatmap.cells, float).clip(0, _LARGEST)
     if not cells.size:
         return
     colors = colormaps["viridis"].with_extremes(bad=_RED)
-    top = float(cells.filled(0).max()) or 1.0
+    top = float(np.nan_to_num(cells).max()) or 1.0
     mesh = axes.pcolormesh(heatmap.column_edges, heatmap.row_edges, cells, cmap=colors, vmin=0, vmax=top)
     axes.invert_yaxis()
     axes.locator_params(integer=True)
     axes.set(xlabel="last axis", ylabel="axis before last")
-    axes.figure.colorbar(mesh, ax=axes, label="|error|" + ("; red is NaN or inf" * np.ma.is_masked(cells)))
+    axes.figure.colorbar(
+        mesh, ax=axes, label="|error|" + ("; red is NaN or inf" * bool(np.isnan(cells).any()))
+    )
 
 
 def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
@@ -118,6 +123,7 @@ def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
     axes.set_ylim(floor / 2, ceiling * 2)
     axes.locator_params(axis="x", integer=True)
     axes.set(xlabel=f"tensors in {order_name(answer.summary.get('order'))}", ylabel="rel_l2")
+    axes.xaxis.set_label_coords(0.15, -0.11)
     axes.set_title(printable(answer.label or " ".join(answer.text.split()))[:110])
     marked = answer.summary.get("origin") or answer.summary.get("first")
     if marked in profile.names:
@@ -129,7 +135,8 @@ def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
             (24 * side, -24),
             textcoords="offset points",
             ha="left" if side > 0 else "right",
-            arrowprops={"arrowstyle": "->"},
+            arrowprops={"arrowstyle": "->", "relpos": (side < 0, 1)},
+            bbox={"facecolor": "white", "edgecolor": _GREY, "boxstyle": "round"},
         )
     if len(errors):
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        axes.legend(loc="upper right", bbox_to_anchor=(1, -0.08), ncols=4, columnspacing=0.6, frameon=False)

@@ -50,7 +50,7 @@ class Screen:
 
 
 def width_of(text: str) -> int:
-    if text.isascii():
+    if text.isascii() or text.replace("…", "").isascii():
         return len(text)
     from rich.cells import cell_len
 

@@ -222,7 +222,7 @@ def _limit(context: click.Context, option: click.Parameter, value: float | None)
 @click.option("--allow-extra", "extra", is_flag=True, help="Accept keys that only the actual has.")
 @shared_options
 @click.pass_context
-def hook_diff(context: click.Context, reference: str, actual: str, prefix: str, **flags: Any) -> None:
+def hook_diff(context: click.Context, /, reference: str, actual: str, prefix: str, **flags: Any) -> None:
     """Stand in for the hook_diff tool of burn_trellis."""
     from tensorql.compat import hook_diff as tool
     from tensorql.shell.streams import write_line

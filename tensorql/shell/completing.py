@@ -99,7 +99,9 @@ class StatementCompleter(Completer):
             catalog = Context(self._state).snapshot(parse(f"list {snapshot}")[0].snapshots[0]).catalog
             shapes = {shape: cell(shape) for shape in set(catalog.shape.tolist())}
             order = catalog.default_order
-            self._tensors[snapshot] = dict(zip(catalog.name[order], map(shapes.get, catalog.shape[order])))
+            self._tensors[snapshot] = dict(
+                zip(catalog.name[order], map(shapes.__getitem__, catalog.shape[order]))
+            )
         return self._tensors[snapshot]
 
 
