@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
+import numpy as np
+from numpy.typing import NDArray
+
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 """One slice per axis, each with plain bounds inside the tensor and no step."""
@@ -80,3 +83,9 @@ def tile_at(shape: Shape, tile: Shape, number: int) -> Box:
 
 def tiles(shape: Shape, tile: Shape) -> Iterator[Box]:
     return (tile_at(shape, tile, number) for number in range(prod(grid_shape(shape, tile))))
+
+
+def ragged(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For `counts[i]` items of each owner i: every item's owner, and its number within that owner."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -23,7 +23,7 @@ from tensorql.dtypes import Array
 _INF32 = 0x7F800000
 _INF64 = 0x7FF0000000000000
 _CANCELLATION = 0.99
-_SEARCH_CHUNK = 512
+_CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
 
 
 def _kernel(function: Callable[..., Any]) -> Any:
@@ -99,16 +99,35 @@ def _segment(values: Array, starts: Array, number: int) -> Array:
 
 
 @_kernel
-def _first_with_error(r: Array, r_table: Array, a: Array, a_table: Array, error: float) -> int:
-    for start in range(0, len(r), _SEARCH_CHUNK):
-        chunk_r, chunk_a = r[start : start + _SEARCH_CHUNK], a[start : start + _SEARCH_CHUNK]
-        first = len(r)
-        for i in range(len(chunk_r)):
-            d = np.float64(_load(chunk_a, a_table, i)) - np.float64(_load(chunk_r, r_table, i))
-            first = min(first, i if abs(d) == error else len(r))
-        if first < len(r):
-            return start + first
-    return 0
+def _add_differences(
+    r: Array, r_table: Array, a: Array, a_table: Array, row: Array, atol: float, rtol: float
+) -> int:
+    """Add one chunk to `row`, and return the bits of its largest error."""
+    n_diff = n_mismatch = max_r = max_a = np.int32(0)
+    max_d = 0
+    sum_d = sum_abs_d = sum_dd = sum_abs_r = sum_rr = sum_aa = sum_ra = 0.0
+    for i in range(len(r)):
+        narrow_r, narrow_a = _load(r, r_table, i), _load(a, a_table, i)
+        max_r = max(max_r, _magnitude32(narrow_r))
+        max_a = max(max_a, _magnitude32(narrow_a))
+        n_diff = _counted(n_diff, narrow_r != narrow_a)
+        x, y = np.float64(narrow_r), np.float64(narrow_a)
+        d = y - x
+        max_d = max(max_d, _magnitude64(d))
+        n_mismatch = _counted(n_mismatch, abs(d) > _bound(atol, rtol, abs(x)))
+        sum_d += d
+        sum_abs_d += abs(d)
+        sum_dd += d * d
+        sum_abs_r += abs(x)
+        sum_rr += x * x
+        sum_aa += y * y
+        sum_ra += x * y
+    row[2] += n_diff
+    row[3] += n_mismatch
+    row[6], row[7] = max(row[6], _float32(max_r)), max(row[7], _float32(max_a))
+    for field, total in enumerate((sum_d, sum_abs_d, sum_dd, sum_abs_r, sum_rr, sum_aa, sum_ra)):
+        row[8 + field] += total
+    return max_d
 
 
 @_kernel
@@ -124,31 +143,21 @@ def differences(
 ) -> None:
     for number in range(len(starts)):
         r, a, row = _segment(ref, starts, number), _segment(act, starts, number), out[number]
-        n_diff = n_mismatch = max_r = max_a = np.int32(0)
-        max_d = 0
-        sum_d = sum_abs_d = sum_dd = sum_abs_r = sum_rr = sum_aa = sum_ra = 0.0
-        for i in range(len(r)):
-            narrow_r, narrow_a = _load(r, r_table, i), _load(a, a_table, i)
-            max_r = max(max_r, _magnitude32(narrow_r))
-            max_a = max(max_a, _magnitude32(narrow_a))
-            n_diff = _counted(n_diff, narrow_r != narrow_a)
-            x, y = np.float64(narrow_r), np.float64(narrow_a)
-            d = y - x
-            max_d = max(max_d, _magnitude64(d))
-            n_mismatch = _counted(n_mismatch, abs(d) > _bound(atol, rtol, abs(x)))
-            sum_d += d
-            sum_abs_d += abs(d)
-            sum_dd += d * d
-            sum_abs_r += abs(x)
-            sum_rr += x * x
-            sum_aa += y * y
-            sum_ra += x * y
-        row[0] = len(r) if max_d < _INF64 else np.nan
-        row[2], row[3] = n_diff, n_mismatch
-        row[5], row[6], row[7] = _float64(max_d), _float32(max_r), _float32(max_a)
-        row[8], row[9], row[10], row[11] = sum_d, sum_abs_d, sum_dd, sum_abs_r
-        row[12], row[13], row[14] = sum_rr, sum_aa, sum_ra
-        worst = _first_with_error(r, r_table, a, a_table, row[5]) if max_d < _INF64 else 0
+        max_d = worst = 0
+        for start in range(0, len(r), _CHUNK):
+            stop = start + _CHUNK
+            largest = _add_differences(r[start:stop], r_table, a[start:stop], a_table, row, atol, rtol)
+            if largest > max_d:
+                max_d, worst = largest, start
+        if max_d >= _INF64:
+            row[0] = np.nan
+            continue
+        while (
+            worst + 1 < len(r)
+            and _magnitude64(_less(_load(a, a_table, worst), _load(r, r_table, worst))) != max_d
+        ):
+            worst += 1
+        row[0], row[5] = len(r), _float64(max_d)
         row[16], row[17], row[19] = starts[number] + worst, _load(r, r_table, worst), _load(a, a_table, worst)
 
 
@@ -172,7 +181,7 @@ def _shifted_sums(
 @numba.njit(fastmath=False)
 def _less(value: float, shift: float) -> float:
     """A subtraction that the compiler may not move out of a sum."""
-    return np.float64(value) - shift
+    return np.float64(value) - np.float64(shift)
 
 
 @numba.njit(inline="always")

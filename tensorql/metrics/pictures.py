@@ -26,6 +26,7 @@ class Bins(Tally):
     side: SideName | None
     n_bins: int
     bounds: dict[int, tuple[float, float]]
+    SHAREABLE = False
 
     @property
     def only_side(self) -> SideName | None:
@@ -94,6 +95,7 @@ class Worst(Reducer):
 
     count: int
     FIELDS = ("unmatched", "abs_err", "position", "ref_value", "ref_rest", "act_value", "act_rest")
+    SHAREABLE = False
     SHORTCUT = True
 
     def reduce(self, piece: Piece) -> Partials:

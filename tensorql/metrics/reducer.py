@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from tensorql.boxes import ragged
 from tensorql.dtypes import Array, DType
 from tensorql.metrics.piece import Piece, Segments, SideName
 
@@ -24,6 +25,12 @@ class Partials:
 
     def take(self, which: Array | slice) -> Partials:
         return Partials(self.ids[which], self.data[which])
+
+    def gather(self, wanted: Array) -> Partials:
+        """The rows of each wanted id, tagged with that id's position in `wanted`. Needs sorted ids."""
+        first, stop = np.searchsorted(self.ids, wanted), np.searchsorted(self.ids, wanted, "right")
+        place, within = ragged(stop - first)
+        return Partials(place, self.data[first[place] + within])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,8 @@ class Reducer(ABC):
 
     FIELDS: ClassVar[tuple[str, ...]]
     SHORTCUT: ClassVar[bool] = False
+    SHAREABLE: ClassVar[bool] = True
+    """Whether an id's partials depend on its own values alone, so that they can be cached."""
     NEEDS_BLOCKS: ClassVar[bool] = False
     """Whether segments must be whole blocks rather than tiles."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.dtypes import Array
+from tensorql.errors import TensorQLError
 from tensorql.metrics import summary
 from tensorql.metrics.piece import Piece, Segments, either, without
 from tensorql.metrics.reducer import KnownBlocks, Partials, Tally
@@ -31,6 +32,8 @@ def _middles(buckets: Array) -> Array:
 
 def quantiles(sketch: Partials, q: float, low: Array, high: Array) -> Array:
     """numpy's linear quantile for each id below `len(low)`, given each one's extremes; NaN for no values."""
+    if not 0 <= q <= 1:
+        raise TensorQLError(f"a quantile lies between 0 and 1, not at {q}")
     result = np.full(len(low), np.nan)
     if not len(sketch.ids):
         return result
@@ -40,7 +43,8 @@ def quantiles(sketch: Partials, q: float, low: Array, high: Array) -> Array:
 
     def value_at(rank: Array) -> Array:
         found = np.searchsorted(through, (through - counts)[groups.starts] + rank, "right")
-        return np.where(rank == last, high[ids], _middles(buckets[found]).clip(low[ids], high[ids]))
+        estimate = _middles(buckets[found]).clip(low[ids], high[ids])
+        return np.where(rank == last, high[ids], estimate)
 
     rank = q * last
     below, above, share = value_at(np.floor(rank)), value_at(np.ceil(rank)), rank % 1

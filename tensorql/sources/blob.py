@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError, os_errors
 
 _MAX_OPEN_FILES = 8
+_CLOCK_TICK = 0.01
 
 
 class Blob(ABC):
@@ -77,6 +79,9 @@ class LocalFile(Blob):
 
     @property
     def identity(self) -> Hashable:
+        if self.version is not None:
+            # A rewrite within one tick of the file system's clock would go unseen, so let that tick pass.
+            time.sleep(min(_CLOCK_TICK, max(0.0, self.version[1] / 1e9 + _CLOCK_TICK - time.time())))
         return self.path, self.size, self.version
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from tensorql.catalog import COORDINATES, NULL
 from tensorql.engine.cache import PartialCache
 from tensorql.engine.runner import Runner
+from tensorql.engine.scanner import Request, Scanner
 from tensorql.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.language import nodes as n
 from tensorql.language import values
@@ -41,6 +43,10 @@ class State:
     lets: dict[str, Let] = field(default_factory=dict)
     cache: PartialCache = field(default_factory=PartialCache)
 
+    def change(self, setting: str, value: Any) -> None:
+        self.settings[setting] = value
+        self.runner.workers, self.runner.memory = self.settings["workers"], self.settings["memory"]
+
     def names(self) -> list[str]:
         return sorted({*self.lets, *self.store.names()})
 
@@ -50,9 +56,18 @@ class Context:
     state: State
     parameters: Mapping[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    """Of the statement in hand."""
+    """Of the statement in hand. Each has its own list."""
     opened: dict[object, Snapshot] = field(default_factory=dict)
     """Sources that the script has opened since its last statement with an effect."""
+    announced: list[Request] = field(default_factory=list)
+
+    @cached_property
+    def scanner(self) -> Scanner:
+        """Each statement has its own, which counts the bytes that it reads."""
+        state = self.state
+        return Scanner(
+            state.runner, state.cache, state.settings["kernel"], state.settings["shortcuts"], self.announced
+        )
 
     def snapshot(self, node: n.Node) -> Snapshot:
         """The snapshot that a syntax node means. Its warnings become the statement's."""

@@ -1,0 +1,60 @@
+"""The partials that a connection has computed, so that a refined query or the next gate reads nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorql.dtypes import Array
+from tensorql.metrics.reducer import Partials
+from tensorql.units import MIB
+
+_CAPACITY = 64 * MIB
+_MAX_ENTRIES = 1024
+
+
+@dataclass(eq=False)
+class Entry:
+    """One measure of one snapshot or pairing."""
+
+    done: Array
+    """Whether each row has been measured."""
+    partials: Partials | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.done.nbytes + (
+            self.partials.data.nbytes + self.partials.ids.nbytes if self.partials else 0
+        )
+
+    def add(self, rows: Array, partials: Partials) -> None:
+        if self.partials is not None:
+            ids = np.concatenate([self.partials.ids, partials.ids])
+            partials = Partials(ids, np.concatenate([self.partials.data, partials.data]))
+        unsorted = (np.diff(partials.ids) < 0).any()
+        done = self.done.copy()
+        done[rows] = True
+        # One statement, so that Ctrl-C cannot leave rows that are counted twice or not at all.
+        self.partials, self.done = (
+            partials.take(np.argsort(partials.ids, kind="stable")) if unsorted else partials,
+            done,
+        )
+
+
+@dataclass
+class PartialCache:
+    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    """Least recently used first."""
+
+    def entry(self, key: Hashable, n_rows: int) -> Entry:
+        found = self.entries.pop(key, None) or Entry(np.zeros(n_rows, bool))
+        self.entries[key] = found
+        return found
+
+    def trim(self) -> None:
+        """Called between scripts: within one, every gate may count on what an earlier one read."""
+        held = sum(entry.nbytes for entry in self.entries.values())
+        while held > _CAPACITY or len(self.entries) > _MAX_ENTRIES:
+            held -= self.entries.pop(next(iter(self.entries))).nbytes

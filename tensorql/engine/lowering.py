@@ -1,0 +1,104 @@
+"""From rows to tasks. Task boundaries depend on the tensors alone, never on workers or memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from tensorql.boxes import BLOCK
+from tensorql.catalog import NULL
+from tensorql.dtypes import Array
+from tensorql.engine.block_scan import BlockScan
+from tensorql.engine.fetch import Origin, batches
+from tensorql.engine.scan_task import Method, ScanTask
+from tensorql.engine.tile_scan import TileScan, TileSpan, plane_of
+from tensorql.metrics.piece import Segments, SideName
+from tensorql.plan.pairing import Pairing
+from tensorql.plan.slicing import Slicing
+from tensorql.views.reshaped import reshaped
+
+TASK_ELEMENTS = 64 * BLOCK
+_LEAST_WEIGHT = 512  # However small a tensor is, its bookkeeping costs about as much as this many elements.
+_LEAST_TILED_WEIGHT = BLOCK // 4
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One way of measuring some rows of a pairing."""
+
+    pairing: Pairing
+    rows: Array
+    sides: tuple[SideName, ...]
+    method: Method
+    slicing: Slicing | None
+    first_ids: Array
+    """For each row of the pairing, the id of its first result row."""
+
+    @property
+    def nbytes(self) -> int:
+        located = (self.pairing.side(side) for side in self.sides)
+        return sum(int(snapshot.catalog.nbytes[rows[self.rows]].sum()) for snapshot, rows in located)
+
+    def tasks(self) -> Iterator[ScanTask]:
+        snapshot, side_rows = self.pairing.side(self.sides[0])
+        rows = self.rows[snapshot.catalog.numel[side_rows[self.rows]] > 0]
+        tiled = self._tiled(rows)
+        yield from self._block_scans(rows[~tiled])
+        yield from self._tile_scans(
+            part for row in rows[tiled].tolist() for part in self._span(row).split(TASK_ELEMENTS)
+        )
+
+    def _tiled(self, rows: Array) -> Array:
+        tiled = np.zeros(len(rows), bool)
+        if any(measure.reducer.NEEDS_BLOCKS for measure in self.method.measures):
+            return tiled
+        if self.slicing:
+            tiled = np.isin(rows, [*self.slicing.masks, *self.slicing.axes])
+        for snapshot, side_rows in map(self.pairing.side, self.sides):
+            own = side_rows[rows]
+            for at in np.flatnonzero(
+                (snapshot.extents.blob[own] == NULL) & (snapshot.catalog.numel[own] > BLOCK)
+            ):
+                tensor = snapshot.tensor(int(own[at]))
+                tiled[at] |= tensor.fast_axis != len(tensor.shape) - 1
+        return tiled
+
+    def _span(self, row: int) -> TileSpan:
+        tensors = [snapshot.tensor(int(rows[row])) for snapshot, rows in map(self.pairing.side, self.sides)]
+        alike = tuple(t if t.shape == tensors[0].shape else reshaped(t, tensors[0].shape) for t in tensors)
+        mask, axes = (
+            (self.slicing.masks.get(row), self.slicing.axes.get(row, ())) if self.slicing else (None, ())
+        )
+        return TileSpan(alike, int(self.first_ids[row]), mask, axes)
+
+    def _tile_scans(self, spans: Iterable[TileSpan]) -> Iterator[TileScan]:
+        held: list[TileSpan] = []
+        weight = 0
+        for span in spans:
+            held.append(span)
+            weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
+            if weight >= TASK_ELEMENTS:
+                yield TileScan(self.method, held)
+                held, weight = [], 0
+        if held:
+            yield TileScan(self.method, held)
+
+    def _block_scans(self, rows: Array) -> Iterator[BlockScan]:
+        """Alike tensors go together, in the order in which the first side holds them."""
+        located = [(snapshot, side_rows[rows]) for snapshot, side_rows in map(self.pairing.side, self.sides)]
+        kinds = [key for s, own in located for key in (s.catalog.dtype_code[own], Origin.route(s, own))]
+        first, own = located[0]
+        order = np.lexsort([first.extents.offset[own], first.extents.blob[own], *kinds])
+        for group in np.split(order, Segments.of_equal(*(key[order] for key in kinds)).starts[1:]):
+            numel = first.catalog.numel[own[group]]
+            for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
+                part = group[low:high]
+                origins = {side: Origin.of(s, theirs[part]) for side, (s, theirs) in zip(self.sides, located)}
+                planes = np.array([plane_of(shape) for shape in first.catalog.shape[own[part]]])
+                for start in range(0, int(numel[low]), TASK_ELEMENTS):
+                    starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
+                    yield BlockScan(self.method, origins, self.first_ids[rows[part]], starts, stops, planes)

@@ -1,0 +1,77 @@
+"""What every scan task shares: the measures to take, and the partials that come back."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tensorql.engine.runner import Task
+from tensorql.metrics.piece import Piece, Rules
+from tensorql.metrics.reducer import Partials, Reducer
+from tensorql.units import MIB
+
+NUMPY_SCRATCH = 24 * MIB
+"""The temporaries of the numpy path for one block. The numba path falls back on it too."""
+
+_FOLD = 64
+
+
+@dataclass(frozen=True)
+class Measure:
+    reducer: Reducer
+    rules: Rules = Rules()
+
+    @staticmethod
+    def of(reducer: Reducer, rules: Rules) -> Measure:
+        return Measure(reducer, Rules() if reducer.only_side else rules)
+
+
+@dataclass(frozen=True)
+class Method:
+    measures: tuple[Measure, ...]
+    compiled: bool
+    shortcuts: bool
+
+
+@dataclass(frozen=True)
+class Scanned:
+    partials: list[Partials]
+    """In the order of the measures."""
+    bytes_read: int
+
+
+class Accumulator:
+    """Merges partials as a tree whose shape depends on their number alone, so memory stays small."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.reducer = reducer
+        self.levels: list[list[Partials]] = [[]]
+
+    def add(self, partials: Partials) -> None:
+        self.levels[0].append(partials)
+        depth = 0
+        while len(self.levels[depth]) == _FOLD:
+            if depth + 1 == len(self.levels):
+                self.levels.append([])
+            self.levels[depth + 1].append(self.reducer.merge(self.levels[depth]))
+            self.levels[depth] = []
+            depth += 1
+
+    def result(self) -> Partials:
+        return self.reducer.merge([partials for level in reversed(self.levels) for partials in level])
+
+
+def reduce_piece(piece: Piece, wanted: Iterable[tuple[Measure, Accumulator]]) -> None:
+    for measure, accumulator in wanted:
+        if measure.rules != piece.rules and measure.reducer.only_side is None:
+            piece = replace(piece, rules=measure.rules)
+        accumulator.add(measure.reducer.reduce(piece))
+
+
+class ScanTask(Task[Scanned]):
+    method: Method
+
+    @abstractmethod
+    def bytes_to_read(self) -> int:
+        """What `run` will read, found without reading values."""

@@ -1,0 +1,91 @@
+"""What a query returns in Python."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from tensorql.answer import Answer
+from tensorql.errors import TensorQLError
+
+
+class Result:
+    """One statement's rows, summary and verdict. It runs once, when the first of them is asked for."""
+
+    def __init__(self, text: str, run: Callable[[], Answer], explain: Callable[[], Answer]) -> None:
+        self._text, self._run, self._explain = text, run, explain
+
+    @cached_property
+    def _answer(self) -> Answer:
+        answer = self._run()
+        del self._run  # It holds the snapshots open.
+        return answer
+
+    @property
+    def statement(self) -> str:
+        """The verb, such as `diff`."""
+        return self._answer.statement
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._answer.table)
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        return self._answer.rows()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._answer.summary
+
+    @property
+    def passed(self) -> bool | None:
+        """Whether the gate held; None without `expect`."""
+        return self._answer.passed
+
+    @property
+    def label(self) -> str | None:
+        return self._answer.label
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._answer.warnings
+
+    def explain(self) -> str:
+        """The plan, with its tasks, bytes and memory. Reads no values."""
+        return self._explain().message or ""
+
+    def to_pandas(self) -> Any:
+        from tensorql.output.frames import to_pandas
+
+        return to_pandas(self._answer)
+
+    def to_arrow(self) -> Any:
+        from tensorql.output.frames import to_arrow
+
+        return to_arrow(self._answer)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return self._answer.n_rows
+
+    def __bool__(self) -> bool:
+        hints = ["test result.passed for a gate's verdict, or result.rows for whether there are rows"]
+        raise TensorQLError("a result is neither true nor false; use .passed", hints=hints)
+
+    def __str__(self) -> str:
+        from tensorql.output.formats import render
+
+        return render(self._answer, "table", shutil.get_terminal_size((0, 0)).columns or None).rstrip("\n")
+
+    def __repr__(self) -> str:
+        return str(self) if "_answer" in vars(self) else f"<tensorql.Result, not run yet: {self._text}>"
+
+    def _repr_html_(self) -> str:
+        from tensorql.output.notebook import to_html
+
+        return to_html(self._answer)

@@ -1,0 +1,65 @@
+"""The `summary` of a `stats` or a `diff`. It counts tensors, whatever `per axis` or `group by` made of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorql.answer import STATUSES, Answer, Profile
+from tensorql.dtypes import Array
+from tensorql.metrics.diff_metrics import growth
+from tensorql.metrics.measured import CLOSE, EQUAL, Measured, is_broken
+from tensorql.metrics.piece import Segments
+from tensorql.plan.comparison import Comparison
+
+ORIGIN_GROWTH = 3
+"""Clean transformer runs peak near a growth of 2."""
+
+
+def by_tensor(part: Comparison, measured: Measured) -> Measured:
+    """One row for each of `part.rows`."""
+    if not part.per_axis:
+        return measured
+    tensors = Segments.of_equal(part.result_rows)
+    return measured.pooled(np.repeat(np.arange(len(part.rows)), tensors.lengths), tensors.starts)
+
+
+def summarise(
+    answer: Answer, whole: Comparison, part: Comparison, measured: Measured, n_counted: int
+) -> None:
+    """Value statuses count through the first `n_counted` result rows of `part`."""
+    counted = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
+    uncounted = whole.rows[len(counted) :]
+    complete = not whole.comparable[uncounted].any()
+    answer.summary = {"selected": len(whole.selected)}
+    if not whole.pairing.one_sided:
+        tensors = by_tensor(part, measured)
+        answer.summary |= _of_diff(whole, counted, tensors, len(uncounted) * complete)
+        answer.profile = lambda: _profile(part, tensors)
+    answer.summary["complete"] = complete
+
+
+def _of_diff(whole: Comparison, counted: Array, tensors: Measured, n_after: int) -> dict[str, object]:
+    catalog, ordered = whole.pairing.catalog, whole.pairing.ref.catalog.ordered
+    status, growths = tensors.status[: len(counted)], growth(tensors)[: len(counted)]
+    statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
+    statuses[counted] = status
+    counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
+    judged = whole.rows[: len(counted) + n_after]
+    first = judged[statuses[judged] < CLOSE][:1]
+    growths = np.where(is_broken(status), np.inf, growths)
+    origin = (
+        counted[[growths.argmax()]] if ordered and growths.max(initial=0) > ORIGIN_GROWTH else counted[:0]
+    )
+    return {
+        **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
+        "first": next(iter(catalog.name[first]), None),
+        "origin": next(iter(catalog.name[origin]), None),
+        "order": "execution" if ordered else "name",
+    }
+
+
+def _profile(part: Comparison, tensors: Measured) -> Profile:
+    with np.errstate(all="ignore"):
+        errors = np.where(is_broken(tensors.status) | tensors.meaningless, np.array(None), tensors.rel_l2)
+    names = [part.pairing.catalog.label(row) for row in part.rows.tolist()]
+    return Profile(names, [STATUSES[code] for code in tensors.status.tolist()], errors.tolist())
