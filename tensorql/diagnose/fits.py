@@ -1,0 +1,126 @@
+"""Faults that change every value by one rule: a scale, an offset, or rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import isfinite
+
+import numpy as np
+
+from tensorql.diagnose.evidence import Repair
+from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, norm, representable, spread
+from tensorql.dtypes import FLOAT32, Array, dtype_named, narrower_float
+
+_NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
+_ROUNDER_IS_WORTH = 1.05
+"""A constant with fewer digits is preferred if its error is within this factor of the best one's."""
+_TYPICAL_GAIN = 3
+
+
+@dataclass(frozen=True)
+class Fit:
+    """actual = reference * scale + offset, and the `rel_l2` of the sample once that is undone."""
+
+    repair: Repair
+    error: float
+    scale: float = 1.0
+
+
+def scaled(sample: Sample) -> Iterator[Fit]:
+    """With an offset as well, where a scale alone does not fit."""
+    ref, act = sample.ref, sample.act
+    if not _can_fit(sample):
+        return
+    yield from _fit(sample, float(ref @ act / (ref @ ref)), None, np.count_nonzero(ref) - 1)
+    centred = ref - ref.mean()
+    scale = float(centred @ act / (centred @ centred))
+    n_unlike = len(ref) - int(np.unique(ref, return_counts=True)[1].max())
+    yield from _fit(sample, scale, float(act.mean() - scale * ref.mean()), n_unlike - 2)
+
+
+def offset(sample: Sample) -> Iterator[Fit]:
+    if _can_fit(sample):
+        yield from _fit(sample, 1.0, float((sample.act - sample.ref).mean()), len(sample.ref) - 1)
+
+
+def _can_fit(sample: Sample) -> bool:
+    kinds = {sample.ref_type.kind, sample.act_type.kind}
+    return "complex" not in kinds and spread(sample.ref) > 0 and spread(sample.act) > 0
+
+
+def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Iterator[Fit]:
+    ref, act = sample.ref, sample.act
+    if freedom < 1 or not scale or not isfinite(scale + (shift or 0)):
+        return
+
+    def errors(scale: float, shift: float) -> Array:
+        return np.asarray((act - shift) / scale - ref)
+
+    def best_shift(scale: float) -> float:
+        return 0.0 if shift is None else float(act.mean() - scale * ref.mean())
+
+    least = errors(scale, shift or 0.0)
+    # One huge element can decide a least-squares fit alone, so the typical element must gain too.
+    moved = (ref != 0) | (act != 0)
+    if not _TYPICAL_GAIN * median(np.abs(least[moved])) < median(np.abs(act - ref)[moved]):
+        return
+    bound = norm(least) * _ROUNDER_IS_WORTH + 4 * np.finfo(float).eps * norm(act) / abs(scale)
+
+    def good_scale(scale: float) -> bool:
+        return scale != 0 and norm(errors(scale, best_shift(scale))) <= bound
+
+    divisor, factor = (
+        _roundest(scale, good_scale),
+        _roundest(1 / scale, lambda f: f != 0 and good_scale(1 / f)),
+    )
+    multiplies = (_n_digits(factor), abs(factor) < 1) < (_n_digits(divisor), abs(divisor) < 1)
+    scale = 1 / factor if multiplies else divisor
+    added = _roundest(best_shift(scale), lambda shift: norm(errors(scale, shift)) <= bound)
+    if (scale == 1 and not added) or (
+        shift is not None and freedom < len(ref) - 1 and (scale == 1 or not added)
+    ):
+        return  # A simpler fit says the same.
+    template, words = "{x}", "the actual is the reference"
+    if added:
+        template = f"{{x}} {'-' if added > 0 else '+'} {_text(abs(added))}"
+    if scale != 1:
+        template = f"({template})" if added else template
+        template += f" * {_text(factor)}" if multiplies else f" / {_text(divisor)}"
+        words += f" divided by {_text(factor)}" if multiplies and abs(factor) > 1 else f" times {scale:.9g}"
+    if added:
+        words += f" {'plus' if added > 0 else 'minus'} {_text(abs(added))}"
+    template = "-{x}" if scale == -1 and not added else template
+    yield Fit(Repair(template, words, freedom=freedom), sample.relative(norm(errors(scale, added))), scale)
+
+
+def _roundest(value: float, good: Callable[[float], bool]) -> float:
+    rounded = (float(f"{value:.{digits}e}") for digits in range(16))
+    return 0.0 if good(0.0) else next(filter(good, rounded), value)
+
+
+def _n_digits(value: float) -> int:
+    return len(np.format_float_scientific(abs(value), trim="-").partition("e")[0])
+
+
+def _text(value: float) -> str:
+    return repr(value).removesuffix(".0")
+
+
+def rounded(sample: Sample) -> Iterator[Fit]:
+    """One side holds only values of a type that the other is too fine for."""
+    stated = narrower_float(sample.ref_type, sample.act_type)
+    if not sample.ref_type.kind == sample.act_type.kind == "float" or stated is None:
+        return
+    for dtype in _NARROW_TYPES:
+        if dtype.mantissa_bits > stated.mantissa_bits or not sample.error <= dtype.epsilon:
+            continue
+        act_fits, ref_fits = representable(sample.act, dtype), representable(sample.ref, dtype)
+        if act_fits == ref_fits:
+            continue
+        coarse, fine = ("actual", "reference") if act_fits else ("reference", "actual")
+        template, detail = f"cast({{x}}, '{dtype}')", f"the {coarse} is the {fine} rounded to {dtype}"
+        if dtype is not sample.act_type:
+            yield Fit(Repair(template, detail), sample.error)
+        if act_fits:
+            yield Fit(Repair(template, detail, on_reference=True), sample.error)

@@ -1,0 +1,153 @@
+"""Fixes as view text: for one tensor, and joined for the whole snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from tensorql.boxes import Shape
+from tensorql.diagnose import rules
+from tensorql.diagnose.rules import literal
+from tensorql.errors import some_of
+from tensorql.language.parser import MAX_SCRIPT_LENGTH
+from tensorql.plan.pairing import Pairing
+
+_MAX_LENGTH = MAX_SCRIPT_LENGTH * 9 // 10
+
+
+@dataclass(frozen=True)
+class Change:
+    """What becomes of one tensor of the actual."""
+
+    source: str
+    target: str | None
+    """Its name afterwards; None to skip it."""
+    expression: str = "x"
+    displaces: bool = False
+    """Whether another tensor has the target's name, and moves too."""
+
+    def steps(self) -> list[str]:
+        if self.target is None:
+            return [f"skip {literal(self.source)}"]
+        steps = []
+        if self.displaces:
+            steps.append(f"map {literal(self.target)} to tensor({literal(self.source)})")
+        elif self.target != self.source:
+            steps.append(rules.rename_step(self.source, self.target))
+        return (
+            steps if self.expression == "x" else [*steps, f"map {literal(self.target)} to {self.expression}"]
+        )
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A tensor to add, made from `twin` once that has been changed."""
+
+    name: str
+    twin: str
+    expression: str
+
+    def step(self) -> str:
+        return f"derive {literal(self.name)} from {self.expression.replace('x', f'tensor({literal(self.twin)})')}"
+
+
+@dataclass(frozen=True)
+class Fix:
+    act_row: int
+    """The row of the pairing whose actual tensor is changed."""
+    change: Change
+    copy: Copy | None = None
+
+    @property
+    def text(self) -> str:
+        return " | ".join([*self.change.steps(), *([self.copy.step()] if self.copy else [])])
+
+
+def joined_fix(
+    pairing: Pairing, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]
+) -> str | None:
+    """One view for all `fixes`. `sound` are the rows that match as they are, which it must leave alone."""
+    fixes = list(fixes)
+    changes = _agreed_changes(pairing, fixes, sound, warnings)
+    _drop_longest(changes, warnings)
+    names, reserved = (
+        list(dict.fromkeys(pairing.act.catalog.name.tolist())),
+        set(pairing.ref.catalog.name.tolist()),
+    )
+    skipped = dict.fromkeys(name for name, change in changes.items() if change.target is None)
+    steps = [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
+    names = [name for name in names if name not in skipped]
+    renames = {name: change.target for name, change in changes.items() if change.target not in (None, name)}
+    renaming, names = rules.rename_steps(renames, names, set(names) - reserved - renames.keys(), reserved)  # type: ignore[arg-type]
+    steps += renaming
+    by_expression: dict[str, list[str]] = {}
+    for change in changes.values():
+        if change.target is not None and change.expression != "x":
+            by_expression.setdefault(change.expression, []).append(change.target)
+    for expression, targets in by_expression.items():
+        steps += [f"map {pattern} to {expression}" for pattern in rules.covering(targets, names)]
+    present = set(names)
+    for fix in fixes:
+        if fix.copy and fix.copy.name not in present and changes.get(fix.change.source) == fix.change:
+            steps.append(fix.copy.step())
+            present.add(fix.copy.name)
+    text = " | ".join(steps)
+    if len(text) > _MAX_LENGTH:
+        warnings.append("the fixes are too long to join in one statement; narrow it with 'where'")
+    return text if 0 < len(text) <= _MAX_LENGTH else None
+
+
+def _agreed_changes(
+    pairing: Pairing, fixes: list[Fix], sound: Collection[int], warnings: list[str]
+) -> dict[str, Change]:
+    """A step acts on a name at every coordinate, so all the tensors of one name must want it."""
+    catalog, act_rows = pairing.act.catalog, pairing.act_rows
+    wishes: dict[str, set[Change]] = {}
+    for fix in fixes:
+        wishes.setdefault(fix.change.source, set()).add(fix.change)
+    shapes: dict[str, set[Shape]] = {}
+    if catalog.coordinates:
+        for name in (catalog.name[act_rows[row]] for row in sound):
+            wishes.get(name, set()).add(Change(name, name))
+        fixed = {(fix.change.source, catalog.shape[act_rows[fix.act_row]]) for fix in fixes}
+        for name, shape in set(zip(catalog.name.tolist(), catalog.shape.tolist())) - fixed:
+            shapes.setdefault(name, set()).add(shape)
+    changes = {name: next(iter(wanted)) for name, wanted in wishes.items() if len(wanted) == 1}
+    changes = {
+        name: change for name, change in changes.items() if change.expression == "x" or name not in shapes
+    }
+    names = set(catalog.name.tolist())
+    while blocked := _blocked(changes, names):
+        changes = {name: change for name, change in changes.items() if name not in blocked}
+    if left_out := [name for name in wishes if name not in changes]:
+        advice = "they differ between coordinates; pin one, as in act[step=0]"
+        warnings.append(
+            f"the joined fix leaves out {some_of(left_out)}: {advice if catalog.coordinates else 'see its row'}"
+        )
+    return changes
+
+
+def _blocked(changes: dict[str, Change], names: set[str]) -> set[str]:
+    """Those whose new name would be taken."""
+    staying = {name for name in names if name not in changes or changes[name].target == name}
+    blocked = set()
+    for name, change in changes.items():
+        if change.target is not None and change.target != name:
+            if change.target in staying:
+                blocked.add(name)
+            staying.add(change.target)
+    return blocked
+
+
+def _drop_longest(changes: dict[str, Change], warnings: list[str]) -> None:
+    """Lists of thousands of positions can outgrow a script."""
+    lengths = {change.expression: len(change.expression) for change in changes.values()}
+    dropped = set()
+    for expression in sorted(lengths, key=len, reverse=True):
+        if sum(lengths.values()) <= _MAX_LENGTH // 2:
+            break
+        dropped.add(expression)
+        del lengths[expression]
+    if names := [name for name, change in changes.items() if change.expression in dropped]:
+        changes.update({name: Change(name, changes[name].target) for name in names})
+        warnings.append(f"the joined fix leaves out the long fixes of {some_of(names)}; see their rows")

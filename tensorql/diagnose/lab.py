@@ -1,0 +1,174 @@
+"""The measurements that `why` makes, all through the scan engine, so memory and workers behave as in `diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from tensorql.boxes import SLAB
+from tensorql.diagnose.evidence import Outcome, Verdict, applied
+from tensorql.diagnose.search import Leads, Probe, SearchTask
+from tensorql.dtypes import Array
+from tensorql.engine.runner import Task
+from tensorql.engine.scanner import Scanner
+from tensorql.language.nodes import Clauses
+from tensorql.metrics import diff_metrics, stats_metrics
+from tensorql.metrics.measured import Measured
+from tensorql.metrics.piece import SideName
+from tensorql.metrics.reducer import Reducer
+from tensorql.metrics.summary import Summary
+from tensorql.plan.comparison import Comparison
+from tensorql.plan.pairing import Pairing
+from tensorql.plan.slicing import Mask
+from tensorql.sources.snapshot import Snapshot
+from tensorql.sources.tensor import Tensor
+
+T = TypeVar("T")
+
+_PROBES_PER_TASK = 64
+_RIVAL_IS_WITHIN = 2
+
+
+@dataclass(frozen=True)
+class Match:
+    """The reference of one row of the pairing, and the actual of the same row or of another."""
+
+    ref: int
+    act: int
+    before: Outcome | None = None
+    related: bool = True
+    """Whether their names say that they belong together."""
+    promising: bool = True
+    """Whether a search that reads both tensors whole is worth its cost."""
+
+
+def outcomes_of(measured: Measured) -> list[Outcome]:
+    norms = (np.ldexp(np.sqrt(measured[f"sum_{side}{side}"]), measured.power(side)) for side in "ra")
+    counts = (measured[name].astype(np.int64) for name in ("n_compared", "n_mismatch", "worst_at"))
+    columns = [measured.status, measured.rel_l2, diff_metrics.rmse(measured), *counts, *norms]
+    columns += measured["max_r"], measured["max_a"]
+    return [Outcome(*fields) for fields in zip(*(column.tolist() for column in columns))]
+
+
+@dataclass(frozen=True)
+class Lab:
+    comparison: Comparison
+    measure: Callable[[Comparison, Reducer], Measured]
+    scanner: Scanner
+
+    @property
+    def pairing(self) -> Pairing:
+        return self.comparison.pairing
+
+    def mask(self, row: int) -> Mask | None:
+        return self.comparison.slicing.masks.get(row) if self.comparison.slicing else None
+
+    def run(self, tasks: Sequence[Task[tuple[T, int]]], activity: str) -> list[T]:
+        """Each task returns its result and the bytes that it read."""
+        done = (
+            list(self.scanner.runner.run(tasks, activity, sum(task.nbytes for task in tasks)))
+            if tasks
+            else []
+        )
+        self.scanner.bytes_read += sum(bytes_read for _, bytes_read in done)
+        return [result for result, _ in done]
+
+    def tensor(self, side: SideName, row: int) -> Tensor:
+        snapshot, rows = self.pairing.side(side)
+        return snapshot.tensor(int(rows[row]))
+
+    def statistics(self, side: SideName, rows: Sequence[int]) -> Array:
+        """The mean, standard deviation, minimum and maximum of each row: what no reordering changes."""
+        if not rows:
+            return np.zeros((0, 4))
+        ascending, place = np.unique(rows, return_inverse=True)
+        measured = self.measure(replace(self.comparison, rows=ascending, slicing=None), Summary(side))
+        wanted = stats_metrics.average("sum"), stats_metrics.std, *map(stats_metrics.field, ("min", "max"))
+        return np.nan_to_num(np.column_stack([statistic(measured, side) for statistic in wanted]))[place]
+
+    def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
+        """A first item that is a row of the pairing stands for its reference, with its mask."""
+        if not pairs:
+            return []
+        ref, names = self.pairing.ref, [str(number) for number in range(len(pairs))]
+        made = [first for first, _ in pairs if isinstance(first, Tensor)]
+        places = iter(range(len(ref.catalog), len(ref.catalog) + len(made)))
+        ref_rows = [
+            next(places) if isinstance(first, Tensor) else self.pairing.ref_rows[first] for first, _ in pairs
+        ]
+        ref = Snapshot.concat([ref, Snapshot.of(names[: len(made)], made)]) if made else ref
+        rows, act = np.arange(len(pairs)), Snapshot.of(names, [second for _, second in pairs])
+        pairing = Pairing(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired")
+        options = self.comparison.options
+        return outcomes_of(
+            self.measure(Comparison.bind(pairing, Clauses(), options, []), options.differences)
+        )
+
+    def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Leads]]:
+        """The best proven repair of each match, if it has one."""
+        leads = self._search(matches, thorough=False)
+        verdicts = self._verify(matches, leads)
+        again = [
+            at
+            for at, (match, verdict) in enumerate(zip(matches, verdicts))
+            if match.promising and leads[at].may_be_rearranged and not (verdict and verdict.exact)
+        ]
+        unsolved = [matches[at] for at in again]
+        for at, verdict in zip(again, self._verify(unsolved, self._search(unsolved, thorough=True))):
+            first = verdicts[at]
+            if verdict and (not first or verdict.outcome.rel_l2 * _RIVAL_IS_WITHIN < first.outcome.rel_l2):
+                verdicts[at] = verdict
+        return list(zip(verdicts, leads))
+
+    def _search(self, matches: Sequence[Match], thorough: bool) -> list[Leads]:
+        probes = [
+            Probe(self.tensor("ref", m.ref), self.tensor("act", m.act), m.before, self.mask(m.ref))
+            for m in matches
+        ]
+        tasks = [SearchTask(batch, thorough) for batch in _batches(probes, (1 if thorough else 8) * SLAB)]
+        return [leads for batch in self.run(tasks, "looking for causes") for leads in batch]
+
+    def _verify(self, matches: Sequence[Match], leads: Sequence[Leads]) -> list[Verdict | None]:
+        tried = [(at, hypothesis) for at, found in enumerate(leads) for hypothesis in found.hypotheses]
+        pairs: list[tuple[int | Tensor, Tensor]] = []
+        for at, hypothesis in tried:
+            row, act = matches[at].ref, applied(hypothesis.expression(), self.tensor("act", matches[at].act))
+            pairs.append(
+                (
+                    row
+                    if hypothesis.fixes
+                    else applied(hypothesis.expression(True), self.tensor("ref", row)),
+                    act,
+                )
+            )
+        proven: list[list[Verdict]] = [[] for _ in matches]
+        for (at, hypothesis), outcome in zip(tried, self.compare(pairs)):
+            verdict, before = Verdict(hypothesis, outcome), matches[at].before
+            if verdict.proven(before and before.residual, matches[at].related):
+                proven[at].append(verdict)
+        return [_best(verdicts) if verdicts else None for verdicts in proven]
+
+
+def _batches(probes: Sequence[Probe], elements: int) -> Iterator[Sequence[Probe]]:
+    start, held = 0, 0
+    for stop, probe in enumerate(probes, 1):
+        held += probe.act.numel
+        if held >= elements or stop - start == _PROBES_PER_TASK or stop == len(probes):
+            yield probes[start:stop]
+            start, held = stop, 0
+
+
+def _best(verdicts: list[Verdict]) -> Verdict:
+    """The simplest of those that leave about the least error."""
+    fixing = [verdict for verdict in verdicts if verdict.hypothesis.fixes] or verdicts
+    bound = _RIVAL_IS_WITHIN * min(verdict.outcome.rel_l2 for verdict in fixing)
+    level = [verdict for verdict in fixing if verdict.outcome.rel_l2 <= bound or verdict.outcome.matches]
+    best = min(level, key=lambda v: (not v.outcome.matches, len(v.hypothesis.causes), v.outcome.rel_l2))
+    rivals = [" and ".join(verdict.hypothesis.causes) for verdict in level if verdict is not best]
+    simple = [
+        rival for rival in rivals if rival and rival.count(" and ") < max(1, len(best.hypothesis.causes))
+    ]
+    return replace(best, rivals=tuple(dict.fromkeys(simple)))

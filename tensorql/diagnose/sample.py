@@ -1,0 +1,125 @@
+"""A few small boxes of two tensors: enough to reject nearly every wrong idea without a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod, sqrt
+
+import numpy as np
+
+from tensorql.boxes import Box, Shape, tile_shape, unravel, whole
+from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
+from tensorql.metrics.piece import once
+from tensorql.sources.tensor import Tensor
+
+BFLOAT16, FLOAT16 = dtype_named("bfloat16"), dtype_named("float16")
+
+_BOX_ELEMENTS = 512
+_WHOLE_ELEMENTS = 4096
+_PLACES = (0.382, 0.854, 0.146)  # Off every simple fraction, so that boxes straddle heads and blocks.
+_TELLING_COUNT = 32
+"""With fewer distinct values, fitting a narrow type proves nothing: small whole numbers fit them all."""
+_ROUNDING_PER_EPSILON = 0.75
+"""Rounding to nearest costs about 0.2 epsilon in `rel_l2`, and truncating or rounding twice about 0.45."""
+
+
+def sample_boxes(shape: Shape, worst_at: int | None) -> list[Box]:
+    """Fixed places, and one around the largest error, which a sparse tensor needs."""
+    if prod(shape) <= _WHOLE_ELEMENTS:
+        return [whole(shape)]
+    tile = tile_shape(shape, _BOX_ELEMENTS, range(len(shape)))
+    room = [size - side for size, side in zip(shape, tile)]
+    corners = [
+        [int((free + 1) * (place * (1 + 2 * axis) % 1)) for axis, free in enumerate(room)]
+        for place in _PLACES
+    ]
+    corners.append(room if worst_at is None else list(map(min, unravel(worst_at, shape), room)))
+    return [tuple(slice(at, at + side) for at, side in zip(corner, tile)) for corner in corners]
+
+
+def read_boxes(tensor: Tensor, boxes: Sequence[Box]) -> Array:
+    """One row for each box, as float64. A complex value takes two places."""
+    values = tensor.dtype.decode(np.stack([tensor.read(box).reshape(-1) for box in boxes]))
+    return values.astype(complex).view(float) if tensor.dtype.kind == "complex" else values.astype(float)
+
+
+def norm(values: Array) -> float:
+    return sqrt(float(values @ values))
+
+
+def spread(values: Array) -> float:
+    return norm(values - values.mean()) if len(values) else 0.0
+
+
+def median(values: Array) -> float:
+    return float(np.partition(values, len(values) // 2)[len(values) // 2]) if len(values) else 0.0
+
+
+def representable(values: Array, dtype: DType) -> bool:
+    if dtype.itemsize == 1:
+        return bool(np.isin(values, value_table(dtype.name)).all())
+    narrowed = values.astype(np.float32 if dtype is BFLOAT16 else dtype.storage)
+    return bool(
+        (narrowed == values).all() and not (dtype is BFLOAT16 and (narrowed.view(np.uint32) << 16).any())
+    )
+
+
+@dataclass(eq=False)
+class Sample:
+    """Values at the same positions, where both are finite."""
+
+    ref: Array
+    act: Array
+    ref_type: DType
+    act_type: DType
+
+    @staticmethod
+    def of(ref: Array, act: Array, ref_type: DType, act_type: DType) -> Sample:
+        finite = np.isfinite(ref) & np.isfinite(act)
+        return Sample(ref[finite], act[finite], ref_type, act_type)
+
+    @once
+    def ref_norm(self) -> float:
+        return norm(self.ref)
+
+    def relative(self, length: float) -> float:
+        return length / self.ref_norm if self.ref_norm else float("inf") if length else 0.0
+
+    @once
+    def error(self) -> float:
+        return self.relative(norm(self.act - self.ref))
+
+    @once
+    def chance(self) -> float:
+        return self.relative(sqrt(2) * spread(self.ref))
+
+    @once
+    def correlation(self) -> float:
+        """Its magnitude. 1 if the reference is constant, since then the sample rules nothing out."""
+        ref_spread, act_spread = spread(self.ref), spread(self.act)
+        if not ref_spread or not act_spread:
+            return 0.0 if ref_spread else 1.0
+        return (
+            abs(float((self.ref - self.ref.mean()) @ (self.act - self.act.mean()))) / ref_spread / act_spread
+        )
+
+    @once
+    def precision(self) -> DType:
+        """The coarsest type that either side has been through. A port often saves bfloat16 as float32."""
+        stated = narrower_float(self.ref_type, self.act_type) or FLOAT64
+        for dtype in (BFLOAT16, FLOAT16, FLOAT32):
+            if dtype.mantissa_bits >= stated.mantissa_bits:
+                break
+            for values, own in ((self.act, self.act_type), (self.ref, self.ref_type)):
+                if own.inexact and representable(values, dtype) and len(np.unique(values)) >= _TELLING_COUNT:
+                    return dtype
+        return stated
+
+    def rounding(self, scale: float = 1.0) -> float:
+        """The `rel_l2` that rounding can cause when the actual is divided by `scale`."""
+        return (
+            _ROUNDING_PER_EPSILON
+            * self.precision.epsilon
+            * max(1.0, self.relative(norm(self.act) / abs(scale)))
+        )

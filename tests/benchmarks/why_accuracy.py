@@ -1,0 +1,82 @@
+"""Plants faults in real weights and scores what `why` says. Exits 1 if a target is missed.
+
+    python tests/benchmarks/why_accuracy.py [--faults 260] [--seed 0]
+
+Half the faults lie under bfloat16 rounding, stored as bfloat16 or as float32. A fix works if, pasted into
+`diff`, it gives `equal` or `close`, or leaves no more error than the planted fault's true inverse does.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from support.faults import FAULTS, ROUNDINGS, decoys, plant, score
+
+import tensorql as tql
+
+MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
+TUNED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET = 0.95
+
+
+def weights_of(db, model):
+    db.execute("let model = $path", path=hf_hub_download(model, "model.safetensors"))
+    return [
+        tensor
+        for tensor in db["model"].values()
+        if tensor.dtype.kind in "fV" and "attn.bias" not in tensor.name
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=260)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    rng, db = np.random.default_rng(arguments.seed), tql.connect("no-store")
+    models = [weights_of(db, model) for model in MODELS]
+
+    def draw():
+        model = models[rng.integers(len(models))]
+        return np.asarray(model[rng.integers(len(model))][:3072], np.float32)
+
+    planted, right, bad_fixes = Counter(), Counter(), 0
+    for number in range(arguments.faults):
+        kind = list(FAULTS)[number // 2 % len(FAULTS)]
+        rounding = rng.choice(ROUNDINGS[1:]) if number % 2 else None
+        case = plant(kind, rounding, draw, rng)
+        cause, fix_works, row = score(case)
+        planted[kind] += 1
+        right[kind] += cause == case.cause and fix_works is True
+        bad_fixes += fix_works is False
+        if cause != case.cause or not fix_works:
+            print(
+                f"missed: {kind} in {list(case.ref[case.name].shape)}, rounding {rounding}: {str(row)[:400]}"
+            )
+
+    invented, n_decoys = Counter(), 0
+    for ref, act in (pair for _ in range(20) for pair in decoys(draw(), rng)):
+        rows = db.query("why $ref $act", ref=ref, act=act).rows
+        invented.update(row["cause"] for row in rows if row["cause"] != "unknown")
+        n_decoys += len(rows)
+    paths = [hf_hub_download(model, "model.safetensors") for model in (MODELS[-1], TUNED)]
+    tuned = db.query("why $ref $act", ref=paths[0], act=paths[1]).rows
+    invented.update(row["cause"] for row in tuned if row["cause"] != "unknown")
+
+    for kind, count in planted.items():
+        print(f"{kind:24} {right[kind]:3} of {count}")
+    print(f"right cause and a working fix: {right.total()} of {planted.total()} (target {TARGET:.0%})")
+    print(f"fixes that do not work: {bad_fixes} (target 0)")
+    print(
+        f"causes named for {n_decoys} noisy and {len(tuned)} fine-tuned tensors: {dict(invented) or 0} (target 0)"
+    )
+    return int(right.total() < TARGET * planted.total() or bool(bad_fixes or invented))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
