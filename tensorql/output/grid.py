@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from math import prod
 
 from tensorql.answer import Answer
@@ -12,13 +13,16 @@ _GAP = "  "
 
 
 def is_array(answer: Answer) -> bool:
-    """False once clauses have picked among the rows or columns."""
-    whole = answer.n_rows > 0 and answer.n_rows == prod(answer.summary.get("shape") or ())
-    return answer.statement == "peek" and whole and {"name", "index", "value"} <= answer.table.keys()
+    """False once clauses have picked among the rows or columns, or shuffled them."""
+    if answer.statement != "peek" or list(answer.table) != ["name", "index", "value"] or not answer.n_rows:
+        return False
+    indexes = answer.table["index"]
+    axes = [dict.fromkeys(positions) for positions in zip(*indexes)]
+    return answer.n_rows == prod(answer.summary["shape"]) and list(map(list, product(*axes))) == indexes
 
 
 def draw_array(answer: Answer, screen: Screen) -> list[str]:
-    indexes, shape = answer.table["index"], answer.summary.get("shape") or []
+    indexes, shape = answer.table["index"], answer.summary["shape"]
     spell = exact if screen.width is None or answer.n_rows == 1 else "{:.6g}".format
     texts = [cell(value, spell) for value in answer.table["value"]]
     name = cell(answer.table["name"][0])

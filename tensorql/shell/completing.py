@@ -95,7 +95,6 @@ class StatementCompleter(Completer):
 
     def _tensors_of(self, snapshot: str) -> dict[str, str]:
         if snapshot not in self._tensors:
-            self._tensors[snapshot] = {}
             catalog = Context(self._state).snapshot(parse(f"list {snapshot}")[0].snapshots[0]).catalog
             shapes = {shape: cell(shape) for shape in set(catalog.shape.tolist())}
             order = catalog.default_order

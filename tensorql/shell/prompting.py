@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.auto_suggest import AutoSuggestFromHistory
-from prompt_toolkit.completion import Completer, ThreadedCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, ThreadedCompleter, get_common_complete_suffix
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -51,7 +51,7 @@ def is_unfinished(text: str) -> bool:
     return False
 
 
-def _keys() -> KeyBindings:
+def _keys(completer: Completer) -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter", filter=~is_searching)
@@ -64,6 +64,23 @@ def _keys() -> KeyBindings:
             buffer.newline()
         else:
             buffer.validate_and_handle()
+
+    @keys.add("tab", filter=~is_searching)
+    def tab(event: KeyPressEvent) -> None:
+        """Fill in what is certain, then go through the menu. The stock Tab is lost after fast typing."""
+        buffer, menu = event.current_buffer, event.current_buffer.complete_state
+        if menu and menu.current_completion:
+            buffer.complete_next()
+            return
+        found = list(completer.get_completions(buffer.document, CompleteEvent(completion_requested=True)))
+        if len(found) == 1:
+            buffer.apply_completion(found[0])
+        elif certain := get_common_complete_suffix(buffer.document, found):
+            buffer.insert_text(certain)
+        elif menu:
+            buffer.complete_next()
+        else:
+            buffer.start_completion()
 
     @keys.add("escape", "enter")
     def new_line(event: KeyPressEvent) -> None:
@@ -83,7 +100,7 @@ def line_editor(completer: Completer, color: bool) -> PromptSession[str]:
         completer=ThreadedCompleter(completer),
         history=open_history(),
         auto_suggest=AutoSuggestFromHistory(),
-        key_bindings=_keys(),
+        key_bindings=_keys(completer),
         enable_open_in_editor=True,
         enable_suspend=True,
         tempfile_suffix=".tql",

@@ -1,4 +1,4 @@
-"""CPU time to draw 100,000 rows, against pandas where it has the format: python tests/benchmarks/rendering.py"""
+"""CPU time to draw 100,000 rows, against pandas: python tests/benchmarks/rendering.py"""
 
 import random
 import sys

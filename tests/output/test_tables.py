@@ -111,6 +111,12 @@ def test_peek_is_drawn_as_an_array_with_its_own_indices():
     assert render(peek_answer([[3, 1]], []), "table").startswith("w[3,1] = 0\n")
 
 
+def test_shuffled_values_are_not_drawn_as_an_array():
+    assert render(peek_answer([[0, 1], [1, 0], [0, 0], [1, 1]], [2, 2]), "table").startswith(
+        "name  index  value"
+    )
+
+
 def test_a_wide_array_goes_on_in_bands():
     lines = render(peek_answer([[i] for i in range(100)], [100]), "table", 40).splitlines()
     assert max(map(len, lines)) <= 40
