@@ -122,7 +122,7 @@ class Verdict:
         return self.outcome.matches or self.outcome.rel_l2 <= self.hypothesis.rounding
 
     def proven(self, before: float | None, related: bool) -> bool:
-        """`before` is the pair's `rel_l2` as it stands, if it has one. `related` says that the names agree."""
+        """`before` is the pair's `rel_l2` as it stands, if any. `related` says that the names agree."""
         hypothesis, after = self.hypothesis, self.outcome
         if after.status < DIFFERS or after.status == EQUAL:
             return after.status == EQUAL

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, sqrt
 
 import numpy as np
 
 from tensorql.diagnose.evidence import Repair
-from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, norm, representable, spread
-from tensorql.dtypes import FLOAT32, Array, dtype_named, narrower_float
+from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, norm, representable
+from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
 
 _NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
 _ROUNDER_IS_WORTH = 1.05
 """A constant with fewer digits is preferred if its error is within this factor of the best one's."""
 _TYPICAL_GAIN = 3
+_FITTABLE = 0.92
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ def scaled(sample: Sample) -> Iterator[Fit]:
     ref, act = sample.ref, sample.act
     if not _can_fit(sample):
         return
-    yield from _fit(sample, float(ref @ act / (ref @ ref)), None, np.count_nonzero(ref) - 1)
-    centred = ref - ref.mean()
-    scale = float(centred @ act / (centred @ centred))
+    yield from _fit(sample, _slope(ref, act), None, int(np.count_nonzero(ref)) - 1)
+    scale = _slope(ref - ref.mean(), act)
     n_unlike = len(ref) - int(np.unique(ref, return_counts=True)[1].max())
     yield from _fit(sample, scale, float(act.mean() - scale * ref.mean()), n_unlike - 2)
 
@@ -45,8 +45,16 @@ def offset(sample: Sample) -> Iterator[Fit]:
 
 
 def _can_fit(sample: Sample) -> bool:
-    kinds = {sample.ref_type.kind, sample.act_type.kind}
-    return "complex" not in kinds and spread(sample.ref) > 0 and spread(sample.act) > 0
+    if "complex" in (sample.ref_type.kind, sample.act_type.kind) or sample.correlation < _FITTABLE:
+        return False
+    # No line through the sample does better than this, and a fit must remove most of the error.
+    unexplained = sample.chance * sqrt(max(0.0, 1 - sample.correlation**2) / 2)
+    return unexplained < sample.error / 2 and sample.chance > 0
+
+
+def _slope(along: Array, values: Array) -> float:
+    length = norm(along)
+    return float(along / length @ values) / length
 
 
 def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Iterator[Fit]:
@@ -65,7 +73,7 @@ def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Ite
     moved = (ref != 0) | (act != 0)
     if not _TYPICAL_GAIN * median(np.abs(least[moved])) < median(np.abs(act - ref)[moved]):
         return
-    bound = norm(least) * _ROUNDER_IS_WORTH + 4 * np.finfo(float).eps * norm(act) / abs(scale)
+    bound = norm(least) * _ROUNDER_IS_WORTH + 4 * FLOAT64.epsilon * norm(act) / abs(scale)
 
     def good_scale(scale: float) -> bool:
         return scale != 0 and norm(errors(scale, best_shift(scale))) <= bound
@@ -116,7 +124,8 @@ def rounded(sample: Sample) -> Iterator[Fit]:
         if dtype.mantissa_bits > stated.mantissa_bits or not sample.error <= dtype.epsilon:
             continue
         act_fits, ref_fits = representable(sample.act, dtype), representable(sample.ref, dtype)
-        if act_fits == ref_fits:
+        sides = (sample.act, sample.ref) if act_fits else (sample.ref, sample.act)
+        if act_fits == ref_fits or not _is_rounding(*sides, dtype):
             continue
         coarse, fine = ("actual", "reference") if act_fits else ("reference", "actual")
         template, detail = f"cast({{x}}, '{dtype}')", f"the {coarse} is the {fine} rounded to {dtype}"
@@ -124,3 +133,10 @@ def rounded(sample: Sample) -> Iterator[Fit]:
             yield Fit(Repair(template, detail), sample.error)
         if act_fits:
             yield Fit(Repair(template, detail, on_reference=True), sample.error)
+
+
+def _is_rounding(coarse: Array, fine: Array, dtype: DType) -> bool:
+    """To the nearest value, or towards zero, as converters that drop the low bits do."""
+    binade = np.frexp(np.maximum(np.abs(fine), 2.0**dtype.min_exponent))[1] - 1
+    steps = np.abs(coarse - fine) / np.ldexp(dtype.epsilon, binade)
+    return bool((steps <= 0.5).all() or ((steps < 1) & (np.abs(coarse) <= np.abs(fine))).all())

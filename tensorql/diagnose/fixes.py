@@ -48,7 +48,8 @@ class Copy:
     expression: str
 
     def step(self) -> str:
-        return f"derive {literal(self.name)} from {self.expression.replace('x', f'tensor({literal(self.twin)})')}"
+        source = self.expression.replace("x", f"tensor({literal(self.twin)})")
+        return f"derive {literal(self.name)} from {source}"
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def joined_fix(
     steps = [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
     names = [name for name in names if name not in skipped]
     renames = {name: change.target for name, change in changes.items() if change.target not in (None, name)}
-    renaming, names = rules.rename_steps(renames, names, set(names) - reserved - renames.keys(), reserved)  # type: ignore[arg-type]
+    renaming, names = rules.rename_steps(renames, names, set(names) - reserved - renames.keys(), reserved)
     steps += renaming
     by_expression: dict[str, list[str]] = {}
     for change in changes.values():
@@ -120,10 +121,8 @@ def _agreed_changes(
     while blocked := _blocked(changes, names):
         changes = {name: change for name, change in changes.items() if name not in blocked}
     if left_out := [name for name in wishes if name not in changes]:
-        advice = "they differ between coordinates; pin one, as in act[step=0]"
-        warnings.append(
-            f"the joined fix leaves out {some_of(left_out)}: {advice if catalog.coordinates else 'see its row'}"
-        )
+        advice = "pin a coordinate, as in act[step=0]" if catalog.coordinates else "their new names are taken"
+        warnings.append(f"the joined fix leaves out {some_of(left_out)}; {advice}")
     return changes
 
 

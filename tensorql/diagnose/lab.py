@@ -1,4 +1,4 @@
-"""The measurements that `why` makes, all through the scan engine, so memory and workers behave as in `diff`."""
+"""The measurements of `why`, through the scan engine, so that memory and workers behave as in `diff`."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Lab:
         ascending, place = np.unique(rows, return_inverse=True)
         measured = self.measure(replace(self.comparison, rows=ascending, slicing=None), Summary(side))
         wanted = stats_metrics.average("sum"), stats_metrics.std, *map(stats_metrics.field, ("min", "max"))
-        return np.nan_to_num(np.column_stack([statistic(measured, side) for statistic in wanted]))[place]
+        return np.nan_to_num(np.column_stack([find(measured, side) for find in wanted])).take(place, 0)
 
     def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
         """A first item that is a row of the pairing stands for its reference, with its mask."""
@@ -147,7 +147,7 @@ class Lab:
         proven: list[list[Verdict]] = [[] for _ in matches]
         for (at, hypothesis), outcome in zip(tried, self.compare(pairs)):
             verdict, before = Verdict(hypothesis, outcome), matches[at].before
-            if verdict.proven(before and before.residual, matches[at].related):
+            if verdict.proven(before.residual if before else None, matches[at].related):
                 proven[at].append(verdict)
         return [_best(verdicts) if verdicts else None for verdicts in proven]
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
@@ -24,6 +25,8 @@ _NEIGHBOURS = 128
 _NEAR = 0.15
 """The most by which the statistics of a possible partner differ, in standard deviations."""
 _SAME_FORM = 0.03
+_FEW = 3
+"""With no more candidates of the right size than this, each is tried whatever its statistics."""
 _WORD = re.compile(r"[^\W\d_]+")
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -126,9 +129,14 @@ class _Shelf:
             & (gaps[:, 2:].max(1, initial=0) <= 0.01 * peak)
             & (gaps[:, 1] <= 0.002 * (std + abs(mean)))
         )
+        few = same_size.sum() <= _FEW
         ranks = np.select(
-            [same_size & (distance <= _NEAR), same_size & (form <= _SAME_FORM), same_peak & ~same_size],
-            [distance, 1 + form, 2 + np.minimum(distance, 1)],
+            [
+                same_size & (distance <= _NEAR),
+                same_size & ((form <= _SAME_FORM) | few),
+                same_peak & ~same_size,
+            ],
+            [distance, 1 + np.fmin(form, 0.9), 2 + np.minimum(distance, 1)],
             np.inf,
         )
         found = []
@@ -153,7 +161,7 @@ def _tails(name: str) -> Iterator[str]:
 
 def _could_be_padded(small: Shape, large: Shape) -> bool:
     fits = len(small) == len(large) and all(own <= other for own, other in zip(sorted(small), sorted(large)))
-    return fits and 2 * np.prod(small) > np.prod(large)
+    return fits and 2 * prod(small) > prod(large)
 
 
 @dataclass
@@ -178,7 +186,7 @@ class _Matchmaker:
         return renamed
 
     def match_all(self, wanted: list[Loose]) -> None:
-        """In each round every tensor tries its next candidate, and what is proven teaches rules to the next."""
+        """In each round every tensor tries its next candidate. Proven pairs teach rules to later rounds."""
         for _ in range(_MAX_ATTEMPTS):
             ruled = self.by_rule(1)
             trials = [

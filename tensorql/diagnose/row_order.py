@@ -87,19 +87,20 @@ def _match(ref: Array, act: Array) -> Array | None:
     """For each row of the reference, the row of the actual that holds it."""
     count = len(ref)
     probes = ref[:: max(1, count // _N_PROBES)][:_N_PROBES]
-    noise, act = min(
-        ((float(np.median(_nearest(probes, side)[1])), side) for side in (act, -act)), key=_first
-    )
+    noise, negated = (float(np.median(_nearest(probes, side)[1])) for side in (act, -act))
+    noise, act = (negated, -act) if 2 * negated < noise else (noise, act)
     if not noise <= _NEAR:
         return None
     # Sorted by one coordinate, a row lies near its partner, so each is compared with a window only.
     from_ref, from_act = np.argsort(ref[:, 0], kind="stable"), np.argsort(act[:, 0], kind="stable")
-    reach = _ROWS_AT_ONCE + int(count * min(4 * noise, 0.05))
+    distinct = from_act[np.unique(act[from_act, 0].round(9), return_index=True)[1]]
+    keys, reach = act[distinct, 0], _ROWS_AT_ONCE + int(count * min(4 * noise, 0.05))
     order, distance = np.empty(count, np.int64), np.empty(count)
     for start in range(0, count, _ROWS_AT_ONCE):
         check_cancelled()
         rows = from_ref[start : start + _ROWS_AT_ONCE]
-        window = from_act[max(0, start - reach) : start + _ROWS_AT_ONCE + reach]
+        first = int(np.searchsorted(keys, ref[rows[0], 0]))
+        window = distinct[max(0, first - reach) : first + _ROWS_AT_ONCE + reach]
         best, distance[rows] = _nearest(ref[rows], act[window])
         order[rows] = window[best]
     stays = np.linalg.norm(ref - act, axis=1) <= 2 * distance + 1e-7
@@ -111,10 +112,6 @@ def _match(ref: Array, act: Array) -> Array | None:
     taken[order[settled]] = True
     order[from_ref[~settled[from_ref]]] = from_act[~taken[from_act]]
     return order
-
-
-def _first(pair: tuple[float, Array]) -> float:
-    return pair[0]
 
 
 def _template(order: Array, axis: int, shape: tuple[int, ...]) -> str:

@@ -31,7 +31,7 @@ def _with_wildcards(text: str) -> str:
 
 
 def rename_rules(source: str, target: str) -> list[Rule]:
-    """Rules that would make this renaming and others like it, the narrowest first."""
+    """Rules that would make this renaming and others like it, the shortest first."""
     old, new = _PART.split(source), _PART.split(target)
     splits = [("", source, target, "")]
     for count in range(1, min(len(old), len(new)) + 1):
@@ -50,7 +50,7 @@ def rename_rules(source: str, target: str) -> list[Rule]:
             )
         if before or after:
             rules.append((before + escaped(pattern) + after, before + escaped(template) + after))
-    return rules
+    return sorted(rules, key=lambda rule: len(rule[0]))
 
 
 def _patterns(name: str) -> list[str]:
@@ -71,7 +71,7 @@ def _widest_first(choices: Iterable[Iterable[T]]) -> list[T]:
 def rename_steps(
     renames: Mapping[str, str], names: Collection[str], loose: Collection[str], reserved: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """The steps, and the names after them. A rule may also rename `loose` names, if not to a `reserved` one."""
+    """The steps, and the names after them. A rule may also rename `loose` names, to unreserved ones."""
     current, steps = set(names), []
     parked = "~"
     while any(name.startswith(parked) for name in (*names, *reserved)):

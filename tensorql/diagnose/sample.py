@@ -15,8 +15,10 @@ from tensorql.sources.tensor import Tensor
 
 BFLOAT16, FLOAT16 = dtype_named("bfloat16"), dtype_named("float16")
 
+_SAFE = 1e-280  # Sums of squares beyond this have lost terms to underflow, or may overflow.
 _BOX_ELEMENTS = 512
 _WHOLE_ELEMENTS = 4096
+_GLANCE = 16
 _PLACES = (0.382, 0.854, 0.146)  # Off every simple fraction, so that boxes straddle heads and blocks.
 _TELLING_COUNT = 32
 """With fewer distinct values, fitting a narrow type proves nothing: small whole numbers fit them all."""
@@ -45,11 +47,10 @@ def read_boxes(tensor: Tensor, boxes: Sequence[Box]) -> Array:
 
 
 def norm(values: Array) -> float:
-    return sqrt(float(values @ values))
-
-
-def spread(values: Array) -> float:
-    return norm(values - values.mean()) if len(values) else 0.0
+    if _SAFE < (squares := float(values @ values)) < 1 / _SAFE or not values.any():
+        return sqrt(squares)
+    largest = float(np.abs(values).max())
+    return largest * sqrt(float(np.square(values / largest).sum()))
 
 
 def median(values: Array) -> float:
@@ -57,8 +58,10 @@ def median(values: Array) -> float:
 
 
 def representable(values: Array, dtype: DType) -> bool:
+    if len(values) > _GLANCE and not representable(values[:: len(values) // _GLANCE + 1], dtype):
+        return False
     if dtype.itemsize == 1:
-        return bool(np.isin(values, value_table(dtype.name)).all())
+        return bool((values[:, None] == value_table(dtype.name)).any(1).all())
     narrowed = values.astype(np.float32 if dtype is BFLOAT16 else dtype.storage)
     return bool(
         (narrowed == values).all() and not (dtype is BFLOAT16 and (narrowed.view(np.uint32) << 16).any())
@@ -92,17 +95,18 @@ class Sample:
 
     @once
     def chance(self) -> float:
-        return self.relative(sqrt(2) * spread(self.ref))
+        return self.relative(sqrt(2) * norm(self.ref - self.ref.mean())) if len(self.ref) else 0.0
 
     @once
     def correlation(self) -> float:
         """Its magnitude. 1 if the reference is constant, since then the sample rules nothing out."""
-        ref_spread, act_spread = spread(self.ref), spread(self.act)
+        if not len(self.ref):
+            return 1.0
+        ref, act = self.ref - self.ref.mean(), self.act - self.act.mean()
+        ref_spread, act_spread = norm(ref), norm(act)
         if not ref_spread or not act_spread:
             return 0.0 if ref_spread else 1.0
-        return (
-            abs(float((self.ref - self.ref.mean()) @ (self.act - self.act.mean()))) / ref_spread / act_spread
-        )
+        return abs(float(ref / ref_spread @ act)) / act_spread
 
     @once
     def precision(self) -> DType:

@@ -27,12 +27,14 @@ _RESEMBLES = 0.7
 """The least correlation of a first box for which the other boxes are read."""
 _IN_PLACE = 0.9
 """The correlation above which most values must be where they belong."""
-_FITTABLE = 0.92
+_FIRST_OF_TWO = ("transposed", "permuted_axes", "reshaped", "padded")
 _HELD_ELEMENTS = 8 * BLOCK
 _SIMPLER_IS_WORTH = 1.5
 """A repair with fewer parts is preferred if its error is within this factor of the best one's."""
 
 Chain = tuple[Repair, ...]
+Candidate = tuple[float, Hypothesis]
+"""With its error on the sample."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def _rearrangements(ref: Shape, act: Shape) -> list[Repair]:
 class _Search:
     def __init__(self, probe: Probe) -> None:
         self.ref, self.act, self.before = probe.ref, probe.act, probe.before
-        self.boxes = sample_boxes(self.ref.shape, self.before and self.before.worst_at)
+        self.boxes = sample_boxes(self.ref.shape, self.before.worst_at if self.before else None)
         self.ref_values = read_boxes(self.ref, self.boxes)
         if probe.mask is not None:
             excluded = np.stack([probe.mask.excluded(box).reshape(-1) for box in self.boxes])
@@ -126,9 +128,8 @@ class _Search:
                 check_cancelled()
                 if (sample := self._sample_after(chain)) is not None:
                     found += self._completed(chain, sample, as_is)
-        return replace(
-            leads, hypotheses=[hypothesis for _, hypothesis in sorted(found, key=_promise)[:_KEPT]]
-        )
+        best = sorted(found, key=_promise)[:_KEPT]
+        return replace(leads, hypotheses=[hypothesis for _, hypothesis in best])
 
     def _sample(self, ref_values: Array, act_values: Array) -> Sample:
         return Sample.of(ref_values, act_values, self.ref.dtype, self.act.dtype)
@@ -138,36 +139,29 @@ class _Search:
         before = self.before
         if before is None or not before.ref_l2:
             return True
-        slack = as_is.precision.epsilon * before.ref_absmax + 1e-9 * before.ref_l2
-        return abs(before.act_l2 - before.ref_l2) <= slack or len(self.boxes) == 1
+        same_steps = as_is.ref_type is as_is.act_type is as_is.precision
+        rounding = 0.0 if same_steps else as_is.precision.epsilon * before.ref_absmax
+        return abs(before.act_l2 - before.ref_l2) <= rounding + FLOAT32.epsilon * before.ref_l2
 
     def _short_chains(self) -> Iterator[Chain]:
         return ((repair,) for repair in _rearrangements(self.ref.shape, self.act.shape))
 
     def _long_chains(self) -> Iterator[Chain]:
         ref, act = self.ref.shape, self.act.shape
-        starts: list[Chain] = [()] if ref == act else []
-        simple = ("transposed", "permuted_axes", "reshaped", "padded")
-        starts += [
-            (first,)
-            for first in _rearrangements(ref, act)
-            if first.cause in simple and not first.on_reference
-        ][:3]
+        firsts = [r for r in _rearrangements(ref, act) if r.cause in _FIRST_OF_TWO and not r.on_reference]
+        starts: list[Chain] = [(first,) for first in firsts[:_KEPT]]
         for start in starts:
-            for second in _rearrangements(ref, ref) if start else ():
-                if second.cause == "rotary" or (start[0].cause, second.cause) == ("padded", "transposed"):
-                    yield *start, second
+            yield from ((*start, second) for second in _rearrangements(ref, ref) if second.cause == "rotary")
+        for transpose in (
+            _rearrangements((*act[:-2], *act[-2:][::-1]), act)[:1] if prod(act) > prod(ref) else ()
+        ):
+            turned = applied(composed(transpose), self.act).shape
+            yield from ((transpose, crop) for crop in _rearrangements(ref, turned))
+        for start in [(), *starts] if ref == act else starts:
+            repaired = applied(composed(*start), self.act)
             for name, cause in CAUSES.items():
-                repairs = (
-                    cause.from_tensors(self.ref, applied(composed(*start), self.act))
-                    if cause.from_tensors
-                    else ()
-                )
+                repairs = cause.from_tensors(self.ref, repaired) if cause.from_tensors else ()
                 yield from ((*start, replace(repair, cause=name)) for repair in repairs)
-        if len(act) >= 2 and prod(act) > prod(ref):
-            swapped = (*act[:-2], act[-1], act[-2])
-            transpose = _rearrangements(swapped, act)[0]
-            yield from ((transpose, crop) for crop in _rearrangements(ref, swapped))
 
     def _sample_after(self, chain: Chain) -> Sample | None:
         if chain[0].on_reference:
@@ -185,62 +179,48 @@ class _Search:
         rest = [read_boxes(repaired, self.boxes[1:])] if len(self.boxes) > 1 else []
         return self._sample(self.ref_values, np.concatenate([first, *rest]))
 
-    def _completed(
-        self, chain: Chain, sample: Sample, as_is: Sample | None
-    ) -> Iterator[tuple[float, Hypothesis]]:
-        """`chain` alone or with the best fits after it, each with its error on the sample."""
+    def _completed(self, chain: Chain, sample: Sample, as_is: Sample | None) -> Iterator[Candidate]:
+        """`chain` alone, or with each of the best fits after it."""
+        fittable = not any(repair.must_match or repair.on_reference for repair in chain)
         fits = [
             replace(fit, repair=replace(fit.repair, cause=name))
             for name, cause in CAUSES.items()
-            if cause.from_sample and _worth_fitting(name, chain, sample)
+            if cause.from_sample and fittable
             for fit in cause.from_sample(sample)
         ]
-        if not chain and self.before is not None:
-            for fit in (fit for fit in fits if fit.repair.freedom is None):
-                yield 0.0, Hypothesis((fit.repair,), sample.rounding(), sample.chance)
+        unrepaired = not chain and self.before is not None
+        for fit in (fit for fit in fits if unrepaired and fit.repair.freedom is None):
+            yield 0.0, Hypothesis((fit.repair,), sample.rounding(), sample.chance)
         fits = [fit for fit in fits if fit.repair.freedom is not None]
         least = min([sample.error, *(fit.error for fit in fits)])
-        good_enough = _SIMPLER_IS_WORTH * least + FLOAT64.epsilon * 16
-        options: Sequence[Fit | None] = [None] if sample.error <= good_enough else fits
-        for fit in options:
+        good_enough = _SIMPLER_IS_WORTH * least + 16 * FLOAT64.epsilon
+        options: Sequence[Fit | None] = fits if sample.error > good_enough else [] if unrepaired else [None]
+        to_beat = min(sample.chance, as_is.error if as_is and self.before else sample.chance) / 2
+        for option in options:
             error, rounding = (
-                (fit.error, sample.rounding(fit.scale)) if fit else (sample.error, sample.rounding())
+                option.error if option else sample.error,
+                sample.rounding(option.scale if option else 1),
             )
-            if not chain and not fit and self.before is not None:
-                continue
-            # A rearrangement must beat the pair as it stands, unless the sample missed the fault.
-            beaten = as_is is not None and self.before is not None and error > max(as_is.error / 2, rounding)
-            if error <= good_enough and error <= max(sample.chance / 2, rounding) and not beaten:
-                repairs = (*chain, fit.repair) if fit else chain
-                cast = _cast(sample, error, fit is not None) if error <= rounding else ()
+            if error <= min(good_enough, max(to_beat, rounding)):
+                repairs = (*chain, option.repair) if option else chain
+                cast = _cast(sample, error, option) if error <= rounding else ()
                 yield error, Hypothesis((*repairs, *cast), rounding, sample.chance)
 
 
-def _worth_fitting(name: str, chain: Chain, sample: Sample) -> bool:
-    if name == "rounded":
-        return not chain
-    if (
-        not sample.error
-        or sample.correlation < _FITTABLE
-        or any(r.must_match or r.on_reference for r in chain)
-    ):
-        return False
-    # No line through the sample does better than this, and a fit must remove most of the error.
-    unexplained = sample.chance * np.sqrt(max(0.0, 1 - sample.correlation**2) / 2)
-    return bool(unexplained < sample.error / 2)
-
-
-def _cast(sample: Sample, error: float, fitted: bool) -> Chain:
-    """Says in the fix what precision the values have, where the types would claim more, so `diff` allows for it."""
+def _cast(sample: Sample, error: float, fit: Fit | None) -> Chain:
+    """States the values' precision where the types would claim more, so that `diff` allows for it."""
     precision = sample.precision
-    stated = narrower_float(sample.ref_type, FLOAT64 if fitted else sample.act_type) or FLOAT64
-    if precision not in (BFLOAT16, FLOAT16, FLOAT32) or stated.mantissa_bits <= precision.mantissa_bits:
+    stated = narrower_float(sample.ref_type, FLOAT64 if fit else sample.act_type) or FLOAT64
+    if precision not in (BFLOAT16, FLOAT16, FLOAT32) or error <= stated.epsilon:
         return ()
-    if error <= stated.epsilon:
+    # An offset leaves small values with the errors of large ones, which no tolerance of the type covers.
+    if stated.mantissa_bits <= precision.mantissa_bits or (
+        fit and (np.abs(sample.act / fit.scale) > 3 * np.abs(sample.ref)).any()
+    ):
         return ()
     return (Repair(f"cast({{x}}, '{precision}')", f"the values are rounded to {precision}", "rounded"),)
 
 
-def _promise(found: tuple[float, Hypothesis]) -> tuple[bool, int, float]:
+def _promise(found: Candidate) -> tuple[bool, int, float]:
     error, hypothesis = found
     return error > hypothesis.rounding, len(hypothesis.causes), error

@@ -106,7 +106,8 @@ class SurveyTask(Task[tuple[Survey, int]]):
 
     def _piece(self, box: Box) -> Piece:
         ref, act = (Side(tensor.read(box).reshape(-1), tensor.dtype) for tensor in (self.ref, self.act))
-        masked, first = self.mask and self.mask.excluded(box).reshape(-1), np.zeros(1, np.int64)
+        masked = self.mask.excluded(box).reshape(-1) if self.mask else None
+        first = np.zeros(1, np.int64)
         return Piece(ref, act, Segments(first, len(ref.stored)), first, first, np.asarray, self.rules, masked)
 
     def _note(self, survey: Survey, box: Box, piece: Piece) -> None:

@@ -45,7 +45,7 @@ def main():
         model = models[rng.integers(len(models))]
         return np.asarray(model[rng.integers(len(model))][:3072], np.float32)
 
-    planted, right, bad_fixes = Counter(), Counter(), 0
+    planted, right, bad_fixes, at_floor = Counter(), Counter(), 0, Counter()
     for number in range(arguments.faults):
         kind = list(FAULTS)[number // 2 % len(FAULTS)]
         rounding = rng.choice(ROUNDINGS[1:]) if number % 2 else None
@@ -54,6 +54,7 @@ def main():
         planted[kind] += 1
         right[kind] += cause == case.cause and fix_works is True
         bad_fixes += fix_works is False
+        at_floor.update([kind] if fix_works and row["after"] == "differs" else [])
         if cause != case.cause or not fix_works:
             print(
                 f"missed: {kind} in {list(case.ref[case.name].shape)}, rounding {rounding}: {str(row)[:400]}"
@@ -71,10 +72,9 @@ def main():
     for kind, count in planted.items():
         print(f"{kind:24} {right[kind]:3} of {count}")
     print(f"right cause and a working fix: {right.total()} of {planted.total()} (target {TARGET:.0%})")
+    print(f"of those, still 'differs', as after the true inverse: {dict(at_floor) or 0}")
     print(f"fixes that do not work: {bad_fixes} (target 0)")
-    print(
-        f"causes named for {n_decoys} noisy and {len(tuned)} fine-tuned tensors: {dict(invented) or 0} (target 0)"
-    )
+    print(f"causes for {n_decoys} noisy and {len(tuned)} tuned tensors: {dict(invented) or 0} (target 0)")
     return int(right.total() < TARGET * planted.total() or bool(bad_fixes or invented))
 
 

@@ -1,4 +1,4 @@
-"""Plants faults with numpy alone. Each returns the faulty array and its true inverse, or None if it does not apply."""
+"""Plants faults with numpy alone. Each returns the faulty array and its inverse, or None if it cannot."""
 
 from dataclasses import dataclass
 
@@ -164,8 +164,8 @@ def score(case):
         return row["cause"], None, row
     text = f"diff $ref ($act | {result.summary['fix']}) where name = $name"
     [after] = query(text, ref=case.ref, act=case.act, name=case.name).rows
-    at_floor = after["status"] == "differs" and after["rel_l2"] <= 1.5 * case.least_error
-    return row["cause"], after["status"] in ("equal", "close") or at_floor, row
+    at_floor = after["status"] == "differs" and after["rel_l2"] <= 1.1 * float(case.least_error)
+    return row["cause"], after["status"] in ("equal", "close") or at_floor, row | {"after": after["status"]}
 
 
 def decoys(w, rng):
