@@ -65,6 +65,11 @@ def check_count(n_tensors: int) -> None:
         raise TensorQLError(f"{n_tensors:,} tensors are more than the limit of {MAX_TENSORS:,}")
 
 
+def check_rank(ndim: int) -> None:
+    if ndim > MAX_NDIM:
+        raise TensorQLError(f"a tensor has {ndim:,} axes; the limit is {MAX_NDIM}")
+
+
 def check_present(end: int, size: int) -> None:
     if end > size:
         raise TensorQLError(f"it is truncated: it has {size:,} bytes and needs {end:,}")
@@ -79,8 +84,7 @@ def checked_shape(sizes: object) -> Shape:
     """A shape that is safe to compute with, whatever a file said."""
     if not isinstance(sizes, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in sizes):
         raise TensorQLError("a tensor's shape is not a list of sizes")
-    if len(sizes) > MAX_NDIM:
-        raise TensorQLError(f"a tensor has {len(sizes):,} axes; the limit is {MAX_NDIM}")
+    check_rank(len(sizes))
     return tuple(sizes)
 
 

@@ -39,7 +39,6 @@ class Unpickler:
     def __init__(self, scanner: Scanner) -> None:
         self.scanner = scanner
         self.persistent_ids: list[Any] = []
-        self._end = scanner.position + MAX_PICKLE_BYTES
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -63,8 +62,7 @@ class Unpickler:
 
     def _counted(self, width: int) -> bytes:
         length = self.scanner.unsigned(width)
-        if self.scanner.position + length > self._end:
-            check_size(MAX_PICKLE_BYTES + length, "its pickle", MAX_PICKLE_BYTES)
+        check_size(self.scanner.position + length, "its pickle", MAX_PICKLE_BYTES)
         return self.scanner.take(length)
 
     def _line(self) -> str:

@@ -221,7 +221,8 @@ def _without_values(dtype: Inert, shape: Any, problem: str) -> Tensor:
 
 
 def _numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
-    data = data.arguments[0] if isinstance(data, Inert) and data.arguments else data  # Bytes, in protocol 2.
+    if isinstance(data, Inert):  # Protocol 2 has no bytes, and makes them by a call.
+        data = data.arguments[0] if data.arguments else b""
     data = data.encode("latin-1") if isinstance(data, str) else data
     code, order = dtype.arguments[0], dtype.state[1]
     if not (isinstance(data, bytes) and isinstance(code, str) and isinstance(order, str)):

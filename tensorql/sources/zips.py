@@ -24,6 +24,7 @@ MAGIC = (b"PK\3\4", b"PK\5\6")
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 
 _MAX_DEFLATE_RATIO = 1032  # No deflate stream expands by more.
+_DAMAGED = "a compressed member is damaged, or changed while it was being read"
 _INPUT_BYTES = 32 * KIB
 _MARKS_PER_MEMBER = 128
 _MAX_BOOKMARKS = 384  # Each holds a 40 KiB inflater and the unread end of its input.
@@ -131,13 +132,16 @@ class Inflated(Blob):
             data = rest.head(MIB // 4 if self.source.blob.slow_to_seek else _INPUT_BYTES)
             cursor.consumed += len(data)
         until_mark = self._spacing - cursor.position % self._spacing
-        piece: bytes = cursor.inflater.decompress(data, min(wanted, until_mark, MIB))
+        try:
+            piece: bytes = cursor.inflater.decompress(data, min(wanted, until_mark, MIB))
+        except zlib.error as error:
+            raise TensorQLError(_DAMAGED) from error
         if not piece and (not data or cursor.inflater.eof):
-            raise TensorQLError("a compressed member ends too early")
+            raise TensorQLError(_DAMAGED)
         cursor.position += len(piece)
         cursor.crc = zlib.crc32(piece, cursor.crc)
         if cursor.position == self.size and cursor.crc != self.crc:
-            raise TensorQLError("a compressed member is damaged: its checksum is wrong")
+            raise TensorQLError(_DAMAGED)
         if len(piece) == until_mark:
             self._bookmark(cursor.copy())
         return piece

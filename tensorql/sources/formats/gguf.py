@@ -13,7 +13,14 @@ from tensorql.boxes import BLOCK, Shape
 from tensorql.dtypes import FLOAT32, UNKNOWN, Array, DType, dtype_named
 from tensorql.errors import TensorQLError, require, some_of
 from tensorql.sources.opening import joined
-from tensorql.sources.parsing import MAX_HEADER_BYTES, blaming, check_count, check_size, checked_shape
+from tensorql.sources.parsing import (
+    MAX_HEADER_BYTES,
+    blaming,
+    check_count,
+    check_rank,
+    check_size,
+    checked_shape,
+)
 from tensorql.sources.region import Region, Scanner
 from tensorql.sources.registry import Candidate, Format
 from tensorql.sources.snapshot import Snapshot
@@ -24,6 +31,7 @@ MAGIC = b"GGUF"
 _PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
 _VALUE_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _STRING, _ARRAY = 8, 9
+_MAX_KEYS = 1_000_000
 _SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}(-of-[0-9]{5}\.gguf)", re.IGNORECASE)
 
 
@@ -101,7 +109,8 @@ def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
     names, entries = [], []
     for _ in range(n_tensors):
         names.append(_read_name(scanner))
-        sizes = [scanner.unsigned(8) for _ in range(min(scanner.unsigned(4), 1000))]
+        check_rank(ndim := scanner.unsigned(4))
+        sizes = [scanner.unsigned(8) for _ in range(ndim)]
         entries.append((checked_shape(sizes[::-1]), scanner.unsigned(4), scanner.unsigned(8)))
     if (alignment := numbers.get("general.alignment", 32)).bit_count() != 1:
         raise TensorQLError(f"its alignment, {alignment}, is not a power of two")
@@ -120,6 +129,8 @@ def _read_name(scanner: Scanner) -> str:
 
 def _read_metadata(scanner: Scanner, n_keys: int) -> dict[str, int]:
     """The bits of each scalar. Strings and arrays, such as a tokenizer, are stepped over."""
+    if n_keys > _MAX_KEYS:
+        raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
     numbers = {}
     for _ in range(n_keys):
         key, value_type = _read_name(scanner), scanner.unsigned(4)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from tensorql.boxes import Box, Shape
 from tensorql.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
 from tensorql.errors import TensorQLError, require
+from tensorql.sources.blob import Blob
 from tensorql.sources.chunked import chunk_problem
 from tensorql.sources.location import LocalPath
 from tensorql.sources.parsing import blaming, read_json
@@ -29,8 +29,8 @@ def _library() -> Any:
 
 
 @lru_cache(maxsize=32)
-def _opened(spec: str, token: bytes) -> Any:
-    """`token` differs each time a checkpoint is opened, so a rewritten one is never served from here."""
+def _opened(spec: str, manifest: Blob) -> Any:
+    """`manifest` is in the key so that a rewritten checkpoint is never served from here."""
     return _library().open(json.loads(spec), read=True).result()
 
 
@@ -39,12 +39,16 @@ class OrbaxTensor(Tensor):
     dtype: DType
     shape: Shape
     spec: str
-    token: bytes
+    manifest: Blob
+    """The file that changes when the checkpoint does."""
     path: str
 
     def read(self, box: Box) -> Array:
         with blaming(self.path):
-            return to_storage(np.asarray(_opened(self.spec, self.token)[box].read().result()))
+            try:
+                return to_storage(np.asarray(_opened(self.spec, self.manifest)[box].read().result()))
+            finally:
+                self.manifest.read(0, 1)
 
 
 def _is_item(folder: Candidate) -> bool:
@@ -73,7 +77,7 @@ def open_folder(candidate: Candidate) -> Snapshot:
 
 
 def _item_tensors(item: Candidate) -> dict[str, Tensor]:
-    path, token = item.location.path, os.urandom(8)
+    path, manifest = item.location.path, item.child(_MANIFEST if _MANIFEST in item.entries else _TREE).content
     tree = read_json(item.child(_TREE).content, _TREE) if _TREE in item.entries else {}
     if tree.get("use_ocdbt") and _MANIFEST not in item.entries:
         raise TensorQLError(f"'{path}' has no {_MANIFEST}, so its save did not finish")
@@ -86,7 +90,7 @@ def _item_tensors(item: Candidate) -> dict[str, Tensor]:
             spec = {"driver": _DRIVERS[leaf], "kvstore": kvstore, "path": name}
             # Where every chunk was written, one that is absent is damage and must not read as zeros.
             spec["fill_missing_data_reads"] = not tree.get("store_array_data_equal_to_fill_value")
-            tensors[name] = _tensor(json.dumps(spec), token, path)
+            tensors[name] = _tensor(json.dumps(spec), manifest, path)
     for entry in tree.get("tree_metadata", {}).values():
         value = entry["value_metadata"]
         if value["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
@@ -97,14 +101,14 @@ def _item_tensors(item: Candidate) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensor(spec: str, token: bytes, path: str) -> Tensor:
-    array = _opened(spec, token)
+def _tensor(spec: str, manifest: Blob, path: str) -> Tensor:
+    array = _opened(spec, manifest)
     dtype, shape = dtype_of(array.dtype.numpy_dtype), tuple(array.shape)
     if dtype is UNKNOWN:
         return Undecodable(dtype, shape, f"its type, {array.dtype.name}, is not supported")
     if problem := chunk_problem(array.chunk_layout.read_chunk.shape or (), dtype):
         return Undecodable(dtype, shape, problem)
-    return OrbaxTensor(dtype, shape, spec, token, path)
+    return OrbaxTensor(dtype, shape, spec, manifest, path)
 
 
 FORMAT = Format(

@@ -42,6 +42,7 @@ class ChunkFiles:
     """Whether every chunk was written, so that an absent one is damage and not the fill value."""
     newest: int | None
     """When a local array last changed, as of its opening."""
+    blosc: bool
 
     def get(self, key: str) -> Blob | None:
         location = self.folder.child(key)
@@ -52,6 +53,9 @@ class ChunkFiles:
         blob = location.blob()
         if isinstance(blob, LocalFile) and blob.version and self.newest and blob.version[1] > self.newest:
             raise TensorQLError(f"'{location}' changed while it was being read")
+        # blosc trusts the length in its header, and would read past the end of a truncated chunk.
+        if self.blosc and int.from_bytes(blob.read(12, 4), "little") != blob.size:
+            raise TensorQLError(f"its chunk '{key}' is truncated or damaged")
         return blob
 
 
@@ -162,7 +166,8 @@ def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]
         return Undecodable(dtype, shape, f"its codec, {refused[0]}, is not supported")
     if len(chunk) != len(shape) or (0 in chunk and prod(shape)):
         raise TensorQLError(f"its chunks, {list(chunk)}, do not fit its shape")
-    files = ChunkFiles(folder, bool(exported), _newest_change(folder))
+    blosc = names[-1:] == ["blosc"] and "sharding_indexed" not in names
+    files = ChunkFiles(folder, bool(exported), _newest_change(folder), blosc)
     library = DecodedArray(
         dtype, shape, files, json.dumps({**metadata, "attributes": {}} if v3 else metadata)
     )

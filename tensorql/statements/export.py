@@ -1,0 +1,135 @@
+"""`export`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorql.answer import Answer
+from tensorql.catalog import COORDINATES, NULL
+from tensorql.engine.export.drafts import check_target
+from tensorql.engine.export.parts import TASK_MEMORY, Writer
+from tensorql.engine.export.running import WRITERS, count_tasks, export
+from tensorql.errors import TensorQLError, did_you_mean, located, some_of
+from tensorql.language import nodes as n
+from tensorql.language import values
+from tensorql.plan.selecting import select_tensors
+from tensorql.sources.location import LocalPath, locate
+from tensorql.sources.series import PLACEHOLDER
+from tensorql.sources.snapshot import Snapshot
+from tensorql.statements.context import Context
+from tensorql.statements.prepared import Prepared, Price, accept_only
+from tensorql.units import counted, format_size
+
+
+def prepare(statement: n.Statement, context: Context) -> Prepared:
+    accept_only(statement, ("where", "with"))
+    assert statement.target is not None
+    pattern, span = values.text(statement.target, "the path"), statement.target.span
+    with located(span):
+        if not isinstance(locate(pattern), LocalPath):
+            raise TensorQLError(
+                "export writes to local paths only", hints=["ingest can write to a store by URL"]
+            )
+        writer_type = _writer_type(pattern, statement.clauses.options)
+    whole = context.snapshot(statement.snapshots[0])
+    snapshot = select_tensors(whole, statement.clauses.where, context.warnings)
+    with located(statement.snapshots[0].span):
+        _check_exportable(snapshot, context.warnings)
+        writers = {
+            path: writer_type(_without_lost_columns(part, writer_type, context.warnings))
+            for path, part in _split(snapshot.take(snapshot.catalog.default_order), pattern)
+        }
+    context.warnings.extend(dict.fromkeys(text for writer in writers.values() for text in writer.warnings))
+    store = context.state.store
+    protected = (*whole.inputs, *(() if store.remote else (str(store.location),)))
+    nbytes = int(snapshot.catalog.nbytes.sum())
+
+    def run() -> Answer:
+        targets = {path: os.path.realpath(locate(path).path) for path in writers}
+        with located(span):
+            for target in targets.values():
+                check_target(target, writer_type.marker, protected)
+        for path, writer in writers.items():
+            export(writer, targets[path], context.state.runner)
+        table = {
+            "path": list(writers),
+            "format": [writer_type.name] * len(writers),
+            "tensors": [len(writer.catalog) for writer in writers.values()],
+            "nbytes": [int(writer.catalog.nbytes.sum()) for writer in writers.values()],
+        }
+        what = f"{counted(len(snapshot.catalog), 'tensor')} ({format_size(nbytes)})"
+        message = f"exported {what} to {some_of(list(writers))}"
+        return Answer("export", table, {"bytes_read": nbytes}, message=message)  # type: ignore[arg-type]
+
+    def price() -> Price:
+        steps = [
+            f"read {counted(len(snapshot.catalog), 'tensor')}",
+            f"write them as {writer_type.name} beside {some_of(list(writers))}, then rename",
+        ]
+        skipped = int(whole.catalog.nbytes[whole.catalog.readable].sum()) - nbytes
+        return Price(steps, sum(map(count_tasks, writers.values())), nbytes, skipped, TASK_MEMORY)
+
+    return Prepared(run, price, has_effect=True)
+
+
+def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[Writer]:
+    known = [f"use with format='…' and one of {', '.join(WRITERS)}"]
+    chosen = None
+    for option in options:
+        if option.key != "format":
+            raise TensorQLError(f"export has no option '{option.key}'", option.span, ["it takes format"])
+        name = values.text(option.value, "format").lower()
+        if (chosen := WRITERS.get(name)) is None:
+            raise TensorQLError(
+                f"export cannot write '{name}'", option.span, did_you_mean(name, WRITERS) or known
+            )
+    suffix = os.path.splitext(path.rstrip("/"))[1].lower()
+    chosen = chosen or next((writer for writer in WRITERS.values() if writer.suffix == suffix), None)
+    if chosen is None:
+        raise TensorQLError(f"the name '{path}' does not say which format to write", hints=known)
+    return chosen
+
+
+def _check_exportable(snapshot: Snapshot, warnings: list[str]) -> None:
+    catalog = snapshot.catalog
+    if not len(catalog):
+        raise TensorQLError("there is nothing to export: no tensor is selected", hints=warnings)
+    if len(broken := np.flatnonzero(~catalog.readable)):
+        names, problem = some_of([catalog.label(row) for row in broken]), catalog.column("problem")[broken[0]]
+        hint = f"leave it out with: where name != {values.quoted(catalog.name[broken[0]])}"
+        raise TensorQLError(f"cannot export {names}: {problem}", hints=[hint])
+
+
+def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
+    """A path and its tensors for each value of the pattern's placeholders."""
+    if (match := PLACEHOLDER.search(pattern)) is None:
+        yield pattern, snapshot
+        return
+    column = snapshot.catalog.column(key := match[1])
+    if (column == NULL).any():
+        raise TensorQLError(f"'{snapshot.catalog.name[column.argmin()]}' has no {key} to put in the path")
+    if PLACEHOLDER.match(pattern, match.end()):
+        raise TensorQLError("the placeholders in the path need some text between them")
+    for value in np.unique(column).tolist():
+        part = snapshot.take(np.flatnonzero(column == value)).with_columns(**{key: None})
+        yield from _split(part, pattern.replace(match[0], str(value)))
+
+
+def _without_lost_columns(snapshot: Snapshot, writer: type[Writer], warnings: list[str]) -> Snapshot:
+    lost = [
+        key for key in snapshot.catalog.optional if key not in (*writer.kept_columns, "storage", "problem")
+    ]
+    for key in (key for key in lost if key in COORDINATES):
+        if len(present := np.unique(snapshot.catalog.column(key))) > 1:
+            hints = [
+                f"pin one, as in SNAPSHOT[{key}={present[-1]}]",
+                f"or put {{{key}}} in the path for a file each, or use with format='mindspore'",
+            ]
+            raise TensorQLError(f"{writer.name} holds one {key}, and there are {len(present):,}", hints=hints)
+    note = f"{writer.name} has no place for these columns, which are left out: {', '.join(sorted(lost))}"
+    if lost and note not in warnings:
+        warnings.append(note)
+    return snapshot.with_columns(**dict.fromkeys(lost))
