@@ -124,11 +124,11 @@ class Catalog:
     @cached_property
     def nbytes(self) -> Array:
         """Bytes of each tensor as it is read: one for each element of a sub-byte type."""
-        return np.multiply(self.numel, self.by_dtype(lambda dtype: dtype.itemsize))  # type: ignore[no-any-return]
+        return np.multiply(self.numel, self.by_dtype(lambda dtype: dtype.itemsize))
 
     @cached_property
     def readable(self) -> Array:
-        return np.equal(self.column("problem"), np.array(None))
+        return np.asarray(np.equal(self.column("problem"), np.array(None)))
 
     @property
     def ordered(self) -> bool:

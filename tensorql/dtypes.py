@@ -75,7 +75,8 @@ class DType:
             return self.storage
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar_type)
 
     def to_numpy(self, stored: Array) -> Array:
         return stored.astype(self.numpy) if self.kind == "int" else stored.view(self.numpy)

@@ -113,7 +113,7 @@ class BlockScan(ScanTask):
         for side in route.sides:
             records = route.records[side]
             readers.append(
-                self.origins[side].read(blocks, bounds, records and records.digests[~route.skipped])
+                self.origins[side].read(blocks, bounds, records.digests[~route.skipped] if records else None)
             )
         dtypes = [self.origins[side].dtype for side in route.sides]
         ids, planes = self.ids[blocks.span], self.planes[blocks.span]
@@ -131,4 +131,4 @@ class BlockScan(ScanTask):
 
 
 def _position(segments: Segments, shifts: Array, elements: Array) -> Array:
-    return elements + (shifts if len(shifts) == 1 else shifts[segments.containing(elements)])  # type: ignore[no-any-return]
+    return elements + (shifts if len(shifts) == 1 else shifts[segments.containing(elements)])

@@ -25,7 +25,7 @@ def slab_elements(dtype: DType) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """For each block: the span of a tensor that it belongs to, its position in that tensor, and its length."""
+    """For each block: its span, its position in that span's tensor, and its length."""
 
     span: Array
     position: Array
@@ -81,7 +81,7 @@ class Origin:
         indexed = [isinstance(blob, IndexedBlob) for blob in snapshot.extents.blobs]
         return np.append(np.where(indexed, 2 + np.arange(len(indexed)), 1), 0).astype(np.int64)[
             snapshot.extents.blob[rows]
-        ]  # type: ignore[no-any-return]
+        ]
 
     @property
     def stored(self) -> IndexedBlob | None:
@@ -93,7 +93,8 @@ class Origin:
         return BLOCK if self.blobs and not self.blobs[0].slow_to_seek else slab_elements(self.dtype)
 
     def records(self, blocks: Blocks) -> BlockRecords | None:
-        return self.stored and self.stored.records(self.first_block[blocks.span] + blocks.position // BLOCK)
+        numbers = self.first_block[blocks.span] + blocks.position // BLOCK
+        return self.stored.records(numbers) if self.stored else None
 
     def read(self, blocks: Blocks, bounds: list[int], digests: Array | None) -> Iterator[Array]:
         """The values of each batch of blocks, end to end, valid until the next. Stored blocks are checked."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tensorql.engine.runner import Task
-from tensorql.metrics.piece import Piece, Rules
+from tensorql.metrics.piece import STRICT, Piece, Rules
 from tensorql.metrics.reducer import Partials, Reducer
 from tensorql.units import MIB
 
@@ -20,11 +20,11 @@ _FOLD = 64
 @dataclass(frozen=True)
 class Measure:
     reducer: Reducer
-    rules: Rules = Rules()
+    rules: Rules = STRICT
 
     @staticmethod
     def of(reducer: Reducer, rules: Rules) -> Measure:
-        return Measure(reducer, Rules() if reducer.only_side else rules)
+        return Measure(reducer, STRICT if reducer.only_side else rules)
 
 
 @dataclass(frozen=True)

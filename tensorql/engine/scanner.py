@@ -49,7 +49,7 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class _Ledger:
-    """Where one measure of a request is kept. Statistics belong to their snapshot, whatever it is paired with."""
+    """Where one measure of a request is kept. Statistics belong to their snapshot, not to a pair."""
 
     key: Hashable
     entry: Entry
@@ -172,7 +172,7 @@ class Scanner:
             for _, group in groupby(sorted(chosen, key=pass_of), pass_of):
                 method = Method(tuple(group), worthwhile(self.kernel, n_elements), self.shortcuts)
                 looked_at = {measure.reducer.only_side for measure in method.measures}
-                sides: tuple[SideName, ...] = tuple(s for s in ("ref", "act") if looked_at & {s, None})  # type: ignore[misc]
+                sides: tuple[SideName, ...] = tuple(s for s in ("ref", "act") if looked_at & {s, None})
                 jobs.append(Job(pairing, rows[alike], sides, method, request.slicing, request.first_ids))
         return jobs
 

@@ -63,7 +63,7 @@ class TileSpan:
         plane = plane_of(self.shape) if len(self.shape) - 1 not in self.axes else (1, 0)
         for box in self.boxes():
             arrays = [tensor.read(box) for tensor in self.tensors]
-            excluded = self.mask and self.mask.excluded(box)
+            excluded = self.mask.excluded(box) if self.mask else None
             for inner in tiles(box_shape(box), tile_shape(box_shape(box), BLOCK, self.fast_axes)):
                 check_cancelled()
                 corner = [box[axis].start + inner[axis].start for axis in order]

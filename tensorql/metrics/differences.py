@@ -174,11 +174,12 @@ class MaxUlp(Maximum):
 def _steps(r: Array, a: Array, dtype: DType) -> Array:
     from_zero_r, from_zero_a = _steps_from_zero(r, dtype), _steps_from_zero(a, dtype)
     same_side = np.signbit(r) == np.signbit(a)
-    return np.where(same_side, np.abs(from_zero_a - from_zero_r), from_zero_a.astype(float) + from_zero_r)
+    through_zero: Array = from_zero_a.astype(float) + from_zero_r
+    return np.where(same_side, np.abs(from_zero_a - from_zero_r), through_zero).astype(float, copy=False)
 
 
 def _steps_from_zero(values: Array, dtype: DType) -> Array:
     magnitude = np.abs(values)
     binade = np.frexp(np.maximum(magnitude, 2.0**dtype.min_exponent))[1].astype(np.int64) - 1
     within = np.rint(np.ldexp(magnitude, dtype.mantissa_bits - binade)).astype(np.int64)
-    return ((binade - dtype.min_exponent) << dtype.mantissa_bits) + within  # type: ignore[no-any-return]
+    return ((binade - dtype.min_exponent) << dtype.mantissa_bits) + within

@@ -237,7 +237,7 @@ def covariance(ref: Array, r_table: Array, act: Array, a_table: Array, starts: A
         if _cancels(mean_r, m2_r, len(r)) or _cancels(mean_a, m2_a, len(r)):
             shift_r, shift_a = np.float64(np.float32(mean_r)), np.float64(np.float32(mean_a))
             mean_r, mean_a, m2_r, m2_a, co = _shifted_sums(r, r_table, shift_r, a, a_table, shift_a)
-        row[0] = len(r) if np.isfinite(m2_r + m2_a) else np.nan
+        row[0] = len(r) if _magnitude64(mean_r + mean_a) < _INF64 else np.nan
         # The maxima only pick the units, and any float32 magnitude picks the same ones.
         row[1], row[2] = abs(shift_r + mean_r) + m2_r > 0, abs(shift_a + mean_a) + m2_a > 0
         row[3], row[4], row[5] = max(m2_r, 0.0), max(m2_a, 0.0), co

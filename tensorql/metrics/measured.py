@@ -79,7 +79,7 @@ class Measured:
     def status(self) -> Array:
         numel = self["n_compared"] + self["n_masked"]
         far = self.rel_l2 > MAX_CLOSE_REL_L2 if self.differences.tolerance is None else False
-        tests = [
+        tests: list[tuple[Array, Array | int]] = [
             (self.facts.status != EQUAL, self.facts.status),
             ((numel > 0) & (self["n_compared"] == 0), UNCHECKED),
             (self["n_nonfinite"] > 0, NONFINITE),

@@ -73,7 +73,7 @@ class Grid(Reducer):
             "n_nonfinite": runs.count(piece.unmatched),
         }
         found = self.partials(piece.ids[piece.segments.containing(runs.starts)], fields)
-        return self.merge([found.take(found.data[:, 1:].any(1))])
+        return self.merge([found.take(np.flatnonzero(found.data[:, 1:].any(1)))])
 
     def from_blocks(self, blocks: KnownBlocks) -> Partials:
         return self.merge([])
@@ -91,7 +91,7 @@ class Grid(Reducer):
 
 @dataclass(frozen=True)
 class Worst(Reducer):
-    """The `count` differing elements with the largest error over all ids; unmatched NaN and inf come first."""
+    """The `count` largest errors over all ids; unmatched NaN and inf come first."""
 
     count: int
     FIELDS = ("unmatched", "abs_err", "position", "ref_value", "ref_rest", "act_value", "act_rest")

@@ -33,6 +33,9 @@ class Rules:
     finite_only: bool = False
 
 
+STRICT = Rules()
+
+
 @dataclass(eq=False)
 class Side:
     stored: Array
@@ -58,7 +61,7 @@ class Side:
         """Where NaN and inf are; None if nowhere."""
         if not self.dtype.inexact or (finite := np.isfinite(self.wide)).all():
             return None
-        return ~finite  # type: ignore[no-any-return]
+        return ~finite
 
     @once
     def real(self) -> Array:
@@ -152,7 +155,7 @@ class Piece:
     """For each segment, the sizes of its tensor's last two axes. A last size of 0 means no whole rows."""
     position: Callable[[Array], Array]
     """From elements of this piece to C-order positions in their tensors. Rises within a segment."""
-    rules: Rules = Rules()
+    rules: Rules = STRICT
     masked: Array | None = None
     compiled: bool = False
 

@@ -67,7 +67,7 @@ class Reducer(ABC):
         return None
 
     def has_shortcut(self, dtype: DType) -> bool:
-        """Whether `from_blocks` serves: any stored block of `only_side`, else finite blocks the sides share."""
+        """Whether `from_blocks` serves: any block of `only_side`, else finite ones that match."""
         return self.SHORTCUT
 
     @abstractmethod

@@ -22,8 +22,8 @@ def times_two_to(values: Array, power: Array) -> Array:
     if not power.any():
         return values
     if values.dtype.kind == "c":
-        return np.ldexp(values.real, power) + 1j * np.ldexp(values.imag, power)  # type: ignore[no-any-return]
-    return np.ldexp(values, power)  # type: ignore[no-any-return]
+        return np.ldexp(values.real, power) + 1j * np.ldexp(values.imag, power)
+    return np.ldexp(values, power)
 
 
 def scaled(values: Array, largest: Array, segments: Segments) -> Array:
@@ -47,7 +47,7 @@ def common_units(largest: Array, groups: Segments) -> tuple[Array, Array]:
 
 def inner(first: Array, second: Array) -> Array:
     """The real part of first * conj(second), element by element."""
-    return (first * second.conj()).real  # type: ignore[no-any-return]
+    return (first * second.conj()).real
 
 
 def ratio(top: Array, bottom: Array, power: Array | int = 0) -> Array:

@@ -24,11 +24,11 @@ FIELDS = (
 
 
 def largest(fields: Fields) -> Array:
-    return np.maximum(np.abs(fields["min"]), np.abs(fields["max"]))  # type: ignore[no-any-return]
+    return np.maximum(np.abs(fields["min"]), np.abs(fields["max"]))
 
 
 def n_nonfinite(fields: Fields) -> Array:
-    return fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]  # type: ignore[no-any-return]
+    return fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]
 
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
@@ -114,7 +114,7 @@ class InRange(OneSided, RowReducer):
 
 @dataclass(frozen=True)
 class Digest(OneSided, RowReducer):
-    """The xxh3-128 of a tensor of one block. Later blocks' digests are rehashed with their number and added."""
+    """The first block's xxh3-128, plus that of each later block rehashed with its number."""
 
     FIELDS = ("word0", "word1", "word2", "word3")
     SHORTCUT = True

@@ -43,8 +43,10 @@ class Column:
     @staticmethod
     def constant(value: Any, n_rows: int) -> Column:
         one = Column.of_list([value])
-        spread = (np.broadcast_to(array, n_rows) for array in (one.values, one.state, one.blank))
-        return Column(one.kind, *spread)
+        values, state, blank = (
+            np.broadcast_to(array, n_rows) for array in (one.values, one.state, one.blank)
+        )
+        return Column(one.kind, values, state, blank)
 
     @staticmethod
     def of_list(items: list[Any], kind: Kind | None = None) -> Column:

@@ -126,14 +126,12 @@ class Comparison:
         return found
 
     def _unchecked_warnings(self) -> list[str]:
+        rows, pairing = self.rows[self.statuses[self.rows] == UNCHECKED], self.pairing
+        if not len(rows):
+            return []
+        of_ref = pairing.of_side("ref", pairing.ref.catalog.column("problem"), None)[rows]
+        of_act = pairing.of_side("act", pairing.act.catalog.column("problem"), None)[rows]
         by_reason: dict[str, list[str]] = {}
-        for row in self.rows[self.statuses[self.rows] == UNCHECKED].tolist():
-            problems = (s.catalog.optional.get("problem", {}) for s in (self.pairing.ref, self.pairing.act))
-            own = (self.pairing.ref_rows[row], self.pairing.act_rows[row])
-            reason = next(
-                (column[at] for column, at in zip(problems, own) if len(column) and column[at]), None
-            )
-            by_reason.setdefault(reason or "the bytes cannot be read as values", []).append(
-                self.pairing.catalog.name[row]
-            )
+        for name, first, second in zip(pairing.catalog.name[rows], of_ref, of_act):
+            by_reason.setdefault(first or second or "the bytes cannot be read as values", []).append(name)
         return [f"cannot check {some_of(names)}: {reason}" for reason, names in list(by_reason.items())[:5]]

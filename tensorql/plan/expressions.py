@@ -153,7 +153,7 @@ def _literal(node: n.Node) -> n.Literal:
 
 
 def _members(listed: n.ListOf, subject: Column) -> tuple[n.Node, ...]:
-    """`x in $list` arrives as a list inside the list; `shape in ([2, 3])` looks the same, and is one shape."""
+    """`x in $list` arrives as a list inside the list; `shape in ([2, 3])` looks the same, but is not."""
     if len(listed.items) == 1 and isinstance(inner := listed.items[0], n.ListOf):
         one_shape = subject.kind == "list" and not any(isinstance(item, n.ListOf) for item in inner.items)
         return listed.items if one_shape else inner.items

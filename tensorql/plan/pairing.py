@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
+from tensorql.boxes import Shape
 from tensorql.catalog import COORDINATES, NULL, Catalog
 from tensorql.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.errors import TensorQLError
@@ -15,10 +17,10 @@ from tensorql.metrics.measured import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.metrics.piece import SideName
 from tensorql.sources.snapshot import Snapshot
 
-_SAME_SIZES = {
+_SAME_SIZES: dict[str, Callable[[Shape], object]] = {
     "exact": lambda shape: shape,
     "squeeze": lambda shape: tuple(size for size in shape if size != 1),
-    "flat": lambda shape: np.prod(shape, dtype=np.int64),
+    "flat": prod,
 }
 SHAPE_RULES = tuple(_SAME_SIZES)
 

@@ -57,7 +57,7 @@ class Presentation:
             heading = alias or heading_of(node)
             if heading_of(columns.setdefault(heading, node)) != heading_of(node):
                 raise TensorQLError(f"two columns are named '{heading}'", node.span)
-        limit = clauses.limit and values.integer(clauses.limit, "limit")
+        limit = values.integer(clauses.limit, "limit") if clauses.limit else None
         if limit is not None and limit < 0:
             raise TensorQLError("limit cannot be negative", clauses.written["limit"])
         return Presentation(clauses, columns, limit)

@@ -22,7 +22,7 @@ class Condition:
     id: int
     description: str
     parameters: Mapping[str, float | None] = field(default_factory=dict)
-    """With their defaults. One named QUANTITY_gt, _lt or _ge is a threshold; `param` takes the condition's name."""
+    """With defaults. QUANTITY_gt, _lt and _ge are thresholds; `param` goes by the condition's name."""
     own_test: str | None = None
     """For a condition with no threshold: QUANTITY_COMPARISON against zero."""
     across_steps: bool = False

@@ -80,7 +80,7 @@ def _statuses(frame: Frame) -> tuple[Array, float]:
 
 
 def _worst(expect: n.Node, frame: Frame, rows: Array, status: Array) -> Array:
-    """The one of `rows` with the worst status if any is broken, else furthest off in the gate's first metric."""
+    """The most broken of `rows`, else the one furthest off in the gate's first metric."""
     if not isinstance(frame, MeasuredFrame) or frame.metrics.one_sided:
         return rows[:1]
     tested = (

@@ -82,7 +82,7 @@ def measured(scanner: Scanner, comparison: Comparison, reducers: Iterable[Reduce
 
 def broken_warnings(whole: Comparison, part: Comparison, found: Measured) -> list[str]:
     """For statements whose rows are not tensors, and so cannot show a broken one."""
-    statuses = whole.statuses.copy()
+    statuses, names = whole.statuses.copy(), whole.pairing.catalog.name
     if whole.pairing.one_sided:
         statuses[part.rows[n_nonfinite(found.fields(Summary("ref"))) > 0]] = NONFINITE
     else:
@@ -90,7 +90,7 @@ def broken_warnings(whole: Comparison, part: Comparison, found: Measured) -> lis
             statuses[part.rows] = found.status
     named = {status: whole.rows[statuses[whole.rows] == code] for code, status in enumerate(BROKEN_STATUSES)}
     return [
-        f"{counted(len(rows), 'broken tensor')}, status {status}: {some_of(whole.pairing.catalog.name[rows].tolist())}"
+        f"{counted(len(rows), 'broken tensor')}, status {status}: {some_of(names[rows].tolist())}"
         for status, rows in named.items()
         if len(rows)
     ]

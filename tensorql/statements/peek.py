@@ -36,7 +36,7 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         count = min(part.numel, presentation.limit or 0) if leading_only else part.numel
         if count > MAX_ELEMENTS:
             example = ", ".join([*["0"] * (len(tensor.shape) - 2), *[":8"] * min(2, len(tensor.shape))])
-            message = f"this is {count:,} elements of a {list(tensor.shape)} tensor; peek shows at most {MAX_ELEMENTS:,}"
+            message = f"peek shows at most {MAX_ELEMENTS:,} elements, not {count:,} of a {list(tensor.shape)}"
             raise TensorQLError(message, hints=[f"take a slice: {values.quoted(name)}[{example}]"])
     nbytes = count * tensor.dtype.itemsize
 

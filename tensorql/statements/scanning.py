@@ -40,7 +40,8 @@ def prepare_diff(statement: n.Statement, context: Context) -> Prepared:
 
 
 def _prepare(statement: n.Statement, context: Context, comparison: Comparison) -> Prepared:
-    baseline = statement.against and comparison.against(context.snapshot(statement.against), context.warnings)
+    against = statement.against
+    baseline = comparison.against(context.snapshot(against), context.warnings) if against else None
     presentation = presentation_of(statement.clauses, comparison, baseline is not None)
     query = _Query(context.scanner, comparison, baseline, presentation)
     wanted = query.bind(context.state.settings["eager_metrics"])
@@ -102,7 +103,8 @@ class _Query:
 
     def _measured(self, part: Comparison, found: Sequence[dict[Reducer, Partials]]) -> Measured:
         measured = part.measured(found[0].__getitem__)
-        measured.baseline = self.baseline and self.baseline.only(part.rows).measured(found[1].__getitem__)
+        if self.baseline:
+            measured.baseline = self.baseline.only(part.rows).measured(found[1].__getitem__)
         return measured
 
     def _until_limit(self, reducers: Sequence[Reducer]) -> tuple[Comparison, Measured]:

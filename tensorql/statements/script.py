@@ -76,7 +76,9 @@ def bind(statement: n.Statement, script: Context) -> Bound:
     started, context = time.perf_counter(), replace(script, warnings=[])
     if isinstance(statement, n.Explain):
         return _bind_explain(statement, context)
-    label, into = (node and values.text(node) for node in (statement.clauses.label, statement.clauses.into))
+    label, into = (
+        values.text(node) if node else None for node in (statement.clauses.label, statement.clauses.into)
+    )
     module = import_module(f"tensorql.statements.{_MODULES[statement.verb]}")
     prepare: Callable[[n.Statement, Context], Prepared] = (
         getattr(module, f"prepare_{statement.verb}", None) or module.prepare

@@ -1,4 +1,4 @@
-"""The `summary` of a `stats` or a `diff`. It counts tensors, whatever `per axis` or `group by` made of them."""
+"""The `summary` of a `stats` or a `diff`. It counts tensors, also under `per axis` and `group by`."""
 
 from __future__ import annotations
 

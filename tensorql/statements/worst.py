@@ -42,8 +42,8 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         for at, (unmatched, error, position, *parts) in zip(found.ids.tolist(), found.data.tolist()):
             row = comparison.rows[at]
             ref, act = (
-                exact_value(*parts[:2], DTYPES[facts.ref_dtype[at]]),
-                exact_value(*parts[2:], DTYPES[facts.act_dtype[at]]),
+                exact_value(parts[0], parts[1], DTYPES[facts.ref_dtype[at]]),
+                exact_value(parts[2], parts[3], DTYPES[facts.act_dtype[at]]),
             )
             pins = [None if column[row] < 0 else int(column[row]) for column in pairing.coordinates.values()]
             index = unravel(int(position), facts.shape[at])
