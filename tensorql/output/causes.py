@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorql.answer import Answer
 from tensorql.errors import printable
+from tensorql.language.nodes import View
 from tensorql.language.parser import parse
 from tensorql.output.cells import cell
 from tensorql.output.names import shortened
@@ -66,6 +67,7 @@ def fixed_diff(answer: Answer) -> list[str]:
         return []
     statement = parse(answer.text or "why ref act")[0]
     ref, act = (node.span.text for node in statement.snapshots if node.span)
+    act = act[1:-1] if isinstance(statement.snapshots[1], View) else act
     kept = [span.text for key, span in statement.clauses.written.items() if key in ("where", "with")]
     steps = [f"  | {printable(step.strip())}" for step in _STEP.findall(answer.summary["fix"])]
     text = "\n".join([f"diff {ref} ({act}", *steps]) + " ".join([")", *kept])

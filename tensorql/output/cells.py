@@ -19,8 +19,8 @@ def rounded(number: float) -> str:
 
 def similarity(number: float) -> str:
     """Six decimals, and never 1 unless it is 1."""
-    if 0.999999 < abs(number) < 1:
-        return f"{0.999999 if number > 0 else -0.999999}"
+    if 0.9999994 < abs(number) < 1:
+        return ">0.999999" if number > 0 else "<-0.999999"
     return f"{number:.6f}" if abs(number) < 1 else rounded(number)
 
 
@@ -63,5 +63,4 @@ def column_cells(column: str, values: Sequence[Any]) -> list[str]:
 
 
 def is_numeric(values: Sequence[Any]) -> bool:
-    first = next((value for value in values if value is not None), 0)
-    return isinstance(first, int | float | complex) and not isinstance(first, bool)
+    return not set(map(type, values)) & {str, bool, list, tuple}

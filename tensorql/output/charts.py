@@ -6,16 +6,18 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tensorql.answer import Heatmap, Histogram, Profile
+from tensorql.answer import Answer, Heatmap, Histogram, Profile
 from tensorql.errors import printable
 from tensorql.output.cells import rounded
+from tensorql.output.names import shortened
 from tensorql.output.screen import Screen
 from tensorql.units import counted
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _LEVELS = "▁▂▃▄▅▆▇█"
-_SHADES = (("░", 61), ("▒", 133), ("▓", 209), ("█", 220))
-_MOST_HEATMAP_ROWS = 32
+# The share of the largest error that each reaches to, its mark and its colour.
+_SHADES = ((0.01, "·", 242), (0.25, "░", 69), (0.5, "▒", 170), (0.75, "▓", 209), (1.0, "█", 220))
+_MOST_HEATMAP_ROWS = 16
 _WIDEST = 100
 
 
@@ -49,8 +51,8 @@ def _histogram(histogram: Histogram, screen: Screen) -> list[str]:
 
 
 def _groups(count: int, most: int) -> list[slice]:
-    size = max(1, math.ceil(count / max(most, 1)))
-    return [slice(start, start + size) for start in range(0, count, size)]
+    n_groups = min(count, max(most, 1))
+    return [slice(*ends) for ends in pairwise(count * at // n_groups for at in range(n_groups + 1))]
 
 
 def _worst(errors: Sequence[float]) -> float:
@@ -72,7 +74,7 @@ def _heatmap(heatmap: Heatmap, screen: Screen) -> list[str]:
             return screen.paint("!" * repeat, "alarm")
         if not error:
             return " " * repeat
-        mark, color = _SHADES[min(int(error / top * len(_SHADES)), len(_SHADES) - 1)]
+        mark, color = next((mark, color) for share, mark, color in _SHADES if error <= share * top)
         return screen.paint(mark * repeat, color)
 
     span, last = repeat * len(columns), str(heatmap.column_edges[-1] - 1)
@@ -84,18 +86,30 @@ def _heatmap(heatmap: Heatmap, screen: Screen) -> list[str]:
     lines.append(f"{'':{margin}} └{'─' * span}┘")
     legend: list[tuple[str, str | None]] = [("blank 0", None)]
     if top:
-        steps = enumerate(_SHADES, 1)
-        legend += [(f"{mark} to {rounded(top / len(_SHADES) * n)}", None) for n, (mark, _) in steps]
+        legend += [(f"{mark} to {share * top:.3g}", None) for share, mark, _ in _SHADES]
     if not all(math.isfinite(error) for row in heatmap.cells for error in row):
         legend.append(("! NaN or inf", "alarm"))
     return lines + screen.flow(legend, "  ")
 
 
-def order_name(order: object) -> str:
-    return "execution order" if order == "execution" else "name order"
+def order_name(answer: Answer) -> str:
+    return "execution order" if answer.summary.get("order") == "execution" else "name order"
 
 
-def draw_profile(profile: Profile, order: object, screen: Screen) -> list[str]:
+def landmark(answer: Answer, profile: Profile) -> tuple[int, str] | None:
+    """The row of `profile` to point at, and what to say of it."""
+    origin = answer.summary.get("origin")
+    name = answer.summary.get("first") if origin is None else origin
+    pinned = f"{name} ["  # A profile's names carry their coordinates.
+    rows = [row for row, label in enumerate(profile.names) if label == name or label.startswith(pinned)]
+    if not rows:
+        return None
+    row = next((row for row in rows if profile.statuses[row] not in ("equal", "close")), rows[0])
+    words = "first to differ:" if origin is None else "error is born at"
+    return row, f"{words} {shortened([printable(str(name))], 48)[0]}"
+
+
+def draw_profile(answer: Answer, profile: Profile, screen: Screen) -> list[str]:
     """One line of bars: `rel_l2` on a log scale, with `!` for a broken row."""
     errors = [math.nan if error is None else error for error in profile.rel_l2]
     positive = [error for error in errors if 0 < error < math.inf]
@@ -113,5 +127,5 @@ def draw_profile(profile: Profile, order: object, screen: Screen) -> list[str]:
 
     groups = _groups(len(errors), min(screen.width or _WIDEST, _WIDEST))
     scale = f"up to {rounded(max(positive))}"
-    caption = screen.wrap(f"rel_l2 in {order_name(order)}, {scale}:")
+    caption = screen.wrap(f"rel_l2 in {order_name(answer)}, {scale}:")
     return [*(screen.paint(line, "dim") for line in caption), "".join(bar(_worst(errors[g])) for g in groups)]

@@ -52,7 +52,7 @@ def write_report(
         if extension == ".parquet":
             from tensorql.output.frames import write_parquet
 
-            write_parquet(run.findings, draft)
+            write_parquet([*run.findings, *run.error_rows], draft)
         elif extension in (".png", ".svg"):
             from tensorql.output.plots import write_picture
 
@@ -72,9 +72,9 @@ def _text(run: ScriptRun, extension: str) -> str:
 
         return to_junit(run)
     if extension == ".json":
-        return "\n".join(render(answer, "json") for answer in run.answers)
+        return "\n".join(render(answer, "json") for answer in [*run.answers, *run.error_rows])
     if extension == ".csv":
-        return "\n\n".join(render(answer, "csv") for answer in run.findings)
+        return "\n\n".join(render(answer, "csv") for answer in [*run.findings, *run.error_rows])
     from tensorql.output.markdown import markdown_verdict, prose
 
     blocks = [render(answer, "markdown") for answer in run.findings]

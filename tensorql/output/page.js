@@ -143,7 +143,7 @@ function chart(canvas, paint, rightMargin = 12) {
   };
 }
 
-function drawProfile(canvas, { names, statuses, errors, marked, mark }, pick) {
+function drawProfile(canvas, { names, statuses, errors, landmark }, pick) {
   const logs = errors.filter((error) => typeof error === "number" && error > 0).map(Math.log10);
   const low = logs.length ? Math.floor(logs.reduce((a, b) => Math.min(a, b))) : -8;
   const high = Math.max(low + 1, logs.length ? Math.ceil(logs.reduce((a, b) => Math.max(a, b))) : 0);
@@ -151,7 +151,7 @@ function drawProfile(canvas, { names, statuses, errors, marked, mark }, pick) {
   const heights = errors.map((error) => (typeof error !== "number" ? 1 : error ? scale(Math.log10(error)) : 0));
   const place = (row) => (row + 0.5) / names.length;
   let pointed = null;
-  canvas.onclick = () => tip.hidden || pick(names[pointed]);
+  canvas.onclick = () => tip.hidden || pick(names[pointed].replace(/ \[\w+=.*\]$/, ""));
   chart(canvas, ({ pen, x, y, label, below, level, area }) => {
     level("0", 0);
     for (let log = high; log >= low; log -= Math.ceil((high - low) / 7)) level(brief(10 ** log), scale(log));
@@ -174,12 +174,13 @@ function drawProfile(canvas, { names, statuses, errors, marked, mark }, pick) {
         pen.fill();
       });
     }
-    if (marked !== null) {
+    if (landmark) {
+      const [marked, words] = landmark;
       const [atX, atY, side] = [x(place(marked)), y(heights[marked]), place(marked) < 0.5 ? 1 : -1];
       pen.beginPath();
       pen.arc(atX, atY, 7, 0, 2 * Math.PI);
       Object.assign(pen, { strokeStyle: color("ink"), lineWidth: 1.5 }).stroke();
-      const caption = [`${mark} ${names[marked].slice(-70)}`, atX + 11 * side, atY + (atY < 24 ? 13 : -13)];
+      const caption = [words, atX + 11 * side, atY + (atY < 24 ? 13 : -13)];
       Object.assign(pen, { strokeStyle: color("card"), lineWidth: 4, textAlign: side > 0 ? "left" : "right" });
       pen.strokeText(...caption);
       label(...caption, pen.textAlign, "ink");
@@ -196,7 +197,7 @@ function drawHistogram(canvas, { edges, counts }) {
   const top = Math.max(1, Math.ceil(Math.log10(Math.max(...counts))));
   const scale = (log) => (log + 0.4) / (top + 0.4);
   chart(canvas, ({ pen, x, y, below, level, area }) => {
-    for (let log = 0; log <= top; log += Math.ceil(top / 5)) level(brief(10 ** log), scale(log));
+    for (let log = 0; log <= top; log += Math.ceil(top / 5)) level(log < 5 ? whole(10 ** log) : `1e${log}`, scale(log));
     pen.fillStyle = color("close");
     counts.forEach((count, bin) => {
       const height = count ? scale(Math.log10(count)) * area.height : 0;

@@ -16,7 +16,7 @@ from tensorql.answer import BROKEN_STATUSES, STATUSES, Answer, Heatmap, Histogra
 from tensorql.errors import TensorQLError, printable
 from tensorql.output.causes import fixed_diff
 from tensorql.output.cells import column_cells, is_numeric, rounded
-from tensorql.output.charts import figure_caption, order_name
+from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.notebook import html_table
 from tensorql.output.records import jsonable
 from tensorql.output.script import ScriptRun
@@ -35,7 +35,7 @@ def to_page(run: ScriptRun) -> str:
     sections, data = [], []
     for number, answer in enumerate(answers):
         is_open = not answer.passed or len(answers) == 1
-        figures, note = _figures(answer, with_details=is_open)
+        figures, note = _figures(answer, with_details=is_open and run.error is None)
         sections.append(_section(number, answer, is_open, note))
         data.append(_data(answer, figures))
     embedded = {"statuses": STATUSES, "broken": BROKEN_STATUSES, "sections": data}
@@ -129,14 +129,12 @@ def _data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict[str, A
     }
     if answer.profile is not None:
         profile = answer.profile()
-        marked = answer.summary.get("origin") or answer.summary.get("first")
         data["profile"] = {
-            "title": f"Error in {order_name(answer.summary.get('order'))}",
+            "title": f"Error in {order_name(answer)}",
             "names": [printable(name) for name in profile.names],
             "statuses": profile.statuses,
             "errors": [None if error is None else _brief(error) for error in profile.rel_l2],
-            "marked": profile.names.index(marked) if marked in profile.names else None,
-            "mark": "error is born at" if answer.summary.get("origin") else "first to differ:",
+            "landmark": landmark(answer, profile),
         }
     return data
 
@@ -149,9 +147,7 @@ def _column(key: str, values: list[Any]) -> dict[str, Any]:
     """A numeric column also has each row's rank, which sorts as the unrounded values do."""
     column: dict[str, Any] = {"title": printable(key), "cells": column_cells(key, values)}
     if is_numeric(values):
-        sizes = [
-            abs(v) if isinstance(v, complex) else v if isinstance(v, int | float) else None for v in values
-        ]
+        sizes = [abs(value) if isinstance(value, complex) else value for value in values]
         known = sorted({size for size in sizes if size is not None and size == size})
         ranks = {size: rank for rank, size in enumerate(known)}
         column["ranks"] = [None if size is None else ranks.get(size) for size in sizes]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorql.answer import Answer, Heatmap, Histogram, Profile
 from tensorql.errors import TensorQLError, printable, require
-from tensorql.output.charts import figure_caption, order_name
+from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.names import shortened
 
 MAX_PANELS = 24
@@ -111,7 +111,7 @@ def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
     statuses, broken = np.array(profile.statuses, object), np.isnan(errors)
     axes.plot(np.where(broken, np.nan, heights), color=_GREY, lw=0.6)
     for label, rows, color, marker in (
-        ("no error", ~broken & (errors == 0), _GREY, "."),
+        ("exactly 0", ~broken & (errors == 0), _GREY, "."),
         ("close", ~broken & (errors > 0) & (statuses != "differs"), _BLUE, "o"),
         ("differs", ~broken & (errors > 0) & (statuses == "differs"), _AMBER, "o"),
         ("broken", broken, _RED, "x"),
@@ -122,20 +122,19 @@ def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
     _log_scale(axes)
     axes.set_ylim(floor / 2, ceiling * 2)
     axes.locator_params(axis="x", integer=True)
-    axes.set(xlabel=f"tensors in {order_name(answer.summary.get('order'))}", ylabel="rel_l2")
+    axes.set(xlabel=f"tensors in {order_name(answer)}", ylabel="rel_l2")
     axes.xaxis.set_label_coords(0.15, -0.11)
     axes.set_title(printable(answer.label or " ".join(answer.text.split()))[:110])
-    marked = answer.summary.get("origin") or answer.summary.get("first")
-    if marked in profile.names:
-        at = profile.names.index(marked)
+    if marked := landmark(answer, profile):
+        at, words = marked
         side = 1 if at < len(errors) / 2 else -1
         axes.annotate(
-            shortened([printable(marked)], 48)[0],
+            words,
             (at, heights[at]),
-            (24 * side, -24),
+            (30 * side, 16),
             textcoords="offset points",
             ha="left" if side > 0 else "right",
-            arrowprops={"arrowstyle": "->", "relpos": (side < 0, 1)},
+            arrowprops={"arrowstyle": "->", "relpos": (side < 0, 0.5)},
             bbox={"facecolor": "white", "edgecolor": _GREY, "boxstyle": "round"},
         )
     if len(errors):

@@ -20,6 +20,11 @@ class ScriptRun:
         return [answer for answer in self.answers if answer.gate]
 
     @property
+    def error_rows(self) -> list[Answer]:
+        """The error as a last answer, for the formats that hold nothing but rows."""
+        return [] if self.error is None else [Answer("error", {"error": [self.error]}, text="error")]
+
+    @property
     def findings(self) -> list[Answer]:
         """Without the confirmations of statements such as `ingest`, unless there is nothing else."""
         found = [answer for answer in self.answers if answer.message is None or answer.gate]

@@ -40,7 +40,7 @@ def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str |
 
 def cost_phrases(answer: Answer) -> list[tuple[str, str | None]]:
     words = []
-    if "bytes_read" in answer.summary:
+    if "bytes_read" in answer.summary and answer.statement not in ("list", "show"):
         nbytes = answer.summary["bytes_read"]
         words.append(f"read {format_size(nbytes)}" if nbytes else "read nothing")
     if "seconds" in answer.summary:

@@ -15,7 +15,7 @@ from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of, wrap
 _GAP = "  "
 _COMFORTABLE_TEXT = 30
 _NARROWEST_TEXT = 16
-_FIRST_TO_HIDE = ("dtype", "mean_abs", "rmse", "graph", "zero_pct", "n_inf", "shape", "cosine")
+_FIRST_TO_HIDE = ("dtype", "mean_abs", "rmse", "graph", "zero_pct", "n_inf", "n_nan", "shape", "cosine")
 _LAST_TO_HIDE = ("status", "step", "rank", "index")
 
 
@@ -69,6 +69,8 @@ def _hide_columns(columns: list[_Column], width: int, query: str) -> list[str]:
     titles = [column.title for column in columns]
 
     def is_wanted(column: _Column) -> bool:
+        if column.title in ("n_nan", "n_inf") and set(column.cells) != {"0"}:
+            return True
         return column.title in _LAST_TO_HIDE or asked.issuperset(re.findall(r"\w+", column.title.lower()))
 
     def worth(column: _Column) -> tuple[bool, int]:

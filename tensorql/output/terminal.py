@@ -18,9 +18,9 @@ _NOTICEABLE_SECONDS = 0.1
 def draw_answer(answer: Answer, screen: Screen) -> str:
     on_terminal = screen.width is not None
     if answer.message is not None:
-        lines = [printable(line) for line in answer.message.split("\n")]
-        if on_terminal and answer.summary.get("seconds", 0) >= _NOTICEABLE_SECONDS:
-            lines += screen.flow(cost_phrases(answer), " · ")
+        lines = [part for line in answer.message.split("\n") for part in screen.wrap(printable(line))]
+        if on_terminal and len(lines) == 1 and answer.summary.get("seconds", 0) >= _NOTICEABLE_SECONDS:
+            lines += screen.flow([(lines.pop(), None), *cost_phrases(answer)], " · ")
     else:
         lines = _body(answer, screen) if answer.written is None or answer.passed is False else []
         lines += screen.flow(summary_phrases(answer, cost=on_terminal), " · ")
@@ -45,8 +45,7 @@ def _body(answer: Answer, screen: Screen) -> list[str]:
     if not answer.n_rows:
         return []
     lines = draw_table(answer.table, screen, answer.text)
-    order = answer.summary.get("order")
-    if screen.width is not None and answer.profile is not None and order == "execution":
+    if screen.width is not None and answer.profile is not None and answer.summary.get("order") == "execution":
         profile = answer.profile()
-        lines += draw_profile(profile, order, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
+        lines += draw_profile(answer, profile, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
     return lines

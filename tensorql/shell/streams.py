@@ -59,7 +59,8 @@ def write_line(stream: TextIO, text: str) -> None:
 
 
 def warn(message: str) -> None:
-    _complain("warning", "yellow", printable(message))
+    lines = screen_of(sys.stderr).wrap(printable(message), len("warning: "))
+    _complain("warning", "yellow", "\n".join(lines).lstrip())
 
 
 def report_error(error: Exception) -> None:

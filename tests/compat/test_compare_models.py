@@ -47,7 +47,8 @@ def timm_name(name):
         case [_, _, _, stage, _, block, "shortcut", kind, leaf]:
             return f"layer{int(stage) + 1}.{block}.downsample.{int(kind != 'convolution')}.{leaf}"
         case [_, _, _, stage, _, block, _, at, kind, leaf]:
-            return f"layer{int(stage) + 1}.{block}.{'conv' if kind == 'convolution' else 'bn'}{int(at) + 1}.{leaf}"
+            part = "conv" if kind == "convolution" else "bn"
+            return f"layer{int(stage) + 1}.{block}.{part}{int(at) + 1}.{leaf}"
 
 
 def test_names_shapes_ties_dtypes_and_nan(capsys):

@@ -87,7 +87,7 @@ def test_charts_are_drawn_and_answer_the_pointer(open_report):
     page = open_report([answer])
     page.wait_for_function("""() => {
         const canvases = [...document.querySelectorAll('canvas')];
-        const blank = c => Object.assign(document.createElement('canvas'), {width: c.width, height: c.height});
+        const blank = ({width, height}) => Object.assign(document.createElement('canvas'), {width, height});
         return canvases.length === 3 && canvases.every(c => c.toDataURL() !== blank(c).toDataURL());
     }""")
     page.click("canvas.profile")
@@ -96,9 +96,14 @@ def test_charts_are_drawn_and_answer_the_pointer(open_report):
 
 
 def test_a_script_that_stopped_does_not_read_as_a_pass(open_report):
+    page = open_report([diff_answer(["a"], [0.0], gate=True)], error="cannot read 'b.npz'")
+    assert page.text_content("h1") == "ERROR: the script did not finish"
+
+
+def test_a_snapshot_dropped_before_the_report_costs_only_its_figures(open_report):
     def dropped():
         raise TensorQLError("unknown snapshot 'act'")
 
-    page = open_report([diff_answer(["a"], [0.0], gate=True, details=dropped)], error="cannot read 'b.npz'")
-    assert page.text_content("h1") == "ERROR: the script did not finish"
+    page = open_report([diff_answer(["a"], [0.0], gate=True, details=dropped)])
+    assert names(page) == ["a"]
     assert "unknown snapshot 'act'" in page.text_content(".warning")

@@ -96,6 +96,12 @@ def test_junit_is_never_green_for_nothing(tmp_path):
     assert junit(tmp_path, [diff_answer(["a"])]).get("skipped") == "1"
 
 
+@pytest.mark.parametrize("extension", ["json", "csv", "md", "html", "xml"])
+def test_a_report_shows_what_stopped_its_script(tmp_path, extension):
+    write_report([diff_answer(["a"], [0.0], gate=True)], tmp_path / f"out.{extension}", error="disk on fire")
+    assert "disk on fire" in (tmp_path / f"out.{extension}").read_text("utf-8")
+
+
 def test_frames_keep_values_and_types(tmp_path):
     parquet = pytest.importorskip("pyarrow.parquet")
     pytest.importorskip("pandas")
@@ -125,6 +131,10 @@ def test_pictures_draw_awkward_data_and_keep_names_as_text(tmp_path):
     ]
     write_report([Answer("hist", figures=figures)], tmp_path / "figures.svg")
     assert "$\\bad{$ <b>" in ElementTree.parse(tmp_path / "figures.svg").getroot().itertext()
+    stepped = diff_answer(["a [step=0]", "b [step=0]"], [1e-7, 0.5])
+    stepped.summary["origin"] = "b"
+    write_report([stepped], tmp_path / "profile.svg")
+    assert "error is born at b" in ElementTree.parse(tmp_path / "profile.svg").getroot().itertext()
     write_report([diff_answer(list("abcd"), [0.0, 1e-3, math.inf, None])], tmp_path / "profile.PNG")
     assert (tmp_path / "profile.PNG").read_bytes().startswith(b"\x89PNG")
 

@@ -54,6 +54,11 @@ def test_a_narrow_table_keeps_what_the_query_names_and_says_what_it_hides():
     assert any(line.startswith("too narrow for dtype, shape, mean_abs") for line in lines)
 
 
+def test_a_narrow_table_never_hides_a_count_of_infinities():
+    table = {"name": LONG_NAMES[:1], "min": [0.123456], "max": [0.654321], "n_nan": [0], "n_inf": [1]}
+    assert render(Answer("stats", table), "table", 36).split()[:3] == ["name", "min", "n_inf"]
+
+
 def test_short_names_keep_the_layer_and_the_part():
     assert shortened(LONG_NAMES, 24)[31] == "…10…k_proj.weight"
     assert shortened(["a.b"], 24) == ["a.b"]
@@ -83,7 +88,7 @@ def test_no_name_reaches_the_terminal_as_a_control():
 
 
 def test_numbers_never_look_better_than_they_are():
-    assert similarity(1 - 1e-12) == "0.999999"
+    assert similarity(1 - 1e-12) == ">0.999999"
     assert similarity(1.0) == "1"
     assert exact(float(np.nextafter(np.float32(1), np.float32(2)))) == "1.0000001"
     assert exact(float(np.float32(0.1))) == "0.1"
@@ -128,7 +133,7 @@ def test_figures_show_outliers_and_nan():
     text = render(Answer("hist", figures=[HISTOGRAM, HEATMAP]), "table", 60)
     assert "w  |error| of 1,001 elements, and 2 NaN or inf" in text
     assert "\n1 to 2      0\n2 to 3      1 ▏\n" in text
-    assert "0 │    ▒▒▒▒▓▓▓▓│\n1 │!!!!░░░░████│" in text
+    assert "0 │    ░░░░▒▒▒▒│\n1 │!!!!░░░░████│" in text
 
 
 def test_close_histogram_edges_get_the_digits_that_part_them():
@@ -152,7 +157,7 @@ def test_why_groups_by_cause_and_ends_with_a_statement_that_parses():
     assert text.index("transposed  2 tensors") < text.index("unknown  1 tensor")
     assert text.count("axes swapped") == 1
     assert parse(text.partition("paste:\n")[2]) == parse(
-        f"diff 'r.npz' ((act | skip 'x') | {fix}) where ndim=2"
+        f"diff 'r.npz' (act | skip 'x' | {fix}) where ndim=2"
     )
 
 

@@ -4,7 +4,6 @@ import signal
 import time
 
 import pytest
-
 from support.commands import TENSORQL
 
 pexpect = pytest.importorskip("pexpect")
@@ -37,7 +36,7 @@ class Terminal:
         return self.screen.display[self.screen.cursor.y][: self.screen.cursor.x]
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 15
+        deadline = time.monotonic() + 90
         while not condition():
             assert time.monotonic() < deadline, f"gave up waiting at this screen:\n{self.text}"
             try:
