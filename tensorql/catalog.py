@@ -60,6 +60,8 @@ class Catalog:
     numel: Array
     optional: Mapping[str, Array] = field(default_factory=dict)
     """Those of `INTEGER_COLUMNS` and `TEXT_COLUMNS` that the source has. `seq` means execution order."""
+    pinned: Mapping[str, int] = field(default_factory=dict)
+    """The coordinates that `[step=3]` fixed, and so removed from the columns."""
 
     @staticmethod
     def build(
@@ -92,7 +94,8 @@ class Catalog:
 
     def take(self, rows: Array) -> Catalog:
         optional = {key: column[rows] for key, column in self.optional.items()}
-        return Catalog(self.name[rows], self.dtype_code[rows], self.shape[rows], self.numel[rows], optional)
+        columns = (self.name[rows], self.dtype_code[rows], self.shape[rows], self.numel[rows])
+        return Catalog(*columns, optional, self.pinned)
 
     def with_columns(self, **columns: Any) -> Catalog:
         """A copy with these optional columns set. A column with no values is removed."""

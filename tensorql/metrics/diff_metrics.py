@@ -18,6 +18,9 @@ from tensorql.metrics.rowwise import Argmaxes, Divergence, RowErrors
 from tensorql.metrics.scaling import exponent, ratio
 from tensorql.metrics.sketches import ErrorSketch, quantiles
 
+ORIGIN_GROWTH = 3
+"""Clean transformer runs peak near a growth of 2."""
+
 _DECIBELS_PER_DOUBLING = 20 * np.log10(2)
 _UPDATE_RATIO_FLOOR = 1e-9
 

@@ -145,4 +145,7 @@ def _pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
             hint = f"it has {pin.key} {listed}" if present else f"it has no {pin.key} coordinate"
             raise TensorQLError(f"the snapshot has no {pin.key} {value}", pin.span, [hint])
         pinned = pinned.take(np.flatnonzero(column == value)).with_columns(**{pin.key: None})
+        pinned = replace(
+            pinned, catalog=replace(pinned.catalog, pinned={**pinned.catalog.pinned, pin.key: value})
+        )
     return pinned.derived_from([snapshot], pins)

@@ -12,6 +12,7 @@ from tensorql.engine.scanner import Scanner
 from tensorql.engine.tile_scan import plane_of
 from tensorql.errors import TensorQLError
 from tensorql.language import nodes as n
+from tensorql.metrics.diff_metrics import growth
 from tensorql.metrics.measured import CLOSE, NONFINITE, Measured
 from tensorql.metrics.pictures import Bins, Grid, bin_edges, cell_edges
 from tensorql.metrics.reducer import Partials, Reducer
@@ -165,7 +166,14 @@ def worst_tensors_drawn(
     with np.errstate(all="ignore"):
         tensors = by_tensor(comparison, measured)
         faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
-        worst = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])][:_DRAWN_IN_REPORTS]
+        ranked = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])]
+        if comparison.pairing.ref.catalog.ordered and len(faulty):
+            ranked = np.append(faulty[growth(tensors)[faulty].argmax()], ranked)
+    # A module and its last child have one output, which is worth drawing once.
+    errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)[
+        ranked
+    ]
+    worst = ranked[np.sort(np.unique(errors, axis=0, return_index=True)[1])][:_DRAWN_IN_REPORTS]
     figures: list[Histogram | Heatmap] = []
     whole = comparison.slicing and replace(
         comparison.slicing,

@@ -14,6 +14,7 @@ from tensorql.language.spelling import spell
 from tensorql.metrics.measured import EQUAL, NONFINITE, UNCHECKED, is_broken
 from tensorql.metrics.registry import DIFF_METRICS
 from tensorql.metrics.stats_metrics import n_seen
+from tensorql.output.cells import column_cells
 from tensorql.plan.expressions import Frame, condition, evaluate
 from tensorql.plan.frames import CatalogFrame, MeasuredFrame, TableFrame
 from tensorql.plan.grouping import GroupFrame
@@ -36,12 +37,12 @@ def judge(expect: n.Node, frame: Frame) -> tuple[Gate, Array]:
     is_diff = isinstance(members, MeasuredFrame) and not members.metrics.one_sided
 
     def reasons(rows: Array) -> list[str]:
-        cells = {heading: column.take(rows).to_list() for heading, column in shown.items()}
+        cells = {heading: _cells(heading, column.take(rows).to_list()) for heading, column in shown.items()}
         found = []
         for at, code in enumerate(worst_status[rows].tolist()):
             parts = [STATUSES[code]] if is_diff or code != EQUAL else []
             if code > NONFINITE:
-                parts += [f"{heading} = {_cell(items[at])}" for heading, items in cells.items()]
+                parts += [f"{heading} = {items[at]}" for heading, items in cells.items()]
             found.append(", ".join(parts) or "the condition is false")
         return found
 
@@ -116,5 +117,5 @@ def row_labels(frame: Frame, rows: Array) -> list[str]:
     return [label if index is None else f"{label} at index {index}" for label, index in zip(labels, indices)]
 
 
-def _cell(value: object) -> str:
-    return "no value" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+def _cells(heading: str, items: list[Any]) -> list[str]:
+    return ["no value" if item is None else cell for item, cell in zip(items, column_cells(heading, items))]

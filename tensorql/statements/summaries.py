@@ -6,13 +6,10 @@ import numpy as np
 
 from tensorql.answer import STATUSES, Answer, Profile
 from tensorql.dtypes import Array
-from tensorql.metrics.diff_metrics import growth
+from tensorql.metrics.diff_metrics import ORIGIN_GROWTH, growth
 from tensorql.metrics.measured import CLOSE, EQUAL, Measured, is_broken
 from tensorql.metrics.piece import Segments
 from tensorql.plan.comparison import Comparison
-
-ORIGIN_GROWTH = 3
-"""Clean transformer runs peak near a growth of 2."""
 
 
 def by_tensor(part: Comparison, measured: Measured) -> Measured:

@@ -112,6 +112,7 @@ def _answer(
             for p in points
         ],
         "nodes": {catalog.name[at]: nodes[at] for at, *_ in hits if nodes[at] is not None},
+        "pinned": dict(catalog.pinned),
         "complete": True,
     }
     return Answer(

@@ -1,0 +1,110 @@
+"""What people run instead of TensorQL: python peers.py FUNCTION REF ACT
+
+The loops compute the default columns of `diff` in float64, and the mismatch count behind `status`.
+"""
+
+import os
+import sys
+import time
+from contextlib import suppress
+
+BLOCK = 256 * 1024
+ATOL, RTOL = 1e-5, 1.6e-2
+
+
+def tensors(ref, act, framework):
+    from safetensors import safe_open
+
+    with safe_open(ref, framework) as first, safe_open(act, framework) as second:
+        for name in first.keys():  # noqa: SIM118
+            yield name, first.get_tensor(name).reshape(-1), second.get_tensor(name).reshape(-1)
+
+
+def partial(r, a):
+    d = a - r
+    error = abs(d)
+    sums = (error.sum(), d @ d, r @ r, a @ a, r @ a, (error > ATOL + RTOL * abs(r)).sum())
+    return float(error.max()), *map(float, sums)
+
+
+def report(name, n, partials):
+    largest, *columns = zip(*partials)
+    total, dd, rr, aa, ra, mismatches = map(sum, columns)
+    print(name, mismatches, max(largest), total / n, (dd / n) ** 0.5, (dd / rr) ** 0.5, ra / (rr * aa) ** 0.5)
+
+
+def torch_per_tensor(ref, act):
+    for name, r, a in tensors(ref, act, "pt"):
+        report(name, len(r), [partial(r.double(), a.double())])
+
+
+def torch_in_blocks(ref, act):
+    for name, r, a in tensors(ref, act, "pt"):
+        report(
+            name, len(r), [partial(x.double(), y.double()) for x, y in zip(r.split(BLOCK), a.split(BLOCK))]
+        )
+
+
+def torch_assert_close(ref, act):
+    import torch
+
+    for _, r, a in tensors(ref, act, "pt"):
+        with suppress(AssertionError):
+            torch.testing.assert_close(a, r)
+
+
+def numpy_loop(ref, act):
+    with open(ref, "rb") as file:
+        if b"BF16" in file.read(1000):
+            import ml_dtypes  # noqa: F401
+    for name, r, a in tensors(ref, act, "np"):
+        report(name, len(r), [partial(r.astype(float), a.astype(float))])
+
+
+def polygraphy(ref, act):
+    """Its default comparison, from float32 arrays in memory, which spares it its JSON files."""
+    import ml_dtypes  # noqa: F401
+    from polygraphy.comparator import Comparator, IterationResult, RunResults
+    from safetensors.numpy import load_file
+
+    results = RunResults()
+    for path in (ref, act):
+        outputs = {name: values.astype("float32") for name, values in load_file(path).items()}
+        results.append((path, [IterationResult(outputs, runner_name=path)]))
+    Comparator.compare_accuracy(results)
+
+
+def read_floor(*paths):
+    """Read the bytes and do nothing: a thread a core, each with one small buffer that stays in its cache."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    span = 128 * BLOCK
+
+    def read(start):
+        buffer = bytearray(BLOCK)
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                for offset in range(start, start + span, BLOCK):
+                    os.preadv(file.fileno(), [buffer], offset)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(read, range(0, max(map(os.path.getsize, paths)), span)))
+
+
+def scan_against_floor(ref, act, rounds):
+    """Prints the median seconds of a `diff` in a process that has started up, and of the read floor."""
+    import statistics
+
+    import tensorql as tql
+
+    def seconds(work):
+        started = time.perf_counter()
+        work(ref, act)
+        return time.perf_counter() - started
+
+    runs = [(seconds(tql.diff), seconds(read_floor)) for _ in range(int(rounds) + 1)]
+    print(*map(statistics.median, zip(*runs[1:])))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,177 @@
+"""TensorQL against its peers and against the read floor, as ratios from interleaved runs.
+
+    python tests/benchmarks/run.py [SECTION ...]
+
+It exits 1 if a target is missed. The `huge` section writes 32 GiB.
+"""
+
+import argparse
+import operator
+import os
+import shutil
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+
+from harness import TENSORQL, evict, interleaved, script
+
+FILES = ("ref.safetensors", "act.safetensors")
+TWO_GIB = {"bfloat16": "32x4096x8192", "float16": "32x4096x8192", "float32": "16x4096x8192"}
+missed = []
+
+
+def tensorql(statement="diff $ref $act", ref=FILES[0], act=FILES[1]):
+    return [
+        *TENSORQL,
+        "--format",
+        "csv",
+        "--quiet",
+        "-c",
+        statement.replace("$ref", f"'{ref}'").replace("$act", f"'{act}'"),
+    ]
+
+
+def peer(name):
+    return script("peers.py", name, *FILES)
+
+
+def make(*arguments):
+    subprocess.run(script("inputs.py", *arguments), check=True)
+
+
+def row(what, value, target="", detail=""):
+    """`target` is like `<= 2.5`."""
+    if target and not {"<=": operator.le, ">=": operator.ge}[target[:2]](value, float(target[2:])):
+        missed.append(what)
+    figure = f"{value:.0f}" if value >= 100 else f"{value:.2f}"
+    print(f"  {what:46}{figure:>7}  {target:8}{'MISSED' * (what in missed):7}{detail}", flush=True)
+
+
+def ratio(costs, top, bottom, target=""):
+    times = f"{costs[top].seconds:.2f} s, {costs[top].peak_mib:.0f} MiB; {costs[bottom].seconds:.2f} s"
+    row(f"{top} / {bottom}", costs[top].seconds / costs[bottom].seconds, target, times)
+
+
+def peak(costs, name, target=""):
+    row(f"{name}, peak RSS in MiB", costs[name].peak_mib, target)
+
+
+def peers(rounds):
+    """two 2 GiB bfloat16 files in place"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    names = ("torch_in_blocks", "torch_per_tensor", "torch_assert_close", "numpy_loop")
+    costs = interleaved({"diff": tensorql(), **{name: peer(name) for name in names}}, rounds)
+    for name in names:
+        ratio(costs, name, "diff", ">= 3" if name == "torch_in_blocks" else "")
+    peak(costs, "diff", "<= 300")
+
+
+def floor(rounds):
+    """the scan of two 2 GiB files, without start-up"""
+    for dtype, target in (("bfloat16", 2.5), ("float16", 2.5), ("float32", 1.7)):
+        make("pair", dtype, TWO_GIB[dtype])
+        os.sync()
+        scan, read = map(
+            float, subprocess.check_output([*peer("scan_against_floor"), str(3 * rounds)]).split()
+        )
+        row(f"{dtype} scan / read floor", scan / read, f"<= {target}", f"{scan:.3f} s; {read:.3f} s")
+
+
+def model(rounds):
+    """SmolLM2-135M against its Instruct version"""
+    make("smollm2")
+    commands = {"diff": tensorql(), "why": tensorql("why $ref $act"), "polygraphy": peer("polygraphy")}
+    if shutil.which("h5diff"):
+        commands["h5diff"] = ["h5diff", "ref.h5", "act.h5"]
+    costs = interleaved(commands, rounds, codes=(0, 1))
+    ratio(costs, "polygraphy", "diff", ">= 25")
+    ratio(costs, "h5diff", "diff") if "h5diff" in costs else print("  h5diff is not installed")
+    ratio(costs, "why", "diff", "<= 5")
+
+
+def formats(rounds):
+    """two 2 GiB files of other formats"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    make("as_pt", "ref", "act")
+    make("as_gguf", "ref")
+    make("as_gguf", "act")
+    endings = ("safetensors", "pt", "BF16.gguf", "Q8_0.gguf")
+    costs = interleaved({end: tensorql(ref=f"ref.{end}", act=f"act.{end}") for end in endings}, rounds)
+    for end in endings[1:]:
+        ratio(costs, end, "safetensors", "<= 1.3" if end == "pt" else "")
+        peak(costs, end, "<= 400")
+
+
+def transposed(rounds):
+    """one 2 GiB bfloat16 tensor, through a view"""
+    make("pair", "bfloat16", "1x32768x32768")
+    view = tensorql("diff $ref ($act | map '*' to transpose(x))")
+    costs = interleaved({"plain": tensorql(), "transposed": view}, rounds)
+    ratio(costs, "transposed", "plain", "<= 4")
+    peak(costs, "transposed", "<= 400")
+
+
+def many(rounds):
+    """tensors of 1 KiB"""
+    make("pair", "float32", "1000000x16x16")
+    for name in FILES:
+        os.rename(name, f"more.{name}")
+    make("pair", "float32", "100000x16x16")
+    more = tensorql(ref=f"more.{FILES[0]}", act=f"more.{FILES[1]}")
+    costs = interleaved({"100,000": tensorql(), "1,000,000": more, "numpy_loop": peer("numpy_loop")}, rounds)
+    ratio(costs, "numpy_loop", "100,000", ">= 1")
+    ratio(costs, "1,000,000", "100,000", "<= 12")
+
+
+def huge(rounds):
+    """two 16 GiB bfloat16 files, each with one 8 GiB tensor, read cold"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    small = interleaved({"diff": tensorql()}, rounds)["diff"]
+    make("pair", "bfloat16", "1x65536x65536", "128x4096x8192")
+    commands = {"diff": tensorql(), "read floor": peer("read_floor")}
+    costs = interleaved(commands, rounds, before=lambda: evict(*FILES), warm_up=False)
+    ratio(costs, "diff", "read floor", "<= 1.3")
+    row("peak RSS / that of the 2 GiB pair", costs["diff"].peak_mib / small.peak_mib, "<= 1.2")
+
+
+def elsewhere(name, description):
+    def section(rounds):
+        if subprocess.run(script(name)).returncode:
+            missed.append(name)
+
+    section.__doc__ = description
+    return section
+
+
+SECTIONS = {
+    **{section.__name__: section for section in (peers, floor, model, formats, transposed, many, huge)},
+    "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
+    "startup": elsewhere("startup.py", "start-up against importing numpy"),
+    "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
+    "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", help="where to write the inputs")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown section: {', '.join(unknown)}")
+    home = os.getcwd()
+    for name in options.sections or SECTIONS:
+        print(f"{name}: {SECTIONS[name].__doc__}", flush=True)
+        with TemporaryDirectory(dir=options.folder) as folder:
+            os.chdir(folder)
+            SECTIONS[name](options.rounds)
+            os.chdir(home)
+    print(f"missed: {'; '.join(missed)}" if missed else "every target is met")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
