@@ -25,8 +25,6 @@ from tensorql.metrics.piece import SideName
 from tensorql.views.reshaped import reshaped
 
 ORIGIN_GROWTH = 3
-_UNRELATED = 0.3
-"""A `rel_l2` above which a tensor may be another one under a swapped name."""
 _LOUD = 10
 """How many times the background an error must be to count as part of a local fault."""
 _NOT_COMPUTED = ("param", "buffer", "constant")
@@ -56,6 +54,8 @@ class _Inquiry:
     outcomes: Mapping[int, Outcome]
     findings: dict[int, Finding] = field(default_factory=dict)
     leads: dict[int, Leads] = field(default_factory=dict)
+    origins: set[int] = field(default_factory=set)
+    """The rows at which error is born, in execution order."""
 
     def __post_init__(self) -> None:
         self.pairing, self.catalog = self.lab.pairing, self.lab.pairing.catalog
@@ -99,7 +99,7 @@ class _Inquiry:
 
     def pair_up(self) -> None:
         selected = {self.outcomes[row].status for row in self.faulty}
-        far_off = [row for row in self._open(SHAPE, DIFFERS) if not self._near(row)]
+        far_off = [row for row in self._open(SHAPE, DIFFERS) if self.leads[row].displaced]
         no_ref, no_act = self.pairing.ref_rows == NULL, self.pairing.act_rows == NULL
         missing = np.flatnonzero(no_act & self.usable["ref"]).tolist()
         missing = missing if EXTRA in selected else [row for row in missing if row in self.outcomes]
@@ -111,7 +111,9 @@ class _Inquiry:
             loose_tensors(self.lab, "ref", missing + far_off),
             loose_tensors(self.lab, "act", extra + far_off),
         )
-        pairs = find_partners(self.lab, wanted, offered)
+        pairs = find_partners(
+            self.lab, wanted, offered, {row: self.outcomes[row].residual for row in far_off}
+        )
         self._note_partners(pairs)
         both = np.flatnonzero(~no_ref & ~no_act & self.usable["ref"] & self.usable["act"]).tolist()
         renamed = [pair.wanted.row for pair in pairs]
@@ -123,10 +125,6 @@ class _Inquiry:
             self.findings[tie.copy.row] = Finding(
                 "tied", detail, Fix(tie.copy.row, Change(tie.copy.name, None))
             )
-
-    def _near(self, row: int) -> bool:
-        outcome, leads = self.outcomes[row], self.leads[row]
-        return outcome.status == DIFFERS and outcome.rel_l2 < _UNRELATED and not leads.may_be_rearranged
 
     def _left(self, items: list[Loose]) -> list[Loose]:
         return [
@@ -251,6 +249,8 @@ class _Inquiry:
             level, origin = worst.get(self._run_of(row), (0.0, ""))
             if level and error <= ORIGIN_GROWTH * level:
                 heirs[row] = origin
+            elif error:
+                self.origins.add(row)
             worst[self._run_of(row)] = max(level, error), heirs.get(row, self.catalog.name[row])
         return heirs
 
@@ -264,10 +264,11 @@ class _Inquiry:
             return Finding(
                 "unknown", f"shape {list(act.shape)}, not {list(ref.shape)}, and no rearrangement fits"
             )
+        born = "; the error is born here" if row in self.origins else ""
         if outcome.status == NONFINITE:
-            return Finding("unknown", "NaN or inf in many places")
+            return Finding("unknown", f"NaN or inf in many places{born}")
         if outcome.status == DIFFERS and ref.dtype.numeric:
-            return Finding("unknown", f"rel_l2 {outcome.rel_l2:.2g}, in no pattern that was tested")
+            return Finding("unknown", f"rel_l2 {outcome.rel_l2:.2g}, in no pattern that was tested{born}")
         return Finding("unknown", "its values could not be compared")
 
 

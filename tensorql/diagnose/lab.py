@@ -114,7 +114,7 @@ class Lab:
         again = [
             at
             for at, (match, verdict) in enumerate(zip(matches, verdicts))
-            if match.promising and leads[at].may_be_rearranged and not (verdict and verdict.exact)
+            if match.promising and leads[at].worth_more and not (verdict and verdict.exact)
         ]
         unsolved = [matches[at] for at in again]
         for at, verdict in zip(again, self._verify(unsolved, self._search(unsolved, thorough=True))):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -22,6 +22,7 @@ from tensorql.views.patterns import Pattern
 _MAX_ATTEMPTS = 6
 _MAX_RULES = 200
 _NEIGHBOURS = 128
+_SWAP_GAIN = 8
 _NEAR = 0.15
 """The most by which the statistics of a possible partner differ, in standard deviations."""
 _SAME_FORM = 0.03
@@ -57,8 +58,12 @@ class Loose:
     def words(self) -> frozenset[str]:
         return frozenset(_WORD.findall(self.name.lower()))
 
+    @cached_property
+    def trigrams(self) -> frozenset[str]:
+        return frozenset(word[at : at + 3] for word in self.words for at in range(max(1, len(word) - 2)))
+
     def affinity(self, other: Loose) -> tuple[bool, int]:
-        return self.numbers == other.numbers, len(self.words & other.words)
+        return self.numbers == other.numbers, len(self.trigrams & other.trigrams)
 
 
 def loose_tensors(lab: Lab, side: SideName, rows: Sequence[int]) -> list[Loose]:
@@ -142,14 +147,14 @@ class _Shelf:
         found = []
         for at in np.flatnonzero(np.isfinite(ranks)).tolist():
             item, rank, is_tight = self.items[near[at]], round(float(ranks[at]), 9), bool(tight[at])
-            same_numbers, n_words = wanted.affinity(item)
+            same_numbers, n_shared = wanted.affinity(item)
             if wanted.constant or item.constant:  # Equal constants are too common to prove anything alone.
-                plausible = is_tight and same_numbers and n_words > 0
+                plausible = is_tight and same_numbers and bool(wanted.words & item.words)
             else:
                 plausible = rank < 2 or _could_be_padded(wanted.shape, item.shape)
             if plausible and (is_tight or not (wanted.has_namesake or item.has_namesake)):
                 likeness = is_tight, same_numbers and bool(wanted.numbers) and not is_tight
-                found.append(((*likeness, -rank, same_numbers, n_words), item, is_tight))
+                found.append(((*likeness, -rank, same_numbers, n_shared), item, is_tight))
         return [
             (item, is_tight) for _, item, is_tight in sorted(found, key=lambda entry: entry[0], reverse=True)
         ]
@@ -168,6 +173,7 @@ def _could_be_padded(small: Shape, large: Shape) -> bool:
 class _Matchmaker:
     lab: Lab
     shelves: dict[Hashable, _Shelf]
+    errors: Mapping[int, float | None]
     settled: dict[int, Partnership] = field(default_factory=dict)
     taken: set[int] = field(default_factory=set)
     tried: dict[int, set[int]] = field(default_factory=dict)
@@ -198,18 +204,23 @@ class _Matchmaker:
             proven = [
                 Partnership(pair.wanted, pair.offered, verdict, pair.by_name, pair.n_alike)
                 for (pair, _), (verdict, _) in zip(trials, results)
-                if verdict and verdict.hypothesis.fixes
+                if verdict and verdict.hypothesis.fixes and self._improves(pair.wanted, verdict)
             ]
             for pair in sorted(proven, key=_strength, reverse=True):
                 self.settle(pair)
             if not trials:
                 return
 
+    def _improves(self, wanted: Loose, verdict: Verdict) -> bool:
+        """A run can hold one value under two names, and swapping those would explain nothing."""
+        before = self.errors.get(wanted.row)
+        return before is None or verdict.outcome.rel_l2 * _SWAP_GAIN < before
+
     def settle(self, pair: Partnership) -> None:
         if pair.offered.row not in self.taken:
             self.settled[pair.wanted.row] = pair
             self.taken.add(pair.offered.row)
-            self.support.update(set(rename_rules(pair.offered.name, pair.wanted.name)))
+            self.support.update(dict.fromkeys(rename_rules(pair.offered.name, pair.wanted.name), 1))
 
     def _next(
         self, wanted: Loose, ruled: dict[tuple[Hashable, str], Loose]
@@ -243,11 +254,14 @@ def _strength(pair: Partnership) -> tuple[float, bool, tuple[bool, int]]:
     return -pair.verdict.outcome.rel_l2, pair.by_name, pair.wanted.affinity(pair.offered)
 
 
-def find_partners(lab: Lab, wanted: list[Loose], offered: list[Loose]) -> list[Partnership]:
+def find_partners(
+    lab: Lab, wanted: list[Loose], offered: list[Loose], errors: Mapping[int, float | None]
+) -> list[Partnership]:
+    """`errors` has the `rel_l2` of each wanted tensor against its namesake, where it has one."""
     places: dict[Hashable, list[Loose]] = {}
     for item in offered:
         places.setdefault(item.place, []).append(item)
-    maker = _Matchmaker(lab, {place: _Shelf(items) for place, items in places.items()})
+    maker = _Matchmaker(lab, {place: _Shelf(items) for place, items in places.items()}, errors)
     maker.match_all([item for item in wanted if not item.constant])
     maker.match_all([item for item in wanted if item.constant])
     confirmed = maker.by_rule(2)

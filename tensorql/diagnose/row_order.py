@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from math import prod
+from math import prod, sqrt
 
 import numpy as np
 
 from tensorql.boxes import BLOCK, box_shape, tile_shape, tiles
 from tensorql.diagnose.evidence import Repair
+from tensorql.diagnose.sample import median, norm
 from tensorql.dtypes import Array, narrower_float
 from tensorql.engine.runner import check_cancelled
 from tensorql.sources.tensor import Tensor
@@ -22,6 +23,7 @@ _WIDTH = 16
 _N_PROBES = 32
 _NEAR = 0.3
 """Of the typical distance between two rows' fingerprints."""
+_GAIN = 3
 _ROWS_AT_ONCE = 256
 _MAX_SLICES = 8
 _MAX_GROUPS = 1024
@@ -87,9 +89,13 @@ def _match(ref: Array, act: Array) -> Array | None:
     """For each row of the reference, the row of the actual that holds it."""
     count = len(ref)
     probes = ref[:: max(1, count // _N_PROBES)][:_N_PROBES]
-    noise, negated = (float(np.median(_nearest(probes, side)[1])) for side in (act, -act))
-    noise, act = (negated, -act) if 2 * negated < noise else (noise, act)
-    if not noise <= _NEAR:
+    misses, if_negated = (_nearest(probes, side)[1] for side in (act, -act))
+    misses, act = (if_negated, -act) if 2 * norm(if_negated) < norm(misses) else (misses, act)
+    noise, in_place = median(misses), np.linalg.norm(ref - act, axis=1)
+    farthest = np.argsort(in_place)[-_N_PROBES:]
+    if not (noise <= _NEAR and _GAIN * noise * sqrt(count) < norm(in_place)):
+        return None
+    if not _GAIN * norm(_nearest(ref[farthest], act)[1]) < norm(in_place[farthest]):
         return None
     # Sorted by one coordinate, a row lies near its partner, so each is compared with a window only.
     from_ref, from_act = np.argsort(ref[:, 0], kind="stable"), np.argsort(act[:, 0], kind="stable")
@@ -103,7 +109,7 @@ def _match(ref: Array, act: Array) -> Array | None:
         window = distinct[max(0, first - reach) : first + _ROWS_AT_ONCE + reach]
         best, distance[rows] = _nearest(ref[rows], act[window])
         order[rows] = window[best]
-    stays = np.linalg.norm(ref - act, axis=1) <= 2 * distance + 1e-7
+    stays = in_place <= 2 * distance + 1e-7
     order[stays], distance[stays] = np.flatnonzero(stays), -1
     # Duplicate rows all claim one partner. The closest keeps it, and the rest pair up in sorted order.
     closest_first = np.argsort(distance, kind="stable")
@@ -111,7 +117,7 @@ def _match(ref: Array, act: Array) -> Array | None:
     settled[closest_first[np.unique(order[closest_first], return_index=True)[1]]] = True
     taken[order[settled]] = True
     order[from_ref[~settled[from_ref]]] = from_act[~taken[from_act]]
-    return order
+    return order if _GAIN * np.linalg.norm(ref - act[order]) < norm(in_place) else None
 
 
 def _template(order: Array, axis: int, shape: tuple[int, ...]) -> str:

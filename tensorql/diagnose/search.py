@@ -28,6 +28,7 @@ _RESEMBLES = 0.7
 _IN_PLACE = 0.9
 """The correlation above which most values must be where they belong."""
 _FIRST_OF_TWO = ("transposed", "permuted_axes", "reshaped", "padded")
+_NOISE = 5
 _HELD_ELEMENTS = 8 * BLOCK
 _SIMPLER_IS_WORTH = 1.5
 """A repair with fewer parts is preferred if its error is within this factor of the best one's."""
@@ -51,7 +52,10 @@ class Probe:
 class Leads:
     hypotheses: Sequence[Hypothesis] = ()
     """The most promising first."""
-    may_be_rearranged: bool = False
+    worth_more: bool = True
+    """Whether a thorough search could find anything."""
+    displaced: bool = True
+    """Whether the pair as it stands is hardly correlated."""
     precision: DType = FLOAT64
     background: float = 0.0
     """The typical error in the calmest box of the pair as it stands."""
@@ -112,15 +116,22 @@ class _Search:
 
     def leads(self, thorough: bool) -> Leads:
         check_cancelled()
-        leads, found, as_is = Leads(may_be_rearranged=True), [], None
+        leads, found, as_is, rearranged = Leads(), [], None, True
         if self.ref.shape == self.act.shape:
             act_values = read_boxes(self.act, self.boxes)
             as_is = self._sample(self.ref_values, act_values)
             found = [] if thorough else list(self._completed((), as_is, None))
-            errors = np.nan_to_num(np.abs(act_values - self.ref_values), posinf=0)
-            moved = bool(found) or as_is.correlation < _IN_PLACE or self._keeps_its_values(as_is)
-            leads = Leads((), moved, as_is.precision, min(map(median, errors)))
-        if leads.may_be_rearranged:
+            background = min(map(median, np.nan_to_num(np.abs(act_values - self.ref_values), posinf=0)))
+            displaced = as_is.correlation < _IN_PLACE
+            rearranged = bool(found) or displaced or self._keeps_its_values(as_is)
+            leads = Leads(
+                (),
+                rearranged and not self._is_noise(as_is, background),
+                displaced,
+                as_is.precision,
+                background,
+            )
+        if rearranged:
             if self.act.numel <= _HELD_ELEMENTS:  # Cheaper than hundreds of small reads.
                 held = self.act.read_flat(0, self.act.numel).reshape(self.act.shape)
                 self.act = ArrayTensor(self.act.dtype, self.act.shape, held)
@@ -142,6 +153,13 @@ class _Search:
         same_steps = as_is.ref_type is as_is.act_type is as_is.precision
         rounding = 0.0 if same_steps else as_is.precision.epsilon * before.ref_absmax
         return abs(before.act_l2 - before.ref_l2) <= rounding + FLOAT32.epsilon * before.ref_l2
+
+    def _is_noise(self, as_is: Sample, background: float) -> bool:
+        """Whether the error is a few roundings, and spread evenly."""
+        before = self.before
+        return bool(
+            before and before.rel_l2 < _NOISE * as_is.rounding() and before.rmse < _NOISE * background
+        )
 
     def _short_chains(self) -> Iterator[Chain]:
         return ((repair,) for repair in _rearrangements(self.ref.shape, self.act.shape))

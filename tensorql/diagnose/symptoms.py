@@ -57,7 +57,7 @@ def constant(case: Case) -> str | None:
         or (case.outcome.status == NONFINITE and case.heir_of is not None)
     ):
         return None
-    return f"every element of the actual is {value:.6g}"
+    return f"every element of the actual is {value + 0:.6g}"
 
 
 def inherited(case: Case) -> str | None:

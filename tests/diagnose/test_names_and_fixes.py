@@ -32,8 +32,8 @@ def test_rules_from_weights_also_pair_the_identical_biases():
     ref = model()
     act = renamed(ref, lambda name: name.replace("layers", "blk").replace(".q", ".a").replace(".k", ".b"))
     assert fixed(ref, act)[1] == [
-        "rename 'blk.{n}.a.*' to 'layers.{n}.q.*'",
         "rename 'blk.{n}.b.*' to 'layers.{n}.k.*'",
+        "rename 'blk.{n}.a.*' to 'layers.{n}.q.*'",
         "rename 'blk.*' to 'layers.*'",
     ]
 
@@ -63,6 +63,14 @@ def test_swapped_names():
 def test_layers_counted_from_one():
     ref = {name: array for name, array in model().items() if name.endswith("q.weight")}
     fixed(ref, {f"layers.{n + 1}.q.weight": array for n, array in enumerate(ref.values())})
+
+
+def test_one_value_under_two_names_is_not_a_swap():
+    w = model()["embed.weight"]
+    noisy = w + model(seed=1)["embed.weight"] / 200
+    noisy *= np.linalg.norm(w) / np.linalg.norm(noisy)
+    rows, fix = why({"proj": w, "dropout": w}, {"proj": noisy, "dropout": noisy})
+    assert (set(causes(rows).values()), fix) == ({"unknown"}, None)
 
 
 def test_a_tensor_overwritten_by_another_is_not_a_rename():
