@@ -8,10 +8,12 @@ from support.formats import random_array
 
 import tensorql as tql
 from tensorql.diagnose.causes import CAUSES
+from tensorql.dtypes import DTYPES
+from tensorql.engine.export.running import WRITERS
 from tensorql.metrics.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.output.formats import render
 from tensorql.plan.columns import CATALOG_COLUMNS
-from tensorql.plan.options import OPTIONS
+from tensorql.plan.options import OPTIONS, STATS_OPTIONS
 from tensorql.plan.watchpoints import CONDITIONS
 from tensorql.statements.settings import SETTINGS
 from tensorql.views.functions import FUNCTIONS
@@ -76,132 +78,200 @@ NAMES = [
 CALLS = ["abs", "sqrt", "log10", "count", "min", "max", "avg", "sum", "quantile", "quantile_abs", "range_pct"]
 OPERATORS = ["+", "-", "*", "/", "=", "!=", "<", ">=", "and", "or", "like", "contains", "matches"]
 STRAYS = [*"()[],;|=:*`$#\ufeff\u201c\0é", "--", "...", "not", "select", "as", "explain", "by", *CAUSES]
+SUBJECT = re.compile(r"\bx\b")
 TOKEN = re.compile(r"'[^']*'|[\w$.]+|\S")
+VALUES = TEXTS + NUMBERS + OTHERS
+PLACES = ["ndim", "numel", "nbytes", "seq", "layer", "step", "slot"]
+CLAUSES = {
+    **dict.fromkeys(["diff", "stats"], ""),
+    **dict.fromkeys(["list", "watch"], "where group expect having order limit select into"),
+    **dict.fromkeys(["why", "worst"], "where with allow having order limit select into"),
+    **dict.fromkeys(["hist", "heatmap"], "where with into"),
+    "peek": "into label",
+}
+OPTION_VALUES = {
+    **{option: ["true", "false"] for option in ("equal_nan", "finite_only")},
+    "shapes": ["'flat'", "'squeeze'"],
+    "mask": ["'mask'", "'b'", "'w'", "'scalar'", "'special'"],
+    "mask_axes": [f"{axes}, mask='mask'" for axes in ("[0]", "[1]", "[-1]", "[0, 0]")],
+}
+ARGUMENTS = {
+    "permute": ", [1, {n}]",
+    "reshape": ", [{n}, -1]",
+    "take": ", [0, {n}], axis={n}",
+    "matmul": ", transpose({x})",
+    "dequantize": ", {x}, zero={n}",
+    **dict.fromkeys(["concat", "stack"], ", {x}, axis={n}"),
+    **dict.fromkeys(["cast", "bitcast"], ", '{dtype}'"),
+    **dict.fromkeys(["interleave", "deinterleave"], ", heads={n}"),
+}
+
+
+def numeric_columns(metrics, prefix=""):
+    return [
+        prefix + name + (f"({', '.join(['0.5'] * len(metric.arguments))})" if metric.arguments else "")
+        for name, metric in metrics.items()
+        if metric.kind in ("value", "count", "share")
+    ]
+
+
+COLUMNS = {
+    "diff": numeric_columns(DIFF_METRICS) + numeric_columns(STATS_METRICS, "act_"),
+    "stats": numeric_columns(STATS_METRICS),
+}
 
 
 class Writer:
+    """Mostly writes what makes sense, so that a case gets past the binder; now and then, anything."""
+
     def __init__(self, rng):
         self.rng, self.pick = rng, rng.choice
+        self.verb = self.pick([*CLAUSES, "diff", "diff", "diff", "stats"])
+
+    def usually(self, sensible, anything=None):
+        return self.pick(sensible) if self.rng.random() < 0.93 else self.pick(anything or VALUES)
 
     def some(self, make, most=3):
         return ", ".join(make() for _ in range(self.rng.randint(1, most)))
 
-    def value(self):
-        return self.pick(self.pick([TEXTS, NUMBERS, NUMBERS[:7], NUMBERS[:5], OTHERS]))
-
     def number(self):
-        return self.pick(self.pick([NUMBERS[:5], NUMBERS[:5], NUMBERS]))
+        return self.usually(NUMBERS[:3], NUMBERS)
 
-    def expression(self, depth=2):
+    def numeric(self, names, depth=2):
         def inner():
-            return self.expression(depth - 1)
+            return self.numeric(names, depth - 1)
 
-        leaves = [lambda: self.pick(NAMES)] * 3 + [self.value]
+        leaves = [lambda: self.usually(names, NAMES)] * 4 + [lambda: self.usually(NUMBERS)]
         branches = [
-            lambda: f"({inner()} {self.pick(OPERATORS)} {inner()})",
-            lambda: f"{self.pick(CALLS)}({self.some(inner, self.pick([1, 1, 2]))})",
-            lambda: f"(case when {self.condition(0)} then {inner()} else {inner()} end)",
-            lambda: f"({self.pick(['-', 'not '])}{inner()})",
+            lambda: f"({inner()} {self.usually('+-*/', OPERATORS)} {inner()})",
+            lambda: f"{self.usually(CALLS[:3], CALLS)}({inner()})",
+            lambda: f"(case when {self.condition(names, 0)} then {inner()} else {inner()} end)",
+            lambda: f"(-{inner()})",
         ]
         return self.pick(leaves + branches * (depth > 0))()
 
-    def condition(self, depth=1, names=NAMES):
-        left = self.pick([self.pick(names), self.pick(names), self.expression(depth)])
-        tests = [f"{self.pick(OPERATORS[4:8])} {self.value()}"] * 3 + [
-            f"{self.pick(OPERATORS[4:])} {self.expression(depth)}",
-            f"in ({self.some(self.value)})",
-            f"between {self.value()} and {self.value()}",
-            "is not null",
+    def condition(self, names, depth=1):
+        number, text = self.numeric(names, depth), self.usually(["name", "name", "dtype", "kind"], NAMES)
+        tests = [
+            *[f"{number} {self.usually(OPERATORS[4:8], OPERATORS)} {self.numeric(names, 0)}"] * 3,
+            f"{number} in ({self.some(self.number)})",
+            f"{number} between {self.number()} and {self.usually(NUMBERS)}",
+            f"{self.pick([number, text])} is {self.pick(['', 'not'])} null",
+            f"{text} {self.usually(['=', '!=', *OPERATORS[-3:]], OPERATORS)} {self.usually(TEXTS)}",
         ]
-        return f"{left} {self.pick(tests)}"
+        test = self.pick(tests)
+        return (
+            f"not ({test}) {self.pick(['and', 'or'])} {self.pick(tests)}" if self.rng.random() < 0.2 else test
+        )
 
     def subscripts(self):
         def one():
             return self.pick(
-                [self.number(), ":", "...", f"{self.number()}:{self.number()}", f"::{self.number()}"]
+                [
+                    self.number(),
+                    ":",
+                    "...",
+                    f"{self.number()}:-{self.number()}",
+                    f"::{self.usually(['2', '-1'])}",
+                ]
             )
 
         return f"[{self.some(one, 2)}]"
 
     def tensor(self, depth=2):
-        def inner():
-            return self.tensor(depth - 1)
-
-        def argument():
-            keyword = self.pick(["axis", "axis", "heads", "zero", "block", "snapshot"])
-            return self.pick([inner(), self.value(), self.value(), f"{keyword}={self.value()}"])
-
-        leaves = ["x", "x", "x", f"tensor({self.pick(TEXTS[:5])})", self.number()]
-        branches = [
-            lambda: f"({inner()} {self.pick(OPERATORS[:4])} {inner()})",
-            lambda: f"{inner()}{self.subscripts()}",
-            lambda: f"{self.pick(list(FUNCTIONS))}({inner()})",
-            lambda: f"{self.pick(list(FUNCTIONS))}({inner()}, {self.some(argument, 2)})",
+        if not depth or self.rng.random() < 0.25:
+            return self.usually(["x", "x", "tensor('w')", "tensor('mask')", "tensor('w', snapshot='ref')"])
+        first, second, number = self.tensor(depth - 1), self.tensor(depth - 1), self.number()
+        function = self.pick(list(FUNCTIONS))
+        arguments = self.usually(
+            [ARGUMENTS.get(function, "")], [f", {text}" for text in (*VALUES, "axis=$none")]
+        )
+        forms = [
+            f"({first} {self.pick('+-*/')} {self.pick([second, *NUMBERS[:8]])})",
+            first + self.subscripts(),
         ]
-        return self.pick(branches)() if depth and self.rng.random() < 0.7 else self.pick(leaves)
-
-    def snapshot(self):
-        name, pattern = self.pick(["ref", "act", "$live", "$run", "run"]), self.pick(TEXTS[:4])
-        steps = [
-            f"map {pattern} to {self.tensor()}",
-            f"map {pattern} to {self.tensor()}",
-            f"derive {self.pick(TEXTS)} from {self.tensor().replace('x', 'tensor(' + pattern + ')')}",
-            f"rename {pattern} {self.pick(['by node', 'to ' + self.pick(TEXTS)])}",
-            f"{self.pick(['keep', 'skip'])} {pattern}",
-            f"gather {pattern} axis {self.number()}",
-        ]
-        pinned = f"run[{self.pick(['step', 'rank'])}={self.number()}]"
+        dtype = self.pick(DTYPES).name
         return self.pick(
-            [name] * 4 + [pinned, f"({name} | {self.pick(steps)})", f"({name} | {self.pick(steps)})"]
+            forms + [f"{function}({first}{arguments.format(x=second, n=number, dtype=dtype)})"] * 3
         )
 
-    def clauses(self):
-        clauses = [
-            f"where {self.condition(names=list(CATALOG_COLUMNS))}",
-            f"with {self.some(lambda: f'{self.pick(list(OPTIONS))}={self.value()}', 2)}",
-            f"allow {self.pick(['missing', 'extra', 'shape'])} like {self.pick(TEXTS)}",
-            f"per axis {self.some(self.number, 2)}",
-            f"group by {self.pick(['()', self.expression(1)])}",
-            f"expect {self.condition()}",
-            f"label {self.pick(TEXTS)}",
-            f"having {self.condition()}",
-            f"order by {self.expression()} {self.pick(['', 'desc'])}",
-            f"limit {self.number()}",
-            f"select {self.pick(['*', self.some(self.expression, 2)])}",
-            self.pick([f"into 'out.{self.pick(['csv', 'json', 'md', 'xml', 'html'])}'", "", ""]),
+    def snapshot(self, names=("ref", "act", "$live", "run[step=1, rank=0]")):
+        name, pattern = (
+            self.usually(names, ["run", "$run", "$n", "$t", f"run[step={self.number()}]"]),
+            self.pick(TEXTS[:4]),
+        )
+        template = self.usually([pattern[:-1] + ".x'"], TEXTS)
+        steps = [
+            *[f"map {pattern} to {self.tensor()}"] * 4,
+            f"derive 'new' from {SUBJECT.sub('tensor($t)', self.tensor())}",
+            f"rename {pattern} {self.pick(['by node', f'to {template}'])}",
+            f"{self.pick(['keep', 'skip'])} {pattern}",
         ]
-        return " ".join(self.rng.sample(clauses, self.pick([0, 1, 1, 2, 2, 3])))
+        gathered = f"(run[step=0] | gather {pattern} axis {self.number()})"
+        return self.usually([name, name, f"({name} | {self.pick(steps)})"], [gathered])
+
+    def clauses(self):
+        names = [*PLACES, *COLUMNS.get(self.verb, ())]
+        option = self.usually(list(OPTIONS)[:-1] if self.verb != "stats" else STATS_OPTIONS, list(OPTIONS))
+        shown = self.pick(
+            ["*", self.some(lambda: self.pick([self.numeric(names), self.usually(names, NAMES)]), 2)]
+        )
+        clauses = {
+            "where": self.condition(PLACES),
+            "with": f"{option}={self.usually(OPTION_VALUES.get(option, NUMBERS))}",
+            "allow": f"{self.pick(['missing', 'extra', 'shape'])} like {self.pick(TEXTS)}",
+            "per": f"axis {self.some(self.number, 2)}",
+            "group": f"by {self.pick(['()', 'dtype', 'shape', 'name', self.numeric(PLACES, 1)])}",
+            "expect": self.condition(names),
+            "label": self.pick(TEXTS),
+            "having": self.condition(names),
+            "order": f"by {self.usually([self.numeric(names)], NAMES)} {self.pick(['', 'desc'])}",
+            "limit": self.number(),
+            "select": shown,
+            "into": f"'out.{self.pick(['csv', 'json', 'md', 'xml', 'html'])}'",
+        }
+        allowed = CLAUSES[self.verb].split() or list(clauses)
+        chosen = {self.usually(allowed, list(clauses)): None for _ in range(self.rng.randrange(4))}
+        return " ".join(f"{keyword} {clauses[keyword]}" for keyword in chosen)
 
     def watchpoint(self):
         name = self.pick(list(CONDITIONS))
         return f"{name}({', '.join(f'{key}={self.number()}' for key in CONDITIONS[name].parameters)})"
 
     def statement(self):
-        one, two, rest = self.snapshot(), self.snapshot(), self.clauses()
-        queries = [
-            *(f"{verb} {one}" for verb in ("list", "stats", "stats", "hist")),
-            *(f"{verb} {one} {two}" for verb in ("diff", "diff", "diff", "why", "worst", "hist", "heatmap")),
-            f"diff {one} {two} against {self.snapshot()}",
-            f"diff {one} across {self.pick(['step', 'rank'])}",
-            f"peek {one} {self.pick(TEXTS[:5])}{self.subscripts()}",
-            f"watch {one} for {self.some(self.watchpoint)}",
-        ]
+        one, two, series = self.snapshot(), self.snapshot(), self.snapshot(["run", "$run"])
+        pair = f"{one} {two}"
+        operands = {
+            "list": [one, series],
+            "stats": [one, series],
+            "hist": [one, pair],
+            "diff": [
+                pair,
+                pair,
+                f"{pair} against {self.snapshot()}",
+                f"{series} across {self.pick(['step', 'rank'])}",
+            ],
+            "peek": [f"{one} {self.usually([TEXTS[0], TEXTS[3]])}{self.subscripts()}"],
+            "watch": [f"{series} for {self.some(self.watchpoint)}"],
+        }
         effects = [
-            f"export {one} to 'out' with format={self.pick(['safetensors', 'npz', 'zarr', 'mindspore'])}",
+            f"export ({one} | skip 'text', 'c') to 'out' with format={self.pick(list(WRITERS))}",
             f"ingest {one} as made; verify made; stats made; drop made; vacuum",
-            f"let it = {one}; diff it {two} {rest}",
-            f"set {self.pick(list(SETTINGS))} = {self.value()}; diff {one} {two}",
-            f"show {self.pick(['snapshots', 'metrics', 'formats', 'settings'])} {rest}",
+            f"let it = {one}; diff it {two}",
+            f"set {self.pick(list(SETTINGS))} = {self.pick(VALUES)}; diff {pair}",
+            f"show {self.pick(['snapshots', 'metrics', 'formats', 'settings'])} {self.clauses()}",
         ]
-        statement = self.pick(effects) if self.rng.random() < 0.15 else f"{self.pick(queries)} {rest}"
-        return self.pick([""] * 8 + ["explain ", "explain analyze "]) + statement
+        query = f"{self.verb} {self.pick(operands.get(self.verb, [pair]))} {self.clauses()}"
+        return self.usually([""], ["explain ", "explain analyze "]) + (
+            self.pick(effects) if self.rng.random() < 0.12 else query
+        )
 
     def damaged(self, text):
         tokens = TOKEN.findall(text)
         at = self.rng.randrange(len(tokens))
         stray = [self.pick(STRAYS)] * self.pick([1, 1, 1, 2000])
         tokens[at : at + self.pick([0, 1, 1, 5])] = self.pick(
-            [[], stray, [self.pick(tokens)], [self.value()]]
+            [[], stray, [self.pick(tokens)], [self.pick(VALUES)]]
         )
         return " ".join(tokens)
 
@@ -245,7 +315,7 @@ def queries(root):
     def attempt(rng):
         writer = Writer(rng)
         text = writer.statement()
-        text = writer.damaged(text) if rng.random() < 0.25 else text
+        text = writer.damaged(text) if rng.random() < 0.15 else text
         try:
             with tql.connect(root / "store") as db:
                 for result in db.execute(text, **parameters):

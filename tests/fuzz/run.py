@@ -91,7 +91,7 @@ def main():
                     faults.add(place)
                     print(
                         f"--seed {options.seed} --case {case}",
-                        *traceback.format_exception(fault, -4),
+                        *traceback.format_exception(fault, limit=-4),
                         sep="\n",
                     )
     print(f"{options.parser}: {n_cases} cases, {n_read} accepted, {len(faults)} faults")
