@@ -153,7 +153,7 @@ def expected(text: str) -> Expectation:
             place = _Place()
         else:
             place.advance(token)
-    accepted = parser.accepts()  # type: ignore[no-untyped-call]
+    accepted = parser.accepts()
     quote = typed[0] if kind == "open" else ""
     takes_text = "STRING" in accepted
     if quote in ("'", '"') or (takes_text and "NAME" not in accepted):

@@ -84,9 +84,9 @@ def _heatmap(heatmap: Heatmap, screen: Screen) -> list[str]:
         errors = [_worst([e for row in heatmap.cells[group] for e in row[part]]) for part in columns]
         lines.append(f"{heatmap.row_edges[group.start]:>{margin}} │{''.join(map(shade, errors))}│")
     lines.append(f"{'':{margin}} └{'─' * span}┘")
-    legend: list[tuple[str, str | None]] = [("blank 0", None)]
+    legend: list[tuple[str, str | int | None]] = [("blank 0", None)]
     if top:
-        legend += [(f"{mark} to {share * top:.3g}", None) for share, mark, _ in _SHADES]
+        legend += [(f"{mark} to {share * top:.3g}", color) for share, mark, color in _SHADES]
     if not all(math.isfinite(error) for row in heatmap.cells for error in row):
         legend.append(("! NaN or inf", "alarm"))
     return lines + screen.flow(legend, "  ")

@@ -15,7 +15,7 @@ def render(answer: Answer, format: str, width: int | None = None, color: bool = 
             from tensorql.output.screen import Screen
             from tensorql.output.terminal import draw_answer
 
-            return draw_answer(answer, Screen(width, color))
+            return "\n".join(draw_answer(answer, Screen(width, color)))
         case "json" | "csv":
             from tensorql.output.records import to_csv, to_json
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorql.answer import BROKEN_STATUSES
@@ -34,7 +35,7 @@ class Screen:
             return [margin + text]
         return [margin + line for line in wrapped(text, self.width - indent)]
 
-    def flow(self, phrases: list[tuple[str, str | None]], separator: str) -> list[str]:
+    def flow(self, phrases: Sequence[tuple[str, str | int | None]], separator: str) -> list[str]:
         """Styled phrases in a row, with line breaks between phrases where that is enough."""
         lines: list[str] = []
         used = 0

@@ -15,24 +15,26 @@ _SHORTEST_PROFILE = 8
 _NOTICEABLE_SECONDS = 0.1
 
 
-def draw_answer(answer: Answer, screen: Screen) -> str:
+def draw_answer(answer: Answer, screen: Screen) -> list[str]:
+    """The rows or figures, then what is said of them. A pager takes each part by itself."""
     on_terminal = screen.width is not None
+    body: list[str] = []
     if answer.message is not None:
         lines = [part for line in answer.message.split("\n") for part in screen.wrap(printable(line))]
         if on_terminal and len(lines) == 1 and answer.summary.get("seconds", 0) >= _NOTICEABLE_SECONDS:
             lines += screen.flow([(lines.pop(), None), *cost_phrases(answer)], " · ")
     else:
-        lines = _body(answer, screen) if answer.written is None or answer.passed is False else []
-        lines += screen.flow(summary_phrases(answer, cost=on_terminal), " · ")
+        body = _body(answer, screen) if answer.written is None or answer.passed is False else []
+        lines = screen.flow(summary_phrases(answer, cost=on_terminal), " · ")
     if answer.gate:
         lines += gate_lines(answer, screen)
     elif answer.label:
-        lines.insert(0, screen.paint(printable(answer.label), "bold"))
+        body.insert(0, screen.paint(printable(answer.label), "bold"))
     if answer.written is not None:
         lines.append(f"wrote {printable(answer.written)}")
     if fix := fixed_diff(answer):
         lines += ["", "To apply the fix, paste:", *(screen.paint(line, "green") for line in fix)]
-    return "\n".join(lines)
+    return ["\n".join(part) for part in (body, lines) if part]
 
 
 def _body(answer: Answer, screen: Screen) -> list[str]:

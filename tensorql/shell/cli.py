@@ -103,7 +103,24 @@ def _run(
     context.exit(_session(context).run_script(script, parameters, origin, reports, title or origin))
 
 
+class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """Say how to run a statement or a script that was typed as a command."""
+        from tensorql.shell.manual import STATEMENTS
+
+        word = args[0]
+        if word not in self.commands and not ctx.resilient_parsing:
+            if word in STATEMENTS:
+                ctx.fail(
+                    f"'{word}' is a statement; run it as: tensorql -c \"{STATEMENTS[word].examples[0]}\""
+                )
+            if word.lower().endswith(".tql"):
+                ctx.fail(f"run a script as: tensorql run {word}")
+        return super().resolve_command(ctx, args)
+
+
 @click.group(
+    cls=_Commands,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -235,6 +252,18 @@ def hook_diff(context: click.Context, /, reference: str, actual: str, prefix: st
     if outcome.failure:
         write_line(sys.stderr, outcome.failure)
         context.exit(1)
+
+
+@tensorql.command("help")
+@click.argument("topic", nargs=-1)
+@click.pass_context
+def language_help(context: click.Context, topic: tuple[str, ...]) -> None:
+    """Explain a statement, a clause or a metric."""
+    from tensorql.shell.help import help_text
+    from tensorql.shell.streams import screen_of, write_line
+
+    _shared(context)
+    write_line(sys.stdout, help_text(" ".join(topic), screen_of(sys.stdout)))
 
 
 @tensorql.command()

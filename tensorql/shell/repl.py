@@ -47,6 +47,8 @@ class Repl:
             except Exception as error:
                 report_error(error)
             self._completer.forget()
+            if text.strip():
+                write_line(sys.stdout, "")
 
     def _greet(self) -> None:
         screen = screen_of(sys.stdout)

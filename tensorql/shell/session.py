@@ -13,6 +13,7 @@ from tensorql.errors import TensorQLError, printable
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
 from tensorql.output.summary import verdict
+from tensorql.output.terminal import draw_answer
 from tensorql.shell.progress import ProgressBar
 from tensorql.shell.streams import screen_of, warn, write_line
 
@@ -88,9 +89,10 @@ class Session:
         is_confirmation = answer.message is not None and answer.statement != "explain"
         if is_confirmation and self.format != "json" and (self.quiet or self.format != "table"):
             self._note(render(answer, "table"))
+        elif self.format == "table":
+            self._emit(draw_answer(answer, screen_of(sys.stdout)), is_block=not is_confirmation)
         else:
-            screen = screen_of(sys.stdout)
-            self._emit(render(answer, self.format, screen.width, screen.color), is_block=not is_confirmation)
+            self._emit([render(answer, self.format)])
         for warning in () if self.quiet else answer.warnings:
             warn(warning)
 
@@ -101,17 +103,17 @@ class Session:
                 self._note(verdict(gates, screen.width, screen.color))
         elif self.format == "table" and not is_alone:
             screen = screen_of(sys.stdout)
-            self._emit(verdict(gates, screen.width, screen.color), is_block=True)
+            self._emit([verdict(gates, screen.width, screen.color)])
         elif len(gates) > 1:
             from tensorql.output.markdown import markdown_verdict
 
-            self._emit(markdown_verdict(gates), is_block=True)
+            self._emit([markdown_verdict(gates)])
 
-    def _emit(self, text: str, is_block: bool) -> None:
+    def _emit(self, parts: list[str], is_block: bool = True) -> None:
         """A blank line goes before and after each block."""
-        if text:
-            gap = self.format != "json" and self._has_printed and (is_block or self._wants_gap)
-            self.print("\n" * gap + text)
+        gap = self.format != "json" and self._has_printed and (is_block or self._wants_gap)
+        for number, text in enumerate(filter(None, parts)):
+            self.print("\n" * (gap and not number) + text)
             self._has_printed, self._wants_gap = True, is_block
 
     def _note(self, text: str) -> None:

@@ -33,10 +33,11 @@ def test_comparing_nothing_fails(nothing):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int32", "complex64"])
 def test_verdicts_and_counts_agree_with_torch(dtype):
-    """Torch rounds its bound to the dtype, so it gets the same values widened, as the docs say."""
+    """Torch rounds its bound to the dtype, as the docs say, so it gets 16-bit values widened."""
     torch = pytest.importorskip("torch")
     dtype, verdicts = getattr(torch, dtype), set()
     wide = torch.complex128 if dtype.is_complex else torch.float64
+    judged_as = torch.float32 if dtype.itemsize == 2 else dtype
     for seed in range(60):
         rng = random.Random(seed)
         torch.manual_seed(seed)
@@ -52,7 +53,7 @@ def test_verdicts_and_counts_agree_with_torch(dtype):
             "equal_nan": seed % 2 == 0,
         }
         try:
-            torch.testing.assert_close(actual.to(wide), expected.to(wide), **options)
+            torch.testing.assert_close(actual.to(judged_as), expected.to(judged_as), **options)
             n_mismatched = 0
         except AssertionError as failure:
             n_mismatched = int(re.search(r"Mismatched elements: (\d+)", str(failure))[1])

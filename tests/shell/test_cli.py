@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from support.commands import TENSORQL, tensorql, tensorql_process
 
 from tensorql import __version__
+from tensorql.shell import cli
 
 AUDIT = "-- an audit\ndiff $ref $act\n  expect max_abs <= $tol label 'naïve';\nstats $act expect n_nan = 0;\n"
 PARAMETERS = ["--param", "ref=ref.safetensors", "--param", "act=act.safetensors"]
@@ -125,6 +126,9 @@ def test_an_error_stops_the_script_and_replaces_an_old_report():
         (["-c", "vacuum", "--memory", "lots"], "not a size"),
         (["-c", "vacuum", "--workers", "0"], "workers must be"),
         (["-c", "vacuum", "run", "audit.tql"], "-c does not go with"),
+        (["why", "ref.safetensors", "act.safetensors"], 'tensorql -c "why ref act"'),
+        (["audit.tql"], "tensorql run audit.tql"),
+        (["help", "metrix"], "did you mean 'metrics'?"),
     ],
 )
 def test_mistakes_exit_2_before_anything_runs(arguments, complaint):
@@ -137,7 +141,7 @@ def test_mistakes_exit_2_before_anything_runs(arguments, complaint):
 
 
 def test_a_bug_is_not_taken_for_a_failed_gate(monkeypatch):
-    monkeypatch.setattr("tensorql.shell.session.render", lambda *_: 1 / 0)
+    monkeypatch.setattr("tensorql.shell.session.draw_answer", lambda *_: 1 / 0)
     outcome = tensorql("-c", "list 'ref.safetensors'")
     assert outcome.code == 2
     assert "ZeroDivisionError" in outcome.err
@@ -228,6 +232,25 @@ def test_small_jobs_load_no_heavy_library():
     heavy = {"rich", "prompt_toolkit", "numba", "zarr", "dask", "ml_dtypes", "torch", "fsspec"}
     assert not imported_by("--help") & {"numpy", "lark", *heavy}
     assert imported_by("diff", "ref.safetensors", "ref.safetensors") & {"numpy", *heavy} == {"numpy"}
+
+
+def test_the_flags_are_a_promise():
+    def flags(command):
+        return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+
+    shared = {"--store", "--format", "--workers", "--memory", "--scheduler", "--quiet"}
+    reporting = {*shared, "--junit", "--report"}
+    assert flags(cli.tensorql) == {*reporting, "-c", "--command", "--param", "--version"}
+    assert {name: flags(command) for name, command in cli.tensorql.commands.items()} == {
+        "run": {*reporting, "--param"},
+        "diff": {*reporting, "--where", "--expect", "--allow", "--with"},
+        "ingest": {*shared, "--as", "--replace"},
+        "hook-diff": {*shared, "--reference", "--actual", "--prefix"}
+        | {"--fail-max-abs", "--fail-mean-abs", "--fail-rmse"}
+        | {"--allow-missing", "--allow-shape-mismatch", "--allow-extra"},
+        "help": set(),
+        "completion": set(),
+    }
 
 
 def test_version_and_shell_completion():

@@ -103,4 +103,5 @@ def test_tall_output_goes_to_the_pager(start):
     shell = start(rows=12, PAGER="sed s/^/paged:/")
     shell.run("list actual limit 1", shows="1 row")
     assert "paged:" not in shell.text
-    shell.run("help metrics", shows="paged:")
+    shell.run("diff reference actual per axis 0, 1", shows="\n36 rows · 3 tensors · 1 differs")
+    assert "paged:" in shell.text
