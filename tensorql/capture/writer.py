@@ -125,7 +125,9 @@ class Writer:
         for start in range(0, tensor.numel, _SLAB):
             values = tensor.read_flat(start, min(tensor.numel, start + _SLAB))
             blocks = (values[at : at + BLOCK] for at in range(0, len(values), BLOCK))
-            draft.add_records(np.concatenate([describe_blocks(b, dtype, _ONE_BLOCK, compiled) for b in blocks]))
+            draft.add_records(
+                np.concatenate([describe_blocks(b, dtype, _ONE_BLOCK, compiled) for b in blocks])
+            )
             array.append(values.view(np.uint8).data)
         return offset
 

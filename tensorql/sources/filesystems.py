@@ -21,7 +21,7 @@ _PATIENCE = 5.0  # Seconds. A call that took longer to fail has been retried by 
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, ValueError, TypeError)
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 
-_clients: dict[tuple[int, str, str], Any] = {}
+_clients: dict[tuple[int, str], Any] = {}
 _clients_lock = threading.Lock()
 
 
@@ -70,9 +70,13 @@ def concurrently(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-def _client_key(url: str) -> tuple[int, str, str]:
-    scheme, _, rest = url.partition("://")
-    return os.getpid(), scheme, rest.partition("/")[0]
+def _root(url: str) -> str:
+    """What chooses the client. The rest is left out, since fsspec would chain file systems at a `::` in it."""
+    return "/".join(url.split("/")[:3]) + "/"
+
+
+def _client_key(url: str) -> tuple[int, str]:
+    return os.getpid(), _root(url)
 
 
 def _client(url: str) -> Any:
@@ -89,7 +93,7 @@ def _connect(url: str) -> Any:
         require(*_EXTRAS[scheme], f"reading {scheme}:// URLs")
     try:
         # A cached listing would hide what other processes commit.
-        return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)[0]
+        return fsspec.url_to_fs(_root(url), use_listings_cache=False, skip_instance_cache=True)[0]
     except Exception as error:
         raise _failure(url, "open", error) from error
 

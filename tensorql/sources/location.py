@@ -40,7 +40,7 @@ class Location(ABC):
     def child(self, relative: str) -> Location:
         """A path inside this folder. Names are checked, not resolved: model caches are made of symlinks."""
         parts = relative.replace("\\", "/").split("/")
-        if not parts[0] or ".." in parts or "\0" in relative or "::" in relative or _URL.match(relative):
+        if not parts[0] or ".." in parts or "\0" in relative or _URL.match(relative):
             raise TensorQLError(f"the path '{relative}' leaves the folder '{self}'")
         return type(self)(posixpath.join(self.path, posixpath.normpath(relative)))
 
@@ -93,7 +93,8 @@ def locate(path: str) -> Location:
         from tensorql.sources.remote import RemotePath
 
         scheme, _, rest = path.partition("://")
-        if not rest.strip("/") or "::" in rest.rpartition("]")[2]:  # fsspec would chain file systems at `::`.
+        host = rest.partition("/")[0].rpartition("]")[2]
+        if not rest.strip("/") or "::" in host:  # fsspec would chain file systems there.
             raise TensorQLError(f"'{without_secrets(path)}' is not the URL of a file or a folder")
         return RemotePath(f"{scheme.lower()}://{rest.rstrip('/')}")
     return LocalPath(os.path.abspath(os.path.expanduser(path)))

@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from tensorql.errors import TensorQLError
 from tensorql.sources.blob import Blob
@@ -42,6 +43,12 @@ class RemotePath(Location):
     @property
     def parent(self) -> Location:
         return super().parent if self.path.count("/") > 2 else self
+
+    def child(self, relative: str) -> Location:
+        # A URL's `%2e%2e` is decoded on the way, and could leave the folder as `..` does.
+        if scheme_of(self.path).startswith("http"):
+            super().child(unquote(relative))
+        return super().child(relative)
 
     def is_file(self) -> bool:
         return (info := info_of(self.path)) is not None and not _is_folder(info)

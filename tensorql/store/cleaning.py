@@ -47,7 +47,8 @@ def vacuum(folder: Folder) -> Cleared:
     for snapshot_id in unleased:
         if snapshot_id not in named:
             delete_snapshot(folder, snapshot_id, cleared)
-    for group in ("", NAMES, SNAPSHOTS):
+    committed = (f"{SNAPSHOTS}/{snapshot_id}" for snapshot_id in unleased if snapshot_id in named)
+    for group in () if folder.remote else ("", NAMES, SNAPSHOTS, *committed):
         entries = folder.entries(group)
         if METADATA in entries:
             folder.remove([posixpath.join(group, entry) for entry in filter(DRAFT_FILE.fullmatch, entries)])

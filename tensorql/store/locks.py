@@ -96,7 +96,9 @@ def revoke_lease(folder: Folder, snapshot_id: str) -> bool:
     expired = time.time() - modified > LEASE_SECONDS
     with _locked(folder, key) as locked:
         # Some network file systems keep locks per host, so a free lock says nothing about other hosts.
-        gone = expired if locked is None else locked and (expired or folder.read(key) in (_host(), b"", None))
+        gone = (
+            expired if locked is None else locked and (expired or _host().startswith(folder.read(key) or b""))
+        )
         if gone:
             folder.remove([key])
     return gone

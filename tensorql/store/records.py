@@ -12,7 +12,7 @@ from tensorql.metrics.summary import FIELDS, summarise
 
 DIGEST_WORDS = 2
 RECORD_WORDS = DIGEST_WORDS + len(FIELDS) + 1
-RECORDS_PER_CHUNK = 1 << 13
+RECORDS_PER_CHUNK = 1 << 15
 
 
 def describe_blocks(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:

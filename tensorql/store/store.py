@@ -103,7 +103,10 @@ class Store:
         return cleared
 
     def vacuum(self) -> cleaning.Cleared:
-        return cleaning.vacuum(self._folder) if self._exists() else cleaning.Cleared()
+        if not self._exists():
+            return cleaning.Cleared()
+        self._create()  # The first ingest may have been killed while it did this.
+        return cleaning.vacuum(self._folder)
 
     def check_known(self, name: str) -> None:
         if not self._exists() or name not in self:
