@@ -11,9 +11,7 @@ ONES = [1, 1, 1, 1]
 
 
 @pytest.fixture
-def hook_diff(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def hook_diff():
     def run(reference, actual, *flags):
         for path, hooks in (("r", reference), ("a", actual)):
             if hooks is not None:

@@ -20,9 +20,7 @@ PARAMETERS = ["--param", "ref=ref.safetensors", "--param", "act=act.safetensors"
 
 
 @pytest.fixture(autouse=True)
-def pair(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("TENSORQL_STORE", raising=False)
+def pair(_away_from_the_users_files):
     ref = {"enc.w": np.ones(4, np.float32), "slat.w": np.arange(6, dtype=np.float32).reshape(2, 3)}
     act = {name: values.copy() for name, values in ref.items()}
     act["slat.w"][1, 2] = 5.5

@@ -20,8 +20,7 @@ EXAMPLES = [example for entry in ENTRIES for example in entry.examples]
 
 
 @pytest.fixture
-def db(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def db():
     with tql.connect("store.zarr") as db:
         yield db
 

@@ -7,7 +7,6 @@ import tensorql as tql
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
     shells = pytest.importorskip("IPython.core.interactiveshell")
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = shells.InteractiveShell.instance(
         user_ns={"a": {"w": np.ones(2)}, "b": {"w": np.zeros(2)}, "tol": 0.5}
