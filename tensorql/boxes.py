@@ -89,3 +89,14 @@ def ragged(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int
     """For `counts[i]` items of each owner i: every item's owner, and its number within that owner."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def batches(sizes: Sequence[int], limit: int) -> list[int]:
+    """The bounds of consecutive batches that each add up to at most `limit`, or hold one item."""
+    bounds, total = [0], 0
+    for number, size in enumerate(sizes):
+        total += size
+        if total > limit and number > bounds[-1]:
+            bounds.append(number)
+            total = size
+    return [*bounds, len(sizes)] if sizes else bounds

@@ -29,6 +29,7 @@ TEXT_COLUMNS = ("kind", "op", "node", "storage", "problem")
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _DIGITS = re.compile(r"([0-9]+)")
+_LENGTH_MARKS = {length: f"0{chr(48 + length)}" for length in range(100)}
 
 
 def objects(items: Sequence[Any]) -> Array:
@@ -38,17 +39,18 @@ def objects(items: Sequence[Any]) -> Array:
 
 def natural_keys(names: Sequence[str]) -> list[str]:
     """Sort keys under which `2` comes before `10`."""
-    if any("\0" in name for name in names):
-        names = [name.replace("\0", "\1") for name in names]
-    parts = _DIGITS.split("\0".join(names))  # One pass over all names is several times faster.
+    joined = "\0".join(names)  # One pass over all names is several times faster.
+    if joined.count("\0") >= len(names):
+        joined = "\0".join(name.replace("\0", "\1") for name in names)
+    parts = _DIGITS.split(joined)
     numbers = [digits.lstrip("0") for digits in parts[1::2]]
-    parts[1::2] = [f"0{chr(48 + min(len(number), 999))}{number}" for number in numbers]
+    parts[1::2] = [_LENGTH_MARKS.get(len(number), "0\uffff") + number for number in numbers]
     return "".join(parts).split("\0")[: len(names)]
 
 
 def natural_sorted(names: Iterable[str]) -> list[str]:
-    listed = list(names)
-    return [name for _, name in sorted(zip(natural_keys(listed), listed))]
+    listed = sorted(names)  # Settles ties, such as `01` and `1`.
+    return [listed[at] for at in sorted(range(len(listed)), key=natural_keys(listed).__getitem__)]
 
 
 @dataclass(frozen=True, eq=False)

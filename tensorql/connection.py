@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from tensorql.store.store import Store
 from tensorql.units import parse_size
 
 if TYPE_CHECKING:
+    from tensorql.capture.hooks import Choice
     from tensorql.capture.writer import Writer
     from tensorql.lazy import LazySnapshot
 
@@ -61,13 +62,13 @@ class Connection:
         model: Any,
         name: str,
         *,
-        include: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
+        include: Choice = None,
+        exclude: Choice = None,
         grads: bool = False,
         cache: bool = False,
         replace: bool = False,
         codec: str | None = None,
-    ) -> AbstractContextManager[Any]:
+    ) -> AbstractContextManager[Writer]:
         """Inside this context, store the output of each module of a torch model, in execution order."""
         from tensorql.capture.hooks import capture
 

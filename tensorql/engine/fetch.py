@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, SLAB, ragged
+from tensorql.boxes import BLOCK, SLAB, batches, ragged
 from tensorql.catalog import NULL
 from tensorql.dtypes import Array, DType
 from tensorql.sources.blob import Blob
@@ -39,17 +39,6 @@ class Blocks:
 
     def take(self, which: Array) -> Blocks:
         return Blocks(self.span[which], self.position[which], self.count[which])
-
-
-def batches(sizes: Sequence[int], limit: int) -> list[int]:
-    """The bounds of consecutive batches that each add up to at most `limit`, or hold one item."""
-    bounds, total = [0], 0
-    for number, size in enumerate(sizes):
-        total += size
-        if total > limit and number > bounds[-1]:
-            bounds.append(number)
-            total = size
-    return [*bounds, len(sizes)] if sizes else bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +88,9 @@ class Origin:
     def read(self, blocks: Blocks, bounds: list[int], digests: Array | None) -> Iterator[Array]:
         """The values of each batch of blocks, end to end, valid until the next. Stored blocks are checked."""
         ends = [0, *np.cumsum(blocks.count).tolist()]
-        slabs = batches([ends[stop] - ends[first] for first, stop in pairwise(bounds)], self.read_elements)
-        buffer = np.empty(min(ends[-1], self.read_elements), self.dtype.storage)
+        sizes = [ends[stop] - ends[first] for first, stop in pairwise(bounds)]
+        slabs = batches(sizes, self.read_elements)
+        buffer = np.empty(min(ends[-1], max([self.read_elements, *sizes])), self.dtype.storage)
         raw, size = buffer.view(np.uint8).data, self.dtype.itemsize
         if self.tensors:
             owner, place = blocks.span, blocks.position

@@ -9,11 +9,11 @@ from math import prod
 
 import numpy as np
 
-from tensorql.boxes import BLOCK
+from tensorql.boxes import BLOCK, Shape, batches
 from tensorql.catalog import NULL
 from tensorql.dtypes import Array
 from tensorql.engine.block_scan import BlockScan
-from tensorql.engine.fetch import Origin, batches
+from tensorql.engine.fetch import Origin
 from tensorql.engine.scan_task import Method, ScanTask
 from tensorql.engine.tile_scan import TileScan, TileSpan, plane_of
 from tensorql.metrics.piece import Segments, SideName
@@ -98,7 +98,12 @@ class Job:
             for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
                 part = group[low:high]
                 origins = {side: Origin.of(s, theirs[part]) for side, (s, theirs) in zip(self.sides, located)}
-                planes = np.array([plane_of(shape) for shape in first.catalog.shape[own[part]]])
+                planes = _planes(first.catalog.shape[own[part]].tolist())
                 for start in range(0, int(numel[low]), TASK_ELEMENTS):
                     starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
                     yield BlockScan(self.method, origins, self.first_ids[rows[part]], starts, stops, planes)
+
+
+def _planes(shapes: list[Shape]) -> Array:
+    numbers = {shape: number for number, shape in enumerate(set(shapes))}
+    return np.array([plane_of(shape) for shape in numbers])[[numbers[shape] for shape in shapes]]

@@ -7,11 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from tensorql.engine.budget import affordable_workers, default_workers
 from tensorql.sources.blob import reading
+from tensorql.units import MIB
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
@@ -20,6 +24,7 @@ Progress = Callable[[str, int, int], None]
 """Called with an activity, bytes done and bytes in all. The last call has done equal to all."""
 
 _TASKS_PER_WORKER = 16
+_HEAP_THRESHOLD = 12 * MIB
 
 
 class Task(ABC, Generic[T_co]):
@@ -47,7 +52,15 @@ def check_cancelled() -> None:
         raise KeyboardInterrupt
 
 
+@cache
+def _keep_temporaries_on_the_heap() -> None:
+    """glibc returns each freed 1 MiB array to the system, and faults the next one in, until it has seen a
+    larger one freed. That made the numpy path 3.5 times slower. The pages of this one are never touched."""
+    np.empty(_HEAP_THRESHOLD, np.uint8)
+
+
 def run_task(task: Task[T], cancelled: threading.Event | None = None) -> T:
+    _keep_temporaries_on_the_heap()
     _worker.cancelled = cancelled
     check_cancelled()
     with reading():

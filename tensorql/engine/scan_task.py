@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from tensorql.boxes import BLOCK
 from tensorql.engine.runner import Task
 from tensorql.metrics.piece import STRICT, Piece, Rules
 from tensorql.metrics.reducer import Partials, Reducer
@@ -63,10 +64,20 @@ class Accumulator:
 
 
 def reduce_piece(piece: Piece, wanted: Iterable[tuple[Measure, Accumulator]]) -> None:
+    if piece.segments.size <= BLOCK:
+        for measure, accumulator in wanted:
+            if measure.rules != piece.rules and measure.reducer.only_side is None:
+                piece = replace(piece, rules=measure.rules)
+            accumulator.add(measure.reducer.reduce(piece))
+        return
+    left = []
     for measure, accumulator in wanted:
-        if measure.rules != piece.rules and measure.reducer.only_side is None:
-            piece = replace(piece, rules=measure.rules)
-        accumulator.add(measure.reducer.reduce(piece))
+        if (partials := measure.reducer.reduce_compiled(piece)) is None:
+            left.append((measure, accumulator))
+        else:
+            accumulator.add(partials)
+    for part in piece.parts() if left else ():
+        reduce_piece(part, left)
 
 
 class ScanTask(Task[Scanned]):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from tensorql.boxes import BLOCK, batches
 from tensorql.dtypes import Array, DType
 
 SideName = Literal["ref", "act"]
@@ -162,6 +165,23 @@ class Piece:
     def side(self, name: SideName) -> Side:
         return self.ref if name == "ref" else self.act
 
+    def parts(self) -> Iterator[Piece]:
+        """The same segments, in pieces of up to one block's worth, which bounds numpy's temporaries."""
+        ends = [*self.segments.starts.tolist(), self.segments.size]
+        for first, stop in pairwise(batches(self.segments.lengths.tolist(), BLOCK)):
+            within = slice(ends[first], ends[stop])
+            ref = Side(self.ref.stored[within], self.ref.dtype)
+            yield replace(
+                self,
+                ref=ref,
+                act=ref if self.act is self.ref else Side(self.act.stored[within], self.act.dtype),
+                segments=Segments(self.segments.starts[first:stop] - within.start, len(ref.stored)),
+                ids=self.ids[first:stop],
+                planes=self.planes[first:stop],
+                position=partial(_shifted, self.position, within.start),
+                masked=None if self.masked is None else self.masked[within],
+            )
+
     @once
     def nonfinite(self) -> Array | None:
         return either(self.ref.nonfinite, self.act.nonfinite)
@@ -209,3 +229,7 @@ class Piece:
     @once
     def abs_d(self) -> Array:
         return np.abs(self.d)
+
+
+def _shifted(position: Callable[[Array], Array], start: int, elements: Array) -> Array:
+    return position(elements + start)

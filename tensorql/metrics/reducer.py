@@ -71,7 +71,12 @@ class Reducer(ABC):
         return self.SHORTCUT
 
     @abstractmethod
-    def reduce(self, piece: Piece) -> Partials: ...
+    def reduce(self, piece: Piece) -> Partials:
+        """For a piece of up to one block's worth of elements."""
+
+    def reduce_compiled(self, piece: Piece) -> Partials | None:
+        """`reduce` of a piece of many blocks, if a kernel can do all of it."""
+        return None
 
     @abstractmethod
     def combine(self, partials: Partials) -> Partials:
@@ -111,6 +116,10 @@ class RowReducer(Reducer):
 
     @abstractmethod
     def combine_groups(self, fields: Fields, groups: Segments) -> Fields: ...
+
+    def reduce_compiled(self, piece: Piece) -> Partials | None:
+        data = self.with_numba(piece) if piece.masked is None else None
+        return None if data is None or np.isnan(data[:, 0]).any() else Partials(piece.ids, data)
 
     def reduce(self, piece: Piece) -> Partials:
         data = self.with_numba(piece) if piece.compiled and piece.masked is None else None

@@ -19,6 +19,7 @@ from tensorql.plan.comparing import sort_keys
 from tensorql.plan.expressions import FUNCTIONS, Frame, condition, evaluate
 from tensorql.plan.frames import TableFrame
 from tensorql.plan.grouping import GroupFrame
+from tensorql.sources.parsing import gc_paused
 
 TABLE_CLAUSES = ("label", "having", "order by", "limit", "select", "into")
 """What every statement with rows takes."""
@@ -94,7 +95,8 @@ class Presentation:
                 raise TensorQLError(
                     "prefix is a test, not a value", node.span, ["use it as in prefix = 'model.'"]
                 )
-            table[heading] = column.take(rows).to_list()
+            with gc_paused():
+                table[heading] = column.take(rows).to_list()
         return table
 
     def steps(self) -> list[str]:
