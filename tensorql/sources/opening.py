@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from tensorql.errors import TensorQLError, did_you_mean
 from tensorql.sources.blob import reading
-from tensorql.sources.location import LocalPath, Location, locate
+from tensorql.sources.location import LocalPath, Location, locate, without_secrets
 from tensorql.sources.memory import from_object
 from tensorql.sources.parsing import blaming, check_count, gc_paused
 from tensorql.sources.registry import Candidate, Format, Ledger, formats
@@ -43,7 +43,10 @@ def open_source(source: object, settings: Mapping[str, object] | None = None) ->
             snapshot = open_candidate(find(location, ledger))
         if (rows := snapshot.catalog.collision()) is not None:
             raise TensorQLError(f"it holds two tensors named '{snapshot.catalog.label(rows[0])}'")
-    return replace(snapshot, identity=ledger.identity(location.path), inputs=tuple(ledger.files))
+    warnings = tuple(map(without_secrets, snapshot.warnings))
+    return replace(
+        snapshot, identity=ledger.identity(location.path), inputs=tuple(ledger.files), warnings=warnings
+    )
 
 
 def find(location: Location, ledger: Ledger) -> Candidate:

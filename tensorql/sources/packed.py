@@ -25,7 +25,7 @@ class PackedTensor(FlatTensor):
         per_group, group_bytes = _group(bits)
         first, last = start // per_group, -(-stop // per_group)
         data = self.packed.read_flat(first * group_bytes, min(last * group_bytes, self.packed.numel))
-        words = data.view(np.uint8)
+        words: Array = data.view(np.uint8)
         if group_bytes > 1:
             triples = np.pad(words, (0, -len(words) % 3)).reshape(-1, 3).astype(np.uint32)
             words = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16

@@ -98,7 +98,10 @@ def _check_exportable(snapshot: Snapshot, warnings: list[str]) -> None:
     if not len(catalog):
         raise TensorQLError("there is nothing to export: no tensor is selected", hints=warnings)
     if len(broken := np.flatnonzero(~catalog.readable)):
-        names, problem = some_of([catalog.label(row) for row in broken]), catalog.column("problem")[broken[0]]
+        names, problem = (
+            some_of([catalog.label(row) for row in broken.tolist()]),
+            catalog.column("problem")[broken[0]],
+        )
         hint = f"leave it out with: where name != {values.quoted(catalog.name[broken[0]])}"
         raise TensorQLError(f"cannot export {names}: {problem}", hints=[hint])
 

@@ -5,13 +5,12 @@ Prints the median time as a ratio to safetensors, and the peak RSS. Exits 1 if a
 
 import argparse
 import os
-import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from harness import TENSORQL, interleaved, script
 
 MAX_RSS_MIB = 400
 MAX_PYTORCH_RATIO = 1.3
@@ -47,51 +46,30 @@ def write(folder, gib):
     os.sync()
 
 
-def measure(folder, form):
-    """Wall seconds, CPU seconds and peak MiB."""
-    query = f"diff 'ref.{form}' 'act.{form}'"
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "tensorql", "-c", query], cwd=folder, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"{query} failed")
-    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=2, help="size of each of the eight files")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to put the files; the temporary folder by default")
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.write:
         return write(options.write, options.gib)
-    folder = tempfile.mkdtemp(dir=options.folder)
-    try:
-        # In another process, since a child's peak RSS starts from its parent's.
-        subprocess.run([sys.executable, __file__, "--write", folder, "--gib", str(options.gib)], check=True)
-        runs = {form: [] for form in FORMS}
+    costs = {}
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        subprocess.run(script("formats.py", "--write", folder, "--gib", options.gib), check=True)
         for forms in (FORMS[:2], FORMS[2:]):  # Two forms at a time fit in the page cache.
-            for _ in range(options.repeats + 1):
-                for form in forms:
-                    runs[form].append(measure(folder, form))
-    finally:
-        shutil.rmtree(folder)
-    seconds = {form: statistics.median(run[0] for run in runs[form][1:]) for form in FORMS}
-    peaks = {form: max(run[2] for run in runs[form][1:]) for form in FORMS}
+            queries = {form: f"diff '{folder}/ref.{form}' '{folder}/act.{form}'" for form in forms}
+            costs |= interleaved(
+                {form: [*TENSORQL, "-c", text] for form, text in queries.items()}, options.rounds
+            )
+    ratios = {form: cost.seconds / costs["safetensors"].seconds for form, cost in costs.items()}
     print(f"{'format':12} {'seconds':>8} {'ratio':>6} {'CPU s':>6} {'peak MiB':>9}")
-    for form in FORMS:
-        cpu, ratio = (
-            statistics.median(run[1] for run in runs[form][1:]),
-            seconds[form] / seconds["safetensors"],
+    for form, cost in costs.items():
+        print(
+            f"{form:12} {cost.seconds:8.2f} {ratios[form]:6.2f} {cost.cpu_seconds:6.2f} {cost.peak_mib:9.0f}"
         )
-        print(f"{form:12} {seconds[form]:8.2f} {ratio:6.2f} {cpu:6.2f} {peaks[form]:9.0f}")
-    return max(peaks.values()) > MAX_RSS_MIB or seconds["pt"] > MAX_PYTORCH_RATIO * seconds["safetensors"]
+    return max(cost.peak_mib for cost in costs.values()) > MAX_RSS_MIB or ratios["pt"] > MAX_PYTORCH_RATIO
 
 
 if __name__ == "__main__":

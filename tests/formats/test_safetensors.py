@@ -118,7 +118,9 @@ def test_a_model_folder_reads_one_form_of_its_weights(tmp_path):
     (tmp_path / "pytorch_model.bin").write_text("not read")
     assert_reads_as(tmp_path, small_model())
     assert_reads_as(tmp_path / "model.safetensors.index.json", small_model())
-    assert "without 'consolidated.safetensors'" in open_source(tmp_path).warnings[0]
+    (tmp_path / "2_Dense").mkdir()
+    write_safetensors(tmp_path / "2_Dense", small_model(), "model.safetensors")
+    assert "without '2_Dense', 'consolidated.safetensors'" in open_source(tmp_path).warnings[0]
 
 
 def test_a_model_folder_may_be_links_into_a_cache(tmp_path):

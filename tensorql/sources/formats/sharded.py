@@ -23,6 +23,8 @@ _WEIGHTS = [
     )
     for index in ("", ".index.json")
 ]
+_INDEXES = (".safetensors.index.json", ".bin.index.json")
+_OTHER_TENSORS = (".safetensors", ".npy", ".npz")
 _INDEX_START = re.compile(
     rb'(\xef\xbb\xbf)?\s*\{(\s*"metadata"\s*:\s*\{\s*"total_|.*"weight_map"\s*:)', re.DOTALL
 )
@@ -37,20 +39,23 @@ def open_model(candidate: Candidate) -> Snapshot:
     if weights is None:
         return _open_index(candidate)
     snapshot = open_candidate(candidate.child(weights))
-    unread = [
-        name
-        for name in candidate.entries
-        if name.lower().endswith(".safetensors") and not name.startswith(".")
-        if candidate.location.child(name).path not in candidate.ledger.files
-    ]
+    unread = [name for name in candidate.entries if not name.startswith(".") and _is_unread(candidate, name)]
     if unread:
         return snapshot.warning(f"'{candidate.location}' is read as '{weights}', without {some_of(unread)}")
     return snapshot
 
 
+def _is_unread(folder: Candidate, name: str) -> bool:
+    if folder.entries[name]:
+        return _weights_file(folder.child(name)) is not None
+    return (
+        name.lower().endswith(_OTHER_TENSORS) and folder.location.child(name).path not in folder.ledger.files
+    )
+
+
 def _weights_file(candidate: Candidate) -> str | None:
     files = {name.lower(): name for name, is_folder in candidate.entries.items() if not is_folder}
-    indexes = [name for name in files if name.endswith(".index.json") and not name.startswith(".")]
+    indexes = [name for name in files if name.endswith(_INDEXES) and not name.startswith(".")]
     known = [name for name in _WEIGHTS if name in files] or (indexes if len(indexes) == 1 else [])
     return files[known[0]] if known else None
 

@@ -164,7 +164,7 @@ def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]
     names = [str(codec.get("name", codec.get("id"))).removeprefix("numcodecs.") for codec in codecs]
     if refused := [name for name in names if name not in _SAFE_CODECS.split()]:
         return Undecodable(dtype, shape, f"its codec, {refused[0]}, is not supported")
-    if len(chunk) != len(shape) or (0 in chunk and prod(shape)):
+    if len(chunk) != len(shape) or (0 in chunk and 0 not in shape):
         raise TensorQLError(f"its chunks, {list(chunk)}, do not fit its shape")
     blosc = names[-1:] == ["blosc"] and "sharding_indexed" not in names
     files = ChunkFiles(folder, bool(exported), _newest_change(folder), blosc)
