@@ -44,6 +44,8 @@ class Hypothesis:
     """Repairs that fit a sample. The sample gives the yardsticks, each as a `rel_l2`."""
 
     repairs: tuple[Repair, ...]
+    error: float
+    """What the repairs leave."""
     rounding: float
     """What the rounding of the stored values can account for."""
     chance: float
@@ -120,6 +122,11 @@ class Verdict:
     def exact(self) -> bool:
         """Whether nothing but rounding remains."""
         return self.outcome.matches or self.outcome.rel_l2 <= self.hypothesis.rounding
+
+    @property
+    def final(self) -> bool:
+        """Whether what remains is rounding, or noise that the sample showed too, and so no second fault."""
+        return self.exact or self.outcome.rel_l2 <= 2 * self.hypothesis.error
 
     def proven(self, before: float | None, related: bool) -> bool:
         """`before` is the pair's `rel_l2` as it stands, if any. `related` says that the names agree."""

@@ -26,6 +26,7 @@ class Fit:
     repair: Repair
     error: float
     scale: float = 1.0
+    n_constants: int = 0
 
 
 def scaled(sample: Sample) -> Iterator[Fit]:
@@ -41,7 +42,7 @@ def scaled(sample: Sample) -> Iterator[Fit]:
 
 def offset(sample: Sample) -> Iterator[Fit]:
     if _can_fit(sample):
-        yield from _fit(sample, 1.0, float((sample.act - sample.ref).mean()), len(sample.ref) - 1)
+        yield from _fit(sample, None, float((sample.act - sample.ref).mean()), len(sample.ref) - 1)
 
 
 def _can_fit(sample: Sample) -> bool:
@@ -57,8 +58,9 @@ def _slope(along: Array, values: Array) -> float:
     return float(along / length @ values) / length
 
 
-def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Iterator[Fit]:
-    ref, act = sample.ref, sample.act
+def _fit(sample: Sample, scale: float | None, shift: float | None, freedom: int) -> Iterator[Fit]:
+    ref, act, n_fitted = sample.ref, sample.act, (scale is not None) + (shift is not None)
+    scale = 1.0 if scale is None else scale
     if freedom < 1 or not scale or not isfinite(scale + (shift or 0)):
         return
 
@@ -75,8 +77,15 @@ def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Ite
         return
     bound = norm(least) * _ROUNDER_IS_WORTH + 4 * FLOAT64.epsilon * norm(act) / abs(scale)
 
+    half_steps = sample.precision.epsilon / 2 * np.abs(act / scale)
+
+    def good(scale: float, shift: float) -> bool:
+        """As good as the best, or off by no more than each element's own rounding."""
+        found = errors(scale, shift)
+        return norm(found) <= bound or bool((np.abs(found) <= half_steps).all())
+
     def good_scale(scale: float) -> bool:
-        return scale != 0 and norm(errors(scale, best_shift(scale))) <= bound
+        return scale != 0 and good(scale, best_shift(scale))
 
     divisor, factor = (
         _roundest(scale, good_scale),
@@ -84,11 +93,9 @@ def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Ite
     )
     multiplies = (_n_digits(factor), abs(factor) < 1) < (_n_digits(divisor), abs(divisor) < 1)
     scale = 1 / factor if multiplies else divisor
-    added = _roundest(best_shift(scale), lambda shift: norm(errors(scale, shift)) <= bound)
-    if (scale == 1 and not added) or (
-        shift is not None and freedom < len(ref) - 1 and (scale == 1 or not added)
-    ):
-        return  # A simpler fit says the same.
+    added = _roundest(best_shift(scale), lambda shift: good(scale, shift))
+    if scale == 1 and not added:
+        return
     template, words = "{x}", "the actual is the reference"
     if added:
         template = f"{{x}} {'-' if added > 0 else '+'} {_text(abs(added))}"
@@ -99,7 +106,9 @@ def _fit(sample: Sample, scale: float, shift: float | None, freedom: int) -> Ite
     if added:
         words += f" {'plus' if added > 0 else 'minus'} {_text(abs(added))}"
     template = "-{x}" if scale == -1 and not added else template
-    yield Fit(Repair(template, words, freedom=freedom), sample.relative(norm(errors(scale, added))), scale)
+    error, n_constants = sample.relative(norm(errors(scale, added))), (scale != 1) + bool(added)
+    if n_constants == n_fitted:  # Else a simpler fit says the same.
+        yield Fit(Repair(template, words, freedom=freedom), error, scale, n_constants)
 
 
 def _roundest(value: float, good: Callable[[float], bool]) -> float:

@@ -20,11 +20,11 @@ from tensorql.diagnose.survey import SurveyTask, largest_value
 from tensorql.diagnose.symptoms import Case
 from tensorql.diagnose.ties import Tie, find_ties
 from tensorql.dtypes import Array, DType
+from tensorql.metrics.diff_metrics import ORIGIN_GROWTH
 from tensorql.metrics.measured import DIFFERS, EXTRA, MISSING, NONFINITE, SHAPE
 from tensorql.metrics.piece import SideName
 from tensorql.views.reshaped import reshaped
 
-ORIGIN_GROWTH = 3
 _LOUD = 10
 """How many times the background an error must be to count as part of a local fault."""
 _NOT_COMPUTED = ("param", "buffer", "constant")

@@ -8,15 +8,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensorql.boxes import SLAB
-from tensorql.diagnose.evidence import Outcome, Verdict, applied
+from tensorql.boxes import SLAB, Shape
+from tensorql.diagnose.evidence import Hypothesis, Outcome, Verdict, applied
 from tensorql.diagnose.search import Leads, Probe, SearchTask
 from tensorql.dtypes import Array
 from tensorql.engine.runner import Task
 from tensorql.engine.scanner import Scanner
 from tensorql.language.nodes import Clauses
 from tensorql.metrics import diff_metrics, stats_metrics
-from tensorql.metrics.measured import Measured
+from tensorql.metrics.measured import EQUAL, Measured
 from tensorql.metrics.piece import SideName
 from tensorql.metrics.reducer import Reducer
 from tensorql.metrics.summary import Summary
@@ -29,10 +29,11 @@ from tensorql.sources.tensor import Tensor
 T = TypeVar("T")
 
 _PROBES_PER_TASK = 64
+_SMALL = 1 << 14
 _RIVAL_IS_WITHIN = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Match:
     """The reference of one row of the pairing, and the actual of the same row or of another."""
 
@@ -80,6 +81,10 @@ class Lab:
         snapshot, rows = self.pairing.side(side)
         return snapshot.tensor(int(rows[row]))
 
+    def _shape(self, side: SideName, row: int) -> Shape:
+        snapshot, rows = self.pairing.side(side)
+        return tuple(snapshot.catalog.shape[rows[row]])
+
     def statistics(self, side: SideName, rows: Sequence[int]) -> Array:
         """The mean, standard deviation, minimum and maximum of each row: what no reordering changes."""
         if not rows:
@@ -87,7 +92,8 @@ class Lab:
         ascending, place = np.unique(rows, return_inverse=True)
         measured = self.measure(replace(self.comparison, rows=ascending, slicing=None), Summary(side))
         wanted = stats_metrics.average("sum"), stats_metrics.std, *map(stats_metrics.field, ("min", "max"))
-        return np.nan_to_num(np.column_stack([find(measured, side) for find in wanted])).take(place, 0)
+        found: Array = np.nan_to_num(np.column_stack([find(measured, side) for find in wanted]))[place]
+        return found
 
     def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
         """A first item that is a row of the pairing stands for its reference, with its mask."""
@@ -109,12 +115,29 @@ class Lab:
 
     def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Leads]]:
         """The best proven repair of each match, if it has one."""
+        # Small tensors are compared in bulk far faster than they are sampled, and most only changed name.
+        small = [
+            m for m in matches if m.ref != m.act and self._shape("ref", m.ref) == self._shape("act", m.act)
+        ]
+        small = [m for m in small if self.pairing.catalog.numel[m.ref] <= _SMALL]
+        compared = zip(small, self.compare([(match.ref, self.tensor("act", match.act)) for match in small]))
+        as_is = Hypothesis((), 0.0, 0.0, 0.0)
+        results: dict[Match, tuple[Verdict | None, Leads]] = {
+            match: (Verdict(as_is, outcome), Leads())
+            for match, outcome in compared
+            if outcome.status == EQUAL
+        }
+        rest = [match for match in matches if match not in results]
+        results.update(zip(rest, self._repair(rest)))
+        return [results[match] for match in matches]
+
+    def _repair(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Leads]]:
         leads = self._search(matches, thorough=False)
         verdicts = self._verify(matches, leads)
         again = [
             at
             for at, (match, verdict) in enumerate(zip(matches, verdicts))
-            if match.promising and leads[at].worth_more and not (verdict and verdict.exact)
+            if match.promising and leads[at].worth_more and not (verdict and verdict.final)
         ]
         unsolved = [matches[at] for at in again]
         for at, verdict in zip(again, self._verify(unsolved, self._search(unsolved, thorough=True))):

@@ -29,13 +29,12 @@ _IN_PLACE = 0.9
 """The correlation above which most values must be where they belong."""
 _FIRST_OF_TWO = ("transposed", "permuted_axes", "reshaped", "padded")
 _NOISE = 5
+_SAME = 0.1
 _HELD_ELEMENTS = 8 * BLOCK
 _SIMPLER_IS_WORTH = 1.5
 """A repair with fewer parts is preferred if its error is within this factor of the best one's."""
 
 Chain = tuple[Repair, ...]
-Candidate = tuple[float, Hypothesis]
-"""With its error on the sample."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,8 @@ class _Search:
                 as_is.precision,
                 background,
             )
+            if self.before is None and not thorough and as_is.error < _SAME * as_is.chance:
+                rearranged = False  # Only the name differs.
         if rearranged:
             if self.act.numel <= _HELD_ELEMENTS:  # Cheaper than hundreds of small reads.
                 held = self.act.read_flat(0, self.act.numel).reshape(self.act.shape)
@@ -139,8 +140,7 @@ class _Search:
                 check_cancelled()
                 if (sample := self._sample_after(chain)) is not None:
                     found += self._completed(chain, sample, as_is)
-        best = sorted(found, key=_promise)[:_KEPT]
-        return replace(leads, hypotheses=[hypothesis for _, hypothesis in best])
+        return replace(leads, hypotheses=sorted(found, key=_promise)[:_KEPT])
 
     def _sample(self, ref_values: Array, act_values: Array) -> Sample:
         return Sample.of(ref_values, act_values, self.ref.dtype, self.act.dtype)
@@ -197,7 +197,7 @@ class _Search:
         rest = [read_boxes(repaired, self.boxes[1:])] if len(self.boxes) > 1 else []
         return self._sample(self.ref_values, np.concatenate([first, *rest]))
 
-    def _completed(self, chain: Chain, sample: Sample, as_is: Sample | None) -> Iterator[Candidate]:
+    def _completed(self, chain: Chain, sample: Sample, as_is: Sample | None) -> Iterator[Hypothesis]:
         """`chain` alone, or with each of the best fits after it."""
         fittable = not any(repair.must_match or repair.on_reference for repair in chain)
         fits = [
@@ -208,21 +208,26 @@ class _Search:
         ]
         unrepaired = not chain and self.before is not None
         for fit in (fit for fit in fits if unrepaired and fit.repair.freedom is None):
-            yield 0.0, Hypothesis((fit.repair,), sample.rounding(), sample.chance)
+            yield Hypothesis((fit.repair,), 0.0, sample.rounding(), sample.chance)
         fits = [fit for fit in fits if fit.repair.freedom is not None]
-        least = min([sample.error, *(fit.error for fit in fits)])
-        good_enough = _SIMPLER_IS_WORTH * least + 16 * FLOAT64.epsilon
-        options: Sequence[Fit | None] = fits if sample.error > good_enough else [] if unrepaired else [None]
+        options = [option for option in _simplest(sample, fits) if option or not unrepaired]
         to_beat = min(sample.chance, as_is.error if as_is and self.before else sample.chance) / 2
         for option in options:
-            error, rounding = (
-                option.error if option else sample.error,
-                sample.rounding(option.scale if option else 1),
-            )
-            if error <= min(good_enough, max(to_beat, rounding)):
+            error = option.error if option else sample.error
+            rounding = sample.rounding(option.scale if option else 1)
+            if error <= max(to_beat, rounding):
                 repairs = (*chain, option.repair) if option else chain
                 cast = _cast(sample, error, option) if error <= rounding else ()
-                yield error, Hypothesis((*repairs, *cast), rounding, sample.chance)
+                yield Hypothesis((*repairs, *cast), error, rounding, sample.chance)
+
+
+def _simplest(sample: Sample, fits: list[Fit]) -> list[Fit | None]:
+    """The fits with the fewest constants that do about as well as any. None stands for no fit at all."""
+    good_enough = _SIMPLER_IS_WORTH * min([sample.error, *(fit.error for fit in fits)])
+    if sample.error <= max(good_enough, sample.rounding()):
+        return [None]
+    good = [fit for fit in fits if fit.error <= max(good_enough, sample.rounding(fit.scale))]
+    return [fit for fit in good if fit.n_constants == min(other.n_constants for other in good)]
 
 
 def _cast(sample: Sample, error: float, fit: Fit | None) -> Chain:
@@ -239,6 +244,5 @@ def _cast(sample: Sample, error: float, fit: Fit | None) -> Chain:
     return (Repair(f"cast({{x}}, '{precision}')", f"the values are rounded to {precision}", "rounded"),)
 
 
-def _promise(found: Candidate) -> tuple[bool, int, float]:
-    error, hypothesis = found
-    return error > hypothesis.rounding, len(hypothesis.causes), error
+def _promise(hypothesis: Hypothesis) -> tuple[bool, int, float]:
+    return hypothesis.error > hypothesis.rounding, len(hypothesis.causes), hypothesis.error

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.boxes import Box, Shape
+from tensorql.boxes import Box
 from tensorql.dtypes import Array, DType, dtype_of
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import Tensor
-from tensorql.views.derived import Derived, moving_axis, read_tiled
+from tensorql.views.derived import Unary, moving_axis, read_tiled
 
 
 def require_numbers(*tensors: Tensor) -> None:
@@ -51,27 +50,12 @@ def bitcast(tensor: Tensor, dtype: DType) -> Tensor:
     return Bitcast(dtype, tensor.shape, tensor)
 
 
-@dataclass(frozen=True, eq=False)
-class _Retyped(Derived):
-    dtype: DType
-    shape: Shape
-    source: Tensor
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
-
-    @property
-    def fast_axis(self) -> int:
-        return self.source.fast_axis
-
-
-class Bitcast(_Retyped):
+class Bitcast(Unary):
     def read(self, box: Box) -> Array:
         return self.source.read(box).view(self.dtype.storage)
 
 
-class Cast(_Retyped):
+class Cast(Unary):
     """Floats round as numpy's do, to inf if need be. An integer type must hold every value."""
 
     def read(self, box: Box) -> Array:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tensorql.boxes import BLOCK, Box, Shape, box_shape, tile_shape, tiles
-from tensorql.dtypes import Array
+from tensorql.dtypes import Array, DType
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import Tensor
 
@@ -31,6 +32,23 @@ class Derived(Tensor):
     @cached_property
     def n_operations(self) -> int:
         return 1 + sum(source.n_operations for source in self.sources if isinstance(source, Derived))
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Derived):
+    """Reads from one source, and by default keeps its axes."""
+
+    dtype: DType
+    shape: Shape
+    source: Tensor
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return (self.source,)
+
+    @property
+    def fast_axis(self) -> int:
+        return as_fast_axis(self.shape, moving_axis(self.source))
 
 
 def checked_axis(axis: int, ndim: int) -> int:

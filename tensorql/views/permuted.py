@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorql.boxes import Box, Shape
-from tensorql.dtypes import Array, DType
+from tensorql.boxes import Box
+from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import Tensor
-from tensorql.views.derived import Derived, as_fast_axis, checked_axis, moving_axis
+from tensorql.views.derived import Unary, as_fast_axis, checked_axis, moving_axis
 
 
 def permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -32,15 +32,8 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Permuted(Derived):
-    dtype: DType
-    shape: Shape
-    source: Tensor
+class Permuted(Unary):
     axes: tuple[int, ...]
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
 
     @property
     def fast_axis(self) -> int:

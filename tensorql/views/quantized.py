@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.boxes import Box, Shape, box_shape, grid_shape
-from tensorql.dtypes import FLOAT32, Array, DType
+from tensorql.dtypes import FLOAT32, Array
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import Tensor
 from tensorql.views.arithmetic import Operand, combined
 from tensorql.views.casting import cast
-from tensorql.views.derived import Derived, checked_axis
+from tensorql.views.derived import Unary, checked_axis
 from tensorql.views.reshaped import reshaped
 
 
@@ -76,17 +76,10 @@ def _long_sizes(shape: Shape) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeated(Derived):
+class Repeated(Unary):
     """Each value of the source, filling a block of `sides`."""
 
-    dtype: DType
-    shape: Shape
-    source: Tensor
     sides: Shape
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
 
     def read(self, box: Box) -> Array:
         if 0 in box_shape(box):

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tensorql.boxes import Box, Shape, box_shape, c_strides, flat_range, unravel
-from tensorql.dtypes import Array, DType
+from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import ByteTensor, Tensor, Undecodable
-from tensorql.views.derived import Derived, as_fast_axis, checked_axis, moving_axis, with_part
+from tensorql.views.derived import Unary, as_fast_axis, checked_axis, moving_axis, with_part
 
 _CHEAP_WASTE = 1 << 14  # Reading this many unwanted elements costs about as much as another call.
 
@@ -47,15 +47,7 @@ def squeezed(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Reshaped(Derived):
-    dtype: DType
-    shape: Shape
-    source: Tensor
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
-
+class Reshaped(Unary):
     @property
     def fast_axis(self) -> int:
         if self.numel <= 1:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from types import EllipsisType
 
 from tensorql.boxes import Box, Shape
-from tensorql.dtypes import Array, DType
+from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError
 from tensorql.language import nodes as n
 from tensorql.language import values
 from tensorql.sources.tensor import Tensor, Undecodable
-from tensorql.views.derived import Derived, as_fast_axis, moving_axis
+from tensorql.views.derived import Unary
 from tensorql.views.reshaped import squeezed
 from tensorql.views.taken import Stepped, picked
 
@@ -69,19 +69,8 @@ def sliced(tensor: Tensor, key: Key) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Derived):
-    dtype: DType
-    shape: Shape
-    source: Tensor
+class Window(Unary):
     corner: tuple[int, ...]
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
-
-    @property
-    def fast_axis(self) -> int:
-        return as_fast_axis(self.shape, moving_axis(self.source))
 
     def read(self, box: Box) -> Array:
         return self.source.read(tuple(slice(at + p.start, at + p.stop) for at, p in zip(self.corner, box)))

@@ -10,11 +10,11 @@ from math import prod
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, Box, Shape, box_shape
-from tensorql.dtypes import Array, DType
+from tensorql.boxes import BLOCK, Box, box_shape
+from tensorql.dtypes import Array
 from tensorql.errors import TensorQLError
 from tensorql.sources.tensor import Tensor
-from tensorql.views.derived import Derived, as_fast_axis, checked_axis, moving_axis, read_tiled, with_part
+from tensorql.views.derived import Unary, checked_axis, moving_axis, read_tiled, with_part
 
 _CHEAP_GAP = 1 << 13  # Reading through this many elements costs about as much as another call.
 
@@ -78,20 +78,9 @@ def rotary(tensor: Tensor, heads: int, axis: int, interleave: bool) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Taken(Derived):
-    dtype: DType
-    shape: Shape
-    source: Tensor
+class Taken(Unary):
     axis: int
     positions: Positions
-
-    @property
-    def sources(self) -> Sequence[Tensor]:
-        return (self.source,)
-
-    @property
-    def fast_axis(self) -> int:
-        return as_fast_axis(self.shape, moving_axis(self.source))
 
     def read(self, box: Box) -> Array:
         return read_tiled(self, box, self._read_tile, (moving_axis(self.source),))

@@ -133,6 +133,14 @@ def test_extreme_magnitudes(size):
     assert only_row(array, array * 2)["fix"] == "map 'w' to x / 2"
 
 
+@pytest.mark.parametrize("size", [4, 8, 16, 100])
+def test_a_round_constant_stays_round_whatever_the_rounding(size):
+    ref = {str(seed): 20 * weights(size, seed=seed) for seed in range(40)}
+    for change, expression in ((lambda w: w + 1, "x - 1"), (lambda w: w * 3, "x / 3")):
+        act = {name: change(array) for name, array in ref.items()}
+        assert query("why $ref $act", ref=ref, act=act).summary["fix"] == f"map '*' to {expression}"
+
+
 def test_integers_stay_whole():
     assert only_row(np.arange(512), np.arange(512) + 2)["fix"] == "map 'w' to x - 2"
 

@@ -1,5 +1,7 @@
 """Pairing tensors across names, and joining their fixes into patterns."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from safetensors.numpy import save_file
 from support.why import causes, query, statuses, why
 
 import tensorql as tql
+from tensorql.engine.runner import Runner, run_task
 
 
 def model(layers=3, seed=0):
@@ -187,3 +190,16 @@ def test_an_onnx_export_is_paired_unaided():
     after = statuses(ref, act, result.summary["fix"])
     others = {name: status for name, status in after.items() if status != "equal"}
     assert len(after) == 104 and others == {"pooler.dense.bias": "missing", "pooler.dense.weight": "missing"}
+
+
+def test_the_tasks_and_their_results_pickle_as_a_cluster_needs(monkeypatch):
+    def run_wave(self, wave):
+        return [pickle.loads(pickle.dumps(run_task(pickle.loads(pickle.dumps(task))))) for task in wave]
+
+    monkeypatch.setattr(Runner, "run_wave", run_wave)
+    ref = model(1)
+    changes = {"embed.weight": ref["embed.weight"][::-1], "layers.0.q.weight": np.ones((16, 16), np.float32)}
+    assert causes(why(ref, ref | changes)[0]) == {
+        "embed.weight": "permuted_rows",
+        "layers.0.q.weight": "constant",
+    }
