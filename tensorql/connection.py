@@ -144,6 +144,8 @@ def connect(
 
     The first ingest creates it. `scheduler` is a dask scheduler's address or a `distributed.Client`.
     """
+    if not isinstance(store, str | os.PathLike | None):
+        raise TensorQLError(f"a store is a path or a URL, not {store!r}")
     location = os.fspath(store) if store is not None else os.environ.get("TENSORQL_STORE") or _DEFAULT_STORE
     workers, memory = (
         workers if workers is None else checked_workers(workers),
@@ -187,6 +189,6 @@ def diff(
         ["diff $ref $act", *(f"{key} {clause}" for key, clause in clauses.items() if clause is not None)]
     )
     ref, act = (_Path(side) if isinstance(side, str) else side for side in (ref, act))
-    result = connect().query(text, ref=ref, act=act, **given)
+    result = connect(os.devnull).query(text, ref=ref, act=act, **given)
     result._answer  # noqa: B018  Live tensors may change once the caller has moved on.
     return result

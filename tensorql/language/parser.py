@@ -55,6 +55,8 @@ def keywords() -> dict[str, str]:
 
 def parse(script: str, origin: str | None = None) -> list[Statement]:
     """Every statement of `script`. `origin` is the file that errors should name."""
+    if not isinstance(script, str):
+        raise TensorQLError(f"a script is text, not {type(script).__name__}")
     if len(script) > MAX_SCRIPT_LENGTH:
         raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
     try:
