@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, sqrt
 
 import numpy as np
@@ -125,23 +125,19 @@ def _text(value: float) -> str:
 
 
 def rounded(sample: Sample) -> Iterator[Fit]:
-    """One side holds only values of a type that the other is too fine for."""
+    """The actual holds only values of a type that the reference is too fine for."""
     stated = narrower_float(sample.ref_type, sample.act_type)
     if not sample.ref_type.kind == sample.act_type.kind == "float" or stated is None:
         return
     for dtype in _NARROW_TYPES:
         if dtype.mantissa_bits > stated.mantissa_bits or not sample.error <= dtype.epsilon:
             continue
-        act_fits, ref_fits = representable(sample.act, dtype), representable(sample.ref, dtype)
-        sides = (sample.act, sample.ref) if act_fits else (sample.ref, sample.act)
-        if act_fits == ref_fits or not _is_rounding(*sides, dtype):
-            continue
-        coarse, fine = ("actual", "reference") if act_fits else ("reference", "actual")
-        template, detail = f"cast({{x}}, '{dtype}')", f"the {coarse} is the {fine} rounded to {dtype}"
-        if dtype is not sample.act_type:
-            yield Fit(Repair(template, detail), sample.error)
-        if act_fits:
-            yield Fit(Repair(template, detail, on_reference=True), sample.error)
+        narrowed = representable(sample.act, dtype) and not representable(sample.ref, dtype)
+        if narrowed and _is_rounding(sample.act, sample.ref, dtype):
+            repair = Repair(f"cast({{x}}, '{dtype}')", f"the actual is the reference rounded to {dtype}")
+            if dtype is not sample.act_type:
+                yield Fit(repair, sample.error)
+            yield Fit(replace(repair, on_reference=True), sample.error)
 
 
 def _is_rounding(coarse: Array, fine: Array, dtype: DType) -> bool:

@@ -273,9 +273,13 @@ class _Inquiry:
 
 
 def _details(verdict: Verdict) -> list[str]:
+    own = " and ".join(verdict.hypothesis.causes)
     notes = [repair.detail for repair in verdict.hypothesis.repairs]
     if not verdict.outcome.matches:
         notes.append(
             "what remains is rounding" if verdict.exact else "a smaller, unexplained difference remains"
         )
-    return [*notes, *(f"{rival} fits as well" for rival in verdict.rivals)]
+    return [
+        *notes,
+        *(f"{'another such fix' if rival == own else rival} fits as well" for rival in verdict.rivals),
+    ]

@@ -190,8 +190,6 @@ def _best(verdicts: list[Verdict]) -> Verdict:
     bound = _RIVAL_IS_WITHIN * min(verdict.outcome.rel_l2 for verdict in fixing)
     level = [verdict for verdict in fixing if verdict.outcome.rel_l2 <= bound or verdict.outcome.matches]
     best = min(level, key=lambda v: (not v.outcome.matches, len(v.hypothesis.causes), v.outcome.rel_l2))
-    rivals = [" and ".join(verdict.hypothesis.causes) for verdict in level if verdict is not best]
-    simple = [
-        rival for rival in rivals if rival and rival.count(" and ") < max(1, len(best.hypothesis.causes))
-    ]
-    return replace(best, rivals=tuple(dict.fromkeys(simple)))
+    causes = (verdict.hypothesis.causes for verdict in level if verdict is not best)
+    rivals = (" and ".join(own) for own in causes if 0 < len(own) <= len(best.hypothesis.causes))
+    return replace(best, rivals=tuple(rival for rival in dict.fromkeys(rivals) if rival != "rounded"))

@@ -14,13 +14,14 @@ from tensorql.diagnose.causes import CAUSES
 from tensorql.diagnose.evidence import Hypothesis, Outcome, Repair, applied, composed
 from tensorql.diagnose.fits import Fit
 from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, read_boxes, sample_boxes
-from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, narrower_float
+from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
 from tensorql.engine.runner import Task, check_cancelled
 from tensorql.engine.scan_task import NUMPY_SCRATCH
 from tensorql.errors import TensorQLError
 from tensorql.plan.slicing import Mask
 from tensorql.sources.tensor import ArrayTensor, Tensor
 from tensorql.units import MIB
+from tensorql.views.casting import cast
 
 _KEPT = 4
 _RESEMBLES = 0.7
@@ -107,6 +108,9 @@ def _rearrangements(ref: Shape, act: Shape) -> list[Repair]:
 class _Search:
     def __init__(self, probe: Probe) -> None:
         self.ref, self.act, self.before = probe.ref, probe.act, probe.before
+        self.types = self.ref.dtype, self.act.dtype
+        if (self.ref.dtype.kind == "complex") != (self.act.dtype.kind == "complex"):
+            self.ref, self.act = (cast(tensor, dtype_named("complex128")) for tensor in (self.ref, self.act))
         self.boxes = sample_boxes(self.ref.shape, self.before.worst_at if self.before else None)
         self.ref_values = read_boxes(self.ref, self.boxes)
         if probe.mask is not None:
@@ -143,7 +147,7 @@ class _Search:
         return replace(leads, hypotheses=sorted(found, key=_promise)[:_KEPT])
 
     def _sample(self, ref_values: Array, act_values: Array) -> Sample:
-        return Sample.of(ref_values, act_values, self.ref.dtype, self.act.dtype)
+        return Sample.of(ref_values, act_values, *self.types)
 
     def _keeps_its_values(self, as_is: Sample) -> bool:
         """Whether the norms agree as they must if values were only moved. Fine-tuning fails this."""
@@ -217,8 +221,8 @@ class _Search:
             rounding = sample.rounding(option.scale if option else 1)
             if error <= max(to_beat, rounding):
                 repairs = (*chain, option.repair) if option else chain
-                cast = _cast(sample, error, option) if error <= rounding else ()
-                yield Hypothesis((*repairs, *cast), error, rounding, sample.chance)
+                rounded = _cast(sample, error, option) if error <= rounding else ()
+                yield Hypothesis((*repairs, *rounded), error, rounding, sample.chance)
 
 
 def _simplest(sample: Sample, fits: list[Fit]) -> list[Fit | None]:

@@ -43,7 +43,8 @@ def main():
 
     def draw():
         model = models[rng.integers(len(models))]
-        return np.asarray(model[rng.integers(len(model))][:3072], np.float32)
+        weights = np.asarray(model[rng.integers(len(model))][:3072], np.float32)
+        return weights if weights.std() else draw()  # Noise in proportion to no spread would be none.
 
     planted, right, bad_fixes, at_floor = Counter(), Counter(), 0, Counter()
     for number in range(arguments.faults):
@@ -63,7 +64,9 @@ def main():
     invented, n_decoys = Counter(), 0
     for ref, act in (pair for _ in range(20) for pair in decoys(draw(), rng)):
         rows = db.query("why $ref $act", ref=ref, act=act).rows
-        invented.update(row["cause"] for row in rows if row["cause"] != "unknown")
+        for row in (row for row in rows if row["cause"] != "unknown"):
+            invented[row["cause"]] += 1
+            print(f"invented: in {list(ref['w'].shape)}, std {ref['w'].std():.3g}: {str(row)[:400]}")
         n_decoys += len(rows)
     paths = [hf_hub_download(model, "model.safetensors") for model in (MODELS[-1], TUNED)]
     tuned = db.query("why $ref $act", ref=paths[0], act=paths[1]).rows

@@ -138,7 +138,17 @@ def test_a_round_constant_stays_round_whatever_the_rounding(size):
     ref = {str(seed): 20 * weights(size, seed=seed) for seed in range(40)}
     for change, expression in ((lambda w: w + 1, "x - 1"), (lambda w: w * 3, "x / 3")):
         act = {name: change(array) for name, array in ref.items()}
-        assert query("why $ref $act", ref=ref, act=act).summary["fix"] == f"map '*' to {expression}"
+        assert query("why $ref $act", ref=ref, act=act).summary["fix"] == f"map '{{n}}' to {expression}"
+
+
+def test_real_values_beside_complex_ones():
+    assert only_row(W, W.T.astype(np.complex64))["cause"] == "transposed"
+    assert only_row(W * (1 + 1j), W)["cause"] == "unknown"
+
+
+def test_faint_noise_on_a_narrow_reference_is_not_rounding():
+    ref = stored(1 + W, ROUNDINGS[2])
+    assert only_row(ref, ref + weights(96, 64, seed=1) / 500)["cause"] == "unknown"
 
 
 def test_integers_stay_whole():
