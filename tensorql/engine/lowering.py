@@ -14,11 +14,11 @@ from tensorql.catalog import NULL
 from tensorql.dtypes import Array
 from tensorql.engine.block_scan import BlockScan
 from tensorql.engine.fetch import Origin
+from tensorql.engine.request import Request
 from tensorql.engine.scan_task import Method, ScanTask
 from tensorql.engine.tile_scan import TileScan, TileSpan, plane_of
-from tensorql.metrics.piece import Segments, SideName
-from tensorql.plan.pairing import Pairing
-from tensorql.plan.slicing import Slicing
+from tensorql.metrics.piece import Segments
+from tensorql.sources.snapshot import Snapshot
 from tensorql.views.reshaped import reshaped
 
 TASK_ELEMENTS = 64 * BLOCK
@@ -30,21 +30,21 @@ _LEAST_TILED_WEIGHT = BLOCK // 4
 class Job:
     """One way of measuring some rows of a pairing."""
 
-    pairing: Pairing
+    request: Request
     rows: Array
-    sides: tuple[SideName, ...]
     method: Method
-    slicing: Slicing | None
-    first_ids: Array
-    """For each row of the pairing, the id of its first result row."""
+
+    @property
+    def _located(self) -> list[tuple[Snapshot, Array]]:
+        """Each side that is read, with the place in it of each row of the pairing."""
+        return [self.request.pairing.side(side) for side in self.method.sides]
 
     @property
     def nbytes(self) -> int:
-        located = (self.pairing.side(side) for side in self.sides)
-        return sum(int(snapshot.catalog.nbytes[rows[self.rows]].sum()) for snapshot, rows in located)
+        return sum(int(snapshot.catalog.nbytes[rows[self.rows]].sum()) for snapshot, rows in self._located)
 
     def tasks(self) -> Iterator[ScanTask]:
-        snapshot, side_rows = self.pairing.side(self.sides[0])
+        snapshot, side_rows = self._located[0]
         rows = self.rows[snapshot.catalog.numel[side_rows[self.rows]] > 0]
         tiled = self._tiled(rows)
         yield from self._block_scans(rows[~tiled])
@@ -56,9 +56,9 @@ class Job:
         tiled = np.zeros(len(rows), bool)
         if any(measure.reducer.NEEDS_BLOCKS for measure in self.method.measures):
             return tiled
-        if self.slicing:
-            tiled = np.isin(rows, [*self.slicing.masks, *self.slicing.axes])
-        for snapshot, side_rows in map(self.pairing.side, self.sides):
+        if slicing := self.request.slicing:
+            tiled = np.isin(rows, [*slicing.masks, *slicing.axes])
+        for snapshot, side_rows in self._located:
             own = side_rows[rows]
             for at in np.flatnonzero(
                 (snapshot.extents.blob[own] == NULL) & (snapshot.catalog.numel[own] > BLOCK)
@@ -68,12 +68,13 @@ class Job:
         return tiled
 
     def _span(self, row: int) -> TileSpan:
-        tensors = [snapshot.tensor(int(rows[row])) for snapshot, rows in map(self.pairing.side, self.sides)]
-        alike = tuple(t if t.shape == tensors[0].shape else reshaped(t, tensors[0].shape) for t in tensors)
-        mask, axes = (
-            (self.slicing.masks.get(row), self.slicing.axes.get(row, ())) if self.slicing else (None, ())
-        )
-        return TileSpan(alike, int(self.first_ids[row]), mask, axes)
+        slicing = self.request.slicing
+        mask, axes = (slicing.masks.get(row), slicing.axes.get(row, ())) if slicing else (None, ())
+        tensors = [snapshot.tensor(int(rows[row])) for snapshot, rows in self._located]
+        # Masks and axes go by the reference's shape, also when only the actual is read.
+        shape = self.request.pairing.catalog.shape[row] if mask or axes else tensors[0].shape
+        alike = tuple(tensor if tensor.shape == shape else reshaped(tensor, shape) for tensor in tensors)
+        return TileSpan(alike, int(self.request.first_ids[row]), mask, axes)
 
     def _tile_scans(self, spans: Iterable[TileSpan]) -> Iterator[TileScan]:
         held: list[TileSpan] = []
@@ -89,7 +90,7 @@ class Job:
 
     def _block_scans(self, rows: Array) -> Iterator[BlockScan]:
         """Alike tensors go together, in the order in which the first side holds them."""
-        located = [(snapshot, side_rows[rows]) for snapshot, side_rows in map(self.pairing.side, self.sides)]
+        located = [(snapshot, side_rows[rows]) for snapshot, side_rows in self._located]
         kinds = [key for s, own in located for key in (s.catalog.dtype_code[own], Origin.route(s, own))]
         first, own = located[0]
         order = np.lexsort([first.extents.offset[own], first.extents.blob[own], *kinds])
@@ -97,11 +98,15 @@ class Job:
             numel = first.catalog.numel[own[group]]
             for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
                 part = group[low:high]
-                origins = {side: Origin.of(s, theirs[part]) for side, (s, theirs) in zip(self.sides, located)}
+                origins = {
+                    side: Origin.of(s, theirs[part]) for side, (s, theirs) in zip(self.method.sides, located)
+                }
                 planes = _planes(first.catalog.shape[own[part]].tolist())
                 for start in range(0, int(numel[low]), TASK_ELEMENTS):
                     starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
-                    yield BlockScan(self.method, origins, self.first_ids[rows[part]], starts, stops, planes)
+                    yield BlockScan(
+                        self.method, origins, self.request.first_ids[rows[part]], starts, stops, planes
+                    )
 
 
 def _planes(shapes: list[Shape]) -> Array:

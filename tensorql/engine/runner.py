@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Task(ABC, Generic[T_co]):
     """Its share of the progress bar."""
     memory: int
     """The most bytes that it holds at once."""
+    writes: ClassVar[bool] = True
 
     @abstractmethod
     def run(self) -> T_co: ...
@@ -93,21 +94,20 @@ class Runner:
 
     def run_wave(self, wave: list[Task[T]]) -> list[T]:
         workers = self.workers_for(max(task.memory for task in wave))
-        if len(wave) == 1:
-            return [run_task(wave[0])]  # Importing dask would take longer than the task.
-        from dask.task_spec import Task as Node
-        from dask.threaded import get
+        pool, cancelled = ThreadPoolExecutor(workers, "tensorql"), threading.Event()
+        try:
+            if len(wave) == 1:  # Importing dask would take longer than the task.
+                return [pool.submit(run_task, wave[0], cancelled).result()]
+            from dask.task_spec import Task as Node
+            from dask.threaded import get
 
-        cancelled = threading.Event()
-        graph: dict[Any, Any] = {
-            ("task", number): Node(("task", number), run_task, task, cancelled)
-            for number, task in enumerate(wave)
-        }
-        with ThreadPoolExecutor(workers, "tensorql") as pool:
-            try:
-                return list(get(graph, list(graph), pool=pool))
-            finally:
-                cancelled.set()
+            keys = [("task", number) for number in range(len(wave))]
+            graph = {key: Node(key, run_task, task, cancelled) for key, task in zip(keys, wave)}
+            return list(get(graph, keys, pool=pool))
+        finally:
+            cancelled.set()
+            # Ctrl-C need not wait for a kernel to load, but nothing may write while its files are cleared.
+            pool.shutdown(wait=any(task.writes for task in wave))
 
     def close(self) -> None:
         """Release what the runner holds. Threads end with each wave, so this one holds nothing."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from tensorql.boxes import BLOCK
 from tensorql.engine.runner import Task
-from tensorql.metrics.piece import STRICT, Piece, Rules
+from tensorql.metrics.piece import SIDES, STRICT, Piece, Rules, SideName
 from tensorql.metrics.reducer import Partials, Reducer
+from tensorql.metrics.summary import OneSided
 from tensorql.units import MIB
 
 NUMPY_SCRATCH = 24 * MIB
@@ -27,12 +28,21 @@ class Measure:
     def of(reducer: Reducer, rules: Rules) -> Measure:
         return Measure(reducer, STRICT if reducer.only_side else rules)
 
+    def on_side(self, side: SideName) -> Measure:
+        """A statistic, taken of that side. A measure of a pair stays as it is."""
+        return Measure(replace(self.reducer, side=side)) if isinstance(self.reducer, OneSided) else self
+
 
 @dataclass(frozen=True)
 class Method:
     measures: tuple[Measure, ...]
     compiled: bool
     shortcuts: bool
+
+    @property
+    def sides(self) -> tuple[SideName, ...]:
+        looked_at = {measure.reducer.only_side for measure in self.measures}
+        return tuple(side for side in SIDES if looked_at & {side, None})
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ def reduce_piece(piece: Piece, wanted: Iterable[tuple[Measure, Accumulator]]) ->
 
 class ScanTask(Task[Scanned]):
     method: Method
+    writes = False
 
     @abstractmethod
     def bytes_to_read(self) -> int:

@@ -14,6 +14,7 @@ from tensorql.boxes import BLOCK, batches
 from tensorql.dtypes import Array, DType
 
 SideName = Literal["ref", "act"]
+SIDES: tuple[SideName, ...] = ("ref", "act")
 T = TypeVar("T")
 
 

@@ -22,7 +22,7 @@ def times_two_to(values: Array, power: Array) -> Array:
     if not power.any():
         return values
     if values.dtype.kind == "c":
-        return np.ldexp(values.real, power) + 1j * np.ldexp(values.imag, power)
+        return np.asarray(np.ldexp(values.real, power) + 1j * np.ldexp(values.imag, power))
     return np.ldexp(values, power)
 
 

@@ -28,7 +28,7 @@ def largest(fields: Fields) -> Array:
 
 
 def n_nonfinite(fields: Fields) -> Array:
-    return fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]
+    return np.add(fields["n_nan"], fields["n_posinf"] + fields["n_neginf"])
 
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:

@@ -13,7 +13,7 @@ from tensorql.errors import TensorQLError, some_of
 from tensorql.language import nodes as n
 from tensorql.language import values
 from tensorql.metrics.measured import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED, Measured, RowFacts
-from tensorql.metrics.piece import Segments, SideName
+from tensorql.metrics.piece import SIDES, Segments, SideName
 from tensorql.metrics.reducer import Partials, Reducer
 from tensorql.plan.column import Column
 from tensorql.plan.frames import CatalogFrame, MeasuredFrame
@@ -99,8 +99,7 @@ class Comparison:
 
     def frame(self, measured: Measured) -> MeasuredFrame:
         pairing, rows = self.pairing, self.result_rows
-        sides: tuple[SideName, ...] = ("ref", "act")
-        has_values = {side: self.has_values(side) for side in sides}
+        has_values = {side: self.has_values(side) for side in SIDES}
         index = None
         if self.slicing and self.per_axis:
             indices = self.slicing.indices(self.rows, pairing.catalog.shape).tolist()

@@ -14,7 +14,7 @@ from tensorql.catalog import COORDINATES, NULL, Catalog
 from tensorql.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.errors import TensorQLError
 from tensorql.metrics.measured import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
-from tensorql.metrics.piece import SideName
+from tensorql.metrics.piece import SIDES, SideName
 from tensorql.sources.snapshot import Snapshot
 
 _SAME_SIZES: dict[str, Callable[[Shape], object]] = {
@@ -50,6 +50,13 @@ class Pairing:
     def identity(self) -> Hashable | None:
         identities = self.ref.identity, self.act.identity
         return None if None in identities else (identities, self.how)
+
+    @property
+    def sides(self) -> tuple[SideName, ...]:
+        return SIDES[:1] if self.one_sided else SIDES
+
+    def compares(self, snapshot: Snapshot) -> bool:
+        return not self.one_sided and snapshot.identity in (self.ref.identity, self.act.identity)
 
     def side(self, name: SideName) -> tuple[Snapshot, Array]:
         return (self.ref, self.ref_rows) if name == "ref" else (self.act, self.act_rows)

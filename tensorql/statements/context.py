@@ -12,8 +12,9 @@ import numpy as np
 
 from tensorql.catalog import COORDINATES, NULL
 from tensorql.engine.cache import PartialCache
+from tensorql.engine.request import Request
 from tensorql.engine.runner import Runner
-from tensorql.engine.scanner import Request, Scanner
+from tensorql.engine.scanner import Scanner
 from tensorql.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.language import nodes as n
 from tensorql.language import values

@@ -8,12 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from tensorql.answer import BROKEN_STATUSES
+from tensorql.dtypes import Array
+from tensorql.engine.request import Request
 from tensorql.engine.scan_task import Measure
-from tensorql.engine.scanner import Request, Scanner
+from tensorql.engine.scanner import Scanner
 from tensorql.errors import TensorQLError, some_of
 from tensorql.language.nodes import Statement
+from tensorql.metrics.differences import Differences
 from tensorql.metrics.measured import NONFINITE, Measured
-from tensorql.metrics.reducer import Partials, Reducer
+from tensorql.metrics.reducer import Fields, Partials, Reducer
 from tensorql.metrics.summary import Summary, n_nonfinite
 from tensorql.plan.comparison import Comparison
 from tensorql.plan.options import read_options
@@ -73,7 +76,18 @@ def measure(
     """Partials whose ids are the comparison's result rows."""
     _check_masks(scanner, comparison)
     found = scanner.measure(replace(request_for(comparison, reducers), n_elements=n_elements))
+    for measure, partials in found.items():
+        if isinstance(measure.reducer, Differences):
+            _check_every_element_was_seen(comparison, measure.reducer.fields(partials.data), partials.ids)
     return {measure.reducer: partials for measure, partials in found.items()}
+
+
+def _check_every_element_was_seen(comparison: Comparison, fields: Fields, ids: Array) -> None:
+    """An element that a fault in the engine lost would otherwise look like one that agrees."""
+    rows, numel = comparison.rows, comparison.pairing.catalog.numel
+    seen = np.bincount(comparison.result_rows[ids], fields["n_compared"] + fields["n_masked"], len(numel))
+    if (seen[rows] != numel[rows] * comparison.comparable[rows]).any():
+        raise RuntimeError("the scan did not cover every element exactly once")
 
 
 def measured(scanner: Scanner, comparison: Comparison, reducers: Iterable[Reducer]) -> Measured:
@@ -125,8 +139,8 @@ def price(
             task_memory = max(task_memory, task.memory)
             kernels.add("numba" if task.method.compiled else "numpy")
         pairing = comparison.pairing
-        for side in ("ref",) if pairing.one_sided else ("ref", "act"):
-            selected_bytes += int(pairing.of_side(side, pairing.side(side)[0].catalog.nbytes, 0).sum())  # type: ignore[arg-type]
+        for side in pairing.sides:
+            selected_bytes += int(pairing.of_side(side, pairing.side(side)[0].catalog.nbytes, 0).sum())
     comparison, reducers = work[0]
     steps = [
         f"{'list' if comparison.pairing.one_sided else 'pair'} {counted(len(comparison.pairing), 'tensor')}",

@@ -113,12 +113,10 @@ def run_script(
         if statement.verb in _SHARING_VERBS and not ahead:
             ahead = _bind_ahead(statements, number, script)
         bound = ahead.pop(number, None) or bind(statement, script)
-        if bound.prepared.has_effect or not ahead:
-            script = Context(
-                state,
-                parameters,
-                opened=script.opened if statement.verb == "let" or not bound.prepared.has_effect else {},
-            )
+        if bound.prepared.has_effect and statement.verb != "let":
+            script = Context(state, parameters)  # What is open may be out of date after this.
+        elif not ahead:
+            script = replace(script, announced=[])
         yield bound.run()
 
 

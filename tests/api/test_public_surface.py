@@ -17,7 +17,8 @@ SIGNATURES = {
     "Connection.execute": "(self, text, /, **parameters)",
     "Connection.ingest": "(self, source, name, *, replace=False, codec=None)",
     "Connection.capture": (
-        "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, codec=None)"
+        "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, "
+        "codec=None)"
     ),
     "Connection.writer": "(self, name, *, replace=False, codec=None)",
     "compat.compare_models": "(model1, model2, verbose=True)",
@@ -32,20 +33,20 @@ CATALOG = (
 COLUMNS = {
     "list s": "name dtype shape numel nbytes",
     "stats s": "name dtype shape min max mean std n_nan n_inf zero_pct",
-    "stats s select *": f"{CATALOG} min max mean std abs_mean absmax l2 range n_nan n_inf n_posinf n_neginf n_zero "
-    "n_neg n_pos zero_pct digest",
+    "stats s select *": f"{CATALOG} min max mean std abs_mean absmax l2 range n_nan n_inf n_posinf "
+    "n_neginf n_zero n_neg n_pos zero_pct digest",
     "diff s s": "name status dtype shape max_abs mean_abs rmse rel_l2 cosine",
     "diff s s group by ()": "count status max_abs mean_abs rmse rel_l2 cosine max(rel_l2)",
-    "diff s s select *": f"{CATALOG} status max_abs mean_abs rmse bias rel_err max_rel rel_l2 sqnr rel_rms nmse psnr "
-    "cosine pearson update_ratio max_ulp n_compared n_masked n_diff n_mismatch mismatch_pct n_nonfinite bitwise "
-    "worst_index ref_value act_value growth",
+    "diff s s select *": f"{CATALOG} status max_abs mean_abs rmse bias rel_err max_rel rel_l2 sqnr "
+    "rel_rms nmse psnr cosine pearson update_ratio max_ulp n_compared n_masked n_diff n_mismatch "
+    "mismatch_pct n_nonfinite bitwise worst_index ref_value act_value growth",
     "why s s": "name status cause detail fix residual",
     "worst s s": "name index ref_value act_value abs_err",
     "hist s": "name lo hi count",
     "heatmap s s": "name row col max_abs",
     "peek s 'w'": "name index value",
-    "watch s for has_nan": "name step rank graph slot watchpoint_id condition parameter value hit actual_value "
-    "error_code",
+    "watch s for has_nan": "name step rank graph slot watchpoint_id condition parameter value hit "
+    "actual_value error_code",
     "show snapshots": "name tensors nbytes codec created source",
     "show metrics": "name statement description",
     "show formats": "name extra description",
@@ -53,7 +54,8 @@ COLUMNS = {
     "explain list s": "plan",
 }
 SUMMARIES = {
-    "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first origin order complete",
+    "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first origin "
+    "order complete",
     "stats s": "selected complete",
     "explain stats s": "tasks workers bytes_to_read bytes_skipped memory",
 }

@@ -84,3 +84,15 @@ def test_any_box_of_any_strides():
         np.testing.assert_array_equal(tensor.read(box), whole[box])
         start, stop = sorted(random.integers(0, whole.size + 1, 2).tolist())
         np.testing.assert_array_equal(tensor.read_flat(start, stop), whole.reshape(-1)[start:stop])
+
+
+def test_a_mask_fits_the_reference_shape_also_when_only_the_actual_is_read():
+    values = np.arange(6.0)
+    ref, act = {"x": values.reshape(2, 3), "m": np.array([1, 0, 1])}, {"x": values}
+    query = "diff $r $a where name = 'x' with mask='m', shapes='flat'"
+    db, sides = tql.connect(), {"r": "r.npz", "a": "a.npz"}
+    np.savez("r.npz", **ref), np.savez("a.npz", **act)
+    assert db.query(query, **sides).rows[0]["status"] == "equal"
+    result = db.query(f"{query} select act_n_zero, act_l2", **sides)
+    assert result.rows == [{"act_n_zero": 1, "act_l2": pytest.approx(np.linalg.norm([0, 2, 3, 5]))}]
+    assert result.summary["bytes_read"] == values.nbytes

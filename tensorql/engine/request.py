@@ -1,0 +1,47 @@
+"""What a statement asks of the scanner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tensorql.boxes import ragged
+from tensorql.dtypes import Array
+from tensorql.engine.scan_task import Measure
+from tensorql.plan.pairing import Pairing
+from tensorql.plan.slicing import Slicing
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """These measures of these rows of a pairing."""
+
+    pairing: Pairing
+    rows: Array
+    comparable: Array
+    """For each row of the pairing, whether its two sides can be compared."""
+    measures: tuple[Measure, ...]
+    slicing: Slicing | None = None
+    n_elements: int | None = None
+    """Of the whole job, if this is a part of one. It decides between numpy and numba."""
+
+    @cached_property
+    def _counts(self) -> Array:
+        return self.slicing.counts if self.slicing else np.ones(len(self.pairing), np.int64)
+
+    @cached_property
+    def first_ids(self) -> Array:
+        """For each row of the pairing, the id of its first result row. Ids do not depend on `rows`."""
+        return np.subtract(np.cumsum(self._counts), self._counts)
+
+    def result_ids(self) -> tuple[Array, Array]:
+        """For each result row, its place in `rows` and its id."""
+        place, within = ragged(self._counts[self.rows])
+        return place, self.first_ids[self.rows][place] + within
+
+    def applies(self, measure: Measure) -> Array:
+        """For each of `rows`, whether the measure can be taken."""
+        side = measure.reducer.only_side
+        return (self.pairing.readable(side) if side else self.comparable)[self.rows]
