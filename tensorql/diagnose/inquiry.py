@@ -279,7 +279,5 @@ def _details(verdict: Verdict) -> list[str]:
         notes.append(
             "what remains is rounding" if verdict.exact else "a smaller, unexplained difference remains"
         )
-    return [
-        *notes,
-        *(f"{'another such fix' if rival == own else rival} fits as well" for rival in verdict.rivals),
-    ]
+    rivals = ("another such fix" if rival == own else rival for rival in verdict.rivals)
+    return [*notes, *(f"{rival} fits as well" for rival in rivals)]

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorql.boxes import BLOCK, box_shape, tile_shape, tiles
 from tensorql.diagnose.evidence import Repair
-from tensorql.diagnose.sample import median, norm
-from tensorql.dtypes import Array, narrower_float
+from tensorql.diagnose.sample import Sample, median, norm
+from tensorql.dtypes import Array
 from tensorql.engine.runner import check_cancelled
 from tensorql.sources.tensor import Tensor
 from tensorql.views.derived import moving_axis
@@ -44,7 +44,8 @@ def permuted_rows(ref: Tensor, act: Tensor) -> Iterator[Repair]:
 def _sorted_match(ref: Tensor, act: Tensor) -> Array | None:
     """Any two sorted vectors of like values lie close together, so nothing short of equality counts."""
     sides = [tensor.dtype.decode(tensor.read_flat(0, tensor.numel)) for tensor in (ref, act)]
-    if ref.dtype is not act.dtype and (narrow := narrower_float(ref.dtype, act.dtype)) is not None:
+    if ref.dtype.kind == act.dtype.kind == "float":
+        narrow = Sample.of(sides[0].astype(float), sides[1].astype(float), ref.dtype, act.dtype).precision
         sides = [narrow.decode(narrow.encode(values)) for values in sides]
     moved = np.flatnonzero(sides[0] != sides[1])
     from_ref, from_act = (moved[np.argsort(values[moved], kind="stable")] for values in sides)

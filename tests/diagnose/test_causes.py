@@ -151,6 +151,13 @@ def test_faint_noise_on_a_narrow_reference_is_not_rounding():
     assert only_row(ref, ref + weights(96, 64, seed=1) / 500)["cause"] == "unknown"
 
 
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_a_shuffled_vector(rounding):
+    ref = weights(384)
+    row = only_row(ref, stored(np.random.default_rng(0).permutation(ref), rounding))
+    assert row["cause"] == "permuted_rows" and row["residual"] < 0.002
+
+
 def test_integers_stay_whole():
     assert only_row(np.arange(512), np.arange(512) + 2)["fix"] == "map 'w' to x - 2"
 
