@@ -127,6 +127,6 @@ def _refusal(candidate: Candidate) -> TensorQLError:
             return TensorQLError(reason)
     hints = ["'show formats' lists the formats"]
     if (named := format_by_suffix(candidate.location.name)) is not None:
-        reason = f"it is not a {named.name} file, nor in any other format that TensorQL reads"
+        reason = f"it is not valid {named.name}, nor in any other format that TensorQL reads"
         return TensorQLError(f"{reason}; it may be truncated or damaged", hints=hints)
     return TensorQLError("it is not in a format that TensorQL reads", hints=hints)

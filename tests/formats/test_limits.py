@@ -113,7 +113,7 @@ TENSOR = b"ctorch._utils\n_rebuild_tensor\n((U\7storagectorch\nFloatStorage\nU\0
 SCALAR = TENSOR % (b")", b")")
 FILES = {
     "safetensors header": (
-        sparse(struct.pack("<Q", 1 << 30) + b"{"),
+        sparse(struct.pack("<Q", 1 << 30) + b'{"'),
         "its header takes 1.0 GiB; the limit is",
     ),
     "safetensors nesting": (safetensors_bytes(b'{"a":' + b"[" * 100_000), "not valid JSON"),

@@ -28,7 +28,7 @@ ONES = np.ones(3)
         (b"\n<!DOCTYPE html><html>", "it is a web page"),
         (gzip.compress(b"abc"), "it is a gzip archive"),
         (pickle.dumps({"a": [1.0] * 9}, 4), "it is a plain pickle"),
-        (b"hello, world", "it is not a safetensors file, nor in any other format"),
+        (b"hello, world", "it is not valid safetensors, nor in any other format"),
         (b"PK\3\4" + bytes(100), "it is a zip archive that is truncated or damaged"),
     ],
 )
@@ -90,6 +90,15 @@ def test_a_folder_gives_every_file_and_passes_over_strays(tmp_path):
     assert open_source(tmp_path).identity == before
     np.save(tmp_path / "new.npy", ONES)
     assert open_source(tmp_path).identity != before
+
+
+def test_raw_weight_files_are_not_taken_for_a_format(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(600):
+        (tmp_path / f"raw{number}").write_bytes(bytes([(8, 10, 16)[number % 3]]) + rng.bytes(200))
+    np.array([5, ord("{")]).tofile(tmp_path / "ids")
+    np.save(tmp_path / "w.npy", ONES)
+    assert_reads_as(tmp_path, {"w": ONES})
 
 
 def test_one_name_in_two_files_is_an_error(tmp_path):

@@ -68,7 +68,7 @@ def snapshot_of_arrays(names: Sequence[str], tensors: Sequence[Tensor]) -> Snaps
     if untyped := [name for name, tensor in zip(names, tensors) if tensor.dtype.name.startswith("void")]:
         return snapshot.warning(
             f"numpy saved {some_of(untyped)} without a type, as it does for bfloat16 and float8; "
-            "declare it with a view such as: map '*' to bitcast(x, 'bfloat16')"
+            "such bytes become numbers only in a view like: map '*' to bitcast(x, 'bfloat16')"
         )
     return snapshot
 

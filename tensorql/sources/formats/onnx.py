@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from math import prod
 
 import numpy as np
@@ -34,6 +35,7 @@ _ATTRIBUTE_NAME, _FLOAT, _INT, _TENSOR, _GRAPH, _FLOATS, _INTS, _GRAPHS, _SPARSE
 _DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 3, 8, 9, 13, 14
 _FIXED_DATA, _VARINT_DATA = (4, 10), (5, 7, 11)
 _MAX_DEPTH = 32
+_PROBED_FIELDS = 64
 
 # The wire types that each field may have. The files have no magic number, so this is what a probe goes by.
 _MODEL_SCHEMA = {1: {VARINT}, 5: {VARINT}} | {n: {BYTES} for n in (2, 3, 4, 6, 7, 8, 14, 20, 25, 26)}
@@ -52,28 +54,32 @@ class _Row:
     kind: str | None = None
 
 
-def _fits(head: bytes, schema: dict[int, set[int]], essential: int) -> bool:
-    seen = False
-    with suppress(TensorQLError):  # The head ends in the middle of a field.
-        for field in Wire(Region.holding(head)).fields():
-            if field.wire_type not in schema.get(field.number, ()):
-                return False
-            seen = seen or field.number == essential
-    return seen
+def _is_model(candidate: Candidate) -> bool:
+    if not candidate.head.startswith(b"\x08"):
+        return False
+    with suppress(TensorQLError):
+        for field in islice(Wire(Region.whole(candidate.content)).fields(), _PROBED_FIELDS):
+            if field.wire_type not in _MODEL_SCHEMA.get(field.number, ()):
+                break
+            if field.number == _MODEL_GRAPH:
+                return True
+    return False
 
 
-def _is_model(head: bytes) -> bool:
-    return head.startswith(b"\x08") and _fits(head, _MODEL_SCHEMA, _MODEL_GRAPH)
-
-
-def probe(candidate: Candidate) -> bool:
-    head = candidate.head
-    return _is_model(head) or (head[:1] in b"\x08\x0a\x10" and _fits(head, _TENSOR_SCHEMA, _DATA_TYPE))
+def _is_tensor(candidate: Candidate) -> bool:
+    """Strict, since a folder's raw weight files are probed too."""
+    if not candidate.head.startswith((b"\x08", b"\x0a", b"\x10")):
+        return False
+    with suppress(TensorQLError):
+        fields = list(islice(Wire(Region.whole(candidate.content)).fields(), _PROBED_FIELDS))
+        typed = sum(field.number == _DATA_TYPE and 0 < field.value < 64 for field in fields) == 1
+        return typed and all(field.wire_type in _TENSOR_SCHEMA.get(field.number, ()) for field in fields)
+    return False
 
 
 def open_file(candidate: Candidate) -> Snapshot:
     model = _Model(candidate)
-    if not _is_model(candidate.head):
+    if not _is_model(candidate):
         name, tensor = model.tensor(None)
         return Snapshot.of([name or candidate.stem], [tensor])
     for graph in model.wire.grouped()[_MODEL_GRAPH]:
@@ -201,7 +207,7 @@ def _fitted(data: Region, dtype: DType, shape: Shape, name: str) -> Tensor:
 FORMAT = Format(
     "onnx",
     "the initializers of an ONNX model, with external data, or a .pb tensor",
-    probe,
+    lambda candidate: _is_model(candidate) or _is_tensor(candidate),
     open_file,
     suffixes=(".onnx", ".pb"),
     cacheable=True,

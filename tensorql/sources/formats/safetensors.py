@@ -42,6 +42,7 @@ _COMPACT_ENTRY = re.compile(
     r'"([^"\\\x00-\x1f]*+)":\{("dtype":"\w++","shape":\[[0-9,]*+\]),'
     r'"data_offsets":\[([0-9]{1,18}+,[0-9]{1,18}+)\]\},'
 )
+_FILE_START = re.compile(rb'.{5}\0\0\0\s*\{\s*(["}]|$)', re.DOTALL)
 _METADATA_START = f'{{"{METADATA}":'
 
 
@@ -56,8 +57,7 @@ class _Header:
 
 
 def probe(candidate: Candidate) -> bool:
-    head = candidate.head
-    return head[5:8] == b"\0\0\0" and head[8:].lstrip(b" \t\r\n").startswith(b"{")
+    return _FILE_START.match(candidate.head) is not None
 
 
 def open_file(candidate: Candidate) -> Snapshot:

@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import zarr
-from zarr.storage import MemoryStore, StorePath
+from zarr.abc.store import Store
+from zarr.storage import StorePath
 
 from tensorql.sources.blob import Blob
 from tensorql.sources.parsing import MAX_CHUNK_BYTES
 from tensorql.sources.region import Region
 
 
-class _ChunkStore(MemoryStore):  # type: ignore[misc]
-    fetch: Callable[[str], Blob | None]
+class _ChunkStore(Store):  # type: ignore[misc]
+    """Serves `get` alone. It extends no working store, whose other ways to read would find nothing there."""
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, fetch: Callable[[str], Blob | None]) -> None:
+        super().__init__(read_only=True)
+        self.fetch = fetch
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def _unsupported(self, *arguments: Any) -> NoReturn:
+        raise NotImplementedError
+
+    set = delete = exists = list = list_prefix = list_dir = get_partial_values = _unsupported
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         data = await asyncio.to_thread(self._read, key, byte_range)
@@ -31,6 +46,4 @@ class _ChunkStore(MemoryStore):  # type: ignore[misc]
 
 
 def open_array(fetch: Callable[[str], Blob | None], metadata: dict[str, Any]) -> Any:
-    store = _ChunkStore(read_only=True)
-    store.fetch = fetch
-    return zarr.Array.from_dict(StorePath(store), metadata)
+    return zarr.Array.from_dict(StorePath(_ChunkStore(fetch)), metadata)
