@@ -113,7 +113,7 @@ class Writer:
             self._torn = False
 
     def _write(self, draft: Draft, tensor: Tensor) -> int:
-        dtype, chunk = tensor.dtype, longest_chunk(tensor.dtype)
+        dtype, chunk = tensor.dtype, longest_chunk(tensor.dtype, draft.folder.remote)
         if dtype not in self._arrays:
             spec = ArraySpec(dtype.storage.name, 0, chunk, codec=self._codec)
             self._arrays[dtype] = draft.appender(values_key(dtype), spec)

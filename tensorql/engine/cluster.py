@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,6 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import Any, NoReturn
 
-from tensorql import __version__
 from tensorql.engine.runner import Runner, T, Task, run_task
 from tensorql.errors import TensorQLError, require
 from tensorql.sources.blob import MemoryBlob
@@ -118,7 +118,7 @@ class ClusterRunner(Runner):
         keys = [("tensorql", token, number) for number in range(len(sent))]
         with self._cluster_errors():
             futures = iter(
-                self._client().map(_run_parcel, sent, key=keys, version=__version__) if sent else ()
+                self._client().map(_run_parcel, sent, key=keys, version=_version()) if sent else ()
             )
         return [None if parcel is None else next(futures) for parcel in parcels]
 
@@ -155,11 +155,15 @@ class _Failure:
     hints: tuple[str, ...]
 
 
+def _version() -> str:
+    return str(sys.modules["tensorql"].__version__)  # Importing the package would point up the layers.
+
+
 def _run_parcel(parcel: bytes, version: str) -> Any:
     try:
-        if version != __version__:
+        if version != _version():
             hint = f"install TensorQL {version} on every worker"
-            raise TensorQLError(f"it has TensorQL {__version__}", hints=[hint])
+            raise TensorQLError(f"it has TensorQL {_version()}", hints=[hint])
         return run_task(pickle.loads(parcel))
     except TensorQLError as error:
         from distributed import get_worker

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorql.boxes import BLOCK
+from tensorql.boxes import BLOCK, batches
 from tensorql.dtypes import Array, DType
-from tensorql.engine.fetch import Blocks, Origin, batches
+from tensorql.engine.fetch import Blocks, Origin
 from tensorql.engine.runner import check_cancelled
 from tensorql.sources.snapshot import Snapshot
 

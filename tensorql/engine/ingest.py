@@ -31,10 +31,12 @@ class Placement:
 
 
 class Plan:
-    def __init__(self, snapshot: Snapshot, codec: str | None) -> None:
-        self.snapshot, catalog = snapshot, snapshot.catalog
+    """The chunks that a snapshot's values fill."""
+
+    def __init__(self, snapshot: Snapshot, codec: str | None = None, remote: bool = False) -> None:
+        self.snapshot, self._remote, catalog = snapshot, remote, snapshot.catalog
         self.arrays: dict[DType, Placement] = {
-            dtype: Placement(rows, *place(catalog.numel[rows], dtype, codec))
+            dtype: Placement(rows, *place(catalog.numel[rows], dtype, codec, remote))
             for dtype, rows in rows_by_dtype(snapshot).items()
         }
         self.nbytes = int(catalog.nbytes[catalog.readable].sum())
@@ -43,15 +45,17 @@ class Plan:
     def feeds(self, array: Placement) -> Iterator[Feed]:
         return feeds(self.snapshot, array.rows, array.offsets, array.spec.chunk)
 
-    def task_memory(self, remote: bool) -> int:
+    def task_memory(self) -> int:
         arrays = self.arrays.values()
-        needs = (feed.memory + _held(array.spec, remote) for array in arrays for feed in self.feeds(array))
+        needs = (
+            feed.memory + _held(array.spec, self._remote) for array in arrays for feed in self.feeds(array)
+        )
         return max(needs, default=0)
 
 
 def _held(spec: ArraySpec, remote: bool) -> int:
     """A chunk is kept whole to be compressed or uploaded; otherwise it streams."""
-    return spec.chunk_bytes * (2 if remote else 1 if spec.codec else 0)
+    return spec.chunk_bytes * (4 if remote else 1 if spec.codec else 0)
 
 
 class WriteChunk(Task[Array]):

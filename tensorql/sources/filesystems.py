@@ -17,7 +17,7 @@ R = TypeVar("R")
 
 CONCURRENCY = 8
 _PAUSES = (0.2, 1.0, 3.0)
-_PATIENCE = 5.0  # Seconds. A call that took longer to fail has been retried by its own client.
+_PATIENCE = 20.0  # Seconds after which no further attempt starts.
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, ValueError, TypeError)
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 
@@ -31,9 +31,9 @@ def scheme_of(url: str) -> str:
 
 def request(url: str, action: str, call: Callable[[Any], T]) -> T:
     """`call` of the file system that serves `url`. It must be safe to repeat."""
-    pauses = iter(_PAUSES)
+    pauses, started = iter(_PAUSES), time.monotonic()
     while True:
-        client, started = _client(url), time.monotonic()
+        client = _client(url)
         try:
             return call(client)
         except TensorQLError:
@@ -71,7 +71,7 @@ def concurrently(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def _root(url: str) -> str:
-    """What chooses the client. The rest is left out, since fsspec would chain file systems at a `::` in it."""
+    """What chooses the client. The path is left out: fsspec would chain file systems at a `::` in it."""
     return "/".join(url.split("/")[:3]) + "/"
 
 
@@ -93,9 +93,12 @@ def _connect(url: str) -> Any:
         require(*_EXTRAS[scheme], f"reading {scheme}:// URLs")
     try:
         # A cached listing would hide what other processes commit.
-        return fsspec.url_to_fs(_root(url), use_listings_cache=False, skip_instance_cache=True)[0]
+        client = fsspec.url_to_fs(_root(url), use_listings_cache=False, skip_instance_cache=True)[0]
     except Exception as error:
         raise _failure(url, "open", error) from error
+    if scheme.startswith("s3"):
+        client.retries = 1  # s3fs nests two loops around botocore's: half an hour for a server that hangs.
+    return client
 
 
 def _failure(url: str, action: str, error: Exception) -> TensorQLError:

@@ -97,4 +97,5 @@ def locate(path: str) -> Location:
         if not rest.strip("/") or "::" in host:  # fsspec would chain file systems there.
             raise TensorQLError(f"'{without_secrets(path)}' is not the URL of a file or a folder")
         return RemotePath(f"{scheme.lower()}://{rest.rstrip('/')}")
-    return LocalPath(os.path.abspath(os.path.expanduser(path)))
+    with os_errors(f"find '{path}' from the working folder"):
+        return LocalPath(os.path.abspath(os.path.expanduser(path)))

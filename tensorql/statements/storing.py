@@ -36,7 +36,7 @@ def prepare_ingest(statement: n.Statement, context: Context) -> Prepared:
         place = statement.clauses.written.get("where", statement.snapshots[0].span)
         raise TensorQLError(f"there is nothing to ingest: {reason}", place, context.warnings)
     _warn_of_unreadable(snapshot, context.warnings)
-    plan = Plan(snapshot, codec)
+    plan = Plan(snapshot, codec, state.store.remote)
 
     def run() -> Answer:
         source = _origin(statement.snapshots[0], context)
@@ -55,7 +55,7 @@ def prepare_ingest(statement: n.Statement, context: Context) -> Prepared:
             f"commit as '{name}'",
         ]
         skipped = int(whole.catalog.nbytes[whole.catalog.readable].sum()) - plan.nbytes
-        return Price(steps, plan.n_tasks, plan.nbytes, skipped, plan.task_memory(state.store.remote))
+        return Price(steps, plan.n_tasks, plan.nbytes, skipped, plan.task_memory())
 
     return Prepared(run, price, has_effect=True)
 
@@ -86,7 +86,7 @@ def prepare_verify(statement: n.Statement, context: Context) -> Prepared:
     with located(span):
         if name in state.lets:
             raise TensorQLError(f"'{name}' is named by 'let'; only an ingested snapshot has digests")
-        plan = Plan(state.store.open(name, thorough=True), None)
+        plan = Plan(state.store.open(name, thorough=True))
 
     def run() -> Answer:
         n_blocks, n_tensors = verify(plan, name, state.runner), len(plan.snapshot.catalog)
@@ -96,7 +96,7 @@ def prepare_verify(statement: n.Statement, context: Context) -> Prepared:
 
     def price() -> Price:
         steps = [f"hash every block of '{name}' and compare it with its digest"]
-        return Price(steps, plan.n_tasks, plan.nbytes, 0, plan.task_memory(remote=False))
+        return Price(steps, plan.n_tasks, plan.nbytes, 0, plan.task_memory())
 
     # An effect, so that `db.query("verify x")` raises at once although nobody looks at its rows.
     return Prepared(run, price, has_effect=True)

@@ -45,7 +45,9 @@ class Home:
         if isinstance(error, DamagedError | GoneError):
             return error
         message = f"cannot read snapshot '{self.name}': {error.message}"
-        return self._gone() or TensorQLError(message, hints=error.hints)
+        # Asking after any other failure would mean waiting for a dead server a second time.
+        gone = self._gone() if isinstance(error.__cause__, FileNotFoundError) else None
+        return gone or TensorQLError(message, hints=error.hints)
 
     def _gone(self) -> GoneError | None:
         with suppress(TensorQLError):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tensorql.errors import os_errors
 from tensorql.sources.blob import Blob
 from tensorql.units import MIB
 
@@ -38,6 +40,9 @@ class Folder(ABC):
 
     def at(self, key: str) -> str:
         return f"{self.path}/{key}" if key else self.path
+
+    def writing(self) -> AbstractContextManager[None]:
+        return os_errors(f"write to the store '{self.path}'")
 
     @abstractmethod
     def read(self, key: str) -> bytes | None:

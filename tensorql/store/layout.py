@@ -113,8 +113,9 @@ def count_blocks(numel: Any) -> Any:
     return -(-numel // BLOCK)
 
 
-def longest_chunk(dtype: DType) -> int:
-    return CHUNK_BYTES // dtype.itemsize
+def longest_chunk(dtype: DType, remote: bool) -> int:
+    """An upload holds its chunk in memory, and the HTTP client copies it, so those chunks are shorter."""
+    return max(BLOCK, CHUNK_BYTES // (2 if remote else 1) // dtype.itemsize)
 
 
 def start_of(numel: int, end: int, chunk: int) -> int:
@@ -122,10 +123,10 @@ def start_of(numel: int, end: int, chunk: int) -> int:
     return end if end % chunk + numel <= chunk else int(count_blocks(end)) * BLOCK
 
 
-def place(numel: Array, dtype: DType, codec: str | None) -> tuple[ArraySpec, Array]:
+def place(numel: Array, dtype: DType, codec: str | None, remote: bool) -> tuple[ArraySpec, Array]:
     """An array for tensors of these sizes, none empty, and the offset of each in it."""
     ends = np.cumsum(numel)
-    total, chunk = int(ends[-1]), longest_chunk(dtype)
+    total, chunk = int(ends[-1]), longest_chunk(dtype, remote)
     if total <= chunk:
         chunk = count_blocks(total) * BLOCK if codec else total
     else:  # The last chunk is stored at full size, so share the values evenly.

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any
 
 from tensorql import atomic
 from tensorql.errors import os_errors
 from tensorql.sources.blob import Blob, LocalFile
 from tensorql.store.folder import MAX_METADATA, Folder, NewFile
+from tensorql.units import MIB
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _ATTEMPTS = 5
+_WRITEBACK_BYTES = 4 * MIB
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 class LocalFolder(Folder):
@@ -109,9 +115,6 @@ class LocalFolder(Folder):
         with self.writing(), suppress(FileNotFoundError):
             atomic.sync(self.at(key))
 
-    def writing(self) -> AbstractContextManager[None]:
-        return os_errors(f"write to the store '{self.path}'")
-
     def _reading(self, key: str) -> AbstractContextManager[None]:
         return os_errors(f"read '{self.at(key)}'")
 
@@ -161,12 +164,26 @@ def _write_all(descriptor: int, data: memoryview) -> None:
         data = data[os.write(descriptor, data) :]
 
 
+@cache
+def _sync_file_range() -> Any:
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function is not None:
+        function.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return function
+
+
+def _start_writeback(descriptor: int) -> None:
+    """On Linux, set the disk to work now, so that the final sync has little left to wait for."""
+    if start := _sync_file_range():
+        start(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
+
+
 class _NewLocalFile(NewFile):
     """Written under another name, since a task that runs twice must not truncate a finished chunk."""
 
     def __init__(self, folder: LocalFolder, key: str) -> None:
         self._folder, self._path = folder, folder.at(key)
-        self._draft = atomic.draft_path(self._path)
+        self._draft, self._unflushed = atomic.draft_path(self._path), 0
         with folder.writing():
             self._descriptor: int | None = _create(self._draft)
 
@@ -174,6 +191,10 @@ class _NewLocalFile(NewFile):
         assert self._descriptor is not None
         with self._folder.writing():
             _write_all(self._descriptor, memoryview(data))
+        self._unflushed += len(data)
+        if self._unflushed >= _WRITEBACK_BYTES:
+            _start_writeback(self._descriptor)
+            self._unflushed = 0
 
     def skip(self, nbytes: int) -> None:
         assert self._descriptor is not None

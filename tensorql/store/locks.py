@@ -9,8 +9,9 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Literal
 
-from tensorql.errors import TensorQLError, os_errors
+from tensorql.errors import TensorQLError
 from tensorql.store.folder import Folder
 from tensorql.store.layout import METADATA, SNAPSHOTS
 
@@ -44,7 +45,7 @@ class Lease:
                 return False
             if self._folder.remote:
                 return self._folder.put(key, _host(), exclusive=False)
-            with self._writing():
+            with self._folder.writing():
                 os.utime(self._descriptor)
             return True
 
@@ -60,7 +61,7 @@ class Lease:
         key = _lease_key(self.id)
         if self._folder.remote:
             return self._folder.put(key, _host(), exclusive=False)
-        with self._writing():
+        with self._folder.writing():
             self._descriptor = os.open(self._folder.at(key), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             self._close = weakref.finalize(self, os.close, self._descriptor)
             try:
@@ -73,11 +74,6 @@ class Lease:
                 raise
             self._close()  # A vacuum came between creating the file and locking it.
             return False
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with os_errors(f"write to the store '{self._folder.path}'"):
-            yield
 
 
 def _keep_renewing(reference: weakref.ref[Lease], released: threading.Event) -> None:
@@ -116,14 +112,14 @@ _pins: weakref.WeakValueDictionary[str, Pin] = weakref.WeakValueDictionary()
 _pins_lock = threading.Lock()
 
 
-def pin(folder: Folder, snapshot_id: str) -> Pin | None:
+def pin(folder: Folder, snapshot_id: str) -> Pin | Literal[False] | None:
+    """False if another process is deleting the snapshot; None if there is nothing to lock."""
     if folder.remote:
         return None
     path = os.path.realpath(folder.at(_manifest_key(snapshot_id)))
     with _pins_lock, suppress(OSError):
         held = _pins[path] = _pins.get(path) or Pin(os.open(path, os.O_RDONLY))
-        _lock(held.descriptor, fcntl.LOCK_SH)
-        return held
+        return _lock(held.descriptor, fcntl.LOCK_SH) is not False and held
     return None
 
 

@@ -53,6 +53,8 @@ class Manifest:
     def read(folder: Folder, record: NameRecord) -> Manifest:
         home = Home(folder, record.name, record.id, os.urandom(8))
         held, data = pin(folder, record.id), folder.read(home.key(METADATA))
+        if held is False:
+            raise home.damaged("another process is deleting it")
         if data is None or xxh3_128_hexdigest(data) != record.manifest:
             fault = "is missing" if data is None else "was altered"
             raise home.damaged(f"'{folder.at(home.key(METADATA))}' {fault}")

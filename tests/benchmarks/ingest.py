@@ -33,8 +33,9 @@ def compare(dtype, mib, rounds):
     copy, ingest = interleaved(commands, rounds, start_afresh).values()
     ratio = ingest.seconds / copy.seconds
     print(
-        f"{dtype}: cp + sync {copy.seconds:.2f} s (CPU {copy.cpu_seconds:.2f}), ingest {ingest.seconds:.2f} s "
-        f"(CPU {ingest.cpu_seconds:.2f}), ratio {ratio:.2f}, peak RSS {ingest.peak_mib:.0f} MiB"
+        f"{dtype}: cp + sync {copy.seconds:.2f} s (CPU {copy.cpu_seconds:.2f}), "
+        f"ingest {ingest.seconds:.2f} s (CPU {ingest.cpu_seconds:.2f}), "
+        f"ratio {ratio:.2f}, peak RSS {ingest.peak_mib:.0f} MiB"
     )
     return ratio <= 2.5 and ingest.peak_mib <= 300
 

@@ -213,6 +213,6 @@ def test_clusters_that_cannot_work(files, tmp_path, monkeypatch):
 
 
 def test_a_worker_with_another_version_is_refused(db, files, monkeypatch):
-    monkeypatch.setattr(cluster, "__version__", "0.0.0")
+    monkeypatch.setattr(tql, "__version__", "0.0.0")
     with pytest.raises(tql.TensorQLError, match="install TensorQL 0.0.0 on every worker"):
         db.execute("stats $ref where name='ids'", **files)

@@ -172,7 +172,8 @@ def test_broken_connections_are_retried(relay, tmp_path):
     assert relay.limit is None
 
 
-def test_a_server_that_stops_mid_query_is_an_error(relay, tmp_path):
+def test_a_server_that_stops_mid_query_is_an_error(relay, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # Spares the test botocore's pauses.
     relay.limit, relay.on_limit = 10 * MIB, relay.close
     with pytest.raises(tql.TensorQLError, match=f"cannot read '{BUCKET}/(ref|act).safetensors'"):
         diff_rows(tql.connect(tmp_path / "store"), f"{BUCKET}/ref.safetensors", f"{BUCKET}/act.safetensors")

@@ -127,3 +127,9 @@ def test_a_hugging_face_model_is_read_by_range(tmp_path):
     local = hub.hf_hub_download(model, "model.safetensors")
     result = tql.diff(f"hf://{model}", local, where="name like 'encoder.layer.3.attention.*'")
     assert [row["status"] for row in result.rows] == ["equal"] * 10
+
+
+@pytest.mark.parametrize("relative", ["../x", "%2e%2e/x", "a/%2E%2E%2F..%2Fx", "/x", "http://127.0.0.1/x"])
+def test_an_index_cannot_lead_out_of_its_folder(relative):
+    with pytest.raises(tql.TensorQLError, match="leaves the folder"):
+        locate("http://127.0.0.1/model").child(relative)

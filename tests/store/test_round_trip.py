@@ -68,7 +68,7 @@ def test_sizes_around_block_and_chunk_boundaries(tmp_path, codec, seed):
 def test_no_block_spans_two_chunks_and_little_is_wasted(seed):
     rng = np.random.default_rng(seed)
     numel = rng.integers(1, rng.choice([10, BLOCK, 3 * BLOCK, 20 * BLOCK]), rng.integers(1, 60))
-    spec, offsets = layout.place(numel, FLOAT32, None)
+    spec, offsets = layout.place(numel, FLOAT32, None, remote=bool(seed % 2))
     assert (offsets[1:] >= (offsets + numel)[:-1]).all()
     assert offsets[-1] + numel[-1] == spec.length < numel.sum() + spec.n_chunks * BLOCK
     for offset, size in zip(offsets, numel):

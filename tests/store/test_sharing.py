@@ -1,3 +1,4 @@
+import fcntl
 import os
 import signal
 import tempfile
@@ -7,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import forking
-from support.stores import assert_holds, assert_tidy, contents, names_in, sample
+from support.stores import assert_holds, assert_tidy, contents, group_of, names_in, sample
 
 import tensorql as tql
-from tensorql.store import locks
+from tensorql.store import locks, opening
 
 
 def filled(value):
@@ -178,3 +179,19 @@ def test_a_read_only_store_can_be_queried():
         before = contents(store)
         assert forking.finish(forking.start(as_another_user)) == forking.DONE
         assert contents(store) == before
+
+
+def test_a_snapshot_that_is_being_deleted_is_passed_over_for_its_successor(tmp_path, monkeypatch):
+    store, pin = tmp_path / "store", opening.pin
+    db = tql.connect(store)
+    db.ingest(filled(1), "x")
+
+    def replace_just_before(*arguments):
+        monkeypatch.setattr(opening, "pin", pin)
+        fcntl.flock(manifest, fcntl.LOCK_EX)
+        db.ingest(filled(2), "x", replace=True)
+        return pin(*arguments)
+
+    with open(group_of(store, "x") / "zarr.json") as manifest:
+        monkeypatch.setattr(opening, "pin", replace_just_before)
+        assert_holds(db, "x", filled(2))
