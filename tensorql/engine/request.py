@@ -34,7 +34,8 @@ class Request:
     @cached_property
     def first_ids(self) -> Array:
         """For each row of the pairing, the id of its first result row. Ids do not depend on `rows`."""
-        return np.subtract(np.cumsum(self._counts), self._counts)
+        ids: Array = np.cumsum(self._counts) - self._counts
+        return ids
 
     def result_ids(self) -> tuple[Array, Array]:
         """For each result row, its place in `rows` and its id."""

@@ -28,7 +28,8 @@ def largest(fields: Fields) -> Array:
 
 
 def n_nonfinite(fields: Fields) -> Array:
-    return np.add(fields["n_nan"], fields["n_posinf"] + fields["n_neginf"])
+    count: Array = fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]
+    return count
 
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
