@@ -131,6 +131,10 @@ class TableFrame(Frame):
     table: Table
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     """Of the columns that are not numbers. Rows cannot tell, since there may be none."""
+    statuses: Array | None = None
+    """For a gate: each row's status code."""
+    n_seen: float = 0
+    """For a gate: how many elements the table tells of."""
 
     def __post_init__(self) -> None:
         self.n_rows = len(next(iter(self.table.values())))

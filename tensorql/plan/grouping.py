@@ -55,7 +55,8 @@ class GroupFrame(Frame):
             return self.metrics.column(name, arguments)
         if name in _SUMMED:
             return self._aggregate("sum", node)
-        self.members.column(node)
+        if self.members.column(node).flavour == "status":
+            return self._aggregate("min", node)
         raise TensorQLError(
             f"'{name}' varies within a group", hints=[f"add it to 'group by', or use min({name})"]
         )

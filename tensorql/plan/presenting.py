@@ -129,7 +129,10 @@ class TablePresentation:
         if (keys := Presentation.bind(clauses, (), ()).clauses.group_by) is not None:
             columns = [*keys, n.Name("count")]
         bound = TablePresentation(Presentation.bind(replace(clauses, where=None), columns, columns), kinds)
-        bound.apply({name: [] for name in kinds})
+        nothing: Table = {name: [] for name in kinds}
+        bound.apply(nothing)
+        if expect := bound.presentation.clauses.expect:
+            condition(expect, bound.presentation.grouped(TableFrame(nothing, kinds)))
         return bound
 
     @property

@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.answer import STATUSES, Culprit, Gate, Judgement
+from tensorql.answer import STATUSES, Answer, Culprit, Gate, Judgement
 from tensorql.dtypes import Array
 from tensorql.language import nodes as n
 from tensorql.language.spelling import spell
-from tensorql.metrics.measured import EQUAL, NONFINITE, UNCHECKED, is_broken
+from tensorql.metrics.measured import EQUAL, NONFINITE, is_broken
 from tensorql.metrics.registry import DIFF_METRICS
 from tensorql.metrics.stats_metrics import n_seen
 from tensorql.output.cells import column_cells
 from tensorql.plan.expressions import Frame, condition, evaluate
 from tensorql.plan.frames import CatalogFrame, MeasuredFrame, TableFrame
 from tensorql.plan.grouping import GroupFrame
-from tensorql.plan.presenting import heading_of, named_columns
+from tensorql.plan.presenting import Presentation, heading_of, named_columns
+
+
+def presented(verb: str, presentation: Presentation, members: Frame) -> Answer:
+    """`members` grouped, judged, and cut down to the rows and columns to show."""
+    frame, expect = presentation.grouped(members), presentation.clauses.expect
+    gate, failed = judge(expect, frame) if expect else (None, None)
+    return Answer(verb, presentation.table(frame, presentation.shown_rows(frame, failed)), gate=gate)
 
 
 def judge(expect: n.Node, frame: Frame) -> tuple[Gate, Array]:
@@ -69,10 +76,8 @@ def judge(expect: n.Node, frame: Frame) -> tuple[Gate, Array]:
 
 def _statuses(frame: Frame) -> tuple[Array, float]:
     """Each row's status, and how much there was to judge in all."""
-    if isinstance(frame, TableFrame):
-        return np.where(
-            frame.table["error_code"], UNCHECKED, EQUAL
-        ), frame.n_rows  # Only `watch` gates a table.
+    if isinstance(frame, TableFrame) and frame.statuses is not None:
+        return frame.statuses, frame.n_seen
     if not isinstance(frame, MeasuredFrame):
         return np.full(frame.n_rows, EQUAL), frame.n_rows
     if frame.metrics.one_sided:

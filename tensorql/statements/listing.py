@@ -11,7 +11,7 @@ from tensorql.plan.presenting import TABLE_CLAUSES, Presentation, names
 from tensorql.plan.selecting import select_rows
 from tensorql.statements.context import Context
 from tensorql.statements.default_columns import EVERY_CATALOG_COLUMN
-from tensorql.statements.gates import judge
+from tensorql.statements.gates import presented
 from tensorql.statements.prepared import Prepared, Price, accept_only
 from tensorql.units import counted
 
@@ -29,10 +29,9 @@ def prepare(statement: Statement, context: Context) -> Prepared:
     presentation = Presentation.bind(clauses, default, every)
 
     def answer(frame: Frame) -> Answer:
-        frame, expect = presentation.grouped(frame), presentation.clauses.expect
-        gate, failed = judge(expect, frame) if expect else (None, None)
-        table = presentation.table(frame, presentation.shown_rows(frame, failed))
-        return Answer("list", table, {"selected": len(rows), "complete": True, "bytes_read": 0}, gate=gate)
+        listed = presented("list", presentation, frame)
+        listed.summary = {"selected": len(rows), "complete": True, "bytes_read": 0}
+        return listed
 
     hint = "'stats' and 'diff' compute metrics"
     answer(CatalogFrame(pairing, rows[:0], hint))

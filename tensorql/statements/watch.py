@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from tensorql.dtypes import Array
 from tensorql.language.nodes import Statement
 from tensorql.metrics import diff_metrics, stats_metrics
 from tensorql.metrics.differences import Differences
-from tensorql.metrics.measured import EQUAL, Measured
+from tensorql.metrics.measured import EQUAL, UNCHECKED, Measured
 from tensorql.metrics.piece import SideName
 from tensorql.metrics.registry import STATS_METRICS
 from tensorql.plan import watchpoints as w
@@ -26,7 +25,7 @@ from tensorql.plan.pairing import across, alone
 from tensorql.plan.presenting import TABLE_CLAUSES, TablePresentation
 from tensorql.statements import measuring
 from tensorql.statements.context import Context
-from tensorql.statements.gates import judge
+from tensorql.statements.gates import presented
 from tensorql.statements.prepared import Prepared, accept_only
 
 _PLACE = ("step", "rank", "graph", "slot")
@@ -95,12 +94,10 @@ def _answer(
     places = [[None if value == NULL else value for value in catalog.column(key).tolist()] for key in _PLACE]
     rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
     table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
-    presentation = bound.presentation
-    frame, expect = presentation.grouped(TableFrame(table, _COLUMNS)), presentation.clauses.expect
-    gate, failed = judge(expect, frame) if expect else (None, None)
-    gate = gate and replace(gate, vacuous=not stats_metrics.n_seen(measured, side).any())
+    statuses, n_seen = np.where(table["error_code"], UNCHECKED, EQUAL), stats_metrics.n_seen(measured, side)
+    answer = presented("watch", bound.presentation, TableFrame(table, _COLUMNS, statuses, n_seen.sum()))
     nodes = catalog.column("node")
-    summary = {
+    answer.summary = {
         "selected": len(comparison.rows),
         "watchpoints": [
             {
@@ -115,9 +112,7 @@ def _answer(
         "pinned": dict(catalog.pinned),
         "complete": True,
     }
-    return Answer(
-        "watch", presentation.table(frame, presentation.shown_rows(frame, failed)), summary, gate=gate
-    )
+    return answer
 
 
 def _current(comparison: Comparison) -> SideName:
