@@ -46,6 +46,10 @@ class Match:
     """Whether a search that reads both tensors whole is worth its cost."""
 
 
+def reducers_of_outcomes(comparison: Comparison) -> list[Reducer]:
+    return [comparison.options.differences, comparison.options.differences.details]
+
+
 def outcomes_of(measured: Measured) -> list[Outcome]:
     norms = (np.ldexp(np.sqrt(measured[f"sum_{side}{side}"]), measured.power(side)) for side in "ra")
     counts = (measured[name].astype(np.int64) for name in ("n_compared", "n_mismatch", "worst_at"))
@@ -57,7 +61,7 @@ def outcomes_of(measured: Measured) -> list[Outcome]:
 @dataclass(frozen=True)
 class Lab:
     comparison: Comparison
-    measure: Callable[[Comparison, Reducer], Measured]
+    measure: Callable[[Comparison, Sequence[Reducer]], Measured]
     scanner: Scanner
 
     @property
@@ -90,7 +94,7 @@ class Lab:
         if not rows:
             return np.zeros((0, 4))
         ascending, place = np.unique(rows, return_inverse=True)
-        measured = self.measure(replace(self.comparison, rows=ascending, slicing=None), Summary(side))
+        measured = self.measure(replace(self.comparison, rows=ascending, slicing=None), [Summary(side)])
         wanted = stats_metrics.average("sum"), stats_metrics.std, *map(stats_metrics.field, ("min", "max"))
         found: Array = np.nan_to_num(np.column_stack([find(measured, side) for find in wanted]))[place]
         return found
@@ -108,10 +112,8 @@ class Lab:
         ref = Snapshot.concat([ref, Snapshot.of(names[: len(made)], made)]) if made else ref
         rows, act = np.arange(len(pairs)), Snapshot.of(names, [second for _, second in pairs])
         pairing = Pairing(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired")
-        options = self.comparison.options
-        return outcomes_of(
-            self.measure(Comparison.bind(pairing, Clauses(), options, []), options.differences)
-        )
+        repaired = Comparison.bind(pairing, Clauses(), self.comparison.options, [])
+        return outcomes_of(self.measure(repaired, reducers_of_outcomes(repaired)))
 
     def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Leads]]:
         """The best proven repair of each match, if it has one."""

@@ -113,7 +113,9 @@ class BlockScan(ScanTask):
                 self._read(
                     route, [item for item in accumulators.items() if item[0] not in route.from_records]
                 )
-        return Scanned([accumulator.result() for accumulator in accumulators.values()], self._bytes(route))
+        return Scanned(
+            [accumulator.to_merge_later() for accumulator in accumulators.values()], self._bytes(route)
+        )
 
     def _read(self, route: _Route, wanted: list[tuple[Measure, Accumulator]]) -> None:
         blocks = route.blocks.take(~route.skipped)

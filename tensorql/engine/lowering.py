@@ -21,7 +21,7 @@ from tensorql.metrics.piece import Segments
 from tensorql.sources.snapshot import Snapshot
 from tensorql.views.reshaped import reshaped
 
-TASK_ELEMENTS = 64 * BLOCK
+TASK_ELEMENTS = 128 * BLOCK
 _LEAST_WEIGHT = 512  # However small a tensor is, its bookkeeping costs about as much as this many elements.
 _LEAST_TILED_WEIGHT = BLOCK // 4
 

@@ -28,7 +28,7 @@ _HEAP_THRESHOLD = 12 * MIB
 
 
 class Task(ABC, Generic[T_co]):
-    """About 32 MiB of work that pickles, may run twice, and returns something small."""
+    """Tens of MiB of work. It pickles, may run twice, and returns something small."""
 
     nbytes: int
     """Its share of the progress bar."""

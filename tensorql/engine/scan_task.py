@@ -17,6 +17,7 @@ NUMPY_SCRATCH = 24 * MIB
 """The temporaries of the numpy path for one block. The numba path falls back on it too."""
 
 _FOLD = 64
+_FEW = 128
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,17 @@ class Accumulator:
             self.levels[depth] = []
             depth += 1
 
+    @property
+    def _parts(self) -> list[Partials]:
+        return [partials for level in reversed(self.levels) for partials in level]
+
     def result(self) -> Partials:
-        return self.reducer.merge([partials for level in reversed(self.levels) for partials in level])
+        return self.reducer.merge(self._parts)
+
+    def to_merge_later(self) -> Partials:
+        """A merge costs as much for a few rows as for thousands, so a task leaves a few to its caller."""
+        parts = self._parts
+        return Partials.joined(parts) if 0 < sum(len(part.ids) for part in parts) <= _FEW else self.result()
 
 
 def reduce_piece(piece: Piece, wanted: Iterable[tuple[Measure, Accumulator]]) -> None:

@@ -8,24 +8,18 @@ import numpy as np
 
 from tensorql.dtypes import Array, DType, narrower_float
 from tensorql.metrics import compiled, summary
-from tensorql.metrics.piece import Piece, Segments, without
+from tensorql.metrics.piece import Piece, Segments, either, without
 from tensorql.metrics.reducer import Fields, KnownBlocks, Partials, RowReducer
 from tensorql.metrics.scaling import common_units, inner, scaled, scaled_difference
 
-_COUNTS = ("n_compared", "n_masked", "n_diff", "n_mismatch", "n_nonfinite")
+_COUNTS = ("n_compared", "n_masked", "n_nonfinite")
 _WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")
 
-# For each sum, the maxima whose units it is in.
-_SUMS = {
-    "sum_d": "d",
-    "sum_abs_d": "d",
-    "sum_dd": "dd",
-    "sum_abs_r": "r",
-    "sum_rr": "rr",
-    "sum_aa": "aa",
-    "sum_ra": "ra",
-    "sum_d_imag": "d",
-}
+# For each sum, the sides whose units it is in.
+_SUMS = {"sum_abs_d": "d", "sum_dd": "dd", "sum_rr": "rr", "sum_aa": "aa", "sum_ra": "ra"}
+
+UNITS = {"d": "max_d", "r": "scale_r", "a": "scale_a"}
+"""The fields that pick the units. A `scale` is the largest magnitude, or any that picks the same."""
 
 
 def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
@@ -36,54 +30,57 @@ def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Differences(RowReducer):
+class _Tolerant(RowReducer):
     tolerance: tuple[float, float] | None = None
     """atol and rtol; None for those of the dtypes."""
 
-    FIELDS = (
-        *_COUNTS,
-        "max_d",
-        "max_r",
-        "max_a",
-        *_SUMS,
-        *_WORST,
-    )  # kernels.differences fills these in order.
     SHORTCUT = True
 
     def tolerance_for(self, ref: DType, act: DType) -> tuple[float, float]:
         return self.tolerance or default_tolerance(ref, act)
 
-    def with_numba(self, piece: Piece) -> Array | None:
+    def _run(self, kernel: str, piece: Piece) -> Array | None:
+        """The kernel fills `FIELDS` in order."""
         tolerance = self.tolerance_for(piece.ref.dtype, piece.act.dtype)
-        data = compiled.run(
-            "differences", [piece.ref, piece.act], piece.segments, len(self.FIELDS), *tolerance
-        )
-        if data is not None:
+        return compiled.run(kernel, [piece.ref, piece.act], piece.segments, len(self.FIELDS), *tolerance)
+
+    def _n_mismatch(self, piece: Piece) -> Array:
+        atol, rtol = self.tolerance_for(piece.ref.dtype, piece.act.dtype)
+        beyond = piece.abs_d > (atol + rtol * piece.abs_r if rtol else atol)
+        return piece.segments.count(either(beyond, piece.unmatched))
+
+
+@dataclass(frozen=True)
+class Differences(_Tolerant):
+    """What every diff needs. The kernel's time goes with the number of fields, so the rest are `Details`."""
+
+    FIELDS = (*_COUNTS, "mismatched", *UNITS.values(), *_SUMS, *_WORST)
+
+    @property
+    def details(self) -> Details:
+        return Details(self.tolerance)
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        if (data := self._run("differences", piece)) is not None:
             worst_at = data[:, -len(_WORST)]
             worst_at[:] = piece.position(worst_at.astype(np.int64))
         return data
 
     def with_numpy(self, piece: Piece) -> Fields:
         segments, abs_d = piece.segments, piece.abs_d
-        atol, rtol = self.tolerance_for(piece.ref.dtype, piece.act.dtype)
         n_masked, n_nonfinite = segments.count(piece.excluded), segments.count(piece.unmatched)
         fields = {
             "n_compared": segments.lengths - n_masked,
             "n_masked": n_masked,
-            "n_diff": segments.count(abs_d > 0) + n_nonfinite,
-            "n_mismatch": segments.count(abs_d > (atol + rtol * piece.abs_r if rtol else atol)) + n_nonfinite,
             "n_nonfinite": n_nonfinite,
+            "mismatched": self._n_mismatch(piece) > 0,
             "max_d": segments.max(abs_d),
-            "max_r": segments.max(piece.abs_r),
-            "max_a": segments.max(np.abs(piece.a)),
+            "scale_r": segments.max(piece.abs_r),
+            "scale_a": segments.max(np.abs(piece.a)),
         }
-        r, a = scaled(piece.r, fields["max_r"], segments), scaled(piece.a, fields["max_a"], segments)
+        r, a = scaled(piece.r, fields["scale_r"], segments), scaled(piece.a, fields["scale_a"], segments)
         d = scaled_difference(piece, fields["max_d"], segments)
-        fields["sum_d"] = segments.sum(d.real)
-        if d.dtype.kind == "c":
-            fields["sum_d_imag"] = segments.sum(d.imag)
         fields["sum_abs_d"] = segments.sum(abs_d if d is piece.d else np.abs(d))
-        fields["sum_abs_r"] = segments.sum(piece.abs_r if r is piece.r else np.abs(r))
         for name, first, second in (("sum_dd", d, d), ("sum_rr", r, r), ("sum_aa", a, a), ("sum_ra", r, a)):
             fields[name] = segments.sum(inner(first, second))
         worst = segments.first(without(abs_d, piece.excluded, -1) == segments.spread(fields["max_d"]))
@@ -94,17 +91,17 @@ class Differences(RowReducer):
 
     def from_blocks(self, blocks: KnownBlocks) -> Partials:
         known = dict(zip(summary.FIELDS, blocks.summaries.T))
-        fields = {"n_compared": known["n_finite"], "sum_abs_r": known["sum_abs"]}
-        fields |= dict.fromkeys(("max_r", "max_a"), summary.largest(known))
+        fields = {"n_compared": known["n_finite"]}
+        fields |= dict.fromkeys(("scale_r", "scale_a"), summary.largest(known))
         fields |= dict.fromkeys(("sum_rr", "sum_aa", "sum_ra"), known["sum_sq"])
         fields |= dict(zip(_WORST, (blocks.positions, *[known["first"], known["first_rest"]] * 2)))
         return self.partials(blocks.ids, fields)
 
     def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
         merged = {name: groups.sum(fields[name]) for name in _COUNTS}
-        powers = {}
-        for letter in "dra":
-            merged[f"max_{letter}"], powers[letter] = common_units(fields[f"max_{letter}"], groups)
+        merged["mismatched"], powers = groups.max(fields["mismatched"]), {}
+        for letter, name in UNITS.items():
+            merged[name], powers[letter] = common_units(fields[name], groups)
         for name, letters in _SUMS.items():
             merged[name] = groups.sum(np.ldexp(fields[name], sum(powers[letter] for letter in letters)))
         broken = fields["n_nonfinite"] > 0
@@ -114,6 +111,44 @@ class Differences(RowReducer):
         )
         winner = groups.first(position == groups.spread(groups.min(position)))
         return merged | {name: fields[name][winner] for name in _WORST}
+
+
+@dataclass(frozen=True)
+class Details(_Tolerant):
+    """Counts, maxima and plain sums that only some metrics need."""
+
+    FIELDS = ("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag")
+
+    def with_numba(self, piece: Piece) -> Array | None:
+        return self._run("details", piece)
+
+    def with_numpy(self, piece: Piece) -> Fields:
+        segments = piece.segments
+        max_d, max_r = segments.max(piece.abs_d), segments.max(piece.abs_r)
+        d, r = scaled_difference(piece, max_d, segments), scaled(piece.r, max_r, segments)
+        return {
+            "n_diff": segments.count(either(piece.abs_d > 0, piece.unmatched)),
+            "n_mismatch": self._n_mismatch(piece),
+            "scale_d": max_d,
+            "max_r": max_r,
+            "max_a": segments.max(np.abs(piece.a)),
+            "sum_d": segments.sum(d.real),
+            "sum_abs_r": segments.sum(piece.abs_r if r is piece.r else np.abs(r)),
+            **({"sum_d_imag": segments.sum(d.imag)} if d.dtype.kind == "c" else {}),
+        }
+
+    def from_blocks(self, blocks: KnownBlocks) -> Partials:
+        known = dict(zip(summary.FIELDS, blocks.summaries.T))
+        fields = {"sum_abs_r": known["sum_abs"], **dict.fromkeys(("max_r", "max_a"), summary.largest(known))}
+        return self.partials(blocks.ids, fields)
+
+    def combine_groups(self, fields: Fields, groups: Segments) -> Fields:
+        merged = {name: groups.sum(fields[name]) for name in ("n_diff", "n_mismatch")}
+        merged["max_a"] = groups.max(fields["max_a"])
+        for largest, sums in (("scale_d", ("sum_d", "sum_d_imag")), ("max_r", ("sum_abs_r",))):
+            merged[largest], power = common_units(fields[largest], groups)
+            merged |= {name: groups.sum(np.ldexp(fields[name], power)) for name in sums}
+        return merged
 
 
 class Maximum(RowReducer):

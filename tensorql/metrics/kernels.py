@@ -23,6 +23,7 @@ from tensorql.dtypes import Array
 _INF32 = 0x7F800000
 _INF64 = 0x7FF0000000000000
 _CANCELLATION = 0.99
+_BELOW_ROUNDING = 1 - 2.0**-20
 _CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
 
 
@@ -99,35 +100,36 @@ def _segment(values: Array, starts: Array, number: int) -> Array:
 
 
 @_kernel
-def _add_differences(
-    r: Array, r_table: Array, a: Array, a_table: Array, row: Array, atol: float, rtol: float
-) -> int:
-    """Add one chunk to `row`, and return the bits of its largest error."""
-    n_diff = n_mismatch = max_r = max_a = np.int32(0)
+def _add_sums(r: Array, r_table: Array, a: Array, a_table: Array, sums: Array) -> int:
+    """Add one chunk to `sums`, and return the bits of its largest error."""
     max_d = 0
-    sum_d = sum_abs_d = sum_dd = sum_abs_r = sum_rr = sum_aa = sum_ra = 0.0
+    sum_abs_d = sum_dd = sum_rr = sum_aa = sum_ra = 0.0
     for i in range(len(r)):
-        narrow_r, narrow_a = _load(r, r_table, i), _load(a, a_table, i)
-        max_r = max(max_r, _magnitude32(narrow_r))
-        max_a = max(max_a, _magnitude32(narrow_a))
-        n_diff = _counted(n_diff, narrow_r != narrow_a)
-        x, y = np.float64(narrow_r), np.float64(narrow_a)
+        x, y = np.float64(_load(r, r_table, i)), np.float64(_load(a, a_table, i))
         d = y - x
         max_d = max(max_d, _magnitude64(d))
-        n_mismatch = _counted(n_mismatch, abs(d) > _bound(atol, rtol, abs(x)))
-        sum_d += d
         sum_abs_d += abs(d)
         sum_dd += d * d
-        sum_abs_r += abs(x)
         sum_rr += x * x
         sum_aa += y * y
         sum_ra += x * y
-    row[2] += n_diff
-    row[3] += n_mismatch
-    row[6], row[7] = max(row[6], _float32(max_r)), max(row[7], _float32(max_a))
-    for field, total in enumerate((sum_d, sum_abs_d, sum_dd, sum_abs_r, sum_rr, sum_aa, sum_ra)):
-        row[8 + field] += total
+    for field, total in enumerate((sum_abs_d, sum_dd, sum_rr, sum_aa, sum_ra)):
+        sums[field] += total
     return max_d
+
+
+@_kernel
+def _has_mismatch(r: Array, r_table: Array, a: Array, a_table: Array, atol: float, rtol: float) -> bool:
+    """float32 has twice the lanes, and clears a chunk whose errors are well within the tolerance."""
+    n_near = n_mismatch = np.int32(0)
+    low_atol, low_rtol = np.float32(atol * _BELOW_ROUNDING), np.float32(rtol * _BELOW_ROUNDING)
+    for i in range(len(r)):
+        x, y = _load(r, r_table, i), _load(a, a_table, i)
+        n_near = _counted(n_near, (x != y) & (not abs(y - x) < low_atol + low_rtol * abs(x)))
+    for i in range(len(r) if n_near else 0):
+        wide_x, wide_y = np.float64(_load(r, r_table, i)), np.float64(_load(a, a_table, i))
+        n_mismatch = _counted(n_mismatch, abs(wide_y - wide_x) > _bound(atol, rtol, abs(wide_x)))
+    return bool(n_mismatch)
 
 
 @_kernel
@@ -143,22 +145,63 @@ def differences(
 ) -> None:
     for number in range(len(starts)):
         r, a, row = _segment(ref, starts, number), _segment(act, starts, number), out[number]
-        max_d = worst = 0
+        max_d, worst, mismatched, sums = 0, 0, False, row[7:12]
         for start in range(0, len(r), _CHUNK):
-            stop = start + _CHUNK
-            largest = _add_differences(r[start:stop], r_table, a[start:stop], a_table, row, atol, rtol)
+            r_chunk, a_chunk = r[start : start + _CHUNK], a[start : start + _CHUNK]
+            largest = _add_sums(r_chunk, r_table, a_chunk, a_table, sums)
             if largest > max_d:
                 max_d, worst = largest, start
+            if not mismatched and _float64(largest) > atol:
+                mismatched = _has_mismatch(r_chunk, r_table, a_chunk, a_table, atol, rtol)
         if max_d >= _INF64:
             row[0] = np.nan
             continue
-        while (
-            worst + 1 < len(r)
-            and _magnitude64(_less(_load(a, a_table, worst), _load(r, r_table, worst))) != max_d
-        ):
-            worst += 1
-        row[0], row[5] = len(r), _float64(max_d)
-        row[16], row[17], row[19] = starts[number] + worst, _load(r, r_table, worst), _load(a, a_table, worst)
+        worst += _first_at(r[worst:], r_table, a[worst:], a_table, max_d)
+        row[0], row[3], row[4], row[5], row[6] = len(r), mismatched, _float64(max_d), sums[2] > 0, sums[3] > 0
+        row[12], row[13], row[15] = starts[number] + worst, _load(r, r_table, worst), _load(a, a_table, worst)
+
+
+@_kernel
+def _first_at(r: Array, r_table: Array, a: Array, a_table: Array, error_bits: int) -> int:
+    """The first position of that error in the first chunk. With no early exit, the loop vectorises."""
+    first = _CHUNK
+    for i in range(min(len(r), _CHUNK)):
+        found = _magnitude64(_less(_load(a, a_table, i), _load(r, r_table, i))) == error_bits
+        first = min(first, i if found else _CHUNK)
+    return first
+
+
+@_kernel
+def details(
+    ref: Array,
+    r_table: Array,
+    act: Array,
+    a_table: Array,
+    starts: Array,
+    out: Array,
+    atol: float,
+    rtol: float,
+) -> None:
+    for number in range(len(starts)):
+        r, a, row = _segment(ref, starts, number), _segment(act, starts, number), out[number]
+        n_diff = n_mismatch = max_r = max_a = np.int32(0)
+        sum_d = sum_abs_r = 0.0
+        for i in range(len(r)):
+            narrow_r, narrow_a = _load(r, r_table, i), _load(a, a_table, i)
+            max_r, max_a = max(max_r, _magnitude32(narrow_r)), max(max_a, _magnitude32(narrow_a))
+            n_diff = _counted(n_diff, narrow_r != narrow_a)
+            d, abs_r = _less(narrow_a, narrow_r), abs(np.float64(narrow_r))
+            n_mismatch = _counted(n_mismatch, abs(d) > _bound(atol, rtol, abs_r))
+            sum_d += d
+            sum_abs_r += abs_r
+        row[0], row[1] = n_diff if max(max_r, max_a) < _INF32 else np.nan, n_mismatch
+        row[2], row[3], row[4], row[5], row[6] = (
+            n_diff > 0,
+            _float32(max_r),
+            _float32(max_a),
+            sum_d,
+            sum_abs_r,
+        )
 
 
 @_kernel

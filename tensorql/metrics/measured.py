@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorql.answer import BROKEN_STATUSES, STATUSES
 from tensorql.dtypes import DTYPES, Array
-from tensorql.metrics.differences import Differences
+from tensorql.metrics.differences import UNITS, Differences
 from tensorql.metrics.piece import once
 from tensorql.metrics.reducer import Fields, Partials, Reducer
 from tensorql.metrics.scaling import exponent, ratio
@@ -64,12 +64,12 @@ class Measured:
         return self.dense[reducer]
 
     def __getitem__(self, name: str) -> Array:
-        """A field of `Differences`."""
-        return self.fields(self.differences)[name]
+        """A field of `Differences` or of `Details`."""
+        return self.fields(self.differences if name in Differences.FIELDS else self.differences.details)[name]
 
     def power(self, letter: str) -> Array:
         """The exponent of the units that sums over r, a or d are in."""
-        return exponent(self[f"max_{letter}"])
+        return exponent(self[UNITS[letter]])
 
     @once
     def rel_l2(self) -> Array:
@@ -83,15 +83,15 @@ class Measured:
             (self.facts.status != EQUAL, self.facts.status),
             ((numel > 0) & (self["n_compared"] == 0), UNCHECKED),
             (self["n_nonfinite"] > 0, NONFINITE),
-            ((self["n_mismatch"] > 0) | far | self.meaningless, DIFFERS),
-            (self["n_diff"] > 0, CLOSE),
+            ((self["mismatched"] > 0) | far | self.meaningless, DIFFERS),
+            (self["max_d"] > 0, CLOSE),
         ]
         return np.select([test for test, _ in tests], [status for _, status in tests], EQUAL)
 
     @once
     def meaningless(self) -> Array:
         """Rows that differ in codes which are not values."""
-        flags: Array = _OPAQUE[self.facts.ref_dtype] & (self["n_diff"] > 0)
+        flags: Array = _OPAQUE[self.facts.ref_dtype] & (self["max_d"] > 0)
         return flags
 
     def pooled(self, group_of_row: Array, first_rows: Array) -> Pooled:

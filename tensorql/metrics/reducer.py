@@ -23,6 +23,10 @@ class Partials:
     ids: Array
     data: Array
 
+    @staticmethod
+    def joined(parts: Sequence[Partials]) -> Partials:
+        return Partials(np.concatenate([p.ids for p in parts]), np.concatenate([p.data for p in parts]))
+
     def take(self, which: Array | slice) -> Partials:
         return Partials(self.ids[which], self.data[which])
 
@@ -93,12 +97,11 @@ class Reducer(ABC):
 
     def merge(self, parts: Sequence[Partials]) -> Partials:
         """All of `parts` combined, in the order given."""
-        ids = np.concatenate([part.ids for part in parts] or [np.zeros(0, np.int64)])
-        if not len(ids):
-            return self.partials(ids, {})
-        joined = Partials(ids, np.concatenate([part.data for part in parts]))
-        if (ids[1:] < ids[:-1]).any():
-            joined = joined.take(np.argsort(ids, kind="stable"))
+        if not any(len(part.ids) for part in parts):
+            return self.partials(np.zeros(0, np.int64), {})
+        joined = Partials.joined(parts)
+        if (joined.ids[1:] < joined.ids[:-1]).any():
+            joined = joined.take(np.argsort(joined.ids, kind="stable"))
         with np.errstate(all="ignore"):
             return self.combine(joined)
 

@@ -12,7 +12,7 @@ from tensorql.catalog import NULL
 from tensorql.dtypes import Array
 from tensorql.language.nodes import Statement
 from tensorql.metrics import diff_metrics, stats_metrics
-from tensorql.metrics.differences import Differences
+from tensorql.metrics.differences import Details
 from tensorql.metrics.measured import EQUAL, UNCHECKED, Measured
 from tensorql.metrics.piece import SideName
 from tensorql.metrics.registry import STATS_METRICS
@@ -45,9 +45,9 @@ _RANGE_ENDS = {"range_start_inclusive": -np.inf, "range_end_inclusive": np.inf}
 _QUANTITIES: dict[str, Callable[[Measured, SideName, w.Watchpoint], Array]] = {
     "n_nonfinite": lambda m, side, _: stats_metrics.count("n_nan", "n_posinf", "n_neginf")(m, side),
     "abs_mean_update_ratio": lambda m, *_: diff_metrics.update_ratio(m),
-    "n_changed": lambda m, _, point: m.fields(
-        Differences((point.parameters["atol"], point.parameters["rtol"]))
-    )["n_mismatch"],
+    "n_changed": lambda m, _, point: m.fields(Details((point.parameters["atol"], point.parameters["rtol"])))[
+        "n_mismatch"
+    ],
     "range_percentage": lambda m, side, point: stats_metrics.range_pct(
         m, side, *(point.parameters.get(key, default) for key, default in _RANGE_ENDS.items())
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tensorql.answer import STATUSES, Answer, Table
 from tensorql.catalog import NULL
 from tensorql.diagnose.fixes import joined_fix
 from tensorql.diagnose.inquiry import Finding, find_causes
-from tensorql.diagnose.lab import Lab, outcomes_of
+from tensorql.diagnose.lab import Lab, outcomes_of, reducers_of_outcomes
 from tensorql.dtypes import Array
 from tensorql.language.nodes import Statement
 from tensorql.metrics.measured import Measured
@@ -46,14 +47,14 @@ def prepare(statement: Statement, context: Context) -> Prepared:
     pairing, rows = comparison.pairing, comparison.rows
     coordinates: dict[str, Kind] = dict.fromkeys(pairing.coordinates, "number")
     bound = TablePresentation.bind(clauses, {"name": "text", **coordinates, **_KINDS})
-    n_elements = int(pairing.catalog.numel[rows].sum())
+    n_elements, reducers = int(pairing.catalog.numel[rows].sum()), reducers_of_outcomes(comparison)
 
-    def measure(part: Comparison, reducer: Reducer) -> Measured:
-        return part.measured(measuring.measure(scanner, part, [reducer], n_elements).__getitem__)
+    def measure(part: Comparison, wanted: Sequence[Reducer]) -> Measured:
+        return part.measured(measuring.measure(scanner, part, wanted, n_elements).__getitem__)
 
     def run() -> Answer:
         with np.errstate(all="ignore"):
-            measured = measure(comparison, options.differences)
+            measured = measure(comparison, reducers)
             outcomes = dict(zip(rows.tolist(), outcomes_of(measured)))
             findings = find_causes(Lab(comparison, measure, scanner), outcomes)
             statuses = np.array([outcomes[row].status for row in findings], np.int64)
@@ -67,7 +68,7 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         return answer
 
     steps = [*_LATER_STEPS, *bound.presentation.steps()]
-    return Prepared(run, lambda: measuring.price(scanner, [(comparison, [options.differences])], steps))
+    return Prepared(run, lambda: measuring.price(scanner, [(comparison, reducers)], steps))
 
 
 def _table(comparison: Comparison, findings: dict[int, Finding], statuses: Array) -> Table:

@@ -44,6 +44,7 @@ def test_where_prunes_and_explain_reads_nothing(db):
 
 def test_only_the_metrics_asked_for_are_gathered(db):
     assert "scan for Differences with" in db.query(f"diff {PAIR}").explain()
+    assert "Details" in db.query(f"diff {PAIR} having n_mismatch > 0").explain()
     assert "Covariance" in db.query(f"diff {PAIR} having pearson < 1").explain()
 
 
@@ -79,7 +80,9 @@ def test_ten_gates_read_the_pair_once(db):
 
 def test_a_refined_query_reads_nothing_until_a_file_changes(db):
     assert read(db, f"diff {PAIR}") == 40 * TENSOR
-    assert read(db, f"diff {PAIR} having rmse > 0 order by bias") == 0
+    assert read(db, f"diff {PAIR} having rmse > 0 order by sqnr select cosine, worst_index") == 0
+    assert read(db, f"diff {PAIR} order by bias") == 40 * TENSOR
+    assert read(db, f"diff {PAIR} having n_mismatch > 0 order by bias") == 0
     assert read(db, f"set shortcuts = false; diff {PAIR}; set shortcuts = true") == 40 * TENSOR
     before = os.stat("act.safetensors")
     with open("act.safetensors", "r+b") as file:

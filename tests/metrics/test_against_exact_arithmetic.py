@@ -181,3 +181,23 @@ def test_complex_values(stored):
         "act_value": a[np.abs(d).argmax()],
     }
     assert {column: row[column] for column in want} == pytest.approx(want, rel=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+def test_one_element_at_the_edge_of_the_tolerance_decides_the_status(dtype):
+    """The kernel screens for mismatches in float32, which must never hide one."""
+    random, limits, db = np.random.default_rng(3), ml_dtypes.finfo(dtype), tql.connect()
+    db.execute("set kernel = numba")
+    for scale in [1.0, float(limits.smallest_subnormal) * 30, float(limits.max)] * 12:
+        r, a = (random.uniform(0.1, 1, 2) * [1, random.choice([-1, 1])] * scale).astype(dtype)
+        ref = np.zeros(9000, dtype)
+        ref[at := random.integers(9000)] = r
+        act = np.where(np.arange(9000) == at, a, ref)
+        error, share = abs(float(a) - float(r)), random.choice([0, 0.5, 1])
+        for nudge in (1 - 1e-12, 1, 1 + 1e-12):
+            atol, rtol = share * error * nudge, (1 - share) * error / float(r) * nudge
+            wanted = "differs" if error > atol + rtol * float(r) else "close" if error else "equal"
+            query = "diff $ref $act with atol=$atol, rtol=$rtol select status"
+            assert db.query(query, ref=ref, act=act, atol=atol, rtol=rtol).rows == [{"status": wanted}]
+    query = "diff $ref $act with atol=0, rtol=1e39 select status"
+    assert db.query(query, ref=np.zeros(9, dtype), act=np.ones(9, dtype)).rows == [{"status": "differs"}]
