@@ -10,7 +10,7 @@ from typing import Literal
 
 from lark import Token, UnexpectedInput
 
-from tensorql.language.parser import grammar, keywords
+from tensorql.language.grammar import grammar, keywords
 
 Role = Literal[
     "snapshot", "path", "tensor", "status", "dtype", "column", "metric", "option", "allowance",

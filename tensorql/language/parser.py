@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
-from lark import Lark, UnexpectedInput, UnexpectedToken
+from lark import UnexpectedInput, UnexpectedToken
 
 from tensorql.errors import Span, TensorQLError, did_you_mean
 from tensorql.language.builder import build
+from tensorql.language.grammar import grammar, keywords
 from tensorql.language.nodes import Statement
 
 MAX_SCRIPT_LENGTH = 1_000_000
@@ -32,25 +31,6 @@ _BARE_PATH = re.compile(r"[\w~./\\:-]*[./\\][\w~./\\-]+")
 
 class UnfinishedError(TensorQLError):
     """The script stops in the middle of a statement, so a REPL should ask for another line."""
-
-
-@cache
-def grammar() -> Lark:
-    shipped = Path(__file__).with_name("tensorql.lark")
-    in_checkout = Path(__file__).parents[2] / "grammar" / "tensorql.lark"
-    text = (shipped if shipped.exists() else in_checkout).read_text("utf-8")
-    return Lark(text, start="script", parser="lalr", propagate_positions=True, maybe_placeholders=False)
-
-
-@cache
-def keywords() -> dict[str, str]:
-    """Each keyword, by the name of its terminal."""
-    spelled = {terminal.name: terminal.name.lstrip("_").lower() for terminal in grammar().terminals}
-    return {
-        name: word
-        for name, word in spelled.items()
-        if grammar().get_terminal(name).pattern.value == rf"{word}\b"
-    }
 
 
 def parse(script: str, origin: str | None = None) -> list[Statement]:

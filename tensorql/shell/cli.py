@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -281,7 +282,7 @@ def completion(shell: str) -> None:
     click.echo(completer(tensorql, {}, "tensorql", "_TENSORQL_COMPLETE").source())
 
 
-def _exit_code(arguments: Sequence[str] | None) -> int:
+def exit_code(arguments: Sequence[str]) -> int:
     try:
         return int(tensorql.main(arguments, "tensorql", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -296,5 +297,9 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
     return EXIT_ERROR
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(_exit_code(arguments))
+def main() -> NoReturn:
+    # Imports make many objects and little garbage, so collecting during them, or at exit, is time lost.
+    gc.set_threshold(200_000)
+    code = exit_code(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -10,7 +10,7 @@ from prompt_toolkit.lexers import Lexer
 from prompt_toolkit.styles import Style
 
 from tensorql.language.expected import lexemes
-from tensorql.language.parser import keywords
+from tensorql.language.grammar import keywords
 
 # The terminal's own palette, so that it reads on a light background and on a dark one.
 STYLE = Style.from_dict(

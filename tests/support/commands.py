@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
-from tensorql.shell.cli import main
+from tensorql.shell.cli import exit_code
 
 TENSORQL = [sys.executable, "-m", "tensorql"]
 
@@ -20,10 +20,8 @@ class Outcome(NamedTuple):
 def tensorql(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
-        try:
-            main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            return Outcome(stop.code, out.getvalue(), err.getvalue())
+        code = exit_code([str(argument) for argument in arguments])
+    return Outcome(code, out.getvalue(), err.getvalue())
 
 
 def tensorql_process(*arguments, input=b"", **options):
