@@ -1,6 +1,6 @@
 """What people run instead of TensorQL: python peers.py FUNCTION REF ACT
 
-The loops compute the default columns of `diff` in float64, and the mismatch count behind `status`.
+The loops compute the default columns of `diff` in float64, and look for the mismatch behind `status`.
 """
 
 import os
@@ -10,6 +10,11 @@ from contextlib import suppress
 
 BLOCK = 256 * 1024
 ATOL, RTOL = 1e-5, 1.6e-2
+SCANS = {
+    "scan": "",
+    "scan, all close": "with atol=1e-5, rtol=1e9",
+    "scan with counts": "having n_mismatch > 0",
+}
 
 
 def tensors(ref, act, framework):
@@ -20,17 +25,25 @@ def tensors(ref, act, framework):
             yield name, first.get_tensor(name).reshape(-1), second.get_tensor(name).reshape(-1)
 
 
-def partial(r, a):
+def partial(r, a, mismatched=False):
     d = a - r
     error = abs(d)
-    sums = (error.sum(), d @ d, r @ r, a @ a, r @ a, (error > ATOL + RTOL * abs(r)).sum())
+    sums = (error.sum(), d @ d, r @ r, a @ a, r @ a, mismatched or (error > ATOL + RTOL * abs(r)).any())
     return float(error.max()), *map(float, sums)
 
 
 def report(name, n, partials):
     largest, *columns = zip(*partials)
     total, dd, rr, aa, ra, mismatches = map(sum, columns)
-    print(name, mismatches, max(largest), total / n, (dd / n) ** 0.5, (dd / rr) ** 0.5, ra / (rr * aa) ** 0.5)
+    print(
+        name,
+        mismatches > 0,
+        max(largest),
+        total / n,
+        (dd / n) ** 0.5,
+        (dd / rr) ** 0.5,
+        ra / (rr * aa) ** 0.5,
+    )
 
 
 def torch_per_tensor(ref, act):
@@ -40,9 +53,10 @@ def torch_per_tensor(ref, act):
 
 def torch_in_blocks(ref, act):
     for name, r, a in tensors(ref, act, "pt"):
-        report(
-            name, len(r), [partial(x.double(), y.double()) for x, y in zip(r.split(BLOCK), a.split(BLOCK))]
-        )
+        partials = []
+        for x, y in zip(r.split(BLOCK), a.split(BLOCK)):
+            partials.append(partial(x.double(), y.double(), partials and partials[-1][-1]))
+        report(name, len(r), partials)
 
 
 def torch_assert_close(ref, act):
@@ -92,17 +106,21 @@ def read_floor(*paths):
 
 
 def scan_against_floor(ref, act, rounds):
-    """Prints the median seconds of a `diff` in a process that has started up, and of the read floor."""
+    """Prints median seconds, in a process that has started up: of the read floor, then of each of `SCANS`."""
     import statistics
 
     import tensorql as tql
 
     def seconds(work):
         started = time.perf_counter()
-        work(ref, act)
+        work()
         return time.perf_counter() - started
 
-    runs = [(seconds(tql.diff), seconds(read_floor)) for _ in range(int(rounds) + 1)]
+    def scan(clauses):
+        return lambda: tql.connect().execute(f"diff $ref $act {clauses}", ref=ref, act=act)
+
+    works = [lambda: read_floor(ref, act), *map(scan, SCANS.values())]
+    runs = [[seconds(work) for work in works] for _ in range(int(rounds) + 1)]
     print(*map(statistics.median, zip(*runs[1:])))
 
 

@@ -14,6 +14,7 @@ import sys
 from tempfile import TemporaryDirectory
 
 from harness import TENSORQL, evict, interleaved, script
+from peers import SCANS
 
 FILES = ("ref.safetensors", "act.safetensors")
 TWO_GIB = {"bfloat16": "32x4096x8192", "float16": "32x4096x8192", "float32": "16x4096x8192"}
@@ -71,10 +72,11 @@ def floor(rounds):
     for dtype, target in (("bfloat16", 2.5), ("float16", 2.5), ("float32", 1.7)):
         make("pair", dtype, TWO_GIB[dtype])
         os.sync()
-        scan, read = map(
-            float, subprocess.check_output([*peer("scan_against_floor"), str(3 * rounds)]).split()
-        )
-        row(f"{dtype} scan / read floor", scan / read, f"<= {target}", f"{scan:.3f} s; {read:.3f} s")
+        printed = subprocess.check_output([*peer("scan_against_floor"), str(3 * rounds)])
+        read, *scans = map(float, printed.split())
+        for name, scan in zip(SCANS, scans):
+            wanted = f"<= {target}" if name == "scan" else ""
+            row(f"{dtype} {name} / read floor", scan / read, wanted, f"{scan:.3f} s; {read:.3f} s")
 
 
 def model(rounds):
