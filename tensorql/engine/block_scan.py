@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorql.boxes import BLOCK, batches
 from tensorql.dtypes import Array
-from tensorql.engine.fetch import Blocks, Origin
+from tensorql.engine.fetch import BATCH_BYTES, Blocks, Origin, batch_elements
 from tensorql.engine.runner import check_cancelled
 from tensorql.engine.scan_task import (
     NUMPY_SCRATCH,
@@ -25,10 +25,6 @@ from tensorql.metrics import summary
 from tensorql.metrics.piece import Piece, Segments, Side, SideName
 from tensorql.metrics.reducer import KnownBlocks
 from tensorql.sources.snapshot import BlockRecords
-from tensorql.units import MIB
-
-# A kernel is so fast that Python's share matters with single blocks. Much more than this leaves the cache.
-_COMPILED_BATCH_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -58,12 +54,11 @@ class BlockScan(ScanTask):
         origins = self.origins.values()
         self.nbytes = int((self.stops - self.starts).sum()) * sum(origin.dtype.itemsize for origin in origins)
         buffers = (o.read_elements * o.dtype.itemsize * (3 if o.tensors else 1) for o in origins)
-        self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * _COMPILED_BATCH_BYTES * self.method.compiled
+        self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * BATCH_BYTES * self.method.compiled
 
     @property
     def _batch_elements(self) -> int:
-        widest = max(origin.dtype.itemsize for origin in self.origins.values())
-        return max(BLOCK, _COMPILED_BATCH_BYTES // widest) if self.method.compiled else BLOCK
+        return min(batch_elements(o.dtype) for o in self.origins.values()) if self.method.compiled else BLOCK
 
     def bytes_to_read(self) -> int:
         return self._bytes(self._route())

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorql.boxes import BLOCK, batches
 from tensorql.dtypes import Array, DType
-from tensorql.engine.fetch import Blocks, Origin
+from tensorql.engine.fetch import Blocks, Origin, batch_elements
 from tensorql.engine.runner import check_cancelled
 from tensorql.sources.snapshot import Snapshot
 
@@ -33,7 +33,8 @@ class Run:
 
     @property
     def memory(self) -> int:
-        slab = min(self.numel, self.origin.read_elements) * self.origin.dtype.itemsize
+        dtype = self.origin.dtype
+        slab = min(self.numel, max(self.origin.read_elements, batch_elements(dtype))) * dtype.itemsize
         return slab * (5 if self.origin.tensors else 2)
 
 
@@ -59,7 +60,8 @@ class Feed:
         The values are valid until the next are read. Those from a store have been checked.
         """
         for run in self.runs:
-            bounds, records = batches(run.blocks.count.tolist(), BLOCK), run.origin.records(run.blocks)
+            bounds = batches(run.blocks.count.tolist(), batch_elements(self.dtype))
+            records = run.origin.records(run.blocks)
             starts = np.cumsum(run.blocks.count) - run.blocks.count
             read = run.origin.read(run.blocks, bounds, records.digests if records else None)
             for (first, stop), values in zip(pairwise(bounds), read):

@@ -18,6 +18,13 @@ from tensorql.units import MIB
 
 _SLAB_BYTES = 16 * MIB
 
+BATCH_BYTES = 2 * MIB
+"""With single blocks, Python's share of a kernel's time matters. Much more than this leaves the cache."""
+
+
+def batch_elements(dtype: DType) -> int:
+    return max(BLOCK, BATCH_BYTES // dtype.itemsize)
+
 
 def slab_elements(dtype: DType) -> int:
     return min(SLAB, _SLAB_BYTES // dtype.itemsize)

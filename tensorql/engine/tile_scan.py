@@ -16,7 +16,7 @@ from tensorql.engine.runner import check_cancelled
 from tensorql.engine.scan_task import NUMPY_SCRATCH, Accumulator, Method, Scanned, ScanTask, reduce_piece
 from tensorql.metrics.piece import Piece, Segments, Side
 from tensorql.plan.slicing import Mask
-from tensorql.sources.tensor import Tensor
+from tensorql.sources.tensor import Tensor, flattened
 
 _COPIES_PER_TILE = 2
 
@@ -87,7 +87,7 @@ class TileSpan:
 
 
 def _flat(array: Array, inner: Box, order: list[int]) -> Array:
-    return np.ascontiguousarray(np.transpose(array[inner], order)).reshape(-1)
+    return flattened(np.transpose(array[inner], order))
 
 
 def _any_or_none(flags: Array) -> Array | None:

@@ -27,7 +27,7 @@ _BELOW_ROUNDING = 1 - 2.0**-20
 _CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
 
 
-def _kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any]) -> Any:
     options: dict[str, Any] = {
         "nogil": True,
         "error_model": "numpy",
@@ -99,7 +99,7 @@ def _segment(values: Array, starts: Array, number: int) -> Array:
     return values[starts[number] : starts[number + 1] if number + 1 < len(starts) else len(values)]
 
 
-@_kernel
+@kernel
 def _add_sums(r: Array, r_table: Array, a: Array, a_table: Array, sums: Array) -> int:
     """Add one chunk to `sums`, and return the bits of its largest error."""
     max_d = 0
@@ -118,7 +118,7 @@ def _add_sums(r: Array, r_table: Array, a: Array, a_table: Array, sums: Array) -
     return max_d
 
 
-@_kernel
+@kernel
 def _has_mismatch(r: Array, r_table: Array, a: Array, a_table: Array, atol: float, rtol: float) -> bool:
     """float32 has twice the lanes, and clears a chunk whose errors are well within the tolerance."""
     n_near = n_mismatch = np.int32(0)
@@ -132,7 +132,7 @@ def _has_mismatch(r: Array, r_table: Array, a: Array, a_table: Array, atol: floa
     return bool(n_mismatch)
 
 
-@_kernel
+@kernel
 def differences(
     ref: Array,
     r_table: Array,
@@ -161,7 +161,7 @@ def differences(
         row[12], row[13], row[15] = starts[number] + worst, _load(r, r_table, worst), _load(a, a_table, worst)
 
 
-@_kernel
+@kernel
 def _first_at(r: Array, r_table: Array, a: Array, a_table: Array, error_bits: int) -> int:
     """The first position of that error in the first chunk. With no early exit, the loop vectorises."""
     first = _CHUNK
@@ -171,7 +171,7 @@ def _first_at(r: Array, r_table: Array, a: Array, a_table: Array, error_bits: in
     return first
 
 
-@_kernel
+@kernel
 def details(
     ref: Array,
     r_table: Array,
@@ -204,7 +204,7 @@ def details(
         )
 
 
-@_kernel
+@kernel
 def _shifted_sums(
     r: Array, r_table: Array, shift_r: float, a: Array, a_table: Array, shift_a: float
 ) -> tuple[float, float, float, float, float]:
@@ -232,7 +232,7 @@ def _cancels(mean: float, m2: float, count: int) -> bool:
     return count * mean * mean * (1 - _CANCELLATION) > m2 * _CANCELLATION
 
 
-@_kernel
+@kernel
 def summary(values: Array, table: Array, starts: Array, out: Array) -> None:
     for number in range(len(starts)):
         part, row = _segment(values, starts, number), out[number]
@@ -271,7 +271,7 @@ def summary(values: Array, table: Array, starts: Array, out: Array) -> None:
         row[14] = _load(part, table, 0)
 
 
-@_kernel
+@kernel
 def covariance(ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array) -> None:
     for number in range(len(starts)):
         r, a, row = _segment(ref, starts, number), _segment(act, starts, number), out[number]
@@ -287,7 +287,7 @@ def covariance(ref: Array, r_table: Array, act: Array, a_table: Array, starts: A
         row[6], row[7], row[8], row[9] = shift_r, mean_r, shift_a, mean_a
 
 
-@_kernel
+@kernel
 def max_relative(ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array) -> None:
     for number in range(len(starts)):
         r, a = _segment(ref, starts, number), _segment(act, starts, number)
@@ -306,7 +306,7 @@ def _signed_steps(value: float, smallest_normal: int, per_bit: float, per_unit: 
     return -steps if value < 0 else steps
 
 
-@_kernel
+@kernel
 def max_ulp(
     ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array, bits: int, lowest: int
 ) -> None:

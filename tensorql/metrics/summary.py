@@ -36,8 +36,11 @@ def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Arr
     """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
     side, starts = Side(values, dtype), np.asarray(starts, np.int64)
     piece = Piece(side, side, Segments(starts, len(values)), starts, starts, np.asarray, compiled=compiled)
+    summary = Summary("ref")
+    if compiled and (found := summary.reduce_compiled(piece)):
+        return found.data
     with np.errstate(all="ignore"):
-        return Summary("ref").reduce(piece).data
+        return np.concatenate([summary.reduce(part).data for part in piece.parts()])
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tensorql.errors import TensorQLError, os_errors
 
 _MAX_OPEN_FILES = 8
 _CLOCK_TICK = 0.01
+_MANY_ROWS = 32
 
 
 class Blob(ABC):
@@ -104,6 +105,16 @@ class LocalFile(Blob):
         with reading():
             super().read_many(offsets, buffers)
 
+    def read_rows(self, offsets: Array, rows: Array) -> None:
+        done = 0
+        with reading():
+            if _row_meter.pays_to_compile(len(offsets)):
+                from tensorql.sources.compiled_rows import read_rows
+
+                done = read_rows(self.descriptor(), offsets, rows)
+            if done < len(offsets):
+                super().read_rows(offsets[done:], rows[done:])
+
     def descriptor(self) -> int:
         """An open descriptor, inside `reading()`. Valid until another file is read."""
         files = _scope.files
@@ -117,6 +128,19 @@ class LocalFile(Blob):
         except OSError as error:
             raise TensorQLError(f"cannot read '{self.path}': {error.strerror}") from error
         return files[self.path][1]
+
+
+class _RowMeter:
+    """Python reads rows until that has cost about as much as loading numba."""
+
+    allowance = 50_000
+
+    def pays_to_compile(self, n_rows: int) -> bool:
+        self.allowance -= n_rows * (n_rows >= _MANY_ROWS)
+        return n_rows >= _MANY_ROWS and self.allowance < 0
+
+
+_row_meter = _RowMeter()
 
 
 class _Scope(threading.local):

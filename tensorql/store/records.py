@@ -16,7 +16,7 @@ RECORDS_PER_CHUNK = 1 << 15
 
 
 def describe_blocks(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
-    """A record, still without its checksum, for each block of contiguous `values` about `BLOCK` long."""
+    """A record, still without its checksum, for each block of contiguous `values`."""
     data, bounds = values.view(np.uint8).data, [*(starts * dtype.itemsize).tolist(), values.nbytes]
     digests = b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(bounds)])
     records = np.zeros((len(starts), RECORD_WORDS), np.uint64)

@@ -16,6 +16,7 @@ class Cost:
     seconds: float
     cpu_seconds: float
     peak_mib: float
+    best_seconds: float
 
 
 def timed(command, codes=(0,)):
@@ -27,15 +28,25 @@ def timed(command, codes=(0,)):
     seconds = time.perf_counter() - started
     assert os.waitstatus_to_exitcode(status) in codes, command
     peak = usage.ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak, seconds)
 
 
-def interleaved(commands, rounds, before=lambda: None, codes=(0,), warm_up=True):
+def warm(command):
+    """Read the files that the command names. A virtual machine may have dropped them while they lay idle."""
+    buffer = bytearray(MIB)
+    for name in filter(os.path.isfile, os.listdir()):
+        if any(name == word or f"'{name}'" in word or f" {name} " in word for word in command):
+            with open(name, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+
+def interleaved(commands, rounds, before=warm, codes=(0,), warm_up=True):
     """Each command's median times and largest peak. A first, uncounted round fills the caches."""
     runs = {name: [] for name in commands}
     for _ in range(rounds + warm_up):
         for name, command in commands.items():
-            before()
+            before(command)
             runs[name].append(timed(command, codes))
     return {name: _typical(costs[warm_up:]) for name, costs in runs.items()}
 
@@ -44,7 +55,7 @@ def _typical(costs):
     seconds, cpu_seconds = (
         statistics.median(getattr(c, clock) for c in costs) for clock in ("seconds", "cpu_seconds")
     )
-    return Cost(seconds, cpu_seconds, max(cost.peak_mib for cost in costs))
+    return Cost(seconds, cpu_seconds, max(c.peak_mib for c in costs), min(c.seconds for c in costs))
 
 
 def evict(*paths):

@@ -11,14 +11,15 @@ import subprocess
 import sys
 from tempfile import TemporaryDirectory
 
-from harness import MIB, TENSORQL, interleaved, script
+from harness import MIB, TENSORQL, interleaved, script, warm
 
 TENSOR_MIB = 8
 ROWS = {"bfloat16": 4096, "float32": 2048}  # Of 1024 columns, to make a tensor of that size.
 RUN = [*TENSORQL, "--format", "json", "--store", "out", "-c"]
 
 
-def start_afresh():
+def start_afresh(command):
+    warm(command)
     shutil.rmtree("out", ignore_errors=True)
     os.mkdir("out")
     os.sync()
@@ -35,7 +36,8 @@ def compare(dtype, mib, rounds):
     print(
         f"{dtype}: cp + sync {copy.seconds:.2f} s (CPU {copy.cpu_seconds:.2f}), "
         f"ingest {ingest.seconds:.2f} s (CPU {ingest.cpu_seconds:.2f}), "
-        f"ratio {ratio:.2f}, peak RSS {ingest.peak_mib:.0f} MiB"
+        f"ratio {ratio:.2f} ({ingest.best_seconds / copy.best_seconds:.2f} between the best runs), "
+        f"peak RSS {ingest.peak_mib:.0f} MiB"
     )
     return ratio <= 2.5 and ingest.peak_mib <= 300
 
@@ -55,7 +57,7 @@ def one_tensor_differs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", help="where to write four times that much")
     options = parser.parse_args()
     with TemporaryDirectory(dir=options.folder) as folder:

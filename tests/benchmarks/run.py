@@ -131,7 +131,7 @@ def huge(rounds):
     small = interleaved({"diff": tensorql()}, rounds)["diff"]
     make("pair", "bfloat16", "1x65536x65536", "128x4096x8192")
     commands = {"diff": tensorql(), "read floor": peer("read_floor")}
-    costs = interleaved(commands, rounds, before=lambda: evict(*FILES), warm_up=False)
+    costs = interleaved(commands, rounds, before=lambda _: evict(*FILES), warm_up=False)
     ratio(costs, "diff", "read floor", "<= 1.3")
     row("peak RSS / that of the 2 GiB pair", costs["diff"].peak_mib / small.peak_mib, "<= 1.2")
 

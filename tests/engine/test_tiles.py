@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 import tensorql as tql
 from tensorql.dtypes import FLOAT32
 from tensorql.sources.blob import LocalFile
-from tensorql.sources.tensor import ByteTensor
+from tensorql.sources.tensor import ByteTensor, flattened
 
 SHAPES = [(5, 7), (3, 4, 5), (2, 3, 5, 7), (401, 523), (3, 300, 211), (2, 150_001)]
 
@@ -96,3 +96,21 @@ def test_a_mask_fits_the_reference_shape_also_when_only_the_actual_is_read():
     result = db.query(f"{query} select act_n_zero, act_l2", **sides)
     assert result.rows == [{"act_n_zero": 1, "act_l2": pytest.approx(np.linalg.norm([0, 2, 3, 5]))}]
     assert result.summary["bytes_read"] == values.nbytes
+
+
+@pytest.mark.parametrize("shape", [(512, 256), (3, 64, 128), (2, 17, 64), (2, 3, 64, 64)])
+def test_a_transpose_whose_columns_lie_a_power_of_two_apart(shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape).swapaxes(-1, -2)
+    assert np.array_equal(flattened(array), array.reshape(-1))
+
+
+@pytest.mark.parametrize("allowance", [0, 10**9], ids=["compiled", "python"])
+def test_rows_that_lie_apart_in_a_file_and_one_past_its_end(tmp_path, monkeypatch, allowance):
+    monkeypatch.setattr("tensorql.sources.blob._row_meter.allowance", allowance)
+    data = np.random.default_rng(0).integers(0, 256, (100, 50), np.uint8)
+    data.tofile(tmp_path / "data")
+    file, rows = LocalFile.at(str(tmp_path / "data")), np.zeros((100, 20), np.uint8)
+    file.read_rows(np.arange(100) * 50 + 30, rows)
+    assert np.array_equal(rows, data[:, 30:])
+    with pytest.raises(tql.TensorQLError, match="truncated"):
+        file.read_rows(np.arange(100) * 50 + 31, rows)
