@@ -15,6 +15,7 @@ from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of
 from tensorql.units import counted
 
 _SHOWN_PER_CAUSE = 6
+_LAST = {"unknown": 1, "inherited": 2}
 _STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|`[^`]*`|[^|])+""")
 
 
@@ -29,7 +30,7 @@ def draw_causes(answer: Answer, screen: Screen) -> list[str]:
     for row in answer.rows():
         groups.setdefault(cell(row["cause"]), []).append(row)
     lines: list[str] = []
-    for cause, rows in sorted(groups.items(), key=lambda group: group[0] in ("inherited", "unknown")):
+    for cause, rows in sorted(groups.items(), key=lambda group: _LAST.get(group[0], 0)):
         lines.append(f"{screen.paint(cause, 'bold')}  {screen.paint(counted(len(rows), 'tensor'), 'dim')}")
         is_long = screen.width is not None and len(rows) > _SHOWN_PER_CAUSE + 1
         lines += _members(rows[:_SHOWN_PER_CAUSE] if is_long else rows, screen)
