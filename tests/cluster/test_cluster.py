@@ -20,6 +20,7 @@ QUERIES = (
     "stats $act select name, mean, std, digest, quantile(0.9)",
     "diff ($ref | map 'w1' to transpose(x)) ($act | map 'w1' to transpose(x)) group by ()",
     "worst $ref $act",
+    "why $ref ($act | map 'w1' to transpose(x) | map 'w2' to 2 * x)",
 )
 
 

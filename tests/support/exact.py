@@ -61,6 +61,7 @@ def diff(ref, act, atol, rtol):
     mean_abs = total(lambda r, a: abs(a - r)) / n
     worst = {(r, a) for r, a, _ in pairs if real(abs(a - r)) == real(max_d)}
     at = next(at for at, pair in enumerate(listed) if pair in worst)
+    n_mismatch = total(lambda r, a: real(abs(a - r)) > atol + rtol * real(abs(r)))
     return {
         "max_abs": real(max_d),
         "mean_abs": real(mean_abs),
@@ -78,7 +79,8 @@ def diff(ref, act, atol, rtol):
         "update_ratio": real(mean_abs / (total(lambda r, a: abs(r)) / n + Fraction(1e-9))),
         "n_compared": n,
         "n_diff": total(lambda r, a: r != a),
-        "n_mismatch": total(lambda r, a: real(abs(a - r)) > atol + rtol * real(abs(r))),
+        "n_mismatch": n_mismatch,
+        "mismatch_pct": over(100 * n_mismatch, n),
         "worst_index": [int(i) for i in np.unravel_index(at, ref.shape)],
         "ref_value": listed[at][0],
         "act_value": listed[at][1],
