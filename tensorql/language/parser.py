@@ -76,6 +76,8 @@ def _advice(word: str, script: str, start: int, accepted: set[str]) -> list[str]
     for path in _BARE_PATH.finditer(script, line_start, start + 300):
         if path.start() <= start < path.end() and re.search(r"[^\W\de]", path[0]):
             return [f"a path or a tensor name needs quotes: '{path[0]}'"]
+    if word.lower() == "select" and _statement_starts() <= {name.lstrip("_") for name in accepted}:
+        return ["a statement starts with its verb, as in: stats SNAP select name, mean"]
     if nearest := did_you_mean(word, (keywords()[name] for name in accepted & keywords().keys())):
         return nearest
     if word.lower() in keywords().values() and "NAME" in accepted:

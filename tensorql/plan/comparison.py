@@ -24,6 +24,7 @@ from tensorql.plan.selecting import allowed, select_rows
 from tensorql.plan.slicing import Slicing, plan_slicing
 from tensorql.sources.snapshot import Snapshot
 from tensorql.units import counted
+from tensorql.views.patterns import escaped
 
 _MANY_UNPAIRED = 4
 
@@ -62,9 +63,7 @@ class Comparison:
         partner = np.full(len(other.ref.catalog) + 1, NULL)
         partner[other.ref_rows] = np.where(other.ref_rows == NULL, NULL, other.act_rows)
         act_rows = partner[self.pairing.ref_rows]
-        pairing = replace(
-            self.pairing, act=known_good, act_rows=act_rows, how=("against", self.pairing.act.identity)
-        )
+        pairing = replace(self.pairing, act=known_good, act_rows=act_rows, rows_of=self.pairing)
         baseline = replace(self, pairing=pairing, statuses=pairing.statuses(self.options.shapes))
         if len(lacking := self.rows[(self.comparable & ~baseline.comparable)[self.rows]]):
             names = some_of(self.pairing.catalog.name[lacking].tolist())
@@ -119,7 +118,16 @@ class Comparison:
             [MISSING, EXTRA, SHAPE]
         ]
         suspects = 2 * min(n_missing, n_extra) + n_shape
-        if pairing.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(self.rows) / 2)):
+        if pairing.how == "pair" and len(pairing) == 2 and n_missing == n_extra == 1:
+            ref_name, act_name = (
+                values.quoted(escaped(s.catalog.name[0])) for s in (pairing.ref, pairing.act)
+            )
+            found.append(
+                f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"
+            )
+        elif (
+            pairing.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(self.rows) / 2))
+        ):
             counts = f"{n_missing:,} missing, {n_extra:,} extra and {n_shape:,} reshaped"
             found.append(f"{counts}: 'why' in place of 'diff' looks for renames and transposes")
         return found

@@ -38,6 +38,8 @@ class Pairing:
     seq: Array
     how: Hashable
     """With the two snapshots, this decides the rows."""
+    rows_of: Pairing | None = None
+    """The pairing whose rows these are, if another actual has taken its place. Both sides may lack a row."""
 
     def __len__(self) -> int:
         return len(self.ref_rows)
@@ -48,7 +50,11 @@ class Pairing:
 
     @property
     def identity(self) -> Hashable | None:
-        identities = self.ref.identity, self.act.identity
+        identities = (
+            self.ref.identity,
+            self.act.identity,
+            () if self.rows_of is None else self.rows_of.identity,
+        )
         return None if None in identities else (identities, self.how)
 
     @property
@@ -64,6 +70,8 @@ class Pairing:
     @cached_property
     def catalog(self) -> Catalog:
         """What a bare catalog column means."""
+        if self.rows_of is not None:
+            return self.rows_of.catalog
         rows = np.where(self.ref_rows == NULL, len(self.ref.catalog) + self.act_rows, self.ref_rows)
         joined = Catalog.concat([self.ref.catalog, self.act.catalog]).take(rows)
         return joined.with_columns(**(dict.fromkeys(COORDINATES) | dict(self.coordinates)), seq=self.seq)
