@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from tensorql.errors import TensorQLError, os_errors
 from tensorql.sources.blob import Blob, LocalFile
-from tensorql.units import format_size
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s]*@")
@@ -43,12 +42,6 @@ class Location(ABC):
         if not parts[0] or ".." in parts or "\0" in relative or _URL.match(relative):
             raise TensorQLError(f"the path '{relative}' leaves the folder '{self}'")
         return type(self)(posixpath.join(self.path, posixpath.normpath(relative)))
-
-    def read_bytes(self, limit: int) -> bytes:
-        blob = self.blob()
-        if blob.size > limit:
-            raise TensorQLError(f"'{self}' is larger than the limit of {format_size(limit)} for such a file")
-        return bytes(blob.read(0, blob.size))
 
     @abstractmethod
     def is_file(self) -> bool: ...

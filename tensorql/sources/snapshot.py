@@ -52,11 +52,6 @@ class Extents:
     """The number of the tensor's first block in an `IndexedBlob`, else NULL."""
 
     @staticmethod
-    def none(n_rows: int) -> Extents:
-        nowhere = np.full(n_rows, NULL)
-        return Extents((), nowhere, nowhere, nowhere)
-
-    @staticmethod
     def concat(parts: Sequence[Extents]) -> Extents:
         bases = accumulate((len(part.blobs) for part in parts), initial=0)
         return Extents(
