@@ -119,15 +119,15 @@ class SurveyTask(Task[tuple[Survey, int]]):
             loud |= piece.unmatched
             survey.n_nonfinite += int(np.count_nonzero(piece.unmatched))
         error, signal = np.square(piece.abs_d / self.unit), np.square(piece.abs_r / self.unit)
-        if loud.any():
-            magnitude = np.abs(piece.ref.wide)
-            too_large = loud & (magnitude > self.limit) & np.isfinite(magnitude)
-            survey.n_loud += int(np.count_nonzero(loud))
-            survey.n_too_large += int(np.count_nonzero(too_large))
-            survey.loud_error += float(error[loud].sum())
-            survey.loud_signal += float(signal[loud].sum())
+        if len(at := np.flatnonzero(loud)):
+            magnitude = np.abs(piece.ref.wide[at])
+            too_large = at[(magnitude > self.limit) & np.isfinite(magnitude)]
+            survey.n_loud += len(at)
+            survey.n_too_large += len(too_large)
+            survey.loud_error += float(error[at].sum())
+            survey.loud_signal += float(signal[at].sum())
             survey.too_large_error += float(error[too_large].sum())
             survey.note_places(box, loud.reshape(box_shape(box)))
-            error[loud] = signal[loud] = 0
+            error[at] = signal[at] = 0
         survey.quiet_error += float(error.sum())
         survey.quiet_signal += float(signal.sum())

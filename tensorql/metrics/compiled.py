@@ -39,7 +39,7 @@ def kernel_named(name: str) -> Any:
 
 
 def run(
-    name: str, sides: Sequence[Side], segments: Segments, n_fields: int, *settings: float
+    name: str, sides: Sequence[Side], segments: Segments, n_fields: int, *settings: float | Array
 ) -> Array | None:
     """A row of fields for each segment, or None if there is no kernel for these types."""
     arguments: list[Array] = []

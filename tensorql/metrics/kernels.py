@@ -322,3 +322,34 @@ def max_ulp(
                 farthest, _magnitude64(_signed_steps(y, smallest_normal, per_bit, per_unit) - steps_r)
             )
         out[number, 0] = _float64(farthest) if largest < _INF32 else np.nan
+
+
+@kernel
+def bins(
+    ref: Array,
+    r_table: Array,
+    act: Array,
+    a_table: Array,
+    starts: Array,
+    out: Array,
+    edges: Array,
+    errors: bool,
+) -> None:
+    """Counts of |d|, or of the reference's values, between each segment's `edges`."""
+    last = out.shape[1] - 1
+    for number in range(len(starts)):
+        r, a, own = _segment(ref, starts, number), _segment(act, starts, number), edges[number]
+        counts, per_unit = np.zeros(last + 1, np.int64), (last + 1) / max(own[-1] - own[0], 1e-300)
+        for i in range(len(r)):
+            x = np.float64(_load(r, r_table, i))
+            x = abs(_less(_load(a, a_table, i), x)) if errors else x
+            if _magnitude64(x) >= _INF64:
+                out[number, 0] = np.nan
+                break
+            cell = int(min(max((x - own[0]) * per_unit, 0), last))
+            while cell > 0 and x < own[np.uintp(cell)]:
+                cell -= 1
+            while cell < last and x >= own[np.uintp(cell + 1)]:
+                cell += 1
+            counts[np.uintp(cell)] += 1
+        out[number] += counts

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorql.boxes import BLOCK
 from tensorql.dtypes import Array
-from tensorql.metrics.piece import Piece, Segments, SideName, either, without
+from tensorql.metrics import compiled
+from tensorql.metrics.differences import Differences
+from tensorql.metrics.piece import SIDES, Piece, Segments, SideName, either, without
 from tensorql.metrics.reducer import KnownBlocks, Partials, Reducer, Tally, by_cell
+
+_STRETCH = 512
 
 
 def bin_edges(low: float, high: float, n_bins: int) -> Array:
@@ -31,6 +36,18 @@ class Bins(Tally):
     @property
     def only_side(self) -> SideName | None:
         return self.side
+
+    def reduce_compiled(self, piece: Piece) -> Partials | None:
+        if piece.masked is not None or len(piece.ids) * self.n_bins > BLOCK:
+            return None
+        rows, which = np.unique(piece.ids, return_inverse=True)
+        edges = np.array([bin_edges(*self.bounds[row], self.n_bins) for row in rows.tolist()])[which]
+        sides = [piece.side(self.side or name) for name in SIDES]
+        counts = compiled.run("bins", sides, piece.segments, self.n_bins, edges, self.side is None)
+        if counts is None or np.isnan(counts[:, 0]).any():
+            return None
+        segment, cell = np.nonzero(counts)
+        return self.partials(piece.ids[segment], {"cell": cell, "count": counts[segment, cell]})
 
     def reduce(self, piece: Piece) -> Partials:
         values, left_out = piece.abs_d if self.side is None else piece.side(self.side).real, piece.masked
@@ -97,6 +114,19 @@ class Worst(Reducer):
     FIELDS = ("unmatched", "abs_err", "position", "ref_value", "ref_rest", "act_value", "act_rest")
     SHAREABLE = False
     SHORTCUT = True
+
+    def reduce_compiled(self, piece: Piece) -> Partials | None:
+        """The largest errors lie in the stretches with the largest maxima, so only those are ranked."""
+        if piece.masked is not None or self.count * _STRETCH > BLOCK:
+            return None
+        size, fields = piece.segments.size, Differences.FIELDS
+        stretches = Segments(np.union1d(piece.segments.starts, np.arange(0, size, _STRETCH)), size)
+        found = compiled.run("differences", [piece.ref, piece.act], stretches, len(fields), np.inf, 0.0)
+        if found is None or np.isnan(found[:, 0]).any():
+            return None
+        ids = piece.ids[piece.segments.containing(stretches.starts)]
+        best = np.sort(np.lexsort([ids, -found[:, fields.index("max_d")]])[: self.count])
+        return self.reduce(piece.within(stretches.starts[best], stretches.lengths[best]))
 
     def reduce(self, piece: Piece) -> Partials:
         error = without(np.minimum(piece.abs_d, np.finfo(float).max), piece.unmatched, np.inf)

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, batches
+from tensorql.boxes import BLOCK, batches, ragged
 from tensorql.dtypes import Array, DType
 
 SideName = Literal["ref", "act"]
@@ -182,6 +182,21 @@ class Piece:
                 position=partial(_shifted, self.position, within.start),
                 masked=None if self.masked is None else self.masked[within],
             )
+
+    def within(self, starts: Array, lengths: Array) -> Piece:
+        """A copy of these runs of elements, each inside one segment, as segments of their own."""
+        run, offset = ragged(lengths)
+        at, owners = starts[run] + offset, self.segments.containing(starts)
+        return replace(
+            self,
+            ref=Side(self.ref.stored[at], self.ref.dtype),
+            act=Side(self.act.stored[at], self.act.dtype),
+            segments=Segments(np.cumsum(lengths) - lengths, len(at)),
+            ids=self.ids[owners],
+            planes=self.planes[owners],
+            position=lambda elements: self.position(at[elements]),
+            masked=None if self.masked is None else self.masked[at],
+        )
 
     @once
     def nonfinite(self) -> Array | None:

@@ -108,3 +108,29 @@ def test_small_floats_decode_as_ml_dtypes_does(dtype):
     np.testing.assert_array_equal(dtype.decode(codes), codes.view(dtype.numpy).astype(np.float32))
     limits = ml_dtypes.finfo(dtype.numpy)
     assert (dtype.epsilon, 2.0**dtype.min_exponent) == (float(limits.eps), float(limits.smallest_normal))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_kernels_of_worst_and_hist_agree_with_numpy_on_ties_edges_and_nan(seed):
+    random, sizes = np.random.default_rng(seed), [300_000, 7, 1, 150_001, 513]
+    levels = [3, 40, 10**6][seed % 3]
+    ref, act = (
+        {
+            f"t{9 - n}": (random.integers(0, levels, size) / 4).astype(np.float32)
+            for n, size in enumerate(sizes)
+        }
+        for _ in range(2)
+    )
+    act["t6"][-1] = np.nan if seed > 3 else 0
+    ref["same"] = act["same"] = np.full(200_000, 2, np.float32)
+    script = """set kernel = $kernel; worst $r $a limit 30;
+        hist $r $a with bins=13; hist $a; hist $r $a group by ()"""
+    by_numba, by_numpy = (
+        [repr(result.rows) for result in tql.connect().execute(script, kernel=kernel, r=ref, a=act)[1:]]
+        for kernel in ("numba", "numpy")
+    )
+    assert by_numba == by_numpy
+    counts = [
+        row["count"] for row in tql.connect().execute("set kernel = numba; hist $r", r=ref["t9"])[1].rows
+    ]
+    assert counts == np.histogram(ref["t9"].astype(float), 20)[0].tolist()
