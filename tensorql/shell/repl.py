@@ -14,6 +14,7 @@ from tensorql import __version__
 from tensorql.errors import TensorQLError, printable, some_of
 from tensorql.shell.completing import StatementCompleter
 from tensorql.shell.help import help_text
+from tensorql.shell.interrupts import imports_finishing
 from tensorql.shell.prompting import SHELL_COMMAND, line_editor
 from tensorql.shell.session import Session
 from tensorql.shell.streams import report_error, screen_of, write_line
@@ -39,7 +40,8 @@ class Repl:
             except EOFError:
                 return
             try:
-                self._obey(text)
+                with imports_finishing():
+                    self._obey(text)
             except click.exceptions.Exit:
                 return
             except KeyboardInterrupt:

@@ -84,6 +84,23 @@ def test_ctrl_c_cancels_a_query_and_keeps_the_shell(start, tmp_path):
     shell.run("stats actual select max(max) group by ()", shows="1 row")
 
 
+def test_ctrl_c_lets_an_import_finish(start, tmp_path):
+    """dask is imported by the first long scan. This stand-in interrupts itself, then hands over to it."""
+    np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (1 << 38,))
+    (tmp_path / "shim").mkdir()
+    (tmp_path / "shim" / "dask.py").write_text(
+        "import signal, sys\n"
+        "signal.raise_signal(signal.SIGINT)\n"
+        "sys.path = [path for path in sys.path if not path.endswith('shim')]\n"
+        "del sys.modules['dask']\n"
+        "import dask\n"
+        "open('imported', 'w').close()\n"
+    )
+    shell = start(PYTHONPATH=str(tmp_path / "shim"))
+    shell.type("set kernel='numpy'; stats 'big.npy'" + ENTER, line="tql> ", shows="cancelled")
+    assert (tmp_path / "imported").exists()
+
+
 def test_history_outlives_the_shell(start):
     first = start()
     first.run("list actual limit 2", shows="2 rows")
