@@ -78,11 +78,16 @@ class Runner:
         """The result of each task, in order. `tasks` is consumed a wave at a time."""
         report = self.progress or (lambda *_: None)
         pending, done = iter(tasks), 0
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            report(activity, min(done, total_bytes - 1), total_bytes)
+
         try:
             while wave := list(islice(pending, self.wave_size())):
-                report(activity, min(done, total_bytes - 1), total_bytes)
-                yield from self.run_wave(wave)
-                done += sum(task.nbytes for task in wave)
+                advance(0)
+                yield from self.run_wave(wave, advance)
         finally:
             report(activity, total_bytes, total_bytes)
 
@@ -92,7 +97,8 @@ class Runner:
     def workers_for(self, task_memory: int) -> int:
         return affordable_workers(self.workers or default_workers(), self.memory, task_memory)
 
-    def run_wave(self, wave: list[Task[T]]) -> list[T]:
+    def run_wave(self, wave: list[Task[T]], advance: Callable[[int], None] = lambda _: None) -> list[T]:
+        """`advance` hears of each task's bytes as it ends, in this thread."""
         workers = self.workers_for(max(task.memory for task in wave))
         pool, cancelled = ThreadPoolExecutor(workers, "tensorql"), threading.Event()
         try:
@@ -103,7 +109,8 @@ class Runner:
 
             keys = [("task", number) for number in range(len(wave))]
             graph = {key: Node(key, run_task, task, cancelled) for key, task in zip(keys, wave)}
-            return list(get(graph, keys, pool=pool))
+            after_task = (None, None, None, lambda key, *_: advance(wave[key[1]].nbytes), None)
+            return list(get(graph, keys, pool=pool, callbacks=[after_task]))
         finally:
             cancelled.set()
             # Ctrl-C need not wait for a kernel to load, but nothing may write while its files are cleared.

@@ -193,7 +193,7 @@ def test_an_onnx_export_is_paired_unaided():
 
 
 def test_the_tasks_and_their_results_pickle_as_a_cluster_needs(monkeypatch):
-    def run_wave(self, wave):
+    def run_wave(self, wave, advance):
         return [pickle.loads(pickle.dumps(run_task(pickle.loads(pickle.dumps(task))))) for task in wave]
 
     monkeypatch.setattr(Runner, "run_wave", run_wave)

@@ -142,7 +142,7 @@ def test_workers_and_memory_do_not_change_a_bit(large, kernel):
 def test_tasks_pickle_and_stay_within_their_price(large, query, monkeypatch):
     run_wave = Runner.run_wave
     monkeypatch.setattr(
-        Runner, "run_wave", lambda self, wave: run_wave(self, pickle.loads(pickle.dumps(wave)))
+        Runner, "run_wave", lambda self, wave, _: run_wave(self, pickle.loads(pickle.dumps(wave)))
     )
     db = tql.connect(workers=1)
     db.execute("set kernel = numpy; set shortcuts = false")
@@ -180,3 +180,12 @@ def test_container_limits(tmp_path, files, cores, memory):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert (budget.container_cores(tmp_path), budget.container_memory(tmp_path)) == (cores, memory)
+
+
+def test_progress_moves_with_each_task(db, monkeypatch):
+    monkeypatch.setattr("tensorql.engine.lowering.TASK_ELEMENTS", BLOCK)
+    reports = []
+    db._state.runner.progress = lambda activity, done, total: reports.append(done)
+    assert read(db, f"diff {PAIR}") == reports[-1]
+    assert reports == sorted(reports)
+    assert {done // (2 * TENSOR) for done in reports} == set(range(21))
