@@ -25,10 +25,10 @@ def tensors(ref, act, framework):
             yield name, first.get_tensor(name).reshape(-1), second.get_tensor(name).reshape(-1)
 
 
-def partial(r, a, mismatched=False):
+def partial(r, a):
     d = a - r
     error = abs(d)
-    sums = (error.sum(), d @ d, r @ r, a @ a, r @ a, mismatched or (error > ATOL + RTOL * abs(r)).any())
+    sums = (error.sum(), d @ d, r @ r, a @ a, r @ a, (error > ATOL + RTOL * abs(r)).any())
     return float(error.max()), *map(float, sums)
 
 
@@ -52,11 +52,19 @@ def torch_per_tensor(ref, act):
 
 
 def torch_in_blocks(ref, act):
-    for name, r, a in tensors(ref, act, "pt"):
-        partials = []
-        for x, y in zip(r.split(BLOCK), a.split(BLOCK)):
-            partials.append(partial(x.double(), y.double(), partials and partials[-1][-1]))
-        report(name, len(r), partials)
+    """Tuned: its buffers are reused, since fresh ones cost more in page faults than the arithmetic does."""
+    import torch
+
+    buffers = torch.empty(3, BLOCK, dtype=torch.float64)
+    for name, whole_r, whole_a in tensors(ref, act, "pt"):
+        partials, mismatched = [], False
+        for x, y in zip(whole_r.split(BLOCK), whole_a.split(BLOCK)):
+            r, a, error = buffers[:, : len(x)]
+            torch.sub(a.copy_(y), r.copy_(x), out=error).abs_()
+            mismatched = mismatched or bool((error > ATOL + RTOL * r.abs()).any())
+            sums = (error.max(), error.sum(), error @ error, r @ r, a @ a, r @ a, mismatched)
+            partials.append([float(value) for value in sums])
+        report(name, len(whole_r), partials)
 
 
 def torch_assert_close(ref, act):

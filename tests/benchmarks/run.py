@@ -60,11 +60,18 @@ def peak(costs, name, target=""):
 def peers(rounds):
     """two 2 GiB bfloat16 files in place"""
     make("pair", "bfloat16", TWO_GIB["bfloat16"])
-    names = ("torch_in_blocks", "torch_per_tensor", "torch_assert_close", "numpy_loop")
+    costs = interleaved({"diff": tensorql(), "torch_in_blocks": peer("torch_in_blocks")}, 3 * rounds)
+    ratio(costs, "torch_in_blocks", "diff", ">= 3")
+    peak(costs, "diff", "<= 300")
+
+
+def scripts(rounds):
+    """the same files, against scripts that hold whole tensors"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    names = ("torch_per_tensor", "torch_assert_close", "numpy_loop")
     costs = interleaved({"diff": tensorql(), **{name: peer(name) for name in names}}, rounds)
     for name in names:
-        ratio(costs, name, "diff", ">= 3" if name == "torch_in_blocks" else "")
-    peak(costs, "diff", "<= 300")
+        ratio(costs, name, "diff")
 
 
 def floor(rounds):
@@ -146,7 +153,7 @@ def elsewhere(name, description):
 
 
 SECTIONS = {
-    **{section.__name__: section for section in (peers, floor, model, formats, transposed, many, huge)},
+    **{run.__name__: run for run in (peers, scripts, floor, model, formats, transposed, many, huge)},
     "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
