@@ -46,10 +46,6 @@ class Match:
     """Whether a search that reads both tensors whole is worth its cost."""
 
 
-def reducers_of_outcomes(comparison: Comparison) -> list[Reducer]:
-    return [comparison.options.differences, comparison.options.differences.details]
-
-
 def outcomes_of(measured: Measured) -> list[Outcome]:
     norms = (np.ldexp(np.sqrt(measured[f"sum_{side}{side}"]), measured.power(side)) for side in "ra")
     counts = (measured[name].astype(np.int64) for name in ("n_compared", "n_mismatch", "worst_at"))
@@ -63,6 +59,8 @@ class Lab:
     comparison: Comparison
     measure: Callable[[Comparison, Sequence[Reducer]], Measured]
     scanner: Scanner
+    reducers: Sequence[Reducer]
+    """Those that `outcomes_of` reads."""
 
     @property
     def pairing(self) -> Pairing:
@@ -113,7 +111,7 @@ class Lab:
         rows, act = np.arange(len(pairs)), Snapshot.of(names, [second for _, second in pairs])
         pairing = Pairing(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired")
         repaired = Comparison.bind(pairing, Clauses(), self.comparison.options, [])
-        return outcomes_of(self.measure(repaired, reducers_of_outcomes(repaired)))
+        return outcomes_of(self.measure(repaired, self.reducers))
 
     def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Leads]]:
         """The best proven repair of each match, if it has one."""

@@ -31,16 +31,11 @@ class Entry:
 
     def add(self, rows: Array, partials: Partials) -> None:
         if self.partials is not None:
-            ids = np.concatenate([self.partials.ids, partials.ids])
-            partials = Partials(ids, np.concatenate([self.partials.data, partials.data]))
-        unsorted = (np.diff(partials.ids) < 0).any()
+            partials = Partials.joined([self.partials, partials])
         done = self.done.copy()
         done[rows] = True
         # One statement, so that Ctrl-C cannot leave rows that are counted twice or not at all.
-        self.partials, self.done = (
-            partials.take(np.argsort(partials.ids, kind="stable")) if unsorted else partials,
-            done,
-        )
+        self.partials, self.done = partials.by_id(), done
 
 
 @dataclass

@@ -36,10 +36,8 @@ def parser_of(text: str, cache_folder: Path) -> lark.Lark:
     with suppress(Exception), tables.open("rb") as saved:
         return lark.Lark.load(saved)
     parser = lark.Lark(text, **_OPTIONS)
-    with suppress(OSError, TensorQLError):
-        cache_folder.mkdir(exist_ok=True)
-        with replacing(str(tables)) as draft, open(draft, "wb") as file:
-            parser.save(file)
+    with suppress(OSError, TensorQLError), replacing(str(tables)) as draft, open(draft, "wb") as file:
+        parser.save(file)
     return parser
 
 

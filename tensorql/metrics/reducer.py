@@ -30,6 +30,11 @@ class Partials:
     def take(self, which: Array | slice) -> Partials:
         return Partials(self.ids[which], self.data[which])
 
+    def by_id(self) -> Partials:
+        """Sorted, with the rows of one id in the order they had."""
+        unsorted = (self.ids[1:] < self.ids[:-1]).any()
+        return self.take(np.argsort(self.ids, kind="stable")) if unsorted else self
+
     def gather(self, wanted: Array) -> Partials:
         """The rows of each wanted id, tagged with that id's position in `wanted`. Needs sorted ids."""
         first, stop = np.searchsorted(self.ids, wanted), np.searchsorted(self.ids, wanted, "right")
@@ -99,11 +104,8 @@ class Reducer(ABC):
         """All of `parts` combined, in the order given."""
         if not any(len(part.ids) for part in parts):
             return self.partials(np.zeros(0, np.int64), {})
-        joined = Partials.joined(parts)
-        if (joined.ids[1:] < joined.ids[:-1]).any():
-            joined = joined.take(np.argsort(joined.ids, kind="stable"))
         with np.errstate(all="ignore"):
-            return self.combine(joined)
+            return self.combine(Partials.joined(parts).by_id())
 
 
 class RowReducer(Reducer):

@@ -136,8 +136,10 @@ class _RowMeter:
     allowance = 50_000
 
     def pays_to_compile(self, n_rows: int) -> bool:
-        self.allowance -= n_rows * (n_rows >= _MANY_ROWS)
-        return n_rows >= _MANY_ROWS and self.allowance < 0
+        if n_rows < _MANY_ROWS:
+            return False
+        self.allowance -= n_rows
+        return self.allowance < 0
 
 
 _row_meter = _RowMeter()

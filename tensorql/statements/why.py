@@ -11,7 +11,7 @@ from tensorql.answer import STATUSES, Answer, Table
 from tensorql.catalog import NULL
 from tensorql.diagnose.fixes import joined_fix
 from tensorql.diagnose.inquiry import Finding, find_causes
-from tensorql.diagnose.lab import Lab, outcomes_of, reducers_of_outcomes
+from tensorql.diagnose.lab import Lab, outcomes_of
 from tensorql.dtypes import Array
 from tensorql.language.nodes import Statement
 from tensorql.metrics.measured import Measured
@@ -47,7 +47,8 @@ def prepare(statement: Statement, context: Context) -> Prepared:
     pairing, rows = comparison.pairing, comparison.rows
     coordinates: dict[str, Kind] = dict.fromkeys(pairing.coordinates, "number")
     bound = TablePresentation.bind(clauses, {"name": "text", **coordinates, **_KINDS})
-    n_elements, reducers = int(pairing.catalog.numel[rows].sum()), reducers_of_outcomes(comparison)
+    n_elements = int(pairing.catalog.numel[rows].sum())
+    reducers = measuring.reducers_used(comparison, outcomes_of)
 
     def measure(part: Comparison, wanted: Sequence[Reducer]) -> Measured:
         return part.measured(measuring.measure(scanner, part, wanted, n_elements).__getitem__)
@@ -56,7 +57,7 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         with np.errstate(all="ignore"):
             measured = measure(comparison, reducers)
             outcomes = dict(zip(rows.tolist(), outcomes_of(measured)))
-            findings = find_causes(Lab(comparison, measure, scanner), outcomes)
+            findings = find_causes(Lab(comparison, measure, scanner, reducers), outcomes)
             statuses = np.array([outcomes[row].status for row in findings], np.int64)
             table, n_seen = _table(comparison, findings, statuses), measured["n_compared"].sum()
             answer = presented("why", bound.presentation, TableFrame(table, bound.kinds, statuses, n_seen))
