@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorql.connection import Connection, connect, diff
-    from tensorql.errors import TensorQLError
+    from tensorql.core.errors import TensorQLError
     from tensorql.result import Result
     from tensorql.testing import assert_close
 
@@ -20,7 +20,7 @@ _HOMES = {
     "connect": "connection",
     "diff": "connection",
     "Result": "result",
-    "TensorQLError": "errors",
+    "TensorQLError": "core.errors",
     "assert_close": "testing",
     "load_ipython_extension": "magic",
 }

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensorql.answer import Answer
-from tensorql.engine.runner import Runner
-from tensorql.errors import TensorQLError
-from tensorql.language import nodes as n
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import parse_size
+from tensorql.execution.executor import Executor
+from tensorql.language import ast as n
+from tensorql.planner.binder import Context, Session
+from tensorql.planner.settings import checked_workers
 from tensorql.result import Result
-from tensorql.statements.context import Context, State
 from tensorql.statements.script import bind, run_script, statements_of
-from tensorql.statements.settings import checked_workers
 from tensorql.store.store import Store
-from tensorql.units import parse_size
 
 if TYPE_CHECKING:
     from tensorql.capture.hooks import Choice
@@ -30,7 +30,7 @@ _DEFAULT_STORE = "tensorql.zarr"
 class Connection:
     """A store, with this connection's settings, names and cached partials. Made by `connect`."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Session) -> None:
         self._state = state
 
     def query(self, text: str, /, **parameters: object) -> Result:
@@ -108,7 +108,7 @@ class Connection:
     def close(self) -> None:
         """Release the cache, and the cluster's client if this connection made it."""
         self._state.cache.entries.clear()
-        self._state.runner.close()
+        self._state.executor.close()
 
     def __enter__(self) -> Connection:
         return self
@@ -151,12 +151,12 @@ def connect(
         workers if workers is None else checked_workers(workers),
         memory if memory is None else parse_size(memory),
     )
-    opened, runner = Store(location), Runner()
+    opened, executor = Store(location), Executor()
     if scheduler is not None:
-        from tensorql.engine.cluster import cluster_runner
+        from tensorql.execution.cluster import cluster_executor
 
-        runner = cluster_runner(scheduler)
-    state = State(opened, runner)
+        executor = cluster_executor(scheduler)
+    state = Session(opened, executor)
     state.change("workers", workers)
     state.change("memory", memory)
     return Connection(state)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.boxes import SLAB, Shape, tile_shape, tiles
-from tensorql.dtypes import Array
-from tensorql.errors import TensorQLError
-from tensorql.sources.blob import reading
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import Tensor, Undecodable
-from tensorql.units import counted
+from tensorql.core.blob import reading
+from tensorql.core.boxes import SLAB, Shape, tile_shape, tiles
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.core.units import counted
 from tensorql.views.derived import moving_axis
 from tensorql.views.lookup import coordinates_at, name_hints, rows_by_name, tensor_at
-from tensorql.views.slicing import sliced
+from tensorql.views.slice import sliced
 
 
 class _UnknownTensor(TensorQLError, KeyError):

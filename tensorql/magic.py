@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from tensorql.connection import Connection, connect
-from tensorql.errors import TensorQLError
-from tensorql.language.nodes import Parameter, walk
+from tensorql.core.errors import TensorQLError
+from tensorql.language.ast import Parameter, walk
 from tensorql.language.parser import parse
 from tensorql.result import Result
 

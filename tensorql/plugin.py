@@ -4,12 +4,12 @@ It builds a `Format` and names it under the entry point group `tensorql.formats`
 example.
 """
 
-from tensorql.dtypes import DType, dtype_named
-from tensorql.sources.blob import Blob
-from tensorql.sources.location import Location
-from tensorql.sources.registry import Candidate, Format
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import ByteTensor, Tensor, Undecodable
+from tensorql.core.blob import Blob
+from tensorql.core.dtypes import DType, dtype_named
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+from tensorql.formats.registry import Candidate, Format
+from tensorql.io.location import Location
 
 __all__ = [
     "Blob",

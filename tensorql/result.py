@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from tensorql.answer import Answer
-from tensorql.errors import TensorQLError
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError
 
 
 class Result:

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from tensorql.capture.naming import arguments_of, cache_tensors, legacy_cache_name, name_at, parts_of
+from tensorql.capture.names import arguments_of, cache_tensors, legacy_cache_name, name_at, parts_of
 from tensorql.capture.writer import Writer, warn
-from tensorql.errors import TensorQLError, some_of
-from tensorql.sources.live_torch import is_module
-from tensorql.sources.memory import is_tensor
-from tensorql.statements.context import State
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.formats.live import is_tensor
+from tensorql.formats.live_torch import is_module
+from tensorql.planner.binder import Session
 from tensorql.views.patterns import Pattern
 
 ROOT = "output"
@@ -25,7 +25,7 @@ Choice = str | type | Iterable[str | type] | None
 
 @contextmanager
 def capture(
-    state: State,
+    state: Session,
     model: Any,
     name: str,
     include: Choice = None,

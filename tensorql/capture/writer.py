@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, Shape
-from tensorql.catalog import MAX_TENSORS, Catalog
-from tensorql.dtypes import DType
-from tensorql.errors import TensorQLError, some_of
-from tensorql.metrics.compiled import worthwhile
-from tensorql.sources.memory import tensor_of
-from tensorql.sources.tensor import Tensor, Undecodable
-from tensorql.statements.context import State
+from tensorql.aggregations.compiled import worthwhile
+from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.catalog import MAX_TENSORS, Catalog
+from tensorql.core.dtypes import DType
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.formats.live import tensor_of
+from tensorql.planner.binder import Session
 from tensorql.statements.storing import check_not_let
-from tensorql.store.draft import Draft
+from tensorql.store.chunks import Appender
 from tensorql.store.layout import ArraySpec, checked_codec, longest_chunk, start_of, values_key
 from tensorql.store.records import describe_blocks
-from tensorql.store.writing import Appender
+from tensorql.store.transaction import Transaction
 
 KINDS = ("param", "buffer", "input", "output", "grad", "constant")
 _SLAB = 8 * BLOCK
@@ -37,7 +37,7 @@ class Writer:
 
     def __init__(
         self,
-        state: State,
+        state: Session,
         name: str,
         replace: bool = False,
         codec: str | None = None,
@@ -46,7 +46,7 @@ class Writer:
     ) -> None:
         self._state, self._name, self._replace, self._source = state, name, replace, source
         self._codec = checked_codec(codec)
-        self._draft: Draft | None = None
+        self._draft: Transaction | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Writer:
@@ -112,7 +112,7 @@ class Writer:
             self._keys.add(key)
             self._torn = False
 
-    def _write(self, draft: Draft, tensor: Tensor) -> int:
+    def _write(self, draft: Transaction, tensor: Tensor) -> int:
         dtype, chunk = tensor.dtype, longest_chunk(tensor.dtype, draft.folder.remote)
         if dtype not in self._arrays:
             spec = ArraySpec(dtype.storage.name, 0, chunk, codec=self._codec)
@@ -135,7 +135,7 @@ class Writer:
         if self._torn:
             raise TensorQLError(f"'{self._name}' cannot be completed, since writing a tensor failed midway")
 
-    def _commit(self, draft: Draft) -> None:
+    def _commit(self, draft: Transaction) -> None:
         self._check_whole()
         if not self._rows:
             raise TensorQLError(f"no tensor was recorded, so '{self._name}' was not written")

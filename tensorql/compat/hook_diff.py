@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.connection import Connection
-from tensorql.errors import TensorQLError, printable
+from tensorql.core.errors import TensorQLError, printable
 
 METRICS = ("mean_abs", "max_abs", "rmse")
 _QUERY = f"""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.catalog import NULL
-from tensorql.errors import TensorQLError
+from tensorql.core.catalog import NULL
+from tensorql.core.errors import TensorQLError
+from tensorql.formats.mindspore.dump_names import TENSOR_NAME
 from tensorql.lazy import LazyTensor
-from tensorql.plan.watchpoints import CONDITIONS
+from tensorql.planner.watchpoints import CONDITIONS
 from tensorql.result import Result
-from tensorql.sources.formats.dump_names import TENSOR_NAME
 
 __all__ = ["tensor_record", "watchpoint_records"]
 

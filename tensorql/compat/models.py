@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorql.connection import connect
-from tensorql.errors import TensorQLError, printable
+from tensorql.core.errors import TensorQLError, printable
 
 _QUERY = """
     diff $first $second with atol=0, rtol=0 having status != 'equal'

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorql.connection import connect
-from tensorql.errors import TensorQLError
+from tensorql.core.errors import TensorQLError
 
 _OUTPUT = re.compile(r"out::(0|[1-9][0-9]*)")
 _QUERY = f"""

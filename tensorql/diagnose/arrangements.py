@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations, product
 from math import prod
 
-from tensorql.boxes import Shape
-from tensorql.diagnose.evidence import Repair
-from tensorql.units import counted
+from tensorql.core.boxes import Shape
+from tensorql.core.units import counted
+from tensorql.diagnose.hypothesis import Repair
 
 _MAX_AXES_IN_ANY_ORDER = 5
 _MAX_HEAD_SIZE = 1024

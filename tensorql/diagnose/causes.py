@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tensorql.boxes import Shape
+from tensorql.core.boxes import Shape
+from tensorql.core.tensor import Tensor
 from tensorql.diagnose import arrangements, fits, row_order, symptoms
-from tensorql.diagnose.evidence import Repair
+from tensorql.diagnose.hypothesis import Repair
 from tensorql.diagnose.sample import Sample
-from tensorql.sources.tensor import Tensor
 
 
 @dataclass(frozen=True)

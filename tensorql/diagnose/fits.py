@@ -8,9 +8,9 @@ from math import isfinite, sqrt
 
 import numpy as np
 
-from tensorql.diagnose.evidence import Repair
+from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
+from tensorql.diagnose.hypothesis import Repair
 from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, norm, representable
-from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
 
 _NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
 _ROUNDER_IS_WORTH = 1.05

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tensorql.boxes import Shape
+from tensorql.core.boxes import Shape
+from tensorql.core.errors import some_of
 from tensorql.diagnose import rules
 from tensorql.diagnose.rules import literal
-from tensorql.errors import some_of
+from tensorql.expr.join import Join
 from tensorql.language.parser import MAX_SCRIPT_LENGTH
-from tensorql.plan.pairing import Pairing
 
 _MAX_LENGTH = MAX_SCRIPT_LENGTH * 9 // 10
 
@@ -64,16 +64,14 @@ class Fix:
         return " | ".join([*self.change.steps(), *([self.copy.step()] if self.copy else [])])
 
 
-def joined_fix(
-    pairing: Pairing, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]
-) -> str | None:
+def joined_fix(join: Join, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]) -> str | None:
     """One view for all `fixes`. `sound` are the rows that match as they are, which it must leave alone."""
     fixes = list(fixes)
-    changes = _agreed_changes(pairing, fixes, sound, warnings)
+    changes = _agreed_changes(join, fixes, sound, warnings)
     _drop_longest(changes, warnings)
     names, reserved = (
-        list(dict.fromkeys(pairing.act.catalog.name.tolist())),
-        set(pairing.ref.catalog.name.tolist()),
+        list(dict.fromkeys(join.act.catalog.name.tolist())),
+        set(join.ref.catalog.name.tolist()),
     )
     skipped = dict.fromkeys(name for name, change in changes.items() if change.target is None)
     steps = [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
@@ -99,10 +97,10 @@ def joined_fix(
 
 
 def _agreed_changes(
-    pairing: Pairing, fixes: list[Fix], sound: Collection[int], warnings: list[str]
+    join: Join, fixes: list[Fix], sound: Collection[int], warnings: list[str]
 ) -> dict[str, Change]:
     """A step acts on a name at every coordinate, so all the tensors of one name must want it."""
-    catalog, act_rows = pairing.act.catalog, pairing.act_rows
+    catalog, act_rows = join.act.catalog, join.act_rows
     wishes: dict[str, set[Change]] = {}
     for fix in fixes:
         wishes.setdefault(fix.change.source, set()).add(fix.change)

@@ -8,12 +8,12 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, box_shape, tile_shape, tiles
-from tensorql.diagnose.evidence import Repair
+from tensorql.core.boxes import BLOCK, box_shape, tile_shape, tiles
+from tensorql.core.dtypes import Array
+from tensorql.core.task import check_cancelled
+from tensorql.core.tensor import Tensor
+from tensorql.diagnose.hypothesis import Repair
 from tensorql.diagnose.sample import Sample, median, norm
-from tensorql.dtypes import Array
-from tensorql.engine.runner import check_cancelled
-from tensorql.sources.tensor import Tensor
 from tensorql.views.derived import moving_axis
 
 MAX_ROWS = 1 << 16

@@ -8,10 +8,10 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tensorql.boxes import Box, Shape, tile_shape, unravel, whole
-from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
-from tensorql.metrics.piece import once
-from tensorql.sources.tensor import Tensor
+from tensorql.aggregations.batch import once
+from tensorql.core.boxes import Box, Shape, tile_shape, unravel, whole
+from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
+from tensorql.core.tensor import Tensor
 
 BFLOAT16, FLOAT16 = dtype_named("bfloat16"), dtype_named("float16")
 

@@ -9,19 +9,19 @@ from math import prod
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, Box, Shape
+from tensorql.core.boxes import BLOCK, Box, Shape
+from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
+from tensorql.core.errors import TensorQLError
+from tensorql.core.task import Task, check_cancelled
+from tensorql.core.tensor import ArrayTensor, Tensor
+from tensorql.core.units import MIB
 from tensorql.diagnose.causes import CAUSES
-from tensorql.diagnose.evidence import Hypothesis, Outcome, Repair, applied, composed
 from tensorql.diagnose.fits import Fit
+from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Repair, applied, composed
 from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, read_boxes, sample_boxes
-from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
-from tensorql.engine.runner import Task, check_cancelled
-from tensorql.engine.scan_task import NUMPY_SCRATCH
-from tensorql.errors import TensorQLError
-from tensorql.plan.slicing import Mask
-from tensorql.sources.tensor import ArrayTensor, Tensor
-from tensorql.units import MIB
-from tensorql.views.casting import cast
+from tensorql.execution.scan_task import NUMPY_SCRATCH
+from tensorql.planner.slices import Mask
+from tensorql.views.cast import cast
 
 _KEPT = 4
 _RESEMBLES = 0.7
@@ -49,7 +49,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Leads:
+class Candidates:
     hypotheses: Sequence[Hypothesis] = ()
     """The most promising first."""
     worth_more: bool = True
@@ -62,7 +62,7 @@ class Leads:
 
 
 @dataclass(eq=False)
-class SearchTask(Task[tuple[list[Leads], int]]):
+class SearchTask(Task[tuple[list[Candidates], int]]):
     probes: Sequence[Probe]
     thorough: bool
     """Whether to try what reads whole tensors, and two rearrangements at once."""
@@ -71,7 +71,7 @@ class SearchTask(Task[tuple[list[Leads], int]]):
         self.nbytes = sum(probe.act.numel * probe.act.dtype.itemsize for probe in self.probes)
         self.memory = NUMPY_SCRATCH + (64 if self.thorough else 16) * MIB
 
-    def run(self) -> tuple[list[Leads], int]:
+    def run(self) -> tuple[list[Candidates], int]:
         found, bytes_read = [], 0
         for probe in self.probes:
             ref, act = _Metered(probe.ref), _Metered(probe.act)
@@ -117,9 +117,9 @@ class _Search:
             excluded = np.stack([probe.mask.excluded(box).reshape(-1) for box in self.boxes])
             self.ref_values[excluded.repeat(self.ref_values.size // excluded.size, 1)] = np.nan
 
-    def leads(self, thorough: bool) -> Leads:
+    def leads(self, thorough: bool) -> Candidates:
         check_cancelled()
-        leads, found, as_is, rearranged = Leads(), [], None, True
+        leads, found, as_is, rearranged = Candidates(), [], None, True
         if self.ref.shape == self.act.shape:
             act_values = read_boxes(self.act, self.boxes)
             as_is = self._sample(self.ref_values, act_values)
@@ -127,7 +127,7 @@ class _Search:
             background = min(map(median, np.nan_to_num(np.abs(act_values - self.ref_values), posinf=0)))
             displaced = as_is.correlation < _IN_PLACE
             rearranged = bool(found) or displaced or self._keeps_its_values(as_is)
-            leads = Leads(
+            leads = Candidates(
                 (),
                 rearranged and not self._is_noise(as_is, background),
                 displaced,

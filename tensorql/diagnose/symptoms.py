@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from tensorql.boxes import Shape
-from tensorql.diagnose.evidence import Outcome
-from tensorql.diagnose.survey import MAX_LISTED, Extent, Survey, largest_value
-from tensorql.dtypes import DType
-from tensorql.metrics.measured import NONFINITE
-from tensorql.units import counted
+from tensorql.aggregations.results import NONFINITE
+from tensorql.core.boxes import Shape
+from tensorql.core.dtypes import DType
+from tensorql.core.units import counted
+from tensorql.diagnose.hypothesis import Outcome
+from tensorql.diagnose.localization import MAX_LISTED, Extent, Survey, largest_value
 
 _MOST = 0.9
 _CONTRAST = 20

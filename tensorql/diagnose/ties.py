@@ -5,32 +5,32 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tensorql.diagnose.evidence import applied
-from tensorql.diagnose.lab import Lab
-from tensorql.diagnose.partners import Loose, loose_tensors
-from tensorql.metrics.measured import EQUAL
-from tensorql.metrics.piece import SideName
+from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.results import EQUAL
+from tensorql.diagnose.hypothesis import applied
+from tensorql.diagnose.matching import Unmatched, loose_tensors
+from tensorql.diagnose.verifier import Verifier
 
 _MAX_TWINS = 4
 
 
 @dataclass(frozen=True)
 class Tie:
-    copy: Loose
-    twin: Loose
+    copy: Unmatched
+    twin: Unmatched
     expression: str
     """Makes the copy from the twin."""
 
 
-def find_ties(lab: Lab, side: SideName, copies: list[Loose], paired: Sequence[int]) -> list[Tie]:
+def find_ties(lab: Verifier, side: SideName, copies: list[Unmatched], paired: Sequence[int]) -> list[Tie]:
     """`paired` are the rows that may be twins. Equal constants, such as two zero biases, are no tie."""
     copies = [copy for copy in copies if not copy.constant]
-    snapshot, own = lab.pairing.side(side)
+    snapshot, own = lab.join.side(side)
     forms = {tuple(sorted(copy.shape)) for copy in copies}
     rows = (
         [row for row in paired if tuple(sorted(snapshot.catalog.shape[own[row]])) in forms] if forms else []
     )
-    twins: dict[Hashable, list[Loose]] = {}
+    twins: dict[Hashable, list[Unmatched]] = {}
     for twin in loose_tensors(lab, side, rows):
         twins.setdefault(_key(twin), []).append(twin)
     ties = [
@@ -50,5 +50,5 @@ def find_ties(lab: Lab, side: SideName, copies: list[Loose], paired: Sequence[in
     return list(verified.values())
 
 
-def _key(item: Loose) -> Hashable:
+def _key(item: Unmatched) -> Hashable:
     return item.place, item.numel, *item.statistics[2:].tolist()

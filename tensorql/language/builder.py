@@ -7,8 +7,8 @@ from typing import Any
 
 from lark import Token, Tree
 
-from tensorql.errors import Span, TensorQLError
-from tensorql.language import nodes as n
+from tensorql.core.errors import Span, TensorQLError
+from tensorql.language import ast as n
 
 MAX_DEPTH = 100
 _MAX_DIGITS = 400

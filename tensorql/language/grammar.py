@@ -10,8 +10,8 @@ from typing import Any
 
 import lark
 
-from tensorql.atomic import replacing
-from tensorql.errors import TensorQLError
+from tensorql.core.errors import TensorQLError
+from tensorql.io.atomic import replacing
 
 _OPTIONS: dict[str, Any] = {
     "start": "script",

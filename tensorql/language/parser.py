@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from lark import UnexpectedInput, UnexpectedToken
 
-from tensorql.errors import Span, TensorQLError, did_you_mean
+from tensorql.core.errors import Span, TensorQLError, did_you_mean
+from tensorql.language.ast import Statement
 from tensorql.language.builder import build
 from tensorql.language.grammar import grammar, keywords
-from tensorql.language.nodes import Statement
 
 MAX_SCRIPT_LENGTH = 1_000_000
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-from tensorql.errors import TensorQLError, did_you_mean
-from tensorql.language import nodes as n
+from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.language import ast as n
 
 NAMED_NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tensorql.answer import Answer
-from tensorql.errors import printable
-from tensorql.language.nodes import View
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable
+from tensorql.core.units import counted
+from tensorql.language.ast import View
 from tensorql.language.parser import parse
 from tensorql.output.cells import cell
 from tensorql.output.names import shortened
 from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of
-from tensorql.units import counted
 
 _SHOWN_PER_CAUSE = 6
 _LAST = {"unknown": 1, "inherited": 2}

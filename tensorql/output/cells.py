@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorql.errors import printable
+from tensorql.core.errors import printable
 
 ABSENT = "-"
 _SIMILARITIES = ("cosine", "pearson")

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tensorql.answer import Answer, Heatmap, Histogram, Profile
-from tensorql.errors import printable
+from tensorql.core.answer import Answer, Heatmap, Histogram, Profile
+from tensorql.core.errors import printable
+from tensorql.core.units import counted
 from tensorql.output.cells import rounded
 from tensorql.output.names import shortened
 from tensorql.output.screen import Screen
-from tensorql.units import counted
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _LEVELS = "▁▂▃▄▅▆▇█"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tensorql.answer import Answer
-from tensorql.atomic import replacing
-from tensorql.errors import TensorQLError, printable, require
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError, printable, require
+from tensorql.io.atomic import replacing
 from tensorql.output.formats import render
 from tensorql.output.script import ScriptRun
 

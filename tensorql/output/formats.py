@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorql.answer import Answer
-from tensorql.errors import TensorQLError, did_you_mean
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError, did_you_mean
 
 FORMATS = ("table", "json", "csv", "markdown")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorql.answer import Answer
-from tensorql.errors import printable, require
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable, require
 from tensorql.output.cells import cell
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from tensorql.answer import Answer
-from tensorql.errors import printable
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import blame, gate_title
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from html import escape
 
-from tensorql.answer import Answer
-from tensorql.errors import printable
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable
 from tensorql.output.causes import fixed_diff
 from tensorql.output.cells import column_cells, is_numeric
 from tensorql.output.formats import render

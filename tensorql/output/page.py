@@ -12,8 +12,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from tensorql.answer import BROKEN_STATUSES, STATUSES, Answer, Heatmap, Histogram
-from tensorql.errors import TensorQLError, printable
+from tensorql.core.answer import BROKEN_STATUSES, STATUSES, Answer, Heatmap, Histogram
+from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.causes import fixed_diff
 from tensorql.output.cells import column_cells, is_numeric, rounded
 from tensorql.output.charts import figure_caption, landmark, order_name

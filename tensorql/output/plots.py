@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.answer import Answer, Heatmap, Histogram, Profile
-from tensorql.errors import TensorQLError, printable, require
+from tensorql.core.answer import Answer, Heatmap, Histogram, Profile
+from tensorql.core.errors import TensorQLError, printable, require
 from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.names import shortened
 

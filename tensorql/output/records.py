@@ -8,8 +8,8 @@ import json
 import math
 from typing import Any
 
-from tensorql.answer import Answer
-from tensorql.errors import printable
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable
 from tensorql.output.cells import cell
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")

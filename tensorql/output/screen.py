@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorql.answer import BROKEN_STATUSES
+from tensorql.core.answer import BROKEN_STATUSES
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36", "alarm": "1;31"}
 STATUS_STYLES = {

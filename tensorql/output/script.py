@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorql.answer import Answer
+from tensorql.core.answer import Answer
 
 
 @dataclass(frozen=True)

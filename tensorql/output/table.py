@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from tensorql.answer import Table
-from tensorql.errors import printable
+from tensorql.core.answer import Table
+from tensorql.core.errors import printable
 from tensorql.output.cells import ABSENT, column_cells, is_numeric
 from tensorql.output.names import shortened
 from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of, wrapped

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorql.answer import Answer
-from tensorql.errors import printable
+from tensorql.core.answer import Answer
+from tensorql.core.errors import printable
 from tensorql.output.causes import draw_causes, fixed_diff, has_causes
 from tensorql.output.charts import draw_figure, draw_profile
 from tensorql.output.grid import draw_array, is_array

@@ -12,7 +12,7 @@ import click
 from tensorql import __version__
 
 if TYPE_CHECKING:
-    from tensorql.shell.session import Session
+    from tensorql.shell.shell import Shell
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -83,10 +83,10 @@ def _shared(context: click.Context) -> dict[str, Any]:
     return options
 
 
-def _session(context: click.Context) -> Session:
-    from tensorql.shell.session import Session
+def _session(context: click.Context) -> Shell:
+    from tensorql.shell.shell import Shell
 
-    session = Session(**_shared(context))
+    session = Shell(**_shared(context))
     context.call_on_close(session.close)
     return session
 

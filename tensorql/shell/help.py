@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tensorql.errors import TensorQLError, did_you_mean
+from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.output.screen import Screen, wrapped
 from tensorql.shell import manual
 from tensorql.shell.vocabulary import GLOSSARIES, glossary

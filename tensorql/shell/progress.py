@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING
 
-from tensorql.errors import printable
+from tensorql.core.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

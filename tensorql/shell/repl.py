@@ -11,17 +11,17 @@ from contextlib import suppress
 import click
 
 from tensorql import __version__
-from tensorql.errors import TensorQLError, printable, some_of
-from tensorql.shell.completing import StatementCompleter
+from tensorql.core.errors import TensorQLError, printable, some_of
+from tensorql.shell.completer import StatementCompleter
 from tensorql.shell.help import help_text
 from tensorql.shell.interrupts import imports_finishing
-from tensorql.shell.prompting import SHELL_COMMAND, line_editor
-from tensorql.shell.session import Session
+from tensorql.shell.prompt import SHELL_COMMAND, line_editor
+from tensorql.shell.shell import Shell
 from tensorql.shell.streams import report_error, screen_of, write_line
 
 
 class Repl:
-    def __init__(self, session: Session, parameters: Mapping[str, object]) -> None:
+    def __init__(self, session: Shell, parameters: Mapping[str, object]) -> None:
         self._session = session
         self._parameters = parameters
         self._completer = StatementCompleter(session.db._state)

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TextIO
 
-from tensorql.errors import TensorQLError, os_errors, printable
+from tensorql.core.errors import TensorQLError, os_errors, printable
 from tensorql.output.screen import Screen
 
 _LOOKALIKES = dict(zip("─│┌┐└┘…·█▓▒░▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "-|++++~.#*+:|||####__--==#"))

@@ -10,14 +10,14 @@ from typing import Any
 from tensorql.shell import manual
 
 _REGISTRIES = {
-    "columns": ("plan.columns", "CATALOG_COLUMNS"),
-    "metrics": ("metrics.registry", "DIFF_METRICS"),
-    "statistics": ("metrics.registry", "STATS_METRICS"),
-    "options": ("plan.options", "OPTIONS"),
-    "watchpoints": ("plan.watchpoints", "CONDITIONS"),
+    "columns": ("expr.catalog_columns", "CATALOG_COLUMNS"),
+    "metrics": ("aggregations.registry", "DIFF_METRICS"),
+    "statistics": ("aggregations.registry", "STATS_METRICS"),
+    "options": ("planner.options", "OPTIONS"),
+    "watchpoints": ("planner.watchpoints", "CONDITIONS"),
     "functions": ("views.functions", "FUNCTIONS"),
     "causes": ("diagnose.causes", "CAUSES"),
-    "settings": ("statements.settings", "SETTINGS"),
+    "settings": ("planner.settings", "SETTINGS"),
 }
 GLOSSARIES = ("clauses", "statuses", *_REGISTRIES, "formats")
 
@@ -33,7 +33,7 @@ def glossary(name: str) -> dict[str, str]:
     if name == "statuses":
         return manual.STATUSES
     if name == "formats":
-        from tensorql.sources.registry import formats
+        from tensorql.formats.registry import formats
 
         return {found.name: found.description for found in formats()}
     records = manual.CLAUSES if name == "clauses" else registry(name)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorql.answer import Answer, Table
-from tensorql.engine.budget import default_workers
-from tensorql.errors import TensorQLError, did_you_mean, located
-from tensorql.language import nodes as n
+from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
+from tensorql.core.answer import Answer, Table
+from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.units import counted
+from tensorql.execution.budget import default_workers
+from tensorql.formats.registry import formats
+from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.metrics.registry import DIFF_METRICS, STATS_METRICS
-from tensorql.sources.registry import formats
-from tensorql.statements.context import MAX_LET_DEPTH, Context, Let, State
+from tensorql.planner.binder import MAX_LET_DEPTH, Context, Let, Session
+from tensorql.planner.settings import SETTINGS
 from tensorql.statements.prepared import Prepared
-from tensorql.statements.settings import SETTINGS
-from tensorql.units import counted
 
 
 def prepare_let(statement: n.Statement, context: Context) -> Prepared:
@@ -63,7 +63,7 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
     return {column: [row[at] for row in rows] for at, column in enumerate(columns)}
 
 
-def _snapshots(state: State) -> Table:
+def _snapshots(state: Session) -> Table:
     table = state.store.describe()
     for name, let in sorted(state.lets.items()):
         known = {"name": name, "source": f"let {let.node.span.text if let.node.span else ''}"}
@@ -72,7 +72,7 @@ def _snapshots(state: State) -> Table:
     return table
 
 
-def _metrics(state: State) -> Table:
+def _metrics(state: Session) -> Table:
     rows = [
         (
             f"{name}({', '.join(metric.arguments)})" if metric.arguments else name,
@@ -85,11 +85,11 @@ def _metrics(state: State) -> Table:
     return _table(("name", "statement", "description"), rows)
 
 
-def _formats(state: State) -> Table:
+def _formats(state: Session) -> Table:
     return _table(("name", "extra", "description"), [(f.name, f.extra, f.description) for f in formats()])
 
 
-def _settings(state: State) -> Table:
+def _settings(state: Session) -> Table:
     current = state.settings | {"workers": state.settings["workers"] or default_workers()}
     rows = [(key, current[key], setting.description) for key, setting in SETTINGS.items()]
     return _table(
@@ -98,7 +98,7 @@ def _settings(state: State) -> Table:
     )
 
 
-TOPICS: dict[str, Callable[[State], Table]] = {
+TOPICS: dict[str, Callable[[Session], Table]] = {
     "snapshots": _snapshots,
     "metrics": _metrics,
     "formats": _formats,

@@ -7,24 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorql.answer import Answer, Heatmap, Histogram, Table
-from tensorql.engine.scanner import Scanner
-from tensorql.engine.tile_scan import plane_of
-from tensorql.errors import TensorQLError
-from tensorql.language import nodes as n
-from tensorql.metrics.diff_metrics import growth
-from tensorql.metrics.measured import CLOSE, NONFINITE, Measured
-from tensorql.metrics.pictures import Bins, Grid, bin_edges, cell_edges
-from tensorql.metrics.reducer import Partials, Reducer
-from tensorql.metrics.summary import Summary, n_nonfinite
-from tensorql.plan.comparison import Comparison
-from tensorql.plan.frames import CatalogFrame
-from tensorql.plan.grouping import GroupFrame
-from tensorql.plan.options import DIFF_OPTIONS, STATS_OPTIONS
-from tensorql.plan.presenting import TABLE_CLAUSES, TablePresentation
+from tensorql.aggregations.aggregation import AggregateState, Aggregation
+from tensorql.aggregations.diff_metrics import growth
+from tensorql.aggregations.histogram import Bins, Grid, bin_edges, cell_edges
+from tensorql.aggregations.results import CLOSE, NONFINITE, AggregateResults
+from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.core.answer import Answer, Heatmap, Histogram, Table
+from tensorql.core.errors import TensorQLError
+from tensorql.execution.scanner import Scanner
+from tensorql.execution.tile_scan import plane_of
+from tensorql.expr.columns import CatalogColumns
+from tensorql.expr.gate import row_labels
+from tensorql.expr.group import GroupColumns
+from tensorql.language import ast as n
+from tensorql.planner.binder import Context
+from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import DIFF_OPTIONS, STATS_OPTIONS
 from tensorql.statements import measuring
-from tensorql.statements.context import Context
-from tensorql.statements.gates import row_labels
 from tensorql.statements.prepared import Prepared, accept_only
 from tensorql.statements.summaries import by_tensor
 
@@ -43,8 +43,8 @@ def prepare_hist(statement: n.Statement, context: Context) -> Prepared:
     columns = {"name": "text", "lo": "number", "hi": "number", "count": "number"}
     presentation = TablePresentation.bind(replace(clauses, group_by=None), columns)  # type: ignore[arg-type]
     drawn, n_bins = comparison.rows[comparison.comparable[comparison.rows]], comparison.options.bins or _BINS
-    frame = CatalogFrame(comparison.pairing, drawn)
-    groups = None if clauses.group_by is None else GroupFrame(frame, clauses.group_by)
+    frame = CatalogColumns(comparison.join, drawn)
+    groups = None if clauses.group_by is None else GroupColumns(frame, clauses.group_by)
     labels = row_labels(groups or frame, np.arange((groups or frame).n_rows))[: presentation.limit]
     group_of_row = groups.group_of_row if groups else np.arange(len(drawn))
     part, group_of_row = (
@@ -72,8 +72,8 @@ def prepare_hist(statement: n.Statement, context: Context) -> Prepared:
     )
 
 
-def _bounding(comparison: Comparison) -> Reducer:
-    return Summary("ref") if comparison.pairing.one_sided else comparison.options.differences
+def _bounding(comparison: Comparison) -> Aggregation:
+    return Summary("ref") if comparison.join.one_sided else comparison.options.differences
 
 
 def _check_size(n_cells: int) -> None:
@@ -85,13 +85,13 @@ def _check_size(n_cells: int) -> None:
 def _histograms(
     scanner: Scanner,
     part: Comparison,
-    measured: Measured,
+    measured: AggregateResults,
     group_of_row: np.ndarray,
     labels: Sequence[str],
     n_bins: int,
 ) -> list[Histogram]:
     pooled = measured.pooled(group_of_row, np.unique(group_of_row, return_index=True)[1])
-    if of_values := part.pairing.one_sided:
+    if of_values := part.join.one_sided:
         fields = pooled.fields(Summary("ref"))
         low, high, left_out = fields["min"], fields["max"], n_nonfinite(fields)
     else:
@@ -123,15 +123,15 @@ def prepare_heatmap(statement: n.Statement, context: Context) -> Prepared:
     comparison = measuring.bind_comparison(statement, context, (*DIFF_OPTIONS, "bins"))
     columns = {"name": "text", "row": "number", "col": "number", "max_abs": "number"}
     presentation = TablePresentation.bind(statement.clauses, columns)  # type: ignore[arg-type]
-    rows, shapes, bins = comparison.rows, comparison.pairing.catalog.shape, comparison.options.bins
-    drawn = rows[comparison.comparable[rows] & (comparison.pairing.catalog.numel[rows] > 0)]
+    rows, shapes, bins = comparison.rows, comparison.join.catalog.shape, comparison.options.bins
+    drawn = rows[comparison.comparable[rows] & (comparison.join.catalog.numel[rows] > 0)]
     part, grid = comparison.only(drawn[: presentation.limit]), Grid(bins, bins) if bins else _GRID
     planes = map(plane_of, shapes[part.rows])
     _check_size(sum(min(height, grid.height) * min(width, grid.width) for height, width in planes))
-    reducers = [part.options.differences, grid]
+    aggregations = [part.options.differences, grid]
 
     def run() -> Answer:
-        measured = measuring.measured(context.scanner, part, reducers)
+        measured = measuring.measured(context.scanner, part, aggregations)
         figures = _heatmaps(part, measured.source(grid), grid)
         cells = [
             (figure.name, row, column, error)
@@ -144,11 +144,11 @@ def prepare_heatmap(statement: n.Statement, context: Context) -> Prepared:
         summary = {"selected": len(comparison.selected), "complete": len(part.rows) == len(drawn)}
         return Answer("heatmap", presentation.unlimited().apply(table), summary, warnings, figures=figures)
 
-    return Prepared(run, lambda: measuring.price(context.scanner, [(part, reducers)]))
+    return Prepared(run, lambda: measuring.price(context.scanner, [(part, aggregations)]))
 
 
-def _heatmaps(part: Comparison, found: Partials, grid: Grid) -> list[Heatmap]:
-    figures, catalog = [], part.pairing.catalog
+def _heatmaps(part: Comparison, found: AggregateState, grid: Grid) -> list[Heatmap]:
+    figures, catalog = [], part.join.catalog
     for number, row in enumerate(part.rows.tolist()):
         height, width = plane_of(catalog.shape[row])
         row_edges, column_edges = cell_edges(height, grid.height), cell_edges(width, grid.width)
@@ -160,14 +160,14 @@ def _heatmaps(part: Comparison, found: Partials, grid: Grid) -> list[Heatmap]:
 
 
 def worst_tensors_drawn(
-    scanner: Scanner, comparison: Comparison, measured: Measured
+    scanner: Scanner, comparison: Comparison, measured: AggregateResults
 ) -> list[Histogram | Heatmap]:
     """A histogram and a heatmap of the error in each of a diff's worst tensors, for its report."""
     with np.errstate(all="ignore"):
         tensors = by_tensor(comparison, measured)
         faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
         ranked = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])]
-        if comparison.pairing.ref.catalog.ordered and len(faulty):
+        if comparison.join.ref.catalog.ordered and len(faulty):
             ranked = np.append(faulty[growth(tensors)[faulty].argmax()], ranked)
     # A module and its last child have one output, which is worth drawing once.
     errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)[
@@ -175,17 +175,17 @@ def worst_tensors_drawn(
     ]
     worst = ranked[np.sort(np.unique(errors, axis=0, return_index=True)[1])][:_DRAWN_IN_REPORTS]
     figures: list[Histogram | Heatmap] = []
-    whole = comparison.slicing and replace(
-        comparison.slicing,
-        identity=(comparison.slicing.identity, "whole"),
+    whole = comparison.slices and replace(
+        comparison.slices,
+        identity=(comparison.slices.identity, "whole"),
         axes={},
         counts=np.ones_like(comparison.statuses),
     )
     for row in comparison.rows[worst].tolist():
-        part = replace(comparison, rows=np.array([row]), per_axis=(), slicing=whole)
+        part = replace(comparison, rows=np.array([row]), per_axis=(), slices=whole)
         again, label = (
             measuring.measured(scanner, part, [part.options.differences, _GRID]),
-            part.pairing.catalog.label(row),
+            part.join.catalog.label(row),
         )
         figures += _histograms(scanner, part, again, np.zeros(1, np.int64), [label], _BINS)
         figures += _heatmaps(part, again.source(_GRID), _GRID)

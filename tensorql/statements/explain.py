@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tensorql.answer import Answer
-from tensorql.engine.budget import PROCESS_MEMORY
-from tensorql.engine.runner import Runner
-from tensorql.statements.prepared import Price
-from tensorql.units import counted, format_size
+from tensorql.core.answer import Answer
+from tensorql.core.units import counted, format_size
+from tensorql.execution.budget import PROCESS_MEMORY
+from tensorql.execution.executor import Executor
+from tensorql.statements.prepared import CostEstimate
 
 
-def explained(price: Price, runner: Runner, outcome: Answer | None = None) -> Answer:
+def explained(price: CostEstimate, executor: Executor, outcome: Answer | None = None) -> Answer:
     """`outcome` is what the statement gave, under `explain analyze`."""
-    workers = max(1, min(price.tasks, runner.workers_for(price.task_memory))) if price.tasks else 0
+    workers = max(1, min(price.tasks, executor.workers_for(price.task_memory))) if price.tasks else 0
     memory = PROCESS_MEMORY + workers * price.task_memory
     figures = {
         "tasks": price.tasks,

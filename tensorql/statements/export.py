@@ -7,21 +7,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorql.answer import Answer
-from tensorql.catalog import COORDINATES, NULL
-from tensorql.engine.export.drafts import check_target
-from tensorql.engine.export.parts import TASK_MEMORY, Writer
-from tensorql.engine.export.running import WRITERS, count_tasks, export
-from tensorql.errors import TensorQLError, did_you_mean, located, some_of
-from tensorql.language import nodes as n
+from tensorql.core.answer import Answer
+from tensorql.core.catalog import COORDINATES, NULL
+from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import counted, format_size
+from tensorql.execution.export import WRITERS, count_tasks, export
+from tensorql.formats.series import PLACEHOLDER
+from tensorql.formats.writer import TASK_MEMORY, Writer
+from tensorql.io.drafts import check_target
+from tensorql.io.location import LocalPath, locate
+from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.plan.selecting import select_tensors
-from tensorql.sources.location import LocalPath, locate
-from tensorql.sources.series import PLACEHOLDER
-from tensorql.sources.snapshot import Snapshot
-from tensorql.statements.context import Context
-from tensorql.statements.prepared import Prepared, Price, accept_only
-from tensorql.units import counted, format_size
+from tensorql.planner.binder import Context
+from tensorql.planner.filter import select_tensors
+from tensorql.statements.prepared import CostEstimate, Prepared, accept_only
 
 
 def prepare(statement: n.Statement, context: Context) -> Prepared:
@@ -53,7 +53,7 @@ def prepare(statement: n.Statement, context: Context) -> Prepared:
             for target in targets.values():
                 check_target(target, writer_type.marker, protected)
         for path, writer in writers.items():
-            export(writer, targets[path], context.state.runner)
+            export(writer, targets[path], context.state.executor)
         table = {
             "path": list(writers),
             "format": [writer_type.name] * len(writers),
@@ -64,13 +64,13 @@ def prepare(statement: n.Statement, context: Context) -> Prepared:
         message = f"exported {what} to {some_of(list(writers))}"
         return Answer("export", table, {"bytes_read": nbytes}, message=message)  # type: ignore[arg-type]
 
-    def price() -> Price:
+    def price() -> CostEstimate:
         steps = [
             f"read {counted(len(snapshot.catalog), 'tensor')}",
             f"write them as {writer_type.name} beside {some_of(list(writers))}, then rename",
         ]
         skipped = int(whole.catalog.nbytes[whole.catalog.readable].sum()) - nbytes
-        return Price(steps, sum(map(count_tasks, writers.values())), nbytes, skipped, TASK_MEMORY)
+        return CostEstimate(steps, sum(map(count_tasks, writers.values())), nbytes, skipped, TASK_MEMORY)
 
     return Prepared(run, price, has_effect=True)
 

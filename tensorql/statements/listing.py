@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-from tensorql.answer import Answer
-from tensorql.language.nodes import Statement
-from tensorql.plan.expressions import Frame
-from tensorql.plan.frames import CatalogFrame
-from tensorql.plan.pairing import alone
-from tensorql.plan.presenting import TABLE_CLAUSES, Presentation, names
-from tensorql.plan.selecting import select_rows
-from tensorql.statements.context import Context
+from tensorql.core.answer import Answer
+from tensorql.core.units import counted
+from tensorql.expr.columns import CatalogColumns
+from tensorql.expr.evaluate import Columns
+from tensorql.expr.gate import presented
+from tensorql.expr.join import alone
+from tensorql.language.ast import Statement
+from tensorql.planner.binder import Context
+from tensorql.planner.clauses import TABLE_CLAUSES, Presentation, names
+from tensorql.planner.filter import select_rows
 from tensorql.statements.default_columns import EVERY_CATALOG_COLUMN
-from tensorql.statements.gates import presented
-from tensorql.statements.prepared import Prepared, Price, accept_only
-from tensorql.units import counted
+from tensorql.statements.prepared import CostEstimate, Prepared, accept_only
 
 
 def prepare(statement: Statement, context: Context) -> Prepared:
     accept_only(statement, ("where", "group by", "expect", *TABLE_CLAUSES))
-    clauses, pairing = statement.clauses, alone(context.snapshot(statement.snapshots[0]))
-    rows = select_rows(pairing, clauses.where, context.warnings)
-    present = [key for key in ("kind", "op", "storage", "problem") if key in pairing.ref.catalog.optional]
-    default = names("name", *pairing.coordinates, "dtype", "shape", "numel", "nbytes", *present)
+    clauses, join = statement.clauses, alone(context.snapshot(statement.snapshots[0]))
+    rows = select_rows(join, clauses.where, context.warnings)
+    present = [key for key in ("kind", "op", "storage", "problem") if key in join.ref.catalog.optional]
+    default = names("name", *join.coordinates, "dtype", "shape", "numel", "nbytes", *present)
     every = names(*EVERY_CATALOG_COLUMN)
     if clauses.group_by is not None:
         keys = Presentation.bind(clauses, (), ()).clauses.group_by or ()
         default = every = [*keys, *names("count", "numel", "nbytes")]
     presentation = Presentation.bind(clauses, default, every)
 
-    def answer(frame: Frame) -> Answer:
+    def answer(frame: Columns) -> Answer:
         listed = presented("list", presentation, frame)
         listed.summary = {"selected": len(rows), "complete": True, "bytes_read": 0}
         return listed
 
     hint = "'stats' and 'diff' compute metrics"
-    answer(CatalogFrame(pairing, rows[:0], hint))
+    answer(CatalogColumns(join, rows[:0], hint))
     steps = [
-        f"list {counted(len(pairing), 'tensor')}",
+        f"list {counted(len(join), 'tensor')}",
         f"keep {len(rows):,} by the catalog",
         *presentation.steps(),
     ]
-    return Prepared(lambda: answer(CatalogFrame(pairing, rows, hint)), lambda: Price(steps))
+    return Prepared(lambda: answer(CatalogColumns(join, rows, hint)), lambda: CostEstimate(steps))

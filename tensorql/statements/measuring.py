@@ -7,23 +7,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorql.answer import BROKEN_STATUSES
-from tensorql.dtypes import Array
-from tensorql.engine.request import Request
-from tensorql.engine.scan_task import Measure
-from tensorql.engine.scanner import Scanner
-from tensorql.errors import TensorQLError, some_of
-from tensorql.language.nodes import Statement
-from tensorql.metrics.differences import Differences
-from tensorql.metrics.measured import NONFINITE, Measured
-from tensorql.metrics.reducer import Fields, Partials, Reducer
-from tensorql.metrics.summary import Summary, n_nonfinite
-from tensorql.plan.comparison import Comparison
-from tensorql.plan.options import read_options
-from tensorql.plan.pairing import Pairing, across, alone, pair
-from tensorql.statements.context import Context
-from tensorql.statements.prepared import Price
-from tensorql.units import counted
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields
+from tensorql.aggregations.differences import Differences
+from tensorql.aggregations.results import NONFINITE, AggregateResults
+from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.core.answer import BROKEN_STATUSES
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.units import counted
+from tensorql.execution.request import Request
+from tensorql.execution.scan_task import AggregateCall
+from tensorql.execution.scanner import Scanner
+from tensorql.expr.join import Join, across, alone, pair
+from tensorql.language.ast import Statement
+from tensorql.planner.binder import Context
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import read_options
+from tensorql.statements.prepared import CostEstimate
 
 
 def bind_comparison(statement: Statement, context: Context, accepted: Collection[str]) -> Comparison:
@@ -34,7 +34,7 @@ def bind_comparison(statement: Statement, context: Context, accepted: Collection
     return comparison
 
 
-def _pairing(statement: Statement, context: Context) -> Pairing:
+def _pairing(statement: Statement, context: Context) -> Join:
     if statement.across is None:
         snapshots = [context.snapshot(node) for node in statement.snapshots]
         return pair(*snapshots) if snapshots[1:] else alone(*snapshots)
@@ -43,61 +43,68 @@ def _pairing(statement: Statement, context: Context) -> Pairing:
         raise TensorQLError(
             f"cannot diff across '{key}'", statement.across.span, ["use across step or across rank"]
         )
-    pairing = across(snapshot, key)
-    if not len(pairing):
+    join = across(snapshot, key)
+    if not len(join):
         hints = [f"name a series of files, as in 'run-{{{key}}}.safetensors'"] * (
             key not in snapshot.catalog.optional
         )
         raise TensorQLError(f"the snapshot has fewer than two values of {key}", statement.across.span, hints)
     if n_without := int((snapshot.catalog.column(key) < 0).sum()):
         context.warnings.append(f"tensors without a {key} are left out: {n_without:,}")
-    return pairing
+    return join
 
 
-def reducers_used(comparison: Comparison, use: Callable[[Measured], object]) -> list[Reducer]:
+def reducers_used(comparison: Comparison, use: Callable[[AggregateResults], object]) -> list[Aggregation]:
     """Run `use` on no rows, and note which partials it asks for. Its mistakes surface here."""
-    asked: dict[Reducer, Partials] = {}
+    asked: dict[Aggregation, AggregateState] = {}
     nothing = comparison.only(comparison.rows[:0])
     with np.errstate(all="ignore"):
-        use(nothing.measured(lambda reducer: asked.setdefault(reducer, reducer.merge([]))))
+        use(nothing.measured(lambda aggregation: asked.setdefault(aggregation, aggregation.merge([]))))
     return list(asked)
 
 
-def request_for(comparison: Comparison, reducers: Iterable[Reducer]) -> Request:
-    measures = tuple(dict.fromkeys(Measure.of(reducer, comparison.options.rules) for reducer in reducers))
-    if comparison.per_axis and any(measure.reducer.NEEDS_BLOCKS for measure in measures):
+def request_for(comparison: Comparison, aggregations: Iterable[Aggregation]) -> Request:
+    measures = tuple(
+        dict.fromkeys(AggregateCall.of(aggregation, comparison.options.rules) for aggregation in aggregations)
+    )
+    if comparison.per_axis and any(measure.aggregation.NEEDS_BLOCKS for measure in measures):
         raise TensorQLError("a digest is of a whole tensor", hints=["leave out 'per axis'"])
-    return Request(comparison.pairing, comparison.rows, comparison.comparable, measures, comparison.slicing)
+    return Request(comparison.join, comparison.rows, comparison.comparable, measures, comparison.slices)
 
 
 def measure(
-    scanner: Scanner, comparison: Comparison, reducers: Iterable[Reducer], n_elements: int | None = None
-) -> dict[Reducer, Partials]:
+    scanner: Scanner,
+    comparison: Comparison,
+    aggregations: Iterable[Aggregation],
+    n_elements: int | None = None,
+) -> dict[Aggregation, AggregateState]:
     """Partials whose ids are the comparison's result rows."""
     _check_masks(scanner, comparison)
-    found = scanner.measure(replace(request_for(comparison, reducers), n_elements=n_elements))
-    for measure, partials in found.items():
-        if isinstance(measure.reducer, Differences):
-            _check_every_element_was_seen(comparison, measure.reducer.fields(partials.data), partials.ids)
-    return {measure.reducer: partials for measure, partials in found.items()}
+    found = scanner.measure(replace(request_for(comparison, aggregations), n_elements=n_elements))
+    for measure, state in found.items():
+        if isinstance(measure.aggregation, Differences):
+            _check_every_element_was_seen(comparison, measure.aggregation.fields(state.data), state.ids)
+    return {measure.aggregation: state for measure, state in found.items()}
 
 
 def _check_every_element_was_seen(comparison: Comparison, fields: Fields, ids: Array) -> None:
     """An element that a fault in the engine lost would otherwise look like one that agrees."""
-    rows, numel = comparison.rows, comparison.pairing.catalog.numel
+    rows, numel = comparison.rows, comparison.join.catalog.numel
     seen = np.bincount(comparison.result_rows[ids], fields["n_compared"] + fields["n_masked"], len(numel))
     if (seen[rows] != numel[rows] * comparison.comparable[rows]).any():
         raise RuntimeError("the scan did not cover every element exactly once")
 
 
-def measured(scanner: Scanner, comparison: Comparison, reducers: Iterable[Reducer]) -> Measured:
-    return comparison.measured(measure(scanner, comparison, reducers).__getitem__)
+def measured(
+    scanner: Scanner, comparison: Comparison, aggregations: Iterable[Aggregation]
+) -> AggregateResults:
+    return comparison.measured(measure(scanner, comparison, aggregations).__getitem__)
 
 
-def broken_warnings(whole: Comparison, part: Comparison, found: Measured) -> list[str]:
+def broken_warnings(whole: Comparison, part: Comparison, found: AggregateResults) -> list[str]:
     """For statements whose rows are not tensors, and so cannot show a broken one."""
-    statuses, names = whole.statuses.copy(), whole.pairing.catalog.name
-    if whole.pairing.one_sided:
+    statuses, names = whole.statuses.copy(), whole.join.catalog.name
+    if whole.join.one_sided:
         statuses[part.rows[n_nonfinite(found.fields(Summary("ref"))) > 0]] = NONFINITE
     else:
         with np.errstate(all="ignore"):
@@ -111,16 +118,18 @@ def broken_warnings(whole: Comparison, part: Comparison, found: Measured) -> lis
 
 
 def _check_masks(scanner: Scanner, comparison: Comparison) -> None:
-    if not comparison.slicing or not comparison.slicing.mask_rows:
+    if not comparison.slices or not comparison.slices.mask_rows:
         return
-    reference = alone(comparison.pairing.ref)
-    rows = np.flatnonzero(np.isin(reference.ref_rows, comparison.slicing.mask_rows))
+    reference = alone(comparison.join.ref)
+    rows = np.flatnonzero(np.isin(reference.ref_rows, comparison.slices.mask_rows))
     readable, summary = reference.readable("ref"), Summary("ref")
     if not readable[rows].all():
         raise TensorQLError(f"the values of the mask '{comparison.options.mask}' cannot be read")
-    partials = scanner.measure(Request(reference, rows, readable, (Measure(summary),)))[Measure(summary)]
+    state = scanner.measure(Request(reference, rows, readable, (AggregateCall(summary),)))[
+        AggregateCall(summary)
+    ]
     n_zero = np.zeros(len(rows))
-    n_zero[partials.ids] = summary.fields(partials.data)["n_zero"]
+    n_zero[state.ids] = summary.fields(state.data)["n_zero"]
     for row in rows[n_zero == reference.catalog.numel[rows]].tolist():
         raise TensorQLError(
             f"the mask '{reference.catalog.label(row)}' is all zero, so nothing would be compared"
@@ -128,27 +137,27 @@ def _check_masks(scanner: Scanner, comparison: Comparison) -> None:
 
 
 def price(
-    scanner: Scanner, work: Sequence[tuple[Comparison, Sequence[Reducer]]], later: Sequence[str] = ()
-) -> Price:
+    scanner: Scanner, work: Sequence[tuple[Comparison, Sequence[Aggregation]]], later: Sequence[str] = ()
+) -> CostEstimate:
     """The price of measuring each comparison. `later` are the steps that follow the scan."""
     n_tasks = to_read = selected_bytes = task_memory = 0
     kernels = set()
-    for comparison, reducers in work:
-        for task in scanner.tasks(request_for(comparison, reducers)):
+    for comparison, aggregations in work:
+        for task in scanner.tasks(request_for(comparison, aggregations)):
             n_tasks, to_read = n_tasks + 1, to_read + task.bytes_to_read()
             task_memory = max(task_memory, task.memory)
             kernels.add("numba" if task.method.compiled else "numpy")
-        pairing = comparison.pairing
-        for side in pairing.sides:
-            selected_bytes += int(pairing.of_side(side, pairing.side(side)[0].catalog.nbytes, 0).sum())
-    comparison, reducers = work[0]
+        join = comparison.join
+        for side in join.sides:
+            selected_bytes += int(join.of_side(side, join.side(side)[0].catalog.nbytes, 0).sum())
+    comparison, aggregations = work[0]
     steps = [
-        f"{'list' if comparison.pairing.one_sided else 'pair'} {counted(len(comparison.pairing), 'tensor')}",
+        f"{'list' if comparison.join.one_sided else 'pair'} {counted(len(comparison.join), 'tensor')}",
         f"keep {len(comparison.rows):,} by the catalog",
     ]
-    if reducers:
-        gathered = ", ".join(dict.fromkeys(type(reducer).__name__ for reducer in reducers))
+    if aggregations:
+        gathered = ", ".join(dict.fromkeys(type(aggregation).__name__ for aggregation in aggregations))
         steps.append(
             f"scan for {gathered} with {' and '.join(sorted(kernels))}" if kernels else f"reuse {gathered}"
         )
-    return Price([*steps, *later], n_tasks, to_read, max(0, selected_bytes - to_read), task_memory)
+    return CostEstimate([*steps, *later], n_tasks, to_read, max(0, selected_bytes - to_read), task_memory)

@@ -6,17 +6,17 @@ from itertools import islice, product
 
 import numpy as np
 
-from tensorql.answer import Answer
-from tensorql.errors import TensorQLError, did_you_mean, located
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import counted
 from tensorql.language import values
-from tensorql.language.nodes import Statement
-from tensorql.plan.presenting import TABLE_CLAUSES, TablePresentation
-from tensorql.plan.selecting import select_tensors
-from tensorql.sources.snapshot import Snapshot
-from tensorql.statements.context import Context
-from tensorql.statements.prepared import Prepared, Price, accept_only
-from tensorql.units import counted
-from tensorql.views.slicing import selected, sliced, subscript_key
+from tensorql.language.ast import Statement
+from tensorql.planner.binder import Context
+from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
+from tensorql.planner.filter import select_tensors
+from tensorql.statements.prepared import CostEstimate, Prepared, accept_only
+from tensorql.views.slice import selected, sliced, subscript_key
 
 MAX_ELEMENTS = 100_000
 
@@ -52,7 +52,7 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         return Answer("peek", presentation.apply(table), summary)
 
     return Prepared(
-        run, lambda: Price([f"read {counted(count, 'element')} of '{name}'"], bytes_to_read=nbytes)
+        run, lambda: CostEstimate([f"read {counted(count, 'element')} of '{name}'"], bytes_to_read=nbytes)
     )
 
 

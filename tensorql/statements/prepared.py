@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tensorql.answer import Answer
-from tensorql.errors import TensorQLError
-from tensorql.language.nodes import Statement
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError
+from tensorql.language.ast import Statement
 
 
 @dataclass(frozen=True)
-class Price:
+class CostEstimate:
     """What `explain` prints. Working it out reads no values."""
 
     steps: Sequence[str] = ()
@@ -23,7 +23,7 @@ class Price:
 class Prepared:
     run: Callable[[], Answer]
     """The session adds the statement's text, `label`, `into`, `seconds` and the snapshots' warnings."""
-    price: Callable[[], Price] = Price
+    price: Callable[[], CostEstimate] = CostEstimate
     has_effect: bool = False
     announce: Callable[[], None] | None = None
     """Tells the scan cache what this statement will need, so that an earlier one can gather it too."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-from tensorql.answer import Answer
-from tensorql.errors import TensorQLError, located
-from tensorql.language import nodes as n
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError, located
+from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.parser import parse
-from tensorql.statements.context import Context, State
+from tensorql.planner.binder import Context, Session
 from tensorql.statements.explain import explained
 from tensorql.statements.prepared import Prepared
 
@@ -58,7 +58,7 @@ class Bound:
         return answer
 
     def explain(self) -> Answer:
-        return explained(self.prepared.price(), self.context.state.runner)
+        return explained(self.prepared.price(), self.context.state.executor)
 
 
 def statements_of(
@@ -97,14 +97,14 @@ def _bind_explain(statement: n.Explain, context: Context) -> Bound:
 
     def run() -> Answer:
         price = inner.prepared.price()
-        return explained(price, context.state.runner, inner.run() if statement.analyze else None)
+        return explained(price, context.state.executor, inner.run() if statement.analyze else None)
 
     prepared = Prepared(run, has_effect=statement.analyze and inner.has_effect)
     return Bound(statement, inner.context, prepared, None, None, inner.seconds)
 
 
 def run_script(
-    state: State, statements: list[n.Statement], parameters: Mapping[str, object]
+    state: Session, statements: list[n.Statement], parameters: Mapping[str, object]
 ) -> Iterator[Answer]:
     """Each statement's answer, as it finishes."""
     state.cache.trim()

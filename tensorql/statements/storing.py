@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from contextlib import closing
 
-from tensorql.answer import Answer
-from tensorql.engine.ingest import Plan, ingest, verify
-from tensorql.errors import Span, TensorQLError, did_you_mean, located, some_of
-from tensorql.language import nodes as n
+from tensorql.core.answer import Answer
+from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import counted, format_size
+from tensorql.io.location import without_secrets
+from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.plan.selecting import select_tensors
-from tensorql.sources.location import without_secrets
-from tensorql.sources.snapshot import Snapshot
-from tensorql.statements.context import Context, State
-from tensorql.statements.prepared import Prepared, Price, accept_only
-from tensorql.store.cleaning import Cleared
+from tensorql.planner.binder import Context, Session
+from tensorql.planner.filter import select_tensors
+from tensorql.statements.prepared import CostEstimate, Prepared, accept_only
+from tensorql.store.ingest import Plan, ingest, verify
 from tensorql.store.layout import checked_codec
-from tensorql.units import counted, format_size
+from tensorql.store.vacuum import Cleared
 
 _MAX_SOURCE_LENGTH = 1000
 
@@ -43,19 +43,19 @@ def prepare_ingest(statement: n.Statement, context: Context) -> Prepared:
         with located(span):
             draft = state.store.draft(name, statement.replace, codec)
         with closing(draft):
-            record = ingest(plan, draft, state.runner, state.settings["kernel"], source)
+            record = ingest(plan, draft, state.executor, state.settings["kernel"], source)
         message = f"ingested {counted(record.tensors, 'tensor')} ({format_size(record.nbytes)}) as {name}"
         row = {"name": name, "tensors": record.tensors, "nbytes": record.nbytes}
         return _answer("ingest", row, message, bytes_read=plan.nbytes)
 
-    def price() -> Price:
+    def price() -> CostEstimate:
         steps = [
             f"read {counted(len(snapshot.catalog), 'tensor')}, hashing and summarising each block",
             f"write {counted(plan.n_tasks, 'chunk')} to '{state.store.location}', codec {codec or 'none'}",
             f"commit as '{name}'",
         ]
         skipped = int(whole.catalog.nbytes[whole.catalog.readable].sum()) - plan.nbytes
-        return Price(steps, plan.n_tasks, plan.nbytes, skipped, plan.task_memory())
+        return CostEstimate(steps, plan.n_tasks, plan.nbytes, skipped, plan.task_memory())
 
     return Prepared(run, price, has_effect=True)
 
@@ -78,7 +78,7 @@ def prepare_drop(statement: n.Statement, context: Context) -> Prepared:
             freed = "vacuum frees whatever is left of it"
         return _answer("drop", {"name": name, "nbytes": cleared.nbytes}, f"dropped {name}; {freed}")
 
-    return Prepared(run, lambda: Price([f"remove '{name}'"]), has_effect=True)
+    return Prepared(run, lambda: CostEstimate([f"remove '{name}'"]), has_effect=True)
 
 
 def prepare_verify(statement: n.Statement, context: Context) -> Prepared:
@@ -89,14 +89,14 @@ def prepare_verify(statement: n.Statement, context: Context) -> Prepared:
         plan = Plan(state.store.open(name, thorough=True))
 
     def run() -> Answer:
-        n_blocks, n_tensors = verify(plan, name, state.runner), len(plan.snapshot.catalog)
+        n_blocks, n_tensors = verify(plan, name, state.executor), len(plan.snapshot.catalog)
         checked = f"{counted(n_tensors, 'tensor')}, {counted(n_blocks, 'block')}, {format_size(plan.nbytes)}"
         row = {"name": name, "tensors": n_tensors, "blocks": n_blocks, "nbytes": plan.nbytes}
         return _answer("verify", row, f"{name} is intact: {checked}", bytes_read=plan.nbytes)
 
-    def price() -> Price:
+    def price() -> CostEstimate:
         steps = [f"hash every block of '{name}' and compare it with its digest"]
-        return Price(steps, plan.n_tasks, plan.nbytes, 0, plan.task_memory())
+        return CostEstimate(steps, plan.n_tasks, plan.nbytes, 0, plan.task_memory())
 
     # An effect, so that `db.query("verify x")` raises at once although nobody looks at its rows.
     return Prepared(run, price, has_effect=True)
@@ -107,10 +107,10 @@ def prepare_vacuum(statement: n.Statement, context: Context) -> Prepared:
         cleared = context.state.store.vacuum()
         return _answer("vacuum", vars(cleared), _vacuumed(cleared))
 
-    return Prepared(run, lambda: Price(["delete snapshots that have no name, writer or reader"]), True)
+    return Prepared(run, lambda: CostEstimate(["delete snapshots that have no name, writer or reader"]), True)
 
 
-def check_not_let(name: str, state: State) -> None:
+def check_not_let(name: str, state: Session) -> None:
     """A `let` would hide a stored snapshot of the same name."""
     if isinstance(name, str) and name in state.lets:
         raise TensorQLError(f"'{name}' is already named by 'let'", hints=["drop it, or choose another name"])

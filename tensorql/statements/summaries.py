@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorql.answer import STATUSES, Answer, Profile
-from tensorql.dtypes import Array
-from tensorql.metrics.diff_metrics import ORIGIN_GROWTH, growth
-from tensorql.metrics.measured import CLOSE, EQUAL, Measured, is_broken
-from tensorql.metrics.piece import Segments
-from tensorql.plan.comparison import Comparison
+from tensorql.aggregations.batch import Segments
+from tensorql.aggregations.diff_metrics import ORIGIN_GROWTH, growth
+from tensorql.aggregations.results import CLOSE, EQUAL, AggregateResults, is_broken
+from tensorql.core.answer import STATUSES, Answer, Profile
+from tensorql.core.dtypes import Array
+from tensorql.planner.comparison import Comparison
 
 
-def by_tensor(part: Comparison, measured: Measured) -> Measured:
+def by_tensor(part: Comparison, measured: AggregateResults) -> AggregateResults:
     """One row for each of `part.rows`."""
     if not part.per_axis:
         return measured
@@ -21,22 +21,22 @@ def by_tensor(part: Comparison, measured: Measured) -> Measured:
 
 
 def summarise(
-    answer: Answer, whole: Comparison, part: Comparison, measured: Measured, n_counted: int
+    answer: Answer, whole: Comparison, part: Comparison, measured: AggregateResults, n_counted: int
 ) -> None:
     """Value statuses count through the first `n_counted` result rows of `part`."""
     counted = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
     uncounted = whole.rows[len(counted) :]
     complete = not whole.comparable[uncounted].any()
     answer.summary = {"selected": len(whole.selected)}
-    if not whole.pairing.one_sided:
+    if not whole.join.one_sided:
         tensors = by_tensor(part, measured)
         answer.summary |= _of_diff(whole, counted, tensors, len(uncounted) * complete)
         answer.profile = lambda: _profile(part, tensors)
     answer.summary["complete"] = complete
 
 
-def _of_diff(whole: Comparison, counted: Array, tensors: Measured, n_after: int) -> dict[str, object]:
-    catalog, ordered = whole.pairing.catalog, whole.pairing.ref.catalog.ordered
+def _of_diff(whole: Comparison, counted: Array, tensors: AggregateResults, n_after: int) -> dict[str, object]:
+    catalog, ordered = whole.join.catalog, whole.join.ref.catalog.ordered
     status, growths = tensors.status[: len(counted)], growth(tensors)[: len(counted)]
     statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
     statuses[counted] = status
@@ -55,8 +55,8 @@ def _of_diff(whole: Comparison, counted: Array, tensors: Measured, n_after: int)
     }
 
 
-def _profile(part: Comparison, tensors: Measured) -> Profile:
+def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
     with np.errstate(all="ignore"):
         errors = np.where(is_broken(tensors.status) | tensors.meaningless, np.array(None), tensors.rel_l2)
-    names = [part.pairing.catalog.label(row) for row in part.rows.tolist()]
+    names = [part.join.catalog.label(row) for row in part.rows.tolist()]
     return Profile(names, [STATUSES[code] for code in tensors.status.tolist()], errors.tolist())

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.answer import Answer
-from tensorql.catalog import NULL
-from tensorql.dtypes import Array
-from tensorql.language.nodes import Statement
-from tensorql.metrics import diff_metrics, stats_metrics
-from tensorql.metrics.differences import Details
-from tensorql.metrics.measured import EQUAL, UNCHECKED, Measured
-from tensorql.metrics.piece import SideName
-from tensorql.metrics.registry import STATS_METRICS
-from tensorql.plan import watchpoints as w
-from tensorql.plan.column import Kind
-from tensorql.plan.comparison import Comparison
-from tensorql.plan.frames import TableFrame
-from tensorql.plan.options import Options
-from tensorql.plan.pairing import across, alone
-from tensorql.plan.presenting import TABLE_CLAUSES, TablePresentation
+from tensorql.aggregations import diff_metrics, stats_metrics
+from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.differences import Details
+from tensorql.aggregations.registry import STATS_METRICS
+from tensorql.aggregations.results import EQUAL, UNCHECKED, AggregateResults
+from tensorql.core.answer import Answer
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import Array
+from tensorql.expr.columns import TableColumns
+from tensorql.expr.gate import presented
+from tensorql.expr.join import across, alone
+from tensorql.expr.vector import Kind
+from tensorql.language.ast import Statement
+from tensorql.planner import watchpoints as w
+from tensorql.planner.binder import Context
+from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import Options
 from tensorql.statements import measuring
-from tensorql.statements.context import Context
-from tensorql.statements.gates import presented
 from tensorql.statements.prepared import Prepared, accept_only
 
 _PLACE = ("step", "rank", "graph", "slot")
@@ -42,7 +42,7 @@ _COLUMNS: dict[str, Kind] = {
 _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
 _RANGE_ENDS = {"range_start_inclusive": -np.inf, "range_end_inclusive": np.inf}
 
-_QUANTITIES: dict[str, Callable[[Measured, SideName, w.Watchpoint], Array]] = {
+_QUANTITIES: dict[str, Callable[[AggregateResults, SideName, w.Watchpoint], Array]] = {
     "n_nonfinite": lambda m, side, _: stats_metrics.count("n_nan", "n_posinf", "n_neginf")(m, side),
     "abs_mean_update_ratio": lambda m, *_: diff_metrics.update_ratio(m),
     "n_changed": lambda m, _, point: m.fields(Details((point.parameters["atol"], point.parameters["rtol"])))[
@@ -61,33 +61,36 @@ def prepare(statement: Statement, context: Context) -> Prepared:
         context.snapshot(statement.snapshots[0]),
         any(p.condition.across_steps for p in points),
     )
-    pairing = across(snapshot, "step", with_first=True) if changes else alone(snapshot)
-    comparison = Comparison.bind(pairing, statement.clauses, Options(), context.warnings)
-    comparison = comparison.only(comparison.rows[pairing.act_rows[comparison.rows] != NULL])
+    join = across(snapshot, "step", with_first=True) if changes else alone(snapshot)
+    comparison = Comparison.bind(join, statement.clauses, Options(), context.warnings)
+    comparison = comparison.only(comparison.rows[join.act_rows[comparison.rows] != NULL])
     presentation = TablePresentation.bind(statement.clauses, _COLUMNS)
     nothing = comparison.only(comparison.rows[:0])
-    reducers = measuring.reducers_used(
+    aggregations = measuring.reducers_used(
         nothing, lambda measured: _answer(nothing, measured, points, presentation)
     )
 
     def run() -> Answer:
         with np.errstate(all="ignore"):
             return _answer(
-                comparison, measuring.measured(context.scanner, comparison, reducers), points, presentation
+                comparison,
+                measuring.measured(context.scanner, comparison, aggregations),
+                points,
+                presentation,
             )
 
     return Prepared(
         run,
-        lambda: measuring.price(context.scanner, [(comparison, reducers)]),
-        announce=lambda: context.scanner.announced.append(measuring.request_for(comparison, reducers)),
+        lambda: measuring.price(context.scanner, [(comparison, aggregations)]),
+        announce=lambda: context.scanner.announced.append(measuring.request_for(comparison, aggregations)),
     )
 
 
 def _answer(
-    comparison: Comparison, measured: Measured, points: list[w.Watchpoint], bound: TablePresentation
+    comparison: Comparison, measured: AggregateResults, points: list[w.Watchpoint], bound: TablePresentation
 ) -> Answer:
-    pairing, side = comparison.pairing, _current(comparison)
-    catalog = pairing.act.catalog.take(pairing.act_rows[comparison.rows])
+    join, side = comparison.join, _current(comparison)
+    catalog = join.act.catalog.take(join.act_rows[comparison.rows])
     hits = sorted(
         (hit for point in points for hit in _hits(comparison, measured, point)), key=lambda hit: hit[:2]
     )
@@ -95,7 +98,7 @@ def _answer(
     rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
     table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
     statuses, n_seen = np.where(table["error_code"], UNCHECKED, EQUAL), stats_metrics.n_seen(measured, side)
-    answer = presented("watch", bound.presentation, TableFrame(table, _COLUMNS, statuses, n_seen.sum()))
+    answer = presented("watch", bound.presentation, TableColumns(table, _COLUMNS, statuses, n_seen.sum()))
     nodes = catalog.column("node")
     answer.summary = {
         "selected": len(comparison.rows),
@@ -116,10 +119,10 @@ def _answer(
 
 
 def _current(comparison: Comparison) -> SideName:
-    return "ref" if comparison.pairing.one_sided else "act"
+    return "ref" if comparison.join.one_sided else "act"
 
 
-def _error_codes(comparison: Comparison, measured: Measured, condition: w.Condition) -> Array:
+def _error_codes(comparison: Comparison, measured: AggregateResults, condition: w.Condition) -> Array:
     side = _current(comparison)
     codes: Array = w.UNREADABLE * ~comparison.has_values(side)
     if condition.judges_nonfinite:
@@ -130,7 +133,9 @@ def _error_codes(comparison: Comparison, measured: Measured, condition: w.Condit
     return codes | w.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))  # type: ignore[no-any-return]
 
 
-def _hits(comparison: Comparison, measured: Measured, point: w.Watchpoint) -> Iterator[tuple[Any, ...]]:
+def _hits(
+    comparison: Comparison, measured: AggregateResults, point: w.Watchpoint
+) -> Iterator[tuple[Any, ...]]:
     """The result row, and the columns from `watchpoint_id` on."""
     codes, side = _error_codes(comparison, measured, point.condition), _current(comparison)
     for at in np.flatnonzero(codes).tolist():

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorql.answer import STATUSES, Answer, Table
-from tensorql.catalog import NULL
+from tensorql.aggregations.aggregation import Aggregation
+from tensorql.aggregations.results import AggregateResults
+from tensorql.core.answer import STATUSES, Answer, Table
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import Array
 from tensorql.diagnose.fixes import joined_fix
-from tensorql.diagnose.inquiry import Finding, find_causes
-from tensorql.diagnose.lab import Lab, outcomes_of
-from tensorql.dtypes import Array
-from tensorql.language.nodes import Statement
-from tensorql.metrics.measured import Measured
-from tensorql.metrics.reducer import Reducer
-from tensorql.plan.column import Kind
-from tensorql.plan.comparison import Comparison
-from tensorql.plan.frames import TableFrame
-from tensorql.plan.options import DIFF_OPTIONS, read_options
-from tensorql.plan.pairing import pair
-from tensorql.plan.presenting import TABLE_CLAUSES, TablePresentation
+from tensorql.diagnose.pipeline import Finding, find_causes
+from tensorql.diagnose.verifier import Verifier, outcomes_of
+from tensorql.expr.columns import TableColumns
+from tensorql.expr.gate import presented
+from tensorql.expr.join import pair
+from tensorql.expr.vector import Kind
+from tensorql.language.ast import Statement
+from tensorql.planner.binder import Context
+from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import DIFF_OPTIONS, read_options
 from tensorql.statements import measuring, summaries
-from tensorql.statements.context import Context
-from tensorql.statements.gates import presented
 from tensorql.statements.prepared import Prepared, accept_only
 
 _KINDS: dict[str, Kind] = {
@@ -44,39 +44,39 @@ def prepare(statement: Statement, context: Context) -> Prepared:
     comparison = Comparison.bind(
         pair(*map(context.snapshot, statement.snapshots)), clauses, options, context.warnings
     )
-    pairing, rows = comparison.pairing, comparison.rows
-    coordinates: dict[str, Kind] = dict.fromkeys(pairing.coordinates, "number")
+    join, rows = comparison.join, comparison.rows
+    coordinates: dict[str, Kind] = dict.fromkeys(join.coordinates, "number")
     bound = TablePresentation.bind(clauses, {"name": "text", **coordinates, **_KINDS})
-    n_elements = int(pairing.catalog.numel[rows].sum())
-    reducers = measuring.reducers_used(comparison, outcomes_of)
+    n_elements = int(join.catalog.numel[rows].sum())
+    aggregations = measuring.reducers_used(comparison, outcomes_of)
 
-    def measure(part: Comparison, wanted: Sequence[Reducer]) -> Measured:
+    def measure(part: Comparison, wanted: Sequence[Aggregation]) -> AggregateResults:
         return part.measured(measuring.measure(scanner, part, wanted, n_elements).__getitem__)
 
     def run() -> Answer:
         with np.errstate(all="ignore"):
-            measured = measure(comparison, reducers)
+            measured = measure(comparison, aggregations)
             outcomes = dict(zip(rows.tolist(), outcomes_of(measured)))
-            findings = find_causes(Lab(comparison, measure, scanner, reducers), outcomes)
+            findings = find_causes(Verifier(comparison, measure, scanner, aggregations), outcomes)
             statuses = np.array([outcomes[row].status for row in findings], np.int64)
             table, n_seen = _table(comparison, findings, statuses), measured["n_compared"].sum()
-            answer = presented("why", bound.presentation, TableFrame(table, bound.kinds, statuses, n_seen))
+            answer = presented("why", bound.presentation, TableColumns(table, bound.kinds, statuses, n_seen))
             summaries.summarise(answer, comparison, comparison, measured, len(rows))
         fixes = [finding.fix for finding in findings.values() if finding.fix]
         sound = [row for row in outcomes if row not in findings]
         answer.summary["causes"] = dict(Counter(finding.cause for finding in findings.values()).most_common())
-        answer.summary["fix"] = joined_fix(pairing, fixes, sound, answer.warnings) if fixes else None
+        answer.summary["fix"] = joined_fix(join, fixes, sound, answer.warnings) if fixes else None
         return answer
 
     steps = [*_LATER_STEPS, *bound.presentation.steps()]
-    return Prepared(run, lambda: measuring.price(scanner, [(comparison, reducers)], steps))
+    return Prepared(run, lambda: measuring.price(scanner, [(comparison, aggregations)], steps))
 
 
 def _table(comparison: Comparison, findings: dict[int, Finding], statuses: Array) -> Table:
     rows, found = list(findings), findings.values()
-    coordinates = {key: column[rows].tolist() for key, column in comparison.pairing.coordinates.items()}
+    coordinates = {key: column[rows].tolist() for key, column in comparison.join.coordinates.items()}
     return {
-        "name": comparison.pairing.catalog.name[rows].tolist(),
+        "name": comparison.join.catalog.name[rows].tolist(),
         **{
             key: [None if value == NULL else value for value in column] for key, column in coordinates.items()
         },

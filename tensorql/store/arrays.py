@@ -12,10 +12,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorql.boxes import BLOCK
-from tensorql.dtypes import Array
-from tensorql.errors import TensorQLError
-from tensorql.sources.blob import Blob
+from tensorql.core.blob import Blob
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
 from tensorql.store.layout import METADATA, SNAPSHOTS, ArraySpec
 from tensorql.store.names import DamagedError, damaged, read_record
@@ -26,7 +26,7 @@ _Parts = dict[int, tuple[list[int], list[memoryview]]]
 
 
 @dataclass(frozen=True)
-class Home:
+class SnapshotHandle:
     """One opening of a stored snapshot."""
 
     folder: Folder
@@ -70,13 +70,13 @@ class GoneError(TensorQLError):
 class StoredArray(Blob):
     """The array's plain bytes. Nothing here checks their content."""
 
-    home: Home
+    home: SnapshotHandle
     key: str
     spec: ArraySpec
     size: int
 
     @staticmethod
-    def of(home: Home, key: str, spec: ArraySpec) -> StoredArray:
+    def of(home: SnapshotHandle, key: str, spec: ArraySpec) -> StoredArray:
         return StoredArray(home, key, spec, spec.length * spec.row_bytes)
 
     @property
@@ -149,7 +149,7 @@ _recent = _Recent()
 class _Shard(Blob):
     """A compressed chunk: an index, then zstd frames of one piece each."""
 
-    def __init__(self, home: Home, path: str, file: Blob, spec: ArraySpec) -> None:
+    def __init__(self, home: SnapshotHandle, path: str, file: Blob, spec: ArraySpec) -> None:
         self._home, self._path, self._file = home, path, file
         self.size, self._piece_bytes = spec.chunk_bytes, BLOCK * spec.row_bytes
         index_bytes = spec.chunk // BLOCK * 16

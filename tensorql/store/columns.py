@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
-from tensorql.dtypes import Array, dtype_named
+from tensorql.core.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
+from tensorql.core.dtypes import Array, dtype_named
 
 _LABELS = "labels"
 

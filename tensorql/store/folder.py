@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tensorql.errors import os_errors
-from tensorql.sources.blob import Blob
-from tensorql.units import MIB
+from tensorql.core.blob import Blob
+from tensorql.core.errors import os_errors
+from tensorql.core.units import MIB
 
 MAX_METADATA = 4 * MIB
 

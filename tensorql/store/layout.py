@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.boxes import BLOCK
-from tensorql.dtypes import Array, DType
-from tensorql.errors import TensorQLError
-from tensorql.units import MIB
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import MIB
 
 FORMAT = 1
 CODECS = ("zstd",)

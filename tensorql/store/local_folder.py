@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
-from tensorql import atomic
-from tensorql.errors import os_errors
-from tensorql.sources.blob import Blob, LocalFile
+from tensorql.core.blob import Blob, LocalFile
+from tensorql.core.errors import os_errors
+from tensorql.core.units import MIB
+from tensorql.io import atomic
 from tensorql.store.folder import MAX_METADATA, Folder, NewFile
-from tensorql.units import MIB
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)

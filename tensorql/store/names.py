@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 from xxhash import xxh3_128_hexdigest
 
-from tensorql.errors import TensorQLError
+from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
 from tensorql.store.layout import ID, METADATA, NAMES, attributes_of, group_metadata
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from tensorql.dtypes import Array, DType
-from tensorql.metrics.summary import FIELDS, summarise
+from tensorql.aggregations.summary import FIELDS, summarise
+from tensorql.core.dtypes import Array, DType
 
 DIGEST_WORDS = 2
 RECORD_WORDS = DIGEST_WORDS + len(FIELDS) + 1

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from tensorql.sources.blob import Blob
-from tensorql.sources.filesystems import concurrently, request, request_if_there
-from tensorql.sources.remote import RemoteFile, info_of, listing_of
+from tensorql.core.blob import Blob
+from tensorql.io.filesystems import concurrently, request, request_if_there
+from tensorql.io.remote import RemoteFile, info_of, listing_of
 from tensorql.store.folder import MAX_METADATA, Folder, NewFile
 
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")

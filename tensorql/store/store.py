@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tensorql.answer import Table
-from tensorql.errors import TensorQLError, did_you_mean
-from tensorql.sources.location import LocalPath, locate
-from tensorql.store import cleaning
+from tensorql.core.answer import Table
+from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.io.location import LocalPath, locate
+from tensorql.store import vacuum as cleaning
 from tensorql.store.folder import Folder
 from tensorql.store.layout import (
     DRAFT_FILE,
@@ -34,9 +34,9 @@ from tensorql.store.names import (
 )
 
 if TYPE_CHECKING:
-    from tensorql.sources.snapshot import Snapshot
-    from tensorql.store.draft import Draft
-    from tensorql.store.opening import Manifest
+    from tensorql.core.snapshot import Snapshot
+    from tensorql.store.reader import Manifest
+    from tensorql.store.transaction import Transaction
 
 _DESCRIBED = ("name", "tensors", "nbytes", "codec", "created", "source")
 _OPEN_ATTEMPTS = 10
@@ -78,19 +78,19 @@ class Store:
 
     def check_free(self, name: str, replace: bool) -> None:
         """Raise the error that `draft` would, but create nothing."""
-        from tensorql.store.draft import name_taken
+        from tensorql.store.transaction import name_taken
 
         check_name(name)
         if self._exists() and not replace and name in self:
             raise name_taken(name)
 
-    def draft(self, name: str, replace: bool = False, codec: str | None = None) -> Draft:
-        from tensorql.store.draft import Draft
+    def draft(self, name: str, replace: bool = False, codec: str | None = None) -> Transaction:
+        from tensorql.store.transaction import Transaction
 
         codec = checked_codec(codec)
         self.check_free(name, replace)
         self._create()
-        return Draft(self._folder, name, replace, codec)
+        return Transaction(self._folder, name, replace, codec)
 
     def drop(self, name: str) -> cleaning.Cleared:
         self.check_known(name)
@@ -119,7 +119,7 @@ class Store:
         return manifest.snapshot()
 
     def _manifest(self, name: str) -> Manifest:
-        from tensorql.store.opening import Manifest
+        from tensorql.store.reader import Manifest
 
         try:
             exists = self._exists()

@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
-from tensorql.boxes import BLOCK, Shape
-from tensorql.dtypes import Array, DType
-from tensorql.sources.snapshot import BlockRecords, IndexedBlob
-from tensorql.sources.tensor import FlatTensor
+from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.snapshot import BlockRecords, IndexedBlob
+from tensorql.core.tensor import FlatTensor
 from tensorql.store.arrays import StoredArray
 from tensorql.store.layout import count_blocks
 from tensorql.store.records import DIGEST_WORDS, checksums

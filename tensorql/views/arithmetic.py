@@ -10,11 +10,11 @@ from math import isfinite
 
 import numpy as np
 
-from tensorql.boxes import Box, Shape
-from tensorql.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, dtype_of
-from tensorql.errors import TensorQLError
-from tensorql.sources.tensor import Tensor
-from tensorql.views.casting import computing_type, require_numbers
+from tensorql.core.boxes import Box, Shape
+from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, dtype_of
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.views.cast import computing_type, require_numbers
 from tensorql.views.derived import Derived, as_fast_axis, moving_axis, read_tiled
 
 Operand = Tensor | float

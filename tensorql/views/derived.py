@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorql.boxes import BLOCK, Box, Shape, box_shape, tile_shape, tiles
-from tensorql.dtypes import Array, DType
-from tensorql.errors import TensorQLError
-from tensorql.sources.tensor import Tensor
+from tensorql.core.boxes import BLOCK, Box, Shape, box_shape, tile_shape, tiles
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
 
 WORKING_TILE = 8 * BLOCK
 """The most elements that are computed at once, since temporaries are up to 16 bytes an element."""

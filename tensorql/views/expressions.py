@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorql.dtypes import FLOAT32, dtype_named
-from tensorql.errors import TensorQLError, did_you_mean, located
-from tensorql.language import nodes as n
+from tensorql.core.dtypes import FLOAT32, dtype_named
+from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.sources.tensor import Tensor, Undecodable
 from tensorql.views.arithmetic import combined
 from tensorql.views.derived import Derived
 from tensorql.views.functions import FUNCTIONS, Reference
-from tensorql.views.slicing import sliced, subscript_key
+from tensorql.views.slice import sliced, subscript_key
 
 MAX_DEPTH = 100
 MAX_OPERATIONS = 100_000

@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensorql.dtypes import DType
-from tensorql.sources.tensor import Tensor
-from tensorql.views import casting, joined, matmul, permuted, quantized, reshaped, taken
+from tensorql.core.dtypes import DType
+from tensorql.core.tensor import Tensor
+from tensorql.views import cast as casting
+from tensorql.views import concat as joined
+from tensorql.views import matmul, quantized
+from tensorql.views import permute as permuted
+from tensorql.views import reshape as reshaped
+from tensorql.views import take as taken
 from tensorql.views.arithmetic import Operand
 
 

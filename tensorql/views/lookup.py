@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tensorql.catalog import NULL, Catalog
-from tensorql.errors import TensorQLError, did_you_mean
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import Tensor, Undecodable
+from tensorql.core.catalog import NULL, Catalog
+from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor, Undecodable
 
 _MAX_SUGGESTED_FROM = 10_000
 

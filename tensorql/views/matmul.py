@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.boxes import Box, Shape, box_shape
-from tensorql.dtypes import Array, DType
-from tensorql.errors import TensorQLError
-from tensorql.sources.tensor import Tensor
+from tensorql.core.boxes import Box, Shape, box_shape
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
 from tensorql.views.arithmetic import (
     broadcast_box,
     broadcast_shape,
@@ -21,7 +21,7 @@ from tensorql.views.arithmetic import (
     unwrapped,
 )
 from tensorql.views.derived import WORKING_TILE, Derived, read_tiled
-from tensorql.views.reshaped import reshaped, squeezed
+from tensorql.views.reshape import reshaped, squeezed
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorql.errors import TensorQLError
+from tensorql.core.errors import TensorQLError
 
 MAX_STARS = 8
 

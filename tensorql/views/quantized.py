@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.boxes import Box, Shape, box_shape, grid_shape
-from tensorql.dtypes import FLOAT32, Array
-from tensorql.errors import TensorQLError
-from tensorql.sources.tensor import Tensor
+from tensorql.core.boxes import Box, Shape, box_shape, grid_shape
+from tensorql.core.dtypes import FLOAT32, Array
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
 from tensorql.views.arithmetic import Operand, combined
-from tensorql.views.casting import cast
+from tensorql.views.cast import cast
 from tensorql.views.derived import Unary, checked_axis
-from tensorql.views.reshaped import reshaped
+from tensorql.views.reshape import reshaped
 
 
 def dequantized(

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorql.catalog import COORDINATES, NULL
-from tensorql.errors import TensorQLError, located, some_of
-from tensorql.language import nodes as n
+from tensorql.core.catalog import COORDINATES, NULL
+from tensorql.core.errors import TensorQLError, located, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
+from tensorql.core.units import counted
+from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import Tensor
-from tensorql.units import counted
 from tensorql.views import expressions
+from tensorql.views.concat import concatenated
 from tensorql.views.expressions import SUBJECT
 from tensorql.views.functions import Reference
-from tensorql.views.joined import concatenated
 from tensorql.views.lookup import Lookup, coordinates_at, name_hints, tensor_at
 from tensorql.views.patterns import Captures, Pattern
 

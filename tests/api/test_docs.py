@@ -10,12 +10,12 @@ import pytest
 from support.commands import tensorql
 
 import tensorql as tql
+from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.diagnose.causes import CAUSES
-from tensorql.metrics.registry import DIFF_METRICS, STATS_METRICS
-from tensorql.plan.columns import CATALOG_COLUMNS
-from tensorql.plan.options import OPTIONS
-from tensorql.plan.watchpoints import CONDITIONS
-from tensorql.statements.settings import SETTINGS
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.planner.options import OPTIONS
+from tensorql.planner.settings import SETTINGS
+from tensorql.planner.watchpoints import CONDITIONS
 from tensorql.views.functions import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]

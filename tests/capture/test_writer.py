@@ -5,8 +5,8 @@ import pytest
 from support.stores import assert_holds, assert_tidy, read_with_zarr, sample, small_chunks  # noqa: F401
 
 import tensorql as tql
-from tensorql.boxes import BLOCK
-from tensorql.sources.tensor import ArrayTensor
+from tensorql.core.boxes import BLOCK
+from tensorql.core.tensor import ArrayTensor
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 from support.why import causes, query, statuses, why
 
 import tensorql as tql
-from tensorql.engine.runner import Runner, run_task
+from tensorql.core.task import run_task
+from tensorql.execution.executor import Executor
 
 
 def model(layers=3, seed=0):
@@ -196,7 +197,7 @@ def test_the_tasks_and_their_results_pickle_as_a_cluster_needs(monkeypatch):
     def run_wave(self, wave, advance):
         return [pickle.loads(pickle.dumps(run_task(pickle.loads(pickle.dumps(task))))) for task in wave]
 
-    monkeypatch.setattr(Runner, "run_wave", run_wave)
+    monkeypatch.setattr(Executor, "run_wave", run_wave)
     ref = model(1)
     changes = {"embed.weight": ref["embed.weight"][::-1], "layers.0.q.weight": np.ones((16, 16), np.float32)}
     assert causes(why(ref, ref | changes)[0]) == {

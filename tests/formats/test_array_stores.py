@@ -19,7 +19,7 @@ from support.formats import (
 )
 
 import tensorql as tql
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 GRID = random_array("float32", (12, 10))
 

@@ -9,9 +9,9 @@ import pytest
 from support.formats import CASES, SHAPES, assert_reads_as, random_array, read_all, small_model, values
 
 import tensorql as tql
-from tensorql.sources.location import locate
-from tensorql.sources.opening import find, format_of, open_source
-from tensorql.sources.registry import Ledger, formats
+from tensorql.formats.registry import Ledger, formats
+from tensorql.formats.source import find, format_of, open_source
+from tensorql.io.location import locate
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

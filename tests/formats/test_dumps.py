@@ -4,7 +4,7 @@ from support.dumps import STAMP, dump_file, dump_tensor, execution_order
 from support.formats import assert_reads_as, column, read_all
 
 import tensorql as tql
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 ONES = np.ones(2, np.float32)
 AT = " [step=0, rank=0, graph=0]"

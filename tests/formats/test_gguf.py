@@ -3,7 +3,7 @@ import pytest
 from support.formats import assert_reads_as, column, read_all, small_model, write_gguf
 
 from tensorql import TensorQLError
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 gguf = pytest.importorskip("gguf")
 QUANTIZED = [kind for kind, (per_block, _) in gguf.GGML_QUANT_SIZES.items() if per_block > 1]

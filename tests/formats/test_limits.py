@@ -13,8 +13,8 @@ from support.formats import safetensors_bytes
 CAPPED = """
 import json, resource, sys
 from tensorql import TensorQLError
-from tensorql.sources.opening import open_source
-from tensorql.sources.registry import formats
+from tensorql.formats.source import open_source
+from tensorql.formats.registry import formats
 list(formats())
 for library in ("h5py", "gguf"):
     try:

@@ -17,9 +17,9 @@ from support.formats import (
 )
 
 from tensorql import TensorQLError
-from tensorql.sources.live_torch import TorchTensor
-from tensorql.sources.memory import tensor_of
-from tensorql.sources.opening import open_source
+from tensorql.formats.live import tensor_of
+from tensorql.formats.live_torch import TorchTensor
+from tensorql.formats.source import open_source
 
 GRID = np.arange(12.0).reshape(3, 4)
 

@@ -6,8 +6,8 @@ import pytest
 from support.formats import assert_reads_as, random_array, read_all, write_npz
 
 import tensorql as tql
-from tensorql.sources import zips
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
+from tensorql.io import zips
 
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", ">i8", ">c8", ">f2"])

@@ -3,7 +3,7 @@ import pytest
 from support.formats import SUB_BYTE, TORCH, assert_reads_as, column, random_array, read_all, write_onnx
 
 from tensorql import TensorQLError
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 onnx = pytest.importorskip("onnx")
 helper, from_array = onnx.helper, onnx.numpy_helper.from_array

@@ -15,7 +15,7 @@ from support.formats import CASES, assert_reads_as, read_all, small_model, write
 
 import tensorql as tql
 from tensorql import TensorQLError
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 ONES = np.ones(3)
 
@@ -160,7 +160,7 @@ def test_reading_imports_no_framework(tmp_path):
     paths = [str(CASES[name].write(tmp_path / name, small_model())) for name in names]
     script = f"""
 import sys
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 print([len(open_source(path).tensor(0).read_flat(0, 4)) for path in {paths}])
 print(sorted({{"torch", "onnx", "gguf", "zarr", "polygraphy", "ml_dtypes", "h5py"}} & set(sys.modules)))
 """

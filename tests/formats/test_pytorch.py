@@ -17,7 +17,7 @@ from support.formats import (
 )
 
 import tensorql as tql
-from tensorql.sources.opening import open_source
+from tensorql.formats.source import open_source
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")

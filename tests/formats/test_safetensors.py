@@ -17,8 +17,8 @@ from support.formats import (
 )
 
 from tensorql import TensorQLError
-from tensorql.sources.formats.safetensors import TYPES
-from tensorql.sources.opening import open_source
+from tensorql.formats.safetensors.reader import TYPES
+from tensorql.formats.source import open_source
 
 
 def entry(dtype="F32", shape=(1,), offsets=(0, 4)):

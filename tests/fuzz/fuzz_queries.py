@@ -7,15 +7,15 @@ import numpy as np
 from support.formats import random_array
 
 import tensorql as tql
+from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
+from tensorql.core.dtypes import DTYPES
 from tensorql.diagnose.causes import CAUSES
-from tensorql.dtypes import DTYPES
-from tensorql.engine.export.running import WRITERS
-from tensorql.metrics.registry import DIFF_METRICS, STATS_METRICS
+from tensorql.execution.export import WRITERS
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.output.formats import render
-from tensorql.plan.columns import CATALOG_COLUMNS
-from tensorql.plan.options import OPTIONS, STATS_OPTIONS
-from tensorql.plan.watchpoints import CONDITIONS
-from tensorql.statements.settings import SETTINGS
+from tensorql.planner.options import OPTIONS, STATS_OPTIONS
+from tensorql.planner.settings import SETTINGS
+from tensorql.planner.watchpoints import CONDITIONS
 from tensorql.views.functions import FUNCTIONS
 
 # No literal can name a URL or anything outside the working folder, however the tokens are shuffled.

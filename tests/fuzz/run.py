@@ -24,7 +24,7 @@ sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 from fuzz_targets import TARGETS
 
 from tensorql import TensorQLError
-from tensorql.sources import blob
+from tensorql.core import blob
 
 CPU_SECONDS_PER_CASE = 20
 SPARE_MEMORY = 2 << 30

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.sources.opening import open_source
-from tensorql.sources.snapshot import Snapshot
+from tensorql.core.snapshot import Snapshot
+from tensorql.formats.source import open_source
 
 
 def f32(*values):

@@ -3,7 +3,7 @@ import pytest
 
 import tensorql as tql
 from tensorql.language.parser import MAX_SCRIPT_LENGTH, parse
-from tensorql.language.spelling import spell
+from tensorql.language.unparse import unparse
 
 X = {"w": np.ones(2)}
 
@@ -36,7 +36,7 @@ def test_a_slip_in_the_last_statement_stops_the_first():
     ],
 )
 def test_an_expression_is_spelled_so_that_it_parses_back(text):
-    assert spell(parse(f"list s where {text}")[0].clauses.where) == text
+    assert unparse(parse(f"list s where {text}")[0].clauses.where) == text
 
 
 def test_a_generated_condition_may_be_long():

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
-from tensorql.errors import TensorQLError, printable
+from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.files import write_report
 
 QUIET_FLAGS = [

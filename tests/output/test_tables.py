@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.text import Text
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
-from tensorql.answer import Answer, Histogram
+from tensorql.core.answer import Answer, Histogram
 from tensorql.language.parser import parse
 from tensorql.output.cells import exact, similarity
 from tensorql.output.formats import render

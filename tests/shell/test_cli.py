@@ -139,7 +139,7 @@ def test_mistakes_exit_2_before_anything_runs(arguments, complaint):
 
 
 def test_a_bug_is_not_taken_for_a_failed_gate(monkeypatch):
-    monkeypatch.setattr("tensorql.shell.session.draw_answer", lambda *_: 1 / 0)
+    monkeypatch.setattr("tensorql.shell.shell.draw_answer", lambda *_: 1 / 0)
     outcome = tensorql("-c", "list 'ref.safetensors'")
     assert outcome.code == 2
     assert "ZeroDivisionError" in outcome.err

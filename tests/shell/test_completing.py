@@ -9,10 +9,10 @@ from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 import tensorql as tql
-from tensorql.language.expected import expected, lexemes
+from tensorql.language.completion import expected, lexemes
 from tensorql.output.screen import Screen
 from tensorql.shell import manual
-from tensorql.shell.completing import StatementCompleter
+from tensorql.shell.completer import StatementCompleter
 from tensorql.shell.help import TOPICS, help_text
 
 ENTRIES = [*manual.STATEMENTS.values(), *manual.CLAUSES.values(), manual.VIEWS]

@@ -16,7 +16,7 @@ from support.stores import (
 )
 
 import tensorql as tql
-from tensorql.boxes import BLOCK
+from tensorql.core.boxes import BLOCK
 from tensorql.store import layout
 
 KEPT, OLD = {"k": np.arange(9, dtype=np.float16)}, {"o": np.arange(5, dtype=np.int8)}

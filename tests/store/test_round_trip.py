@@ -5,11 +5,11 @@ import zarr
 from support.stores import assert_holds, group_of, read_with_zarr, sample, small_chunks  # noqa: F401
 
 import tensorql as tql
-from tensorql.boxes import BLOCK
-from tensorql.dtypes import DTYPES, FLOAT32
-from tensorql.metrics.summary import FIELDS
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import ArrayTensor, Undecodable
+from tensorql.aggregations.summary import FIELDS
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import DTYPES, FLOAT32
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ArrayTensor, Undecodable
 from tensorql.store import layout
 from tensorql.store.store import Store
 

@@ -11,7 +11,8 @@ from support import forking
 from support.stores import assert_holds, assert_tidy, contents, group_of, names_in, sample
 
 import tensorql as tql
-from tensorql.store import locks, opening
+from tensorql.store import leases as locks
+from tensorql.store import reader as opening
 
 
 def filled(value):

@@ -16,9 +16,9 @@ from support.stores import (
 )
 
 import tensorql as tql
-from tensorql.boxes import BLOCK
-from tensorql.engine.ingest import WriteChunk
-from tensorql.units import MIB
+from tensorql.core.boxes import BLOCK
+from tensorql.core.units import MIB
+from tensorql.store.ingest import WriteChunk
 
 ONE = {"a": np.ones(3, np.float32)}
 

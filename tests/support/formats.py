@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorql.boxes import whole
-from tensorql.sources.opening import open_source
+from tensorql.core.boxes import whole
+from tensorql.formats.source import open_source
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 

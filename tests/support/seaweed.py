@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from tensorql.sources import filesystems
+from tensorql.io import filesystems
 
 BUCKET = "s3://tensors"
 CREDENTIALS = {

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorql.boxes import BLOCK
+from tensorql.core.boxes import BLOCK
+from tensorql.core.units import MIB
 from tensorql.store import layout
-from tensorql.units import MIB
 
 
 def sample(seed):

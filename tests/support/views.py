@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorql.boxes import box_shape, whole
-from tensorql.dtypes import dtype_of
+from tensorql.core.boxes import box_shape, whole
+from tensorql.core.dtypes import dtype_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.language.parser import parse
-from tensorql.sources.snapshot import Snapshot
-from tensorql.sources.tensor import ArrayTensor, Tensor
 from tensorql.views.steps import apply_steps
 
 

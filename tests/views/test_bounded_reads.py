@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 from support.views import Counting, view
 
-from tensorql.boxes import SLAB, tile_at, tile_shape
-from tensorql.dtypes import FLOAT32
+from tensorql.core.boxes import SLAB, tile_at, tile_shape
+from tensorql.core.dtypes import FLOAT32
 from tensorql.views.functions import FUNCTIONS
 
 SIDE = 1 << 16

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from support.views import snapshot_of, view
 
-from tensorql.boxes import c_strides
-from tensorql.dtypes import dtype_of
-from tensorql.sources.blob import MemoryBlob
-from tensorql.sources.tensor import ByteTensor
-from tensorql.views import derived, matmul, reshaped, taken
+from tensorql.core.blob import MemoryBlob
+from tensorql.core.boxes import c_strides
+from tensorql.core.dtypes import dtype_of
+from tensorql.core.tensor import ByteTensor
+from tensorql.views import derived, matmul
+from tensorql.views import reshape as reshaped
+from tensorql.views import take as taken
 
 
 class Writer:

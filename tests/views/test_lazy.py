@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from support.views import Counting, ar, snapshot_of, view
 
-from tensorql.dtypes import FLOAT32
-from tensorql.errors import TensorQLError
+from tensorql.core.dtypes import FLOAT32
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Undecodable
 from tensorql.lazy import LazySnapshot
-from tensorql.sources.tensor import Undecodable
 
 ARRAY = ar(3, 4, 5, dtype=ml_dtypes.bfloat16)
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from support.views import ar, values_of, view
 
-from tensorql.dtypes import dtype_named
-from tensorql.errors import TensorQLError
-from tensorql.sources.tensor import ArrayTensor
+from tensorql.core.dtypes import dtype_named
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import ArrayTensor
 
 
 def mapped(array, text, **more):

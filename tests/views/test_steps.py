@@ -5,11 +5,11 @@ import pytest
 from safetensors.numpy import save_file
 from support.views import ar, arrays_of, snapshot_of, view
 
-from tensorql.catalog import NULL
-from tensorql.dtypes import UNKNOWN
-from tensorql.errors import TensorQLError
-from tensorql.sources.opening import open_source
-from tensorql.sources.tensor import Undecodable
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import UNKNOWN
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Undecodable
+from tensorql.formats.source import open_source
 from tensorql.views.patterns import Pattern, escaped
 
 

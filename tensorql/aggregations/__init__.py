@@ -1,0 +1,1 @@
+"""Mergeable summaries of values, and the metrics that follow from them."""

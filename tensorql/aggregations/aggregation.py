@@ -1,0 +1,176 @@
+"""A reduction as one record: partials from values or from stored blocks, and their merge."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tensorql.aggregations.batch import Batch, Segments, SideName
+from tensorql.core.boxes import ragged
+from tensorql.core.dtypes import Array, DType
+
+Fields = dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class AggregateState:
+    """Rows of float64 fields, each tagged with the result row that it counts towards."""
+
+    ids: Array
+    data: Array
+
+    @staticmethod
+    def joined(parts: Sequence[AggregateState]) -> AggregateState:
+        return AggregateState(np.concatenate([p.ids for p in parts]), np.concatenate([p.data for p in parts]))
+
+    def take(self, which: Array | slice) -> AggregateState:
+        return AggregateState(self.ids[which], self.data[which])
+
+    def by_id(self) -> AggregateState:
+        """Sorted, with the rows of one id in the order they had."""
+        unsorted = (self.ids[1:] < self.ids[:-1]).any()
+        return self.take(np.argsort(self.ids, kind="stable")) if unsorted else self
+
+    def gather(self, wanted: Array) -> AggregateState:
+        """The rows of each wanted id, tagged with that id's position in `wanted`. Needs sorted ids."""
+        first, stop = np.searchsorted(self.ids, wanted), np.searchsorted(self.ids, wanted, "right")
+        place, within = ragged(stop - first)
+        return AggregateState(place, self.data[first[place] + within])
+
+
+@dataclass(frozen=True, eq=False)
+class KnownBlocks:
+    """Blocks that need no reading, as ingest described them."""
+
+    ids: Array
+    positions: Array
+    digests: Array
+    summaries: Array
+
+
+def pack(names: Sequence[str], n_rows: int, fields: Mapping[str, Array]) -> Array:
+    """A matrix with these columns; those not given are zero."""
+    data = np.zeros((n_rows, len(names)))
+    for name, values in fields.items():
+        data[:, names.index(name)] = values
+    return data
+
+
+class Aggregation(ABC):
+    """Subclasses are frozen dataclasses: equal reducers share their partials. A row of zeros is empty."""
+
+    FIELDS: ClassVar[tuple[str, ...]]
+    SHORTCUT: ClassVar[bool] = False
+    SHAREABLE: ClassVar[bool] = True
+    """Whether an id's partials depend on its own values alone, so that they can be cached."""
+    NEEDS_BLOCKS: ClassVar[bool] = False
+    """Whether segments must be whole blocks rather than tiles."""
+
+    @property
+    def only_side(self) -> SideName | None:
+        """The one side that it looks at, if it compares nothing."""
+        return None
+
+    def has_shortcut(self, dtype: DType) -> bool:
+        """Whether `from_blocks` serves: any block of `only_side`, else finite ones that match."""
+        return self.SHORTCUT
+
+    @abstractmethod
+    def reduce(self, batch: Batch) -> AggregateState:
+        """For a piece of up to one block's worth of elements."""
+
+    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
+        """`reduce` of a piece of many blocks, if a kernel can do all of it."""
+        return None
+
+    @abstractmethod
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        """Merge what belongs together. The input and the output are sorted by id."""
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        return self.state_of(blocks.ids, {})
+
+    def state_of(self, ids: Array, fields: Mapping[str, Array]) -> AggregateState:
+        return AggregateState(ids, pack(self.FIELDS, len(ids), fields))
+
+    def fields(self, data: Array) -> Fields:
+        return dict(zip(self.FIELDS, data.T))
+
+    def merge(self, parts: Sequence[AggregateState]) -> AggregateState:
+        """All of `parts` combined, in the order given."""
+        if not any(len(part.ids) for part in parts):
+            return self.state_of(np.zeros(0, np.int64), {})
+        with np.errstate(all="ignore"):
+            return self.merge_sorted(AggregateState.joined(parts).by_id())
+
+
+class RowAggregation(Aggregation):
+    """A reducer with one partial for each segment, which merge into one for each id."""
+
+    @abstractmethod
+    def chunk(self, batch: Batch) -> Fields:
+        """Handles everything, and is the oracle of `chunk_compiled`."""
+
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        """The common case, faster. A segment that needs `chunk` has NaN in its first field."""
+        return None
+
+    @abstractmethod
+    def combine(self, fields: Fields, groups: Segments) -> Fields: ...
+
+    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
+        data = self.chunk_compiled(batch) if batch.masked is None else None
+        return None if data is None or np.isnan(data[:, 0]).any() else AggregateState(batch.ids, data)
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        data = self.chunk_compiled(batch) if batch.compiled and batch.masked is None else None
+        if data is None:
+            return self.state_of(batch.ids, self.chunk(batch))
+        if (redo := np.isnan(data[:, 0])).any():
+            data[redo] = pack(self.FIELDS, len(data), self.chunk(batch))[redo]
+        return AggregateState(batch.ids, data)
+
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        groups = Segments.of_equal(state.ids)
+        alone = groups.lengths == 1
+        if alone.all():
+            return state
+        merged = self.state_of(state.ids[groups.starts], self.combine(self.fields(state.data), groups))
+        merged.data[alone] = state.data[groups.starts[alone]]  # Not rounded again for a neighbour's sake.
+        return merged
+
+
+class Tally(Aggregation):
+    """Counts in numbered cells, of which only those in use are kept."""
+
+    FIELDS: ClassVar[tuple[str, ...]] = ("cell", "count")
+
+    def tally(self, batch: Batch, cells: Array, left_out: Array | None) -> AggregateState:
+        """Count the elements of `batch` by their integer `cells`."""
+        low, span = cells.min(), cells.max() - cells.min() + 1
+        keys = batch.segments.spread(np.arange(len(batch.ids)) * span - low) + cells
+        keys = keys if left_out is None else keys[~left_out]
+        if len(batch.ids) * span <= 4 * len(cells):
+            counts = np.bincount(keys)
+            keys = np.flatnonzero(counts)
+            counts = counts[keys]
+        else:
+            keys, counts = np.unique(keys, return_counts=True)
+        return self.state_of(batch.ids[keys // span], {"cell": keys % span + low, "count": counts})
+
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        ordered, groups = by_cell(state)
+        cell, count = ordered.data.T
+        return self.state_of(
+            ordered.ids[groups.starts], {"cell": cell[groups.starts], "count": groups.sum(count)}
+        )
+
+
+def by_cell(state: AggregateState) -> tuple[AggregateState, Segments]:
+    """Sorted by id and first field, with the runs in which both agree."""
+    ordered = state.take(np.lexsort([state.data[:, 0], state.ids]))
+    return ordered, Segments.of_equal(ordered.ids, ordered.data[:, 0])

@@ -1,0 +1,251 @@
+"""A batch of values in memory, cut into segments, with the arrays that reducers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, batches, ragged
+from tensorql.core.dtypes import Array, DType
+
+SideName = Literal["ref", "act"]
+SIDES: tuple[SideName, ...] = ("ref", "act")
+T = TypeVar("T")
+
+
+class once(Generic[T]):
+    """`functools.cached_property` without the lock that, on Python 3.11, all instances share."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        value = instance.__dict__[self.compute.__name__] = self.compute(instance)
+        return value
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What becomes of positions that hold NaN or inf."""
+
+    equal_nan: bool = False
+    finite_only: bool = False
+
+
+STRICT = Rules()
+
+
+@dataclass(eq=False)
+class Side:
+    stored: Array
+    dtype: DType
+
+    @once
+    def wide(self) -> Array:
+        """As float64 or complex128."""
+        return self.dtype.decode(self.stored).astype(
+            complex if self.dtype.kind == "complex" else float, copy=False
+        )
+
+    @once
+    def remainder(self) -> Array | None:
+        """What `wide` rounded off a 64-bit integer."""
+        if self.dtype.kind != "int" or self.dtype.bits < 64:
+            return None
+        rest: Array = ((self.stored >> 32) * 2.0**32 - self.wide) + (self.stored & 0xFFFFFFFF)
+        return rest
+
+    @once
+    def nonfinite(self) -> Array | None:
+        """Where NaN and inf are; None if nowhere."""
+        if not self.dtype.inexact or (finite := np.isfinite(self.wide)).all():
+            return None
+        return ~finite
+
+    @once
+    def real(self) -> Array:
+        """The values that statistics describe: of complex numbers, the modulus."""
+        if self.dtype.kind != "complex":
+            return self.wide
+        return np.where(np.isnan(self.wide), np.nan, np.abs(self.wide))
+
+    def elements(self, at: Array) -> tuple[Array, Array]:
+        """Exact values as two floats each: real and imaginary part, or rounded value and remainder."""
+        few = Side(self.stored[at], self.dtype)
+        return few.wide.real, few.wide.imag if few.remainder is None else few.remainder
+
+
+def exact_value(first: float, second: float, dtype: DType) -> complex:
+    """The Python number that `Side.elements` took apart."""
+    if dtype.kind == "complex":
+        return complex(first, second)
+    if dtype.kind == "float":
+        return first
+    return bool(first) if dtype.kind == "bool" else int(first) + int(second)
+
+
+def without(values: Array, left_out: Array | None, filler: float = 0.0) -> Array:
+    return values if left_out is None else np.where(left_out, filler, values)
+
+
+def either(first: Array | None, second: Array | None) -> Array | None:
+    return first if second is None else second if first is None else first | second
+
+
+@dataclass(eq=False)
+class Segments:
+    """Consecutive non-empty runs of an array."""
+
+    starts: Array
+    size: int
+
+    @staticmethod
+    def of_equal(*keys: Array) -> Segments:
+        """The runs over which every key stays the same."""
+        begins = np.zeros(len(keys[0]), bool)
+        begins[:1] = True
+        for key in keys:
+            begins[1:] |= key[1:] != key[:-1]
+        return Segments(np.flatnonzero(begins), len(begins))
+
+    @once
+    def lengths(self) -> Array:
+        return np.diff(self.starts, append=self.size)
+
+    def sum(self, values: Array) -> Array:
+        return np.add.reduceat(values, self.starts)
+
+    def max(self, values: Array) -> Array:
+        return np.maximum.reduceat(values, self.starts)
+
+    def min(self, values: Array) -> Array:
+        return np.minimum.reduceat(values, self.starts)
+
+    def count(self, flags: Array | None) -> Array:
+        if flags is None or len(self.starts) == 1:
+            return np.full(len(self.starts), 0 if flags is None else np.count_nonzero(flags))
+        return np.add.reduceat(flags.view(np.uint8), self.starts, dtype=np.int32)
+
+    def spread(self, per_segment: Array) -> Array:
+        """One value for each element, or something that broadcasts to that."""
+        return per_segment if len(self.starts) == 1 else np.repeat(per_segment, self.lengths)
+
+    def first(self, flags: Array) -> Array:
+        """The first flagged element of each segment, or its start if it has none."""
+        if len(self.starts) == 1:
+            return np.array([flags.argmax()])
+        flagged = np.append(np.flatnonzero(flags), self.size)
+        found = flagged[np.searchsorted(flagged, self.starts)]
+        return np.where(found < self.starts + self.lengths, found, self.starts)
+
+    def containing(self, elements: Array) -> Array:
+        return np.searchsorted(self.starts, elements, "right") - 1
+
+
+@dataclass(eq=False)
+class Batch:
+    ref: Side
+    act: Side
+    """In a scan of one snapshot, both sides are the same object."""
+    segments: Segments
+    ids: Array
+    """The result row that each segment belongs to."""
+    planes: Array
+    """For each segment, the sizes of its tensor's last two axes. A last size of 0 means no whole rows."""
+    position: Callable[[Array], Array]
+    """From elements of this piece to C-order positions in their tensors. Rises within a segment."""
+    rules: Rules = STRICT
+    masked: Array | None = None
+    compiled: bool = False
+
+    def side(self, name: SideName) -> Side:
+        return self.ref if name == "ref" else self.act
+
+    def parts(self) -> Iterator[Batch]:
+        """The same segments, in pieces of up to one block's worth, which bounds numpy's temporaries."""
+        ends = [*self.segments.starts.tolist(), self.segments.size]
+        for first, stop in pairwise(batches(self.segments.lengths.tolist(), BLOCK)):
+            within = slice(ends[first], ends[stop])
+            ref = Side(self.ref.stored[within], self.ref.dtype)
+            yield replace(
+                self,
+                ref=ref,
+                act=ref if self.act is self.ref else Side(self.act.stored[within], self.act.dtype),
+                segments=Segments(self.segments.starts[first:stop] - within.start, len(ref.stored)),
+                ids=self.ids[first:stop],
+                planes=self.planes[first:stop],
+                position=partial(_shifted, self.position, within.start),
+                masked=None if self.masked is None else self.masked[within],
+            )
+
+    def within(self, starts: Array, lengths: Array) -> Batch:
+        """A copy of these runs of elements, each inside one segment, as segments of their own."""
+        run, offset = ragged(lengths)
+        at, owners = starts[run] + offset, self.segments.containing(starts)
+        return replace(
+            self,
+            ref=Side(self.ref.stored[at], self.ref.dtype),
+            act=Side(self.act.stored[at], self.act.dtype),
+            segments=Segments(np.cumsum(lengths) - lengths, len(at)),
+            ids=self.ids[owners],
+            planes=self.planes[owners],
+            position=lambda elements: self.position(at[elements]),
+            masked=None if self.masked is None else self.masked[at],
+        )
+
+    @once
+    def nonfinite(self) -> Array | None:
+        return either(self.ref.nonfinite, self.act.nonfinite)
+
+    @once
+    def excluded(self) -> Array | None:
+        return either(self.masked, self.nonfinite if self.rules.finite_only else None)
+
+    @once
+    def unusable(self) -> Array | None:
+        """Positions that stay out of the sums."""
+        return either(self.masked, self.nonfinite)
+
+    @once
+    def unmatched(self) -> Array | None:
+        if self.nonfinite is None:
+            return None
+        matched = self.ref.wide == self.act.wide
+        if self.rules.equal_nan:
+            matched |= np.isnan(self.ref.wide) & np.isnan(self.act.wide)
+        flags: Array = self.nonfinite & ~(matched if self.excluded is None else matched | self.excluded)
+        return flags
+
+    @once
+    def r(self) -> Array:
+        return without(self.ref.wide, self.unusable)
+
+    @once
+    def a(self) -> Array:
+        return without(self.act.wide, self.unusable)
+
+    @once
+    def d(self) -> Array:
+        """a - r, zero where unusable. Infinite only where float64 overflows."""
+        difference: Array = self.a - self.r
+        if self.ref.remainder is None and self.act.remainder is None:
+            return difference
+        rest_r, rest_a = (0.0 if side.remainder is None else side.remainder for side in (self.ref, self.act))
+        return without(difference + (rest_a - rest_r), self.unusable)
+
+    @once
+    def abs_r(self) -> Array:
+        return np.abs(self.r)
+
+    @once
+    def abs_d(self) -> Array:
+        return np.abs(self.d)
+
+
+def _shifted(position: Callable[[Array], Array], start: int, elements: Array) -> Array:
+    return position(elements + start)

@@ -1,0 +1,185 @@
+"""From merged partials to the metrics of a pair."""
+
+# mypy: no-warn-return-any
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorql.aggregations.batch import Segments, exact_value
+from tensorql.aggregations.covariance import Covariance
+from tensorql.aggregations.differences import BytesDiffer, MaxRelative, MaxUlp
+from tensorql.aggregations.results import AggregateResults, PooledResults, is_broken
+from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
+from tensorql.aggregations.scale import exponent, ratio
+from tensorql.aggregations.sketches import ErrorSketch, quantiles
+from tensorql.core.boxes import unravel
+from tensorql.core.catalog import objects
+from tensorql.core.dtypes import DTYPES, FLOAT64, Array, narrower_float
+from tensorql.core.errors import TensorQLError
+
+ORIGIN_GROWTH = 3
+"""Clean transformer runs peak near a growth of 2."""
+
+_DECIBELS_PER_DOUBLING = 20 * np.log10(2)
+_UPDATE_RATIO_FLOOR = 1e-9
+
+_EPSILONS = np.array([[(narrower_float(r, a) or FLOAT64).epsilon for a in DTYPES] for r in DTYPES])
+
+
+def _scaled_rmse(m: AggregateResults) -> Array:
+    return np.sqrt(ratio(m["sum_dd"], m["n_compared"]))
+
+
+def _decibels(m: AggregateResults, signal: Array, noise: Array) -> Array:
+    """From amplitudes in the units of r and of d."""
+    level = 20 * (np.log10(signal) - np.log10(noise)) + _DECIBELS_PER_DOUBLING * (m.power("r") - m.power("d"))
+    return np.where(noise == 0, np.inf, level)
+
+
+def mean_abs(m: AggregateResults) -> Array:
+    return ratio(m["sum_abs_d"], m["n_compared"], m.power("d"))
+
+
+def rmse(m: AggregateResults) -> Array:
+    return np.ldexp(_scaled_rmse(m), m.power("d"))
+
+
+def bias(m: AggregateResults) -> Array:
+    is_complex = np.array([dtype.kind == "complex" for dtype in DTYPES])
+    modulus = is_complex[m.facts.ref_dtype] | is_complex[m.facts.act_dtype]
+    total = np.where(modulus, np.hypot(m["sum_d"], m["sum_d_imag"]), m["sum_d"])
+    return ratio(total, m["n_compared"], m.power("d"))
+
+
+def rel_err(m: AggregateResults) -> Array:
+    return np.where(m["max_r"] == 0, m["max_d"], m["max_d"] / m["max_r"])
+
+
+def max_rel(m: AggregateResults) -> Array:
+    return m.fields(MaxRelative())["max"]
+
+
+def max_ulp(m: AggregateResults) -> Array:
+    return m.fields(MaxUlp())["max"]
+
+
+def sqnr(m: AggregateResults) -> Array:
+    return _decibels(m, np.sqrt(m["sum_rr"]), np.sqrt(m["sum_dd"]))
+
+
+def psnr(m: AggregateResults) -> Array:
+    return _decibels(m, np.ldexp(m["max_r"], -m.power("r")), _scaled_rmse(m))
+
+
+def rel_rms(m: AggregateResults) -> Array:
+    fraction, power = np.frexp(np.maximum(m["max_r"], m["max_a"]))
+    return ratio(_scaled_rmse(m), fraction, m.power("d") - power)
+
+
+def nmse(m: AggregateResults) -> Array:
+    moments = m.fields(Covariance())
+    spread = np.sqrt(ratio(moments["m2_r"], moments["n"]))
+    return ratio(_scaled_rmse(m), spread, m.power("d") - exponent(moments["max_r"])) ** 2
+
+
+def cosine(m: AggregateResults) -> Array:
+    value = ratio(m["sum_ra"], np.sqrt(m["sum_rr"]) * np.sqrt(m["sum_aa"])).clip(-1, 1)
+    return np.where(m["max_d"] == 0, 1.0, value)
+
+
+def pearson(m: AggregateResults) -> Array:
+    moments = m.fields(Covariance())
+    spreads = np.sqrt(moments["m2_r"]) * np.sqrt(moments["m2_a"])
+    return np.where(
+        m["max_d"] == 0, 1.0, np.where(spreads == 0, np.nan, (moments["co"] / spreads).clip(-1, 1))
+    )
+
+
+def update_ratio(m: AggregateResults) -> Array:
+    return mean_abs(m) / (ratio(m["sum_abs_r"], m["n_compared"], m.power("r")) + _UPDATE_RATIO_FLOOR)
+
+
+def mismatch_pct(m: AggregateResults) -> Array:
+    return ratio(100 * m["n_mismatch"], m["n_compared"])
+
+
+def bitwise(m: AggregateResults) -> Array:
+    if isinstance(m, PooledResults):
+        return m.over_members(np.minimum, bitwise(m.members), True)
+    return (
+        (m.fields(BytesDiffer())["max"] == 0) & (m.facts.ref_dtype == m.facts.act_dtype) & m.facts.same_shape
+    )
+
+
+def _at_worst(m: AggregateResults, *columns: Array) -> list[tuple[bool, ...]]:
+    if isinstance(m, PooledResults):
+        raise TensorQLError(
+            "a group has no single worst element", hints=["leave out 'group by', or use 'worst'"]
+        )
+    return list(zip((m["n_compared"] > 0).tolist(), *(column.tolist() for column in columns)))
+
+
+def worst_index(m: AggregateResults) -> Array:
+    rows = _at_worst(m, m["worst_at"], m.facts.shape)
+    return objects([tuple(unravel(int(at), shape)) if found else None for found, at, shape in rows])  # type: ignore[arg-type]
+
+
+def _value(m: AggregateResults, side: str, dtype_codes: Array) -> Array:
+    rows = _at_worst(m, m[f"{side}_value"], m[f"{side}_rest"], dtype_codes)
+    return objects(
+        [exact_value(first, rest, DTYPES[code]) if found else None for found, first, rest, code in rows]
+    )
+
+
+def ref_value(m: AggregateResults) -> Array:
+    return _value(m, "ref", m.facts.ref_dtype)
+
+
+def act_value(m: AggregateResults) -> Array:
+    return _value(m, "act", m.facts.act_dtype)
+
+
+def quantile_abs(m: AggregateResults, q: float) -> Array:
+    found = quantiles(m.source(ErrorSketch()), q, np.zeros(m.n_rows), m["max_d"])
+    return np.where(m["n_compared"] == 0, 0.0, found)
+
+
+def _over_rows(m: AggregateResults, n_rows: Array, value: Array, best: float) -> Array:
+    return np.where(m["max_d"] == 0, best, np.where(n_rows == 0, np.nan, value))
+
+
+def max_row_rel_l2(m: AggregateResults) -> Array:
+    totals = m.fields(RowErrors())
+    return _over_rows(m, totals["n_rows"], totals["worst"], 0.0)
+
+
+def kl(m: AggregateResults) -> Array:
+    totals = m.fields(Divergence())
+    return _over_rows(m, totals["n_rows"], totals["sum_kl"] / totals["n_rows"], 0.0)
+
+
+def top1(m: AggregateResults) -> Array:
+    totals = m.fields(Argmaxes())
+    return _over_rows(m, totals["n_rows"], totals["n_agree"] / totals["n_rows"], 1.0)
+
+
+def growth(m: AggregateResults) -> Array:
+    if isinstance(m, PooledResults):
+        return m.over_members(np.fmax, growth(m.members), 0.0)
+    error = np.where(is_broken(m.status) | m.meaningless, 0.0, m.rel_l2)
+    before = np.zeros(m.n_rows)
+    series = Segments.of_equal(m.facts.series)
+    for start, length in zip(series.starts.tolist(), series.lengths.tolist()):
+        before[start + 1 : start + length] = np.maximum.accumulate(error[start : start + length - 1])
+    return ratio(error, np.maximum(before, _EPSILONS[m.facts.ref_dtype, m.facts.act_dtype]))
+
+
+def error_ratio(m: AggregateResults) -> Array:
+    if m.baseline is None:
+        raise TensorQLError("error_ratio needs a known-good run", hints=["diff ref act against good"])
+    ours, theirs = _scaled_rmse(m), _scaled_rmse(m.baseline)
+    value = np.where(
+        (ours == 0) & (theirs == 0), 1.0, ratio(ours, theirs, m.power("d") - m.baseline.power("d"))
+    )
+    return np.where(is_broken(m.baseline.status) | m.baseline.meaningless, np.nan, value)

@@ -1,0 +1,220 @@
+"""The partials behind a diff's status and its everyday metrics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations import compiled, summary
+from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlocks, RowAggregation
+from tensorql.aggregations.batch import Batch, Segments, either, without
+from tensorql.aggregations.scale import common_units, inner, scaled, scaled_difference
+from tensorql.core.dtypes import Array, DType, narrower_float
+
+_COUNTS = ("n_compared", "n_masked", "n_nonfinite")
+_WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")
+
+# For each sum, the sides whose units it is in.
+_SUMS = {"sum_abs_d": "d", "sum_dd": "dd", "sum_rr": "rr", "sum_aa": "aa", "sum_ra": "ra"}
+
+UNITS = {"d": "max_d", "r": "scale_r", "a": "scale_a"}
+"""The fields that pick the units. A `scale` is the largest magnitude, or any that picks the same."""
+
+
+def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
+    """atol and rtol: the looser of the two types', or exact if either type is."""
+    if not ref.rtol or not act.rtol:
+        return 0.0, 0.0
+    return max(ref.atol, act.atol), max(ref.rtol, act.rtol)
+
+
+@dataclass(frozen=True)
+class _Tolerant(RowAggregation):
+    tolerance: tuple[float, float] | None = None
+    """atol and rtol; None for those of the dtypes."""
+
+    SHORTCUT = True
+
+    def tolerance_for(self, ref: DType, act: DType) -> tuple[float, float]:
+        return self.tolerance or default_tolerance(ref, act)
+
+    def _run(self, kernel: str, batch: Batch) -> Array | None:
+        """The kernel fills `FIELDS` in order."""
+        tolerance = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
+        return compiled.run(kernel, [batch.ref, batch.act], batch.segments, len(self.FIELDS), *tolerance)
+
+    def _n_mismatch(self, batch: Batch) -> Array:
+        atol, rtol = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
+        beyond = batch.abs_d > (atol + rtol * batch.abs_r if rtol else atol)
+        return batch.segments.count(either(beyond, batch.unmatched))
+
+
+@dataclass(frozen=True)
+class Differences(_Tolerant):
+    """What every diff needs. The kernel's time goes with the number of fields, so the rest are `Details`."""
+
+    FIELDS = (*_COUNTS, "mismatched", *UNITS.values(), *_SUMS, *_WORST)
+
+    @property
+    def details(self) -> Details:
+        return Details(self.tolerance)
+
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        if (data := self._run("differences", batch)) is not None:
+            worst_at = data[:, -len(_WORST)]
+            worst_at[:] = batch.position(worst_at.astype(np.int64))
+        return data
+
+    def chunk(self, batch: Batch) -> Fields:
+        segments, abs_d = batch.segments, batch.abs_d
+        n_masked, n_nonfinite = segments.count(batch.excluded), segments.count(batch.unmatched)
+        fields = {
+            "n_compared": segments.lengths - n_masked,
+            "n_masked": n_masked,
+            "n_nonfinite": n_nonfinite,
+            "mismatched": self._n_mismatch(batch) > 0,
+            "max_d": segments.max(abs_d),
+            "scale_r": segments.max(batch.abs_r),
+            "scale_a": segments.max(np.abs(batch.a)),
+        }
+        r, a = scaled(batch.r, fields["scale_r"], segments), scaled(batch.a, fields["scale_a"], segments)
+        d = scaled_difference(batch, fields["max_d"], segments)
+        fields["sum_abs_d"] = segments.sum(abs_d if d is batch.d else np.abs(d))
+        for name, first, second in (("sum_dd", d, d), ("sum_rr", r, r), ("sum_aa", a, a), ("sum_ra", r, a)):
+            fields[name] = segments.sum(inner(first, second))
+        worst = segments.first(without(abs_d, batch.excluded, -1) == segments.spread(fields["max_d"]))
+        if batch.unmatched is not None:
+            worst = np.where(n_nonfinite > 0, segments.first(batch.unmatched), worst)
+        found = (batch.position(worst), *batch.ref.elements(worst), *batch.act.elements(worst))
+        return fields | dict(zip(_WORST, found))
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        known = dict(zip(summary.FIELDS, blocks.summaries.T))
+        fields = {"n_compared": known["n_finite"]}
+        fields |= dict.fromkeys(("scale_r", "scale_a"), summary.largest(known))
+        fields |= dict.fromkeys(("sum_rr", "sum_aa", "sum_ra"), known["sum_sq"])
+        fields |= dict(zip(_WORST, (blocks.positions, *[known["first"], known["first_rest"]] * 2)))
+        return self.state_of(blocks.ids, fields)
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        merged = {name: groups.sum(fields[name]) for name in _COUNTS}
+        merged["mismatched"], powers = groups.max(fields["mismatched"]), {}
+        for letter, name in UNITS.items():
+            merged[name], powers[letter] = common_units(fields[name], groups)
+        for name, letters in _SUMS.items():
+            merged[name] = groups.sum(np.ldexp(fields[name], sum(powers[letter] for letter in letters)))
+        broken = fields["n_nonfinite"] > 0
+        largest = (fields["max_d"] == groups.spread(merged["max_d"])) & (fields["n_compared"] > 0)
+        position = without(
+            fields["worst_at"], ~np.where(groups.spread(groups.max(broken)), broken, largest), np.inf
+        )
+        winner = groups.first(position == groups.spread(groups.min(position)))
+        return merged | {name: fields[name][winner] for name in _WORST}
+
+
+@dataclass(frozen=True)
+class Details(_Tolerant):
+    """Counts, maxima and plain sums that only some metrics need."""
+
+    FIELDS = ("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag")
+
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        return self._run("details", batch)
+
+    def chunk(self, batch: Batch) -> Fields:
+        segments = batch.segments
+        max_d, max_r = segments.max(batch.abs_d), segments.max(batch.abs_r)
+        d, r = scaled_difference(batch, max_d, segments), scaled(batch.r, max_r, segments)
+        return {
+            "n_diff": segments.count(either(batch.abs_d > 0, batch.unmatched)),
+            "n_mismatch": self._n_mismatch(batch),
+            "scale_d": max_d,
+            "max_r": max_r,
+            "max_a": segments.max(np.abs(batch.a)),
+            "sum_d": segments.sum(d.real),
+            "sum_abs_r": segments.sum(batch.abs_r if r is batch.r else np.abs(r)),
+            **({"sum_d_imag": segments.sum(d.imag)} if d.dtype.kind == "c" else {}),
+        }
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        known = dict(zip(summary.FIELDS, blocks.summaries.T))
+        fields = {"sum_abs_r": known["sum_abs"], **dict.fromkeys(("max_r", "max_a"), summary.largest(known))}
+        return self.state_of(blocks.ids, fields)
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        merged = {name: groups.sum(fields[name]) for name in ("n_diff", "n_mismatch")}
+        merged["max_a"] = groups.max(fields["max_a"])
+        for largest, sums in (("scale_d", ("sum_d", "sum_d_imag")), ("max_r", ("sum_abs_r",))):
+            merged[largest], power = common_units(fields[largest], groups)
+            merged |= {name: groups.sum(np.ldexp(fields[name], power)) for name in sums}
+        return merged
+
+
+class Maximum(RowAggregation):
+    """The largest of some quantity that is zero where the sides agree."""
+
+    FIELDS = ("max",)
+    SHORTCUT = True
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        return {"max": groups.max(fields["max"])}
+
+
+@dataclass(frozen=True)
+class MaxRelative(Maximum):
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        return compiled.run("max_relative", [batch.ref, batch.act], batch.segments, 1)
+
+    def chunk(self, batch: Batch) -> Fields:
+        relative = batch.abs_d / batch.abs_r
+        if (overflowed := np.isinf(batch.abs_d)).any():
+            relative = np.where(overflowed, np.abs(batch.a / 4 - batch.r / 4) / np.abs(batch.r / 4), relative)
+        return {"max": batch.segments.max(without(relative, batch.abs_r == 0))}
+
+
+@dataclass(frozen=True)
+class BytesDiffer(Maximum):
+    def chunk(self, batch: Batch) -> Fields:
+        if batch.ref.dtype is not batch.act.dtype:
+            return {"max": np.ones(len(batch.ids))}
+        word = f"u{min(8, batch.ref.dtype.itemsize)}"
+        differs = batch.ref.stored.view(word) != batch.act.stored.view(word)
+        differs = (
+            differs.reshape(batch.segments.size, -1).any(1) if len(differs) > batch.segments.size else differs
+        )
+        return {"max": batch.segments.count(differs) > 0}
+
+
+@dataclass(frozen=True)
+class MaxUlp(Maximum):
+    """Both sides are first rounded to the narrower float type. Integers step by 1."""
+
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        narrow = narrower_float(batch.ref.dtype, batch.act.dtype)
+        if narrow is None or not narrow.mantissa_bits:  # float8_e8m0fnu reaches below float32's normal range.
+            return None
+        sides = [batch.ref, batch.act]
+        return compiled.run("max_ulp", sides, batch.segments, 1, narrow.mantissa_bits, narrow.min_exponent)
+
+    def chunk(self, batch: Batch) -> Fields:
+        if (narrow := narrower_float(batch.ref.dtype, batch.act.dtype)) is None:
+            return {"max": batch.segments.max(batch.abs_d)}
+        steps = _steps(batch.r.real, batch.a.real, narrow)
+        if batch.d.dtype.kind == "c":
+            steps = np.maximum(steps, _steps(batch.r.imag, batch.a.imag, narrow))
+        return {"max": batch.segments.max(steps)}
+
+
+def _steps(r: Array, a: Array, dtype: DType) -> Array:
+    from_zero_r, from_zero_a = _steps_from_zero(r, dtype), _steps_from_zero(a, dtype)
+    same_side = np.signbit(r) == np.signbit(a)
+    through_zero: Array = from_zero_a.astype(float) + from_zero_r
+    return np.where(same_side, np.abs(from_zero_a - from_zero_r), through_zero).astype(float, copy=False)
+
+
+def _steps_from_zero(values: Array, dtype: DType) -> Array:
+    magnitude = np.abs(values)
+    binade = np.frexp(np.maximum(magnitude, 2.0**dtype.min_exponent))[1].astype(np.int64) - 1
+    within = np.rint(np.ldexp(magnitude, dtype.mantissa_bits - binade)).astype(np.int64)
+    return ((binade - dtype.min_exponent) << dtype.mantissa_bits) + within

@@ -1,0 +1,94 @@
+"""Every metric, as a record. NaN from `compute` means that a row has no value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorql.aggregations import diff_metrics as d
+from tensorql.aggregations import stats_metrics as s
+from tensorql.core.dtypes import Array
+
+_INF, _NAN = float("inf"), float("nan")
+
+
+@dataclass(frozen=True)
+class Metric:
+    description: str
+    compute: Callable[..., Array]
+    """Takes a `AggregateResults`, then for a statistic the side, then the metric's own arguments."""
+    kind: Literal["value", "count", "share", "truth", "index", "element", "text"] = "value"
+    """A `value` has none in a broken row. The rest are known wherever the values were read."""
+    worst: float | None = _INF
+    """What a broken row compares and sorts as: NaN if both directions are bad, None if neither is."""
+    arguments: tuple[str, ...] = ()
+    plain: bool = True
+    """Part of `select *`."""
+
+
+DIFF_METRICS: dict[str, Metric] = {
+    "max_abs": Metric("largest |d|, where d = act - ref", lambda m: m["max_d"]),
+    "mean_abs": Metric("mean of |d|", d.mean_abs),
+    "rmse": Metric("root mean square of d", d.rmse),
+    "bias": Metric("mean of d", d.bias, worst=_NAN),
+    "rel_err": Metric("max|d| / max|ref|; max|d| if ref is all zero", d.rel_err),
+    "max_rel": Metric("largest |d| / |ref| where ref is not 0", d.max_rel),
+    "rel_l2": Metric("L2 norm of d over that of ref", lambda m: m.rel_l2),
+    "sqnr": Metric("signal to noise in dB: -20 log10(rel_l2)", d.sqnr, worst=-_INF),
+    "max_row_rel_l2": Metric("worst rel_l2 of a last-axis row", d.max_row_rel_l2, plain=False),
+    "rel_rms": Metric("rmse over the largest magnitude on either side", d.rel_rms),
+    "nmse": Metric("mean square of d over the variance of ref", d.nmse),
+    "psnr": Metric("peak signal to noise in dB: 20 log10(max|ref| / rmse)", d.psnr, worst=-_INF),
+    "cosine": Metric("cosine similarity; 1 if both sides are zero, 0 if one is", d.cosine, worst=-_INF),
+    "pearson": Metric(
+        "correlation; no value if the sides differ and one is constant", d.pearson, worst=-_INF
+    ),
+    "update_ratio": Metric("mean|d| / (mean|ref| + 1e-9)", d.update_ratio),
+    "max_ulp": Metric("largest distance in steps of the narrower dtype", d.max_ulp),
+    "n_compared": Metric("elements compared", lambda m: m["n_compared"], "count", None),
+    "n_masked": Metric("elements left out by mask or finite_only", lambda m: m["n_masked"], "count", None),
+    "n_diff": Metric("elements that are not equal", lambda m: m["n_diff"], "count"),
+    "n_mismatch": Metric("elements with |d| > atol + rtol |ref|", lambda m: m["n_mismatch"], "count"),
+    "mismatch_pct": Metric("n_mismatch as a percentage of n_compared", d.mismatch_pct, "share"),
+    "n_nonfinite": Metric(
+        "positions with an unmatched NaN or inf", lambda m: m["n_nonfinite"], "count", None
+    ),
+    "bitwise": Metric("same dtype, shape and bytes", d.bitwise, "truth"),
+    "worst_index": Metric("first position of the largest error", d.worst_index, "index", None),
+    "ref_value": Metric("the reference's element at worst_index", d.ref_value, "element", None),
+    "act_value": Metric("the actual's element at worst_index", d.act_value, "element", None),
+    "quantile_abs": Metric("quantile of |d|, within 1%", d.quantile_abs, arguments=("q",), plain=False),
+    "kl": Metric("mean KL divergence in nats, with last-axis rows as logits", d.kl, plain=False),
+    "top1": Metric("share of last-axis rows with the same argmax", d.top1, worst=-_INF, plain=False),
+    "growth": Metric("rel_l2 over the largest rel_l2 before it: where error is born", d.growth),
+    "error_ratio": Metric("rmse over the rmse of the snapshot after 'against'", d.error_ratio, plain=False),
+}
+
+STATS_METRICS: dict[str, Metric] = {
+    "min": Metric("smallest finite value", s.field("min")),
+    "max": Metric("largest finite value", s.field("max")),
+    "mean": Metric("mean of the finite values", s.average("sum")),
+    "std": Metric("standard deviation, with n - 1", s.std),
+    "abs_mean": Metric("mean magnitude", s.average("sum_abs")),
+    "absmax": Metric("largest magnitude", s.absmax),
+    "l2": Metric("L2 norm", s.l2),
+    "range": Metric("max - min", s.value_range),
+    "quantile": Metric("quantile of the finite values, within 1%", s.quantile, arguments=("q",), plain=False),
+    "n_nan": Metric("NaN elements", s.count("n_nan"), "count"),
+    "n_inf": Metric("infinite elements", s.count("n_posinf", "n_neginf"), "count"),
+    "n_posinf": Metric("elements that are +inf", s.count("n_posinf"), "count"),
+    "n_neginf": Metric("elements that are -inf", s.count("n_neginf"), "count"),
+    "n_zero": Metric("zeros", s.count("n_zero"), "count"),
+    "n_neg": Metric("finite values below zero", s.count("n_neg"), "count"),
+    "n_pos": Metric("finite values above zero", s.n_pos, "count"),
+    "zero_pct": Metric("zeros as a percentage of all elements", s.zero_pct, "share"),
+    "range_pct": Metric(
+        "percentage of all elements from lo to hi, inclusive",
+        s.range_pct,
+        "share",
+        arguments=("lo", "hi"),
+        plain=False,
+    ),
+    "digest": Metric("128-bit hash of the bytes", s.digest, "text"),
+}

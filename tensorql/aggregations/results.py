@@ -1,0 +1,127 @@
+"""The merged partials of some result rows, with what metrics need to know about those rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields
+from tensorql.aggregations.batch import once
+from tensorql.aggregations.differences import UNITS, Differences
+from tensorql.aggregations.scale import exponent, ratio
+from tensorql.core.answer import BROKEN_STATUSES, STATUSES
+from tensorql.core.dtypes import DTYPES, Array
+
+MISSING, EXTRA, SHAPE, UNCHECKED, NONFINITE, DIFFERS, CLOSE, EQUAL = range(len(STATUSES))
+"""Status codes. The lowest is the worst."""
+
+MAX_CLOSE_REL_L2 = 0.1
+"""Under default tolerances. Zeroed optimiser moments all lie within `atol`, and are not close."""
+
+_OPAQUE = np.array([dtype.kind == "opaque" for dtype in DTYPES])
+
+
+def is_broken(status: Array) -> Array:
+    return status < len(BROKEN_STATUSES)
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """What the catalogs say of each result row."""
+
+    status: Array
+    """The status that needs no values, or EQUAL where values decide."""
+    ref_dtype: Array
+    act_dtype: Array
+    shape: Array
+    same_shape: Array
+    series: Array
+    """Equal for neighbouring rows with the same coordinates."""
+
+
+@dataclass(eq=False)
+class AggregateResults:
+    facts: RowFacts
+    source: Callable[[Aggregation], AggregateState]
+    """Partials whose ids are row numbers. Binding passes a source that only notes what is asked of it."""
+    differences: Differences = field(default_factory=Differences)
+    baseline: AggregateResults | None = None
+    """The same rows, compared with the snapshot after `against`."""
+    dense: dict[Aggregation, Fields] = field(default_factory=dict)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.facts.status)
+
+    def fields(self, aggregation: Aggregation) -> Fields:
+        """One value of each field for each row; zero where nothing was measured."""
+        if aggregation not in self.dense:
+            state, columns = self.source(aggregation), np.zeros((len(aggregation.FIELDS), self.n_rows))
+            columns[:, state.ids] = state.data.T
+            self.dense[aggregation] = aggregation.fields(columns.T)
+        return self.dense[aggregation]
+
+    def __getitem__(self, name: str) -> Array:
+        """A field of `Differences` or of `Details`."""
+        return self.fields(self.differences if name in Differences.FIELDS else self.differences.details)[name]
+
+    def power(self, letter: str) -> Array:
+        """The exponent of the units that sums over r, a or d are in."""
+        return exponent(self[UNITS[letter]])
+
+    @once
+    def rel_l2(self) -> Array:
+        return ratio(np.sqrt(self["sum_dd"]), np.sqrt(self["sum_rr"]), self.power("d") - self.power("r"))
+
+    @once
+    def status(self) -> Array:
+        numel = self["n_compared"] + self["n_masked"]
+        far = self.rel_l2 > MAX_CLOSE_REL_L2 if self.differences.tolerance is None else False
+        tests: list[tuple[Array, Array | int]] = [
+            (self.facts.status != EQUAL, self.facts.status),
+            ((numel > 0) & (self["n_compared"] == 0), UNCHECKED),
+            (self["n_nonfinite"] > 0, NONFINITE),
+            ((self["mismatched"] > 0) | far | self.meaningless, DIFFERS),
+            (self["max_d"] > 0, CLOSE),
+        ]
+        return np.select([test for test, _ in tests], [status for _, status in tests], EQUAL)
+
+    @once
+    def meaningless(self) -> Array:
+        """Rows that differ in codes which are not values."""
+        flags: Array = _OPAQUE[self.facts.ref_dtype] & (self["max_d"] > 0)
+        return flags
+
+    def pooled(self, group_of_row: Array, first_rows: Array) -> PooledResults:
+        """One row for each group, over all its elements."""
+
+        def source(aggregation: Aggregation) -> AggregateState:
+            state = self.source(aggregation)
+            return aggregation.merge([AggregateState(group_of_row[state.ids], state.data)])
+
+        facts = RowFacts(*(column[first_rows] for column in vars(self.facts).values()))
+        baseline = self.baseline and self.baseline.pooled(group_of_row, first_rows)
+        return PooledResults(
+            facts, source, self.differences, baseline, members=self, group_of_row=group_of_row
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class PooledResults(AggregateResults):
+    members: AggregateResults
+    group_of_row: Array
+
+    def over_members(self, combine: np.ufunc, values: Array, start: float) -> Array:
+        result = np.full(self.n_rows, start, values.dtype)
+        combine.at(result, self.group_of_row, values)
+        return result
+
+    @once
+    def status(self) -> Array:
+        return self.over_members(np.minimum, self.members.status, EQUAL)
+
+    @once
+    def meaningless(self) -> Array:
+        return self.over_members(np.maximum, self.members.meaningless, False)

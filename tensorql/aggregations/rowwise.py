@@ -1,0 +1,171 @@
+"""Metrics over last-axis rows. A row can be longer than a block, so rows are merged until they are whole."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, by_cell
+from tensorql.aggregations.batch import Batch, Segments, without
+from tensorql.aggregations.scale import common_units, exponent, inner, ratio, scaled, scaled_difference
+from tensorql.core.dtypes import Array
+
+_TOTAL = -1
+"""In place of a row number: the totals of the rows that are whole."""
+_BOOKKEEPING = ("row", "seen", "length")
+_MAX_EXP_ARGUMENT = 30.0
+
+
+class Rowwise(Aggregation):
+    """Keeps a state for each unfinished row, and one total for each id."""
+
+    @abstractmethod
+    def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields: ...
+
+    @abstractmethod
+    def merge_states(self, states: Fields, rows: Segments) -> Fields: ...
+
+    @abstractmethod
+    def score(self, states: Fields) -> Fields:
+        """What each whole row adds to the totals."""
+
+    @abstractmethod
+    def total(self, scores: Fields, groups: Segments) -> Fields: ...
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        lengths = batch.planes[:, 1]
+        position = batch.position(np.arange(batch.segments.size))
+        row, column = np.divmod(position, batch.segments.spread(lengths.clip(min=1)))
+        starts = np.union1d(Segments.of_equal(row).starts, batch.segments.starts)
+        rows, segment = Segments(starts, len(row)), batch.segments.containing(starts)
+        fields = {"row": row[starts], "seen": rows.lengths, "length": lengths[segment]}
+        state = self.state_of(batch.ids[segment], fields | self.states(batch, rows, column))
+        return self._fold(state.take(lengths[segment] > 0))
+
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        is_total = state.data[:, 0] == _TOTAL
+        if is_total.all():
+            return self._fold(state)
+        pending, rows = by_cell(state.take(~is_total))
+        states = self.fields(pending.data)
+        merged = {name: states[name][rows.starts] for name in _BOOKKEEPING} | {
+            "seen": rows.sum(states["seen"])
+        }
+        joined = self.state_of(pending.ids[rows.starts], merged | self.merge_states(states, rows))
+        return self._fold(_concat(state.take(is_total), joined))
+
+    def _fold(self, state: AggregateState) -> AggregateState:
+        """Score the rows that are whole, and add them to their id's total."""
+        row, seen, length = state.data[:, :3].T
+        whole = (row != _TOTAL) & (seen == length)
+        scored = self.state_of(state.ids[whole], self.score(self.fields(state.data[whole])))
+        scores = _concat(state.take(row == _TOTAL), scored)
+        if not len(scores.ids):
+            return state
+        groups = Segments.of_equal(scores.ids)
+        totals = self.state_of(scores.ids[groups.starts], self.total(self.fields(scores.data), groups))
+        totals.data[:, 0] = _TOTAL
+        return _concat(totals, state.take((row != _TOTAL) & ~whole))
+
+
+def _concat(first: AggregateState, second: AggregateState) -> AggregateState:
+    ids = np.concatenate([first.ids, second.ids])
+    return AggregateState(ids, np.concatenate([first.data, second.data])).take(np.argsort(ids, kind="stable"))
+
+
+@dataclass(frozen=True)
+class RowErrors(Rowwise):
+    FIELDS = (*_BOOKKEEPING, "max_r", "max_d", "sum_rr", "sum_dd", "n_rows", "worst")
+
+    def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
+        max_r, max_d = rows.max(batch.abs_r), rows.max(batch.abs_d)
+        r, d = scaled(batch.r, max_r, rows), scaled_difference(batch, max_d, rows)
+        return {
+            "max_r": max_r,
+            "max_d": max_d,
+            "sum_rr": rows.sum(inner(r, r)),
+            "sum_dd": rows.sum(inner(d, d)),
+        }
+
+    def merge_states(self, states: Fields, rows: Segments) -> Fields:
+        merged = {}
+        for largest, squares in (("max_r", "sum_rr"), ("max_d", "sum_dd")):
+            merged[largest], power = common_units(states[largest], rows)
+            merged[squares] = rows.sum(np.ldexp(states[squares], 2 * power))
+        return merged
+
+    def score(self, states: Fields) -> Fields:
+        power = exponent(states["max_d"]) - exponent(states["max_r"])
+        worst = ratio(np.sqrt(states["sum_dd"]), np.sqrt(states["sum_rr"]), power)
+        return {"worst": worst, "n_rows": np.ones(len(worst))}
+
+    def total(self, scores: Fields, groups: Segments) -> Fields:
+        return {"worst": groups.max(scores["worst"]), "n_rows": groups.sum(scores["n_rows"])}
+
+
+@dataclass(frozen=True)
+class Argmaxes(Rowwise):
+    FIELDS = (*_BOOKKEEPING, "n", "top_ref", "at_ref", "top_act", "at_act", "n_rows", "n_agree")
+
+    def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
+        states = {"n": rows.lengths - rows.count(batch.excluded)}
+        for name, side in (("ref", batch.ref), ("act", batch.act)):
+            values = without(without(side.real, np.isnan(side.real), -np.inf), batch.excluded, -np.inf)
+            top = states[f"top_{name}"] = rows.max(values)
+            states[f"at_{name}"] = columns[rows.first(values == rows.spread(top))]
+        return states
+
+    def merge_states(self, states: Fields, rows: Segments) -> Fields:
+        merged = {"n": rows.sum(states["n"])}
+        for name in ("ref", "act"):
+            top = merged[f"top_{name}"] = rows.max(states[f"top_{name}"])
+            lower = states[f"top_{name}"] < rows.spread(top)
+            merged[f"at_{name}"] = rows.min(without(states[f"at_{name}"], lower, np.inf))
+        return merged
+
+    def score(self, states: Fields) -> Fields:
+        counts = states["n"] > 0
+        return {"n_rows": counts, "n_agree": counts & (states["at_ref"] == states["at_act"])}
+
+    def total(self, scores: Fields, groups: Segments) -> Fields:
+        return {name: groups.sum(scores[name]) for name in ("n_rows", "n_agree")}
+
+
+@dataclass(frozen=True)
+class Divergence(Rowwise):
+    """KL = log E[exp(d - E[d])] under softmax(r). In that form nothing cancels when d is tiny."""
+
+    FIELDS = (*_BOOKKEEPING, "top", "mass", "mean_d", "kl", "n_rows", "sum_kl")
+
+    def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
+        top = without(batch.ref.real, batch.unusable, -np.inf)
+        d = without(batch.act.real - batch.ref.real, batch.unusable)
+        return self.merge_states({"top": top, "mass": np.ones(1), "mean_d": d, "kl": np.zeros(1)}, rows)
+
+    def merge_states(self, states: Fields, rows: Segments) -> Fields:
+        top = rows.max(states["top"])
+        log_weight = states["top"] - rows.spread(without(top, top == -np.inf)) + np.log(states["mass"])
+        weight = np.exp(log_weight)
+        mass = rows.sum(weight)
+        divisor = without(mass, mass == 0, 1.0)
+        mean_d = rows.sum(weight * states["mean_d"]) / divisor
+        excess = without(states["mean_d"] - rows.spread(mean_d) + states["kl"], log_weight == -np.inf)
+        kl = np.log1p(rows.sum(weight * (_expm1_less_x(excess) + states["kl"])) / divisor)
+        if (far := rows.max(excess) > _MAX_EXP_ARGUMENT).any():
+            terms = log_weight + excess
+            peak = rows.max(terms)
+            direct = peak + np.log(rows.sum(np.exp(terms - rows.spread(peak))) / divisor)
+            kl = np.where(far & ~(kl < 1), direct, kl)
+        return {"top": top, "mass": mass, "mean_d": mean_d, "kl": kl}
+
+    def score(self, states: Fields) -> Fields:
+        return {"n_rows": states["mass"] > 0, "sum_kl": states["kl"]}
+
+    def total(self, scores: Fields, groups: Segments) -> Fields:
+        return {name: groups.sum(scores[name]) for name in ("n_rows", "sum_kl")}
+
+
+def _expm1_less_x(x: Array) -> Array:
+    return np.where(np.abs(x) < 1e-3, x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))), np.expm1(x) - x)

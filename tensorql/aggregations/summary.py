@@ -1,0 +1,142 @@
+"""The statistics of one side. Ingest stores these fields for every block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from tensorql.aggregations import compiled
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, KnownBlocks, RowAggregation
+from tensorql.aggregations.batch import Batch, Segments, Side, SideName, either, without
+from tensorql.aggregations.moments import centre, merge_centres
+from tensorql.aggregations.scale import common_units, scaled
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import Array, DType
+
+FIELDS = (
+    *("n_finite", "n_nan", "n_posinf", "n_neginf", "n_zero", "n_neg", "min", "max"),
+    *("sum", "sum_abs", "sum_sq", "shift", "offset", "m2", "first", "first_rest"),
+)
+"""Part of the store format. Sums, `shift`, `offset` and `m2` are in the units of `scale`.
+`first` and `first_rest` are the segment's first element, as `Side.elements` gives it."""
+
+
+def largest(fields: Fields) -> Array:
+    return np.maximum(np.abs(fields["min"]), np.abs(fields["max"]))
+
+
+def n_nonfinite(fields: Fields) -> Array:
+    count: Array = fields["n_nan"] + fields["n_posinf"] + fields["n_neginf"]
+    return count
+
+
+def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
+    """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
+    side, starts = Side(values, dtype), np.asarray(starts, np.int64)
+    batch = Batch(side, side, Segments(starts, len(values)), starts, starts, np.asarray, compiled=compiled)
+    summary = Summary("ref")
+    if compiled and (found := summary.reduce_compiled(batch)):
+        return found.data
+    with np.errstate(all="ignore"):
+        return np.concatenate([summary.reduce(part).data for part in batch.parts()])
+
+
+@dataclass(frozen=True)
+class OneSided(Aggregation):
+    side: SideName
+
+    @property
+    def only_side(self) -> SideName:
+        return self.side
+
+
+@dataclass(frozen=True)
+class Summary(OneSided, RowAggregation):
+    FIELDS = FIELDS
+    SHORTCUT = True
+
+    def chunk_compiled(self, batch: Batch) -> Array | None:
+        side = batch.side(self.side)
+        return compiled.run("summary", [side], batch.segments, len(FIELDS))
+
+    def chunk(self, batch: Batch) -> Fields:
+        side, segments = batch.side(self.side), batch.segments
+        left_out = either(batch.masked, side.nonfinite)
+        fields = {"n_finite": segments.lengths - segments.count(left_out)}
+        if side.nonfinite is not None:
+            shown = without(side.real, batch.masked)
+            for name, test in (("n_nan", np.isnan), ("n_posinf", np.isposinf), ("n_neginf", np.isneginf)):
+                fields[name] = segments.count(test(shown) & side.nonfinite)
+        fields |= _extremes(fields["n_finite"], side.real, side.real, left_out, segments)
+        values = without(side.real, left_out)
+        fields["n_zero"] = segments.count(values == 0) - segments.count(left_out)
+        fields["n_neg"] = segments.count(values < 0)
+        values = scaled(values, largest(fields), segments)
+        fields["shift"], fields["offset"], centred = centre(values, side.remainder, left_out, segments)
+        fields["first"], fields["first_rest"] = side.elements(segments.starts)
+        terms = {"sum": values, "sum_abs": np.abs(values), "sum_sq": values * values, "m2": centred * centred}
+        return fields | {name: segments.sum(term) for name, term in terms.items()}
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        return AggregateState(blocks.ids, blocks.summaries)
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        count = fields["n_finite"]
+        merged = {name: groups.sum(fields[name]) for name in FIELDS if name.startswith("n_")}
+        merged |= _extremes(merged["n_finite"], fields["min"], fields["max"], count == 0, groups)
+        _, power = common_units(largest(fields), groups)
+        shift, offset = np.ldexp(fields["shift"], power), np.ldexp(fields["offset"], power)
+        merged["shift"], merged["offset"], apart = merge_centres(count, shift, offset, groups)
+        merged["m2"] = groups.sum(np.ldexp(fields["m2"], 2 * power) + count * apart * apart)
+        for name, degree in (("sum", 1), ("sum_abs", 1), ("sum_sq", 2)):
+            merged[name] = groups.sum(np.ldexp(fields[name], degree * power))
+        return merged
+
+
+def _extremes(count: Array, lows: Array, highs: Array, left_out: Array | None, segments: Segments) -> Fields:
+    return {
+        "min": without(segments.min(without(lows, left_out, np.inf)), count == 0) + 0.0,
+        "max": without(segments.max(without(highs, left_out, -np.inf)), count == 0) + 0.0,
+    }
+
+
+@dataclass(frozen=True)
+class InRange(OneSided, RowAggregation):
+    low: float
+    high: float
+    FIELDS = ("count",)
+
+    def chunk(self, batch: Batch) -> Fields:
+        values = without(batch.side(self.side).real, batch.masked, np.nan)
+        return {"count": batch.segments.count((values >= self.low) & (values <= self.high))}
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        return {"count": groups.sum(fields["count"])}
+
+
+@dataclass(frozen=True)
+class Digest(OneSided, RowAggregation):
+    """The first block's xxh3-128, plus that of each later block rehashed with its number."""
+
+    FIELDS = ("word0", "word1", "word2", "word3")
+    SHORTCUT = True
+    NEEDS_BLOCKS = True
+
+    def chunk(self, batch: Batch) -> Fields:
+        blocks = np.split(batch.side(self.side).stored, batch.segments.starts[1:])
+        digests = [xxhash.xxh3_128_digest(block.view(np.uint8).data) for block in blocks]
+        return self._words(digests, batch.position(batch.segments.starts))
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        digests = [halves.tobytes() for halves in blocks.digests.astype(">u8")]
+        return self.state_of(blocks.ids, self._words(digests, blocks.positions))
+
+    def _words(self, digests: list[bytes], positions: Array) -> Fields:
+        numbered = zip(digests, (positions // BLOCK).tolist())
+        placed = [xxhash.xxh3_128_digest(digest, number) if number else digest for digest, number in numbered]
+        return self.fields(np.frombuffer(b"".join(placed), ">u4").reshape(-1, 4))
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        return {name: groups.sum(words.astype(np.uint64)) % 2**32 for name, words in fields.items()}

@@ -1,0 +1,1 @@
+"""The data model: types, shapes, catalogs, tensors, snapshots and answers."""

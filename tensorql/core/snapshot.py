@@ -1,0 +1,143 @@
+"""A set of named tensors: a catalog, and a way to reach each row's values."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.blob import Blob
+from tensorql.core.catalog import NULL, Catalog
+from tensorql.core.dtypes import Array
+from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+
+
+@dataclass(frozen=True, eq=False)
+class BlockRecords:
+    """What ingest noted about some blocks, one row each."""
+
+    digests: Array
+    """The xxh3-128 of the block's bytes, as uint64 pairs: high half, low half."""
+    summaries: Array
+    """Rows of `metrics.summary.FIELDS`."""
+
+
+class IndexedBlob(Blob):
+    """Stored values, which have a record for each block. `read_into` does not check them."""
+
+    @abstractmethod
+    def records(self, blocks: Array) -> BlockRecords:
+        """The records of these block numbers, checked for damage."""
+
+    @abstractmethod
+    def check(self, data: memoryview, digest: Sequence[int]) -> None:
+        """Raise an error that names the snapshot unless one block's bytes have this digest."""
+
+
+@dataclass(frozen=True, eq=False)
+class Extents:
+    """Where tensors lie as plain little-endian C-order bytes, so that scans need no object per tensor."""
+
+    blobs: Sequence[Blob]
+    blob: Array
+    """For each row its position in `blobs`, or NULL if it must be read through its `Tensor`."""
+    offset: Array
+    """In bytes."""
+    first_block: Array
+    """The number of the tensor's first block in an `IndexedBlob`, else NULL."""
+
+    @staticmethod
+    def concat(parts: Sequence[Extents]) -> Extents:
+        bases = accumulate((len(part.blobs) for part in parts), initial=0)
+        return Extents(
+            [blob for part in parts for blob in part.blobs],
+            np.concatenate([np.where(p.blob == NULL, NULL, p.blob + base) for p, base in zip(parts, bases)]),
+            np.concatenate([part.offset for part in parts]),
+            np.concatenate([part.first_block for part in parts]),
+        )
+
+    def take(self, rows: Array) -> Extents:
+        return Extents(self.blobs, self.blob[rows], self.offset[rows], self.first_block[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    catalog: Catalog
+    tensor: Callable[[int], Tensor]
+    """Makes the handle of a row. It stays in this process; the handles travel."""
+    extents: Extents
+    identity: Hashable | None = None
+    """Equal only for the same rows with the same values. None is never cached."""
+    inputs: tuple[str, ...] = ()
+    """The files and folders that the values come from."""
+    warnings: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:
+        """From handles; `columns` are those of `Catalog.build`. `Undecodable` handles set `problem`."""
+        problems = [tensor.problem if isinstance(tensor, Undecodable) else None for tensor in tensors]
+        dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
+        catalog = Catalog.build(names, dtypes, shapes, **{"problem": problems, **columns})
+        blobs: dict[int, tuple[int, Blob]] = {}
+        blob, offset = np.full(len(names), NULL), np.full(len(names), NULL)
+        for row, tensor in enumerate(tensors):
+            if isinstance(tensor, ByteTensor) and tensor.plain:
+                blob[row] = blobs.setdefault(id(tensor.blob), (len(blobs), tensor.blob))[0]
+                offset[row] = tensor.offset
+        extents = Extents([found for _, found in blobs.values()], blob, offset, np.full(len(names), NULL))
+        return Snapshot(catalog, tensors.__getitem__, extents)
+
+    @staticmethod
+    def concat(parts: Sequence[Snapshot]) -> Snapshot:
+        if not parts:
+            return Snapshot.of([], [])
+        starts = list(accumulate((len(part.catalog) for part in parts), initial=0))
+
+        def tensor(row: int) -> Tensor:
+            part = bisect_right(starts, row) - 1
+            return parts[part].tensor(row - starts[part])
+
+        identities = tuple(part.identity for part in parts)
+        return Snapshot(
+            Catalog.concat([part.catalog for part in parts]),
+            tensor,
+            Extents.concat([part.extents for part in parts]),
+            None if None in identities else identities,
+            tuple(dict.fromkeys(path for part in parts for path in part.inputs)),
+            tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        )
+
+    def take(self, rows: Array) -> Snapshot:
+        """These row numbers only. The result has no identity until `derived_from` gives it one."""
+        return replace(
+            self,
+            catalog=self.catalog.take(rows),
+            tensor=lambda row: self.tensor(int(rows[row])),
+            extents=self.extents.take(rows),
+            identity=None,
+        )
+
+    def with_columns(self, **columns: Any) -> Snapshot:
+        return replace(self, catalog=self.catalog.with_columns(**columns))
+
+    def with_tensors(self, changed: Mapping[int, Tensor]) -> Snapshot:
+        """With other handles in these rows. The result has no identity."""
+        rows = np.fromiter(changed, np.int64, len(changed))
+        new = Snapshot.of(self.catalog.name[rows].tolist(), list(changed.values()))
+        kept = {key: column[rows] for key, column in self.catalog.optional.items() if key != "problem"}
+        order = np.arange(len(self.catalog))
+        order[rows] = len(order) + np.arange(len(rows))
+        return Snapshot.concat([self, new.with_columns(**kept)]).take(order)
+
+    def derived_from(self, parents: Sequence[Snapshot], how: Hashable) -> Snapshot:
+        """With the identity of the result of doing `how` to `parents`."""
+        identities = tuple(parent.identity for parent in parents)
+        return replace(self, identity=None if None in identities else (identities, how))
+
+    def warning(self, *messages: str) -> Snapshot:
+        return replace(self, warnings=(*self.warnings, *messages))

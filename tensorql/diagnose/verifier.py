@@ -1,0 +1,195 @@
+"""The measurements of `why`, through the scan engine, so that memory and workers behave as in `diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from tensorql.aggregations import diff_metrics, stats_metrics
+from tensorql.aggregations.aggregation import Aggregation
+from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.results import EQUAL, AggregateResults
+from tensorql.aggregations.summary import Summary
+from tensorql.core.boxes import SLAB, Shape
+from tensorql.core.dtypes import Array
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.task import Task
+from tensorql.core.tensor import Tensor
+from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Verdict, applied
+from tensorql.diagnose.search import Candidates, Probe, SearchTask
+from tensorql.execution.scanner import Scanner
+from tensorql.expr.join import Join
+from tensorql.language.ast import Clauses
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.slices import Mask
+
+T = TypeVar("T")
+
+_PROBES_PER_TASK = 64
+_SMALL = 1 << 14
+_RIVAL_IS_WITHIN = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """The reference of one row of the pairing, and the actual of the same row or of another."""
+
+    ref: int
+    act: int
+    before: Outcome | None = None
+    related: bool = True
+    """Whether their names say that they belong together."""
+    promising: bool = True
+    """Whether a search that reads both tensors whole is worth its cost."""
+
+
+def outcomes_of(measured: AggregateResults) -> list[Outcome]:
+    norms = (np.ldexp(np.sqrt(measured[f"sum_{side}{side}"]), measured.power(side)) for side in "ra")
+    counts = (measured[name].astype(np.int64) for name in ("n_compared", "n_mismatch", "worst_at"))
+    columns = [measured.status, measured.rel_l2, diff_metrics.rmse(measured), *counts, *norms]
+    columns += measured["max_r"], measured["max_a"]
+    return [Outcome(*fields) for fields in zip(*(column.tolist() for column in columns))]
+
+
+@dataclass(frozen=True)
+class Verifier:
+    comparison: Comparison
+    measure: Callable[[Comparison, Sequence[Aggregation]], AggregateResults]
+    scanner: Scanner
+    aggregations: Sequence[Aggregation]
+    """Those that `outcomes_of` reads."""
+
+    @property
+    def join(self) -> Join:
+        return self.comparison.join
+
+    def mask(self, row: int) -> Mask | None:
+        return self.comparison.slices.masks.get(row) if self.comparison.slices else None
+
+    def run(self, tasks: Sequence[Task[tuple[T, int]]], activity: str) -> list[T]:
+        """Each task returns its result and the bytes that it read."""
+        done = (
+            list(self.scanner.executor.run(tasks, activity, sum(task.nbytes for task in tasks)))
+            if tasks
+            else []
+        )
+        self.scanner.bytes_read += sum(bytes_read for _, bytes_read in done)
+        return [result for result, _ in done]
+
+    def tensor(self, side: SideName, row: int) -> Tensor:
+        snapshot, rows = self.join.side(side)
+        return snapshot.tensor(int(rows[row]))
+
+    def _shape(self, side: SideName, row: int) -> Shape:
+        snapshot, rows = self.join.side(side)
+        return tuple(snapshot.catalog.shape[rows[row]])
+
+    def statistics(self, side: SideName, rows: Sequence[int]) -> Array:
+        """The mean, standard deviation, minimum and maximum of each row: what no reordering changes."""
+        if not rows:
+            return np.zeros((0, 4))
+        ascending, place = np.unique(rows, return_inverse=True)
+        measured = self.measure(replace(self.comparison, rows=ascending, slices=None), [Summary(side)])
+        wanted = stats_metrics.average("sum"), stats_metrics.std, *map(stats_metrics.field, ("min", "max"))
+        found: Array = np.nan_to_num(np.column_stack([find(measured, side) for find in wanted]))[place]
+        return found
+
+    def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
+        """A first item that is a row of the pairing stands for its reference, with its mask."""
+        if not pairs:
+            return []
+        ref, names = self.join.ref, [str(number) for number in range(len(pairs))]
+        made = [first for first, _ in pairs if isinstance(first, Tensor)]
+        places = iter(range(len(ref.catalog), len(ref.catalog) + len(made)))
+        ref_rows = [
+            next(places) if isinstance(first, Tensor) else self.join.ref_rows[first] for first, _ in pairs
+        ]
+        ref = Snapshot.concat([ref, Snapshot.of(names[: len(made)], made)]) if made else ref
+        rows, act = np.arange(len(pairs)), Snapshot.of(names, [second for _, second in pairs])
+        join = Join(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired")
+        repaired = Comparison.bind(join, Clauses(), self.comparison.options, [])
+        return outcomes_of(self.measure(repaired, self.aggregations))
+
+    def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
+        """The best proven repair of each match, if it has one."""
+        # Small tensors are compared in bulk far faster than they are sampled, and most only changed name.
+        small = [
+            m for m in matches if m.ref != m.act and self._shape("ref", m.ref) == self._shape("act", m.act)
+        ]
+        small = [m for m in small if self.join.catalog.numel[m.ref] <= _SMALL]
+        compared = zip(small, self.compare([(match.ref, self.tensor("act", match.act)) for match in small]))
+        as_is = Hypothesis((), 0.0, 0.0, 0.0)
+        results: dict[Match, tuple[Verdict | None, Candidates]] = {
+            match: (Verdict(as_is, outcome), Candidates())
+            for match, outcome in compared
+            if outcome.status == EQUAL
+        }
+        rest = [match for match in matches if match not in results]
+        results.update(zip(rest, self._repair(rest)))
+        return [results[match] for match in matches]
+
+    def _repair(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
+        leads = self._search(matches, thorough=False)
+        verdicts = self._verify(matches, leads)
+        again = [
+            at
+            for at, (match, verdict) in enumerate(zip(matches, verdicts))
+            if match.promising and leads[at].worth_more and not (verdict and verdict.final)
+        ]
+        unsolved = [matches[at] for at in again]
+        for at, verdict in zip(again, self._verify(unsolved, self._search(unsolved, thorough=True))):
+            first = verdicts[at]
+            if verdict and (not first or verdict.outcome.rel_l2 * _RIVAL_IS_WITHIN < first.outcome.rel_l2):
+                verdicts[at] = verdict
+        return list(zip(verdicts, leads))
+
+    def _search(self, matches: Sequence[Match], thorough: bool) -> list[Candidates]:
+        probes = [
+            Probe(self.tensor("ref", m.ref), self.tensor("act", m.act), m.before, self.mask(m.ref))
+            for m in matches
+        ]
+        tasks = [SearchTask(batch, thorough) for batch in _batches(probes, (1 if thorough else 8) * SLAB)]
+        return [leads for batch in self.run(tasks, "looking for causes") for leads in batch]
+
+    def _verify(self, matches: Sequence[Match], leads: Sequence[Candidates]) -> list[Verdict | None]:
+        tried = [(at, hypothesis) for at, found in enumerate(leads) for hypothesis in found.hypotheses]
+        pairs: list[tuple[int | Tensor, Tensor]] = []
+        for at, hypothesis in tried:
+            row, act = matches[at].ref, applied(hypothesis.expression(), self.tensor("act", matches[at].act))
+            pairs.append(
+                (
+                    row
+                    if hypothesis.fixes
+                    else applied(hypothesis.expression(True), self.tensor("ref", row)),
+                    act,
+                )
+            )
+        proven: list[list[Verdict]] = [[] for _ in matches]
+        for (at, hypothesis), outcome in zip(tried, self.compare(pairs)):
+            verdict, before = Verdict(hypothesis, outcome), matches[at].before
+            if verdict.proven(before.residual if before else None, matches[at].related):
+                proven[at].append(verdict)
+        return [_best(verdicts) if verdicts else None for verdicts in proven]
+
+
+def _batches(probes: Sequence[Probe], elements: int) -> Iterator[Sequence[Probe]]:
+    start, held = 0, 0
+    for stop, probe in enumerate(probes, 1):
+        held += probe.act.numel
+        if held >= elements or stop - start == _PROBES_PER_TASK or stop == len(probes):
+            yield probes[start:stop]
+            start, held = stop, 0
+
+
+def _best(verdicts: list[Verdict]) -> Verdict:
+    """The simplest of those that leave about the least error."""
+    fixing = [verdict for verdict in verdicts if verdict.hypothesis.fixes] or verdicts
+    bound = _RIVAL_IS_WITHIN * min(verdict.outcome.rel_l2 for verdict in fixing)
+    level = [verdict for verdict in fixing if verdict.outcome.rel_l2 <= bound or verdict.outcome.matches]
+    best = min(level, key=lambda v: (not v.outcome.matches, len(v.hypothesis.causes), v.outcome.rel_l2))
+    causes = (verdict.hypothesis.causes for verdict in level if verdict is not best)
+    rivals = (" and ".join(own) for own in causes if 0 < len(own) <= len(best.hypothesis.causes))
+    return replace(best, rivals=tuple(rival for rival in dict.fromkeys(rivals) if rival != "rounded"))

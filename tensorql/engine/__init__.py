@@ -1,1 +1,0 @@
-"""Tasks for scans, ingest and export, and the dask graphs that run them."""

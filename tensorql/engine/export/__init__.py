@@ -1,1 +1,0 @@
-"""Writes a snapshot in another format: a writer lays out the files, and tasks fill them in."""

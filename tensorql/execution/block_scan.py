@@ -1,0 +1,140 @@
+"""Scans tensors in flat blocks, skipping those that the store already knows enough about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from tensorql.aggregations import summary
+from tensorql.aggregations.aggregation import KnownBlocks
+from tensorql.aggregations.batch import Batch, Segments, Side, SideName
+from tensorql.core.boxes import BLOCK, batches
+from tensorql.core.dtypes import Array
+from tensorql.core.snapshot import BlockRecords
+from tensorql.core.task import check_cancelled
+from tensorql.execution.scan_task import (
+    NUMPY_SCRATCH,
+    Accumulator,
+    AggregateCall,
+    ScanResult,
+    ScanSpec,
+    ScanTask,
+    reduce_batch,
+)
+from tensorql.io.block_reader import BATCH_BYTES, BlockReader, Blocks, batch_elements
+
+
+@dataclass(frozen=True)
+class _Route:
+    blocks: Blocks
+    records: dict[SideName, BlockRecords | None]
+    from_records: list[AggregateCall]
+    """Measures of one stored side, which need no values at all."""
+    skipped: Array
+    """Blocks that are the same on both sides, and are not read."""
+    sides: list[SideName]
+    """The sides to read."""
+
+
+@dataclass(eq=False)
+class BlockScan(ScanTask):
+    """Spans of tensors. A span starts on a block boundary."""
+
+    method: ScanSpec
+    origins: dict[SideName, BlockReader]
+    ids: Array
+    starts: Array
+    stops: Array
+    planes: Array
+
+    def __post_init__(self) -> None:
+        origins = self.origins.values()
+        self.nbytes = int((self.stops - self.starts).sum()) * sum(origin.dtype.itemsize for origin in origins)
+        buffers = (o.read_elements * o.dtype.itemsize * (3 if o.tensors else 1) for o in origins)
+        self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * BATCH_BYTES * self.method.compiled
+
+    @property
+    def _batch_elements(self) -> int:
+        return min(batch_elements(o.dtype) for o in self.origins.values()) if self.method.compiled else BLOCK
+
+    def bytes_to_read(self) -> int:
+        return self._bytes(self._route())
+
+    def _bytes(self, route: _Route) -> int:
+        elements = int(route.blocks.count[~route.skipped].sum())
+        return elements * sum(self.origins[side].dtype.itemsize for side in route.sides)
+
+    def _route(self) -> _Route:
+        blocks = Blocks.of_spans(self.starts, self.stops)
+        records = {side: origin.records(blocks) for side, origin in self.origins.items()}
+        dtypes = {origin.dtype for origin in self.origins.values()}
+
+        def can_skip(measure: AggregateCall, *sides: SideName) -> bool:
+            known = self.method.shortcuts and all(records[side] for side in sides)
+            return known and measure.aggregation.has_shortcut(self.origins[sides[0]].dtype)
+
+        from_records = [
+            m for m in self.method.measures if (side := m.aggregation.only_side) and can_skip(m, side)
+        ]
+        rest = [measure for measure in self.method.measures if measure not in from_records]
+        sides = [side for side in self.origins if any(m.aggregation.only_side in (None, side) for m in rest)]
+        skipped = np.zeros(len(blocks.span), bool)
+        ref, act = records.get("ref"), records.get("act")
+        if (
+            ref
+            and act
+            and len(dtypes) == 1
+            and all(not m.aggregation.only_side and can_skip(m, "ref") for m in rest)
+        ):
+            finite = ref.summaries[:, summary.FIELDS.index("n_finite")] == blocks.count
+            skipped = finite & (ref.digests == act.digests).all(axis=1)
+        return _Route(blocks, records, from_records, skipped, sides)
+
+    def run(self) -> ScanResult:
+        route = self._route()
+        accumulators = {measure: Accumulator(measure.aggregation) for measure in self.method.measures}
+        for measure, accumulator in accumulators.items():
+            which = slice(None) if measure in route.from_records else route.skipped
+            if records := route.records[measure.aggregation.only_side or "ref"]:
+                ids, positions = self.ids[route.blocks.span[which]], route.blocks.position[which]
+                if len(ids):
+                    known = KnownBlocks(ids, positions, records.digests[which], records.summaries[which])
+                    accumulator.add(measure.aggregation.from_blocks(known))
+        if route.sides and not route.skipped.all():
+            with np.errstate(all="ignore"):
+                self._read(
+                    route, [item for item in accumulators.items() if item[0] not in route.from_records]
+                )
+        return ScanResult(
+            [accumulator.to_merge_later() for accumulator in accumulators.values()], self._bytes(route)
+        )
+
+    def _read(self, route: _Route, wanted: list[tuple[AggregateCall, Accumulator]]) -> None:
+        blocks = route.blocks.take(~route.skipped)
+        bounds = batches(blocks.count.tolist(), self._batch_elements)
+        readers = []
+        for side in route.sides:
+            records = route.records[side]
+            readers.append(
+                self.origins[side].read(blocks, bounds, records.digests[~route.skipped] if records else None)
+            )
+        dtypes = [self.origins[side].dtype for side in route.sides]
+        ids, planes = self.ids[blocks.span], self.planes[blocks.span]
+        begins = np.cumsum(blocks.count) - blocks.count
+        starts = begins - np.repeat(begins[bounds[:-1]], np.diff(bounds))
+        shifts = blocks.position - starts
+        for (first, stop), *arrays in zip(pairwise(bounds), *readers):
+            check_cancelled()
+            sides = [Side(array, dtype) for array, dtype in zip(arrays, dtypes)]
+            segments = Segments(starts[first:stop], len(arrays[0]))
+            position = partial(_position, segments, shifts[first:stop])
+            batch = Batch(sides[0], sides[-1], segments, ids[first:stop], planes[first:stop], position)
+            batch.compiled = self.method.compiled
+            reduce_batch(batch, wanted)
+
+
+def _position(segments: Segments, shifts: Array, elements: Array) -> Array:
+    return elements + (shifts if len(shifts) == 1 else shifts[segments.containing(elements)])

@@ -1,0 +1,53 @@
+"""How many tasks may run at once, given the cores and the memory."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import MIB, format_size
+
+PROCESS_MEMORY = 180 * MIB
+"""Python with numpy, dask and a loaded numba kernel."""
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@cache
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, container_cores(_CGROUP) or cores))
+
+
+def container_cores(cgroup: Path) -> int | None:
+    """The CPU quota under cgroup v2 or v1, rounded up."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        numbers = [number for name in files for number in _numbers(cgroup / name)]
+        if len(numbers) == 2 and min(numbers) > 0:
+            return math.ceil(numbers[0] / numbers[1])
+    return None
+
+
+def container_memory(cgroup: Path) -> int | None:
+    limits = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return limits[0] if limits else None
+
+
+def affordable_workers(wanted: int, budget: int | None, task_memory: int) -> int:
+    """Up to `wanted` workers. A container's limit lowers the count; only a stated budget refuses."""
+    if budget is not None and budget < PROCESS_MEMORY + task_memory:
+        enough = math.ceil((PROCESS_MEMORY + task_memory) / MIB)
+        raise TensorQLError(
+            f"a memory budget of {format_size(budget)} is too small for this statement",
+            hints=[f"{enough}MiB would do"],
+        )
+    limit = budget or container_memory(_CGROUP)
+    return max(1, min(wanted, (limit - PROCESS_MEMORY) // max(1, task_memory))) if limit else wanted
+
+
+def _numbers(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,41 @@
+"""The formats that can be written, and the run of one export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+
+from tensorql.core.task import run_task
+from tensorql.execution.executor import Executor
+from tensorql.formats.mindspore.writer import MindSporeWriter
+from tensorql.formats.npz.writer import NpzWriter
+from tensorql.formats.safetensors.writer import SafetensorsWriter
+from tensorql.formats.writer import Part, Writer, WriteTask, tasks
+from tensorql.formats.zarr.writer import ZarrWriter
+from tensorql.io.drafts import drafting
+
+WRITERS: dict[str, type[Writer]] = {
+    writer.name: writer for writer in (SafetensorsWriter, NpzWriter, ZarrWriter, MindSporeWriter)
+}
+
+
+def export(writer: Writer, target: str, executor: Executor) -> None:
+    with drafting(target, is_folder=writer.marker is not None) as draft:
+        empty = WriteTask(draft, target, (), writer.needs_checksums)
+        work = tasks(_with_folders(writer.parts(), draft), empty)
+        results = executor.run(work, "export", int(writer.catalog.nbytes.sum()))
+        checksums = [checksum for result in results for checksum in result]
+        for task in tasks(writer.closing_parts(checksums), empty):
+            run_task(task)
+
+
+def count_tasks(writer: Writer) -> int:
+    return sum(1 for _ in tasks(writer.parts(), WriteTask("", "", (), False)))
+
+
+def _with_folders(parts: Iterable[Part], draft: str) -> Iterator[Part]:
+    made = ""
+    for part in parts:
+        if (folder := os.path.dirname(part.file)) != made:
+            os.makedirs(os.path.join(draft, made := folder), exist_ok=True)
+        yield part

@@ -1,0 +1,117 @@
+"""What every scan task shares: the measures to take, and the partials that come back."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tensorql.aggregations.aggregation import AggregateState, Aggregation
+from tensorql.aggregations.batch import SIDES, STRICT, Batch, Rules, SideName
+from tensorql.aggregations.summary import OneSided
+from tensorql.core.boxes import BLOCK
+from tensorql.core.task import Task
+from tensorql.core.units import MIB
+
+NUMPY_SCRATCH = 24 * MIB
+"""The temporaries of the numpy path for one block. The numba path falls back on it too."""
+
+_FOLD = 64
+_FEW = 128
+
+
+@dataclass(frozen=True)
+class AggregateCall:
+    aggregation: Aggregation
+    rules: Rules = STRICT
+
+    @staticmethod
+    def of(aggregation: Aggregation, rules: Rules) -> AggregateCall:
+        return AggregateCall(aggregation, STRICT if aggregation.only_side else rules)
+
+    def on_side(self, side: SideName) -> AggregateCall:
+        """A statistic, taken of that side. A measure of a pair stays as it is."""
+        return (
+            AggregateCall(replace(self.aggregation, side=side))
+            if isinstance(self.aggregation, OneSided)
+            else self
+        )
+
+
+@dataclass(frozen=True)
+class ScanSpec:
+    measures: tuple[AggregateCall, ...]
+    compiled: bool
+    shortcuts: bool
+
+    @property
+    def sides(self) -> tuple[SideName, ...]:
+        looked_at = {measure.aggregation.only_side for measure in self.measures}
+        return tuple(side for side in SIDES if looked_at & {side, None})
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    state: list[AggregateState]
+    """In the order of the measures."""
+    bytes_read: int
+
+
+class Accumulator:
+    """Merges partials as a tree whose shape depends on their number alone, so memory stays small."""
+
+    def __init__(self, aggregation: Aggregation) -> None:
+        self.aggregation = aggregation
+        self.levels: list[list[AggregateState]] = [[]]
+
+    def add(self, state: AggregateState) -> None:
+        self.levels[0].append(state)
+        depth = 0
+        while len(self.levels[depth]) == _FOLD:
+            if depth + 1 == len(self.levels):
+                self.levels.append([])
+            self.levels[depth + 1].append(self.aggregation.merge(self.levels[depth]))
+            self.levels[depth] = []
+            depth += 1
+
+    @property
+    def _parts(self) -> list[AggregateState]:
+        return [state for level in reversed(self.levels) for state in level]
+
+    def result(self) -> AggregateState:
+        return self.aggregation.merge(self._parts)
+
+    def to_merge_later(self) -> AggregateState:
+        """A merge costs as much for a few rows as for thousands, so a task leaves a few to its caller."""
+        parts = self._parts
+        return (
+            AggregateState.joined(parts)
+            if 0 < sum(len(part.ids) for part in parts) <= _FEW
+            else self.result()
+        )
+
+
+def reduce_batch(batch: Batch, wanted: Iterable[tuple[AggregateCall, Accumulator]]) -> None:
+    if batch.segments.size <= BLOCK:
+        for measure, accumulator in wanted:
+            if measure.rules != batch.rules and measure.aggregation.only_side is None:
+                batch = replace(batch, rules=measure.rules)
+            accumulator.add(measure.aggregation.reduce(batch))
+        return
+    left = []
+    for measure, accumulator in wanted:
+        if (state := measure.aggregation.reduce_compiled(batch)) is None:
+            left.append((measure, accumulator))
+        else:
+            accumulator.add(state)
+    for part in batch.parts() if left else ():
+        reduce_batch(part, left)
+
+
+class ScanTask(Task[ScanResult]):
+    method: ScanSpec
+    writes = False
+
+    @abstractmethod
+    def bytes_to_read(self) -> int:
+        """What `run` will read, found without reading values."""

@@ -1,0 +1,115 @@
+"""From rows to tasks. Task boundaries depend on the tensors alone, never on workers or memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from tensorql.aggregations.batch import Segments
+from tensorql.core.boxes import BLOCK, Shape, batches
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import Array
+from tensorql.core.snapshot import Snapshot
+from tensorql.execution.block_scan import BlockScan
+from tensorql.execution.request import Request
+from tensorql.execution.scan_task import ScanSpec, ScanTask
+from tensorql.execution.tile_scan import TileScan, TileSpan, plane_of
+from tensorql.io.block_reader import BlockReader
+from tensorql.views.reshape import reshaped
+
+TASK_ELEMENTS = 128 * BLOCK
+_LEAST_WEIGHT = 512  # However small a tensor is, its bookkeeping costs about as much as this many elements.
+_LEAST_TILED_WEIGHT = BLOCK // 4
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One way of measuring some rows of a join."""
+
+    request: Request
+    rows: Array
+    method: ScanSpec
+
+    @property
+    def _located(self) -> list[tuple[Snapshot, Array]]:
+        """Each side that is read, with the place in it of each row of the join."""
+        return [self.request.join.side(side) for side in self.method.sides]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(snapshot.catalog.nbytes[rows[self.rows]].sum()) for snapshot, rows in self._located)
+
+    def tasks(self) -> Iterator[ScanTask]:
+        snapshot, side_rows = self._located[0]
+        rows = self.rows[snapshot.catalog.numel[side_rows[self.rows]] > 0]
+        tiled = self._tiled(rows)
+        yield from self._block_scans(rows[~tiled])
+        yield from self._tile_scans(
+            part for row in rows[tiled].tolist() for part in self._span(row).split(TASK_ELEMENTS)
+        )
+
+    def _tiled(self, rows: Array) -> Array:
+        tiled = np.zeros(len(rows), bool)
+        if any(measure.aggregation.NEEDS_BLOCKS for measure in self.method.measures):
+            return tiled
+        if slices := self.request.slices:
+            tiled = np.isin(rows, [*slices.masks, *slices.axes])
+        for snapshot, side_rows in self._located:
+            own = side_rows[rows]
+            for at in np.flatnonzero(
+                (snapshot.extents.blob[own] == NULL) & (snapshot.catalog.numel[own] > BLOCK)
+            ):
+                tensor = snapshot.tensor(int(own[at]))
+                tiled[at] |= tensor.fast_axis != len(tensor.shape) - 1
+        return tiled
+
+    def _span(self, row: int) -> TileSpan:
+        slices = self.request.slices
+        mask, axes = (slices.masks.get(row), slices.axes.get(row, ())) if slices else (None, ())
+        tensors = [snapshot.tensor(int(rows[row])) for snapshot, rows in self._located]
+        # Masks and axes go by the reference's shape, also when only the actual is read.
+        shape = self.request.join.catalog.shape[row] if mask or axes else tensors[0].shape
+        alike = tuple(tensor if tensor.shape == shape else reshaped(tensor, shape) for tensor in tensors)
+        return TileSpan(alike, int(self.request.first_ids[row]), mask, axes)
+
+    def _tile_scans(self, spans: Iterable[TileSpan]) -> Iterator[TileScan]:
+        held: list[TileSpan] = []
+        weight = 0
+        for span in spans:
+            held.append(span)
+            weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
+            if weight >= TASK_ELEMENTS:
+                yield TileScan(self.method, held)
+                held, weight = [], 0
+        if held:
+            yield TileScan(self.method, held)
+
+    def _block_scans(self, rows: Array) -> Iterator[BlockScan]:
+        """Alike tensors go together, in the order in which the first side holds them."""
+        located = [(snapshot, side_rows[rows]) for snapshot, side_rows in self._located]
+        kinds = [key for s, own in located for key in (s.catalog.dtype_code[own], BlockReader.route(s, own))]
+        first, own = located[0]
+        order = np.lexsort([first.extents.offset[own], first.extents.blob[own], *kinds])
+        for group in np.split(order, Segments.of_equal(*(key[order] for key in kinds)).starts[1:]):
+            numel = first.catalog.numel[own[group]]
+            for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
+                part = group[low:high]
+                origins = {
+                    side: BlockReader.of(s, theirs[part])
+                    for side, (s, theirs) in zip(self.method.sides, located)
+                }
+                planes = _planes(first.catalog.shape[own[part]].tolist())
+                for start in range(0, int(numel[low]), TASK_ELEMENTS):
+                    starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
+                    yield BlockScan(
+                        self.method, origins, self.request.first_ids[rows[part]], starts, stops, planes
+                    )
+
+
+def _planes(shapes: list[Shape]) -> Array:
+    numbers = {shape: number for number, shape in enumerate(set(shapes))}
+    return np.array([plane_of(shape) for shape in numbers])[[numbers[shape] for shape in shapes]]

@@ -1,0 +1,1 @@
+"""Expressions over columns, and the relation that operators pass."""

@@ -1,0 +1,78 @@
+"""The catalog columns: all that `where` may use, since they cost no data reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorql.core.catalog import INTEGER_COLUMNS, NULL, Catalog, objects
+from tensorql.expr.vector import Vector
+
+_NUMBERED_PART = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+_MAX_LAYER_DIGITS = 18
+
+
+@dataclass(frozen=True)
+class CatalogColumn:
+    description: str
+    read: Callable[[Catalog], Vector]
+
+
+def _optional(key: str) -> Callable[[Catalog], Vector]:
+    def read(catalog: Catalog) -> Vector:
+        column = catalog.column(key)
+        if key in INTEGER_COLUMNS:
+            return Vector.of("number", column, column == NULL)
+        return Vector.of("text", column, np.equal(column, np.array(None)))
+
+    return read
+
+
+def _layer(catalog: Catalog) -> Vector:
+    found = map(_NUMBERED_PART.search, catalog.name)
+    layers = np.array(
+        [int(part[0]) if part and len(part[0]) <= _MAX_LAYER_DIGITS else NULL for part in found], np.int64
+    )
+    return Vector.of("number", layers, layers == NULL)
+
+
+CATALOG_COLUMNS = {
+    "name": CatalogColumn("the tensor's name", lambda c: Vector.of("text", c.name)),
+    "dtype": CatalogColumn(
+        "element type as numpy spells it; comparisons also take f32, bf16, fp16",
+        lambda c: replace(Vector.of("text", c.by_dtype(lambda dtype: dtype.name)), flavour="dtype"),
+    ),
+    "shape": CatalogColumn("sizes of the axes, as in [2, 3]", lambda c: Vector.of("list", c.shape)),
+    "ndim": CatalogColumn(
+        "number of axes", lambda c: Vector.of("number", np.fromiter(map(len, c.shape), np.int64))
+    ),
+    "numel": CatalogColumn("number of elements", lambda c: Vector.of("number", c.numel)),
+    "nbytes": CatalogColumn(
+        "bytes that the elements take as dtype",
+        lambda c: Vector.of("number", -(-c.numel * c.by_dtype(lambda dtype: dtype.bits) // 8)),
+    ),
+    "prefix": CatalogColumn(
+        "prefix = 'x' means that the name starts with x",
+        lambda c: replace(Vector.of("text", c.name), flavour="prefix"),
+    ),
+    "seq": CatalogColumn(
+        "place in execution order, else in natural name order", lambda c: Vector.of("number", c.seq)
+    ),
+    "kind": CatalogColumn("param, buffer, input, output, grad or constant", _optional("kind")),
+    "layer": CatalogColumn("the first all-digit dotted part of the name", _layer),
+    "pattern": CatalogColumn(
+        "the name with * for each all-digit dotted part",
+        lambda c: Vector.of("text", objects([_NUMBERED_PART.sub("*", name) for name in c.name])),
+    ),
+    "step": CatalogColumn("coordinate: training step or forward call", _optional("step")),
+    "rank": CatalogColumn("coordinate: process or device", _optional("rank")),
+    "graph": CatalogColumn("coordinate: graph of a debugger dump", _optional("graph")),
+    "op": CatalogColumn("operator or module type", _optional("op")),
+    "node": CatalogColumn("graph node; for an ONNX weight, the node that consumes it", _optional("node")),
+    "slot": CatalogColumn("position among the node's inputs or outputs", _optional("slot")),
+    "storage": CatalogColumn("the file's own type where it is not dtype, such as Q4_0", _optional("storage")),
+    "problem": CatalogColumn("why the values cannot be read", _optional("problem")),
+}

@@ -1,0 +1,205 @@
+"""Evaluates expressions over whole columns. Binding is the same evaluation over no rows."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError, located
+from tensorql.expr.predicates import KIND_NAMES, compare, match_text, verdict
+from tensorql.expr.vector import FILLERS, KNOWN, UNKNOWN, Vector
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.language.unparse import unparse
+
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {"abs": np.abs, "sqrt": np.sqrt, "log10": np.log10}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_EXACT_INTEGERS = 2**53
+
+
+class Columns(ABC):
+    """Rows whose columns can be named."""
+
+    n_rows: int
+
+    @abstractmethod
+    def column(self, node: n.Name | n.Call) -> Vector:
+        """The column, or an error that suggests the nearest one."""
+
+    def known(self, node: n.Node) -> Vector | None:
+        """A whole expression that this frame holds ready, such as a group's key."""
+        return None
+
+
+def evaluate(node: n.Node, frame: Columns) -> Vector:
+    with located(node.span), np.errstate(all="ignore"):
+        return frame.known(node) or _evaluate(node, frame)
+
+
+def condition(node: n.Node, frame: Columns) -> Vector:
+    column = evaluate(node, frame)
+    if column.kind not in ("truth", "null"):
+        example = f"{unparse(node)} {'> 0' if column.kind == 'number' else '= …'}"
+        raise TensorQLError(
+            f"this is {KIND_NAMES[column.kind]}, not a condition", node.span, [f"try {example}"]
+        )
+    return replace(column, values=column.values.astype(bool))
+
+
+def numeric(node: n.Node, frame: Columns) -> Vector:
+    column = evaluate(_typed(node), frame)
+    if column.kind not in ("number", "truth", "null"):
+        hints = values.number_hints(node.value) if isinstance(node, n.Literal) else []
+        raise TensorQLError(f"this is {KIND_NAMES[column.kind]}, not a number", node.span, hints)
+    return replace(column, values=column.values.astype(np.int64)) if column.kind == "truth" else column
+
+
+def _typed(node: n.Node) -> n.Node:
+    """A command-line parameter as the number that it spells, if it does."""
+    return replace(node, value=values.constant(node)) if isinstance(node, n.Literal) else node
+
+
+def _evaluate(node: n.Node, frame: Columns) -> Vector:
+    match node:
+        case n.Literal():
+            return Vector.constant(values.constant(node), frame.n_rows)
+        case n.Name(name) if name.lower() in values.NAMED_NUMBERS:
+            return Vector.constant(values.constant(node), frame.n_rows)
+        case n.ListOf():
+            return Vector.constant(values.integers(node, "a size"), frame.n_rows)
+        case n.Call(function, arguments) if function in FUNCTIONS:
+            if len(arguments) != 1:
+                raise TensorQLError(f"{function} takes one argument")
+            return _apply(function, numeric(arguments[0], frame))
+        case n.Name() | n.Call():
+            return frame.column(node)
+        case n.Unary("not", operand):
+            inner = condition(operand, frame)
+            return verdict(~inner.holds, inner.state == UNKNOWN)
+        case n.Unary("is null", operand):
+            return Vector.of("truth", evaluate(operand, frame).blank)
+        case n.Unary(sign, operand):
+            inner = numeric(operand, frame)
+            return _computed(-inner.values if sign == "-" else inner.values, inner)
+        case n.Binary():
+            return _binary(node, frame)
+        case n.Case():
+            return _case(node, frame)
+        case n.Index(target, (subscript,)) if (shapes := evaluate(target, frame)).kind == "list":
+            axis = values.integer(subscript, "an axis")
+            sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for shape in shapes.values]
+            found = Vector.of_list(sizes, "number")
+            return replace(found, state=np.maximum(found.state, shapes.state))
+    raise TensorQLError("this cannot be used here", hints=["only a shape takes a subscript, as in shape[0]"])
+
+
+def _computed(result: Array, *operands: Vector) -> Vector:
+    state = reduce(np.maximum, (operand.state for operand in operands))
+    blank = reduce(np.logical_or, (operand.blank for operand in operands))
+    undefined = np.isnan(result) & (state == KNOWN)
+    for operand in operands:
+        undefined |= False if operand.broken is None else operand.broken
+    return Vector("number", result, np.where(undefined, UNKNOWN, state), blank | np.isnan(result))
+
+
+def _apply(function: str, operand: Vector) -> Vector:
+    result = _computed(FUNCTIONS[function](operand.values), operand)
+    # Where less is worse, abs would turn a broken row's -inf into the best value there is.
+    return replace(result, state=np.where(operand.blank & (operand.values < 0), UNKNOWN, result.state))
+
+
+def _binary(node: n.Binary, frame: Columns) -> Vector:
+    symbol = node.operator
+    if symbol in ("and", "or"):
+        first, second = condition(node.left, frame), condition(node.right, frame)
+        join = np.logical_and if symbol == "and" else np.logical_or
+        holds = join(first.holds, second.holds)
+        return verdict(holds, join(first.may_hold, second.may_hold) & ~holds)
+    if symbol in _ARITHMETIC:
+        first, second = numeric(node.left, frame), numeric(node.right, frame)
+        result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
+        whole = symbol != "/" and first.values.dtype.kind == second.values.dtype.kind == "i"
+        exact = whole and (np.abs(result) < _EXACT_INTEGERS).all()
+        column = _computed(result.astype(np.int64) if exact else result, first, second)
+        # Dividing by a broken row's worst value, or multiplying two of them, says nothing about the row.
+        lost = second.blank & (second.state == KNOWN) & (symbol == "/" or (symbol == "*" and first.blank))
+        return replace(column, state=np.where(lost, UNKNOWN, column.state))
+    if symbol == "in":
+        assert isinstance(node.right, n.ListOf)
+        subject = evaluate(node.left, frame)
+        tests = [_compare("=", subject, item, frame) for item in _members(node.right, subject)]
+        holds = reduce(np.logical_or, (test.holds for test in tests), np.zeros(frame.n_rows, bool))
+        unknown = reduce(np.logical_or, (test.state == UNKNOWN for test in tests), subject.state == UNKNOWN)
+        return verdict(holds, unknown & ~holds)
+    if symbol in ("like", "contains", "matches"):
+        return match_text(symbol, evaluate(node.left, frame), values.text(_literal(node.right), "a pattern"))
+    if isinstance(node.left, n.Literal) and not isinstance(node.right, n.Literal):
+        return _compare(
+            symbol.translate(str.maketrans("<>", "><")), evaluate(node.right, frame), node.left, frame
+        )
+    return _compare(symbol, evaluate(node.left, frame), node.right, frame)
+
+
+def _literal(node: n.Node) -> n.Literal:
+    if not isinstance(node, n.Literal):
+        raise TensorQLError("a pattern must be text in quotes", node.span)
+    return node
+
+
+def _members(listed: n.ListOf, subject: Vector) -> tuple[n.Node, ...]:
+    """`x in $list` arrives as a list inside the list; `shape in ([2, 3])` looks the same, but is not."""
+    if len(listed.items) == 1 and isinstance(inner := listed.items[0], n.ListOf):
+        one_shape = subject.kind == "list" and not any(isinstance(item, n.ListOf) for item in inner.items)
+        return listed.items if one_shape else inner.items
+    return listed.items
+
+
+def _compare(symbol: str, subject: Vector, other: n.Node, frame: Columns) -> Vector:
+    if isinstance(other, n.Literal) and isinstance(other.value, str):
+        with located(other.span):
+            if subject.kind == "text":
+                return compare(symbol, subject, str(other.value))
+            if hints := values.number_hints(other.value):
+                raise TensorQLError(f"'{other.value}' is not a number", hints=hints)
+    try:
+        return compare(symbol, subject, evaluate(other, frame))
+    except TensorQLError as error:
+        if (
+            subject.kind == "text"
+            and isinstance(other, n.Name)
+            and error.message.startswith("unknown column")
+        ):
+            error.hints = (f"text needs quotes: '{other.name}'",)
+        raise
+
+
+def _case(node: n.Case, frame: Columns) -> Vector:
+    results = [evaluate(result, frame) for result in (*node.results, node.otherwise or n.Literal(None))]
+    kinds = {result.kind for result in results} - {"null"}
+    if len(kinds) > 1:
+        raise TensorQLError(
+            f"the results of a case mix {' and '.join(sorted(KIND_NAMES[kind] for kind in kinds))}"
+        )
+    kind = kinds.pop() if kinds else "null"
+    empty = Vector.constant(FILLERS[kind], frame.n_rows)
+    results = [
+        replace(result, values=empty.values) if result.kind == "null" else result for result in results
+    ]
+    chosen = results[-1]
+    for test, result in reversed(
+        [(condition(when, frame), then) for when, then in zip(node.conditions, results)]
+    ):
+        picked = (
+            np.where(test.holds, getattr(result, part), getattr(chosen, part))
+            for part in ("values", "state", "blank")
+        )
+        picked_values, state, blank = picked
+        unknown = test.state == UNKNOWN
+        chosen = Vector(kind, picked_values, np.where(unknown, UNKNOWN, state), blank | unknown)
+    return chosen

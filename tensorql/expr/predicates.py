@@ -1,0 +1,107 @@
+"""Comparisons, text tests and sort keys of columns."""
+
+from __future__ import annotations
+
+import fnmatch
+import operator
+import re
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorql.core.answer import STATUSES
+from tensorql.core.catalog import natural_sorted
+from tensorql.core.dtypes import Array, dtype_named
+from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
+
+KIND_NAMES = {"number": "a number", "text": "text", "truth": "a condition", "list": "a shape", "null": "null"}
+_COMPARISONS = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def verdict(holds: Array, unknown: Array) -> Vector:
+    return Vector.of("truth", holds & ~unknown, unknown, UNKNOWN)
+
+
+def _judged(result: Array, *operands: Vector) -> Vector:
+    state = np.maximum.reduce([operand.state for operand in operands])
+    return verdict(result.astype(bool) & (state == KNOWN), state == UNKNOWN)
+
+
+def compare(symbol: str, left: Vector, right: Vector | str) -> Vector:
+    if isinstance(right, str):
+        if left.flavour == "prefix" and symbol in ("=", "!="):
+            starts = np.array([name.startswith(right) for name in left.values], bool)
+            return _judged(starts if symbol == "=" else ~starts, left)
+        right = Vector.constant(_canonical(right, left), len(left.values))
+    if "prefix" in (left.flavour, right.flavour):
+        raise TensorQLError("prefix takes only =, != or in, with text in quotes", hints=["prefix = 'model.'"])
+    kinds = {"number" if column.kind == "truth" else column.kind for column in (left, right)}
+    if "null" in kinds:
+        raise TensorQLError("nothing compares with null", hints=["write 'is null' or 'is not null'"])
+    if len(kinds) > 1:
+        raise TensorQLError(f"cannot compare {KIND_NAMES[left.kind]} with {KIND_NAMES[right.kind]}")
+    test = _COMPARISONS[symbol]
+    result = test(left.values, right.values)
+    if left.broken is not None:
+        result = result | (left.broken & test(np.inf, right.values))
+    if right.broken is not None:
+        result = result | (right.broken & test(left.values, np.inf))
+    return _judged(result, left, right)
+
+
+def _canonical(text: str, subject: Vector) -> str:
+    """A misspelt dtype or status would match nothing, and so hide every row."""
+    if subject.flavour == "dtype":
+        return dtype_named(text).name
+    if subject.flavour == "status" and text.lower() not in STATUSES:
+        hints = did_you_mean(text, STATUSES) or [f"the statuses are {', '.join(STATUSES)}"]
+        raise TensorQLError(f"unknown status '{text}'", hints=hints)
+    return text.lower() if subject.flavour == "status" else text
+
+
+def like(pattern: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]").replace("%", "*"))).match
+
+
+def match_text(symbol: str, subject: Vector, pattern: str) -> Vector:
+    if subject.kind not in ("text", "null"):
+        raise TensorQLError(f"'{symbol}' needs text on its left, not {KIND_NAMES[subject.kind]}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            regex = re.escape(pattern) if symbol == "contains" else pattern
+            test = like(pattern) if symbol == "like" else re.compile(regex).search
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise TensorQLError(f"'{pattern}' is not a regular expression: {error}") from None
+    return _judged(np.array([test(str(text)) is not None for text in subject.values], bool), subject)
+
+
+def ranks(column: Vector) -> Array:
+    """Numbers that sort as the values do: text in natural order, statuses worst first."""
+    if column.kind not in ("text", "list"):
+        return column.values if column.broken is None else np.where(column.broken, np.inf, column.values)
+    distinct = set(column.values.tolist())
+    ordered = (
+        STATUSES
+        if column.flavour == "status"
+        else natural_sorted(distinct)
+        if column.kind == "text"
+        else sorted(distinct)
+    )
+    place = {value: at for at, value in enumerate(ordered)}
+    return np.array([place.get(value, 0) for value in column.values.tolist()], np.int64)
+
+
+def sort_keys(column: Vector, descending: bool) -> list[Array]:
+    """For `np.lexsort`. In either direction unknown values come first and null ones last."""
+    place = ranks(column).astype(float)
+    place = np.where(column.blank & (column.state != KNOWN), 0, -place if descending else place)
+    return [place, (column.state == NULL_VALUE).astype(np.int8) - (column.state == UNKNOWN)]

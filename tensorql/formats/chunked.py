@@ -1,0 +1,47 @@
+"""Tensors that are kept as several boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from tensorql.core.boxes import Box, Shape, box_shape
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.core.units import format_size
+from tensorql.io.limits import MAX_CHUNK_BYTES
+
+
+def assemble(box: Box, dtype: DType, pieces: Iterable[tuple[Shape, Tensor]]) -> Array:
+    """The values in `box`, from pieces given with the position of their first element."""
+    touched = []
+    for origin, piece in pieces:
+        common = [
+            slice(max(part.start, at), min(part.stop, at + size))
+            for part, at, size in zip(box, origin, piece.shape)
+        ]
+        if all(part.start < part.stop for part in common):
+            touched.append((_shifted(common, [part.start for part in box]), piece, _shifted(common, origin)))
+    shape = box_shape(box)
+    if len(touched) == 1 and box_shape(touched[0][0]) == shape:
+        return touched[0][1].read(touched[0][2])
+    values, filled = np.empty(shape, dtype.storage), np.zeros(shape, bool)
+    for target, piece, source in touched:
+        values[target], filled[target] = piece.read(source), True
+    if not filled.all():
+        raise TensorQLError("the pieces of a tensor leave a gap")
+    return values
+
+
+def chunk_problem(chunk: Iterable[int], dtype: DType) -> str | None:
+    """Why a library should not be asked to decompress chunks of this shape."""
+    if (size := prod(chunk) * dtype.itemsize) <= MAX_CHUNK_BYTES:
+        return None
+    return f"each chunk decompresses to {format_size(size)}; the limit is {format_size(MAX_CHUNK_BYTES)}"
+
+
+def _shifted(box: Iterable[slice], origin: Iterable[int]) -> Box:
+    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, origin))

@@ -1,0 +1,189 @@
+"""GGUF files, whole or split. The gguf library dequantises; its reader would map and parse far more."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.dtypes import FLOAT32, UNKNOWN, Array, DType, dtype_named
+from tensorql.core.errors import TensorQLError, require, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor, Undecodable
+from tensorql.core.units import KIB
+from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.source import joined
+from tensorql.io.limits import (
+    MAX_HEADER_BYTES,
+    blaming,
+    check_count,
+    check_rank,
+    check_size,
+    checked_shape,
+)
+from tensorql.io.region import Region, Scanner
+
+MAGIC = b"GGUF"
+_PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
+_VALUE_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_STRING, _ARRAY = 8, 9
+_MAX_KEYS = 1_000_000
+_SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}(-of-[0-9]{5}\.gguf)", re.IGNORECASE)
+
+
+def _library() -> Any:
+    return require("gguf", "formats", "reading a quantised GGUF file")
+
+
+@dataclass(frozen=True)
+class QuantizedTensor(FlatTensor):
+    dtype: DType
+    shape: Shape
+    data: Region
+    type_id: int
+
+    def read_flat(self, start: int, stop: int) -> Array:
+        return self.read_runs(np.array([start]), stop - start).reshape(-1)
+
+    def read_runs(self, starts: Array, length: int) -> Array:
+        if not length:
+            return np.empty((len(starts), 0), np.float32)
+        gguf = _library()
+        quantization = gguf.GGMLQuantizationType(self.type_id)
+        per_block, block_bytes = gguf.GGML_QUANT_SIZES[quantization]
+        n_blocks = -(-(int((starts % per_block).max()) + length) // per_block)
+        firsts = np.minimum(starts // per_block, self.data.size // block_bytes - n_blocks)
+        packed = np.empty((len(starts), n_blocks * block_bytes), np.uint8)
+        self.data.blob.read_rows(self.data.offset + firsts * block_bytes, packed)
+        blocks = packed.reshape(-1, block_bytes)
+        values = np.empty((len(blocks), per_block), np.float32)
+        step = BLOCK // per_block  # The library's temporaries then stay in the processor's cache.
+        with np.errstate(all="ignore"):
+            for at in range(0, len(blocks), step):
+                decoded = gguf.quants.dequantize(blocks[at : at + step].reshape(1, -1), quantization)
+                values[at : at + step] = decoded.reshape(-1, per_block)
+        rows, skips = values.reshape(len(starts), -1), (starts - firsts * per_block).tolist()
+        if len(set(skips)) == 1:
+            return rows[:, skips[0] : skips[0] + length]
+        return np.stack([row[skip : skip + length] for row, skip in zip(rows, skips)])
+
+
+def open_file(candidate: Candidate) -> Snapshot:
+    snapshot, numbers = _open_part(Region.whole(candidate.content))
+    if (count := numbers.get("split.count", 1)) <= 1:
+        return snapshot
+    match = _SPLIT_NAME.fullmatch(candidate.location.name)
+    if match is None or count > 99_999:
+        raise TensorQLError(
+            f"it is one of {count:,} parts, but is not named like NAME-00001-of-{count:05}.gguf"
+        )
+    names = [f"{match[1]}-{number:05}{match[2]}" for number in range(1, count + 1)]
+    locations = {name: candidate.location.parent.child(name) for name in names}
+    if absent := [name for name, location in locations.items() if not location.is_file()]:
+        raise TensorQLError(f"{len(absent):,} of its {count:,} parts cannot be found: {some_of(absent)}")
+    parts = {}
+    for name, location in locations.items():
+        with blaming(location):
+            parts[name], its_numbers = _open_part(Region.whole(candidate.file(location)))
+        numbers = {**its_numbers, **numbers}
+    snapshot = joined(parts)
+    if (expected := numbers.get("split.tensors.count", len(snapshot.catalog))) != len(snapshot.catalog):
+        raise TensorQLError(f"its parts hold {len(snapshot.catalog):,} tensors, not {expected:,}")
+    return snapshot
+
+
+def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
+    scanner = Scanner(file)
+    if scanner.take(4) != MAGIC:
+        raise TensorQLError("it is not a GGUF file")
+    if (version := scanner.unsigned(4)) not in (2, 3):
+        what = "big-endian GGUF" if version & 0xFFFF == 0 and version else f"GGUF version {version}"
+        raise TensorQLError(f"it is {what}, which is not supported")
+    n_tensors, n_keys = scanner.unsigned(8), scanner.unsigned(8)
+    check_count(n_tensors)
+    numbers = _read_metadata(scanner, n_keys)
+    names, entries = [], []
+    for _ in range(n_tensors):
+        names.append(_read_name(scanner))
+        check_rank(ndim := scanner.unsigned(4))
+        sizes = [scanner.unsigned(8) for _ in range(ndim)]
+        entries.append((checked_shape(sizes[::-1]), scanner.unsigned(4), scanner.unsigned(8)))
+    if (alignment := numbers.get("general.alignment", 32)).bit_count() != 1:
+        raise TensorQLError(f"its alignment, {alignment}, is not a power of two")
+    start = scanner.position + -scanner.position % alignment
+    made = [_tensor(file, start + offset, shape, type_id) for shape, type_id, offset in entries]
+    return Snapshot.of(
+        names, [tensor for tensor, _ in made], storage=[storage for _, storage in made]
+    ), numbers
+
+
+def _read_name(scanner: Scanner) -> str:
+    check_size(length := scanner.unsigned(8), "a name in it", 64 * KIB)
+    check_size(scanner.position, "its header")
+    return scanner.take(length).decode(errors="backslashreplace")
+
+
+def _read_metadata(scanner: Scanner, n_keys: int) -> dict[str, int]:
+    """The bits of each scalar. Strings and arrays, such as a tokenizer, are stepped over."""
+    if n_keys > _MAX_KEYS:
+        raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
+    numbers = {}
+    for _ in range(n_keys):
+        key, value_type = _read_name(scanner), scanner.unsigned(4)
+        if value_type in _VALUE_WIDTHS:
+            numbers[key] = scanner.unsigned(_VALUE_WIDTHS[value_type])
+        else:
+            _skip_values(scanner, value_type, 1)
+    return numbers
+
+
+def _skip_values(scanner: Scanner, value_type: int, count: int, depth: int = 0) -> None:
+    if value_type in _VALUE_WIDTHS:
+        return scanner.skip(count * _VALUE_WIDTHS[value_type])
+    if value_type not in (_STRING, _ARRAY) or depth > 16:
+        raise TensorQLError(f"its metadata is damaged near byte {scanner.position:,}")
+    check_size(scanner.position + 8 * count, "its header", MAX_HEADER_BYTES)
+    for _ in range(count):
+        if value_type == _STRING:
+            scanner.skip(scanner.unsigned(8))
+        else:
+            _skip_values(scanner, scanner.unsigned(4), scanner.unsigned(8), depth + 1)
+    return None
+
+
+def _tensor(file: Region, offset: int, shape: Shape, type_id: int) -> tuple[Tensor, str | None]:
+    if type_id in _PLAIN:
+        dtype = dtype_named(_PLAIN[type_id])
+        size = prod(shape) * dtype.itemsize
+        return ByteTensor(dtype, shape, file.blob, file.part(offset if size else 0, size).offset), None
+    gguf = _library()
+    if type_id not in gguf.GGML_QUANT_SIZES:
+        return Undecodable(UNKNOWN, shape, f"the gguf library does not know its type, {type_id}"), str(
+            type_id
+        )
+    quantization = gguf.GGMLQuantizationType(type_id)
+    per_block, block_bytes = gguf.GGML_QUANT_SIZES[quantization]
+    if not shape or shape[-1] % per_block:
+        raise TensorQLError(f"the rows of a {quantization.name} tensor are not whole blocks")
+    try:
+        gguf.quants.dequantize(np.zeros((1, block_bytes), np.uint8), quantization)
+    except NotImplementedError:
+        problem = f"the gguf library cannot dequantise {quantization.name}"
+        return Undecodable(FLOAT32, shape, problem), quantization.name
+    data = file.part(offset, prod(shape) // per_block * block_bytes)
+    return QuantizedTensor(FLOAT32, shape, data, type_id), quantization.name
+
+
+FORMAT = Format(
+    "gguf",
+    "a GGUF model, whole or split; quantised tensors read as float32",
+    lambda candidate: candidate.head.startswith(MAGIC),
+    open_file,
+    extra="formats",
+    suffixes=(".gguf",),
+    cacheable=True,
+)

@@ -1,0 +1,117 @@
+"""Live objects as snapshots."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.boxes import Box, Shape, box_shape
+from tensorql.core.catalog import MAX_TENSORS
+from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
+from tensorql.formats import live_torch
+from tensorql.formats.nested import MAX_DEPTH, leaves
+
+BARE_NAME = "tensor"
+_NUMBER = bool | int | float | complex | np.number | np.bool_
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SlicedTensor(Tensor):
+    """Another library's array, such as JAX's, h5py's or dask's, of which only slices are converted."""
+
+    dtype: DType
+    shape: Shape
+    array: Any
+
+    def read(self, box: Box) -> Array:
+        return to_storage(np.asarray(self.array[box], self.array.dtype)).reshape(box_shape(box))
+
+
+def from_object(source: object) -> Snapshot:
+    names, tensors, kinds, left_out = [], [], [], []
+    for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
+        value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.Member) else (leaf, None)
+        if is_tensor(value):
+            names.append(BARE_NAME if name is None else name)
+            tensors.append(tensor_of(value))
+            kinds.append(kind)
+        elif name is None:
+            hint = "give a path, an array, a torch module, or a dict or list of arrays"
+            raise TensorQLError(f"a {type(source).__name__} is not a source of tensors", hints=[hint])
+        elif value is not None:
+            left_out.append(name)
+    snapshot = Snapshot.of(names, tensors, kind=kinds)
+    if (rows := snapshot.catalog.collision()) is not None:
+        raise TensorQLError(f"two tensors are named '{names[rows[0]]}' once keys are joined with dots")
+    return (
+        snapshot.warning(f"left out, since they are not tensors: {some_of(left_out)}")
+        if left_out
+        else snapshot
+    )
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `tensor_of` takes it: an array of any library, a number, or nested lists of numbers."""
+    if isinstance(value, Tensor | np.ndarray | _NUMBER):
+        return True
+    return hasattr(type(value), "__array__") or _nested_shape(value) is not None
+
+
+def tensor_of(value: Any) -> Tensor:
+    """A handle on a live value, which is not copied where its library can slice it."""
+    if isinstance(value, Tensor):
+        return value
+    if live_torch.is_torch_tensor(value):
+        return live_torch.torch_tensor(value)
+    if not is_tensor(value):
+        raise TensorQLError(f"a {type(value).__name__} is not a tensor")
+    if _is_sliceable(value):
+        return SlicedTensor(dtype_of(value.dtype), tuple(value.shape), value)
+    try:
+        array = np.asarray(value)
+    except Exception as error:
+        return Undecodable(UNKNOWN, (), f"numpy cannot convert this {type(value).__name__}: {error}")
+    if (dtype := dtype_of(array.dtype)) is UNKNOWN:
+        return Undecodable(UNKNOWN, array.shape, f"its type, {array.dtype}, is not supported")
+    return ArrayTensor(dtype, array.shape, array)
+
+
+def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
+    if isinstance(value, Mapping):
+        return (("None" if key is None else key, child) for key, child in value.items())
+    if live_torch.is_module(value):
+        return live_torch.members(value)
+    if is_tensor(value):
+        return None
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | live_torch.Member):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return None
+
+
+def _nested_shape(value: object, depth: int = 0) -> Shape | None:
+    """The shape of a rectangular nest of lists of numbers."""
+    if isinstance(value, _NUMBER):
+        return ()
+    if not isinstance(value, list | tuple) or not value or depth > MAX_DEPTH:
+        return None
+    first = _nested_shape(value[0], depth + 1)
+    if first is None or any(_nested_shape(item, depth + 1) != first for item in value[1:]):
+        return None
+    return len(value), *first
+
+
+def _is_sliceable(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__getitem__"):
+        return False
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    if not isinstance(dtype, np.dtype) or dtype_of(dtype) is UNKNOWN or not isinstance(shape, tuple):
+        return False
+    return bool(shape) and all(type(size) is int for size in shape)

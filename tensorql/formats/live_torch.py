@@ -1,0 +1,100 @@
+"""Live torch tensors and modules. Whoever has one has imported torch, so this module never does."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorql.core.boxes import Box, Shape
+from tensorql.core.dtypes import DTYPES, FLOAT32, UNKNOWN, Array, DType, dtype_named
+from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
+from tensorql.formats.packed import PackedTensor
+
+FLOAT4_PAIRS = "float4_e2m1fn_x2"
+TORCH_DTYPES = {
+    **{dtype.name: dtype for dtype in DTYPES if dtype.numeric and dtype.bits >= 8},
+    FLOAT4_PAIRS: dtype_named("uint8"),
+}
+"""By torch's names, which are numpy's and ml_dtypes'."""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A parameter or a buffer of a module."""
+
+    tensor: Any
+    kind: str
+
+
+@dataclass(frozen=True, eq=False)
+class TorchTensor(Tensor):
+    """On any device and in any layout. A read brings only its box to the host."""
+
+    dtype: DType
+    shape: Shape
+    tensor: Any
+
+    def read(self, box: Box) -> Array:
+        piece = self.tensor
+        if piece.is_sparse:
+            for axis, part in enumerate(box):
+                piece = piece.narrow_copy(axis, part.start, part.stop - part.start)
+            piece = piece.to_dense()
+        else:
+            piece = piece[box]
+        return _host_array(piece.dequantize() if piece.is_quantized else piece, self.dtype)
+
+
+def is_torch_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def members(module: Any) -> Iterator[tuple[str, Member]]:
+    """Unlike a state dict, this has the non-persistent buffers too."""
+    for kind, named in (("param", module.named_parameters), ("buffer", module.named_buffers)):
+        yield from ((name, Member(tensor, kind)) for name, tensor in named(remove_duplicate=False))
+
+
+def torch_tensor(value: Any) -> Tensor:
+    torch = sys.modules["torch"]
+    type_name = str(value.dtype).removeprefix("torch.")
+    dtype = FLOAT32 if value.is_quantized else TORCH_DTYPES.get(type_name, UNKNOWN)
+    if torch.nn.parameter.is_lazy(value):
+        return Undecodable(dtype, (), "it has not been initialised")
+    if value.is_nested:
+        return Undecodable(dtype, (), "it is a nested tensor")
+    shape = tuple(map(int, value.shape))
+    if dtype is UNKNOWN:
+        return Undecodable(dtype, shape, f"its type, {value.dtype}, is not supported")
+    if value.is_meta:
+        return Undecodable(dtype, shape, "it is on the meta device, which holds no values")
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return Undecodable(dtype, shape, f"it is a {type(value).__name__}; convert it to a plain tensor")
+    tensor = value.detach()
+    if tensor.layout != torch.strided:
+        return TorchTensor(dtype, shape, tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse_coo())
+    if tensor.is_quantized and tensor.qscheme() != torch.per_tensor_affine:
+        tensor = tensor.dequantize()  # torch cannot slice these.
+    if tensor.is_cpu and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg()):
+        handle: Tensor = ArrayTensor(dtype, shape, _host_array(tensor, dtype))
+    else:
+        handle = TorchTensor(dtype, shape, tensor)
+    return unpaired(handle) if type_name == FLOAT4_PAIRS else handle
+
+
+def unpaired(pairs: Tensor) -> Tensor:
+    """torch holds two float4 values in an element, along the last axis."""
+    shape = (*pairs.shape[:-1], 2 * pairs.shape[-1]) if pairs.shape else (2,)
+    return PackedTensor(dtype_named("float4_e2m1fn"), shape, pairs)
+
+
+def _host_array(tensor: Any, dtype: DType) -> Array:
+    storage = getattr(sys.modules["torch"], dtype.storage.name)
+    array: Array = tensor.cpu().resolve_conj().resolve_neg().view(storage).numpy()
+    return array

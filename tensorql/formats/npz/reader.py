@@ -1,0 +1,46 @@
+"""numpy's .npz archives, stored or deflated."""
+
+from __future__ import annotations
+
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.formats import npy
+from tensorql.formats.registry import Candidate, Format
+from tensorql.io.region import Region
+from tensorql.io.zips import MAGIC, has_member, zip_members
+
+
+def probe(candidate: Candidate) -> bool:
+    if candidate.blob is None:
+        return False
+    archive, empty = Region.whole(candidate.blob), candidate.head.startswith(MAGIC[1])
+    return empty or has_member(archive, candidate.head, lambda name: name.lower().endswith(".npy"))
+
+
+def open_file(candidate: Candidate) -> Snapshot:
+    members = zip_members(Region.whole(candidate.content), candidate.location.path)
+    names, tensors, others = [], [], []
+    for name, member in members.items():
+        head = member.head(256)
+        if not name.lower().endswith(".npy") and not head.startswith(npy.MAGIC):
+            others.append(name)
+        elif not name.startswith("__MACOSX/"):
+            try:
+                tensors.append(npy.npy_tensor(member, head))
+            except TensorQLError as error:
+                raise TensorQLError(f"in its member '{name}': {error.message}") from error
+            names.append(name[:-4] if name.lower().endswith(".npy") else name)
+    snapshot = npy.snapshot_of_arrays(names, tensors)
+    if others:
+        return snapshot.warning(f"left out of '{candidate.location}', as not arrays: {some_of(others)}")
+    return snapshot
+
+
+FORMAT = Format(
+    "npz",
+    "a zip archive of numpy arrays, compressed or not",
+    probe,
+    open_file,
+    suffixes=(".npz",),
+    cacheable=True,
+)

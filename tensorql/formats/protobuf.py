@@ -1,0 +1,104 @@
+"""Protocol buffers by position, so that a model's weights are located and not loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import KIB, MIB
+from tensorql.io.limits import check_present, check_size
+from tensorql.io.region import Region, Scanner
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+MAX_FIELDS = 20_000_000
+
+
+class Field(NamedTuple):
+    number: int
+    wire_type: int
+    start: int
+    stop: int
+    value: int
+    """Of a varint."""
+
+
+class Wire:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self._scanner, self._n_fields = Scanner(region), 0
+
+    def fields(self, message: Field | None = None) -> Iterator[Field]:
+        """The fields of a nested message, or of the outermost."""
+        position, stop = (message.start, message.stop) if message else (0, self.region.size)
+        scanner = self._scanner
+        while position < stop:
+            self._n_fields += 1
+            if self._n_fields > MAX_FIELDS:
+                raise TensorQLError(f"it has more than the limit of {MAX_FIELDS:,} fields")
+            scanner.position = position
+            number, wire_type = divmod(self._varint(), 8)
+            start = scanner.position
+            value = self._varint() if wire_type in (VARINT, BYTES) else 0
+            if wire_type == VARINT:
+                position = scanner.position
+            elif wire_type in (FIXED64, BYTES, FIXED32):
+                start = scanner.position
+                position = start + {FIXED64: 8, BYTES: value, FIXED32: 4}[wire_type]
+            else:
+                raise TensorQLError(f"it is damaged near byte {start:,}")
+            if message and position > stop:
+                raise TensorQLError(f"it is damaged near byte {start:,}")
+            yield Field(number, wire_type, start, position, value)
+            check_present(position, stop)
+
+    def grouped(self, message: Field | None = None) -> dict[int, list[Field]]:
+        groups: dict[int, list[Field]] = {}
+        for field in self.fields(message):
+            groups.setdefault(field.number, []).append(field)
+        return groups
+
+    def content(self, field: Field) -> Region:
+        return self.region.part(field.start, field.stop - field.start)
+
+    def text(self, fields: list[Field] | None) -> str:
+        """The value of a string field, which the last occurrence gives."""
+        if not fields:
+            return ""
+        check_size(fields[-1].stop - fields[-1].start, "a name in it", 64 * KIB)
+        self._scanner.position = fields[-1].start
+        return self._scanner.take(fields[-1].stop - fields[-1].start).decode(errors="backslashreplace")
+
+    def joined(self, fields: list[Field]) -> Region:
+        """The bytes of a repeated number field, packed or not."""
+        if len(fields) == 1:
+            return self.content(fields[0])
+        return Region.holding(b"".join(self.content(field).read("a list of numbers") for field in fields))
+
+    def integers(self, fields: list[Field], dtype: Any) -> Array:
+        """A repeated varint field, cut down to `dtype`."""
+        data = np.frombuffer(self.joined(fields).read("a list of integers"), np.uint8)
+        parts, done = [np.empty(0, dtype)], 0
+        while done < len(data):
+            piece = data[done : done + MIB // 4]
+            ends = np.flatnonzero(piece < 0x80) + 1
+            lengths = np.diff(ends, prepend=0)
+            if not len(ends) or lengths.max() > 10:
+                raise TensorQLError("a list of integers in it is damaged")
+            shifts = 7 * (np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)).astype(np.uint64)
+            digits = (piece[: ends[-1]] & 0x7F).astype(np.uint64) << shifts
+            parts.append(np.bitwise_or.reduceat(digits, ends - lengths).astype(dtype))
+            done += int(ends[-1])
+        return np.concatenate(parts)
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self._scanner.take(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise TensorQLError(f"it is damaged near byte {self._scanner.position:,}")

@@ -1,0 +1,138 @@
+"""The formats, each a probe and an opener, loaded on demand."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+
+from tensorql.core.blob import Blob
+from tensorql.core.errors import TensorQLError
+from tensorql.core.snapshot import Snapshot
+from tensorql.io.location import Location
+
+ENTRY_POINT_GROUP = "tensorql.formats"
+HEAD_BYTES = 4096
+
+# Modules of `tensorql.sources.formats`, in the order in which they are probed.
+_BUILT_IN = (
+    "safetensors.reader",
+    "npy",
+    "pytorch",
+    "npz.reader",
+    "gguf",
+    "hdf5",
+    "distributed",
+    "zarr.reader",
+    "orbax",
+    "sharded",
+    "polygraphy",
+    "mindspore.reader",
+    "onnx",
+)
+_FALLBACK = "folder"
+
+
+@dataclass
+class Ledger:
+    """Everything that opening one source depended on."""
+
+    settings: Mapping[str, object]
+    files: dict[str, Hashable | None] = field(default_factory=dict)
+    """The identity of each file or folder, None where it is not known."""
+    settings_used: dict[str, object] = field(default_factory=dict)
+
+    def identity(self, source: str) -> Hashable | None:
+        if None in self.files.values():
+            return None
+        facts = repr((source, sorted(self.files.items()), self.settings_used))
+        return hashlib.blake2b(facts.encode(errors="backslashreplace"), digest_size=20).digest()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file or a folder whose format is in question."""
+
+    location: Location
+    blob: Blob | None
+    """None for a folder."""
+    head: bytes
+    """A file's first `HEAD_BYTES`."""
+    entries: Mapping[str, bool]
+    """A folder's names, each with whether it is a folder."""
+    stem: str
+    """The name for a tensor that has none of its own."""
+    ledger: Ledger
+
+    @staticmethod
+    def at(location: Location, ledger: Ledger, is_folder: bool) -> Candidate:
+        if is_folder:
+            return Candidate(location, None, b"", location.entries(), location.stem, ledger)
+        blob = location.blob()
+        ledger.files[location.path] = blob.identity
+        head = bytes(blob.read(0, min(HEAD_BYTES, blob.size))) if blob.size else b""
+        return Candidate(location, blob, head, {}, location.stem, ledger)
+
+    @property
+    def content(self) -> Blob:
+        """The bytes of a candidate that is known to be a file."""
+        assert self.blob is not None
+        return self.blob
+
+    def file(self, location: Location) -> Blob:
+        """Another file of this source. Getting it here ties the snapshot's identity to it."""
+        blob = location.blob()
+        self.ledger.files[location.path] = blob.identity
+        return blob
+
+    def child(self, name: str) -> Candidate:
+        """One of `entries`."""
+        return Candidate.at(self.location.child(name), self.ledger, self.entries[name])
+
+    def setting(self, key: str) -> object:
+        return self.ledger.settings_used.setdefault(key, self.ledger.settings.get(key))
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    description: str
+    probe: Callable[[Candidate], bool]
+    """Judges by content, cheaply, without importing an optional library."""
+    open: Callable[[Candidate], Snapshot]
+    extra: str | None = None
+    """The extra that installs what `open` needs."""
+    suffixes: tuple[str, ...] = ()
+    """In lower case. A file named like this that fails the probe is damaged, not a stray."""
+    cacheable: bool = False
+    """Whether every file that the values come from is got through the candidate."""
+
+
+def formats() -> Iterator[Format]:
+    """The built-in formats, then those that other packages register, then any folder."""
+    yield from map(_built_in, _BUILT_IN)
+    yield from _plugins()
+    yield _built_in(_FALLBACK)
+
+
+@cache
+def _built_in(module: str) -> Format:
+    found: Format = import_module(f"tensorql.formats.{module}").FORMAT
+    return found
+
+
+@cache
+def _plugins() -> list[Format]:
+    from importlib.metadata import entry_points
+
+    plugins = []
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            plugins.append(entry_point.load())
+        except Exception as error:
+            raise TensorQLError(f"the format plugin '{entry_point.name}' failed to load: {error}") from error
+        if not isinstance(plugins[-1], Format):
+            raise TensorQLError(f"the format plugin '{entry_point.name}' is not a tensorql.plugin.Format")
+    return plugins

@@ -1,0 +1,59 @@
+"""One safetensors file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from tensorql.core.dtypes import DType
+from tensorql.core.snapshot import Snapshot
+from tensorql.formats.packed import packed_size
+from tensorql.formats.safetensors.reader import METADATA, ORDER_KEY, TYPES
+from tensorql.formats.writer import Part, Writer
+from tensorql.io.limits import check_size
+
+_CODES = {dtype: code for code, dtype in TYPES.items()}
+
+
+class SafetensorsWriter(Writer):
+    name, suffix, kept_columns = "safetensors", ".safetensors", ("seq",)
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        names = self.catalog.name.tolist()
+        self.refuse_names([name for name in names if name == METADATA], "it keeps for itself")
+        self.refuse_names([name for name in names if not is_unicode(name)], "is not valid Unicode")
+        # transformers refuses a file that has metadata but no format in it.
+        order = {"format": "pt", ORDER_KEY: _compact(names)}
+        entries: dict[str, object] = {METADATA: order} if self.catalog.ordered else {}
+        self._offsets: dict[int, int] = {}
+        end = 0
+        for row in sorted(range(len(names)), key=lambda row: -self.dtypes[row].bits):  # Keeps all aligned.
+            dtype, self._offsets[row] = self.dtypes[row], end
+            offsets = end, (end := end + packed_size(dtype, int(self.catalog.numel[row])))
+            entries[names[row]] = {
+                "dtype": _CODES[dtype],
+                "shape": self.catalog.shape[row],
+                "data_offsets": offsets,
+            }
+        text = _compact(entries).encode()
+        text += b" " * (-len(text) % 8)
+        check_size(len(text), "the safetensors header")
+        self._header = len(text).to_bytes(8, "little") + text
+
+    def holds(self, dtype: DType, numel: int) -> bool:
+        return dtype in _CODES and numel * dtype.bits % 8 == 0
+
+    def parts(self) -> Iterator[Part]:
+        yield Part("", 0, self._header)
+        for row, offset in self._offsets.items():
+            yield from self.values(row, "", len(self._header) + offset)
+
+
+def is_unicode(name: str) -> bool:
+    """False for a name made from a file name that was not UTF-8."""
+    return name.isascii() or name.encode(errors="ignore").decode() == name
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

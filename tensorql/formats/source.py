@@ -1,0 +1,132 @@
+"""From whatever a user names to a snapshot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+
+from tensorql.core.blob import reading
+from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.snapshot import Snapshot
+from tensorql.formats.live import from_object
+from tensorql.formats.registry import Candidate, Format, Ledger, formats
+from tensorql.formats.series import is_pattern, members
+from tensorql.io.limits import blaming, check_count, gc_paused
+from tensorql.io.location import LocalPath, Location, locate, without_secrets
+
+_LFS_POINTER = b"version https://git-lfs"
+_FOREIGN = {
+    b"\x1f\x8b": "it is a gzip archive; unpack it first",
+    b"\x28\xb5\x2f\xfd": "it is a zstd archive; unpack it first",
+    b"\xfd7zXZ": "it is an xz archive; unpack it first",
+    b"PK\3\4": "it is a zip archive with no arrays, PyTorch checkpoint or Keras weights in it",
+    b"\x80\x04\x95": "it is a plain pickle; save the tensors with torch.save or safetensors",
+    b"<!doctype html": "it is a web page, so the download probably failed",
+    b"<html": "it is a web page, so the download probably failed",
+}
+
+
+def open_source(source: object, settings: Mapping[str, object] | None = None) -> Snapshot:
+    """Open a path, a URL, a series pattern or a live object. No values are read."""
+    if isinstance(source, Snapshot):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return from_object(source)
+    location, ledger = locate(os.fsdecode(source)), Ledger(settings or {})
+    with blaming(location), gc_paused(), reading():
+        if is_pattern(location):
+            snapshot = _open_series(location, ledger)
+        else:
+            snapshot = open_candidate(find(location, ledger))
+        if (rows := snapshot.catalog.collision()) is not None:
+            raise TensorQLError(f"it holds two tensors named '{snapshot.catalog.label(rows[0])}'")
+    warnings = tuple(map(without_secrets, snapshot.warnings))
+    return replace(
+        snapshot, identity=ledger.identity(location.path), inputs=tuple(ledger.files), warnings=warnings
+    )
+
+
+def find(location: Location, ledger: Ledger) -> Candidate:
+    with blaming(location):
+        is_folder = location.is_folder()
+        if not is_folder and not location.is_file():
+            raise _absence(location)
+        return Candidate.at(location, ledger, is_folder)
+
+
+def format_of(candidate: Candidate) -> Format | None:
+    with blaming(candidate.location):
+        return next((found for found in formats() if found.probe(candidate)), None)
+
+
+def open_candidate(candidate: Candidate, file_format: Format | None = None) -> Snapshot:
+    with blaming(candidate.location):
+        file_format = file_format or format_of(candidate)
+        if file_format is None:
+            raise _refusal(candidate)
+        if not file_format.cacheable:
+            candidate.ledger.files[candidate.location.path] = None
+        return file_format.open(candidate)
+
+
+def format_by_suffix(name: str) -> Format | None:
+    return next((found for found in formats() if name.lower().endswith(found.suffixes)), None)
+
+
+def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
+    """The tensors of several files, given by name. No tensor may be in two of them."""
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    ends = list(accumulate(len(part.catalog) for part in parts.values()))
+    check_count(ends[-1] if ends else 0)
+    snapshot = Snapshot.concat(list(parts.values()))
+    if (rows := snapshot.catalog.collision()) is not None:
+        first, second = (next(name for name, end in zip(parts, ends) if row < end) for row in rows)
+        places = f"both '{first}' and '{second}'" if first != second else f"'{first}' twice"
+        raise TensorQLError(f"a tensor named '{snapshot.catalog.label(rows[0])}' is in {places}")
+    return snapshot
+
+
+def _open_series(pattern: Location, ledger: Ledger) -> Snapshot:
+    parts = {}
+    for member in members(pattern):
+        candidate = replace(find(member.location, ledger), stem=member.stem)
+        snapshot = open_candidate(candidate)
+        if twice := set(member.coordinates) & set(snapshot.catalog.coordinates):
+            raise TensorQLError(f"'{member.location}' has a {min(twice)} coordinate of its own")
+        if not len(snapshot.catalog):
+            snapshot = snapshot.warning(f"'{member.location}' holds no tensors")
+        parts[member.location.path] = snapshot.with_columns(**member.coordinates)
+    return joined(parts)
+
+
+def _absence(location: Location) -> TensorQLError:
+    if isinstance(location, LocalPath) and os.path.lexists(location.path):
+        if os.path.exists(location.path):
+            return TensorQLError("it is a pipe or a device, which cannot be read by range")
+        return TensorQLError("it is a link to something that does not exist")
+    hints: list[str] = []
+    with suppress(TensorQLError):
+        absent = location
+        while isinstance(absent, LocalPath) and not os.path.lexists(absent.parent.path):
+            absent = absent.parent
+        hints = did_you_mean(absent.name, absent.parent.entries())
+    return TensorQLError("no such file or folder", hints=hints)
+
+
+def _refusal(candidate: Candidate) -> TensorQLError:
+    if not candidate.head:
+        return TensorQLError("it is empty")
+    if candidate.head.startswith(_LFS_POINTER):
+        return TensorQLError("it is a Git LFS pointer, not the file itself", hints=["run: git lfs pull"])
+    for magic, reason in _FOREIGN.items():
+        if candidate.head.lstrip().lower().startswith(magic.lower()):
+            return TensorQLError(reason)
+    hints = ["'show formats' lists the formats"]
+    if (named := format_by_suffix(candidate.location.name)) is not None:
+        reason = f"it is not valid {named.name}, nor in any other format that TensorQL reads"
+        return TensorQLError(f"{reason}; it may be truncated or damaged", hints=hints)
+    return TensorQLError("it is not in a format that TensorQL reads", hints=hints)

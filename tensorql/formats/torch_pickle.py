@@ -1,0 +1,295 @@
+"""The tensors in an inert PyTorch pickle."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.boxes import Box, Shape, c_strides
+from tensorql.core.dtypes import FLOAT32, UNKNOWN, Array, DType, dtype_named
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+from tensorql.formats.live_torch import FLOAT4_PAIRS, TORCH_DTYPES, unpaired
+from tensorql.formats.nested import leaves
+from tensorql.formats.npy import described_tensor
+from tensorql.formats.pickles import DICT, PERSISTENT, Inert
+from tensorql.io.limits import checked_shape
+from tensorql.io.region import Region
+
+_STORAGE_TYPES = {
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
+}
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_KINDS = {"torch._utils._rebuild_parameter": "param", "torch._utils._rebuild_parameter_with_state": "param"}
+
+
+@dataclass(frozen=True)
+class Negated(Tensor):
+    """torch saves a conjugated or negated view as the original values and a flag."""
+
+    dtype: DType
+    shape: Shape
+    original: Tensor
+    conjugate: bool
+    negate: bool
+
+    def read(self, box: Box) -> Array:
+        values = self.dtype.decode(self.original.read(box))
+        values = np.conjugate(values) if self.conjugate else values
+        return self.dtype.encode(np.negative(values) if self.negate else values)
+
+
+@dataclass(frozen=True)
+class Dequantized(Tensor):
+    dtype: DType
+    shape: Shape
+    codes: Tensor
+    scale: Tensor | float
+    zero: Tensor | float
+    axis: int
+    """Along which `scale` and `zero` run, if they are tensors."""
+
+    def read(self, box: Box) -> Array:
+        def spread(factor: Tensor | float) -> Any:
+            if not isinstance(factor, Tensor):
+                return factor
+            values = factor.dtype.decode(factor.read((box[self.axis],)))
+            return values.reshape(-1, *[1] * (len(box) - 1 - self.axis))
+
+        with np.errstate(all="ignore"):
+            centred = np.subtract(self.codes.read(box), spread(self.zero), dtype=np.float32, casting="unsafe")
+            return np.asarray(centred * np.asarray(spread(self.scale), np.float32))
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str | None
+    tensor: Tensor
+    kind: str | None
+    storage: str | None
+
+
+def storage_dtype(storage_class: Inert) -> DType:
+    name = storage_class.name.rpartition(".")[2].removesuffix("Storage")
+    return dtype_named(_STORAGE_TYPES.get(name, "unknown"))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    storage: Callable[[str], Region]
+    """The bytes of a storage, by its key."""
+    big_endian: bool
+
+    def tensors(self, root: Any) -> Iterator[Found]:
+        leading, n_objects = _leading_to_tensors(root)
+
+        def children(value: Any) -> list[tuple[object, Any]] | None:
+            if _is_tensor(value):
+                return None
+            if id(value) not in useful:
+                useful[id(value)] = [(key, child) for key, child in _inside(value) if id(child) in leading]
+            return useful[id(value)]
+
+        useful: dict[int, list[tuple[object, Any]]] = {}
+        for name, value in leaves(root, children, 100_000 + 10 * n_objects):
+            try:
+                tensor = self._tensor(value)
+            except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+                raise TensorQLError(f"the description of the tensor '{name or ''}' is damaged") from error
+            storage = f"q{tensor.codes.dtype}" if isinstance(tensor, Dequantized) else None
+            yield Found(name, tensor, _KINDS.get(value.name), storage)
+
+    def _tensor(self, call: Inert) -> Tensor:
+        match call.name.rpartition(".")[2], call.arguments:
+            case "_rebuild_tensor" | "_rebuild_tensor_v2", (storage, offset, shape, strides, *rest):
+                return _flagged(self._view(storage, offset, shape, strides), rest[2:3])
+            case "_rebuild_tensor_v3", (storage, offset, shape, strides, _, _, dtype, *rest):
+                type_name = dtype.name.removeprefix("torch.")
+                if type_name not in TORCH_DTYPES:
+                    problem = f"its type, {dtype.name}, is not supported"
+                    return Undecodable(UNKNOWN, checked_shape(shape), problem)
+                view = _flagged(
+                    self._view(storage, offset, shape, strides, TORCH_DTYPES[type_name]), rest[:1]
+                )
+                return unpaired(view) if type_name == FLOAT4_PAIRS else view
+            case "_rebuild_qtensor", (storage, offset, shape, strides, (_, *parameters), *_):
+                return self._dequantized(self._view(storage, offset, shape, strides), *parameters)
+            case "_rebuild_from_type" | "_rebuild_from_type_v2", (function, _, tuple(arguments), *_):
+                return self._tensor(Inert(function.name, arguments))
+            case (
+                (
+                    "_rebuild_parameter"
+                    | "_rebuild_parameter_with_state"
+                    | "_rebuild_device_tensor_from_cpu_tensor"
+                    | "_rebuild_device_tensor_from_numpy"
+                    | "_rebuild_xla_tensor"
+                ),
+                (data, *_),
+            ):
+                return self._tensor(data)
+            case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
+                return _without_values(dtype, shape, "it was saved from the meta device, with no values")
+            case "_rebuild_wrapper_subclass", (subclass, dtype, shape, *_):
+                return _without_values(
+                    dtype, shape, f"it is a {subclass.name}, which only its own code reads"
+                )
+            case "_rebuild_sparse_tensor", (_, parts):
+                size = next(part for part in parts if isinstance(part, Inert) and part.name == "torch.Size")
+                return Undecodable(UNKNOWN, size_of(size), "it is sparse; save it with to_dense()")
+            case "_reconstruct", _:
+                return _numpy_array(*call.state[-4:])
+            case "_frombuffer", (data, dtype, shape, order):
+                return _numpy_array(shape, dtype, order == "F", data)
+            case "persistent id", ((_, _, _, _, count, *_),):
+                return self._view(call, 0, (count,), (1,))
+        return Undecodable(UNKNOWN, (), f"it is made by {call.name}, which is not supported")
+
+    def _view(
+        self, storage: Inert, offset: int, sizes: Any, steps: Any, dtype: DType | None = None
+    ) -> Tensor:
+        shape, strides = size_of(sizes), checked_shape(steps)
+        if storage.name != PERSISTENT:
+            return Undecodable(
+                UNKNOWN, shape, f"its storage is made by {storage.name}, which is not supported"
+            )
+        _, storage_class, key, _, _, *view = storage.arguments[0]
+        if (dtype := dtype or storage_dtype(storage_class)) is UNKNOWN:
+            return Undecodable(dtype, shape, f"its storage, {storage_class.name}, is not supported")
+        data = self.storage(_key_text(key))
+        start = sum(checked_shape([offset, view[0][1] if view and view[0] else 0]))
+        furthest = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if prod(shape) and (furthest + 1) * dtype.itemsize > data.size:
+            raise TensorQLError(f"a tensor reaches past the end of its storage '{_key_text(key)}'")
+        c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape))) or not prod(
+            shape
+        )
+        return ByteTensor(
+            dtype,
+            shape,
+            data.blob,
+            data.offset + (start * dtype.itemsize if prod(shape) else 0),
+            None if c_order else strides,
+            self.big_endian and dtype.itemsize > 1,
+        )
+
+    def _dequantized(self, codes: Tensor, scale: Any, zero: Any, axis: int | None = None) -> Tensor:
+        if isinstance(codes, Undecodable):
+            return codes
+        if axis is None:
+            return Dequantized(FLOAT32, codes.shape, codes, float(scale), float(zero), 0)
+        scales, zeros = self._tensor(scale), self._tensor(zero)
+        if axis < 0 or not scales.shape == zeros.shape == (codes.shape[axis],):
+            raise ValueError
+        return Dequantized(FLOAT32, codes.shape, codes, scales, zeros, axis)
+
+
+def size_of(size: Any) -> Shape:
+    """The shape in a tuple or a `torch.Size`."""
+    return checked_shape(size.arguments[0] if isinstance(size, Inert) and size.arguments else size)
+
+
+def _flagged(tensor: Tensor, metadata: list[Any]) -> Tensor:
+    flags = metadata[0].fields() if metadata and metadata[0] is not None else {}
+    conjugate, negate = bool(flags.get("conj")), bool(flags.get("neg"))
+    if not (conjugate or negate) or isinstance(tensor, Undecodable):
+        return tensor
+    return Negated(tensor.dtype, tensor.shape, tensor, conjugate, negate)
+
+
+def _without_values(dtype: Inert, shape: Any, problem: str) -> Tensor:
+    return Undecodable(TORCH_DTYPES.get(dtype.name.removeprefix("torch."), UNKNOWN), size_of(shape), problem)
+
+
+def _numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
+    if isinstance(data, Inert):  # Protocol 2 has no bytes, and makes them by a call.
+        data = data.arguments[0] if data.arguments else b""
+    data = data.encode("latin-1") if isinstance(data, str) else data
+    code, order = dtype.arguments[0], dtype.state[1]
+    if not (isinstance(data, bytes) and isinstance(code, str) and isinstance(order, str)):
+        return Undecodable(UNKNOWN, checked_shape(shape), "it is a numpy array of objects")
+    return described_tensor(order + code, bool(fortran), checked_shape(shape), Region.holding(data))
+
+
+def _is_tensor(value: Any) -> bool:
+    if not isinstance(value, Inert) or not value.arguments:
+        return False
+    if value.name == PERSISTENT:
+        return isinstance(value.arguments[0], tuple) and value.arguments[0][:1] == ("storage",)
+    module, _, function = value.name.rpartition(".")
+    if module.startswith("numpy."):
+        return function in ("_reconstruct", "_frombuffer")
+    return module.startswith("torch.") and function.startswith(("_rebuild_", "_load_from_bytes"))
+
+
+def _inside(value: Any) -> Iterator[tuple[object, Any]]:
+    if isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, Inert):
+        match value.name, value.arguments:
+            case "collections.OrderedDict", (list(pairs),):  # As Python 2 wrote it.
+                yield from ((_key_text(pair[0]), pair[1]) for pair in pairs)
+            case _:
+                yield from enumerate(value.arguments)
+        for key, child in value.items:
+            # Without these levels, a pickled module has the names of its state dict.
+            hidden = value.name == DICT and isinstance(key, str) and key in _MODULE_PARTS
+            yield None if hidden else _key_text(key), child
+        yield None, value.state
+
+
+def _key_text(key: Any, depth: int = 0) -> str:
+    if isinstance(key, tuple) and not depth:
+        return ".".join(_key_text(part, 1) for part in key[:32])
+    if isinstance(key, Inert) and len(key.arguments) == 1 and depth < 2:
+        return _key_text(key.arguments[0], 2)  # A member of an enumeration.
+    if isinstance(key, Inert | list | tuple):
+        return key.name if isinstance(key, Inert) else "?"
+    return str(key) if not depth else str(key)[:1000]
+
+
+def _leading_to_tensors(root: Any) -> tuple[set[int], int]:
+    """The objects that hold a tensor at any depth. A configuration's tangle of references is left alone."""
+    parents: defaultdict[int, list[int]] = defaultdict(list, {id(root): []})
+    pending, reached = [root], []
+    while pending:
+        value = pending.pop()
+        if _is_tensor(value):
+            reached.append(id(value))
+            continue
+        for child in _contents(value):
+            if isinstance(child, Inert | list | tuple):
+                if id(child) not in parents:
+                    pending.append(child)
+                parents[id(child)].append(id(value))
+    leading = set(reached)
+    while reached:
+        new = set(parents[reached.pop()]) - leading
+        leading |= new
+        reached.extend(new)
+    return leading, len(parents)
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, Inert):
+        return [value.arguments, value.state, *(child for _, child in value.items)]
+    return value if isinstance(value, list | tuple) else ()

@@ -1,0 +1,1 @@
+"""Plain zarr arrays and groups."""

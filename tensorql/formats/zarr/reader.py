@@ -1,0 +1,217 @@
+"""Plain zarr arrays and groups, v2 and v3. Uncompressed chunks are read without the library."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.blob import Blob, LocalFile
+from tensorql.core.boxes import Box, Shape, box_shape, c_strides
+from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, DType, to_storage
+from tensorql.core.errors import TensorQLError
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+from tensorql.formats import npy
+from tensorql.formats.chunked import assemble, chunk_problem
+from tensorql.formats.nested import MAX_DEPTH
+from tensorql.formats.registry import Candidate, Format
+from tensorql.io.limits import blaming, checked_shape, read_json
+from tensorql.io.location import LocalPath, Location
+
+V3, _V2_ARRAY, _V2_GROUP = "zarr.json", ".zarray", ".zgroup"
+EXPORT_KEY = "tensorql"
+"""The attribute in which export keeps an array's `name`, `dtype` and `seq`. Export writes every chunk."""
+
+_BY_NAME = {dtype.name: dtype for dtype in DTYPES if dtype is not UNKNOWN}
+# Some codecs, such as numcodecs' pickle, would run code from the file.
+_SAFE_CODECS = """bytes transpose sharding_indexed blosc zstd zlib gzip lz4 bz2 lzma delta shuffle astype
+    quantize fixedscaleoffset bitround packbits crc32 crc32c adler32 fletcher32 jenkins_lookup3 pcodec zfpy"""
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    folder: Location
+    complete: bool
+    """Whether every chunk was written, so that an absent one is damage and not the fill value."""
+    newest: int | None
+    """When a local array last changed, as of its opening."""
+    blosc: bool
+
+    def get(self, key: str) -> Blob | None:
+        location = self.folder.child(key)
+        if not location.is_file():
+            if self.complete or not self.folder.is_folder():
+                raise TensorQLError(f"its chunk '{key}' is missing")
+            return None
+        blob = location.blob()
+        if isinstance(blob, LocalFile) and blob.version and self.newest and blob.version[1] > self.newest:
+            raise TensorQLError(f"'{location}' changed while it was being read")
+        # blosc trusts the length in its header, and would read past the end of a truncated chunk.
+        if self.blosc and int.from_bytes(blob.read(12, 4), "little") != blob.size:
+            raise TensorQLError(f"its chunk '{key}' is truncated or damaged")
+        return blob
+
+
+@dataclass(frozen=True)
+class DecodedArray(Tensor):
+    """Read by the zarr library."""
+
+    dtype: DType
+    shape: Shape
+    files: ChunkFiles
+    metadata: str
+
+    def read(self, box: Box) -> Array:
+        if 0 in box_shape(box):
+            return np.empty(box_shape(box), self.dtype.storage)
+        from tensorql.formats.zarr_store import open_array
+
+        with blaming(self.files.folder):
+            values = np.asarray(open_array(self.files.get, json.loads(self.metadata))[box])
+        return to_storage(values).view(self.dtype.storage)
+
+
+@dataclass(frozen=True)
+class RawArray(Tensor):
+    """Uncompressed. `library` reads the boxes in which a chunk is absent."""
+
+    dtype: DType
+    shape: Shape
+    library: DecodedArray
+    chunk: Shape
+    key_prefix: tuple[str, ...]
+    separator: str
+    fortran: bool
+    big_endian: bool
+
+    def piece(self, cell: Shape) -> Tensor | None:
+        key = self.separator.join([*self.key_prefix, *map(str, cell)]) or "0"
+        if (blob := self.library.files.get(key)) is None:
+            return None
+        if blob.size != prod(self.chunk) * self.dtype.itemsize:
+            raise TensorQLError(f"its chunk '{key}' is truncated or damaged")
+        strides = c_strides(self.chunk[::-1])[::-1] if self.fortran else None
+        return ByteTensor(self.dtype, self.chunk, blob, 0, strides, self.big_endian)
+
+    def read(self, box: Box) -> Array:
+        spans = [range(part.start // side, -(-part.stop // side)) for part, side in zip(box, self.chunk)]
+        with blaming(self.library.files.folder):
+            pieces = []
+            for cell in product(*spans):
+                if (piece := self.piece(cell)) is None:
+                    return self.library.read(box)
+                pieces.append((tuple(at * side for at, side in zip(cell, self.chunk)), piece))
+            return assemble(box, self.dtype, pieces)
+
+
+def probe(candidate: Candidate) -> bool:
+    return any(candidate.entries.get(name) is False for name in (V3, _V2_ARRAY, _V2_GROUP))
+
+
+def open_folder(candidate: Candidate) -> Snapshot:
+    names, tensors, order = [], [], []
+    for path, folder, metadata in _arrays(candidate, ()):
+        with blaming(folder):
+            exported = metadata.get("attributes", {}).get(EXPORT_KEY)
+            exported = exported if isinstance(exported, dict) else {}
+            names.append(str(exported.get("name", ".".join(path) or candidate.stem)))
+            tensors.append(_tensor(folder, metadata, exported))
+            order.append(exported.get("seq"))
+    return Snapshot.of(
+        names, tensors, seq=order if all(type(at) is int and at >= 0 for at in order) else None
+    )
+
+
+def _arrays(folder: Candidate, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Location, Any]]:
+    if len(path) > MAX_DEPTH // 4:
+        raise TensorQLError("its groups are nested too deeply, or it holds a link to itself")
+    described = next((name for name in (V3, _V2_ARRAY) if name in folder.entries), None)
+    with blaming(folder.location):
+        metadata = read_json(folder.location.child(described).blob(), described) if described else {}
+        if described == _V2_ARRAY or metadata.get("node_type") == "array":
+            yield path, folder.location, metadata
+            return
+        listed = metadata.get("attributes", {}).get(EXPORT_KEY, {})
+    if not isinstance(listed, dict) or (listed and "arrays" not in listed):
+        hint = "open it with --store, or tql.connect(path), and name a snapshot"
+        raise TensorQLError("it is a TensorQL store, not a plain zarr group", hints=[hint])
+    inside = [name for name, is_folder in folder.entries.items() if is_folder]
+    arrays = [array for name in inside for array in _arrays(folder.child(name), (*path, name))]
+    if len(arrays) < listed.get("arrays", 0):
+        raise TensorQLError(f"it was exported with {listed['arrays']:,} arrays, and has {len(arrays):,} left")
+    yield from arrays
+
+
+def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]) -> Tensor:
+    shape, v3 = checked_shape(metadata["shape"]), metadata["zarr_format"] == 3
+    type_key = "data_type" if v3 else "dtype"
+    spelled = str(metadata[type_key])
+    stored = _BY_NAME.get(spelled) or npy.TYPES.get(spelled.lstrip("<>|"))
+    dtype = _BY_NAME.get(str(exported.get("dtype")), stored)
+    if stored is None or dtype is None or stored.bits < 8 or stored.itemsize != dtype.itemsize:
+        return Undecodable(UNKNOWN, shape, f"its type, {spelled[:60]}, is not supported")
+    if not stored.native:  # As tensorstore writes bfloat16 and float8, which zarr does not know.
+        bits = stored.storage.name if v3 else stored.storage.str
+        metadata = {**metadata, type_key: bits, "fill_value": _fill_bits(metadata["fill_value"], stored)}
+    codecs, chunk, decoded_chunk = _layout(metadata, v3)
+    names = [str(codec.get("name", codec.get("id"))).removeprefix("numcodecs.") for codec in codecs]
+    if refused := [name for name in names if name not in _SAFE_CODECS.split()]:
+        return Undecodable(dtype, shape, f"its codec, {refused[0]}, is not supported")
+    if len(chunk) != len(shape) or (0 in chunk and 0 not in shape):
+        raise TensorQLError(f"its chunks, {list(chunk)}, do not fit its shape")
+    blosc = names[-1:] == ["blosc"] and "sharding_indexed" not in names
+    files = ChunkFiles(folder, bool(exported), _newest_change(folder), blosc)
+    library = DecodedArray(
+        dtype, shape, files, json.dumps({**metadata, "attributes": {}} if v3 else metadata)
+    )
+    if names != (["bytes"] if v3 else []) or metadata.get("storage_transformers") or not prod(shape):
+        problem = chunk_problem(decoded_chunk, dtype)
+        return Undecodable(dtype, shape, problem) if problem else library
+    if v3:
+        encoding = metadata["chunk_key_encoding"]
+        default = encoding["name"] == "default"
+        separator = encoding.get("configuration", {}).get("separator", "/" if default else ".")
+        big_endian = codecs[0].get("configuration", {}).get("endian") == "big"
+    else:
+        default, separator, big_endian = False, metadata.get("dimension_separator") or ".", spelled[0] == ">"
+    fortran = not v3 and metadata["order"] == "F" and len(shape) > 1
+    raw = RawArray(dtype, shape, library, chunk, ("c",) if default else (), separator, fortran, big_endian)
+    return (raw.piece((0,) * len(shape)) if chunk == shape else None) or raw
+
+
+def _layout(metadata: dict[str, Any], v3: bool) -> tuple[list[dict[str, Any]], Shape, Shape]:
+    """Every codec, the shape of a chunk file, and the shape of what is decompressed at once."""
+    if not v3:
+        codecs = [*(metadata.get("filters") or ()), *filter(None, [metadata.get("compressor")])]
+        return codecs, checked_shape(metadata["chunks"]), checked_shape(metadata["chunks"])
+    chunk = inner = checked_shape(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    codecs = list(metadata["codecs"])
+    for codec in codecs:  # The list grows while it is walked.
+        if codec["name"] == "sharding_indexed":
+            sharding = codec["configuration"]
+            inner = checked_shape(sharding["chunk_shape"]) if len(codecs) == 1 else inner
+            codecs += [*sharding["codecs"], *sharding.get("index_codecs", ())]
+    return codecs, chunk, inner
+
+
+def _fill_bits(fill: Any, dtype: DType) -> int:
+    if isinstance(fill, str) and fill.startswith("0x"):
+        return int(fill, 16)
+    return int(dtype.encode(np.array(float(fill or 0))))
+
+
+def _newest_change(folder: Location) -> int | None:
+    if not isinstance(folder, LocalPath):
+        return None
+    files = (os.path.join(parent, name) for parent, _, names in os.walk(folder.path) for name in names)
+    return max((os.stat(file).st_ctime_ns for file in files), default=None)
+
+
+FORMAT = Format("zarr", "a plain zarr array or group, v2 or v3", probe, open_folder)

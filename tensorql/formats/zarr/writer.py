@@ -1,0 +1,75 @@
+"""A zarr v3 group with one uncompressed N-d array for each tensor."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from math import prod
+
+from tensorql.core.boxes import Shape, flat_range, grid_shape, tile_shape, tiles
+from tensorql.core.dtypes import UNKNOWN, DType, dtype_named
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import MIB
+from tensorql.formats.writer import Part, Writer
+from tensorql.formats.zarr.reader import EXPORT_KEY, V3
+
+_CHUNK_BYTES = 16 * MIB
+_UNSAFE = re.compile(r"[/\\:\x00-\x1f\ud800-\udfff]|^\.|^__")
+
+
+class ZarrWriter(Writer):
+    name, suffix, marker, kept_columns = "zarr", ".zarr", V3, ("seq",)
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        # Types that zarr lacks are kept as their storage type, and named in an attribute.
+        self.dtypes = [dtype_named(dtype.storage.name) for dtype in self.dtypes]
+
+    def holds(self, dtype: DType, numel: int) -> bool:
+        return dtype is not UNKNOWN
+
+    def parts(self) -> Iterator[Part]:
+        taken = {V3}
+        for row, name in enumerate(self.catalog.name):
+            folder = _UNSAFE.sub("_", name).encode()[:200].decode(errors="ignore") or "_"
+            while folder.casefold() in taken:  # Some file systems ignore case.
+                folder += f"~{row}"
+            taken.add(folder.casefold())
+            shape, dtype = self.catalog.shape[row], self.dtypes[row]
+            chunk = _chunk_shape(shape, dtype)
+            yield Part(f"{folder}/{V3}", 0, self._metadata(row, chunk))
+            for box in tiles(shape, chunk):
+                file = f"{folder}/" + ".".join(["c", *(str(part.start // n) for part, n in zip(box, chunk))])
+                span = range(*flat_range(box, shape) or ())
+                yield from self.values(row, file, 0, span)
+                if len(span) < prod(chunk):  # The last chunk is stored at full size; the gap reads as zeros.
+                    yield Part(file, prod(chunk) * dtype.itemsize - 1, b"\0")
+
+    def closing_parts(self, checksums: list[tuple[int, int]]) -> Iterator[Part]:
+        yield Part(V3, 0, _node("group", {"arrays": len(self.catalog)}))
+
+    def _metadata(self, row: int, chunk: Shape) -> bytes:
+        dtype = self.dtypes[row]
+        order = {"seq": row} if self.catalog.ordered else {}
+        return _node(
+            "array",
+            {"name": self.catalog.name[row], "dtype": self.catalog.dtype(row).name, **order},
+            shape=self.catalog.shape[row],
+            data_type=dtype.name,
+            chunk_grid={"name": "regular", "configuration": {"chunk_shape": chunk}},
+            chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+            fill_value={"bool": False, "complex": [0, 0]}.get(dtype.kind, 0),
+            codecs=[{"name": "bytes", "configuration": {"endian": "little"}}],
+        )
+
+
+def _chunk_shape(shape: Shape, dtype: DType) -> Shape:
+    """Contiguous in C order, and of even sizes, so that little is padding."""
+    padded = tuple(max(size, 1) for size in shape)
+    return grid_shape(padded, grid_shape(padded, tile_shape(padded, _CHUNK_BYTES // dtype.itemsize)))
+
+
+def _node(node_type: str, ours: dict[str, object], **fields: object) -> bytes:
+    metadata = {"zarr_format": 3, "node_type": node_type, **fields, "attributes": {EXPORT_KEY: ours}}
+    return json.dumps(metadata).encode()

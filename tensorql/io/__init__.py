@@ -1,0 +1,1 @@
+"""Bytes: local and remote files, zip members and atomic writes."""

@@ -1,0 +1,107 @@
+"""What the readers of file headers share: limits, JSON, and blame for what goes wrong."""
+
+from __future__ import annotations
+
+import gc
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorql.core.blob import Blob
+from tensorql.core.boxes import Shape
+from tensorql.core.catalog import MAX_NDIM, MAX_TENSORS
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import MIB, format_size
+from tensorql.io.location import without_secrets
+
+MAX_HEADER_BYTES = 100_000_000
+"""Of any description of tensors that is parsed whole. It is safetensors' own limit."""
+
+MAX_CHUNK_BYTES = 1024 * MIB
+"""Of a piece that has to be decompressed whole."""
+
+
+class Unreadable(TensorQLError):
+    """An error that already names its file."""
+
+
+@contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Name `path` in errors, and turn whatever a parser raises on bad input into one."""
+    try:
+        yield
+    except Unreadable:
+        raise
+    except TensorQLError as error:
+        named = f"'{without_secrets(str(path))}'" in without_secrets(error.message)
+        message = error.message if named else f"cannot read '{path}': {error.message}"
+        raise Unreadable(without_secrets(message), error.span, error.hints) from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")
+        message = f"cannot read '{path}': it is damaged or not supported ({cause})"
+        raise Unreadable(without_secrets(message)) from error
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For code that makes millions of objects and no cycles; the collector would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def check_size(size: int, what: str, limit: int = MAX_HEADER_BYTES) -> None:
+    if size > limit:
+        raise TensorQLError(f"{what} takes {format_size(size)}; the limit is {format_size(limit)}")
+
+
+def check_count(n_tensors: int) -> None:
+    if n_tensors > MAX_TENSORS:
+        raise TensorQLError(f"{n_tensors:,} tensors are more than the limit of {MAX_TENSORS:,}")
+
+
+def check_rank(ndim: int) -> None:
+    if ndim > MAX_NDIM:
+        raise TensorQLError(f"a tensor has {ndim:,} axes; the limit is {MAX_NDIM}")
+
+
+def check_present(end: int, size: int) -> None:
+    if end > size:
+        raise TensorQLError(f"it is truncated: it has {size:,} bytes and needs {end:,}")
+
+
+def read_json(blob: Blob, what: str) -> Any:
+    check_size(blob.size, what)
+    return parse_json(bytes(blob.read(0, blob.size)) if blob.size else b"", what)
+
+
+def checked_shape(sizes: object) -> Shape:
+    """A shape that is safe to compute with, whatever a file said."""
+    if not isinstance(sizes, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in sizes):
+        raise TensorQLError("a tensor's shape is not a list of sizes")
+    check_rank(len(sizes))
+    return tuple(sizes)
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    """Python's own parser would drop the first of two equal keys, and so perhaps a tensor."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise TensorQLError(f"{what} names '{key}' twice")
+                seen.add(key)
+        return mapping
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise TensorQLError(f"{what} is not valid JSON: {error}") from error

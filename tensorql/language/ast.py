@@ -1,0 +1,214 @@
+"""Syntax nodes: immutable, and equal when they say the same thing, wherever they were written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from tensorql.core.errors import Span
+
+
+@dataclass(frozen=True)
+class Node:
+    span: Span | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Name(Node):
+    """A column, a snapshot or a bare word, in the case it was written in."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Node):
+    """None, a bool, a number or text. Where a snapshot is wanted, text is a path."""
+
+    value: Any
+
+    # 1, 1.0 and true are equal in Python, yet `x * 1` and `x * 1.0` are different views.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
+
+
+@dataclass(frozen=True)
+class Parameter(Node):
+    name: str
+
+
+@dataclass(frozen=True)
+class ListOf(Node):
+    items: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Unary(Node):
+    operator: str
+    """`-`, `+`, `not` or `is null`."""
+    operand: Node
+
+
+@dataclass(frozen=True)
+class Binary(Node):
+    operator: str
+    """One of `+ - * / = != < <= > >= and or like contains matches in`. `between` becomes two comparisons."""
+    left: Node
+    right: Node
+
+
+@dataclass(frozen=True)
+class Call(Node):
+    function: str
+    """In lower case."""
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Case(Node):
+    conditions: tuple[Node, ...]
+    results: tuple[Node, ...]
+    otherwise: Node | None
+
+
+@dataclass(frozen=True)
+class Slice(Node):
+    start: Node | None
+    stop: Node | None
+    step: Node | None
+
+
+@dataclass(frozen=True)
+class AllAxes(Node):
+    """`...` in a subscript."""
+
+
+@dataclass(frozen=True)
+class Index(Node):
+    target: Node
+    subscripts: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Option(Node):
+    key: str
+    """In lower case."""
+    value: Node
+
+
+@dataclass(frozen=True)
+class Pinned(Node):
+    snapshot: Node
+    pins: tuple[Option, ...]
+
+
+@dataclass(frozen=True)
+class Step(Node):
+    """`rename` (pattern, template), `rename_by_node` (pattern), `keep` and `skip` (patterns),
+    `map` (pattern, expression), `derive` (template, expression) or `gather` (pattern, axis)."""
+
+    verb: str
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class View(Node):
+    snapshot: Node
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Allowance(Node):
+    status: Name
+    pattern: Node | None
+
+
+@dataclass(frozen=True)
+class Ordering(Node):
+    expression: Node
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Selection(Node):
+    expression: Node | None
+    """None for `*`."""
+    alias: str | None
+
+
+@dataclass(frozen=True)
+class Clauses(Node):
+    where: Node | None = None
+    options: tuple[Option, ...] = ()
+    allow: tuple[Allowance, ...] = ()
+    per_axis: tuple[Node, ...] = ()
+    group_by: tuple[Node, ...] | None = None
+    expect: Node | None = None
+    label: Node | None = None
+    having: Node | None = None
+    order_by: tuple[Ordering, ...] = ()
+    limit: Node | None = None
+    select: tuple[Selection, ...] = ()
+    into: Node | None = None
+    written: dict[str, Span] = field(default_factory=dict, compare=False, repr=False)
+    """The place of each clause that is present, by its keywords: `with`, `group by`."""
+
+
+@dataclass(frozen=True)
+class Watchpoint(Node):
+    condition: Name
+    parameters: tuple[Option, ...]
+
+
+@dataclass(frozen=True)
+class Statement(Node):
+    verb: str
+    snapshots: tuple[Node, ...] = ()
+    target: Node | None = None
+    """What `ingest`, `let`, `drop`, `verify`, `set`, `show` or `peek` names; the path of `export`."""
+    clauses: Clauses = Clauses()
+    against: Node | None = None
+    across: Name | None = None
+    subscripts: tuple[Node, ...] = ()
+    watchpoints: tuple[Watchpoint, ...] = ()
+    value: Node | None = None
+    """Of `set`."""
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class Explain(Statement):
+    explained: Statement = Statement("")
+    analyze: bool = False
+
+
+AnyNode = TypeVar("AnyNode", bound=Node)
+
+
+def children(node: Node) -> Iterator[Node]:
+    for member in fields(node):
+        value = getattr(node, member.name)
+        yield from (
+            item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Node)
+        )
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """`node` and everything under it, parents first."""
+    yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+def map_children(node: AnyNode, change: Callable[[Node], Node]) -> AnyNode:
+    changed: dict[str, Any] = {}
+    for member in fields(node):
+        value = getattr(node, member.name)
+        if isinstance(value, Node):
+            changed[member.name] = change(value)
+        elif isinstance(value, tuple) and not isinstance(node, Literal):
+            changed[member.name] = tuple(change(item) for item in value)
+    return replace(node, **changed)

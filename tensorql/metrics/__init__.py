@@ -1,1 +1,0 @@
-"""Arrays in, numbers out: mergeable partials and the metrics finished from them."""

@@ -1,1 +1,0 @@
-"""Binding, pairing, pruning and expressions. Reads no values."""

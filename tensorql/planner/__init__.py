@@ -1,0 +1,1 @@
+"""From syntax to a logical plan: nodes, the binder and the optimiser's rules."""

@@ -1,0 +1,140 @@
+"""The bound rows of a statement: paired, selected and classified, with no value read yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState, Aggregation
+from tensorql.aggregations.batch import SIDES, Segments, SideName
+from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED, AggregateResults, RowFacts
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import DTYPES, Array
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import counted
+from tensorql.expr.columns import CatalogColumns, TensorColumns
+from tensorql.expr.join import Join, pair
+from tensorql.expr.metric_columns import MetricColumns
+from tensorql.expr.vector import Vector
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.planner.filter import allowed, select_rows
+from tensorql.planner.options import Options
+from tensorql.planner.slices import Slices, plan_slices
+from tensorql.views.patterns import escaped
+
+_MANY_UNPAIRED = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    join: Join
+    options: Options
+    statuses: Array
+    """For each row of the pairing, the status that needs no values."""
+    selected: Array
+    """The rows that `where` selects."""
+    rows: Array
+    """Those of them that `allow` leaves."""
+    per_axis: tuple[int, ...] = ()
+    slices: Slices | None = None
+
+    @staticmethod
+    def bind(join: Join, clauses: n.Clauses, options: Options, warnings: list[str]) -> Comparison:
+        selected, statuses = select_rows(join, clauses.where, warnings), join.statuses(options.shapes)
+        rows = selected[~allowed(clauses.allow, statuses[selected], join.catalog.name[selected])]
+        per_axis = tuple(values.integer(axis, "an axis") for axis in clauses.per_axis)
+        if len(set(per_axis)) < len(per_axis):
+            raise TensorQLError("an axis is named twice", clauses.written["per axis"])
+        slices = plan_slices(join, rows[statuses[rows] == EQUAL], options, per_axis, warnings)
+        bound = Comparison(join, options, statuses, selected, rows, per_axis, slices)
+        warnings.extend(bound._unchecked_warnings())
+        return bound
+
+    def only(self, rows: Array) -> Comparison:
+        return replace(self, rows=rows)
+
+    def against(self, known_good: Snapshot, warnings: list[str]) -> Comparison:
+        """The same rows, with `known_good` in place of the actual."""
+        other = pair(self.join.ref, known_good)
+        partner = np.full(len(other.ref.catalog) + 1, NULL)
+        partner[other.ref_rows] = np.where(other.ref_rows == NULL, NULL, other.act_rows)
+        act_rows = partner[self.join.ref_rows]
+        join = replace(self.join, act=known_good, act_rows=act_rows, rows_of=self.join)
+        baseline = replace(self, join=join, statuses=join.statuses(self.options.shapes))
+        if len(lacking := self.rows[(self.comparable & ~baseline.comparable)[self.rows]]):
+            names = some_of(self.join.catalog.name[lacking].tolist())
+            warnings.append(f"there is no error_ratio for {names}: the known-good run has nothing to compare")
+        return baseline
+
+    @property
+    def comparable(self) -> Array:
+        return self.statuses == EQUAL  # type: ignore[no-any-return]
+
+    @property
+    def result_rows(self) -> Array:
+        """For each row of the result, its row of the join."""
+        return np.repeat(self.rows, self.slices.counts[self.rows]) if self.slices else self.rows
+
+    def measured(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
+        join, rows = self.join, self.result_rows
+        series = np.zeros(len(rows), np.int64)
+        if join.coordinates:
+            series[Segments.of_equal(*(column[rows] for column in join.coordinates.values())).starts] = 1
+        sides = (join.dtype_codes("ref")[rows], join.dtype_codes("act")[rows])
+        shapes = (join.catalog.shape[rows], join.same_shape[rows])
+        return AggregateResults(
+            RowFacts(self.statuses[rows], *sides, *shapes, series.cumsum()), source, self.options.differences
+        )
+
+    def has_values(self, side: SideName) -> Array:
+        """For each result row, whether that side's tensor is there and holds numbers."""
+        numeric = np.array([dtype.numeric for dtype in DTYPES])[self.join.dtype_codes(side)]
+        empty = self.comparable & (self.join.catalog.numel == 0)
+        return ((self.join.readable(side) & numeric) | empty)[self.result_rows]  # type: ignore[no-any-return]
+
+    def frame(self, measured: AggregateResults) -> TensorColumns:
+        join, rows = self.join, self.result_rows
+        has_values = {side: self.has_values(side) for side in SIDES}
+        index = None
+        if self.slices and self.per_axis:
+            indices = self.slices.indices(self.rows, join.catalog.shape).tolist()
+            index = Vector.of_list(indices, "number" if len(self.per_axis) == 1 else "list")
+        metrics = MetricColumns(measured, join.one_sided, self.options.finite_only, has_values)
+        return TensorColumns(CatalogColumns(join, rows), metrics, index)
+
+    def diff_warnings(self) -> list[str]:
+        join, found = self.join, []
+        paired = self.rows[(join.ref_rows[self.rows] != NULL) & (join.act_rows[self.rows] != NULL)]
+        ref, act = join.dtype_codes("ref")[paired], join.dtype_codes("act")[paired]
+        if (ref != act).any():
+            kinds = dict.fromkeys(zip(ref[ref != act].tolist(), act[ref != act].tolist()))
+            listed = ", ".join(f"{DTYPES[r].name} against {DTYPES[a].name}" for r, a in list(kinds)[:4])
+            found.append(f"dtypes differ in {counted(int((ref != act).sum()), 'tensor')}: {listed}")
+        n_missing, n_extra, n_shape = np.bincount(self.statuses[self.rows], minlength=EQUAL)[
+            [MISSING, EXTRA, SHAPE]
+        ]
+        suspects = 2 * min(n_missing, n_extra) + n_shape
+        if join.how == "pair" and len(join) == 2 and n_missing == n_extra == 1:
+            ref_name, act_name = (values.quoted(escaped(s.catalog.name[0])) for s in (join.ref, join.act))
+            found.append(
+                f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"
+            )
+        elif join.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(self.rows) / 2)):
+            counts = f"{n_missing:,} missing, {n_extra:,} extra and {n_shape:,} reshaped"
+            found.append(f"{counts}: 'why' in place of 'diff' looks for renames and transposes")
+        return found
+
+    def _unchecked_warnings(self) -> list[str]:
+        rows, join = self.rows[self.statuses[self.rows] == UNCHECKED], self.join
+        if not len(rows):
+            return []
+        of_ref = join.of_side("ref", join.ref.catalog.column("problem"), None)[rows]
+        of_act = join.of_side("act", join.act.catalog.column("problem"), None)[rows]
+        by_reason: dict[str, list[str]] = {}
+        for name, first, second in zip(join.catalog.name[rows], of_ref, of_act):
+            by_reason.setdefault(first or second or "the bytes cannot be read as values", []).append(name)
+        return [f"cannot check {some_of(names)}: {reason}" for reason, names in list(by_reason.items())[:5]]

@@ -1,0 +1,121 @@
+"""A connection whose answers are printed: what the command line and the REPL share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tensorql.connection import connect
+from tensorql.core.answer import Answer
+from tensorql.core.errors import TensorQLError, printable
+from tensorql.output.files import check_report_path, write_report
+from tensorql.output.formats import render
+from tensorql.output.summary import verdict
+from tensorql.output.terminal import draw_answer
+from tensorql.shell.progress import ProgressBar
+from tensorql.shell.streams import screen_of, warn, write_line
+
+Report = tuple[str, str | None]
+"""A path, and the extension that it is taken to have."""
+
+
+class Shell:
+    def __init__(self, format: str = "table", quiet: bool = False, **connection_options: Any) -> None:
+        self.format = format
+        self.quiet = quiet
+        self.db = connect(**connection_options)
+        self.print: Callable[[str], None] = lambda text: write_line(sys.stdout, text)
+        self._progress = ProgressBar()
+        self._wants_gap = self._has_printed = False
+        if sys.stderr.isatty() and not quiet:
+            self.db._state.executor.progress = self._progress
+
+    def close(self) -> None:
+        self.db.close()
+
+    def run(
+        self, script: str, parameters: Mapping[str, object], origin: str | None = None
+    ) -> Iterator[Answer]:
+        """Print each statement's answer as it finishes, and the verdict after the last."""
+        self._wants_gap = self._has_printed = False
+        gates: list[Answer] = []
+        n_answers = 0
+        try:
+            for answer in self.db._stream(script, parameters, origin):
+                self._progress.close()
+                n_answers += 1
+                gates += [answer] if answer.gate else []
+                yield answer
+                self._show(answer)
+        finally:
+            self._progress.close()
+        if gates:
+            self._show_verdict(gates, is_alone=n_answers == 1)
+
+    def run_script(
+        self,
+        script: str,
+        parameters: Mapping[str, object],
+        origin: str | None = None,
+        reports: Sequence[Report] = (),
+        title: str | None = None,
+    ) -> int:
+        """Run, write the reports, and return the exit code."""
+        for path, extension in reports:
+            check_report_path(path, extension)
+        answers: list[Answer] = []
+        outcomes: list[bool | None] = []
+        try:
+            for answer in self.run(script, parameters, origin):
+                outcomes.append(answer.passed)
+                answers += [answer] if reports else []
+        except (Exception, KeyboardInterrupt) as error:
+            # An earlier run's report must not be left to pass for this one's.
+            for path, extension in reports:
+                with suppress(TensorQLError):
+                    reason = str(error) or "interrupted"
+                    write_report(answers, path, extension=extension, title=title, error=reason)
+            raise
+        if not outcomes:
+            warn("the script has no statements")
+        for path, extension in reports:
+            write_report(answers, path, extension=extension, title=title)
+            self._note(f"wrote {printable(path)}")
+        return int(False in outcomes)
+
+    def _show(self, answer: Answer) -> None:
+        is_confirmation = answer.message is not None and answer.statement != "explain"
+        if is_confirmation and self.format != "json" and (self.quiet or self.format != "table"):
+            self._note(render(answer, "table"))
+        elif self.format == "table":
+            self._emit(draw_answer(answer, screen_of(sys.stdout)), is_block=not is_confirmation)
+        else:
+            self._emit([render(answer, self.format)])
+        for warning in () if self.quiet else answer.warnings:
+            warn(warning)
+
+    def _show_verdict(self, gates: list[Answer], is_alone: bool) -> None:
+        if self.format in ("json", "csv"):
+            if not all(answer.passed for answer in gates):
+                screen = screen_of(sys.stderr)
+                self._note(verdict(gates, screen.width, screen.color))
+        elif self.format == "table" and not is_alone:
+            screen = screen_of(sys.stdout)
+            self._emit([verdict(gates, screen.width, screen.color)])
+        elif len(gates) > 1:
+            from tensorql.output.markdown import markdown_verdict
+
+            self._emit([markdown_verdict(gates)])
+
+    def _emit(self, parts: list[str], is_block: bool = True) -> None:
+        """A blank line goes before and after each block."""
+        gap = self.format != "json" and self._has_printed and (is_block or self._wants_gap)
+        for number, text in enumerate(filter(None, parts)):
+            self.print("\n" * (gap and not number) + text)
+            self._has_printed, self._wants_gap = True, is_block
+
+    def _note(self, text: str) -> None:
+        if text and not self.quiet:
+            write_line(sys.stderr, text)

@@ -1,1 +1,0 @@
-"""Files, folders, URLs and live objects as snapshots. Knows no queries."""

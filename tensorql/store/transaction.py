@@ -1,0 +1,145 @@
+"""A snapshot while it is being written: invisible until one name record commits it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from tensorql.aggregations.summary import FIELDS
+from tensorql.core.catalog import Catalog
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import TensorQLError
+from tensorql.store.chunks import Appender
+from tensorql.store.columns import encode_catalog
+from tensorql.store.folder import Folder
+from tensorql.store.layout import (
+    BLOCKS,
+    CATALOG,
+    DRAFT_FILE,
+    METADATA,
+    SNAPSHOTS,
+    VALUES,
+    ArraySpec,
+    group_metadata,
+    values_key,
+)
+from tensorql.store.leases import Lease
+from tensorql.store.names import NameRecord, id_of, record_key
+from tensorql.store.records import RECORD_WORDS, RECORDS_PER_CHUNK, checksums
+from tensorql.store.vacuum import Cleared, delete_snapshot
+
+
+def name_taken(name: str) -> TensorQLError:
+    hint = "add 'replace' (--replace on the command line, replace=True in Python), or choose another name"
+    return TensorQLError(f"there is already a snapshot named '{name}'", hints=[hint])
+
+
+class Transaction:
+    """`close` deletes what was written, unless it was committed."""
+
+    def __init__(self, folder: Folder, name: str, replace: bool, codec: str | None) -> None:
+        self.folder, self.name, self.codec = folder, name, codec
+        self._replace, self._may_be_named = replace, False
+        self._cleanup = ExitStack()
+        self._lease = Lease(folder)
+        self._key = f"{SNAPSHOTS}/{self._lease.id}"
+        self._cleanup.callback(self._lease.release)
+        self._cleanup.callback(self._discard)
+        try:
+            self._records = self.appender(BLOCKS, ArraySpec("uint64", 0, RECORDS_PER_CHUNK, RECORD_WORDS))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def n_blocks(self) -> int:
+        return self._records.length
+
+    def array(self, key: str) -> str:
+        """Make room for an array whose chunks tasks will write, and give its key in the store."""
+        self.folder.make(f"{self._key}/{key}")
+        return f"{self._key}/{key}"
+
+    def appender(self, key: str, spec: ArraySpec) -> Appender:
+        appender = Appender(self.folder, self.array(key), spec)
+        self._cleanup.callback(appender.close)
+        return appender
+
+    def add_records(self, records: Array) -> None:
+        """The next blocks' rows, from `describe_blocks`."""
+        sealed = np.array(records)
+        sealed[:, -1] = checksums(records, self.n_blocks + np.arange(len(records)), self._lease.id)
+        self._records.append(sealed.reshape(-1).view(np.uint8).data)
+
+    def commit(
+        self,
+        catalog: Catalog,
+        offset: Array,
+        first_block: Array,
+        values: Mapping[DType, ArraySpec],
+        source: str | None,
+    ) -> NameRecord:
+        """Every chunk of `values` has been written. `offset` counts elements."""
+        self._sweep()
+        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block), values)
+        record = NameRecord(
+            name=self.name,
+            id=self._lease.id,
+            manifest=xxh3_128_hexdigest(manifest),
+            tensors=len(catalog),
+            nbytes=int(catalog.nbytes[catalog.readable].sum()),
+            codec=self.codec,
+            created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            source=source,
+        )
+        replaced = id_of(self.folder, self.name) if self._replace else None
+        if not self._lease.renew():
+            raise TensorQLError(f"writing '{self.name}' paused for so long that a vacuum cleared its files")
+        self._may_be_named = True
+        key, exclusive = record_key(self.name), not self._replace
+        won = self.folder.put(key, record.encoded(), exclusive=exclusive, scratch=self._key)
+        # A request that was retried can lose to its own first attempt.
+        if not won and id_of(self.folder, self.name) != record.id:
+            self._may_be_named = False
+            raise name_taken(self.name)
+        if replaced:
+            with suppress(TensorQLError):  # The commit stands; a vacuum clears the rest.
+                delete_snapshot(self.folder, replaced, Cleared())
+        return record
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _sweep(self) -> None:
+        """Delete the unfinished chunks of workers that were killed, and whose tasks ran again."""
+        found = () if self.folder.remote else self.folder.files(f"{self._key}/{VALUES}")
+        self.folder.remove([key for key in found if DRAFT_FILE.fullmatch(key.rpartition("/")[2])])
+
+    def _write_metadata(self, columns: Mapping[str, Array], values: Mapping[DType, ArraySpec]) -> bytes:
+        specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}
+        files = {f"{group}/{METADATA}": group_metadata() for group in (VALUES, CATALOG)}
+        digests = {}
+        for column_name, column in columns.items():
+            key = f"{CATALOG}/{column_name}"
+            specs[key] = ArraySpec(column.dtype.name, len(column), max(1, len(column)))
+            digests[key] = xxh3_128_hexdigest(data := column.tobytes())
+            if data:
+                files[f"{key}/{specs[key].chunk_name(0)}"] = data
+        files |= {f"{key}/{METADATA}": spec.metadata() for key, spec in specs.items()}
+        arrays = {key: asdict(spec) for key, spec in specs.items()}
+        files[METADATA] = group_metadata({"arrays": arrays, "digests": digests, "summary": list(FIELDS)})
+        self.folder.put_all({f"{self._key}/{key}": data for key, data in files.items()})
+        self.folder.sync(SNAPSHOTS)
+        return files[METADATA]
+
+    def _discard(self) -> None:
+        with suppress(TensorQLError):  # What cannot be deleted now is left to a vacuum.
+            # A request that failed on the way back, or timed out, may still have committed.
+            if self._may_be_named and (self.folder.remote or id_of(self.folder, self.name) == self._lease.id):
+                return
+            delete_snapshot(self.folder, self._lease.id, Cleared())

@@ -1,0 +1,111 @@
+"""Chosen positions along one axis: a list, a stride, or the rotary row order."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, Box, box_shape
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.views.derived import Unary, checked_axis, moving_axis, read_tiled, with_part
+
+_CHEAP_GAP = 1 << 13  # Reading through this many elements costs about as much as another call.
+
+
+class Positions(ABC):
+    @abstractmethod
+    def between(self, start: int, stop: int) -> Array:
+        """Where the source holds these output positions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Listed(Positions):
+    positions: Array
+
+    def between(self, start: int, stop: int) -> Array:
+        return self.positions[start:stop]
+
+
+@dataclass(frozen=True)
+class Stepped(Positions):
+    first: int
+    step: int
+
+    def between(self, start: int, stop: int) -> Array:
+        return self.first + self.step * np.arange(start, stop)
+
+
+@dataclass(frozen=True)
+class Riffled(Positions):
+    """Within each head, a grid of `rows` by `columns` positions read column by column."""
+
+    rows: int
+    columns: int
+
+    def between(self, start: int, stop: int) -> Array:
+        head, within = np.divmod(np.arange(start, stop), self.rows * self.columns)
+        column, row = np.divmod(within, self.rows)
+        return np.asarray((head * self.rows + row) * self.columns + column)
+
+
+def picked(tensor: Tensor, axis: int, count: int, positions: Positions) -> Tensor:
+    shape = (*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
+    return Taken(tensor.dtype, shape, tensor, axis, positions)
+
+
+def taken(tensor: Tensor, indices: Sequence[int], axis: int) -> Tensor:
+    axis = checked_axis(axis, len(tensor.shape))
+    size, positions = tensor.shape[axis], np.array(indices, np.int64)
+    if len(outside := positions[(positions < -size) | (positions >= size)]):
+        raise TensorQLError(f"index {outside[0]} is outside axis {axis} of {list(tensor.shape)}")
+    return picked(tensor, axis, len(positions), Listed(np.where(positions < 0, positions + size, positions)))
+
+
+def rotary(tensor: Tensor, heads: int, axis: int, interleave: bool) -> Tensor:
+    axis = checked_axis(axis, len(tensor.shape))
+    size = tensor.shape[axis]
+    if heads < 1 or size % (2 * heads):
+        raise TensorQLError(f"axis {axis} of {list(tensor.shape)} is not {heads} heads of an even size")
+    half = size // (2 * heads)
+    return picked(tensor, axis, size, Riffled(2, half) if interleave else Riffled(half, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Taken(Unary):
+    axis: int
+    positions: Positions
+
+    def read(self, box: Box) -> Array:
+        return read_tiled(self, box, self._read_tile, (moving_axis(self.source),))
+
+    def _read_tile(self, box: Box) -> Array:
+        """Nearby positions share a read, and no read is larger than the box or one block."""
+        axis, sizes = self.axis, box_shape(box)
+        wanted = self.positions.between(box[axis].start, box[axis].stop)
+        places = np.argsort(wanted, kind="stable")
+        ascending = wanted[places]
+        across = prod(sizes) // len(wanted)
+        inner = 1 if axis == moving_axis(self.source) else across
+        window = (ascending - ascending[0]) // max(len(wanted), BLOCK // across)
+        breaks = np.flatnonzero(((np.diff(ascending) - 1) * inner > _CHEAP_GAP) | (np.diff(window) > 0)) + 1
+        if not len(breaks):
+            return self._read_near(box, wanted)
+        values = np.empty(sizes, self.dtype.storage)
+        for start, stop in pairwise([0, *breaks.tolist(), len(wanted)]):
+            np.moveaxis(values, axis, 0)[places[start:stop]] = np.moveaxis(
+                self._read_near(box, ascending[start:stop]), axis, 0
+            )
+        return values
+
+    def _read_near(self, box: Box, wanted: Array) -> Array:
+        low = int(wanted.min())
+        return self.source.read(with_part(box, self.axis, low, int(wanted.max()) + 1)).take(
+            wanted - low, self.axis
+        )
