@@ -11,13 +11,13 @@ from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.aggregations.results import EQUAL, NONFINITE, is_broken
 from tensorql.aggregations.stats_metrics import n_seen
 from tensorql.core.answer import STATUSES, Answer, Culprit, Gate, Judgement
+from tensorql.core.cells import column_cells
 from tensorql.core.dtypes import Array
 from tensorql.expr.columns import CatalogColumns, TableColumns, TensorColumns
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.group import GroupColumns
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
-from tensorql.output.cells import column_cells
 from tensorql.planner.clauses import Presentation, heading_of, named_columns
 
 

@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from tensorql.core.answer import Answer
+from tensorql.core.cells import cell
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.language.ast import View
 from tensorql.language.parser import parse
-from tensorql.output.cells import cell
 from tensorql.output.names import shortened
 from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tensorql.core.answer import Answer, Heatmap, Histogram, Profile
+from tensorql.core.cells import rounded
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
-from tensorql.output.cells import rounded
 from tensorql.output.names import shortened
 from tensorql.output.screen import Screen
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorql.core.answer import Answer
+from tensorql.core.cells import cell
 from tensorql.core.errors import printable, require
-from tensorql.output.cells import cell
 
 
 def to_pandas(answer: Answer) -> Any:

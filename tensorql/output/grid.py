@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 
 from tensorql.core.answer import Answer
-from tensorql.output.cells import cell, exact
+from tensorql.core.cells import cell, exact
 from tensorql.output.screen import Screen
 
 _GAP = "  "
@@ -23,8 +23,8 @@ def is_array(answer: Answer) -> bool:
 
 def draw_array(answer: Answer, screen: Screen) -> list[str]:
     indexes, shape = answer.table["index"], answer.summary["shape"]
-    unparse = exact if screen.width is None or answer.n_rows == 1 else "{:.6g}".format
-    texts = [cell(value, unparse) for value in answer.table["value"]]
+    spell = exact if screen.width is None or answer.n_rows == 1 else "{:.6g}".format
+    texts = [cell(value, spell) for value in answer.table["value"]]
     name = cell(answer.table["name"][0])
     if len(texts) == 1:
         return screen.wrap(f"{name}{cell(indexes[0]) if indexes[0] else ''} = {texts[0]}")

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 
 from tensorql.core.answer import Answer, Table
+from tensorql.core.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
 from tensorql.output.causes import fixed_diff
-from tensorql.output.cells import column_cells, is_numeric
 from tensorql.output.summary import blame, gate_outcome, gate_title, headline, summary_phrases
 
 _FOLDED_ABOVE = 25
@@ -74,8 +74,8 @@ def _table(table: Table) -> str:
     for key, values in table.items():
         cells = column_cells(key, values)
         if not is_numeric(values):
-            unparse = code if key in ("name", "fix") else prose
-            spelled = {text: unparse(text) for text in set(cells)}
+            spell = code if key in ("name", "fix") else prose
+            spelled = {text: spell(text) for text in set(cells)}
             cells = [spelled[text] for text in cells]
         columns.append([prose(printable(key)), "---:" if is_numeric(values) else "---", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns))

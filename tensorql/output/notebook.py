@@ -5,9 +5,9 @@ from __future__ import annotations
 from html import escape
 
 from tensorql.core.answer import Answer
+from tensorql.core.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
 from tensorql.output.causes import fixed_diff
-from tensorql.output.cells import column_cells, is_numeric
 from tensorql.output.formats import render
 from tensorql.output.grid import is_array
 from tensorql.output.screen import STATUS_STYLES

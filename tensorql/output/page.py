@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorql.core.answer import BROKEN_STATUSES, STATUSES, Answer, Heatmap, Histogram
+from tensorql.core.cells import column_cells, is_numeric, rounded
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.causes import fixed_diff
-from tensorql.output.cells import column_cells, is_numeric, rounded
 from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.notebook import html_table
 from tensorql.output.records import jsonable

@@ -9,8 +9,8 @@ import math
 from typing import Any
 
 from tensorql.core.answer import Answer
+from tensorql.core.cells import cell
 from tensorql.core.errors import printable
-from tensorql.output.cells import cell
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from tensorql.core.answer import Table
+from tensorql.core.cells import ABSENT, column_cells, is_numeric
 from tensorql.core.errors import printable
-from tensorql.output.cells import ABSENT, column_cells, is_numeric
 from tensorql.output.names import shortened
 from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of, wrapped
 

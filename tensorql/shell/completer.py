@@ -11,11 +11,11 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from tensorql.core.catalog import COORDINATES
+from tensorql.core.cells import cell
 from tensorql.core.dtypes import DTYPES
 from tensorql.core.errors import TensorQLError
 from tensorql.language.completion import Expectation, expected
 from tensorql.language.parser import parse
-from tensorql.output.cells import cell
 from tensorql.planner.binder import Context, Session
 from tensorql.shell import manual
 from tensorql.shell.help import TOPICS

@@ -7,8 +7,8 @@ from rich.text import Text
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
 from tensorql.core.answer import Answer, Histogram
+from tensorql.core.cells import exact, similarity
 from tensorql.language.parser import parse
-from tensorql.output.cells import exact, similarity
 from tensorql.output.formats import render
 from tensorql.output.names import shortened
 from tensorql.output.summary import verdict
