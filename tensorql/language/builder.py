@@ -94,7 +94,7 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
         case "view":
             return n.View(parts[0], tuple(parts[1:]))
         case "clauses":
-            return _clauses(parts)
+            return build_clauses(parts)
         case "option":
             return n.Option(parts[0].name.lower(), parts[1])
         case "allowance":
@@ -168,7 +168,7 @@ def _leaf(rule: str, text: str, span: Span) -> n.Node:
     return n.Parameter(text[1:])
 
 
-def _clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
+def build_clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
     written: dict[str, Span] = {}
     for rule, _, span in parts:
         keywords = "with" if rule == "options" else rule.replace("_", " ")

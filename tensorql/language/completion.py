@@ -142,7 +142,7 @@ def expected(text: str) -> Expectation:
     if kind in ("comment", "parameter", "number", "string", "name"):
         return Expectation()
     typed = piece if kind in ("word", "open") else ""
-    parser = grammar().parse_interactive(text[: len(text) - len(typed)])
+    parser = grammar().parse_interactive(text[: len(text) - len(typed)], start="script")
     try:
         tokens = parser.exhaust_lexer()
     except UnexpectedInput:

@@ -14,7 +14,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.io.atomic import replacing
 
 _OPTIONS: dict[str, Any] = {
-    "start": "script",
+    "start": ["script", "lone_clause"],
     "parser": "lalr",
     "propagate_positions": True,
     "maybe_placeholders": False,

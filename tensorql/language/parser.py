@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from lark import UnexpectedInput, UnexpectedToken
 
 from tensorql.core.errors import Span, TensorQLError, did_you_mean
-from tensorql.language.ast import Statement
-from tensorql.language.builder import build
+from tensorql.language.ast import Clauses, Statement
+from tensorql.language.builder import build, build_clauses
 from tensorql.language.grammar import grammar, keywords
 
 MAX_SCRIPT_LENGTH = 1_000_000
@@ -37,22 +38,41 @@ def parse(script: str, origin: str | None = None) -> list[Statement]:
     """Every statement of `script`. `origin` is the file that errors should name."""
     if not isinstance(script, str):
         raise TensorQLError(f"a script is text, not {type(script).__name__}")
-    if len(script) > MAX_SCRIPT_LENGTH:
-        raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
-    try:
-        tree = grammar().parse(script)
-    except UnexpectedInput as error:
-        raise _syntax_error(error, script, origin) from None
-    statements: list[Statement] = build(tree, script, origin)
+    statements: list[Statement] = _parsed("script", script, origin)
     return statements
 
 
-def _syntax_error(error: UnexpectedInput, script: str, origin: str | None) -> TensorQLError:
+def parse_clause(keyword: str, text: str) -> Clauses:
+    """One clause, such as `parse_clause("order by", "max_abs desc")`, as `Clauses` that hold nothing else."""
+    return parse_clauses({keyword: text})
+
+
+def parse_clauses(texts: Mapping[str, str | None]) -> Clauses:
+    """The clauses of a statement, from the text that follows each keyword. `None` leaves a clause out.
+
+    Each text is parsed alone, so it cannot add another clause or statement. Parameters stay as they are.
+    """
+    sources = [f"{keyword} {text}" for keyword, text in texts.items() if text is not None]
+    return build_clauses([_parsed("lone_clause", source, None) for source in sources])
+
+
+def _parsed(rule: str, script: str, origin: str | None) -> Any:
+    if len(script) > MAX_SCRIPT_LENGTH:
+        raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
+    try:
+        tree = grammar().parse(script, start=rule)
+    except UnexpectedInput as error:
+        raise _syntax_error(error, rule, script, origin) from None
+    return build(tree, script, origin)
+
+
+def _syntax_error(error: UnexpectedInput, rule: str, script: str, origin: str | None) -> TensorQLError:
     accepted = error.interactive_parser.accepts() if error.interactive_parser else set()
     if isinstance(error, UnexpectedToken) and error.token.type == "$END":
         end = error.token.end_pos or len(script)
+        what = "clause" if rule == "lone_clause" else "statement"
         return UnfinishedError(
-            "the statement is unfinished", Span(script, end, end + 1, origin), _expected(accepted)
+            f"the {what} is unfinished", Span(script, end, end + 1, origin), _expected(accepted)
         )
     start = error.pos_in_stream or 0
     found = _WORD.match(script, start)
@@ -68,6 +88,9 @@ def _syntax_error(error: UnexpectedInput, script: str, origin: str | None) -> Te
         return TensorQLError(
             "a number cannot hold a comma", span, ["write decimals with a point, as in 0.001"]
         )
+    if rule == "lone_clause" and "$END" in accepted and (word == ";" or word.upper() in _starts(rule)):
+        hint = "only one clause fits here; for more, write the whole statement and pass it to query()"
+        return TensorQLError(f"unexpected '{word}'", span, [hint])
     return TensorQLError(f"unexpected '{word[:40]}'", span, _advice(word, script, start, accepted))
 
 
@@ -76,19 +99,20 @@ def _advice(word: str, script: str, start: int, accepted: set[str]) -> list[str]
     for path in _BARE_PATH.finditer(script, line_start, start + 300):
         if path.start() <= start < path.end() and re.search(r"[^\W\de]", path[0]):
             return [f"a path or a tensor name needs quotes: '{path[0]}'"]
-    if word.lower() == "select" and _statement_starts() <= {name.lstrip("_") for name in accepted}:
+    if word.lower() == "select" and _starts("script") <= {name.lstrip("_") for name in accepted}:
         return ["a statement starts with its verb, as in: stats SNAP select name, mean"]
     if nearest := did_you_mean(word, (keywords()[name] for name in accepted & keywords().keys())):
         return nearest
     if word.lower() in keywords().values() and "NAME" in accepted:
         return [*_expected(accepted), f"'{word}' is a reserved word; as a name it needs backticks: `{word}`"]
-    if "SEMICOLON" in accepted and word.upper() in _statement_starts():
+    if "SEMICOLON" in accepted and word.upper() in _starts("script"):
         return ["is a ';' missing before this?"]
     return _expected(accepted)
 
 
-def _statement_starts() -> set[str]:
-    return {name.lstrip("_") for name in grammar().parse_interactive("").accepts()}
+def _starts(rule: str) -> set[str]:
+    """The terminals that a rule of the grammar can start with."""
+    return {name.lstrip("_") for name in grammar().parse_interactive("", start=rule).accepts()}
 
 
 def _expected(accepted: Iterable[str]) -> list[str]:

@@ -1,16 +1,64 @@
-"""Expressions back to text, for column headings, plans and verdicts."""
+"""Expressions, view steps and sources back to text, for column headings, plans and verdicts."""
+
+import re
 
 from tensorql.language import ast as n
+from tensorql.language.grammar import grammar
 from tensorql.language.values import constant, quoted
 
 _LEVELS = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6}
 _COMPARISON, _SIGN = 4, 7
+_STEP_KEYWORDS = {"map": "to", "derive": "from", "gather": "axis"}
 
 
 def unparse(node: n.Node, least: int = 0) -> str:
     """`node` as text, in parentheses if it binds more loosely than `least`."""
     text, level = _spelled(node)
     return f"({text})" if level < least else text
+
+
+def unparse_source(node: n.Node) -> str:
+    """A snapshot as a statement names it: a name in its own case, a path, a parameter, pins or a view."""
+    match node:
+        case n.Name(name):
+            return (
+                name
+                if re.fullmatch(grammar().get_terminal("NAME").pattern.to_regexp(), name)
+                else _backticked(name)
+            )
+        case n.Pinned(snapshot, pins):
+            return f"{unparse_source(snapshot)}[{', '.join(map(unparse_option, pins))}]"
+        case n.View(snapshot, steps):
+            return f"({' | '.join([unparse_source(snapshot), *map(_step, steps)])})"
+    return _text(node)
+
+
+def unparse_option(option: n.Option) -> str:
+    """A pin or an item of `with`. A bare word there is text, so it keeps its case."""
+    value = option.value
+    return f"{option.key}={unparse_source(value) if isinstance(value, n.Name) else unparse(value)}"
+
+
+def _step(step: n.Step) -> str:
+    if step.verb in ("keep", "skip"):
+        return f"{step.verb} {', '.join(map(_text, step.arguments))}"
+    pattern = _text(step.arguments[0])
+    if step.verb == "rename_by_node":
+        return f"rename {pattern} by node"
+    if step.verb == "rename":
+        return f"rename {pattern} to {_text(step.arguments[1])}"
+    return f"{step.verb} {pattern} {_STEP_KEYWORDS[step.verb]} {unparse(step.arguments[1])}"
+
+
+def _text(node: n.Node) -> str:
+    """A path or a pattern is text, even if it came from the command line and reads as a number."""
+    return (
+        quoted(node.value) if isinstance(node, n.Literal) and isinstance(node.value, str) else unparse(node)
+    )
+
+
+def _backticked(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def _spelled(node: n.Node) -> tuple[str, int]:
@@ -53,4 +101,10 @@ def _atom(node: n.Node) -> str:
                 f" when {unparse(when)} then {unparse(then)}" for when, then in zip(conditions, results)
             )
             return f"case{arms}{f' else {unparse(otherwise)}' if otherwise else ''} end"
+        case n.Parameter(name):
+            return f"${name}"
+        case n.Step():
+            return _step(node)
+        case n.View() | n.Pinned():
+            return unparse_source(node)
     return node.span.text if node.span else "?"

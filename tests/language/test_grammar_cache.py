@@ -2,11 +2,11 @@ from tensorql.language.grammar import parser_of
 
 
 def word(parser, text):
-    return str(parser.parse(text).children[0])
+    return str(parser.parse(text, start="script").children[0])
 
 
 def test_kept_tables_follow_the_grammar_and_survive_damage(tmp_path):
-    letters, digits = "script: /[a-z]+/", "script: /[0-9]+/"
+    letters, digits = "script: /[a-z]+/\nlone_clause: script", "script: /[0-9]+/\nclause: script"
     assert word(parser_of(letters, tmp_path), "abc") == "abc"
     (tables,) = tmp_path.iterdir()
     written = tables.stat().st_ino
@@ -19,4 +19,4 @@ def test_kept_tables_follow_the_grammar_and_survive_damage(tmp_path):
 
 def test_a_folder_that_cannot_be_written_is_no_error(tmp_path):
     (tmp_path / "file").touch()
-    assert word(parser_of("script: /[a-z]+/", tmp_path / "file" / "cache"), "abc") == "abc"
+    assert word(parser_of("script: /[a-z]+/\nlone_clause: script", tmp_path / "file" / "cache"), "abc") == "abc"

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.language.parser import MAX_SCRIPT_LENGTH, parse
-from tensorql.language.unparse import unparse
+from tensorql.language.parser import MAX_SCRIPT_LENGTH, parse, parse_clause, parse_clauses
+from tensorql.language.unparse import unparse, unparse_source
 
 X = {"w": np.ones(2)}
 
@@ -37,6 +37,64 @@ def test_a_slip_in_the_last_statement_stops_the_first():
 )
 def test_an_expression_is_spelled_so_that_it_parses_back(text):
     assert unparse(parse(f"list s where {text}")[0].clauses.where) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Run",
+        "`my run`",
+        "`limit`",
+        "'it''s.npz'",
+        "$ref[step=3, phase=Train]",
+        "(a | rename 'module.*' to '*' | rename '*' by node | keep 'a', $b | skip 'c')[rank=0]",
+        "((a | gather '*' axis -1) | map 'w' to x[1:, ...] * 2 | derive 'd' from 'a' + 'b')",
+    ],
+)
+def test_a_source_is_spelled_so_that_it_parses_back(text):
+    assert unparse_source(parse(f"list {text}")[0].snapshots[0]) == text
+
+
+CLAUSES = {
+    "where": "name like $pattern  # a comment",
+    "with": "atol=1e-3, rtol=0",
+    "allow": "missing like 'a*', extra",
+    "per axis": "0, 1",
+    "group by": "()",
+    "expect": "max_abs < 1",
+    "having": "not status = 'equal'",
+    "order by": "max_abs desc, name",
+    "limit": "3",
+    "select": "*, mean as m",
+}
+
+
+@pytest.mark.parametrize("keyword", CLAUSES)
+def test_a_clause_alone_parses_as_it_does_in_a_statement(keyword):
+    clauses = parse_clause(keyword, CLAUSES[keyword])
+    assert clauses == parse(f"list s {keyword} {CLAUSES[keyword]}")[0].clauses
+    assert list(clauses.written) == [keyword]
+
+
+def test_clauses_given_apart_parse_as_they_do_together():
+    together = "\n".join(f"{keyword} {text}" for keyword, text in CLAUSES.items())
+    assert parse_clauses({**CLAUSES, "label": None}) == parse(f"list s {together}")[0].clauses
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "the clause is unfinished"),
+        ("a >", "the clause is unfinished"),
+        ("a limit 3", "only one clause fits here"),
+        ("a; drop s", "only one clause fits here"),
+        ("a lik 'b'", "did you mean 'like'"),
+        ("a = 'b", "never closed"),
+    ],
+)
+def test_a_bad_clause_is_named(text, message):
+    with pytest.raises(tql.TensorQLError, match=message):
+        parse_clause("where", text)
 
 
 def test_a_generated_condition_may_be_long():
