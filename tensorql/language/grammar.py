@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import lark
-
-from tensorql.core.errors import TensorQLError
-from tensorql.io.atomic import replacing
-
-_OPTIONS: dict[str, Any] = {
-    "start": ["script", "lone_clause"],
-    "parser": "lalr",
-    "propagate_positions": True,
-    "maybe_placeholders": False,
-}
 
 
 @cache
 def grammar() -> lark.Lark:
     shipped = Path(__file__).with_name("tensorql.lark")
     in_checkout = Path(__file__).parents[2] / "grammar" / "tensorql.lark"
-    text = (shipped if shipped.exists() else in_checkout).read_text("utf-8")
-    # The tables are a pickle, so they go only where bytecode goes, never in a shared folder.
-    return parser_of(text, Path(__file__).with_name("__pycache__"))
+    return lark.Lark(
+        (shipped if shipped.exists() else in_checkout).read_text("utf-8"),
+        start=["script", "lone_clause"],
+        parser="lalr",
+        propagate_positions=True,
+        maybe_placeholders=False,
+        cache=_tables_path() or False,
+    )
 
 
-def parser_of(text: str, cache_folder: Path) -> lark.Lark:
-    key = zlib.crc32(f"{text}{_OPTIONS}{lark.__version__}".encode())
-    tables = cache_folder / f"grammar.{key:08x}.tables"
-    with suppress(Exception), tables.open("rb") as saved:
-        return lark.Lark.load(saved)
-    parser = lark.Lark(text, **_OPTIONS)
-    with suppress(OSError, TensorQLError), replacing(str(tables)) as draft, open(draft, "wb") as file:
-        parser.save(file)
-    return parser
+def _tables_path() -> str | None:
+    """The tables are a pickle, so they go in the user's own folder, never in lark's shared default."""
+    with suppress(OSError, RuntimeError):  # There is no home, or it cannot be written.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorql"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        # One file for each install, so that two versions do not keep replacing each other's tables.
+        return str(folder / f"grammar-{zlib.crc32(os.fsencode(__file__)):08x}.pickle")
+    return None
 
 
 @cache

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import os
 import sys
 from typing import TextIO
@@ -11,32 +11,19 @@ from typing import TextIO
 from tensorql.core.errors import TensorQLError, os_errors, printable
 from tensorql.output.screen import Screen
 
-_LOOKALIKES = dict(zip("─│┌┐└┘…·█▓▒░▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "-|++++~.#*+:|||####__--==#"))
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ASCII_DRAWING = dict(zip("─│┌┐└┘…·█▓▒░▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "-|++++~.#*+:|||####__--==#"))
 _MAX_SCRIPT_BYTES = 8 << 20  # More than the longest script takes in any encoding.
-
-
-def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeEncodeError)
-    text = error.object[error.start : error.end]
-    return "".join(_LOOKALIKES.get(c) or ascii(c)[1:-1] for c in text), error.end
 
 
 def prepare_streams(for_programs: bool) -> None:
     """Make every character printable. Output for programs is UTF-8 whatever the locale."""
-    codecs.register_error("tensorql", _spell_in_ascii)
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         elif isinstance(stream, io.TextIOWrapper):
             encoding = "utf-8" if for_programs and name == "stdout" else None
-            stream.reconfigure(encoding=encoding, errors="tensorql")
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def screen_of(stream: TextIO) -> Screen:
@@ -46,10 +33,18 @@ def screen_of(stream: TextIO) -> Screen:
     return Screen((os.get_terminal_size(stream.fileno()).columns or 80) if is_terminal else None, color)
 
 
+def _drawable(text: str, stream: TextIO) -> str:
+    """`text` with ASCII in place of the lines and bars that the stream cannot encode."""
+    for character, substitute in _ASCII_DRAWING.items():
+        if not character.encode(stream.encoding or "utf-8", "ignore"):
+            text = text.replace(character, substitute)
+    return text
+
+
 def write_line(stream: TextIO, text: str) -> None:
     """When the reader has left, as `head` does, the script still runs on to its verdict."""
     try:
-        stream.write(text + "\n")
+        stream.write(_drawable(text, stream) + "\n")
         stream.flush()
     except OSError as error:
         with open(os.devnull, "w") as nowhere:
@@ -97,11 +92,10 @@ def read_script(path: str) -> str:
 
 
 def _decoded(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    # JSON's rule for telling UTF-8, UTF-16 and UTF-32 apart fits any text that starts in ASCII.
+    # A statistical detector takes some short Windows-1252 scripts for UTF-16.
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         if b"\0" not in data:
             warn(f"{name} is not UTF-8, so it is read as Windows-1252")

@@ -1,22 +1,30 @@
-from tensorql.language.grammar import parser_of
+import pytest
+
+from tensorql.language.grammar import grammar
 
 
-def word(parser, text):
-    return str(parser.parse(text, start="script").children[0])
+@pytest.fixture(autouse=True)
+def _own_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def test_kept_tables_follow_the_grammar_and_survive_damage(tmp_path):
-    letters, digits = "script: /[a-z]+/\nlone_clause: script", "script: /[0-9]+/\nclause: script"
-    assert word(parser_of(letters, tmp_path), "abc") == "abc"
-    (tables,) = tmp_path.iterdir()
-    written = tables.stat().st_ino
-    assert word(parser_of(letters, tmp_path), "abc") == "abc"
-    assert tables.stat().st_ino == written
-    assert word(parser_of(digits, tmp_path), "12") == "12"
-    tables.write_bytes(tables.read_bytes()[:50])
-    assert word(parser_of(letters, tmp_path), "abc") == "abc"
+def parsed_in_a_fresh_parser():
+    return grammar.__wrapped__().parse("list a", start="script")
+
+
+def test_kept_tables_are_private_and_reused_and_survive_damage(tmp_path, capfd):
+    expected = parsed_in_a_fresh_parser()
+    (tables,) = (tmp_path / "cache" / "tensorql").iterdir()
+    assert tables.parent.stat().st_mode & 0o077 == 0
+    written = tables.stat()
+    assert parsed_in_a_fresh_parser() == expected
+    assert tables.stat().st_mtime_ns == written.st_mtime_ns
+    tables.write_bytes(tables.read_bytes()[: written.st_size // 2])
+    assert parsed_in_a_fresh_parser() == expected
+    assert tables.stat().st_size > written.st_size // 2
+    assert capfd.readouterr().err == ""
 
 
 def test_a_folder_that_cannot_be_written_is_no_error(tmp_path):
-    (tmp_path / "file").touch()
-    assert word(parser_of("script: /[a-z]+/\nlone_clause: script", tmp_path / "file" / "cache"), "abc") == "abc"
+    (tmp_path / "cache").touch()
+    assert parsed_in_a_fresh_parser().children[0].data == "query"

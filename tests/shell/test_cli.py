@@ -14,6 +14,7 @@ from support.commands import TENSORQL, tensorql, tensorql_process
 
 from tensorql import __version__
 from tensorql.shell import cli
+from tensorql.shell.streams import read_script
 
 AUDIT = "-- an audit\ndiff $ref $act\n  expect max_abs <= $tol label 'naïve';\nstats $act expect n_nan = 0;\n"
 PARAMETERS = ["--param", "ref=ref.safetensors", "--param", "act=act.safetensors"]
@@ -167,6 +168,16 @@ def test_a_script_means_the_same_however_it_was_saved(saved):
     )
     assert other[:2] == clean[:2]
     assert "naïve" in other.out
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
+)
+@pytest.mark.parametrize("script", [";", "list 'é'", "list\u00a0a", "list a # ±µ×÷§", "list a label '€ 5'"])
+def test_a_short_script_is_decoded_exactly(script, encoding, capsys):
+    Path("short.tql").write_bytes(script.encode(encoding))
+    assert read_script("short.tql") == script
+    assert ("Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252" and not script.isascii())
 
 
 def test_odd_paths(tmp_path, monkeypatch):
