@@ -33,24 +33,36 @@ def encoding(dtype: DType) -> tuple[Any, Array] | None:
 
 @cache
 def kernel_named(name: str) -> Any:
-    from tensorql.aggregations import kernels
+    from tensorql.aggregations.kernels import KERNELS
 
-    return getattr(kernels, name)
+    return KERNELS[name]
+
+
+@cache
+def _record(fields: tuple[str, ...]) -> np.dtype[np.void]:
+    return np.dtype([(name, np.float64) for name in fields], align=True)
 
 
 def run(
-    name: str, sides: Sequence[Side], segments: Segments, n_fields: int, *settings: float | Array
+    name: str,
+    sides: Sequence[Side],
+    segments: Segments,
+    fields: tuple[str, ...] | int,
+    *settings: float | Array,
 ) -> Array | None:
-    """A row of fields for each segment, or None if there is no kernel for these types."""
+    """A row of fields for each segment, or None if there is no kernel for these types.
+
+    The kernel sees a row as a record of the named `fields`, or as a plain array if that is a number of bins.
+    """
     arguments: list[Array] = []
     for side in sides:
         if (found := encoding(side.dtype)) is None:
             return None
-        carried = (
-            side.stored.view(found[0]) if side.stored.flags.aligned else side.stored.copy().view(found[0])
-        )
+        carrier, table = found
+        carried = (side.stored if side.stored.flags.aligned else side.stored.copy()).view(carrier)
         carried.flags.writeable = False  # Else numba compiles twice, for read-only and writable arrays.
-        arguments += carried, found[1]
-    out = np.zeros((len(segments.starts), n_fields))
-    kernel_named(name)(*arguments, segments.starts, out, *settings)
+        arguments += carried, table
+    out = np.zeros((len(segments.starts), fields if isinstance(fields, int) else len(fields)))
+    rows: Array = out if isinstance(fields, int) else out.view(_record(fields)).reshape(-1)
+    kernel_named(name)(*arguments, segments.starts, rows, *settings)
     return out

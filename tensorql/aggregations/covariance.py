@@ -25,7 +25,7 @@ class Covariance(RowAggregation):
         return dtype.kind != "complex"  # Stored blocks describe the modulus.
 
     def chunk_compiled(self, batch: Batch) -> Array | None:
-        return compiled.run("covariance", [batch.ref, batch.act], batch.segments, len(self.FIELDS))
+        return compiled.run("covariance", [batch.ref, batch.act], batch.segments, self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         segments, centred = batch.segments, {}

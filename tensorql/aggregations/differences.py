@@ -40,9 +40,8 @@ class _Tolerant(RowAggregation):
         return self.tolerance or default_tolerance(ref, act)
 
     def _run(self, kernel: str, batch: Batch) -> Array | None:
-        """The kernel fills `FIELDS` in order."""
         tolerance = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
-        return compiled.run(kernel, [batch.ref, batch.act], batch.segments, len(self.FIELDS), *tolerance)
+        return compiled.run(kernel, [batch.ref, batch.act], batch.segments, self.FIELDS, *tolerance)
 
     def _n_mismatch(self, batch: Batch) -> Array:
         atol, rtol = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
@@ -62,7 +61,7 @@ class Differences(_Tolerant):
 
     def chunk_compiled(self, batch: Batch) -> Array | None:
         if (data := self._run("differences", batch)) is not None:
-            worst_at = data[:, -len(_WORST)]
+            worst_at = data[:, self.FIELDS.index("worst_at")]
             worst_at[:] = batch.position(worst_at.astype(np.int64))
         return data
 
@@ -164,7 +163,7 @@ class Maximum(RowAggregation):
 @dataclass(frozen=True)
 class MaxRelative(Maximum):
     def chunk_compiled(self, batch: Batch) -> Array | None:
-        return compiled.run("max_relative", [batch.ref, batch.act], batch.segments, 1)
+        return compiled.run("max_relative", [batch.ref, batch.act], batch.segments, self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         relative = batch.abs_d / batch.abs_r
@@ -195,7 +194,9 @@ class MaxUlp(Maximum):
         if narrow is None or not narrow.mantissa_bits:  # float8_e8m0fnu reaches below float32's normal range.
             return None
         sides = [batch.ref, batch.act]
-        return compiled.run("max_ulp", sides, batch.segments, 1, narrow.mantissa_bits, narrow.min_exponent)
+        return compiled.run(
+            "max_ulp", sides, batch.segments, self.FIELDS, narrow.mantissa_bits, narrow.min_exponent
+        )
 
     def chunk(self, batch: Batch) -> Fields:
         if (narrow := narrower_float(batch.ref.dtype, batch.act.dtype)) is None:

@@ -121,7 +121,7 @@ class TopK(Aggregation):
             return None
         size, fields = batch.segments.size, Differences.FIELDS
         stretches = Segments(np.union1d(batch.segments.starts, np.arange(0, size, _STRETCH)), size)
-        found = compiled.run("differences", [batch.ref, batch.act], stretches, len(fields), np.inf, 0.0)
+        found = compiled.run("differences", [batch.ref, batch.act], stretches, fields, np.inf, 0.0)
         if found is None or np.isnan(found[:, 0]).any():
             return None
         ids = batch.ids[batch.segments.containing(stretches.starts)]

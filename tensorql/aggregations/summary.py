@@ -59,7 +59,7 @@ class Summary(OneSided, RowAggregation):
 
     def chunk_compiled(self, batch: Batch) -> Array | None:
         side = batch.side(self.side)
-        return compiled.run("summary", [side], batch.segments, len(FIELDS))
+        return compiled.run("summary", [side], batch.segments, FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         side, segments = batch.side(self.side), batch.segments

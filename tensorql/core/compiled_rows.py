@@ -4,13 +4,13 @@
 
 from numba import types
 
-from tensorql.aggregations.kernels import kernel
 from tensorql.core.dtypes import Array
+from tensorql.core.jit import jit
 
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
 
 
-@kernel
+@jit
 def read_rows(descriptor: int, offsets: Array, rows: Array) -> int:
     """How many rows were filled before the first short or failed read."""
     for number in range(len(offsets)):
