@@ -108,6 +108,7 @@ class Connection:
     def close(self) -> None:
         """Release the cache, and the cluster's client if this connection made it."""
         self._state.cache.entries.clear()
+        self._state.store.close()
         self._state.executor.close()
 
     def __enter__(self) -> Connection:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, os_errors
+from tensorql.core.resources import Resources
 
 _MAX_OPEN_FILES = 8
 _CLOCK_TICK = 0.01
@@ -71,12 +73,13 @@ class LocalFile(Blob):
     size: int
     version: tuple[int, ...] | None = None
     """Modification time, change time and inode; None checks the size alone."""
+    resources: Resources = field(default_factory=Resources, compare=False, repr=False)
 
     @staticmethod
-    def at(path: str) -> LocalFile:
+    def at(path: str, resources: Resources | None = None) -> LocalFile:
         with os_errors(f"read '{path}'"):
             status = os.stat(path)
-        return LocalFile(path, status.st_size, _version(status))
+        return LocalFile(path, status.st_size, _version(status), resources or Resources())
 
     @property
     def identity(self) -> Hashable:
@@ -108,7 +111,7 @@ class LocalFile(Blob):
     def read_rows(self, offsets: Array, rows: Array) -> None:
         done = 0
         with reading():
-            if _row_meter.pays_to_compile(len(offsets)):
+            if self.resources.get(_RowMeter).pays_to_compile(len(offsets)):
                 from tensorql.core.compiled_rows import read_rows
 
                 done = read_rows(self.descriptor(), offsets, rows)
@@ -131,7 +134,7 @@ class LocalFile(Blob):
 
 
 class _RowMeter:
-    """Python reads rows until that has cost about as much as loading numba."""
+    """Python reads rows until that has cost about as much as loading numba, or until that is loaded."""
 
     allowance = 50_000
 
@@ -139,10 +142,7 @@ class _RowMeter:
         if n_rows < _MANY_ROWS:
             return False
         self.allowance -= n_rows
-        return self.allowance < 0
-
-
-_row_meter = _RowMeter()
+        return self.allowance < 0 or "tensorql.core.compiled_rows" in sys.modules
 
 
 class _Scope(threading.local):

@@ -10,17 +10,17 @@ from tensorql.execution.executor import Executor
 from tensorql.formats.mindspore.writer import MindSporeWriter
 from tensorql.formats.npz.writer import NpzWriter
 from tensorql.formats.safetensors.writer import SafetensorsWriter
-from tensorql.formats.writer import Part, Writer, WriteTask, tasks
+from tensorql.formats.writer import FormatWriter, Part, WriteTask, tasks
 from tensorql.formats.zarr.writer import ZarrWriter
-from tensorql.io.drafts import drafting
+from tensorql.io.atomic import replacing
 
-WRITERS: dict[str, type[Writer]] = {
+WRITERS: dict[str, type[FormatWriter]] = {
     writer.name: writer for writer in (SafetensorsWriter, NpzWriter, ZarrWriter, MindSporeWriter)
 }
 
 
-def export(writer: Writer, target: str, executor: Executor) -> None:
-    with drafting(target, is_folder=writer.marker is not None) as draft:
+def export(writer: FormatWriter, target: str, executor: Executor) -> None:
+    with replacing(target, is_folder=writer.marker is not None, clear_abandoned=True) as draft:
         empty = WriteTask(draft, target, (), writer.needs_checksums)
         work = tasks(_with_folders(writer.parts(), draft), empty)
         results = executor.run(work, "export", int(writer.catalog.nbytes.sum()))
@@ -29,7 +29,7 @@ def export(writer: Writer, target: str, executor: Executor) -> None:
             run_task(task)
 
 
-def count_tasks(writer: Writer) -> int:
+def count_tasks(writer: FormatWriter) -> int:
     return sum(1 for _ in tasks(writer.parts(), WriteTask("", "", (), False)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 from typing import Any
@@ -12,6 +12,7 @@ from tensorql.core.boxes import Box, Shape
 from tensorql.core.catalog import natural_sorted
 from tensorql.core.dtypes import UNKNOWN, Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.chunked import assemble
@@ -21,7 +22,7 @@ from tensorql.formats.pytorch import saved_tensors
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.torch_pickle import size_of
 from tensorql.io.limits import blaming
-from tensorql.io.region import Region, Scanner
+from tensorql.io.region import Region, RegionReader
 
 _METADATA = re.compile(r"(__[0-9]+)?\.metadata")
 
@@ -34,10 +35,11 @@ class Shard(Tensor):
     shape: Shape
     saved: Region
     path: str
+    resources: Resources = field(compare=False, repr=False)
 
     def parsed(self) -> Tensor:
         with blaming(self.path):
-            tensors = [one.tensor for one in saved_tensors(self.saved, self.path)]
+            tensors = [one.tensor for one in saved_tensors(self.saved, self.path, self.resources)]
             if [(tensor.dtype, tensor.shape) for tensor in tensors] != [(self.dtype, self.shape)]:
                 raise TensorQLError("a shard is not what the checkpoint's metadata says")
         return tensors[0]
@@ -66,6 +68,8 @@ def open_folder(candidate: Candidate) -> Snapshot:
     indexes = natural_sorted(filter(_METADATA.fullmatch, candidate.entries))
     if not indexes:
         raise TensorQLError("the distributed checkpoint has no .metadata file, so its save did not finish")
+    if ".metadata" in indexes:  # It covers all ranks.
+        indexes = [".metadata"]
 
     @cache
     def data_file(name: str) -> Region:
@@ -74,8 +78,8 @@ def open_folder(candidate: Candidate) -> Snapshot:
     described: dict[str, dict[str, Any]] = {}
     sizes: dict[str, dict[Shape, Shape]] = {}
     places: dict[tuple[str, Shape], dict[str, Any]] = {}
-    for index in [".metadata"] if ".metadata" in indexes else indexes:
-        metadata = Unpickler(Scanner(data_file(index))).load().fields()
+    for index in indexes:
+        metadata = Unpickler(RegionReader(data_file(index))).load().fields()
         for name, entry in metadata["state_dict_metadata"].fields().items():
             if entry.name.endswith(".TensorStorageMetadata"):
                 described[name] = entry.fields()
@@ -103,7 +107,7 @@ def open_folder(candidate: Candidate) -> Snapshot:
                 file = place["relative_path"]
                 with blaming(path := candidate.location.child(file).path):
                     saved = data_file(file).part(place["offset"], place["length"])
-                shards.append((origin, Shard(dtype, size, saved, path)))
+                shards.append((origin, Shard(dtype, size, saved, path, candidate.resources)))
         if sum(shard.numel for _, shard in shards) < prod(shape):
             return Undecodable(dtype, shape, "some of its shards were not saved")
         return shards[0][1].parsed() if len(shards) == 1 else ShardedTensor(dtype, shape, tuple(shards))

@@ -25,7 +25,7 @@ from tensorql.io.limits import (
     check_size,
     checked_shape,
 )
-from tensorql.io.region import Region, Scanner
+from tensorql.io.region import Region, RegionReader
 
 MAGIC = b"GGUF"
 _PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
@@ -97,61 +97,61 @@ def open_file(candidate: Candidate) -> Snapshot:
 
 
 def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
-    scanner = Scanner(file)
-    if scanner.take(4) != MAGIC:
+    reader = RegionReader(file)
+    if reader.take(4) != MAGIC:
         raise TensorQLError("it is not a GGUF file")
-    if (version := scanner.unsigned(4)) not in (2, 3):
+    if (version := reader.unsigned(4)) not in (2, 3):
         what = "big-endian GGUF" if version & 0xFFFF == 0 and version else f"GGUF version {version}"
         raise TensorQLError(f"it is {what}, which is not supported")
-    n_tensors, n_keys = scanner.unsigned(8), scanner.unsigned(8)
+    n_tensors, n_keys = reader.unsigned(8), reader.unsigned(8)
     check_count(n_tensors)
-    numbers = _read_metadata(scanner, n_keys)
+    numbers = _read_metadata(reader, n_keys)
     names, entries = [], []
     for _ in range(n_tensors):
-        names.append(_read_name(scanner))
-        check_rank(ndim := scanner.unsigned(4))
-        sizes = [scanner.unsigned(8) for _ in range(ndim)]
-        entries.append((checked_shape(sizes[::-1]), scanner.unsigned(4), scanner.unsigned(8)))
+        names.append(_read_name(reader))
+        check_rank(ndim := reader.unsigned(4))
+        sizes = [reader.unsigned(8) for _ in range(ndim)]
+        entries.append((checked_shape(sizes[::-1]), reader.unsigned(4), reader.unsigned(8)))
     if (alignment := numbers.get("general.alignment", 32)).bit_count() != 1:
         raise TensorQLError(f"its alignment, {alignment}, is not a power of two")
-    start = scanner.position + -scanner.position % alignment
+    start = reader.position + -reader.position % alignment
     made = [_tensor(file, start + offset, shape, type_id) for shape, type_id, offset in entries]
     return Snapshot.of(
         names, [tensor for tensor, _ in made], storage=[storage for _, storage in made]
     ), numbers
 
 
-def _read_name(scanner: Scanner) -> str:
-    check_size(length := scanner.unsigned(8), "a name in it", 64 * KIB)
-    check_size(scanner.position, "its header")
-    return scanner.take(length).decode(errors="backslashreplace")
+def _read_name(reader: RegionReader) -> str:
+    check_size(length := reader.unsigned(8), "a name in it", 64 * KIB)
+    check_size(reader.position, "its header")
+    return reader.take(length).decode(errors="backslashreplace")
 
 
-def _read_metadata(scanner: Scanner, n_keys: int) -> dict[str, int]:
+def _read_metadata(reader: RegionReader, n_keys: int) -> dict[str, int]:
     """The bits of each scalar. Strings and arrays, such as a tokenizer, are stepped over."""
     if n_keys > _MAX_KEYS:
         raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
     numbers = {}
     for _ in range(n_keys):
-        key, value_type = _read_name(scanner), scanner.unsigned(4)
+        key, value_type = _read_name(reader), reader.unsigned(4)
         if value_type in _VALUE_WIDTHS:
-            numbers[key] = scanner.unsigned(_VALUE_WIDTHS[value_type])
+            numbers[key] = reader.unsigned(_VALUE_WIDTHS[value_type])
         else:
-            _skip_values(scanner, value_type, 1)
+            _skip_values(reader, value_type, 1)
     return numbers
 
 
-def _skip_values(scanner: Scanner, value_type: int, count: int, depth: int = 0) -> None:
+def _skip_values(reader: RegionReader, value_type: int, count: int, depth: int = 0) -> None:
     if value_type in _VALUE_WIDTHS:
-        return scanner.skip(count * _VALUE_WIDTHS[value_type])
+        return reader.skip(count * _VALUE_WIDTHS[value_type])
     if value_type not in (_STRING, _ARRAY) or depth > 16:
-        raise TensorQLError(f"its metadata is damaged near byte {scanner.position:,}")
-    check_size(scanner.position + 8 * count, "its header", MAX_HEADER_BYTES)
+        raise TensorQLError(f"its metadata is damaged near byte {reader.position:,}")
+    check_size(reader.position + 8 * count, "its header", MAX_HEADER_BYTES)
     for _ in range(count):
         if value_type == _STRING:
-            scanner.skip(scanner.unsigned(8))
+            reader.skip(reader.unsigned(8))
         else:
-            _skip_values(scanner, scanner.unsigned(4), scanner.unsigned(8), depth + 1)
+            _skip_values(reader, reader.unsigned(4), reader.unsigned(8), depth + 1)
     return None
 
 

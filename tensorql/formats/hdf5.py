@@ -63,7 +63,7 @@ def probe(candidate: Candidate) -> bool:
 def open_file(candidate: Candidate) -> Snapshot:
     h5py, path, file = _library(), candidate.location.path, Region.whole(candidate.content)
     if not _is_hdf5(candidate.head):
-        file = zip_members(file, path)[_KERAS_WEIGHTS]
+        file = zip_members(file, path, candidate.resources)[_KERAS_WEIGHTS]
     tensors: dict[bytes, Tensor] = {}
     with h5py.File(file.stream(), "r") as opened:
         links: list[tuple[bytes, int]] = []

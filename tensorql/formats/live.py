@@ -36,7 +36,7 @@ class SlicedTensor(Tensor):
 def from_object(source: object) -> Snapshot:
     names, tensors, kinds, left_out = [], [], [], []
     for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
-        value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.Member) else (leaf, None)
+        value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
         if is_tensor(value):
             names.append(BARE_NAME if name is None else name)
             tensors.append(tensor_of(value))
@@ -91,7 +91,7 @@ def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
         return None
     if isinstance(value, list | tuple):
         return enumerate(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | live_torch.Member):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | live_torch.ModuleTensor):
         return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     return None
 

@@ -21,7 +21,7 @@ TORCH_DTYPES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class ModuleTensor:
     """A parameter or a buffer of a module."""
 
     tensor: Any
@@ -55,10 +55,10 @@ def is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def members(module: Any) -> Iterator[tuple[str, Member]]:
+def members(module: Any) -> Iterator[tuple[str, ModuleTensor]]:
     """Unlike a state dict, this has the non-persistent buffers too."""
     for kind, named in (("param", module.named_parameters), ("buffer", module.named_buffers)):
-        yield from ((name, Member(tensor, kind)) for name, tensor in named(remove_duplicate=False))
+        yield from ((name, ModuleTensor(tensor, kind)) for name, tensor in named(remove_duplicate=False))
 
 
 def torch_tensor(value: Any) -> Tensor:

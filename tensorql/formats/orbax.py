@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,24 +12,28 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
 from tensorql.core.errors import TensorQLError, require
+from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.chunked import chunk_problem
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import blaming, read_json
-from tensorql.io.location import LocalPath
 
 _STEP, _TREE, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+_KEPT_ARRAYS = 32
 
 
 def _library() -> Any:
     return require("tensorstore", "formats", "reading an Orbax checkpoint")
 
 
-@lru_cache(maxsize=32)
-def _opened(spec: str, manifest: Blob) -> Any:
-    """`manifest` is in the key so that a rewritten checkpoint is never served from here."""
+def _opened(spec: str, manifest: Blob, resources: Resources) -> Any:
+    return resources.memoized(_open, _KEPT_ARRAYS)(spec, manifest)
+
+
+def _open(spec: str, manifest: Blob) -> Any:
+    """`manifest` is in the cache's key, so that a rewritten checkpoint is opened again."""
     return _library().open(json.loads(spec), read=True).result()
 
 
@@ -42,11 +45,13 @@ class OrbaxTensor(Tensor):
     manifest: Blob
     """The file that changes when the checkpoint does."""
     path: str
+    resources: Resources = field(compare=False, repr=False)
 
     def read(self, box: Box) -> Array:
         with blaming(self.path):
             try:
-                return to_storage(np.asarray(_opened(self.spec, self.manifest)[box].read().result()))
+                array = _opened(self.spec, self.manifest, self.resources)
+                return to_storage(np.asarray(array[box].read().result()))
             finally:
                 self.manifest.read(0, 1)
 
@@ -56,7 +61,7 @@ def _is_item(folder: Candidate) -> bool:
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
-    if not isinstance(candidate.location, LocalPath):
+    if candidate.location.remote:
         raise TensorQLError("an Orbax checkpoint can be read from a local folder only")
     if ".orbax-checkpoint-tmp" in candidate.location.name:
         raise TensorQLError("Orbax has not finished writing it")
@@ -90,7 +95,7 @@ def _item_tensors(item: Candidate) -> dict[str, Tensor]:
             spec = {"driver": _DRIVERS[leaf], "kvstore": kvstore, "path": name}
             # Where every chunk was written, one that is absent is damage and must not read as zeros.
             spec["fill_missing_data_reads"] = not tree.get("store_array_data_equal_to_fill_value")
-            tensors[name] = _tensor(json.dumps(spec), manifest, path)
+            tensors[name] = _tensor(json.dumps(spec), manifest, path, item.resources)
     for entry in tree.get("tree_metadata", {}).values():
         value = entry["value_metadata"]
         if value["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
@@ -101,14 +106,14 @@ def _item_tensors(item: Candidate) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensor(spec: str, manifest: Blob, path: str) -> Tensor:
-    array = _opened(spec, manifest)
+def _tensor(spec: str, manifest: Blob, path: str, resources: Resources) -> Tensor:
+    array = _opened(spec, manifest, resources)
     dtype, shape = dtype_of(array.dtype.numpy_dtype), tuple(array.shape)
     if dtype is UNKNOWN:
         return Undecodable(dtype, shape, f"its type, {array.dtype.name}, is not supported")
     if problem := chunk_problem(array.chunk_layout.read_chunk.shape or (), dtype):
         return Undecodable(dtype, shape, problem)
-    return OrbaxTensor(dtype, shape, spec, manifest, path)
+    return OrbaxTensor(dtype, shape, spec, manifest, path, resources)
 
 
 FORMAT = Format(

@@ -10,7 +10,7 @@ from typing import Any
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import GIB
 from tensorql.io.limits import check_size
-from tensorql.io.region import Scanner
+from tensorql.io.region import RegionReader
 
 MAX_PICKLE_BYTES = GIB
 MAX_OPERATIONS = 30_000_000
@@ -36,17 +36,17 @@ DICT, PERSISTENT = "dict", "persistent id"
 
 
 class Unpickler:
-    def __init__(self, scanner: Scanner) -> None:
-        self.scanner = scanner
+    def __init__(self, reader: RegionReader) -> None:
+        self.reader = reader
         self.persistent_ids: list[Any] = []
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
     def load(self) -> Any:
-        """The next pickle's value. The scanner is left just after it."""
+        """The next pickle's value. The reader is left just after it."""
         self._stack, self._outer, self._memo = [], [], {}
-        take = self.scanner.take
+        take = self.reader.take
         try:
             for _ in range(MAX_OPERATIONS):
                 if (code := take(1)) == b".":
@@ -57,17 +57,17 @@ class Unpickler:
                 else:
                     _ACTIONS[code](self)
         except (LookupError, ValueError, TypeError, AttributeError, SyntaxError) as error:
-            raise TensorQLError(f"its pickle is damaged near byte {self.scanner.position:,}") from error
+            raise TensorQLError(f"its pickle is damaged near byte {self.reader.position:,}") from error
         raise TensorQLError(f"its pickle has more than the limit of {MAX_OPERATIONS:,} instructions")
 
     def _counted(self, width: int) -> bytes:
-        length = self.scanner.unsigned(width)
-        check_size(self.scanner.position + length, "its pickle", MAX_PICKLE_BYTES)
-        return self.scanner.take(length)
+        length = self.reader.unsigned(width)
+        check_size(self.reader.position + length, "its pickle", MAX_PICKLE_BYTES)
+        return self.reader.take(length)
 
     def _line(self) -> str:
         line = bytearray()
-        while (byte := self.scanner.take(1)) != b"\n":
+        while (byte := self.reader.take(1)) != b"\n":
             line += byte
             check_size(len(line), "a line of its pickle", 1 << 16)
         return line.decode("latin-1")
@@ -143,13 +143,13 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     b"\x89": lambda u: False,
     b"I": lambda u: int(u._line()),
     b"L": lambda u: int(u._line().removesuffix("L")),
-    b"K": lambda u: u.scanner.take(1)[0],
-    b"M": lambda u: u.scanner.unsigned(2),
-    b"J": lambda u: _signed(u.scanner.take(4)),
+    b"K": lambda u: u.reader.take(1)[0],
+    b"M": lambda u: u.reader.unsigned(2),
+    b"J": lambda u: _signed(u.reader.take(4)),
     b"\x8a": lambda u: _signed(u._counted(1)),
     b"\x8b": lambda u: _signed(u._counted(4)),
     b"F": lambda u: float(u._line()),
-    b"G": lambda u: struct.unpack(">d", u.scanner.take(8))[0],
+    b"G": lambda u: struct.unpack(">d", u.reader.take(8))[0],
     b"S": lambda u: u._line()[1:-1],
     b"V": lambda u: u._line().encode("latin-1").decode("raw-unicode-escape"),
     b"U": lambda u: u._counted(1).decode("latin-1"),
@@ -174,8 +174,8 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     b"d": lambda u: _dict(u._marked()),
     b"2": lambda u: u._stack[-1],
     b"g": lambda u: u._memo[int(u._line())],
-    b"h": lambda u: u._memo[u.scanner.take(1)[0]],
-    b"j": lambda u: u._memo[u.scanner.unsigned(4)],
+    b"h": lambda u: u._memo[u.reader.take(1)[0]],
+    b"j": lambda u: u._memo[u.reader.unsigned(4)],
     b"c": lambda u: _global(u._line(), u._line()),
     b"\x93": lambda u: _global(*u._pop(2)),
     b"R": lambda u: _call(*u._pop(2)),
@@ -187,8 +187,8 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     b"Q": lambda u: u._persistent(u._stack.pop()),
 }
 _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
-    b"\x80": lambda u: u.scanner.skip(1),
-    b"\x95": lambda u: u.scanner.skip(8),
+    b"\x80": lambda u: u.reader.skip(1),
+    b"\x95": lambda u: u.reader.skip(8),
     b"(": Unpickler._mark,
     b"0": lambda u: u._stack.pop() if u._stack else u._marked(),
     b"1": Unpickler._marked,
@@ -199,7 +199,7 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     b"u": lambda u: u._set_items(u._marked()),
     b"b": lambda u: u._set_state(u._stack.pop()),
     b"p": lambda u: u._remember(int(u._line()) % (1 << 32)),
-    b"q": lambda u: u._remember(u.scanner.take(1)[0]),
-    b"r": lambda u: u._remember(u.scanner.unsigned(4)),
+    b"q": lambda u: u._remember(u.reader.take(1)[0]),
+    b"r": lambda u: u._remember(u.reader.unsigned(4)),
     b"\x94": lambda u: u._remember(len(u._memo)),
 }

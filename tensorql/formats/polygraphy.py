@@ -92,7 +92,8 @@ def _skeleton(blob: Blob) -> bytes:
             return bytes(skeleton + window[at:])
         else:
             settled = max(at, len(window) - _OVERLAP)
-            skeleton += window[at:settled] if payload is None else b""
+            if payload is None:
+                skeleton += window[at:settled]
             check_size(len(skeleton), "its JSON, apart from base64 arrays,")
             start, at = start + settled, 0
             window = file.part(start, file.size - start).head(4 * MIB)
@@ -117,9 +118,9 @@ def _tensor(value: dict[str, Any], file: Candidate) -> Tensor:
         padding = text.part(text.size - 2, 2).head(2).count(b"=")
         data = Region.whole(Base64(text, text.size // 4 * 3 - padding, path))
     if "tensor" in value:
-        return saved_tensors(data, path)[0].tensor
+        return saved_tensors(data, path, file.resources)[0].tensor
     if data.head(4).startswith(ZIP_MAGIC):
-        data = next(iter(zip_members(data, path).values()))
+        data = next(iter(zip_members(data, path, file.resources).values()))
     return npy.npy_tensor(data)
 
 

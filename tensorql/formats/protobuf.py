@@ -11,7 +11,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import check_present, check_size
-from tensorql.io.region import Region, Scanner
+from tensorql.io.region import Region, RegionReader
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 MAX_FIELDS = 20_000_000
@@ -29,24 +29,24 @@ class Field(NamedTuple):
 class Wire:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self._scanner, self._n_fields = Scanner(region), 0
+        self._reader, self._n_fields = RegionReader(region), 0
 
     def fields(self, message: Field | None = None) -> Iterator[Field]:
         """The fields of a nested message, or of the outermost."""
         position, stop = (message.start, message.stop) if message else (0, self.region.size)
-        scanner = self._scanner
+        reader = self._reader
         while position < stop:
             self._n_fields += 1
             if self._n_fields > MAX_FIELDS:
                 raise TensorQLError(f"it has more than the limit of {MAX_FIELDS:,} fields")
-            scanner.position = position
+            reader.position = position
             number, wire_type = divmod(self._varint(), 8)
-            start = scanner.position
+            start = reader.position
             value = self._varint() if wire_type in (VARINT, BYTES) else 0
             if wire_type == VARINT:
-                position = scanner.position
+                position = reader.position
             elif wire_type in (FIXED64, BYTES, FIXED32):
-                start = scanner.position
+                start = reader.position
                 position = start + {FIXED64: 8, BYTES: value, FIXED32: 4}[wire_type]
             else:
                 raise TensorQLError(f"it is damaged near byte {start:,}")
@@ -69,8 +69,8 @@ class Wire:
         if not fields:
             return ""
         check_size(fields[-1].stop - fields[-1].start, "a name in it", 64 * KIB)
-        self._scanner.position = fields[-1].start
-        return self._scanner.take(fields[-1].stop - fields[-1].start).decode(errors="backslashreplace")
+        self._reader.position = fields[-1].start
+        return self._reader.take(fields[-1].stop - fields[-1].start).decode(errors="backslashreplace")
 
     def joined(self, fields: list[Field]) -> Region:
         """The bytes of a repeated number field, packed or not."""
@@ -97,8 +97,8 @@ class Wire:
     def _varint(self) -> int:
         value = 0
         for shift in range(0, 70, 7):
-            byte = self._scanner.take(1)[0]
+            byte = self._reader.take(1)[0]
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value
-        raise TensorQLError(f"it is damaged near byte {self._scanner.position:,}")
+        raise TensorQLError(f"it is damaged near byte {self._reader.position:,}")

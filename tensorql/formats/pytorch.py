@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from tensorql.core.dtypes import UNKNOWN
 from tensorql.core.errors import TensorQLError
+from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.pickles import Unpickler
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.torch_pickle import Checkpoint, Found, storage_dtype
-from tensorql.io.region import Region, Scanner
+from tensorql.io.region import Region, RegionReader
 from tensorql.io.zips import MAGIC, has_member, zip_members
 
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -25,7 +26,7 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    found = saved_tensors(Region.whole(candidate.content), candidate.location.path)
+    found = saved_tensors(Region.whole(candidate.content), candidate.location.path, candidate.resources)
     snapshot = Snapshot.of(
         [candidate.stem if one.name is None else one.name for one in found],
         [one.tensor for one in found],
@@ -35,9 +36,9 @@ def open_file(candidate: Candidate) -> Snapshot:
     return snapshot if found else snapshot.warning(f"'{candidate.location}' holds no tensors")
 
 
-def saved_tensors(saved: Region, path: str) -> list[Found]:
+def saved_tensors(saved: Region, path: str, resources: Resources) -> list[Found]:
     """The tensors of one `torch.save`."""
-    return _legacy(saved) if _is_legacy(saved.head(32)) else _zipped(zip_members(saved, path))
+    return _legacy(saved) if _is_legacy(saved.head(32)) else _zipped(zip_members(saved, path, resources))
 
 
 def _is_legacy(head: bytes) -> bool:
@@ -60,7 +61,7 @@ def _zipped(members: dict[str, Region]) -> list[Found]:
                 raise TensorQLError(f"its storage '{key}' is missing")
             return member
 
-        content = Unpickler(Scanner(members[f"{root}{name}.pkl"])).load()
+        content = Unpickler(RegionReader(members[f"{root}{name}.pkl"])).load()
         return list(Checkpoint(storage, big_endian).tensors(content))
 
     found = record("data")
@@ -70,8 +71,8 @@ def _zipped(members: dict[str, Region]) -> list[Found]:
 
 
 def _legacy(saved: Region) -> list[Found]:
-    scanner = Scanner(saved)
-    unpickler = Unpickler(scanner)
+    reader = RegionReader(saved)
+    unpickler = Unpickler(reader)
     _magic, _version, _system, content, keys = (unpickler.load() for _ in range(5))
     dtypes = {
         identifier[2]: storage_dtype(identifier[1])
@@ -82,9 +83,9 @@ def _legacy(saved: Region) -> list[Found]:
     for key in keys:
         if not isinstance(key, str | int) or dtypes.get(key, UNKNOWN) is UNKNOWN:
             raise TensorQLError("one of its storages is of an unknown type, so the others cannot be found")
-        size = scanner.unsigned(8) * dtypes[key].itemsize
-        storages[str(key)] = saved.part(scanner.position, size)
-        scanner.skip(size)
+        size = reader.unsigned(8) * dtypes[key].itemsize
+        storages[str(key)] = saved.part(reader.position, size)
+        reader.skip(size)
     return list(Checkpoint(storages.__getitem__, big_endian=False).tensors(content))
 
 

@@ -10,13 +10,14 @@ from importlib import import_module
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
+from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.io.location import Location
 
 ENTRY_POINT_GROUP = "tensorql.formats"
 HEAD_BYTES = 4096
 
-# Modules of `tensorql.sources.formats`, in the order in which they are probed.
+# Modules of `tensorql.formats`, in the order in which they are probed.
 _BUILT_IN = (
     "safetensors.reader",
     "npy",
@@ -36,7 +37,7 @@ _FALLBACK = "folder"
 
 
 @dataclass
-class Ledger:
+class SourceLedger:
     """Everything that opening one source depended on."""
 
     settings: Mapping[str, object]
@@ -64,10 +65,10 @@ class Candidate:
     """A folder's names, each with whether it is a folder."""
     stem: str
     """The name for a tensor that has none of its own."""
-    ledger: Ledger
+    ledger: SourceLedger
 
     @staticmethod
-    def at(location: Location, ledger: Ledger, is_folder: bool) -> Candidate:
+    def at(location: Location, ledger: SourceLedger, is_folder: bool) -> Candidate:
         if is_folder:
             return Candidate(location, None, b"", location.entries(), location.stem, ledger)
         blob = location.blob()
@@ -80,6 +81,11 @@ class Candidate:
         """The bytes of a candidate that is known to be a file."""
         assert self.blob is not None
         return self.blob
+
+    @property
+    def resources(self) -> Resources:
+        """Where this source's handles keep what they reuse between reads."""
+        return self.location.filesystem.resources
 
     def file(self, location: Location) -> Blob:
         """Another file of this source. Getting it here ties the snapshot's identity to it."""

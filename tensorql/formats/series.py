@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from tensorql.core.catalog import COORDINATES
 from tensorql.core.errors import TensorQLError, some_of
-from tensorql.io.location import LocalPath, Location
+from tensorql.io.location import Location
 
 PLACEHOLDER = re.compile(rf"\{{({'|'.join(COORDINATES)})\}}")
 
@@ -25,7 +25,7 @@ class Member:
 def is_pattern(location: Location) -> bool:
     if PLACEHOLDER.search(location.path) is None:
         return False
-    return not (isinstance(location, LocalPath) and (location.is_file() or location.is_folder()))
+    return location.remote or not (location.is_file() or location.is_folder())
 
 
 def members(pattern: Location) -> list[Member]:

@@ -10,12 +10,14 @@ from itertools import accumulate
 
 from tensorql.core.blob import reading
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.live import from_object
-from tensorql.formats.registry import Candidate, Format, Ledger, formats
+from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
-from tensorql.io.location import LocalPath, Location, locate, without_secrets
+from tensorql.io.location import Location, locate
+from tensorql.io.urls import without_secrets
 
 _LFS_POINTER = b"version https://git-lfs"
 _FOREIGN = {
@@ -29,13 +31,18 @@ _FOREIGN = {
 }
 
 
-def open_source(source: object, settings: Mapping[str, object] | None = None) -> Snapshot:
-    """Open a path, a URL, a series pattern or a live object. No values are read."""
+def open_source(
+    source: object, settings: Mapping[str, object] | None = None, resources: Resources | None = None
+) -> Snapshot:
+    """Open a path, a URL, a series pattern or a live object. No values are read.
+
+    Clients and caches go in `resources`. Without that, they last as long as the snapshot.
+    """
     if isinstance(source, Snapshot):
         return source
     if not isinstance(source, str | os.PathLike):
         return from_object(source)
-    location, ledger = locate(os.fsdecode(source)), Ledger(settings or {})
+    location, ledger = locate(os.fsdecode(source), resources), SourceLedger(settings or {})
     with blaming(location), gc_paused(), reading():
         if is_pattern(location):
             snapshot = _open_series(location, ledger)
@@ -49,7 +56,7 @@ def open_source(source: object, settings: Mapping[str, object] | None = None) ->
     )
 
 
-def find(location: Location, ledger: Ledger) -> Candidate:
+def find(location: Location, ledger: SourceLedger) -> Candidate:
     with blaming(location):
         is_folder = location.is_folder()
         if not is_folder and not location.is_file():
@@ -90,7 +97,7 @@ def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
     return snapshot
 
 
-def _open_series(pattern: Location, ledger: Ledger) -> Snapshot:
+def _open_series(pattern: Location, ledger: SourceLedger) -> Snapshot:
     parts = {}
     for member in members(pattern):
         candidate = replace(find(member.location, ledger), stem=member.stem)
@@ -104,14 +111,14 @@ def _open_series(pattern: Location, ledger: Ledger) -> Snapshot:
 
 
 def _absence(location: Location) -> TensorQLError:
-    if isinstance(location, LocalPath) and os.path.lexists(location.path):
+    if not location.remote and os.path.lexists(location.path):
         if os.path.exists(location.path):
             return TensorQLError("it is a pipe or a device, which cannot be read by range")
         return TensorQLError("it is a link to something that does not exist")
     hints: list[str] = []
     with suppress(TensorQLError):
         absent = location
-        while isinstance(absent, LocalPath) and not os.path.lexists(absent.parent.path):
+        while not absent.remote and not os.path.lexists(absent.parent.path):
             absent = absent.parent
         hints = did_you_mean(absent.name, absent.parent.entries())
     return TensorQLError("no such file or folder", hints=hints)

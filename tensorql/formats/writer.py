@@ -61,7 +61,7 @@ class Part:
         return len(self.content) if isinstance(self.content, bytes) else self.content.nbytes
 
 
-class Writer(ABC):
+class FormatWriter(ABC):
     """Making one checks that the format can hold the snapshot, and notes what it changes."""
 
     name: ClassVar[str]

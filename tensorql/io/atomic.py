@@ -1,10 +1,90 @@
-"""Files that appear whole or not at all."""
+"""Files and folders that appear whole or not at all."""
 
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
 import os
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from tensorql.core.errors import os_errors
+
+_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_SUFFIX = ".tensorql-tmp"
+
+
+class Draft:
+    """A new, empty file or folder under a hidden name, which `publish` moves to `target`.
+
+    It lies beside the target, or in the folder `scratch`. `close` removes it unless it was published.
+    """
+
+    def __init__(self, target: str, *, is_folder: bool = False, scratch: str | None = None) -> None:
+        self.target, self._is_folder = target, is_folder
+        self.path = _hidden_path(target, scratch)
+        self.descriptor = -1
+        try:
+            if is_folder:
+                os.mkdir(self.path)
+                self.descriptor = os.open(self.path, os.O_RDONLY)
+            else:
+                self.descriptor = _create(self.path)
+        except BaseException:
+            self.close()
+            raise
+
+    def publish(self, *, exclusive: bool = False) -> bool:
+        """Flush the draft and give it the target's name. False if `exclusive` and that file exists.
+
+        The caller syncs the target's folder, so that one sync can serve many files.
+        """
+        if self._is_folder:
+            for folder, _, _ in os.walk(self.path):
+                sync(folder)
+        else:
+            os.fsync(self.descriptor)
+        if exclusive:
+            return _link(self.path, self.target)
+        if self._is_folder and os.path.exists(self.target):
+            _swap_folders(self.path, self.target)
+        else:
+            os.replace(self.path, self.target)
+        return True
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            with suppress(OSError):
+                os.close(descriptor)
+        _remove(self.path)
+
+
+@contextmanager
+def replacing(path: str, *, is_folder: bool = False, clear_abandoned: bool = False) -> Iterator[str]:
+    """Yield an empty file or folder to fill; on success it takes the place of a user's `path`.
+
+    `clear_abandoned` is for large outputs: it removes the drafts that killed processes left.
+    """
+    target = os.path.realpath(os.path.expanduser(path))
+    with os_errors(f"write '{path}'"):
+        if os.path.exists(target) and not os.path.isfile(target) and not os.path.isdir(target):
+            yield target  # A device or a pipe is written to, never replaced.
+            return
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if clear_abandoned:
+            _clear_abandoned(target)
+        with closing(Draft(target, is_folder=is_folder)) as draft:
+            if clear_abandoned:
+                with suppress(OSError):  # The lock ends with its process, which marks a draft as abandoned.
+                    _lock(draft.descriptor)
+            yield draft.path
+            draft.publish()
+            sync(os.path.dirname(target))
 
 
 def sync(path: str) -> None:
@@ -16,27 +96,85 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-def draft_path(path: str) -> str:
-    """A fresh hidden name beside `path`."""
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tensorql-tmp")
+def write_all(descriptor: int, data: memoryview | bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
 
 
-@contextmanager
-def replacing(path: str) -> Iterator[str]:
-    """Yield a path to write; on success that file takes the place of `path`."""
-    target = os.path.realpath(os.path.expanduser(path))
-    draft = draft_path(target)
-    with os_errors(f"write '{path}'"):
-        if os.path.exists(target) and not os.path.isfile(target) and not os.path.isdir(target):
-            yield target  # A device or a pipe is written to, never replaced.
-            return
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+def write_new(path: str, data: bytes) -> None:
+    """Write a file that must not exist, in place. A crash can leave a part of it."""
+    descriptor = _create(path)
+    try:
+        write_all(descriptor, data)
+    finally:
+        os.close(descriptor)
+
+
+def _create(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def _lock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _prefix(target: str) -> str:
+    return f".{os.path.basename(target)[:40]}."
+
+
+def _hidden_path(target: str, folder: str | None = None) -> str:
+    name = f"{_prefix(target)}{os.urandom(6).hex()}{_SUFFIX}"
+    return os.path.join(folder or os.path.dirname(target), name)
+
+
+def _clear_abandoned(target: str) -> None:
+    """Remove the drafts of `target` that killed processes left."""
+    parent = os.path.dirname(target)
+    draft_name = re.compile(f"{re.escape(_prefix(target))}[0-9a-f]+{re.escape(_SUFFIX)}")
+    for name in filter(draft_name.fullmatch, os.listdir(parent)):
+        path = os.path.join(parent, name)
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                _lock(descriptor)
+                _remove(path)
+            finally:
+                os.close(descriptor)
+
+
+def _link(draft: str, target: str) -> bool:
+    """False if `target` exists. Where there are no hard links, it is created and then filled."""
+    with suppress(FileExistsError):
         try:
-            yield draft
-            sync(draft)
-            os.replace(draft, target)
-            sync(os.path.dirname(target))
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+            os.link(draft, target)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            with open(draft, "rb") as file:
+                write_new(target, file.read())
+            sync(target)
+        return True
+    return False
+
+
+def _swap_folders(draft: str, target: str) -> None:
+    """May leave the old folder at `draft`. Only Linux can swap two in one step."""
+    swap, paths = getattr(ctypes.CDLL(None), "renameat2", None), (os.fsencode(draft), os.fsencode(target))
+    if swap and swap(_AT_CURRENT_FOLDER, paths[0], _AT_CURRENT_FOLDER, paths[1], _RENAME_EXCHANGE) == 0:
+        return
+    aside = _hidden_path(target)
+    os.rename(target, aside)
+    try:
+        os.rename(draft, target)
+    except BaseException:
+        os.rename(aside, target)
+        raise
+    _remove(aside)
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)

@@ -13,7 +13,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.catalog import MAX_NDIM, MAX_TENSORS
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import MIB, format_size
-from tensorql.io.location import without_secrets
+from tensorql.io.urls import without_secrets
 
 MAX_HEADER_BYTES = 100_000_000
 """Of any description of tensors that is parsed whole. It is safetensors' own limit."""

@@ -47,7 +47,7 @@ class Region:
         return io.BufferedReader(_RawFile(self), MIB // 4 if self.blob.slow_to_seek else 8 * KIB)
 
 
-class Scanner:
+class RegionReader:
     """Reads a header front to back, and never past its region."""
 
     def __init__(self, region: Region, position: int = 0) -> None:

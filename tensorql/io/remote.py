@@ -1,18 +1,21 @@
-"""Files behind URLs, read by range."""
+"""Files behind URLs. They are read by range, and every write is atomic and durable."""
 
 from __future__ import annotations
 
+import io
 import posixpath
-from collections.abc import Hashable, Sequence
+import time
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
-from urllib.parse import unquote
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import KIB, MIB
-from tensorql.io.filesystems import concurrently, request, request_if_there, scheme_of
-from tensorql.io.location import Location
+from tensorql.io.clients import Clients, concurrently
+from tensorql.io.filesystem import FileSystem, NewFile
+from tensorql.io.urls import scheme_of
 
 _CHEAP_GAP = 128 * KIB  # Fetching this much for nothing costs about as much as another request.
 _LONGEST_REQUEST = 4 * MIB
@@ -22,56 +25,118 @@ _VERSION_KEYS = (
     *("ETag", "etag", "generation", "blob_id"),
     *("LastModified", "Last-Modified", "last_modified", "mtime", "modify", "created"),
 )
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 
 
-def info_of(url: str) -> dict[str, Any] | None:
-    return request_if_there(url, "read", lambda client: client.info(url))
+class RemoteFileSystem(FileSystem):
+    remote = True
 
-
-def listing_of(url: str) -> dict[str, bool] | None:
-    """The names in a folder, sorted, each with whether it is a folder."""
-
-    def listed(client: Any) -> dict[str, bool]:
-        own = client._strip_protocol(url).strip("/")  # S3 lists a folder's marker object among its files.
-        found = (entry for entry in client.ls(url, detail=True) if entry["name"].strip("/") != own)
-        return dict(sorted((posixpath.basename(e["name"].rstrip("/")), _is_folder(e)) for e in found))
-
-    return request_if_there(url, "list", listed)
-
-
-class RemotePath(Location):
     @property
-    def parent(self) -> Location:
-        return super().parent if self.path.count("/") > 2 else self
+    def clients(self) -> Clients:
+        return self.resources.get(Clients)
 
-    def child(self, relative: str) -> Location:
-        # A URL's `%2e%2e` is decoded on the way, and could leave the folder as `..` does.
-        if scheme_of(self.path).startswith("http"):
-            super().child(unquote(relative))
-        return super().child(relative)
+    def info(self, url: str) -> dict[str, Any] | None:
+        return self.clients.request_if_there(url, "read", lambda client: client.info(url))
 
-    def is_file(self) -> bool:
-        return (info := info_of(self.path)) is not None and not _is_folder(info)
+    def is_file(self, path: str) -> bool:
+        return (info := self.info(path)) is not None and not _is_folder(info)
 
-    def is_folder(self) -> bool:
-        return (info := info_of(self.path)) is not None and _is_folder(info)
+    def is_folder(self, path: str) -> bool:
+        return (info := self.info(path)) is not None and _is_folder(info)
 
-    def entries(self) -> dict[str, bool]:
-        if (listing := listing_of(self.path)) is None:
-            raise TensorQLError(f"cannot list '{self}': no such folder")
-        return listing
+    def entries(self, path: str, *, missing_ok: bool = False) -> dict[str, bool]:
+        def listed(client: Any) -> dict[str, bool]:
+            own = client._strip_protocol(path).strip("/")  # S3 lists a folder's marker among its files.
+            found = (entry for entry in client.ls(path, detail=True) if entry["name"].strip("/") != own)
+            return dict(sorted((posixpath.basename(e["name"].rstrip("/")), _is_folder(e)) for e in found))
 
-    def blob(self) -> Blob:
-        url = _at_commit(self.path) if scheme_of(self.path) == "hf" else self.path
-        if (info := info_of(url)) is None:
-            raise TensorQLError(f"cannot read '{self}': no such file")
+        listing = self.clients.request_if_there(path, "list", listed)
+        if listing is None and not missing_ok:
+            raise TensorQLError(f"cannot list '{path}': no such folder")
+        return listing or {}
+
+    def files(self, path: str) -> dict[str, int]:
+        def found(client: Any) -> dict[str, int]:
+            root, listing = client._strip_protocol(path), client.find(path, detail=True)
+            return {posixpath.relpath(file, root): info["size"] for file, info in listing.items()}
+
+        return self.clients.request_if_there(path, "list", found) or {}
+
+    def modified(self, path: str) -> float | None:
+        if (info := self.info(path)) is None:
+            return None
+        when = next((info[name] for name in _TIME_KEYS if name in info), None)
+        when = when.timestamp() if isinstance(when, datetime) else when
+        return when if isinstance(when, int | float) else time.time()  # Of unknown age, so never too old.
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        def get(client: Any) -> bytes:
+            return bytes(client.cat_file(path, start=0, end=limit))
+
+        return self.clients.request_if_there(path, "read", get)
+
+    def blob(self, path: str) -> Blob:
+        url = _at_commit(path, self.clients) if scheme_of(path) == "hf" else path
+        if (info := self.info(url)) is None:
+            raise TensorQLError(f"cannot read '{path}': no such file")
         if info.get("size") is None:
-            raise TensorQLError(f"cannot read '{self}' by range: the server does not give its size")
-        return RemoteFile(url, info["size"], _version(info) if url == self.path else None)
+            raise TensorQLError(f"cannot read '{path}' by range: the server does not give its size")
+        return RemoteFile(self, url, info["size"], _version(info) if url == path else None)
+
+    def immutable_blob(self, path: str, size: int | None) -> Blob | None:
+        if size is not None:
+            return RemoteFile(self, path, size)
+        info = self.info(path)
+        return RemoteFile(self, path, info["size"]) if info else None
+
+    def create(self, path: str, action: str) -> NewFile:
+        return _Upload(self, path)
+
+    def put(self, path: str, data: bytes, *, exclusive: bool, scratch: str | None = None) -> bool:
+        def upload(client: Any) -> bool:
+            # Only object stores do without folders; there this would make a bucket.
+            if not client.async_impl:
+                client.makedirs(posixpath.dirname(path), exist_ok=True)
+            try:
+                client.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            except OSError:
+                if exclusive and client.exists(path):  # Each client has its own error for a lost race.
+                    return False
+                raise
+            return True
+
+        return self.clients.request(path, "write", upload)
+
+    def put_all(self, files: Mapping[str, bytes]) -> None:
+        concurrently(lambda path: self.put(path, files[path], exclusive=False), list(files))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        concurrently(self._remove, paths)
+
+    def _remove(self, path: str) -> None:
+        self.clients.request_if_there(path, "delete", lambda client: client.rm_file(path))
+
+
+class _Upload(NewFile):
+    def __init__(self, filesystem: RemoteFileSystem, url: str) -> None:
+        self._filesystem, self._url, self._buffer = filesystem, url, io.BytesIO()
+
+    def write(self, data: memoryview | bytes) -> None:
+        self._buffer.write(data)
+
+    def skip(self, nbytes: int) -> None:
+        self._buffer.write(bytes(nbytes))
+
+    def finish(self) -> None:
+        self._filesystem.put(self._url, self._buffer.getvalue(), exclusive=False)
+        self.close()
+
+    def close(self) -> None:
+        self._buffer.close()
 
 
 @dataclass
-class _Request:
+class _ByteRange:
     start: int
     stop: int
     targets: list[tuple[int, memoryview]] = field(default_factory=list)
@@ -81,6 +146,7 @@ class _Request:
 class RemoteFile(Blob):
     """A file as it was when first seen. Reading it after a change is an error."""
 
+    filesystem: RemoteFileSystem
     url: str
     size: int
     version: tuple[str, ...] | None = None
@@ -101,7 +167,7 @@ class RemoteFile(Blob):
         concurrently(self._fetch, _coalesced(offsets, buffers))
         self._check_unchanged()
 
-    def _fetch(self, wanted: _Request) -> None:
+    def _fetch(self, wanted: _ByteRange) -> None:
         def get(client: Any) -> Any:
             if scheme_of(self.url) not in ("http", "https", "hf"):
                 return client.cat_file(self.url, start=wanted.start, end=wanted.stop)
@@ -111,7 +177,7 @@ class RemoteFile(Blob):
                 file.seek(wanted.start)
                 return file.read(wanted.stop - wanted.start)
 
-        data = memoryview(request(self.url, "read", get))
+        data = memoryview(self.filesystem.clients.request(self.url, "read", get))
         if len(data) != wanted.stop - wanted.start:
             raise TensorQLError(f"'{self.url}' is truncated, or changed while it was being read")
         for offset, buffer in wanted.targets:
@@ -119,29 +185,29 @@ class RemoteFile(Blob):
 
     def _check_unchanged(self) -> None:
         if self.version is not None:
-            info = info_of(self.url)
+            info = self.filesystem.info(self.url)
             if info is None or (info["size"], _version(info)) != (self.size, self.version):
                 raise TensorQLError(f"'{self.url}' changed while it was being read")
 
 
-def _coalesced(offsets: Sequence[int], buffers: Sequence[memoryview]) -> list[_Request]:
+def _coalesced(offsets: Sequence[int], buffers: Sequence[memoryview]) -> list[_ByteRange]:
     parts = (
         (offset + at, buffer[at : at + _LONGEST_REQUEST])
         for offset, buffer in zip(offsets, buffers)
         for at in range(0, len(buffer), _LONGEST_REQUEST)
     )
-    requests: list[_Request] = []
+    requests: list[_ByteRange] = []
     for start, buffer in sorted(parts, key=lambda part: part[0]):
         stop = start + len(buffer)
         last = requests[-1] if requests else None
         if last is None or start - last.stop > _CHEAP_GAP or stop - last.start > _LONGEST_REQUEST:
-            requests.append(last := _Request(start, stop))
+            requests.append(last := _ByteRange(start, stop))
         last.stop = max(last.stop, stop)
         last.targets.append((start, buffer))
     return requests
 
 
-def _at_commit(url: str) -> str:
+def _at_commit(url: str, clients: Clients) -> str:
     """A Hugging Face file's URL at the commit that its branch is on, which cannot change under a query."""
 
     def pinned(client: Any) -> str:
@@ -155,7 +221,7 @@ def _at_commit(url: str) -> str:
         kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
         return f"hf://{kind}{place.repo_id}@{commit}/{place.path_in_repo}"
 
-    return request(url, "read", pinned)
+    return clients.request(url, "read", pinned)
 
 
 def _is_folder(info: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorql.core.blob import Blob, reading
 from tensorql.core.errors import TensorQLError
+from tensorql.core.resources import Resources
 from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import blaming, check_count
 from tensorql.io.region import Region
@@ -48,7 +49,7 @@ def _entries(archive: Region) -> list[zipfile.ZipInfo]:
     return entries
 
 
-def zip_members(archive: Region, path: str) -> dict[str, Region]:
+def zip_members(archive: Region, path: str, resources: Resources) -> dict[str, Region]:
     """The files of an archive, in its order. `path` is for the errors of later reads."""
     entries = _entries(archive)
     if not entries:
@@ -64,11 +65,11 @@ def zip_members(archive: Region, path: str) -> dict[str, Region]:
         if entry.filename in members:
             raise TensorQLError(f"it holds two members named '{entry.filename}'")
         start = entry.header_offset + LOCAL_HEADER.size + name_length + extra_length
-        members[entry.filename] = _content(entry, archive.part(start, entry.compress_size), path)
+        members[entry.filename] = _content(entry, archive.part(start, entry.compress_size), path, resources)
     return members
 
 
-def _content(entry: zipfile.ZipInfo, stored: Region, path: str) -> Region:
+def _content(entry: zipfile.ZipInfo, stored: Region, path: str, resources: Resources) -> Region:
     if entry.flag_bits & 1:
         raise TensorQLError(f"its member '{entry.filename}' is encrypted")
     if entry.compress_type == zipfile.ZIP_STORED:
@@ -77,7 +78,7 @@ def _content(entry: zipfile.ZipInfo, stored: Region, path: str) -> Region:
         raise TensorQLError(f"its member '{entry.filename}' is compressed by a method other than deflate")
     if entry.file_size > _MAX_DEFLATE_RATIO * stored.size:
         raise TensorQLError(f"its member '{entry.filename}' claims more bytes than it can hold")
-    return Region.whole(Inflated(stored, entry.file_size, entry.CRC, path))
+    return Region.whole(Inflated(stored, entry.file_size, entry.CRC, path, resources))
 
 
 @dataclass
@@ -91,8 +92,30 @@ class _Cursor:
         return replace(self, inflater=self.inflater.copy())
 
 
-_bookmarks: OrderedDict[tuple[bytes, int], _Cursor] = OrderedDict()
-_lock = threading.Lock()
+class _Bookmarks:
+    """The most recently used places from which a member, known by its token, can be inflated further."""
+
+    def __init__(self) -> None:
+        self._cursors: OrderedDict[tuple[bytes, int], _Cursor] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add(self, token: bytes, cursor: _Cursor) -> None:
+        with self._lock:
+            self._cursors[token, cursor.position] = cursor
+            if len(self._cursors) > _MAX_BOOKMARKS:
+                self._cursors.popitem(last=False)
+
+    def resume(self, token: bytes, offset: int, spacing: int) -> _Cursor:
+        """The nearest cursor at or before `offset`. Those at multiples of `spacing` stay for other reads."""
+        with self._lock:
+            known = (at for member, at in self._cursors if member == token and at <= offset)
+            nearest = max(known, default=None) if offset else None
+            if nearest is None:
+                return _Cursor(zlib.decompressobj(-zlib.MAX_WBITS))
+            if nearest % spacing:
+                return self._cursors.pop((token, nearest))  # Where a read ended: it moves on with this one.
+            self._cursors.move_to_end((token, nearest))
+            return self._cursors[token, nearest].copy()
 
 
 @dataclass(frozen=True)
@@ -103,11 +126,16 @@ class Inflated(Blob):
     size: int
     crc: int
     path: str
+    resources: Resources = field(compare=False, repr=False)
     token: bytes = field(default_factory=lambda: os.urandom(12))
 
     @property
     def _spacing(self) -> int:
         return max(MIB, self.size // _MARKS_PER_MEMBER)
+
+    @property
+    def _bookmarks(self) -> _Bookmarks:
+        return self.resources.get(_Bookmarks)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_many([offset], [buffer])
@@ -117,14 +145,14 @@ class Inflated(Blob):
         with blaming(self.path), reading():
             for offset, buffer in sorted(zip(offsets, buffers), key=lambda request: request[0]):
                 if cursor is None or not 0 <= offset - cursor.position <= self._spacing:
-                    cursor = self._resume(offset)
+                    cursor = self._bookmarks.resume(self.token, offset, self._spacing)
                 while cursor.position < offset:
                     self._inflate(cursor, offset - cursor.position)
                 while (done := cursor.position - offset) < len(buffer):
                     piece = self._inflate(cursor, len(buffer) - done)
                     buffer[done : done + len(piece)] = piece
         if cursor is not None and 64 * KIB < cursor.position < self.size:
-            self._bookmark(cursor)
+            self._bookmarks.add(self.token, cursor)
 
     def _inflate(self, cursor: _Cursor, wanted: int) -> bytes:
         if not (data := cursor.inflater.unconsumed_tail):
@@ -143,22 +171,5 @@ class Inflated(Blob):
         if cursor.position == self.size and cursor.crc != self.crc:
             raise TensorQLError(_DAMAGED)
         if len(piece) == until_mark:
-            self._bookmark(cursor.copy())
+            self._bookmarks.add(self.token, cursor.copy())
         return piece
-
-    def _resume(self, offset: int) -> _Cursor:
-        with _lock:
-            known = (at for token, at in _bookmarks if token == self.token and at <= offset)
-            nearest = max(known, default=None) if offset else None
-            if nearest is None:
-                return _Cursor(zlib.decompressobj(-zlib.MAX_WBITS))
-            if nearest % self._spacing:
-                return _bookmarks.pop((self.token, nearest))  # Where a read ended: it moves on with this one.
-            _bookmarks.move_to_end((self.token, nearest))
-            return _bookmarks[self.token, nearest].copy()
-
-    def _bookmark(self, cursor: _Cursor) -> None:
-        with _lock:
-            _bookmarks[self.token, cursor.position] = cursor
-            if len(_bookmarks) > _MAX_BOOKMARKS:
-                _bookmarks.popitem(last=False)

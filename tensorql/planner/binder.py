@@ -128,7 +128,7 @@ class Context:
     def _source(self, source: object) -> Snapshot:
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if key not in self.opened:
-            snapshot = open_source(source, self.state.settings)
+            snapshot = open_source(source, self.state.settings, self.state.store.resources)
             # A live object can change between scripts, so its identity lasts for this one only.
             self.opened[key] = replace(snapshot, identity=snapshot.identity or object())
         return self.opened[key]

@@ -13,10 +13,10 @@ from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted, format_size
 from tensorql.execution.export import WRITERS, count_tasks, export
+from tensorql.formats.export_target import check_target
 from tensorql.formats.series import PLACEHOLDER
-from tensorql.formats.writer import TASK_MEMORY, Writer
-from tensorql.io.drafts import check_target
-from tensorql.io.location import LocalPath, locate
+from tensorql.formats.writer import TASK_MEMORY, FormatWriter
+from tensorql.io.location import locate
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.binder import Context
@@ -29,7 +29,7 @@ def prepare(statement: n.Statement, context: Context) -> Prepared:
     assert statement.target is not None
     pattern, span = values.text(statement.target, "the path"), statement.target.span
     with located(span):
-        if not isinstance(locate(pattern), LocalPath):
+        if locate(pattern).remote:
             raise TensorQLError(
                 "export writes to local paths only", hints=["ingest can write to a store by URL"]
             )
@@ -75,7 +75,7 @@ def prepare(statement: n.Statement, context: Context) -> Prepared:
     return Prepared(run, price, has_effect=True)
 
 
-def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[Writer]:
+def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[FormatWriter]:
     known = [f"use with format='…' and one of {', '.join(WRITERS)}"]
     chosen = None
     for option in options:
@@ -121,7 +121,7 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
         yield from _split(part, pattern.replace(match[0], str(value)))
 
 
-def _without_lost_columns(snapshot: Snapshot, writer: type[Writer], warnings: list[str]) -> Snapshot:
+def _without_lost_columns(snapshot: Snapshot, writer: type[FormatWriter], warnings: list[str]) -> Snapshot:
     lost = [
         key for key in snapshot.catalog.optional if key not in (*writer.kept_columns, "storage", "problem")
     ]

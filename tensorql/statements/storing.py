@@ -9,7 +9,7 @@ from tensorql.core.answer import Answer
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted, format_size
-from tensorql.io.location import without_secrets
+from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.binder import Context, Session

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +20,7 @@ from tensorql.store.folder import Folder
 from tensorql.store.layout import METADATA, SNAPSHOTS, ArraySpec
 from tensorql.store.names import DamagedError, damaged, read_record
 
+_KEPT_CHUNKS = 256
 _KEPT_PIECES = 3
 
 _Parts = dict[int, tuple[list[int], list[memoryview]]]
@@ -89,7 +90,7 @@ class StoredArray(Blob):
     def read_many(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
         try:
             for number, parts in _split(offsets, buffers, self._chunk_bytes).items():
-                _chunk(self, number).read_many(*parts)
+                self._chunk(number).read_many(*parts)
         except TensorQLError as error:
             raise self.home.unreadable(error) from error
 
@@ -100,10 +101,13 @@ class StoredArray(Blob):
         cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
         try:
             for start, stop in pairwise(cuts):
-                _chunk(self, int(numbers[start])).read_rows(inside[start:stop], rows[start:stop])
+                self._chunk(int(numbers[start])).read_rows(inside[start:stop], rows[start:stop])
         except TensorQLError as error:
             raise self.home.unreadable(error) from error
         return None
+
+    def _chunk(self, number: int) -> Blob:
+        return self.home.folder.resources.memoized(_open_chunk, _KEPT_CHUNKS)(self, number)
 
     @cached_property
     def _chunk_bytes(self) -> int:
@@ -122,31 +126,27 @@ def _split(offsets: Sequence[int], buffers: Sequence[memoryview], unit: int) -> 
     return parts
 
 
-@lru_cache(maxsize=256)
-def _chunk(array: StoredArray, number: int) -> Blob:
+def _open_chunk(array: StoredArray, number: int) -> Blob:
     home, spec = array.home, array.spec
     key = home.key(f"{array.key}/{spec.chunk_name(number)}")
     blob, path = home.folder.blob(key, None if spec.codec else spec.chunk_bytes), home.folder.at(key)
     if blob is None:
         raise home.damaged(f"'{path}' is missing")
     if spec.codec:
-        return _Shard(home, path, blob, spec)
+        return _CompressedChunk(home, path, blob, spec)
     if blob.size != spec.chunk_bytes:
         raise home.damaged(f"'{path}' has {blob.size:,} bytes instead of {spec.chunk_bytes:,}")
     return blob
 
 
-class _Recent(threading.local):
+class _RecentPieces(threading.local):
     """Neighbouring blocks share a piece, so each thread keeps the last few that it decompressed."""
 
     def __init__(self) -> None:
-        self.pieces: dict[tuple[_Shard, int], memoryview] = {}
+        self.pieces: dict[tuple[_CompressedChunk, int], memoryview] = {}
 
 
-_recent = _Recent()
-
-
-class _Shard(Blob):
+class _CompressedChunk(Blob):
     """A compressed chunk: an index, then zstd frames of one piece each."""
 
     def __init__(self, home: SnapshotHandle, path: str, file: Blob, spec: ArraySpec) -> None:
@@ -169,7 +169,7 @@ class _Shard(Blob):
                 buffer[:] = piece[offset : offset + len(buffer)]
 
     def _pieces(self, numbers: list[int]) -> Iterator[tuple[int, memoryview]]:
-        recent = _recent.pieces
+        recent = self._home.folder.resources.get(_RecentPieces).pieces
         wanted = [number for number in numbers if (self, number) not in recent]
         yield from ((number, recent[self, number]) for number in numbers if (self, number) in recent)
         step = len(self._index) if self._file.slow_to_seek else 1

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from tensorql.core.boxes import BLOCK
-from tensorql.store.folder import Folder, NewFile
+from tensorql.io.filesystem import NewFile
+from tensorql.store.folder import Folder
 from tensorql.store.layout import ZSTD_LEVEL, ArraySpec
 
 

@@ -1,93 +1,93 @@
-"""The few file operations that a store is built from. Keys are paths inside the store, with slashes."""
+"""A store's files, by key: a path inside the store, with slashes."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import os_errors
+from tensorql.core.resources import Resources
 from tensorql.core.units import MIB
+from tensorql.io.filesystem import FileSystem, NewFile
 
 MAX_METADATA = 4 * MIB
 
 
-class NewFile(ABC):
-    """A file that appears, whole and durable, on `finish`."""
-
-    @abstractmethod
-    def write(self, data: memoryview | bytes) -> None: ...
-
-    @abstractmethod
-    def skip(self, nbytes: int) -> None:
-        """Write zeros."""
-
-    @abstractmethod
-    def finish(self) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of the file, finished or not."""
-
-
 @dataclass(frozen=True)
-class Folder(ABC):
+class Folder:
+    """Turns keys into paths for its `FileSystem`, and names the store when a write fails."""
+
     path: str
-    remote: ClassVar[bool]
+    filesystem: FileSystem
+
+    @property
+    def remote(self) -> bool:
+        return self.filesystem.remote
+
+    @property
+    def resources(self) -> Resources:
+        return self.filesystem.resources
 
     def at(self, key: str) -> str:
         return f"{self.path}/{key}" if key else self.path
 
     def writing(self) -> AbstractContextManager[None]:
-        return os_errors(f"write to the store '{self.path}'")
+        return os_errors(self._write_action)
 
-    @abstractmethod
     def read(self, key: str) -> bytes | None:
-        """Up to `MAX_METADATA` of a small file; None if there is none."""
+        return self.filesystem.read(self.at(key), MAX_METADATA)
 
-    @abstractmethod
     def blob(self, key: str, size: int | None) -> Blob | None:
-        """A file that should have `size` bytes. It is None, or has its true size, if that costs nothing."""
+        return self.filesystem.immutable_blob(self.at(key), size)
 
-    @abstractmethod
     def modified(self, key: str) -> float | None:
-        """When a file was last written, in seconds since the epoch; None if there is none."""
+        return self.filesystem.modified(self.at(key))
 
-    @abstractmethod
     def entries(self, key: str) -> list[str]:
-        """The names in a folder; none if there is no such folder."""
+        return list(self.filesystem.entries(self.at(key), missing_ok=True))
 
-    @abstractmethod
     def files(self, key: str) -> dict[str, int]:
         """The key and size of every file under a folder."""
+        found = self.filesystem.files(self.at(key))
+        return {posixpath.join(key, inside): size for inside, size in found.items()}
 
-    @abstractmethod
     def create(self, key: str) -> NewFile:
-        """Start a large file in a folder that exists."""
+        return self.filesystem.create(self.at(key), self._write_action)
 
-    @abstractmethod
     def put(self, key: str, data: bytes, *, exclusive: bool, scratch: str | None = None) -> bool:
-        """Write a small file atomically and durably. False if `exclusive` and it exists.
+        """Write a small file atomically and durably. False if `exclusive` and it exists."""
+        scratch_path = None if scratch is None else self.at(scratch)
+        with self.writing():
+            if not self.filesystem.put(self.at(key), data, exclusive=exclusive, scratch=scratch_path):
+                return False
+        parent = posixpath.dirname(key)
+        self.sync(parent)
+        if parent:  # That folder may be new too.
+            self.sync(posixpath.dirname(parent))
+        return True
 
-        Whatever a crash leaves of the attempt lies in the folder `scratch`, or else beside the file.
-        """
-
-    @abstractmethod
     def put_all(self, files: Mapping[str, bytes]) -> None:
-        """Write files that nobody reads yet. They and their folders' entries are durable afterwards."""
+        with self.writing():
+            self.filesystem.put_all({self.at(key): data for key, data in files.items()})
 
-    @abstractmethod
     def remove(self, keys: Sequence[str]) -> None:
-        """Delete those of these files that exist."""
+        with self.writing():
+            self.filesystem.remove([self.at(key) for key in keys])
 
-    def make(self, key: str) -> None:  # noqa: B027
-        """Make a folder and its parents, where there are folders."""
+    def make(self, key: str) -> None:
+        with self.writing():
+            self.filesystem.make(self.at(key))
 
-    def prune(self, key: str) -> None:  # noqa: B027
-        """Remove a folder and those under it, as far as they are empty."""
+    def prune(self, key: str) -> None:
+        self.filesystem.prune(self.at(key))
 
-    def sync(self, key: str) -> None:  # noqa: B027
-        """Make a folder's entries durable."""
+    def sync(self, key: str) -> None:
+        with self.writing():
+            self.filesystem.sync(self.at(key))
+
+    @property
+    def _write_action(self) -> str:
+        return f"write to the store '{self.path}'"

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
@@ -101,35 +101,63 @@ def revoke_lease(folder: Folder, snapshot_id: str) -> bool:
 
 
 class Pin:
-    """While it lives, other processes leave a snapshot's files alone, though its name may go."""
+    """While it is held, other processes leave a snapshot's files alone, though its name may go."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
+    def __init__(self, path: str, owner: Pins) -> None:
+        self._owner = owner  # A snapshot may outlive its store, and must still be found.
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def hold(self) -> bool:
+        """False if another process is deleting the snapshot."""
+        return _lock(self._descriptor, fcntl.LOCK_SH) is not False
+
+    def release(self) -> None:
+        _lock(self._descriptor, fcntl.LOCK_UN)
 
 
-_pins: weakref.WeakValueDictionary[str, Pin] = weakref.WeakValueDictionary()
-_pins_lock = threading.Lock()
+class Pins:
+    """The pins of one `Store`. Each lasts until `close`, or until its snapshot is no longer referred to."""
 
+    # A process never keeps itself from deleting, whichever of its connections has the snapshot open.
+    # This index serves only to find them, and keeps none alive.
+    _in_process: ClassVar[weakref.WeakSet[Pins]] = weakref.WeakSet()
+    _guard: ClassVar[threading.Lock] = threading.Lock()
 
-def pin(folder: Folder, snapshot_id: str) -> Pin | Literal[False] | None:
-    """False if another process is deleting the snapshot; None if there is nothing to lock."""
-    if folder.remote:
+    def __init__(self) -> None:
+        self._by_path: weakref.WeakValueDictionary[str, Pin] = weakref.WeakValueDictionary()
+
+    def pin(self, folder: Folder, snapshot_id: str) -> Pin | Literal[False] | None:
+        """False if another process is deleting the snapshot; None if there is nothing to lock."""
+        if folder.remote:
+            return None
+        path = _manifest_path(folder, snapshot_id)
+        with self._guard, suppress(OSError):
+            self._in_process.add(self)
+            pin = self._by_path[path] = self._by_path.get(path) or Pin(path, self)
+            return pin if pin.hold() else False
         return None
-    path = os.path.realpath(folder.at(_manifest_key(snapshot_id)))
-    with _pins_lock, suppress(OSError):
-        held = _pins[path] = _pins.get(path) or Pin(os.open(path, os.O_RDONLY))
-        return _lock(held.descriptor, fcntl.LOCK_SH) is not False and held
-    return None
+
+    def close(self) -> None:
+        with self._guard:
+            for pin in self._by_path.values():
+                pin.release()
+            self._by_path.clear()
+
+    @classmethod
+    def release_everywhere(cls, path: str) -> None:
+        with cls._guard:
+            for pins in cls._in_process:
+                if pin := pins._by_path.get(path):
+                    pin.release()
 
 
 @contextmanager
 def unread(folder: Folder, snapshot_id: str) -> Iterator[bool]:
     """Whether no other process has the snapshot open. This one has asked to delete it, so does not count."""
-    key = _manifest_key(snapshot_id)
-    if not folder.remote and (own := _pins.get(os.path.realpath(folder.at(key)))):
-        _lock(own.descriptor, fcntl.LOCK_UN)
-    with _locked(folder, key) as locked:
+    if not folder.remote:
+        Pins.release_everywhere(_manifest_path(folder, snapshot_id))
+    with _locked(folder, _manifest_key(snapshot_id)) as locked:
         yield locked is not False
 
 
@@ -162,6 +190,10 @@ def _host() -> bytes:
 
 def _lease_key(snapshot_id: str) -> str:
     return f"{SNAPSHOTS}/{snapshot_id}{LEASE_SUFFIX}"
+
+
+def _manifest_path(folder: Folder, snapshot_id: str) -> str:
+    return os.path.realpath(folder.at(_manifest_key(snapshot_id)))
 
 
 def _manifest_key(snapshot_id: str) -> str:

@@ -16,7 +16,7 @@ from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Extents, Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
-from tensorql.io.filesystems import concurrently
+from tensorql.io.clients import concurrently
 from tensorql.store.arrays import SnapshotHandle, StoredArray
 from tensorql.store.columns import decode_catalog
 from tensorql.store.folder import Folder
@@ -29,7 +29,7 @@ from tensorql.store.layout import (
     count_blocks,
     values_key,
 )
-from tensorql.store.leases import Pin, pin
+from tensorql.store.leases import Pin, Pins
 from tensorql.store.names import NameRecord
 from tensorql.store.records import DIGEST_WORDS
 from tensorql.store.values import StoredTensor, StoredValues
@@ -50,9 +50,9 @@ class Manifest:
     held: Pin | None
 
     @staticmethod
-    def read(folder: Folder, record: NameRecord) -> Manifest:
+    def read(folder: Folder, record: NameRecord, pins: Pins) -> Manifest:
         home = SnapshotHandle(folder, record.name, record.id, os.urandom(8))
-        held, data = pin(folder, record.id), folder.read(home.key(METADATA))
+        held, data = pins.pin(folder, record.id), folder.read(home.key(METADATA))
         if held is False:
             raise home.damaged("another process is deleting it")
         if data is None or xxh3_128_hexdigest(data) != record.manifest:

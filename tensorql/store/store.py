@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorql.core.answer import Table
 from tensorql.core.errors import TensorQLError, did_you_mean
-from tensorql.io.location import LocalPath, locate
+from tensorql.core.resources import Resources
+from tensorql.io.location import locate
 from tensorql.store import vacuum as cleaning
 from tensorql.store.folder import Folder
 from tensorql.store.layout import (
@@ -21,7 +21,7 @@ from tensorql.store.layout import (
     checked_codec,
     group_metadata,
 )
-from tensorql.store.local_folder import LocalFolder
+from tensorql.store.leases import Pins
 from tensorql.store.names import (
     DamagedError,
     check_name,
@@ -46,16 +46,16 @@ class Store:
     """Nothing is read until it is asked for, and nothing is created until the first snapshot."""
 
     def __init__(self, location: str) -> None:
-        place = locate(location)
-        self.location, self.remote = place.path, not isinstance(place, LocalPath)
+        self.resources = Resources()
+        """The clients and caches of this store, and of the sources that its connection opens."""
+        place = locate(location, self.resources)
+        self.location, self.remote = place.path, place.remote
+        self._folder, self._pins = Folder(place.path, place.filesystem), Pins()
 
-    @cached_property
-    def _folder(self) -> Folder:
-        if not self.remote:
-            return LocalFolder(self.location)
-        from tensorql.store.remote_folder import RemoteFolder
-
-        return RemoteFolder(self.location)
+    def close(self) -> None:
+        """Free clients and caches, and let other processes delete what was opened. It can still be used."""
+        self._pins.close()
+        self.resources.close()
 
     def names(self) -> list[str]:
         return list_names(self._folder) if self._exists() else []
@@ -130,7 +130,7 @@ class Store:
         record = read_record(self._folder, name) if exists else None
         if record is None:
             raise self._unknown(name)
-        return Manifest.read(self._folder, record)
+        return Manifest.read(self._folder, record, self._pins)
 
     def _unknown(self, name: str) -> TensorQLError:
         message = f"the store '{self.location}' has no snapshot '{name}'"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
@@ -18,6 +17,7 @@ from tensorql.store.layout import count_blocks
 from tensorql.store.records import DIGEST_WORDS, checksums
 
 _CHEAP_GAP = 16  # Records that are read and thrown away to save a call.
+_KEPT_OPENINGS = 16
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,8 @@ class StoredValues(IndexedBlob):
         return np.asarray(rows[blocks - starts[run_of] + places[run_of]])
 
 
-@lru_cache(maxsize=16)
-def _verified(blocks: StoredArray) -> Array:
-    """A flag for each block that this opening has checked. Kept per process, so it serves a worker too."""
+def _verified_flags(blocks: StoredArray) -> Array:
+    """A flag for each block of one opening of a snapshot, to be set once the block has been checked."""
     return np.zeros(blocks.spec.length, bool)
 
 
@@ -127,4 +126,6 @@ class StoredTensor(FlatTensor):
         self._verified()[block] = True
 
     def _verified(self) -> Array:
-        return _verified(self.blob.blocks)[self.first_block :]
+        blocks = self.blob.blocks
+        flags = blocks.home.folder.resources.memoized(_verified_flags, _KEPT_OPENINGS)(blocks)
+        return flags[self.first_block :]

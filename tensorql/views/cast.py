@@ -10,7 +10,7 @@ from tensorql.core.boxes import Box
 from tensorql.core.dtypes import Array, DType, dtype_of
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
-from tensorql.views.derived import Unary, moving_axis, read_tiled
+from tensorql.views.derived import UnaryView, moving_axis, read_tiled
 
 
 def require_numbers(*tensors: Tensor) -> None:
@@ -50,12 +50,12 @@ def bitcast(tensor: Tensor, dtype: DType) -> Tensor:
     return Bitcast(dtype, tensor.shape, tensor)
 
 
-class Bitcast(Unary):
+class Bitcast(UnaryView):
     def read(self, box: Box) -> Array:
         return self.source.read(box).view(self.dtype.storage)
 
 
-class Cast(Unary):
+class Cast(UnaryView):
     """Floats round as numpy's do, to inf if need be. An integer type must hold every value."""
 
     def read(self, box: Box) -> Array:

@@ -35,7 +35,7 @@ class Derived(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class Unary(Derived):
+class UnaryView(Derived):
     """Reads from one source, and by default keeps its axes."""
 
     dtype: DType

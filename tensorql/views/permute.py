@@ -9,7 +9,7 @@ from tensorql.core.boxes import Box
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
-from tensorql.views.derived import Unary, as_fast_axis, checked_axis, moving_axis
+from tensorql.views.derived import UnaryView, as_fast_axis, checked_axis, moving_axis
 
 
 def permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -32,7 +32,7 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Permuted(Unary):
+class Permuted(UnaryView):
     axes: tuple[int, ...]
 
     @property

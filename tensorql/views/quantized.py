@@ -13,7 +13,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
 from tensorql.views.arithmetic import Operand, combined
 from tensorql.views.cast import cast
-from tensorql.views.derived import Unary, checked_axis
+from tensorql.views.derived import UnaryView, checked_axis
 from tensorql.views.reshape import reshaped
 
 
@@ -76,7 +76,7 @@ def _long_sizes(shape: Shape) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeated(Unary):
+class Repeated(UnaryView):
     """Each value of the source, filling a block of `sides`."""
 
     sides: Shape

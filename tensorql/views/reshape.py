@@ -15,7 +15,7 @@ from tensorql.core.boxes import Box, Shape, box_shape, c_strides, flat_range, un
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
-from tensorql.views.derived import Unary, as_fast_axis, checked_axis, moving_axis, with_part
+from tensorql.views.derived import UnaryView, as_fast_axis, checked_axis, moving_axis, with_part
 
 _CHEAP_WASTE = 1 << 14  # Reading this many unwanted elements costs about as much as another call.
 
@@ -47,7 +47,7 @@ def squeezed(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Reshaped(Unary):
+class Reshaped(UnaryView):
     @property
     def fast_axis(self) -> int:
         if self.numel <= 1:

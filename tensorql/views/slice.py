@@ -12,7 +12,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.views.derived import Unary
+from tensorql.views.derived import UnaryView
 from tensorql.views.reshape import squeezed
 from tensorql.views.take import Stepped, picked
 
@@ -69,7 +69,7 @@ def sliced(tensor: Tensor, key: Key) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Unary):
+class Window(UnaryView):
     corner: tuple[int, ...]
 
     def read(self, box: Box) -> Array:

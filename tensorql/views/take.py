@@ -14,7 +14,7 @@ from tensorql.core.boxes import BLOCK, Box, box_shape
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
-from tensorql.views.derived import Unary, checked_axis, moving_axis, read_tiled, with_part
+from tensorql.views.derived import UnaryView, checked_axis, moving_axis, read_tiled, with_part
 
 _CHEAP_GAP = 1 << 13  # Reading through this many elements costs about as much as another call.
 
@@ -78,7 +78,7 @@ def rotary(tensor: Tensor, heads: int, axis: int, interleave: bool) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Taken(Unary):
+class Taken(UnaryView):
     axis: int
     positions: Positions
 

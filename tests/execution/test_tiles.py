@@ -104,9 +104,9 @@ def test_a_transpose_whose_columns_lie_a_power_of_two_apart(shape):
     assert np.array_equal(flattened(array), array.reshape(-1))
 
 
-@pytest.mark.parametrize("allowance", [0, 10**9], ids=["compiled", "python"])
-def test_rows_that_lie_apart_in_a_file_and_one_past_its_end(tmp_path, monkeypatch, allowance):
-    monkeypatch.setattr("tensorql.core.blob._row_meter.allowance", allowance)
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "python"])
+def test_rows_that_lie_apart_in_a_file_and_one_past_its_end(tmp_path, monkeypatch, compiled):
+    monkeypatch.setattr("tensorql.core.blob._RowMeter.pays_to_compile", lambda *_: compiled)
     data = np.random.default_rng(0).integers(0, 256, (100, 50), np.uint8)
     data.tofile(tmp_path / "data")
     file, rows = LocalFile.at(str(tmp_path / "data")), np.zeros((100, 20), np.uint8)

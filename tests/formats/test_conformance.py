@@ -9,7 +9,7 @@ import pytest
 from support.formats import CASES, SHAPES, assert_reads_as, random_array, read_all, small_model, values
 
 import tensorql as tql
-from tensorql.formats.registry import Ledger, formats
+from tensorql.formats.registry import SourceLedger, formats
 from tensorql.formats.source import find, format_of, open_source
 from tensorql.io.location import locate
 
@@ -30,7 +30,7 @@ def test_every_dtype_and_shape_reads_to_the_bit(case, tmp_path):
     arrays |= {f"shape.{at}": random_array("float32", shape) for at, shape in enumerate(SHAPES)}
     arrays["special"] = np.array([np.nan, np.inf, -np.inf, -0.0, 1e-45], np.float32)
     path = case.write(tmp_path, arrays)
-    assert format_of(find(locate(str(path)), Ledger({}))).name == case.format
+    assert format_of(find(locate(str(path)), SourceLedger({}))).name == case.format
     assert_reads_as(path, case.named(arrays))
 
 

@@ -9,8 +9,9 @@ from support.stores import assert_holds, names_in, sample
 
 import tensorql as tql
 from tensorql.core.units import KIB, MIB
-from tensorql.io import filesystems
-from tensorql.io.location import locate, without_secrets
+from tensorql.io import clients
+from tensorql.io.location import locate
+from tensorql.io.urls import without_secrets
 
 TENSORS = {"w": np.random.default_rng(0).standard_normal((1536, 2048), np.float32)}
 
@@ -43,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     pytest.importorskip("aiohttp")
-    monkeypatch.setattr(filesystems, "_PAUSES", (0.01,) * 3)
+    monkeypatch.setattr(clients, "_PAUSES", (0.01,) * 3)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content, server.etag = safetensors.numpy.save(TENSORS), "1"
         server.ranges, server.failures, server.honours_ranges = [], [], True

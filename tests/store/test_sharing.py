@@ -12,7 +12,6 @@ from support.stores import assert_holds, assert_tidy, contents, group_of, names_
 
 import tensorql as tql
 from tensorql.store import leases as locks
-from tensorql.store import reader as opening
 
 
 def filled(value):
@@ -183,16 +182,16 @@ def test_a_read_only_store_can_be_queried():
 
 
 def test_a_snapshot_that_is_being_deleted_is_passed_over_for_its_successor(tmp_path, monkeypatch):
-    store, pin = tmp_path / "store", opening.pin
+    store, pin = tmp_path / "store", locks.Pins.pin
     db = tql.connect(store)
     db.ingest(filled(1), "x")
 
     def replace_just_before(*arguments):
-        monkeypatch.setattr(opening, "pin", pin)
+        monkeypatch.setattr(locks.Pins, "pin", pin)
         fcntl.flock(manifest, fcntl.LOCK_EX)
         db.ingest(filled(2), "x", replace=True)
         return pin(*arguments)
 
     with open(group_of(store, "x") / "zarr.json") as manifest:
-        monkeypatch.setattr(opening, "pin", replace_just_before)
+        monkeypatch.setattr(locks.Pins, "pin", replace_just_before)
         assert_holds(db, "x", filled(2))

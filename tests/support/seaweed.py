@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from tensorql.io import filesystems
-
 BUCKET = "s3://tensors"
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "test",
@@ -76,6 +74,5 @@ def pointed_at(port):
         settings = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull, **CREDENTIALS}
         for name, value in {**settings, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}.items():
             patch.setenv(name, value)
-        patch.setattr(filesystems, "_clients", {})
         pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
         yield

@@ -20,7 +20,7 @@ from tensorql.formats.mindspore import dump_names
 from tensorql.formats.mindspore.dump_names import CONSTANTS_FOLDER, MAPPING_FILE, PARAMETER, DumpName
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import check_count
-from tensorql.io.location import LocalPath, Location
+from tensorql.io.location import Location
 from tensorql.io.region import Region
 
 _NUMBER = "([0-9]{1,18})"
@@ -111,7 +111,7 @@ def open_dump(candidate: Candidate) -> Snapshot:
     check_count(len(files))
     if not files:
         raise TensorQLError("the dump holds no tensors; a dump of statistics alone has no values to read")
-    if isinstance(candidate.location, LocalPath):
+    if not candidate.location.remote:
         tensors = [_tensor(candidate, file) for file in files]
     else:
         with ThreadPoolExecutor(_REMOTE_READS) as pool:

@@ -13,14 +13,14 @@ from tensorql.formats.mindspore import dump_names
 from tensorql.formats.mindspore.dump_names import CONSTANTS_FOLDER, ORDER_FOLDER, PARAMETER, TENSOR_NAME
 from tensorql.formats.npz.writer import NPY_CODES, npy_header
 from tensorql.formats.safetensors.writer import is_unicode
-from tensorql.formats.writer import Part, Writer
+from tensorql.formats.writer import FormatWriter, Part
 
 _NETWORK = "Net"
 _TIMESTAMP = 2_000_000_000_000_000  # Fixed, so that an export can be repeated to the byte.
 _MAX_FILE_NAME = 255
 
 
-class MindSporeWriter(Writer):
+class MindSporeWriter(FormatWriter):
     name, marker = "mindspore", ".tensorql-export"
     kept_columns = (*COORDINATES, "seq", "op", "node", "slot", "kind")
 

@@ -18,7 +18,7 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    members = zip_members(Region.whole(candidate.content), candidate.location.path)
+    members = zip_members(Region.whole(candidate.content), candidate.location.path, candidate.resources)
     names, tensors, others = [], [], []
     for name, member in members.items():
         head = member.head(256)

@@ -14,7 +14,7 @@ from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.npy import TYPES
 from tensorql.formats.safetensors.writer import is_unicode
-from tensorql.formats.writer import Part, Writer
+from tensorql.formats.writer import FormatWriter, Part
 
 NPY_CODES = {
     dtype: ("<" if dtype.itemsize > 1 else "|") + code for code, dtype in TYPES.items() if dtype.native
@@ -23,7 +23,7 @@ _MAX_NAME_BYTES = 65_000
 _CRC_POLYNOMIAL, _CRC_ONE = 0xEDB88320, 1 << 31
 
 
-class NpzWriter(Writer):
+class NpzWriter(FormatWriter):
     name, suffix, needs_checksums = "npz", ".npz", True
 
     def __init__(self, snapshot: Snapshot) -> None:

@@ -9,13 +9,13 @@ from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.packed import packed_size
 from tensorql.formats.safetensors.reader import METADATA, ORDER_KEY, TYPES
-from tensorql.formats.writer import Part, Writer
+from tensorql.formats.writer import FormatWriter, Part
 from tensorql.io.limits import check_size
 
 _CODES = {dtype: code for code, dtype in TYPES.items()}
 
 
-class SafetensorsWriter(Writer):
+class SafetensorsWriter(FormatWriter):
     name, suffix, kept_columns = "safetensors", ".safetensors", ("seq",)
 
     def __init__(self, snapshot: Snapshot) -> None:

@@ -23,7 +23,7 @@ from tensorql.formats.chunked import assemble, chunk_problem
 from tensorql.formats.nested import MAX_DEPTH
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import blaming, checked_shape, read_json
-from tensorql.io.location import LocalPath, Location
+from tensorql.io.location import Location
 
 V3, _V2_ARRAY, _V2_GROUP = "zarr.json", ".zarray", ".zgroup"
 EXPORT_KEY = "tensorql"
@@ -208,7 +208,7 @@ def _fill_bits(fill: Any, dtype: DType) -> int:
 
 
 def _newest_change(folder: Location) -> int | None:
-    if not isinstance(folder, LocalPath):
+    if folder.remote:
         return None
     files = (os.path.join(parent, name) for parent, _, names in os.walk(folder.path) for name in names)
     return max((os.stat(file).st_ctime_ns for file in files), default=None)

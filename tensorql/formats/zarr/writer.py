@@ -11,14 +11,14 @@ from tensorql.core.boxes import Shape, flat_range, grid_shape, tile_shape, tiles
 from tensorql.core.dtypes import UNKNOWN, DType, dtype_named
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB
-from tensorql.formats.writer import Part, Writer
+from tensorql.formats.writer import FormatWriter, Part
 from tensorql.formats.zarr.reader import EXPORT_KEY, V3
 
 _CHUNK_BYTES = 16 * MIB
 _UNSAFE = re.compile(r"[/\\:\x00-\x1f\ud800-\udfff]|^\.|^__")
 
 
-class ZarrWriter(Writer):
+class ZarrWriter(FormatWriter):
     name, suffix, marker, kept_columns = "zarr", ".zarr", V3, ("seq",)
 
     def __init__(self, snapshot: Snapshot) -> None:

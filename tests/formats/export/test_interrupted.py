@@ -12,7 +12,7 @@ import pytest
 from support.formats import read_all
 
 import tensorql as tql
-from tensorql.io import drafts
+from tensorql.io import atomic
 
 every_format = pytest.mark.parametrize("file_format", ["safetensors", "npz", "zarr", "mindspore"])
 with_and_without_an_old_one = pytest.mark.parametrize("replacing", [False, True])
@@ -113,6 +113,6 @@ def test_a_kill_at_every_step(tmp_path, file_format, replacing):
 
 
 def test_an_export_in_progress_is_not_cleared_by_another(tmp_path):
-    with drafts.drafting(str(tmp_path / "out"), is_folder=False) as draft:
+    with atomic.replacing(str(tmp_path / "out"), clear_abandoned=True) as draft:
         export(1, "npz", tmp_path)
         assert os.path.exists(draft)

@@ -1,4 +1,4 @@
-"""fsspec's file systems, with retries and with errors that a user can act on."""
+"""fsspec's clients, with retries and with errors that a user can act on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tensorql.core.errors import TensorQLError, require
-from tensorql.io.location import without_secrets
+from tensorql.io.urls import scheme_of, without_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,43 +21,48 @@ _PATIENCE = 20.0  # Seconds after which no further attempt starts.
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, ValueError, TypeError)
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 
-_clients: dict[tuple[int, str], Any] = {}
-_clients_lock = threading.Lock()
 
+class Clients:
+    """One fsspec file system for each host or bucket, connected on first use."""
 
-def scheme_of(url: str) -> str:
-    return url.partition("://")[0]
+    def __init__(self) -> None:
+        self._connected: dict[tuple[int, str], Any] = {}
+        self._lock = threading.Lock()
 
+    def request(self, url: str, action: str, call: Callable[[Any], T]) -> T:
+        """`call` of the client that serves `url`. It must be safe to repeat."""
+        pauses, started = iter(_PAUSES), time.monotonic()
+        while True:
+            client = self._client(url)
+            try:
+                return call(client)
+            except TensorQLError:
+                raise
+            except Exception as error:  # Each client has error types of its own.
+                lasting = isinstance(error, _FINAL) or time.monotonic() - started > _PATIENCE
+                if lasting or (pause := next(pauses, None)) is None:
+                    self._connected.pop(_client_key(url), None)  # So that corrected credentials are used.
+                    raise _failure(url, action, error) from error
+            time.sleep(pause)
 
-def request(url: str, action: str, call: Callable[[Any], T]) -> T:
-    """`call` of the file system that serves `url`. It must be safe to repeat."""
-    pauses, started = iter(_PAUSES), time.monotonic()
-    while True:
-        client = _client(url)
-        try:
-            return call(client)
-        except TensorQLError:
-            raise
-        except Exception as error:  # Each client has error types of its own.
-            lasting = isinstance(error, _FINAL) or time.monotonic() - started > _PATIENCE
-            if lasting or (pause := next(pauses, None)) is None:
-                _clients.pop(_client_key(url), None)  # So that corrected credentials are picked up.
-                raise _failure(url, action, error) from error
-        time.sleep(pause)
+    def request_if_there(self, url: str, action: str, call: Callable[[Any], T]) -> T | None:
+        def tolerant(client: Any) -> T | None:
+            try:
+                return call(client)
+            except FileNotFoundError as error:
+                # The HTTP client says "not found" for every failure, and keeps the true one as the cause.
+                cause = error.__cause__
+                if scheme_of(url).startswith("http") and cause and getattr(cause, "status", None) != 404:
+                    raise cause from None
+                return None
 
+        return self.request(url, action, tolerant)
 
-def request_if_there(url: str, action: str, call: Callable[[Any], T]) -> T | None:
-    def tolerant(client: Any) -> T | None:
-        try:
-            return call(client)
-        except FileNotFoundError as error:
-            # The HTTP client says "not found" for every failure, and keeps the true one as the cause.
-            cause = error.__cause__
-            if scheme_of(url).startswith("http") and cause and getattr(cause, "status", None) != 404:
-                raise cause from None
-            return None
-
-    return request(url, action, tolerant)
+    def _client(self, url: str) -> Any:
+        with self._lock:
+            if (client := self._connected.get(_client_key(url))) is None:
+                client = self._connected[_client_key(url)] = _connect(url)
+        return client
 
 
 def concurrently(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -76,14 +81,8 @@ def _root(url: str) -> str:
 
 
 def _client_key(url: str) -> tuple[int, str]:
+    """A forked process cannot use its parent's connections."""
     return os.getpid(), _root(url)
-
-
-def _client(url: str) -> Any:
-    with _clients_lock:
-        if (client := _clients.get(_client_key(url))) is None:
-            client = _clients[_client_key(url)] = _connect(url)
-    return client
 
 
 def _connect(url: str) -> Any:

@@ -1,0 +1,101 @@
+"""The file operations that formats and the store are built from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tensorql.core.blob import Blob
+from tensorql.core.resources import Resources
+
+
+class NewFile(ABC):
+    """A file that appears, whole and durable, on `finish`."""
+
+    @abstractmethod
+    def write(self, data: memoryview | bytes) -> None: ...
+
+    @abstractmethod
+    def skip(self, nbytes: int) -> None:
+        """Write zeros."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
+
+
+@dataclass(frozen=True)
+class FileSystem(ABC):
+    """Files on this machine, or behind URLs. Paths are absolute, with no slash at the end. It pickles.
+
+    A read that fails raises `TensorQLError`. A write may also raise `OSError`, which the caller words.
+    """
+
+    resources: Resources = field(default_factory=Resources, compare=False, repr=False)
+    remote: ClassVar[bool]
+
+    @abstractmethod
+    def is_file(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def is_folder(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def entries(self, path: str, *, missing_ok: bool = False) -> dict[str, bool]:
+        """The names in a folder, sorted, each with whether it is a folder."""
+
+    @abstractmethod
+    def files(self, path: str) -> dict[str, int]:
+        """The size of every file under a folder, by its path inside; none if there is no such folder."""
+
+    @abstractmethod
+    def modified(self, path: str) -> float | None:
+        """When a file was last written, in seconds since the epoch; None if there is none."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int) -> bytes | None:
+        """Up to `limit` bytes of a small file; None if there is none."""
+
+    @abstractmethod
+    def blob(self, path: str) -> Blob:
+        """A file as it is now. Reading it after a change is an error."""
+
+    @abstractmethod
+    def immutable_blob(self, path: str, size: int | None) -> Blob | None:
+        """A file that is never rewritten, and should have `size` bytes.
+
+        Where it costs nothing to find out, the blob has the true size, and is None if the file is absent.
+        """
+
+    @abstractmethod
+    def create(self, path: str, action: str) -> NewFile:
+        """Start a large file in a folder that exists. `action` completes "cannot ..." in its errors."""
+
+    @abstractmethod
+    def put(self, path: str, data: bytes, *, exclusive: bool, scratch: str | None = None) -> bool:
+        """Write a small file atomically. False if `exclusive` and it exists.
+
+        Whatever a crash leaves of the attempt lies in the folder `scratch`, or else beside the file.
+        """
+
+    @abstractmethod
+    def put_all(self, files: Mapping[str, bytes]) -> None:
+        """Write files that nobody reads yet. They and their folders' entries are durable afterwards."""
+
+    @abstractmethod
+    def remove(self, paths: Sequence[str]) -> None:
+        """Delete those of these files that exist."""
+
+    def make(self, path: str) -> None:  # noqa: B027
+        """Make a folder and its parents, where there are folders."""
+
+    def prune(self, path: str) -> None:  # noqa: B027
+        """Remove a folder and those under it, as far as they are empty."""
+
+    def sync(self, path: str) -> None:  # noqa: B027
+        """Make a folder's entries durable."""
