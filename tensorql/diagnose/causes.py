@@ -22,7 +22,7 @@ class Cause:
     from_sample: Callable[[Sample], Iterable[fits.Fit]] | None = None
     from_tensors: Callable[[Tensor, Tensor], Iterable[Repair]] | None = None
     """May read both tensors, so it runs only where nothing cheaper fits."""
-    symptom: Callable[[symptoms.Case], str | None] | None = None
+    symptom: Callable[[symptoms.Discrepancy], str | None] | None = None
 
 
 CAUSES: dict[str, Cause] = {

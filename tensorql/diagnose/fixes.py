@@ -41,21 +41,21 @@ class Change:
 
 @dataclass(frozen=True)
 class Copy:
-    """A tensor to add, made from `twin` once that has been changed."""
+    """A tensor to add, made from `original` once that has been changed."""
 
     name: str
-    twin: str
+    original: str
     expression: str
 
     def step(self) -> str:
-        source = self.expression.replace("x", f"tensor({literal(self.twin)})")
+        source = self.expression.replace("x", f"tensor({literal(self.original)})")
         return f"derive {literal(self.name)} from {source}"
 
 
 @dataclass(frozen=True)
 class Fix:
     act_row: int
-    """The row of the pairing whose actual tensor is changed."""
+    """The row of the join whose actual tensor is changed."""
     change: Change
     copy: Copy | None = None
 

@@ -1,22 +1,24 @@
-"""One pass over a pair that notes where its large errors lie."""
+"""The aggregation that finds where the outliers of a pair lie: errors beyond the tolerance and the noise."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from math import ldexp
 
 import numpy as np
 
-from tensorql.aggregations.batch import Batch, Rules, Segments, Side
-from tensorql.core.boxes import BLOCK, Box, box_shape, tile_shape, tiles
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields
+from tensorql.aggregations.batch import Batch, Segments, without
+from tensorql.core.boxes import Shape, c_strides
 from tensorql.core.dtypes import Array, DType, value_table
-from tensorql.core.task import Task, check_cancelled
-from tensorql.core.tensor import Tensor
-from tensorql.execution.scan_task import NUMPY_SCRATCH
-from tensorql.planner.slices import Mask
-from tensorql.views.derived import moving_axis
 
 MAX_LISTED = 8
+
+_TOTALS = -1
+"""In place of an axis: the row that holds an id's counts and sums."""
+_COUNTS = ("n_outliers", "n_other_mismatches", "n_nonfinite", "n_too_large")
+_SUMS = ("outlier_error", "other_error", "too_large_error", "outlier_signal", "other_signal")
 
 
 def largest_value(dtype: DType) -> float:
@@ -30,104 +32,151 @@ def largest_value(dtype: DType) -> float:
     return ldexp(2 - dtype.epsilon, 1 - dtype.min_exponent)
 
 
-@dataclass
-class Extent:
-    """The positions along one axis that hold a large error."""
+@dataclass(frozen=True)
+class OutlierCriteria:
+    """What makes an error of one pair an outlier. An unmatched NaN or inf always is one."""
 
-    low: int
-    high: int
-    few: set[int] | None
-    """All of them, unless there are many."""
-
-
-@dataclass
-class Survey:
-    """Sums of squares are in units of the pair's largest magnitude."""
-
-    n_loud: int = 0
-    """Errors beyond both the tolerance and the background, and unmatched NaN or inf."""
-    n_quiet_mismatches: int = 0
-    n_nonfinite: int = 0
-    n_too_large: int = 0
-    """Loud positions where the reference is beyond the actual's range."""
-    loud_error: float = 0.0
-    quiet_error: float = 0.0
-    too_large_error: float = 0.0
-    loud_signal: float = 0.0
-    quiet_signal: float = 0.0
-    extents: list[Extent] = field(default_factory=list)
-    only_value: complex | None = None
-    """What every element of the actual is, if they are all alike."""
-
-    def note_places(self, box: Box, loud: Array) -> None:
-        for axis, part in enumerate(box):
-            others = tuple(other for other in range(len(box)) if other != axis)
-            hit = part.start + np.flatnonzero(loud.any(others))
-            if axis == len(self.extents):
-                self.extents.append(Extent(int(hit[0]), int(hit[-1]), set()))
-            extent = self.extents[axis]
-            extent.low, extent.high = min(extent.low, int(hit[0])), max(extent.high, int(hit[-1]))
-            if extent.few is not None:
-                extent.few.update(hit[: MAX_LISTED + 1].tolist())
-                extent.few = extent.few if len(extent.few) <= MAX_LISTED else None
-
-
-@dataclass(eq=False)
-class SurveyTask(Task[tuple[Survey, int]]):
-    ref: Tensor
-    act: Tensor
-    mask: Mask | None
-    rules: Rules
-    tolerance: tuple[float, float]
+    shape: Shape
+    atol: float
+    rtol: float
     background: float
     """Errors up to this size are noise."""
     limit: float
     """The largest value that the actual can hold."""
     unit: float
+    """The pair's largest magnitude."""
 
-    def __post_init__(self) -> None:
-        self.nbytes = self.ref.numel * (self.ref.dtype.itemsize + self.act.dtype.itemsize)
-        self.memory = NUMPY_SCRATCH
 
-    def run(self) -> tuple[Survey, int]:
-        survey, shape, alike = Survey(), self.ref.shape, True
-        fast_axes = [moving_axis(tensor) for tensor in (self.ref, self.act) if shape]
-        with np.errstate(all="ignore"):
-            for box in tiles(shape, tile_shape(shape, BLOCK, fast_axes)):
-                check_cancelled()
-                batch = self._piece(box)
-                self._note(survey, box, batch)
-                if alike:
-                    values = batch.act.wide
-                    only = values[0].item() if survey.only_value is None else survey.only_value
-                    alike = bool((np.isnan(values) if only != only else values == only).all())
-                    survey.only_value = only if alike else None
-        return survey, self.nbytes
+@dataclass(frozen=True)
+class Extent:
+    """The indices along one axis that hold an outlier."""
 
-    def _piece(self, box: Box) -> Batch:
-        ref, act = (Side(tensor.read(box).reshape(-1), tensor.dtype) for tensor in (self.ref, self.act))
-        masked = self.mask.excluded(box).reshape(-1) if self.mask else None
-        first = np.zeros(1, np.int64)
-        return Batch(ref, act, Segments(first, len(ref.stored)), first, first, np.asarray, self.rules, masked)
+    low: int
+    high: int
+    few: list[int] | None
+    """All of them, in order, unless there are many."""
 
-    def _note(self, survey: Survey, box: Box, batch: Batch) -> None:
-        atol, rtol = self.tolerance
+
+@dataclass(frozen=True)
+class ErrorProfile:
+    """An `error` is a sum of squared differences, and a `signal` one of squared reference values.
+
+    Both are in units of the pair's largest magnitude.
+    """
+
+    n_outliers: int
+    n_other_mismatches: int
+    n_nonfinite: int
+    n_too_large: int
+    """Outliers where the reference is beyond the actual's range."""
+    outlier_error: float
+    other_error: float
+    too_large_error: float
+    outlier_signal: float
+    other_signal: float
+    extents: list[Extent]
+    """One for each axis, if there are outliers."""
+    only_value: complex | None
+    """What every element of the actual is, if they are all alike."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outliers(Aggregation):
+    """Keeps, for each id, one row of totals, and a row for each of a few indices along each axis."""
+
+    criteria: Mapping[int, OutlierCriteria]
+    """By id."""
+
+    FIELDS = ("axis", "index", *_COUNTS, *_SUMS, "varies", "first_real", "first_imag")
+    SHAREABLE = False
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        segments, criteria = batch.segments, [self.criteria[row] for row in batch.ids.tolist()]
+        settings = np.array([(own.atol, own.rtol, own.background, own.limit, own.unit) for own in criteria])
+        atol, rtol, background, limit, unit = map(segments.spread, settings.T)
         mismatched = batch.abs_d > atol + rtol * batch.abs_r
-        loud = mismatched & (batch.abs_d > self.background)
-        survey.n_quiet_mismatches += int(np.count_nonzero(mismatched)) - int(np.count_nonzero(loud))
+        outlier = mismatched & (batch.abs_d > background)
+        n_other_mismatches = segments.count(mismatched) - segments.count(outlier)
         if batch.unmatched is not None:
-            loud |= batch.unmatched
-            survey.n_nonfinite += int(np.count_nonzero(batch.unmatched))
-        error, signal = np.square(batch.abs_d / self.unit), np.square(batch.abs_r / self.unit)
-        if len(at := np.flatnonzero(loud)):
-            magnitude = np.abs(batch.ref.wide[at])
-            too_large = at[(magnitude > self.limit) & np.isfinite(magnitude)]
-            survey.n_loud += len(at)
-            survey.n_too_large += len(too_large)
-            survey.loud_error += float(error[at].sum())
-            survey.loud_signal += float(signal[at].sum())
-            survey.too_large_error += float(error[too_large].sum())
-            survey.note_places(box, loud.reshape(box_shape(box)))
+            outlier |= batch.unmatched
+        error, signal = np.square(batch.abs_d / unit), np.square(batch.abs_r / unit)
+        totals = {"n_other_mismatches": n_other_mismatches, "n_nonfinite": segments.count(batch.unmatched)}
+        places = []
+        if len(at := np.flatnonzero(outlier)):
+            magnitude, segment = np.abs(batch.ref.wide[at]), segments.containing(at)
+            limits = np.broadcast_to(limit, outlier.shape)[at]
+            too_large = (magnitude > limits) & np.isfinite(magnitude)
+            runs = Segments.of_equal(segment)
+            owners = segment[runs.starts]
+            sums = {
+                "n_outliers": runs.lengths,
+                "n_too_large": runs.count(too_large),
+                "outlier_error": runs.sum(error[at]),
+                "outlier_signal": runs.sum(signal[at]),
+                "too_large_error": runs.sum(without(error[at], ~too_large)),
+            }
+            totals |= {name: np.bincount(owners, values, len(criteria)) for name, values in sums.items()}
+            for owner, positions in zip(owners.tolist(), np.split(batch.position(at), runs.starts[1:])):
+                places += self._places(batch.ids[owner], positions)
             error[at] = signal[at] = 0
-        survey.quiet_error += float(error.sum())
-        survey.quiet_signal += float(signal.sum())
+        totals |= {"other_error": segments.sum(error), "other_signal": segments.sum(signal)}
+        totals |= {"axis": np.full(len(criteria), _TOTALS), **_constancy(batch.act.wide, segments)}
+        return AggregateState.joined([self.state_of(batch.ids, totals), *places])
+
+    def _places(self, row: int, positions: Array) -> list[AggregateState]:
+        shape, places = self.criteria[row].shape, []
+        for axis, stride in enumerate(c_strides(shape)):
+            indices = np.sort(positions // stride % shape[axis])
+            indices = indices[Segments.of_equal(indices).starts]
+            indices = indices[_worth_keeping(Segments(np.zeros(1, np.int64), len(indices)))]
+            fields = {"axis": np.full(len(indices), axis), "index": indices}
+            places.append(self.state_of(np.full(len(indices), row), fields))
+        return places
+
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        fields = self.fields(state.data)
+        state = state.take(np.lexsort([fields["index"], fields["axis"], state.ids]))
+        fields = self.fields(state.data)
+        groups = Segments.of_equal(state.ids, fields["axis"], fields["index"])
+        merged = {name: fields[name][groups.starts] for name in ("axis", "index")}
+        merged |= {name: groups.sum(fields[name]) for name in (*_COUNTS, *_SUMS)}
+        firsts = fields["first_real"].astype(complex)
+        firsts.imag = fields["first_imag"]
+        merged |= _constancy(firsts, groups)
+        merged["varies"] |= groups.max(fields["varies"]) > 0
+        ids = state.ids[groups.starts]
+        return self.state_of(ids, merged).take(_worth_keeping(Segments.of_equal(ids, merged["axis"])))
+
+    def profile(self, state: AggregateState, act: DType) -> ErrorProfile:
+        """From the merged rows of one id."""
+        fields = self.fields(state.data)
+        totals = {name: column[0].item() for name, column in fields.items()}
+        extents = []
+        for axis in range(int(fields["axis"][-1]) + 1):
+            indices = fields["index"][fields["axis"] == axis].astype(np.int64).tolist()
+            extents.append(Extent(indices[0], indices[-1], indices if len(indices) <= MAX_LISTED else None))
+        first = totals["first_real"]
+        if act.kind == "complex":
+            first = complex(first, totals["first_imag"])
+        return ErrorProfile(
+            **{name: int(totals[name]) for name in _COUNTS},
+            **{name: totals[name] for name in _SUMS},
+            extents=extents,
+            only_value=None if totals["varies"] else first,
+        )
+
+
+def _constancy(values: Array, segments: Segments) -> Fields:
+    """Each segment's first value, and whether any other differs from it. NaN counts as equal to NaN."""
+    first = values[segments.starts]
+    differs = values != segments.spread(first)
+    if np.isnan(first).any():
+        differs &= ~(np.isnan(values) & segments.spread(np.isnan(first)))
+    return {"varies": segments.count(differs) > 0, "first_real": first.real, "first_imag": first.imag}
+
+
+def _worth_keeping(axes: Segments) -> Array:
+    """Of each axis's distinct indices, in order: as many as are ever listed, and the last."""
+    rank = np.arange(axes.size) - axes.spread(axes.starts)
+    kept: Array = (rank < MAX_LISTED) | (rank == axes.spread(axes.lengths) - 1)
+    return kept

@@ -24,7 +24,7 @@ _MAX_RULES = 200
 _NEIGHBOURS = 128
 _SWAP_GAIN = 8
 _NEAR = 0.15
-"""The most by which the statistics of a possible partner differ, in standard deviations."""
+"""The most by which the statistics of a possible counterpart differ, in standard deviations."""
 _SAME_FORM = 0.03
 _FEW = 3
 """With no more candidates of the right size than this, each is tried whatever its statistics."""
@@ -43,7 +43,7 @@ class Unmatched:
     shape: Shape
     numel: int
     statistics: Array
-    """As `Lab.statistics` gives them."""
+    """As `Verifier.statistics` gives them."""
     has_namesake: bool
 
     @property
@@ -66,8 +66,8 @@ class Unmatched:
         return self.numbers == other.numbers, len(self.trigrams & other.trigrams)
 
 
-def loose_tensors(lab: Verifier, side: SideName, rows: Sequence[int]) -> list[Unmatched]:
-    join = lab.join
+def unmatched_tensors(verifier: Verifier, side: SideName, rows: Sequence[int]) -> list[Unmatched]:
+    join = verifier.join
     snapshot, own = join.side(side)
     catalog, other = snapshot.catalog, join.side("act" if side == "ref" else "ref")[1]
     return [
@@ -80,12 +80,12 @@ def loose_tensors(lab: Verifier, side: SideName, rows: Sequence[int]) -> list[Un
             statistics,
             bool(other[row] >= 0),
         )
-        for row, statistics in zip(rows, lab.statistics(side, rows))
+        for row, statistics in zip(rows, verifier.statistics(side, rows))
     ]
 
 
 @dataclass(frozen=True)
-class Partnership:
+class RenamedPair:
     wanted: Unmatched
     offered: Unmatched
     verdict: Verdict | None
@@ -171,17 +171,17 @@ def _could_be_padded(small: Shape, large: Shape) -> bool:
 
 @dataclass
 class Matcher:
-    lab: Verifier
-    shelves: dict[Hashable, CandidateIndex]
+    verifier: Verifier
+    indexes: dict[Hashable, CandidateIndex]
     errors: Mapping[int, float | None]
-    settled: dict[int, Partnership] = field(default_factory=dict)
+    settled: dict[int, RenamedPair] = field(default_factory=dict)
     taken: set[int] = field(default_factory=set)
     tried: dict[int, set[int]] = field(default_factory=dict)
     support: Counter[Rule] = field(default_factory=Counter)
 
     def by_rule(self, least_support: int) -> dict[tuple[Hashable, str], Unmatched]:
         """The free tensors, under the names that the rules seen so far would give them."""
-        free = [item for shelf in self.shelves.values() for item in shelf.items if item.row not in self.taken]
+        free = [item for index in self.indexes.values() for item in index.items if item.row not in self.taken]
         names = [item.name for item in free]
         renamed: dict[tuple[Hashable, str], Unmatched] = {}
         for (text, template), count in self.support.most_common(_MAX_RULES):
@@ -200,9 +200,9 @@ class Matcher:
                 for item in wanted
                 if item.row not in self.settled and (trial := self._next(item, ruled))
             ]
-            results = self.lab.examine([match for _, match in trials])
+            results = self.verifier.examine([match for _, match in trials])
             proven = [
-                Partnership(pair.wanted, pair.offered, verdict, pair.by_name, pair.n_alike)
+                RenamedPair(pair.wanted, pair.offered, verdict, pair.by_name, pair.n_alike)
                 for (pair, _), (verdict, _) in zip(trials, results)
                 if verdict and verdict.hypothesis.fixes and self._improves(pair.wanted, verdict)
             ]
@@ -216,7 +216,7 @@ class Matcher:
         before = self.errors.get(wanted.row)
         return before is None or verdict.outcome.rel_l2 * _SWAP_GAIN < before
 
-    def settle(self, pair: Partnership) -> None:
+    def settle(self, pair: RenamedPair) -> None:
         if pair.offered.row not in self.taken:
             self.settled[pair.wanted.row] = pair
             self.taken.add(pair.offered.row)
@@ -224,9 +224,9 @@ class Matcher:
 
     def _next(
         self, wanted: Unmatched, ruled: dict[tuple[Hashable, str], Unmatched]
-    ) -> tuple[Partnership, Match] | None:
-        shelf, tried = self.shelves.get(wanted.place), self.tried.setdefault(wanted.row, {wanted.row})
-        if shelf is None:
+    ) -> tuple[RenamedPair, Match] | None:
+        index, tried = self.indexes.get(wanted.place), self.tried.setdefault(wanted.row, {wanted.row})
+        if index is None:
             return None
 
         def untried(item: Unmatched | None) -> bool:
@@ -234,45 +234,50 @@ class Matcher:
 
         named = [
             ruled.get((wanted.place, wanted.name)),
-            *([] if wanted.has_namesake else shelf.by_prefix(wanted)),
+            *([] if wanted.has_namesake else index.by_prefix(wanted)),
         ]
         if (offered := next(filter(untried, named), None)) is not None:
             tried.add(offered.row)
-            return Partnership(wanted, offered, None, True), Match(wanted.row, offered.row)
-        alike = [(item, tight) for item, tight in shelf.by_content(wanted) if untried(item)]
+            return RenamedPair(wanted, offered, None, True), Match(wanted.row, offered.row)
+        alike = [(item, tight) for item, tight in index.by_content(wanted) if untried(item)]
         if not alike:
             return None
         offered, tight = alike[0]
         tried.add(offered.row)
         n_alike = sum(np.array_equal(item.statistics, offered.statistics) for item, _ in alike[1:])
         match = Match(wanted.row, offered.row, related=False, promising=tight)
-        return Partnership(wanted, offered, None, False, n_alike), match
+        return RenamedPair(wanted, offered, None, False, n_alike), match
 
 
-def _strength(pair: Partnership) -> tuple[float, bool, tuple[bool, int]]:
+def _strength(pair: RenamedPair) -> tuple[float, bool, tuple[bool, int]]:
     assert pair.verdict is not None
     return -pair.verdict.outcome.rel_l2, pair.by_name, pair.wanted.affinity(pair.offered)
 
 
-def find_partners(
-    lab: Verifier, wanted: list[Unmatched], offered: list[Unmatched], errors: Mapping[int, float | None]
-) -> list[Partnership]:
+def find_renames(
+    verifier: Verifier, wanted: list[Unmatched], offered: list[Unmatched], errors: Mapping[int, float | None]
+) -> list[RenamedPair]:
     """`errors` has the `rel_l2` of each wanted tensor against its namesake, where it has one."""
     places: dict[Hashable, list[Unmatched]] = {}
     for item in offered:
         places.setdefault(item.place, []).append(item)
-    maker = Matcher(lab, {place: CandidateIndex(items) for place, items in places.items()}, errors)
-    maker.match_all([item for item in wanted if not item.constant])
-    maker.match_all([item for item in wanted if item.constant])
-    confirmed = maker.by_rule(2)
+    matcher = Matcher(verifier, {place: CandidateIndex(items) for place, items in places.items()}, errors)
+    matcher.match_all([item for item in wanted if not item.constant])
+    matcher.match_all([item for item in wanted if item.constant])
+    confirmed = matcher.by_rule(2)
     for item in wanted:
-        partner = confirmed.get((item.place, item.name))
-        if partner and item.row not in maker.settled and not item.has_namesake and not partner.has_namesake:
-            maker.settle(Partnership(item, partner, None, True))
-    return _closed(maker.settled)
+        counterpart = confirmed.get((item.place, item.name))
+        if (
+            counterpart
+            and item.row not in matcher.settled
+            and not item.has_namesake
+            and not counterpart.has_namesake
+        ):
+            matcher.settle(RenamedPair(item, counterpart, None, True))
+    return _closed(matcher.settled)
 
 
-def _closed(pairs: dict[int, Partnership]) -> list[Partnership]:
+def _closed(pairs: dict[int, RenamedPair]) -> list[RenamedPair]:
     """Without those that would take a name that is in use, or leave a reference with nothing."""
     while True:
         moved = {pair.offered.row for pair in pairs.values()}

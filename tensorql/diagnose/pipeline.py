@@ -1,4 +1,4 @@
-"""From the rows that differ to a cause for each: repairs, then partners, then ties, then symptoms."""
+"""From the rows that differ to a cause for each: repairs, then renames, then ties, then symptoms."""
 
 from __future__ import annotations
 
@@ -16,16 +16,15 @@ from tensorql.core.dtypes import Array, DType
 from tensorql.diagnose.causes import CAUSES
 from tensorql.diagnose.fixes import Change, Copy, Fix
 from tensorql.diagnose.hypothesis import Outcome, Verdict
-from tensorql.diagnose.localization import SurveyTask, largest_value
-from tensorql.diagnose.matching import Partnership, Unmatched, find_partners, loose_tensors
+from tensorql.diagnose.localization import OutlierCriteria, largest_value
+from tensorql.diagnose.matching import RenamedPair, Unmatched, find_renames, unmatched_tensors
 from tensorql.diagnose.sample import FLOAT16
 from tensorql.diagnose.search import Candidates
-from tensorql.diagnose.symptoms import Case
+from tensorql.diagnose.symptoms import Discrepancy
 from tensorql.diagnose.ties import Tie, find_ties
 from tensorql.diagnose.verifier import Match, Verifier
-from tensorql.views.reshape import reshaped
 
-_LOUD = 10
+_OUTLIER_FACTOR = 10
 """How many times the background an error must be to count as part of a local fault."""
 _NOT_COMPUTED = ("param", "buffer", "constant")
 _CHANGES_VALUES = ("scaled", "offset", "rounded")
@@ -39,26 +38,26 @@ class Finding:
     residual: float | None = None
 
 
-def find_causes(lab: Verifier, outcomes: Mapping[int, Outcome]) -> dict[int, Finding]:
-    """`outcomes` has the selected rows of the pairing, in order. Each that does not match gets a finding."""
-    inquiry = _Inquiry(lab, outcomes)
-    inquiry.repair()
-    inquiry.pair_up()
-    inquiry.observe()
-    return {row: inquiry.findings.get(row) or inquiry.unknown(row) for row in inquiry.faulty}
+def find_causes(verifier: Verifier, outcomes: Mapping[int, Outcome]) -> dict[int, Finding]:
+    """`outcomes` has the selected rows of the join, in order. Each that does not match gets a finding."""
+    pipeline = _Pipeline(verifier, outcomes)
+    pipeline.repair()
+    pipeline.match_names()
+    pipeline.check_symptoms()
+    return {row: pipeline.findings.get(row) or pipeline.unknown(row) for row in pipeline.faulty}
 
 
 @dataclass
-class _Inquiry:
-    lab: Verifier
+class _Pipeline:
+    verifier: Verifier
     outcomes: Mapping[int, Outcome]
     findings: dict[int, Finding] = field(default_factory=dict)
-    leads: dict[int, Candidates] = field(default_factory=dict)
+    candidates: dict[int, Candidates] = field(default_factory=dict)
     origins: set[int] = field(default_factory=set)
-    """The rows at which error is born, in execution order."""
+    """The rows at which error first grows, in execution order."""
 
     def __post_init__(self) -> None:
-        self.join, self.catalog = self.lab.join, self.lab.join.catalog
+        self.join, self.catalog = self.verifier.join, self.verifier.join.catalog
         self.faulty = [row for row, outcome in self.outcomes.items() if not outcome.matches]
         self.usable = {side: self._usable(side) for side in ("ref", "act")}
 
@@ -80,9 +79,9 @@ class _Inquiry:
             Match(row, row, None if self.outcomes[row].status == SHAPE else self.outcomes[row])
             for row in rows
         ]
-        for match, (verdict, leads) in zip(matches, self.lab.examine(matches)):
+        for match, (verdict, candidates) in zip(matches, self.verifier.examine(matches)):
             row, name = match.ref, self.catalog.name[match.ref]
-            self.leads[row] = leads
+            self.candidates[row] = candidates
             if verdict is None:
                 continue
             # Under shapes='flat' or 'squeeze', a reshape is only the way to the fault.
@@ -97,9 +96,9 @@ class _Inquiry:
                 (causes or ["reshaped"])[0], "; ".join(_details(verdict)), fix, residual
             )
 
-    def pair_up(self) -> None:
+    def match_names(self) -> None:
         selected = {self.outcomes[row].status for row in self.faulty}
-        far_off = [row for row in self._open(SHAPE, DIFFERS) if self.leads[row].displaced]
+        far_off = [row for row in self._open(SHAPE, DIFFERS) if self.candidates[row].displaced]
         no_ref, no_act = self.join.ref_rows == NULL, self.join.act_rows == NULL
         missing = np.flatnonzero(no_act & self.usable["ref"]).tolist()
         missing = missing if EXTRA in selected else [row for row in missing if row in self.outcomes]
@@ -108,20 +107,20 @@ class _Inquiry:
         if not missing and not extra and len(far_off) < 2:
             return
         wanted, offered = (
-            loose_tensors(self.lab, "ref", missing + far_off),
-            loose_tensors(self.lab, "act", extra + far_off),
+            unmatched_tensors(self.verifier, "ref", missing + far_off),
+            unmatched_tensors(self.verifier, "act", extra + far_off),
         )
-        pairs = find_partners(
-            self.lab, wanted, offered, {row: self.outcomes[row].residual for row in far_off}
+        pairs = find_renames(
+            self.verifier, wanted, offered, {row: self.outcomes[row].residual for row in far_off}
         )
-        self._note_partners(pairs)
+        self._note_renames(pairs)
         both = np.flatnonzero(~no_ref & ~no_act & self.usable["ref"] & self.usable["act"]).tolist()
         renamed = [pair.wanted.row for pair in pairs]
-        self._note_missing_copies(find_ties(self.lab, "ref", self._left(wanted), both + renamed))
+        self._note_missing_copies(find_ties(self.verifier, "ref", self._left(wanted), both + renamed))
         for tie in find_ties(
-            self.lab, "act", self._left(offered), both + [pair.offered.row for pair in pairs]
+            self.verifier, "act", self._left(offered), both + [pair.offered.row for pair in pairs]
         ):
-            detail = f"a copy of '{tie.twin.name}' that the reference does not store"
+            detail = f"a copy of '{tie.original.name}' that the reference does not store"
             self.findings[tie.copy.row] = Finding(
                 "tied", detail, Fix(tie.copy.row, Change(tie.copy.name, None))
             )
@@ -131,10 +130,12 @@ class _Inquiry:
             i for i in items if not i.has_namesake and i.row not in self.findings and i.row in self.outcomes
         ]
 
-    def _note_partners(self, pairs: list[Partnership]) -> None:
+    def _note_renames(self, pairs: list[RenamedPair]) -> None:
         unproven = [pair for pair in pairs if pair.verdict is None]
         measured = iter(
-            self.lab.compare([(p.wanted.row, self.lab.tensor("act", p.offered.row)) for p in unproven])
+            self.verifier.compare(
+                [(p.wanted.row, self.verifier.tensor("act", p.offered.row)) for p in unproven]
+            )
         )
         for pair in pairs:
             wanted, offered, verdict = pair.wanted, pair.offered, pair.verdict
@@ -156,61 +157,72 @@ class _Inquiry:
                 self.findings[offered.row] = Finding("renamed", detail, fix, residual)
 
     def _note_missing_copies(self, ties: list[Tie]) -> None:
-        unseen = [tie.twin.row for tie in ties if tie.twin.row not in self.outcomes and tie.twin.has_namesake]
-        outcomes = dict(zip(unseen, self.lab.compare([(row, self.lab.tensor("act", row)) for row in unseen])))
+        unseen = [
+            tie.original.row
+            for tie in ties
+            if tie.original.row not in self.outcomes and tie.original.has_namesake
+        ]
+        outcomes = dict(
+            zip(unseen, self.verifier.compare([(row, self.verifier.tensor("act", row)) for row in unseen]))
+        )
         for tie in ties:
-            twin = tie.twin
+            original = tie.original
             found, outcome = (
-                self.findings.get(twin.row),
-                self.outcomes.get(twin.row) or outcomes.get(twin.row),
+                self.findings.get(original.row),
+                self.outcomes.get(original.row) or outcomes.get(original.row),
             )
             fix, residual = (found.fix, found.residual) if found else (None, None)
             if outcome is not None and outcome.matches:
-                fix, residual = Fix(twin.row, Change(twin.name, twin.name)), outcome.residual
-            fix = fix and Fix(fix.act_row, fix.change, Copy(tie.copy.name, twin.name, tie.expression))
+                fix, residual = Fix(original.row, Change(original.name, original.name)), outcome.residual
+            fix = fix and Fix(fix.act_row, fix.change, Copy(tie.copy.name, original.name, tie.expression))
             copy = "a copy" if tie.expression == "x" else "the transpose"
-            detail = f"{copy} of '{twin.name}' that the actual does not store"
+            detail = f"{copy} of '{original.name}' that the actual does not store"
             self.findings[tie.copy.row] = Finding("tied", detail, fix, residual)
 
-    def observe(self) -> None:
+    def check_symptoms(self) -> None:
         rows = self._open(NONFINITE, DIFFERS)
-        tasks = {row: self._survey_task(row) for row in rows if self._worth_surveying(row)}
-        surveys = dict(zip(tasks, self.lab.run(list(tasks.values()), "locating errors")))
-        heirs, inputs = self._heirs(), self._model_inputs()
+        profiles = self.verifier.profiles(
+            {row: self._criteria(row) for row in rows if self._may_have_outliers(row)}
+        )
+        inherited_from, inputs = self._inherited_from(), self._model_inputs()
         for row in rows:
-            facts = self.catalog.shape[row], self.outcomes[row], surveys.get(row), self._range_type(row)
-            case = Case(*facts, row in inputs, heirs.get(row))
-            details = ((name, cause.symptom(case)) for name, cause in CAUSES.items() if cause.symptom)
+            facts = self.catalog.shape[row], self.outcomes[row], profiles.get(row), self._range_type(row)
+            pair = Discrepancy(*facts, row in inputs, inherited_from.get(row))
+            details = ((name, cause.symptom(pair)) for name, cause in CAUSES.items() if cause.symptom)
             if fitting := [(name, detail) for name, detail in details if detail is not None]:
                 rivals = [f"{name} fits too: {detail}" for name, detail in fitting[1:]]
                 self.findings[row] = Finding(fitting[0][0], "; ".join([fitting[0][1], *rivals]))
 
     def _range_type(self, row: int) -> DType:
         """A float16 run that was saved as float32 overflowed at float16's limit."""
-        stated, outcome = self.lab.tensor("act", row).dtype, self.outcomes[row]
-        half = self.leads[row].precision is FLOAT16 and outcome.act_absmax <= largest_value(FLOAT16)
+        stated, outcome = self.verifier.tensor("act", row).dtype, self.outcomes[row]
+        half = self.candidates[row].precision is FLOAT16 and outcome.act_absmax <= largest_value(FLOAT16)
         return FLOAT16 if half and stated.bits > 16 and stated.inexact else stated
 
-    def _worth_surveying(self, row: int) -> bool:
+    def _may_have_outliers(self, row: int) -> bool:
         outcome = self.outcomes[row]
         return (
             outcome.status == NONFINITE
             or outcome.ref_absmax > largest_value(self._range_type(row))
             or isclose(outcome.act_l2, outcome.act_absmax * sqrt(outcome.n_compared), rel_tol=1e-6)
             or 2 * outcome.n_mismatch <= outcome.n_compared
-            or outcome.rmse * 2 >= _LOUD * self.leads[row].background
+            or outcome.rmse * 2 >= _OUTLIER_FACTOR * self.candidates[row].background
         )
 
-    def _survey_task(self, row: int) -> SurveyTask:
-        outcome, leads, options = self.outcomes[row], self.leads[row], self.lab.comparison.options
-        ref = self.lab.tensor("ref", row)
-        act = reshaped(self.lab.tensor("act", row), ref.shape)
+    def _criteria(self, row: int) -> OutlierCriteria:
+        outcome, candidates, options = (
+            self.outcomes[row],
+            self.candidates[row],
+            self.verifier.comparison.options,
+        )
+        ref, act = self.verifier.tensor("ref", row), self.verifier.tensor("act", row)
         atol, rtol = options.differences.tolerance_for(ref.dtype, act.dtype)
-        tolerance = atol, max(rtol, leads.precision.epsilon if ref.dtype.inexact and act.dtype.inexact else 0)
+        if ref.dtype.inexact and act.dtype.inexact:
+            rtol = max(rtol, candidates.precision.epsilon)
         limit, unit = largest_value(self._range_type(row)), max(outcome.ref_absmax, outcome.act_absmax) or 1.0
         # A sample that lies wholly inside the fault overstates the background.
-        background = min(_LOUD * leads.background, outcome.rmse)
-        return SurveyTask(ref, act, self.lab.mask(row), options.rules, tolerance, background, limit, unit)
+        background = min(_OUTLIER_FACTOR * candidates.background, outcome.rmse)
+        return OutlierCriteria(ref.shape, atol, rtol, background, limit, unit)
 
     def _run_of(self, row: int) -> Hashable:
         return tuple(int(column[row]) for column in self.join.coordinates.values())
@@ -235,31 +247,30 @@ class _Inquiry:
                 inputs.add(row)
         return inputs
 
-    def _heirs(self) -> dict[int, str]:
+    def _inherited_from(self) -> dict[int, str]:
         """For rows whose error has not grown, the earlier row at which the error last did."""
-        heirs: dict[int, str] = {}
+        inherited_from: dict[int, str] = {}
         worst: dict[Hashable, tuple[float, str]] = {}
         for row in self._computed():
             outcome, found = self.outcomes[row], self.findings.get(row)
             error = float("inf") if outcome.status == NONFINITE else outcome.residual or 0.0
             if found and found.cause not in _CHANGES_VALUES:
-                error = (
-                    found.residual or 0.0
-                )  # A port may store a tensor in its own order, and compute the same.
+                # A port may store a tensor in its own order, and compute the same.
+                error = found.residual or 0.0
             level, origin = worst.get(self._run_of(row), (0.0, ""))
             if level and error <= ORIGIN_GROWTH * level:
-                heirs[row] = origin
+                inherited_from[row] = origin
             elif error:
                 self.origins.add(row)
-            worst[self._run_of(row)] = max(level, error), heirs.get(row, self.catalog.name[row])
-        return heirs
+            worst[self._run_of(row)] = max(level, error), inherited_from.get(row, self.catalog.name[row])
+        return inherited_from
 
     def unknown(self, row: int) -> Finding:
         outcome = self.outcomes[row]
         if outcome.status in (MISSING, EXTRA):
             side = "actual" if outcome.status == MISSING else "reference"
             return Finding("unknown", f"no tensor of the {side} was found to hold its values")
-        ref, act = self.lab.tensor("ref", row), self.lab.tensor("act", row)
+        ref, act = self.verifier.tensor("ref", row), self.verifier.tensor("act", row)
         if outcome.status == SHAPE:
             return Finding(
                 "unknown", f"shape {list(act.shape)}, not {list(ref.shape)}, and no rearrangement fits"

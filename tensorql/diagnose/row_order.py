@@ -98,7 +98,7 @@ def _match(ref: Array, act: Array) -> Array | None:
         return None
     if not _GAIN * norm(_nearest(ref[farthest], act)[1]) < norm(in_place[farthest]):
         return None
-    # Sorted by one coordinate, a row lies near its partner, so each is compared with a window only.
+    # Sorted by one coordinate, a row lies near its counterpart, so each is compared with a window only.
     from_ref, from_act = np.argsort(ref[:, 0], kind="stable"), np.argsort(act[:, 0], kind="stable")
     distinct = from_act[np.unique(act[from_act, 0].round(9), return_index=True)[1]]
     keys, reach = act[distinct, 0], _ROWS_AT_ONCE + int(count * min(4 * noise, 0.05))
@@ -112,7 +112,7 @@ def _match(ref: Array, act: Array) -> Array | None:
         order[rows] = window[best]
     stays = in_place <= 2 * distance + 1e-7
     order[stays], distance[stays] = np.flatnonzero(stays), -1
-    # Duplicate rows all claim one partner. The closest keeps it, and the rest pair up in sorted order.
+    # Duplicate rows all claim one counterpart. The closest keeps it, and the rest pair up in sorted order.
     closest_first = np.argsort(distance, kind="stable")
     settled, taken = np.zeros(count, bool), np.zeros(count, bool)
     settled[closest_first[np.unique(order[closest_first], return_index=True)[1]]] = True

@@ -74,14 +74,14 @@ class SearchTask(Task[tuple[list[Candidates], int]]):
     def run(self) -> tuple[list[Candidates], int]:
         found, bytes_read = [], 0
         for probe in self.probes:
-            ref, act = _Metered(probe.ref), _Metered(probe.act)
+            ref, act = _MeteredTensor(probe.ref), _MeteredTensor(probe.act)
             with np.errstate(all="ignore"):
-                found.append(_Search(replace(probe, ref=ref, act=act)).leads(self.thorough))
+                found.append(_Search(replace(probe, ref=ref, act=act)).candidates(self.thorough))
             bytes_read += ref.bytes_read + act.bytes_read
         return found, bytes_read
 
 
-class _Metered(Tensor):
+class _MeteredTensor(Tensor):
     def __init__(self, source: Tensor) -> None:
         self.source, self.dtype, self.shape, self.bytes_read = source, source.dtype, source.shape, 0
 
@@ -117,9 +117,9 @@ class _Search:
             excluded = np.stack([probe.mask.excluded(box).reshape(-1) for box in self.boxes])
             self.ref_values[excluded.repeat(self.ref_values.size // excluded.size, 1)] = np.nan
 
-    def leads(self, thorough: bool) -> Candidates:
+    def candidates(self, thorough: bool) -> Candidates:
         check_cancelled()
-        leads, found, as_is, rearranged = Candidates(), [], None, True
+        candidates, found, as_is, rearranged = Candidates(), [], None, True
         if self.ref.shape == self.act.shape:
             act_values = read_boxes(self.act, self.boxes)
             as_is = self._sample(self.ref_values, act_values)
@@ -127,7 +127,7 @@ class _Search:
             background = min(map(median, np.nan_to_num(np.abs(act_values - self.ref_values), posinf=0)))
             displaced = as_is.correlation < _IN_PLACE
             rearranged = bool(found) or displaced or self._keeps_its_values(as_is)
-            leads = Candidates(
+            candidates = Candidates(
                 (),
                 rearranged and not self._is_noise(as_is, background),
                 displaced,
@@ -144,7 +144,7 @@ class _Search:
                 check_cancelled()
                 if (sample := self._sample_after(chain)) is not None:
                     found += self._completed(chain, sample, as_is)
-        return replace(leads, hypotheses=sorted(found, key=_promise)[:_KEPT])
+        return replace(candidates, hypotheses=sorted(found, key=_promise)[:_KEPT])
 
     def _sample(self, ref_values: Array, act_values: Array) -> Sample:
         return Sample.of(ref_values, act_values, *self.types)

@@ -10,7 +10,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
 from tensorql.core.units import counted
 from tensorql.diagnose.hypothesis import Outcome
-from tensorql.diagnose.localization import MAX_LISTED, Extent, Survey, largest_value
+from tensorql.diagnose.localization import MAX_LISTED, ErrorProfile, Extent, largest_value
 
 _MOST = 0.9
 _CONTRAST = 20
@@ -19,74 +19,78 @@ _FEW = 1e-3
 
 
 @dataclass(frozen=True)
-class Case:
+class Discrepancy:
     """A pair that differs, and that no repair fits."""
 
     shape: Shape
     outcome: Outcome
-    survey: Survey | None
+    profile: ErrorProfile | None
     """None where a sample showed that it could find nothing."""
     range_type: DType
     """The type whose range the actual has been through."""
     is_model_input: bool
-    heir_of: str | None
+    inherited_from: str | None
     """An earlier row whose error accounts for this one's."""
 
 
-def inputs_differ(case: Case) -> str | None:
-    return "the two runs were given different inputs" if case.is_model_input else None
+def inputs_differ(pair: Discrepancy) -> str | None:
+    return "the two runs were given different inputs" if pair.is_model_input else None
 
 
-def overflow(case: Case) -> str | None:
-    survey = case.survey
-    if survey is None or not survey.n_too_large:
+def overflow(pair: Discrepancy) -> str | None:
+    profile = pair.profile
+    if profile is None or not profile.n_too_large:
         return None
-    if case.outcome.status == NONFINITE and case.heir_of is not None:
+    if pair.outcome.status == NONFINITE and pair.inherited_from is not None:
         return None
-    if not survey.n_nonfinite and survey.too_large_error < _MOST * (survey.loud_error + survey.quiet_error):
+    if not profile.n_nonfinite and profile.too_large_error < _MOST * (
+        profile.outlier_error + profile.other_error
+    ):
         return None
-    limit = f"{largest_value(case.range_type):g}, the largest {case.range_type}"
-    return f"the reference has {counted(survey.n_too_large, 'value')} beyond {limit}"
+    limit = f"{largest_value(pair.range_type):g}, the largest {pair.range_type}"
+    return f"the reference has {counted(profile.n_too_large, 'value')} beyond {limit}"
 
 
-def constant(case: Case) -> str | None:
-    value = case.survey.only_value if case.survey else None
+def constant(pair: Discrepancy) -> str | None:
+    value = pair.profile.only_value if pair.profile else None
     if (
         value is None
-        or prod(case.shape) < 2
-        or (case.outcome.status == NONFINITE and case.heir_of is not None)
+        or prod(pair.shape) < 2
+        or (pair.outcome.status == NONFINITE and pair.inherited_from is not None)
     ):
         return None
     return f"every element of the actual is {value + 0:.6g}"
 
 
-def inherited(case: Case) -> str | None:
-    return None if case.heir_of is None else f"no worse than '{case.heir_of}', which ran earlier"
+def inherited(pair: Discrepancy) -> str | None:
+    return (
+        None if pair.inherited_from is None else f"no worse than '{pair.inherited_from}', which ran earlier"
+    )
 
 
-def localized(case: Case) -> str | None:
-    survey, numel = case.survey, prod(case.shape)
-    if survey is None or not survey.n_loud or not _stands_out(survey, numel):
+def localized(pair: Discrepancy) -> str | None:
+    profile, numel = pair.profile, prod(pair.shape)
+    if profile is None or not profile.n_outliers or not _stands_out(profile, numel):
         return None
-    count = f"{survey.n_loud:,} of {counted(numel, 'element')}"
-    count += " are NaN or inf" if survey.n_nonfinite == survey.n_loud > 1 else ""
-    if survey.n_loud == 1 and numel > 2:
-        return f"only the element at {[extent.low for extent in survey.extents]}"
-    places = [_place(extent, axis, case.shape[axis]) for axis, extent in enumerate(survey.extents)]
+    count = f"{profile.n_outliers:,} of {counted(numel, 'element')}"
+    count += " are NaN or inf" if profile.n_nonfinite == profile.n_outliers > 1 else ""
+    if profile.n_outliers == 1 and numel > 2:
+        return f"only the element at {[extent.low for extent in profile.extents]}"
+    places = [_place(extent, axis, pair.shape[axis]) for axis, extent in enumerate(profile.extents)]
     if any(places):
         return f"{count}, all at {' and '.join(filter(None, places))}"
-    return f"only {count}" if survey.n_loud <= max(_FEW * numel, min(MAX_LISTED, numel / 3)) else None
+    return f"only {count}" if profile.n_outliers <= max(_FEW * numel, min(MAX_LISTED, numel / 3)) else None
 
 
-def _stands_out(survey: Survey, numel: int) -> bool:
+def _stands_out(profile: ErrorProfile, numel: int) -> bool:
     """Whether these errors are of another kind than the rest, rather than the tail of some noise."""
-    loud, quiet = survey.loud_error, survey.quiet_error
-    if survey.n_nonfinite == survey.n_loud:
+    outliers, others = profile.outlier_error, profile.other_error
+    if profile.n_nonfinite == profile.n_outliers:
         return True
-    if survey.n_quiet_mismatches and loud < _MOST * (loud + quiet):
+    if profile.n_other_mismatches and outliers < _MOST * (outliers + others):
         return False
-    absolutely = loud * (numel - survey.n_loud) >= _CONTRAST**2 * quiet * survey.n_loud
-    return absolutely and loud * survey.quiet_signal >= _CONTRAST**2 * quiet * survey.loud_signal
+    absolutely = outliers * (numel - profile.n_outliers) >= _CONTRAST**2 * others * profile.n_outliers
+    return absolutely and outliers * profile.other_signal >= _CONTRAST**2 * others * profile.outlier_signal
 
 
 def _place(extent: Extent, axis: int, size: int) -> str | None:
@@ -94,5 +98,5 @@ def _place(extent: Extent, axis: int, size: int) -> str | None:
     if span == 1:
         return f"index {extent.low} of axis {axis}" if size > 1 else None
     if extent.few is not None and len(extent.few) < span and 4 * len(extent.few) <= size:
-        return f"indices {sorted(extent.few)} of axis {axis}"
+        return f"indices {extent.few} of axis {axis}"
     return f"{extent.low}:{extent.high + 1} of axis {axis}" if 2 * span <= size else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Verdict, applied
+from tensorql.diagnose.localization import ErrorProfile, OutlierCriteria, Outliers
 from tensorql.diagnose.search import Candidates, Probe, SearchTask
 from tensorql.execution.scanner import Scanner
 from tensorql.expr.join import Join
@@ -35,7 +36,7 @@ _RIVAL_IS_WITHIN = 2
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """The reference of one row of the pairing, and the actual of the same row or of another."""
+    """The reference of one row of the join, and the actual of the same row or of another."""
 
     ref: int
     act: int
@@ -97,8 +98,20 @@ class Verifier:
         found: Array = np.nan_to_num(np.column_stack([find(measured, side) for find in wanted]))[place]
         return found
 
+    def profiles(self, criteria: Mapping[int, OutlierCriteria]) -> dict[int, ErrorProfile]:
+        """Where the outliers of these rows of the join lie."""
+        if not criteria:
+            return {}
+        rows, outliers = sorted(criteria), Outliers(criteria)
+        state = self.measure(replace(self.comparison, rows=np.array(rows)), [outliers]).source(outliers)
+        bounds = np.searchsorted(state.ids, np.arange(len(rows) + 1)).tolist()
+        return {
+            row: outliers.profile(state.take(slice(start, stop)), self.tensor("act", row).dtype)
+            for row, start, stop in zip(rows, bounds, bounds[1:])
+        }
+
     def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
-        """A first item that is a row of the pairing stands for its reference, with its mask."""
+        """A first item that is a row of the join stands for its reference, with its mask."""
         if not pairs:
             return []
         ref, names = self.join.ref, [str(number) for number in range(len(pairs))]
@@ -132,19 +145,19 @@ class Verifier:
         return [results[match] for match in matches]
 
     def _repair(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
-        leads = self._search(matches, thorough=False)
-        verdicts = self._verify(matches, leads)
+        candidates = self._search(matches, thorough=False)
+        verdicts = self._verify(matches, candidates)
         again = [
             at
             for at, (match, verdict) in enumerate(zip(matches, verdicts))
-            if match.promising and leads[at].worth_more and not (verdict and verdict.final)
+            if match.promising and candidates[at].worth_more and not (verdict and verdict.final)
         ]
         unsolved = [matches[at] for at in again]
         for at, verdict in zip(again, self._verify(unsolved, self._search(unsolved, thorough=True))):
             first = verdicts[at]
             if verdict and (not first or verdict.outcome.rel_l2 * _RIVAL_IS_WITHIN < first.outcome.rel_l2):
                 verdicts[at] = verdict
-        return list(zip(verdicts, leads))
+        return list(zip(verdicts, candidates))
 
     def _search(self, matches: Sequence[Match], thorough: bool) -> list[Candidates]:
         probes = [
@@ -152,10 +165,10 @@ class Verifier:
             for m in matches
         ]
         tasks = [SearchTask(batch, thorough) for batch in _batches(probes, (1 if thorough else 8) * SLAB)]
-        return [leads for batch in self.run(tasks, "looking for causes") for leads in batch]
+        return [candidates for batch in self.run(tasks, "looking for causes") for candidates in batch]
 
-    def _verify(self, matches: Sequence[Match], leads: Sequence[Candidates]) -> list[Verdict | None]:
-        tried = [(at, hypothesis) for at, found in enumerate(leads) for hypothesis in found.hypotheses]
+    def _verify(self, matches: Sequence[Match], candidates: Sequence[Candidates]) -> list[Verdict | None]:
+        tried = [(at, hypothesis) for at, found in enumerate(candidates) for hypothesis in found.hypotheses]
         pairs: list[tuple[int | Tensor, Tensor]] = []
         for at, hypothesis in tried:
             row, act = matches[at].ref, applied(hypothesis.expression(), self.tensor("act", matches[at].act))
