@@ -56,8 +56,13 @@ class _Filter:
 
     def __init__(self, option: str, given: Choice) -> None:
         self.option, self.given = option, given is not None
-        single = isinstance(given, str | type) or not isinstance(given, Iterable)
-        items: list[Any] = [] if given is None else [given] if single else list(given)  # type: ignore[arg-type]
+        items: list[Any]
+        if given is None:
+            items = []
+        elif isinstance(given, str | type) or not isinstance(given, Iterable):
+            items = [given]
+        else:
+            items = list(given)
         if not all(isinstance(item, str | type) for item in items):
             raise TensorQLError(f"{option} takes patterns such as 'layers.*.mlp', or module classes")
         self._items = [Pattern(item) if isinstance(item, str) else item for item in items]
@@ -105,7 +110,9 @@ class _Recorder:
             elif module is not model and _COMPILED not in module._modules:
                 hooks.enter_context(module.register_forward_hook(partial(self._returned, path)))
         hooks.enter_context(model.register_forward_hook(self._leave_root, with_kwargs=True, always_call=True))
-        for full_name, parameter in model.named_parameters() if grads else ():
+        if not grads:
+            return
+        for full_name, parameter in model.named_parameters():
             name, owner = full_name.replace(f"{_COMPILED}.", ""), full_name.rpartition(".")[0]
             if torch.nn.parameter.is_lazy(parameter):
                 self._unhooked.append(name)

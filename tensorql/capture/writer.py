@@ -13,23 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.aggregations.compiled import worthwhile
-from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.boxes import Shape
 from tensorql.core.catalog import MAX_TENSORS, Catalog
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError, some_of
-from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.core.tensor import Undecodable
 from tensorql.formats.live import tensor_of
 from tensorql.planner.binder import Session
 from tensorql.statements.storing import check_not_let
-from tensorql.store.chunks import Appender
-from tensorql.store.layout import ArraySpec, checked_codec, longest_chunk, start_of, values_key
-from tensorql.store.records import describe_blocks
+from tensorql.store.layout import checked_codec
 from tensorql.store.transaction import Transaction
+from tensorql.store.writer import SnapshotWriter
 
 KINDS = ("param", "buffer", "input", "output", "grad", "constant")
-_SLAB = 8 * BLOCK
-_ONE_BLOCK = np.zeros(1, np.int64)
 
 
 class Writer:
@@ -46,31 +42,31 @@ class Writer:
     ) -> None:
         self._state, self._name, self._replace, self._source = state, name, replace, source
         self._codec = checked_codec(codec)
-        self._draft: Transaction | None = None
+        self._transaction: Transaction | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Writer:
-        if self._draft is not None:
+        if self._transaction is not None:
             raise TensorQLError(f"the writer of '{self._name}' is already open")
         check_not_let(self._name, self._state)
-        self._rows: list[tuple[str, DType, Shape, int, int, dict[str, Any]]] = []
+        self._rows: list[tuple[str, DType, Shape, dict[str, Any]]] = []
         self._keys: set[tuple[object, ...]] = set()
-        self._arrays: dict[DType, Appender] = {}
-        self._elements, self._torn = 0, False
-        self._draft = self._state.store.draft(self._name, self._replace, self._codec)
+        self._torn = False
+        self._transaction = self._state.store.draft(self._name, self._replace, self._codec)
+        self._writer = SnapshotWriter(self._transaction)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._lock:
-            draft, self._draft = self._draft, None
-            assert draft is not None
+            transaction, self._transaction = self._transaction, None
+            assert transaction is not None
             try:
                 if kind is None:
-                    self._commit(draft)
+                    self._commit()
             finally:
-                draft.close()
+                transaction.close()
 
     def add(
         self,
@@ -96,7 +92,7 @@ class Writer:
         key = _text("a tensor's name", name), *(columns.get(key) for key in ("step", "rank", "graph"))
         tensor = tensor_of(value)
         with self._lock:
-            if self._draft is None:
+            if self._transaction is None:
                 raise TensorQLError("the writer is not open", hints=["use it as: with db.writer(NAME) as w:"])
             self._check_whole()
             if key in self._keys:
@@ -104,46 +100,26 @@ class Writer:
                 raise TensorQLError(f"a tensor named '{name}' was already added", hints=[hint])
             if len(self._rows) >= MAX_TENSORS:
                 raise TensorQLError(f"a snapshot can hold at most {MAX_TENSORS:,} tensors")
-            self._torn, first_block = True, self._draft.n_blocks
+            self._torn = True
+            self._writer.append(tensor, self._state.settings["kernel"])
             problem = tensor.problem if isinstance(tensor, Undecodable) else None
-            offset = self._write(self._draft, tensor) if problem is None and tensor.numel else 0
             columns |= {"kind": kind, "problem": problem}
-            self._rows.append((name, tensor.dtype, tensor.shape, offset, first_block, columns))
+            self._rows.append((name, tensor.dtype, tensor.shape, columns))
             self._keys.add(key)
             self._torn = False
-
-    def _write(self, draft: Transaction, tensor: Tensor) -> int:
-        dtype, chunk = tensor.dtype, longest_chunk(tensor.dtype, draft.folder.remote)
-        if dtype not in self._arrays:
-            spec = ArraySpec(dtype.storage.name, 0, chunk, codec=self._codec)
-            self._arrays[dtype] = draft.appender(values_key(dtype), spec)
-        array = self._arrays[dtype]
-        offset = start_of(tensor.numel, array.length, chunk)
-        array.append(memoryview(bytes((offset - array.length) * dtype.itemsize)))
-        self._elements += tensor.numel
-        compiled = worthwhile(self._state.settings["kernel"], self._elements)
-        for start in range(0, tensor.numel, _SLAB):
-            values = tensor.read_flat(start, min(tensor.numel, start + _SLAB))
-            blocks = (values[at : at + BLOCK] for at in range(0, len(values), BLOCK))
-            draft.add_records(
-                np.concatenate([describe_blocks(b, dtype, _ONE_BLOCK, compiled) for b in blocks])
-            )
-            array.append(values.view(np.uint8).data)
-        return offset
 
     def _check_whole(self) -> None:
         if self._torn:
             raise TensorQLError(f"'{self._name}' cannot be completed, since writing a tensor failed midway")
 
-    def _commit(self, draft: Transaction) -> None:
+    def _commit(self) -> None:
         self._check_whole()
         if not self._rows:
             raise TensorQLError(f"no tensor was recorded, so '{self._name}' was not written")
-        names, dtypes, shapes, offsets, first_blocks, columns = zip(*self._rows)
+        names, dtypes, shapes, columns = zip(*self._rows)
         optional = {key: [row.get(key) for row in columns] for key in sorted(set().union(*columns))}
         catalog = Catalog.build(names, dtypes, shapes, seq=np.arange(len(names)), **optional)
-        specs = {dtype: array.finish() for dtype, array in self._arrays.items()}
-        draft.commit(catalog, np.array(offsets), np.array(first_blocks), specs, self._source)
+        self._writer.commit(catalog, self._source)
         if unread := list(dict.fromkeys(catalog.name[~catalog.readable].tolist())):
             warn(f"these have no readable values, and stay unchecked: {some_of(unread)}")
 

@@ -11,7 +11,7 @@ Box = tuple[slice, ...]
 """One slice per axis, each with plain bounds inside the tensor and no step."""
 
 BLOCK = 1 << 17
-"""Elements in a block, the unit of digests and partials. Part of the store format."""
+"""Elements in a block, the unit of digests and aggregate states. Part of the store format."""
 
 SLAB = 32 * BLOCK
 """The most elements that anything asks of a tensor in one read."""
@@ -47,7 +47,8 @@ def flat_range(box: Box, shape: Shape) -> tuple[int, int] | None:
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     """The few boxes that hold C-order positions `start` to `stop`, in order."""
     if not shape:
-        yield from [()] * (stop - start)
+        if start < stop:
+            yield ()
         return
     strides = c_strides(shape)
     while start < stop:

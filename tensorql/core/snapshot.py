@@ -24,7 +24,7 @@ class BlockRecords:
     digests: Array
     """The xxh3-128 of the block's bytes, as uint64 pairs: high half, low half."""
     summaries: Array
-    """Rows of `metrics.summary.FIELDS`."""
+    """Rows of `aggregations.summary.FIELDS`."""
 
 
 class IndexedBlob(Blob):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,6 +30,13 @@ class Task(ABC, Generic[T_co]):
 
     @abstractmethod
     def run(self) -> T_co: ...
+
+
+class TaskRunner(Protocol):
+    """What the layers below `execution` need of an executor."""
+
+    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Iterator[T]:
+        """The result of each task, in order. `activity` and `total_bytes` are for the progress bar."""
 
 
 class _Worker(threading.local):

@@ -39,7 +39,8 @@ def _gather(folder: Candidate, within: tuple[str, ...], parts: dict[str, Snapsho
         if found is FORMAT:
             _gather(entry, (*within, name), parts)
         elif found is not None or expected:
-            prefix = "".join(f"{part}." for part in ((*within, name) if is_folder else within))
+            folders = (*within, name) if is_folder else within
+            prefix = "".join(f"{part}." for part in folders)
             parts["/".join((*within, name))] = _prefixed(open_candidate(entry, found), prefix)
         else:
             del folder.ledger.files[location.path]

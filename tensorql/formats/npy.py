@@ -75,6 +75,7 @@ def snapshot_of_arrays(names: Sequence[str], tensors: Sequence[Tensor]) -> Snaps
 
 @lru_cache(maxsize=1024)  # The files of a dump share a few headers.
 def _parse_header(header: bytes) -> tuple[str, bool, Shape]:
+    """Not `numpy.lib.format`, which refuses the `<f1` that numpy itself writes for float8_e5m2."""
     try:
         fields = ast.literal_eval(_PYTHON_2_LONG.sub("", header.decode("latin-1").replace("\\", "/")).strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

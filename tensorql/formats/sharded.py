@@ -65,9 +65,9 @@ def _open_index(candidate: Candidate) -> Snapshot:
     if not isinstance(weight_map, dict):
         raise TensorQLError("it has no weight_map")
     # Keras maps whole layers, each to a list of files.
-    files = [
-        file for value in weight_map.values() for file in (value if isinstance(value, list) else [value])
-    ]
+    files = []
+    for value in weight_map.values():
+        files += value if isinstance(value, list) else [value]
     if not all(isinstance(file, str) for file in files):
         raise TensorQLError("its weight_map must give a file name for each tensor")
     shards = {file: candidate.location.parent.child(file) for file in sorted(set(files))}

@@ -73,7 +73,7 @@ class BlockReader:
 
     @staticmethod
     def route(snapshot: Snapshot, rows: Array) -> Array:
-        """Equal for rows that can share an `BlockReader`: handles, plain files, or one blob of a store."""
+        """Equal for rows that can share a `BlockReader`: handles, plain files, or one blob of a store."""
         indexed = [isinstance(blob, IndexedBlob) for blob in snapshot.extents.blobs]
         return np.append(np.where(indexed, 2 + np.arange(len(indexed)), 1), 0).astype(np.int64)[
             snapshot.extents.blob[rows]
@@ -126,7 +126,8 @@ class BlockReader:
                     runs = list(group)
                     views = [raw[(ends[n] - base) * size : (ends[m] - base) * size] for n, m in runs]
                     self.blobs[blob].read_many([places[n] for n, _ in runs], views)
-            for n in range(first, stop) if stored else ():
-                stored.check(raw[(ends[n] - base) * size : (ends[n + 1] - base) * size], wanted[n])  # type: ignore[union-attr]
+            if stored:
+                for n in range(first, stop):
+                    stored.check(raw[(ends[n] - base) * size : (ends[n + 1] - base) * size], wanted[n])
             for batch in range(first_batch, stop_batch):
                 yield slab[ends[bounds[batch]] - base : ends[bounds[batch + 1]] - base]

@@ -19,6 +19,13 @@ def new_chunk(folder: Folder, array_key: str, spec: ArraySpec, number: int) -> N
     return _NewShard(folder, key, BLOCK * spec.row_bytes) if spec.codec else folder.create(key)
 
 
+def buffered_bytes(spec: ArraySpec, remote: bool) -> int:
+    """The memory that a new chunk takes. It streams, unless it is kept whole to be uploaded or compressed."""
+    if remote:
+        return 4 * spec.chunk_bytes
+    return spec.chunk_bytes if spec.codec else 0
+
+
 class _NewShard(NewFile):
     def __init__(self, folder: Folder, key: str, piece_bytes: int) -> None:
         from numcodecs.zstd import Zstd
@@ -69,7 +76,15 @@ class Appender:
     def length(self) -> int:
         return self._nbytes // self._spec.row_bytes
 
-    def append(self, data: memoryview) -> None:
+    @property
+    def chunk(self) -> int:
+        return self._spec.chunk
+
+    def skip(self, nbytes: int) -> None:
+        """Write zeros, fewer than a block of them."""
+        self.write(memoryview(bytes(nbytes)))
+
+    def write(self, data: memoryview) -> None:
         while data:
             number, filled = divmod(self._nbytes, self._spec.chunk_bytes)
             self._file = self._file or new_chunk(self._folder, self._key, self._spec, number)

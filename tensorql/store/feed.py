@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,32 @@ from tensorql.core.boxes import BLOCK, batches
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import check_cancelled
+from tensorql.core.tensor import Tensor
 from tensorql.io.block_reader import BlockReader, Blocks, batch_elements
+from tensorql.store.layout import ArraySpec
 
 _SCRATCH_BYTES = 96 * BLOCK  # What summarising one block with numpy takes.
 _BYTES_PER_BLOCK = 700
+_TENSOR_SLAB = 8 * BLOCK
+
+
+class Slab(NamedTuple):
+    """A few whole blocks, which are stored with no gap between them."""
+
+    place: int
+    """Elements from the start of the chunk or the array that they go to."""
+    values: Array
+    starts: Array
+    """Where each block starts in `values`."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the tensors of one dtype go: their rows, their array, and their rising offsets in it."""
+
+    rows: Array
+    spec: ArraySpec
+    offsets: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +47,7 @@ class Run:
 
     place: int
     """Elements from the start of the chunk."""
-    origin: BlockReader
+    reader: BlockReader
     blocks: Blocks
 
     @property
@@ -33,9 +56,9 @@ class Run:
 
     @property
     def memory(self) -> int:
-        dtype = self.origin.dtype
-        slab = min(self.numel, max(self.origin.read_elements, batch_elements(dtype))) * dtype.itemsize
-        return slab * (5 if self.origin.tensors else 2)
+        dtype = self.reader.dtype
+        slab = min(self.numel, max(self.reader.read_elements, batch_elements(dtype))) * dtype.itemsize
+        return slab * (5 if self.reader.tensors else 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +69,11 @@ class Feed:
     runs: list[Run]
 
     @property
+    def end(self) -> int:
+        """Elements from the start of the chunk to the end of its last block."""
+        return self.runs[-1].place + self.runs[-1].numel
+
+    @property
     def nbytes(self) -> int:
         return sum(run.numel for run in self.runs) * self.dtype.itemsize
 
@@ -54,19 +82,23 @@ class Feed:
         n_blocks = sum(len(run.blocks.count) for run in self.runs)
         return max(run.memory for run in self.runs) + _SCRATCH_BYTES + n_blocks * _BYTES_PER_BLOCK
 
-    def read(self) -> Iterator[tuple[int, Array, Array]]:
-        """A few blocks at a time: their place, their values, and where each starts in those values.
-
-        The values are valid until the next are read. Those from a store have been checked.
-        """
+    def read(self) -> Iterator[Slab]:
+        """A slab's values are valid until the next is read. Those from a store have been checked."""
         for run in self.runs:
             bounds = batches(run.blocks.count.tolist(), batch_elements(self.dtype))
-            records = run.origin.records(run.blocks)
+            records = run.reader.records(run.blocks)
             starts = np.cumsum(run.blocks.count) - run.blocks.count
-            read = run.origin.read(run.blocks, bounds, records.digests if records else None)
+            read = run.reader.read(run.blocks, bounds, records.digests if records else None)
             for (first, stop), values in zip(pairwise(bounds), read):
                 check_cancelled()
-                yield run.place + int(starts[first]), values, starts[first:stop] - starts[first]
+                yield Slab(run.place + int(starts[first]), values, starts[first:stop] - starts[first])
+
+
+def slabs_of(tensor: Tensor, place: int) -> Iterator[Slab]:
+    """The blocks of one tensor that goes to `place`."""
+    for start in range(0, tensor.numel, _TENSOR_SLAB):
+        values = tensor.read_flat(start, min(tensor.numel, start + _TENSOR_SLAB))
+        yield Slab(place + start, values, np.arange(0, len(values), BLOCK))
 
 
 def rows_by_dtype(snapshot: Snapshot) -> dict[DType, Array]:
@@ -78,8 +110,9 @@ def rows_by_dtype(snapshot: Snapshot) -> dict[DType, Array]:
     return {catalog.dtype(group[0]): group for group in groups}
 
 
-def feeds(snapshot: Snapshot, rows: Array, offsets: Array, chunk: int) -> Iterator[Feed]:
-    """A feed for each chunk of an array that holds these rows, of one dtype, at these rising offsets."""
+def feeds(snapshot: Snapshot, array: Placement) -> Iterator[Feed]:
+    """A feed for each chunk of the array."""
+    rows, offsets, chunk = array.rows, array.offsets, array.spec.chunk
     ends, route = offsets + snapshot.catalog.numel[rows], BlockReader.route(snapshot, rows)
     begins_run = np.append(True, (offsets[1:] != ends[:-1]) | (route[1:] != route[:-1]))
     for low in range(0, int(ends[-1]), chunk):

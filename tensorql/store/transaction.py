@@ -74,7 +74,7 @@ class Transaction:
         """The next blocks' rows, from `describe_blocks`."""
         sealed = np.array(records)
         sealed[:, -1] = checksums(records, self.n_blocks + np.arange(len(records)), self._lease.id)
-        self._records.append(sealed.reshape(-1).view(np.uint8).data)
+        self._records.write(sealed.reshape(-1).view(np.uint8).data)
 
     def commit(
         self,
@@ -117,7 +117,9 @@ class Transaction:
 
     def _sweep(self) -> None:
         """Delete the unfinished chunks of workers that were killed, and whose tasks ran again."""
-        found = () if self.folder.remote else self.folder.files(f"{self._key}/{VALUES}")
+        if self.folder.remote:
+            return
+        found = self.folder.files(f"{self._key}/{VALUES}")
         self.folder.remove([key for key in found if DRAFT_FILE.fullmatch(key.rpartition("/")[2])])
 
     def _write_metadata(self, columns: Mapping[str, Array], values: Mapping[DType, ArraySpec]) -> bytes:

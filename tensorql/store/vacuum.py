@@ -47,14 +47,19 @@ def vacuum(folder: Folder) -> Cleared:
     for snapshot_id in unleased:
         if snapshot_id not in named:
             delete_snapshot(folder, snapshot_id, cleared)
-    committed = (f"{SNAPSHOTS}/{snapshot_id}" for snapshot_id in unleased if snapshot_id in named)
-    for group in () if folder.remote else ("", NAMES, SNAPSHOTS, *committed):
-        entries = folder.entries(group)
-        if METADATA in entries:
-            folder.remove([posixpath.join(group, entry) for entry in filter(DRAFT_FILE.fullmatch, entries)])
+    if not folder.remote:
+        committed = (f"{SNAPSHOTS}/{snapshot_id}" for snapshot_id in unleased if snapshot_id in named)
+        for group in ("", NAMES, SNAPSHOTS, *committed):
+            _remove_drafts(folder, group)
     for entry in filter(name_of, folder.entries(NAMES)):
         folder.prune(f"{NAMES}/{entry}")
     return cleared
+
+
+def _remove_drafts(folder: Folder, group: str) -> None:
+    entries = folder.entries(group)
+    if METADATA in entries:
+        folder.remove([posixpath.join(group, entry) for entry in filter(DRAFT_FILE.fullmatch, entries)])
 
 
 def _named_ids(folder: Folder) -> set[str]:

@@ -50,7 +50,12 @@ class Pattern:
         source = re.escape(literals[0])
         for at, (wildcard, literal) in enumerate(zip(wildcards, literals[1:])):
             first = wildcards.index(wildcard)
-            body = ".*?" if wildcard == "*" else "[^.]+" if first == at else f"(?P=w{first})"
+            if wildcard == "*":
+                body = ".*?"
+            elif first == at:
+                body = "[^.]+"
+            else:
+                body = f"(?P=w{first})"  # A placeholder that is repeated matches the same text.
             source += f"(?P<w{at}>{body}){re.escape(literal)}"
         return re.compile(source, re.DOTALL)
 

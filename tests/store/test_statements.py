@@ -18,7 +18,7 @@ from support.stores import (
 import tensorql as tql
 from tensorql.core.boxes import BLOCK
 from tensorql.core.units import MIB
-from tensorql.store.ingest import WriteChunk
+from tensorql.store.writer import WriteChunk
 
 ONE = {"a": np.ones(3, np.float32)}
 

@@ -221,17 +221,15 @@ def _execution_order(candidate: Candidate, files: list[_File]) -> tuple[list[str
     nodes = [place[1] if place else file.parsed.node for file, place in zip(files, places)]
     if not any(places):
         return nodes, None
-    # Parameters come before the nodes that use them; nodes that are not listed come last.
+
+    def turn(file: _File, place: tuple[int, str] | None) -> int:
+        """Parameters come before the nodes that use them; nodes that are not listed come last."""
+        if place:
+            return place[0]
+        return NULL if file.parsed.op == PARAMETER else len(files) + len(orders[file.within])
+
     keys = [
-        (
-            file.within.graph or 0,
-            place[0]
-            if place
-            else NULL
-            if file.parsed.op == PARAMETER
-            else len(files) + len(orders[file.within]),
-            name,
-        )
+        (file.within.graph or 0, turn(file, place), name)
         for file, place, name in zip(files, places, natural_keys([file.name for file in files]))
     ]
     position = {key: at for at, key in enumerate(sorted(set(keys)))}

@@ -70,17 +70,18 @@ class MindSporeWriter(FormatWriter):
 
     def _execution_orders(self) -> dict[str, dict[str, None]]:
         orders: dict[str, dict[str, None]] = {}
+        if not self.catalog.ordered:
+            return orders
         scopes = self.catalog.column("node")
-        for row in self.catalog.seq.argsort(kind="stable") if self.catalog.ordered else ():
+        for row in self.catalog.seq.argsort(kind="stable"):
             (rank, graph, _), match = self._places[row], TENSOR_NAME.fullmatch(self._names[row])
             assert match is not None
             if match["op"] == PARAMETER and self._names[row] == self.catalog.name[row]:
                 continue  # A dump's own parameters are not nodes that run.
             file = f"rank_{rank}/{ORDER_FOLDER}/{dump_names.order_file(graph)}"
             known = scopes[row] and match["node"] in dump_names.spellings(scopes[row])
-            orders.setdefault(file, {dump_names.ORDER_HEADER: None})[
-                scopes[row] if known else match["node"]
-            ] = None
+            node = scopes[row] if known else match["node"]
+            orders.setdefault(file, {dump_names.ORDER_HEADER: None})[node] = None
         return orders
 
     def _place(self, row: int) -> tuple[int, int, str]:
