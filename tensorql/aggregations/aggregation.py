@@ -1,4 +1,4 @@
-"""A reduction as one record: partials from values or from stored blocks, and their merge."""
+"""An aggregation: it makes states from values or from stored blocks, and merges them."""
 
 from __future__ import annotations
 
@@ -61,12 +61,12 @@ def pack(names: Sequence[str], n_rows: int, fields: Mapping[str, Array]) -> Arra
 
 
 class Aggregation(ABC):
-    """Subclasses are frozen dataclasses: equal reducers share their partials. A row of zeros is empty."""
+    """Subclasses are frozen dataclasses: equal aggregations share a state. A row of zeros is empty."""
 
     FIELDS: ClassVar[tuple[str, ...]]
     SHORTCUT: ClassVar[bool] = False
     SHAREABLE: ClassVar[bool] = True
-    """Whether an id's partials depend on its own values alone, so that they can be cached."""
+    """Whether an id's state depends on its own values alone, so that it can be cached."""
     NEEDS_BLOCKS: ClassVar[bool] = False
     """Whether segments must be whole blocks rather than tiles."""
 
@@ -81,10 +81,10 @@ class Aggregation(ABC):
 
     @abstractmethod
     def reduce(self, batch: Batch) -> AggregateState:
-        """For a piece of up to one block's worth of elements."""
+        """For a batch of up to one block's worth of elements."""
 
     def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        """`reduce` of a piece of many blocks, if a kernel can do all of it."""
+        """`reduce` of a batch of many blocks, if a kernel can do all of it."""
         return None
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Aggregation(ABC):
 
 
 class RowAggregation(Aggregation):
-    """A reducer with one partial for each segment, which merge into one for each id."""
+    """An aggregation with one row of state for each segment. Those merge into one for each id."""
 
     @abstractmethod
     def chunk(self, batch: Batch) -> Fields:

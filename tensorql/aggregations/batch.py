@@ -1,4 +1,4 @@
-"""A batch of values in memory, cut into segments, with the arrays that reducers share."""
+"""A batch of values in memory, cut into segments, with the arrays that aggregations share."""
 
 from __future__ import annotations
 
@@ -94,7 +94,9 @@ def without(values: Array, left_out: Array | None, filler: float = 0.0) -> Array
 
 
 def either(first: Array | None, second: Array | None) -> Array | None:
-    return first if second is None else second if first is None else first | second
+    if first is None:
+        return second
+    return first if second is None else first | second
 
 
 @dataclass(eq=False)
@@ -158,7 +160,7 @@ class Batch:
     planes: Array
     """For each segment, the sizes of its tensor's last two axes. A last size of 0 means no whole rows."""
     position: Callable[[Array], Array]
-    """From elements of this piece to C-order positions in their tensors. Rises within a segment."""
+    """From elements of this batch to C-order positions in their tensors. Rises within a segment."""
     rules: Rules = STRICT
     masked: Array | None = None
     compiled: bool = False
@@ -167,7 +169,7 @@ class Batch:
         return self.ref if name == "ref" else self.act
 
     def parts(self) -> Iterator[Batch]:
-        """The same segments, in pieces of up to one block's worth, which bounds numpy's temporaries."""
+        """The same segments, in batches of up to one block's worth, which bounds numpy's temporaries."""
         ends = [*self.segments.starts.tolist(), self.segments.size]
         for first, stop in pairwise(batches(self.segments.lengths.tolist(), BLOCK)):
             within = slice(ends[first], ends[stop])

@@ -1,4 +1,4 @@
-"""The partials behind a diff's status and its everyday metrics."""
+"""The aggregations behind a diff's status and its everyday metrics."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Powers of two that keep sums of squares inside float64.
 
 A sum is held in units of `2 ** exponent(largest)`, where `largest` is the greatest magnitude that went
-into it. The exponent is 0 for all ordinary data, and follows from a field that partials carry anyway.
+into it. The exponent is 0 for all ordinary data, and follows from a field that the state has anyway.
 """
 
 import numpy as np

@@ -61,7 +61,10 @@ class Fix:
 
     @property
     def text(self) -> str:
-        return " | ".join([*self.change.steps(), *([self.copy.step()] if self.copy else [])])
+        steps = list(self.change.steps())
+        if self.copy:
+            steps.append(self.copy.step())
+        return " | ".join(steps)
 
 
 def joined_fix(join: Join, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]) -> str | None:

@@ -185,9 +185,11 @@ class Matcher:
         names = [item.name for item in free]
         renamed: dict[tuple[Hashable, str], Unmatched] = {}
         for (text, template), count in self.support.most_common(_MAX_RULES):
+            if count < least_support:
+                break
             pattern = Pattern(text)
             fill = pattern.filler(template)
-            for at, captures in pattern.matches(names) if count >= least_support else ():
+            for at, captures in pattern.matches(names):
                 renamed.setdefault((free[at].place, fill(captures)), free[at])
         return renamed
 
@@ -232,10 +234,9 @@ class Matcher:
         def untried(item: Unmatched | None) -> bool:
             return item is not None and item.row not in tried and item.row not in self.taken
 
-        named = [
-            ruled.get((wanted.place, wanted.name)),
-            *([] if wanted.has_namesake else index.by_prefix(wanted)),
-        ]
+        named = [ruled.get((wanted.place, wanted.name))]
+        if not wanted.has_namesake:
+            named += index.by_prefix(wanted)
         if (offered := next(filter(untried, named), None)) is not None:
             tried.add(offered.row)
             return RenamedPair(wanted, offered, None, True), Match(wanted.row, offered.row)

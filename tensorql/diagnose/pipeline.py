@@ -140,10 +140,8 @@ class _Pipeline:
         for pair in pairs:
             wanted, offered, verdict = pair.wanted, pair.offered, pair.verdict
             if verdict is None:
-                notes, residual = (
-                    ["its name follows the others' rule, but its values differ too"],
-                    next(measured).residual,
-                )
+                notes = ["its name follows the others' rule, but its values differ too"]
+                residual = next(measured).residual
             else:
                 notes, residual = _details(verdict), verdict.outcome.residual
             if pair.n_alike:

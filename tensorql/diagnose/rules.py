@@ -57,10 +57,10 @@ def _patterns(name: str) -> list[str]:
     """Patterns for this name and others like it, the narrowest first."""
     parts = _PART.split(name)
     tails = (f"*{parts[cut - 1][-1]}{_with_wildcards(''.join(parts[cut:]))}" for cut in range(1, len(parts)))
-    word = re.search(r"[^\W_]+\.[^.]+$", name)
-    return list(
-        dict.fromkeys([_with_wildcards(name), *tails, *([f"*{escaped(word[0])}"] if word else []), "*"])
-    )
+    patterns = [_with_wildcards(name), *tails]
+    if word := re.search(r"[^\W_]+\.[^.]+$", name):
+        patterns.append(f"*{escaped(word[0])}")
+    return list(dict.fromkeys([*patterns, "*"]))
 
 
 def _widest_first(choices: Iterable[Iterable[T]]) -> list[T]:

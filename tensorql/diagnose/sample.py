@@ -87,7 +87,9 @@ class Sample:
         return norm(self.ref)
 
     def relative(self, length: float) -> float:
-        return length / self.ref_norm if self.ref_norm else float("inf") if length else 0.0
+        if self.ref_norm:
+            return length / self.ref_norm
+        return float("inf") if length else 0.0
 
     @once
     def error(self) -> float:

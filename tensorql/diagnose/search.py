@@ -140,7 +140,8 @@ class _Search:
             if self.act.numel <= _HELD_ELEMENTS:  # Cheaper than hundreds of small reads.
                 held = self.act.read_flat(0, self.act.numel).reshape(self.act.shape)
                 self.act = ArrayTensor(self.act.dtype, self.act.shape, held)
-            for chain in self._long_chains() if thorough else self._short_chains():
+            chains = self._long_chains() if thorough else self._short_chains()
+            for chain in chains:
                 check_cancelled()
                 if (sample := self._sample_after(chain)) is not None:
                     found += self._completed(chain, sample, as_is)
@@ -174,12 +175,14 @@ class _Search:
         starts: list[Chain] = [(first,) for first in firsts[:_KEPT]]
         for start in starts:
             yield from ((*start, second) for second in _rearrangements(ref, ref) if second.cause == "rotary")
-        for transpose in (
-            _rearrangements((*act[:-2], *act[-2:][::-1]), act)[:1] if prod(act) > prod(ref) else ()
-        ):
-            turned = applied(composed(transpose), self.act).shape
-            yield from ((transpose, crop) for crop in _rearrangements(ref, turned))
-        for start in [(), *starts] if ref == act else starts:
+        if prod(act) > prod(ref):
+            swapped = (*act[:-2], *act[-2:][::-1])
+            for transpose in _rearrangements(swapped, act)[:1]:
+                turned = applied(composed(transpose), self.act).shape
+                yield from ((transpose, crop) for crop in _rearrangements(ref, turned))
+        if ref == act:
+            starts.insert(0, ())
+        for start in starts:
             repaired = applied(composed(*start), self.act)
             for name, cause in CAUSES.items():
                 repairs = cause.from_tensors(self.ref, repaired) if cause.from_tensors else ()

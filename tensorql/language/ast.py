@@ -158,7 +158,7 @@ class Clauses(Node):
 
 
 @dataclass(frozen=True)
-class Watchpoint(Node):
+class WatchpointCall(Node):
     condition: Name
     parameters: tuple[Option, ...]
 
@@ -173,7 +173,7 @@ class Statement(Node):
     against: Node | None = None
     across: Name | None = None
     subscripts: tuple[Node, ...] = ()
-    watchpoints: tuple[Watchpoint, ...] = ()
+    watchpoints: tuple[WatchpointCall, ...] = ()
     value: Node | None = None
     """Of `set`."""
     replace: bool = False
@@ -191,9 +191,8 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 def children(node: Node) -> Iterator[Node]:
     for member in fields(node):
         value = getattr(node, member.name)
-        yield from (
-            item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Node)
-        )
+        items = value if isinstance(value, tuple) else (value,)
+        yield from (item for item in items if isinstance(item, Node))
 
 
 def walk(node: Node) -> Iterator[Node]:

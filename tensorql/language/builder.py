@@ -74,11 +74,11 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
         case "against" | "across":
             return {rule: parts[0]}
         case "peeked":
-            return {"target": parts[0], "subscripts": parts[1] if parts[1:] else ()}
+            return {"target": parts[0], "subscripts": parts[1] if len(parts) > 1 else ()}
         case "watched":
             return {"watchpoints": tuple(parts)}
         case "watchpoint":
-            return n.Watchpoint(parts[0], tuple(parts[1:]))
+            return n.WatchpointCall(parts[0], tuple(parts[1:]))
         case "ingest" | "export":
             return n.Statement(rule, (operands[0],), operands[1], operands[2], replace=bool(words))
         case "let":

@@ -87,9 +87,9 @@ def _atom(node: n.Node) -> str:
             return name.lower()
         case n.Literal():
             value = constant(node)
-            return (
-                quoted(value) if isinstance(value, str) else "null" if value is None else repr(value).lower()
-            )
+            if value is None:
+                return "null"
+            return quoted(value) if isinstance(value, str) else repr(value).lower()
         case n.Call(function, arguments):
             return f"{function}({', '.join(map(unparse, arguments))})"
         case n.ListOf(items):

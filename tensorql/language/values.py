@@ -115,14 +115,15 @@ def integer(node: n.Node, what: str = "this") -> int:
 
 
 def integers(node: n.Node, what: str = "this") -> tuple[int, ...]:
-    return tuple(integer(item, what) for item in (node.items if isinstance(node, n.ListOf) else (node,)))
+    items = node.items if isinstance(node, n.ListOf) else (node,)
+    return tuple(integer(item, what) for item in items)
 
 
 def text(node: n.Node, what: str = "this") -> str:
-    value = node.value if isinstance(node, n.Literal) else node.name if isinstance(node, n.Name) else None
-    if not isinstance(value, str):
-        raise TensorQLError(f"{what} must be text in quotes", node.span)
-    return str(value)
+    match node:
+        case n.Literal(str() as value) | n.Name(value):
+            return str(value)
+    raise TensorQLError(f"{what} must be text in quotes", node.span)
 
 
 def boolean(node: n.Node, what: str = "this") -> bool:

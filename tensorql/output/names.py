@@ -67,5 +67,7 @@ def _around(name: str, position: int, width: int) -> str:
     while width_of(text) > width and size > 1:
         size -= 1
         start = max(0, min(position - size // 3, len(name) - size))
-        text = f"{'…' * (start > 0)}{name[start : start + size]}{'…' * (start + size < len(name))}"
+        before = "…" if start > 0 else ""
+        after = "…" if start + size < len(name) else ""
+        text = before + name[start : start + size] + after
     return text

@@ -104,7 +104,8 @@ def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> st
         parts.append(f"<noscript>{html_table(answer)}</noscript>")
     heading = f'{_badge(answer)}<h2>{escape(title)}</h2><span class="facts">{escape(facts)}</span>'
     parts.insert(0, f"<summary>{heading}</summary>")
-    return f'<details id="section-{number}"{" open" * is_open}>{"".join(parts)}</details>'
+    opened = " open" if is_open else ""
+    return f'<details id="section-{number}"{opened}>{"".join(parts)}</details>'
 
 
 def _figures(answer: Answer, with_details: bool) -> tuple[Sequence[Histogram | Heatmap], str | None]:

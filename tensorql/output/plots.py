@@ -98,9 +98,8 @@ def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     axes.invert_yaxis()
     axes.locator_params(integer=True)
     axes.set(xlabel="last axis", ylabel="axis before last")
-    axes.figure.colorbar(
-        mesh, ax=axes, label="|error|" + ("; red is NaN or inf" * bool(np.isnan(cells).any()))
-    )
+    label = "|error|; red is NaN or inf" if np.isnan(cells).any() else "|error|"
+    axes.figure.colorbar(mesh, ax=axes, label=label)
 
 
 def _profile(axes: Any, profile: Profile, answer: Answer) -> None:

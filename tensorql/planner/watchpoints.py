@@ -98,7 +98,7 @@ class Watchpoint:
         return CONDITIONS[self.name]
 
 
-def bind_watchpoint(node: n.Watchpoint, number: int) -> Watchpoint:
+def bind_watchpoint(node: n.WatchpointCall, number: int) -> Watchpoint:
     name = node.condition.name.lower()
     if name in _HARDWARE_CONDITIONS:
         message = f"'{name}' reads the hardware's overflow records, which are not tensor values"

@@ -183,7 +183,8 @@ def run(context: click.Context, script: str) -> None:
 @click.pass_context
 def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
     """Copy a file, folder or URL into the store."""
-    _run(context, "ingest $path as $name" + " replace" * replace, {"path": path, "name": name})
+    statement = "ingest $path as $name replace" if replace else "ingest $path as $name"
+    _run(context, statement, {"path": path, "name": name})
 
 
 @tensorql.command(short_help="Compare two snapshots, given as names or paths.")

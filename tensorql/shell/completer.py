@@ -66,7 +66,10 @@ class StatementCompleter(Completer):
             spelling = _spelled(word, quote, close=not is_closed and meaning != "folder")
             yield Completion(spelling, -typed, word, meaning)
         entries = {**manual.STATEMENTS, **manual.CLAUSES}
-        for word in (*wanted.keywords, *(() if text.strip() != wanted.partial else ("help", "quit"))):
+        words = list(wanted.keywords)
+        if text.strip() == wanted.partial:
+            words += ["help", "quit"]
+        for word in words:
             if word.startswith(wanted.partial.lower()):
                 yield Completion(
                     word, -typed, display_meta=entries[word].description if word in entries else ""

@@ -44,7 +44,7 @@ def help_text(topic: str, screen: Screen) -> str:
     return "\n".join(lines)
 
 
-def _entry(entry: manual.Entry, screen: Screen) -> list[str]:
+def _entry(entry: manual.HelpEntry, screen: Screen) -> list[str]:
     text = f"{entry.description[0].upper()}{entry.description[1:]}. {entry.more}".strip()
     examples = [f"  {screen.paint(example, 'green')}" for example in entry.examples]
     return [screen.paint(entry.syntax, "bold"), *screen.wrap(text), "", *examples]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Entry:
+class HelpEntry:
     syntax: str
     description: str
     examples: tuple[str, ...]
@@ -14,7 +14,7 @@ class Entry:
 
 
 STATEMENTS = {
-    "diff": Entry(
+    "diff": HelpEntry(
         "diff REF ACT [against GOOD]",
         "compare, one row per tensor",
         (
@@ -26,111 +26,113 @@ STATEMENTS = {
         "'against' names a run known to be good, as the noise floor for error_ratio. 'diff RUN across step' "
         "compares each step with the one before, and 'across rank' each rank with the lowest.",
     ),
-    "why": Entry(
+    "why": HelpEntry(
         "why REF ACT",
         "name the cause of each difference, and its fix",
         ("why ref act", "why ref act where prefix = 'slat'"),
         "A cause is named only once it is verified on the whole tensor. See 'help causes'.",
     ),
-    "worst": Entry(
+    "worst": HelpEntry(
         "worst REF ACT", "the elements with the largest error", ("worst ref act", "worst ref act limit 3")
     ),
-    "hist": Entry(
+    "hist": HelpEntry(
         "hist SNAP [ACT]",
         "distribution of values, or of errors",
         ("hist ref where name like '*fc1.weight'", "hist ref act where name like '*fc1.weight'"),
     ),
-    "heatmap": Entry(
+    "heatmap": HelpEntry(
         "heatmap REF ACT",
         "where in a tensor the error lies",
         ("heatmap ref act where name like '*.1.mlp.fc1.weight'",),
     ),
-    "peek": Entry(
+    "peek": HelpEntry(
         "peek SNAP 'name'[SLICE]",
         "print values, reading only those",
         ("peek act 'slat.blocks.1.mlp.fc1.weight'[0, :8]",),
     ),
-    "stats": Entry(
+    "stats": HelpEntry(
         "stats SNAP", "statistics, one row per tensor", ("stats ref", "stats act expect n_nan + n_inf = 0")
     ),
-    "list": Entry("list SNAP", "names, dtypes and shapes", ("list ref", "list ref where ndim = 2")),
-    "watch": Entry(
+    "list": HelpEntry("list SNAP", "names, dtypes and shapes", ("list ref", "list ref where ndim = 2")),
+    "watch": HelpEntry(
         "watch SNAP for COND, ...",
         "debugger watchpoints",
         ("watch act for has_nan, max_gt(param=1)",),
         "See 'help watchpoints'.",
     ),
-    "ingest": Entry(
+    "ingest": HelpEntry(
         "ingest SNAP as NAME [replace]",
         "copy into the store",
         ("ingest 'ref.safetensors' as base replace",),
         "Files can be queried in place. Once ingested, their statistics and identical blocks cost no reads.",
     ),
-    "let": Entry(
+    "let": HelpEntry(
         "let NAME = SNAP",
         "name a path or a view",
         ("let port = 'act.safetensors'", "let encoder = ref | keep 'encoder.*'"),
     ),
-    "export": Entry(
+    "export": HelpEntry(
         "export SNAP to 'path'",
         "write safetensors, npz, zarr or a dump",
         ("export ref to 'encoder.npz' where prefix = 'encoder'",),
     ),
-    "explain": Entry(
+    "explain": HelpEntry(
         "explain [analyze] STATEMENT", "the plan, and what it would read", ("explain diff ref act",)
     ),
-    "show": Entry("show WHAT", "snapshots, metrics, formats or settings", ("show snapshots", "show formats")),
-    "set": Entry("set KEY = VALUE", "change a setting", ("set workers = 1",), "See 'help settings'."),
-    "verify": Entry("verify NAME", "check every stored block", ("verify ref",)),
-    "drop": Entry("drop NAME", "remove from the store", ("ingest ref as spare replace; drop spare",)),
-    "vacuum": Entry("vacuum", "clear what killed ingests left", ("vacuum",)),
+    "show": HelpEntry(
+        "show WHAT", "snapshots, metrics, formats or settings", ("show snapshots", "show formats")
+    ),
+    "set": HelpEntry("set KEY = VALUE", "change a setting", ("set workers = 1",), "See 'help settings'."),
+    "verify": HelpEntry("verify NAME", "check every stored block", ("verify ref",)),
+    "drop": HelpEntry("drop NAME", "remove from the store", ("ingest ref as spare replace; drop spare",)),
+    "vacuum": HelpEntry("vacuum", "clear what killed ingests left", ("vacuum",)),
 }
 
 CLAUSES = {
-    "where": Entry(
+    "where": HelpEntry(
         "where COND",
         "pick tensors before anything is read",
         ("diff ref act where prefix = 'slat' and ndim = 2", "list ref where name matches 'fc[12]'"),
         "It may use only what 'help columns' lists. Text has contains, like (with * and ?) and matches.",
     ),
-    "with": Entry(
+    "with": HelpEntry(
         "with KEY=VALUE, ...",
         "tolerances and other options",
         ("diff ref act with atol=1e-3, rtol=1e-2",),
         "See 'help options'.",
     ),
-    "allow": Entry(
+    "allow": HelpEntry(
         "allow STATUS [like 'PATTERN']",
         "accept missing, extra or shape rows",
         ("diff ref act allow extra, missing like 'optim.*'",),
     ),
-    "per": Entry(
+    "per": HelpEntry(
         "per axis N, ...",
         "one row per index along those axes",
         ("diff ref act where name like '*fc1.weight' per axis 0 having n_diff > 0 limit 5",),
     ),
-    "group": Entry(
+    "group": HelpEntry(
         "group by EXPR, ...", "pool tensors", ("diff ref act group by layer", "stats ref group by ()")
     ),
-    "expect": Entry(
+    "expect": HelpEntry(
         "expect COND",
         "make the statement a gate",
         ("diff ref act expect rel_l2 <= 1e-3",),
         "It shows the rows that fail. A broken row always fails, and so does comparing nothing.",
     ),
-    "label": Entry("label 'text'", "name it in reports", ("diff ref act expect bitwise label 'exact'",)),
-    "having": Entry(
+    "label": HelpEntry("label 'text'", "name it in reports", ("diff ref act expect bitwise label 'exact'",)),
+    "having": HelpEntry(
         "having COND",
         "pick rows by their metrics",
         ("diff ref act having cosine < 0.999",),
         "A broken row counts as the worst possible value. See 'help metrics'.",
     ),
-    "order": Entry("order by EXPR [desc], ...", "sort", ("diff ref act order by rel_l2 desc limit 3",)),
-    "limit": Entry("limit N", "keep the first rows", ("diff ref act having n_mismatch > 0 limit 1",)),
-    "select": Entry(
+    "order": HelpEntry("order by EXPR [desc], ...", "sort", ("diff ref act order by rel_l2 desc limit 3",)),
+    "limit": HelpEntry("limit N", "keep the first rows", ("diff ref act having n_mismatch > 0 limit 1",)),
+    "select": HelpEntry(
         "select EXPR [as NAME], ...", "pick columns", ("diff ref act select name, sqnr, worst_index",)
     ),
-    "into": Entry(
+    "into": HelpEntry(
         "into 'path'",
         "write a report or a picture",
         ("diff ref act into 'report.html'",),
@@ -138,7 +140,7 @@ CLAUSES = {
     ),
 }
 
-VIEWS = Entry(
+VIEWS = HelpEntry(
     "(SNAP | STEP | STEP ...)",
     "align a snapshot without copying it",
     (

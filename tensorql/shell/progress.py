@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 0.6
 
 
 class ProgressBar:
-    """A `Runner.progress` callback that draws on standard error."""
+    """An `Executor.progress` callback that draws on standard error."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -93,8 +93,9 @@ class Shell:
             self._emit(draw_answer(answer, screen_of(sys.stdout)), is_block=not is_confirmation)
         else:
             self._emit([render(answer, self.format)])
-        for warning in () if self.quiet else answer.warnings:
-            warn(warning)
+        if not self.quiet:
+            for warning in answer.warnings:
+                warn(warning)
 
     def _show_verdict(self, gates: list[Answer], is_alone: bool) -> None:
         if self.format in ("json", "csv"):
@@ -113,7 +114,7 @@ class Shell:
         """A blank line goes before and after each block."""
         gap = self.format != "json" and self._has_printed and (is_block or self._wants_gap)
         for number, text in enumerate(filter(None, parts)):
-            self.print("\n" * (gap and not number) + text)
+            self.print("\n" + text if gap and number == 0 else text)
             self._has_printed, self._wants_gap = True, is_block
 
     def _note(self, text: str) -> None:
