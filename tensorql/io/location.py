@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from tensorql.core.blob import Blob
@@ -43,14 +43,14 @@ class Location:
     def parent(self) -> Location:
         if self.remote and self.path.count("/") <= 2:
             return self  # A host or a bucket is the top.
-        return replace(self, path=posixpath.dirname(self.path))
+        return type(self)(posixpath.dirname(self.path), self.filesystem)
 
     def child(self, relative: str) -> Location:
         """A path inside this folder. Names are checked, not resolved: model caches are made of symlinks."""
         if self.remote and scheme_of(self.path).startswith("http"):
             self._check_inside(unquote(relative))  # `%2e%2e` is decoded on the way, and acts as `..` does.
         self._check_inside(relative)
-        return replace(self, path=posixpath.join(self.path, posixpath.normpath(relative)))
+        return type(self)(posixpath.join(self.path, posixpath.normpath(relative)), self.filesystem)
 
     def is_file(self) -> bool:
         return self.filesystem.is_file(self.path)
