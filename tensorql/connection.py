@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,11 +13,13 @@ from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import parse_size
 from tensorql.execution.executor import Executor
+from tensorql.execution.session import Session
 from tensorql.language import ast as n
-from tensorql.planner.binder import Context, Session
+from tensorql.language.parser import parse_clauses
 from tensorql.planner.settings import checked_workers
 from tensorql.result import Result
-from tensorql.statements.script import bind, run_script, statements_of
+from tensorql.statements.query import Query
+from tensorql.statements.script import has_effect, run, run_script, statements_of, with_parameters
 from tensorql.store.store import Store
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ _DEFAULT_STORE = "tensorql.zarr"
 
 
 class Connection:
-    """A store, with this connection's settings, names and cached partials. Made by `connect`."""
+    """A store, with this connection's settings, names and cached states. Made by `connect`."""
 
     def __init__(self, state: Session) -> None:
         self._state = state
@@ -40,22 +43,28 @@ class Connection:
             raise TensorQLError(
                 f"query() takes one statement, not {len(statements)}", hints=["execute() runs a script"]
             )
-        self._state.cache.trim()
-        bound = bind(statements[0], Context(self._state, parameters))
-        if bound.has_effect:
-            return self._finished(bound.run(), parameters)
-        return Result(text, bound.run, lambda: self._explained(text, parameters))
+        return self._planned(Query(self._state, statements[0], parameters))
 
     def execute(self, text: str, /, **parameters: object) -> list[Result]:
         """Run a script now. A gate that fails raises nothing: look at each result's `passed`."""
-        return [self._finished(answer, parameters) for answer in self._stream(text, parameters)]
+        statements = statements_of(text, parameters)
+        answers = run_script(self._state, statements, parameters)
+        return [
+            Result(Query(self._state, statement, parameters), answer)
+            for statement, answer in zip(statements, answers)
+        ]
 
     def ingest(self, source: object, name: str, *, replace: bool = False, codec: str | None = None) -> Result:
         """Copy a path, URL, dict, list, state dict or torch module into the store."""
-        text = (
-            f"ingest $source as $name{' replace' * bool(replace)}{' with codec=$codec' * (codec is not None)}"
+        options = () if codec is None else (n.Option("codec", n.Parameter("codec")),)
+        statement = n.Statement(
+            "ingest",
+            (n.Parameter("source"),),
+            n.Parameter("name"),
+            n.Clauses(options=options),
+            replace=replace,
         )
-        return self.query(text, source=source, name=name, codec=codec)
+        return self._built(statement, {"source": source, "name": name, "codec": codec})
 
     def capture(
         self,
@@ -97,7 +106,7 @@ class Connection:
         node: n.Node = n.Parameter("snapshot")
         if isinstance(snapshot, str) and snapshot.endswith(("]", ")")) and snapshot not in self:
             node = statements_of(f"list {snapshot}", {})[0].snapshots[0]
-        return LazySnapshot(Context(self._state, {"snapshot": snapshot}).snapshot(node))
+        return LazySnapshot(self._state.binder({"snapshot": snapshot}).snapshot(node).snapshot)
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and (name in self._state.lets or name in self._state.store)
@@ -107,9 +116,7 @@ class Connection:
 
     def close(self) -> None:
         """Release the cache, and the cluster's client if this connection made it."""
-        self._state.cache.entries.clear()
-        self._state.store.close()
-        self._state.executor.close()
+        self._state.close()
 
     def __enter__(self) -> Connection:
         return self
@@ -125,13 +132,15 @@ class Connection:
     ) -> Iterator[Answer]:
         return run_script(self._state, statements_of(text, parameters, origin), parameters)
 
-    def _explained(self, text: str, parameters: Mapping[str, object]) -> Answer:
-        return bind(statements_of(text, parameters)[0], Context(self._state, parameters)).explain()
+    def _built(self, statement: n.Statement, parameters: Mapping[str, object], text: str = "") -> Result:
+        """Run now a statement that was built from nodes: live tensors may change once the caller moves on."""
+        query = Query(self._state, with_parameters(statement, parameters), parameters)
+        return Result(query, run(dataclasses.replace(query.plan(), text=text), self._state))
 
-    def _finished(self, answer: Answer, parameters: Mapping[str, object]) -> Result:
-        result = Result(answer.text, lambda: answer, lambda: self._explained(answer.text, parameters))
-        result._answer  # noqa: B018
-        return result
+    def _planned(self, query: Query) -> Result:
+        self._state.cache.trim()
+        plan = query.plan()
+        return Result(query, run(plan, self._state) if has_effect(plan) else plan)
 
 
 def connect(
@@ -184,12 +193,10 @@ def diff(
 ) -> Result:
     """Compare any two sources now, with no store. `options` are those of `with`, such as `atol`."""
     given = {key: value for key, value in options.items() if value is not None}
-    listed = ", ".join(f"{key}=${key}" for key in given) or None
-    clauses = {"where": where, "with": listed, "allow": allow, "expect": expect}
-    text = "\n".join(
-        ["diff $ref $act", *(f"{key} {clause}" for key, clause in clauses.items() if clause is not None)]
-    )
+    texts = {"where": where, "allow": allow, "expect": expect}
+    written = tuple(n.Option(key.lower(), n.Parameter(key)) for key in given)
+    clauses = dataclasses.replace(parse_clauses(texts), options=written)
+    statement = n.Statement("diff", (n.Parameter("ref"), n.Parameter("act")), clauses=clauses)
     ref, act = (_Path(side) if isinstance(side, str) else side for side in (ref, act))
-    result = connect(os.devnull).query(text, ref=ref, act=act, **given)
-    result._answer  # noqa: B018  Live tensors may change once the caller has moved on.
-    return result
+    heading = ["diff $ref $act", *(f"{key} {text}" for key, text in texts.items() if text is not None)]
+    return connect(os.devnull)._built(statement, {"ref": ref, "act": act, **given}, "\n".join(heading))

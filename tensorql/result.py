@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError
+from tensorql.planner.nodes import LogicalPlan
+from tensorql.statements.query import Query
+from tensorql.statements.script import run
 
 
 class Result:
     """One statement's rows, summary and verdict. It runs once, when the first of them is asked for."""
 
-    def __init__(self, text: str, run: Callable[[], Answer], explain: Callable[[], Answer]) -> None:
-        self._text, self._run, self._explain = text, run, explain
+    def __init__(self, query: Query, outcome: LogicalPlan | Answer) -> None:
+        self._query, self._outcome = query, outcome
 
-    @cached_property
+    @property
     def _answer(self) -> Answer:
-        answer = self._run()
-        del self._run  # It holds the snapshots open.
-        return answer
+        if isinstance(self._outcome, LogicalPlan):  # Replacing the plan also lets go of its snapshots.
+            self._outcome = run(self._outcome, self._query.session)
+        return self._outcome
 
     @property
     def statement(self) -> str:
@@ -55,7 +58,11 @@ class Result:
 
     def explain(self) -> str:
         """The plan, with its tasks, bytes and memory. Reads no values."""
-        return self._explain().message or ""
+        return self._query.explain().message or ""
+
+    def to_dask(self) -> Any:
+        """A `dask.delayed` whose value is `rows`. Its graph holds the scan tasks and their merges."""
+        return self._query.to_dask()
 
     def to_pandas(self) -> Any:
         from tensorql.output.frames import to_pandas
@@ -83,7 +90,9 @@ class Result:
         return render(self._answer, "table", shutil.get_terminal_size((0, 0)).columns or None).rstrip("\n")
 
     def __repr__(self) -> str:
-        return str(self) if "_answer" in vars(self) else f"<tensorql.Result, not run yet: {self._text}>"
+        if isinstance(self._outcome, LogicalPlan):
+            return f"<tensorql.Result, not run yet: {self._outcome.text}>"
+        return str(self)
 
     def _repr_html_(self) -> str:
         from tensorql.output.notebook import to_html

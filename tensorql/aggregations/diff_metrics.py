@@ -1,4 +1,4 @@
-"""From merged partials to the metrics of a pair."""
+"""From merged states to the metrics of a pair."""
 
 # mypy: no-warn-return-any
 

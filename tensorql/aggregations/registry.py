@@ -1,23 +1,45 @@
-"""Every metric, as a record. NaN from `compute` means that a row has no value."""
+"""Every metric, as a record. NaN from `finalize` means that a row has no value."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations import stats_metrics as s
+from tensorql.aggregations.aggregation import Aggregation
+from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.covariance import Covariance
+from tensorql.aggregations.differences import BytesDiffer, Differences, MaxRelative, MaxUlp
+from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
+from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
+from tensorql.aggregations.summary import Digest, InRange, Summary
 from tensorql.core.dtypes import Array
 
 _INF, _NAN = float("inf"), float("nan")
 
 
+Needs = Callable[..., Sequence[Aggregation]]
+"""Takes the diff's `Differences`, or a statistic's side, and then the metric's own arguments."""
+
+
+def _plain_sums(subject: Differences | SideName, *_: float) -> Sequence[Aggregation]:
+    return [subject.details] if isinstance(subject, Differences) else [Summary(subject)]
+
+
+def _only(*aggregations: Aggregation) -> Needs:
+    return lambda *_: aggregations
+
+
+_DIFFERENCES_ALONE = _only()
+
+
 @dataclass(frozen=True)
 class Metric:
     description: str
-    compute: Callable[..., Array]
-    """Takes a `AggregateResults`, then for a statistic the side, then the metric's own arguments."""
+    finalize: Callable[..., Array]
+    """Takes an `AggregateResults`, then for a statistic the side, then the metric's own arguments."""
     kind: Literal["value", "count", "share", "truth", "index", "element", "text"] = "value"
     """A `value` has none in a broken row. The rest are known wherever the values were read."""
     worst: float | None = _INF
@@ -25,44 +47,98 @@ class Metric:
     arguments: tuple[str, ...] = ()
     plain: bool = True
     """Part of `select *`."""
+    needs: Needs = _plain_sums
+    """The aggregations that `finalize` may read. A diff always gathers `Differences` as well."""
 
 
 DIFF_METRICS: dict[str, Metric] = {
-    "max_abs": Metric("largest |d|, where d = act - ref", lambda m: m["max_d"]),
-    "mean_abs": Metric("mean of |d|", d.mean_abs),
-    "rmse": Metric("root mean square of d", d.rmse),
+    "max_abs": Metric("largest |d|, where d = act - ref", lambda m: m["max_d"], needs=_DIFFERENCES_ALONE),
+    "mean_abs": Metric("mean of |d|", d.mean_abs, needs=_DIFFERENCES_ALONE),
+    "rmse": Metric("root mean square of d", d.rmse, needs=_DIFFERENCES_ALONE),
     "bias": Metric("mean of d", d.bias, worst=_NAN),
     "rel_err": Metric("max|d| / max|ref|; max|d| if ref is all zero", d.rel_err),
-    "max_rel": Metric("largest |d| / |ref| where ref is not 0", d.max_rel),
-    "rel_l2": Metric("L2 norm of d over that of ref", lambda m: m.rel_l2),
-    "sqnr": Metric("signal to noise in dB: -20 log10(rel_l2)", d.sqnr, worst=-_INF),
-    "max_row_rel_l2": Metric("worst rel_l2 of a last-axis row", d.max_row_rel_l2, plain=False),
+    "max_rel": Metric("largest |d| / |ref| where ref is not 0", d.max_rel, needs=_only(MaxRelative())),
+    "rel_l2": Metric("L2 norm of d over that of ref", lambda m: m.rel_l2, needs=_DIFFERENCES_ALONE),
+    "sqnr": Metric("signal to noise in dB: -20 log10(rel_l2)", d.sqnr, worst=-_INF, needs=_DIFFERENCES_ALONE),
+    "max_row_rel_l2": Metric(
+        "worst rel_l2 of a last-axis row", d.max_row_rel_l2, plain=False, needs=_only(RowErrors())
+    ),
     "rel_rms": Metric("rmse over the largest magnitude on either side", d.rel_rms),
-    "nmse": Metric("mean square of d over the variance of ref", d.nmse),
+    "nmse": Metric("mean square of d over the variance of ref", d.nmse, needs=_only(Covariance())),
     "psnr": Metric("peak signal to noise in dB: 20 log10(max|ref| / rmse)", d.psnr, worst=-_INF),
-    "cosine": Metric("cosine similarity; 1 if both sides are zero, 0 if one is", d.cosine, worst=-_INF),
+    "cosine": Metric(
+        "cosine similarity; 1 if both sides are zero, 0 if one is",
+        d.cosine,
+        worst=-_INF,
+        needs=_DIFFERENCES_ALONE,
+    ),
     "pearson": Metric(
-        "correlation; no value if the sides differ and one is constant", d.pearson, worst=-_INF
+        "correlation; no value if the sides differ and one is constant",
+        d.pearson,
+        worst=-_INF,
+        needs=_only(Covariance()),
     ),
     "update_ratio": Metric("mean|d| / (mean|ref| + 1e-9)", d.update_ratio),
-    "max_ulp": Metric("largest distance in steps of the narrower dtype", d.max_ulp),
-    "n_compared": Metric("elements compared", lambda m: m["n_compared"], "count", None),
-    "n_masked": Metric("elements left out by mask or finite_only", lambda m: m["n_masked"], "count", None),
+    "max_ulp": Metric("largest distance in steps of the narrower dtype", d.max_ulp, needs=_only(MaxUlp())),
+    "n_compared": Metric(
+        "elements compared", lambda m: m["n_compared"], "count", None, needs=_DIFFERENCES_ALONE
+    ),
+    "n_masked": Metric(
+        "elements left out by mask or finite_only",
+        lambda m: m["n_masked"],
+        "count",
+        None,
+        needs=_DIFFERENCES_ALONE,
+    ),
     "n_diff": Metric("elements that are not equal", lambda m: m["n_diff"], "count"),
     "n_mismatch": Metric("elements with |d| > atol + rtol |ref|", lambda m: m["n_mismatch"], "count"),
     "mismatch_pct": Metric("n_mismatch as a percentage of n_compared", d.mismatch_pct, "share"),
     "n_nonfinite": Metric(
-        "positions with an unmatched NaN or inf", lambda m: m["n_nonfinite"], "count", None
+        "positions with an unmatched NaN or inf",
+        lambda m: m["n_nonfinite"],
+        "count",
+        None,
+        needs=_DIFFERENCES_ALONE,
     ),
-    "bitwise": Metric("same dtype, shape and bytes", d.bitwise, "truth"),
-    "worst_index": Metric("first position of the largest error", d.worst_index, "index", None),
-    "ref_value": Metric("the reference's element at worst_index", d.ref_value, "element", None),
-    "act_value": Metric("the actual's element at worst_index", d.act_value, "element", None),
-    "quantile_abs": Metric("quantile of |d|, within 1%", d.quantile_abs, arguments=("q",), plain=False),
-    "kl": Metric("mean KL divergence in nats, with last-axis rows as logits", d.kl, plain=False),
-    "top1": Metric("share of last-axis rows with the same argmax", d.top1, worst=-_INF, plain=False),
-    "growth": Metric("rel_l2 over the largest rel_l2 before it: where error is born", d.growth),
-    "error_ratio": Metric("rmse over the rmse of the snapshot after 'against'", d.error_ratio, plain=False),
+    "bitwise": Metric("same dtype, shape and bytes", d.bitwise, "truth", needs=_only(BytesDiffer())),
+    "worst_index": Metric(
+        "first position of the largest error", d.worst_index, "index", None, needs=_DIFFERENCES_ALONE
+    ),
+    "ref_value": Metric(
+        "the reference's element at worst_index", d.ref_value, "element", None, needs=_DIFFERENCES_ALONE
+    ),
+    "act_value": Metric(
+        "the actual's element at worst_index", d.act_value, "element", None, needs=_DIFFERENCES_ALONE
+    ),
+    "quantile_abs": Metric(
+        "quantile of |d|, within 1%",
+        d.quantile_abs,
+        arguments=("q",),
+        plain=False,
+        needs=_only(ErrorSketch()),
+    ),
+    "kl": Metric(
+        "mean KL divergence in nats, with last-axis rows as logits",
+        d.kl,
+        plain=False,
+        needs=_only(Divergence()),
+    ),
+    "top1": Metric(
+        "share of last-axis rows with the same argmax",
+        d.top1,
+        worst=-_INF,
+        plain=False,
+        needs=_only(Argmaxes()),
+    ),
+    "growth": Metric(
+        "rel_l2 over the largest rel_l2 before it: where error is born", d.growth, needs=_DIFFERENCES_ALONE
+    ),
+    "error_ratio": Metric(
+        "rmse over the rmse of the snapshot after 'against'",
+        d.error_ratio,
+        plain=False,
+        needs=_DIFFERENCES_ALONE,
+    ),
 }
 
 STATS_METRICS: dict[str, Metric] = {
@@ -74,7 +150,13 @@ STATS_METRICS: dict[str, Metric] = {
     "absmax": Metric("largest magnitude", s.absmax),
     "l2": Metric("L2 norm", s.l2),
     "range": Metric("max - min", s.value_range),
-    "quantile": Metric("quantile of the finite values, within 1%", s.quantile, arguments=("q",), plain=False),
+    "quantile": Metric(
+        "quantile of the finite values, within 1%",
+        s.quantile,
+        arguments=("q",),
+        plain=False,
+        needs=lambda side, _: [Summary(side), ValueSketch(side)],
+    ),
     "n_nan": Metric("NaN elements", s.count("n_nan"), "count"),
     "n_inf": Metric("infinite elements", s.count("n_posinf", "n_neginf"), "count"),
     "n_posinf": Metric("elements that are +inf", s.count("n_posinf"), "count"),
@@ -89,6 +171,7 @@ STATS_METRICS: dict[str, Metric] = {
         "share",
         arguments=("lo", "hi"),
         plain=False,
+        needs=lambda side, low, high: [Summary(side), InRange(side, low, high)],
     ),
-    "digest": Metric("128-bit hash of the bytes", s.digest, "text"),
+    "digest": Metric("128-bit hash of the bytes", s.digest, "text", needs=lambda side: [Digest(side)]),
 }

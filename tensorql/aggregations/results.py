@@ -1,4 +1,4 @@
-"""The merged partials of some result rows, with what metrics need to know about those rows."""
+"""The merged states of some result rows, with what metrics need to know about those rows."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class RowFacts:
 class AggregateResults:
     facts: RowFacts
     source: Callable[[Aggregation], AggregateState]
-    """Partials whose ids are row numbers. Binding passes a source that only notes what is asked of it."""
+    """Gives the state of an aggregation, with row numbers as its ids."""
     differences: Differences = field(default_factory=Differences)
     baseline: AggregateResults | None = None
     """The same rows, compared with the snapshot after `against`."""

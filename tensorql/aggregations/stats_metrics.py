@@ -1,4 +1,4 @@
-"""From merged partials to the statistics of one side."""
+"""From merged states to the statistics of one side."""
 
 # mypy: no-warn-return-any
 

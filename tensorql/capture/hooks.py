@@ -12,9 +12,9 @@ from typing import Any
 from tensorql.capture.names import arguments_of, cache_tensors, legacy_cache_name, name_at, parts_of
 from tensorql.capture.writer import Writer, warn
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.execution.session import Session
 from tensorql.formats.live import is_tensor
 from tensorql.formats.live_torch import is_module
-from tensorql.planner.binder import Session
 from tensorql.views.patterns import Pattern
 
 ROOT = "output"

@@ -18,9 +18,8 @@ from tensorql.core.catalog import MAX_TENSORS, Catalog
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.tensor import Undecodable
+from tensorql.execution.session import Session, check_not_let
 from tensorql.formats.live import tensor_of
-from tensorql.planner.binder import Session
-from tensorql.statements.storing import check_not_let
 from tensorql.store.layout import checked_codec
 from tensorql.store.transaction import Transaction
 from tensorql.store.writer import SnapshotWriter
@@ -48,7 +47,7 @@ class Writer:
     def __enter__(self) -> Writer:
         if self._transaction is not None:
             raise TensorQLError(f"the writer of '{self._name}' is already open")
-        check_not_let(self._name, self._state)
+        check_not_let(self._name, self._state.lets)
         self._rows: list[tuple[str, DType, Shape, dict[str, Any]]] = []
         self._keys: set[tuple[object, ...]] = set()
         self._torn = False

@@ -18,13 +18,13 @@ from tensorql.core.task import check_cancelled
 from tensorql.execution.scan_task import (
     NUMPY_SCRATCH,
     Accumulator,
-    AggregateCall,
     ScanResult,
     ScanSpec,
     ScanTask,
     reduce_batch,
 )
 from tensorql.io.block_reader import BATCH_BYTES, BlockReader, Blocks, batch_elements
+from tensorql.planner.request import AggregateCall
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Route:
     blocks: Blocks
     records: dict[SideName, BlockRecords | None]
     from_records: list[AggregateCall]
-    """Measures of one stored side, which need no values at all."""
+    """Calls of one stored side, which need no values at all."""
     skipped: Array
     """Blocks that are the same on both sides, and are not read."""
     sides: list[SideName]
@@ -43,44 +43,42 @@ class _Route:
 class BlockScan(ScanTask):
     """Spans of tensors. A span starts on a block boundary."""
 
-    method: ScanSpec
-    origins: dict[SideName, BlockReader]
+    spec: ScanSpec
+    readers: dict[SideName, BlockReader]
     ids: Array
     starts: Array
     stops: Array
     planes: Array
 
     def __post_init__(self) -> None:
-        origins = self.origins.values()
-        self.nbytes = int((self.stops - self.starts).sum()) * sum(origin.dtype.itemsize for origin in origins)
-        buffers = (o.read_elements * o.dtype.itemsize * (3 if o.tensors else 1) for o in origins)
-        self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * BATCH_BYTES * self.method.compiled
+        readers = self.readers.values()
+        self.nbytes = int((self.stops - self.starts).sum()) * sum(reader.dtype.itemsize for reader in readers)
+        buffers = (o.read_elements * o.dtype.itemsize * (3 if o.tensors else 1) for o in readers)
+        self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * BATCH_BYTES * self.spec.compiled
 
     @property
     def _batch_elements(self) -> int:
-        return min(batch_elements(o.dtype) for o in self.origins.values()) if self.method.compiled else BLOCK
+        return min(batch_elements(o.dtype) for o in self.readers.values()) if self.spec.compiled else BLOCK
 
     def bytes_to_read(self) -> int:
         return self._bytes(self._route())
 
     def _bytes(self, route: _Route) -> int:
         elements = int(route.blocks.count[~route.skipped].sum())
-        return elements * sum(self.origins[side].dtype.itemsize for side in route.sides)
+        return elements * sum(self.readers[side].dtype.itemsize for side in route.sides)
 
     def _route(self) -> _Route:
         blocks = Blocks.of_spans(self.starts, self.stops)
-        records = {side: origin.records(blocks) for side, origin in self.origins.items()}
-        dtypes = {origin.dtype for origin in self.origins.values()}
+        records = {side: reader.records(blocks) for side, reader in self.readers.items()}
+        dtypes = {reader.dtype for reader in self.readers.values()}
 
-        def can_skip(measure: AggregateCall, *sides: SideName) -> bool:
-            known = self.method.shortcuts and all(records[side] for side in sides)
-            return known and measure.aggregation.has_shortcut(self.origins[sides[0]].dtype)
+        def can_skip(call: AggregateCall, *sides: SideName) -> bool:
+            known = self.spec.skips_by_digest and all(records[side] for side in sides)
+            return known and call.aggregation.has_shortcut(self.readers[sides[0]].dtype)
 
-        from_records = [
-            m for m in self.method.measures if (side := m.aggregation.only_side) and can_skip(m, side)
-        ]
-        rest = [measure for measure in self.method.measures if measure not in from_records]
-        sides = [side for side in self.origins if any(m.aggregation.only_side in (None, side) for m in rest)]
+        from_records = [m for m in self.spec.calls if (side := m.aggregation.only_side) and can_skip(m, side)]
+        rest = [call for call in self.spec.calls if call not in from_records]
+        sides = [side for side in self.readers if any(m.aggregation.only_side in (None, side) for m in rest)]
         skipped = np.zeros(len(blocks.span), bool)
         ref, act = records.get("ref"), records.get("act")
         if (
@@ -95,14 +93,14 @@ class BlockScan(ScanTask):
 
     def run(self) -> ScanResult:
         route = self._route()
-        accumulators = {measure: Accumulator(measure.aggregation) for measure in self.method.measures}
-        for measure, accumulator in accumulators.items():
-            which = slice(None) if measure in route.from_records else route.skipped
-            if records := route.records[measure.aggregation.only_side or "ref"]:
+        accumulators = {call: Accumulator(call.aggregation) for call in self.spec.calls}
+        for call, accumulator in accumulators.items():
+            which = slice(None) if call in route.from_records else route.skipped
+            if records := route.records[call.aggregation.only_side or "ref"]:
                 ids, positions = self.ids[route.blocks.span[which]], route.blocks.position[which]
                 if len(ids):
                     known = KnownBlocks(ids, positions, records.digests[which], records.summaries[which])
-                    accumulator.add(measure.aggregation.from_blocks(known))
+                    accumulator.add(call.aggregation.from_blocks(known))
         if route.sides and not route.skipped.all():
             with np.errstate(all="ignore"):
                 self._read(
@@ -115,24 +113,24 @@ class BlockScan(ScanTask):
     def _read(self, route: _Route, wanted: list[tuple[AggregateCall, Accumulator]]) -> None:
         blocks = route.blocks.take(~route.skipped)
         bounds = batches(blocks.count.tolist(), self._batch_elements)
-        readers = []
+        streams = []
         for side in route.sides:
             records = route.records[side]
-            readers.append(
-                self.origins[side].read(blocks, bounds, records.digests[~route.skipped] if records else None)
+            streams.append(
+                self.readers[side].read(blocks, bounds, records.digests[~route.skipped] if records else None)
             )
-        dtypes = [self.origins[side].dtype for side in route.sides]
+        dtypes = [self.readers[side].dtype for side in route.sides]
         ids, planes = self.ids[blocks.span], self.planes[blocks.span]
         begins = np.cumsum(blocks.count) - blocks.count
         starts = begins - np.repeat(begins[bounds[:-1]], np.diff(bounds))
         shifts = blocks.position - starts
-        for (first, stop), *arrays in zip(pairwise(bounds), *readers):
+        for (first, stop), *arrays in zip(pairwise(bounds), *streams):
             check_cancelled()
             sides = [Side(array, dtype) for array, dtype in zip(arrays, dtypes)]
             segments = Segments(starts[first:stop], len(arrays[0]))
             position = partial(_position, segments, shifts[first:stop])
             batch = Batch(sides[0], sides[-1], segments, ids[first:stop], planes[first:stop], position)
-            batch.compiled = self.method.compiled
+            batch.compiled = self.spec.compiled
             reduce_batch(batch, wanted)
 
 

@@ -1,4 +1,4 @@
-"""The partials that a connection has computed, so that a refined query or the next gate reads nothing."""
+"""The states that a connection has computed, so that a refined query or the next gate reads nothing."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _MAX_ENTRIES = 1024
 
 @dataclass(eq=False)
 class Entry:
-    """One measure of one snapshot or join."""
+    """The state of one aggregation, for one snapshot or join."""
 
     done: Array
-    """Whether each row has been measured."""
+    """Whether each row has been aggregated."""
     state: AggregateState | None = None
 
     @property
@@ -34,6 +34,18 @@ class Entry:
         done[rows] = True
         # One statement, so that Ctrl-C cannot leave rows that are counted twice or not at all.
         self.state, self.done = state.by_id(), done
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Where one call of a request is kept. Statistics belong to their snapshot, not to a pair."""
+
+    entry: Entry
+    own_rows: Array | None
+    """From the join's rows to the snapshot's; None if the entry is the join's."""
+
+    def rows(self, rows: Array) -> Array:
+        return rows if self.own_rows is None else self.own_rows[rows]
 
 
 @dataclass

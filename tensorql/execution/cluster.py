@@ -7,11 +7,10 @@ import os
 import pickle
 import sys
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
 from typing import Any, NoReturn
 
 from tensorql.core.blob import MemoryBlob
@@ -19,7 +18,7 @@ from tensorql.core.errors import TensorQLError, require
 from tensorql.core.task import T, Task, run_task
 from tensorql.core.tensor import ArrayTensor
 from tensorql.core.units import KIB
-from tensorql.execution.executor import Executor
+from tensorql.execution.executor import Executor, ThreadPool
 from tensorql.formats.live import SlicedTensor
 from tensorql.formats.live_torch import TorchTensor
 
@@ -46,46 +45,21 @@ def cluster_executor(scheduler: Any) -> Executor:
 
 @dataclass
 class ClusterExecutor(Executor):
-    """Keeps a window of tasks in flight, so that no worker waits for the slowest task of a wave.
-
-    A task whose values are in this process's memory runs here, on `workers` threads: sending the values
-    would cost more than working on them.
-    """
+    """Sends tasks to a cluster's workers."""
 
     address: str = ""
     given: Any = None
     _own: Any = field(default=None, init=False, repr=False)
 
-    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Iterator[T]:
-        report = self.progress or (lambda *_: None)
-        pending, done = iter(tasks), 0
-        window: deque[tuple[Task[T], Any]] = deque()
-        try:
-            size = 1  # Until there is a task, the cluster is not even asked for its size.
-            while True:
-                if len(window) <= size // 2 and (batch := list(islice(pending, 1))):
-                    size = _TASKS_PER_THREAD * self._threads()
-                    batch += islice(pending, max(0, size - len(window) - 1))
-                    window += zip(batch, self._submit(batch))
-                if not window:
-                    return
-                report(activity, min(done, total_bytes - 1), total_bytes)
-                local = [task for task, _ in takewhile(lambda entry: entry[1] is None, window)]
-                for result in self.run_wave(local) if local else [self._result(*window[0])]:
-                    done += window.popleft()[0].nbytes
-                    yield result
-        finally:
-            if futures := [future for _, future in window if future is not None]:
-                with suppress(Exception):  # The cluster may be what failed.
-                    self._client().cancel(futures)
-            report(activity, total_bytes, total_bytes)
+    def open_pool(self) -> ThreadPool:
+        return ClusterPool(self)
 
     def close(self) -> None:
         own, self._own = self._own, None
         if own is not None:
             own.close()
 
-    def _client(self) -> Any:
+    def client(self) -> Any:
         if self.given is not None:
             return self.given
         if self._own is None or self._own.status != "running":
@@ -100,40 +74,58 @@ class ClusterExecutor(Executor):
                 raise TensorQLError(message, hints=[hint]) from error
         return self._own
 
-    def _threads(self) -> int:
+
+class ClusterPool(ThreadPool):
+    """A task whose values are in this process's memory stays on its threads: sending them would cost more."""
+
+    def __init__(self, executor: ClusterExecutor) -> None:
+        super().__init__(executor)
+        self._client, self._address = executor.client, executor.address
+
+    def window_size(self) -> int:
+        return _TASKS_PER_THREAD * self._worker_threads()
+
+    def submit(self, tasks: Sequence[Task[Any]]) -> list[Any]:
+        self._executor.workers_for(max(task.memory for task in tasks))  # Refuses a budget that is too small.
+        parcels = [_parcel(task) for task in tasks]
+        sent = [parcel for parcel in parcels if parcel is not None]
+        kept = [task for task, parcel in zip(tasks, parcels) if parcel is None]
+        token = os.urandom(8).hex()  # A key that was used before would give its old result.
+        keys = [("tensorql", token, number) for number in range(len(sent))]
+        with self._cluster_errors():
+            remote = iter(self._client().map(_run_parcel, sent, key=keys, version=_version()) if sent else ())
+        local = iter(super().submit(kept) if kept else ())
+        return [next(local if parcel is None else remote) for parcel in parcels]
+
+    def close(self, unfinished: Sequence[Any]) -> None:
+        if remote := [future for future in unfinished if not isinstance(future, Future)]:
+            with suppress(Exception):  # The cluster may be what failed.
+                self._client().cancel(remote)
+        super().close(unfinished)
+
+    def result(self, task: Task[T], future: Any) -> T:
+        if isinstance(future, Future):
+            return super().result(task, future)
+        with self._cluster_errors():
+            while not future.done():
+                try:
+                    future.exception(timeout=_POLL_SECONDS)
+                except TimeoutError:
+                    self._worker_threads()
+            outcome: T | _Failure = future.result()
+        return _explain(task, outcome) if isinstance(outcome, _Failure) else outcome
+
+    def _worker_threads(self) -> int:
         deadline = time.monotonic() + WORKER_WAIT_SECONDS
         with self._cluster_errors():
             while not (threads := sum(self._client().nthreads().values())):
                 if getattr(self._client().cluster, "_adaptive", None):
                     return 1  # It starts workers only once it has tasks.
                 if time.monotonic() > deadline:
-                    hint = f"start one with: dask worker {self.address}"
-                    raise TensorQLError(f"the cluster at '{self.address}' has no workers", hints=[hint])
+                    hint = f"start one with: dask worker {self._address}"
+                    raise TensorQLError(f"the cluster at '{self._address}' has no workers", hints=[hint])
                 time.sleep(0.1)
         return int(threads)
-
-    def _submit(self, tasks: list[Task[T]]) -> list[Any]:
-        """A future for each task, or None for one that stays here."""
-        self.workers_for(max(task.memory for task in tasks))  # Refuses a budget that is too small.
-        parcels = [_parcel(task) for task in tasks]
-        sent = [parcel for parcel in parcels if parcel is not None]
-        token = os.urandom(8).hex()  # A key that was used before would give its old result.
-        keys = [("tensorql", token, number) for number in range(len(sent))]
-        with self._cluster_errors():
-            futures = iter(
-                self._client().map(_run_parcel, sent, key=keys, version=_version()) if sent else ()
-            )
-        return [None if parcel is None else next(futures) for parcel in parcels]
-
-    def _result(self, task: Task[T], future: Any) -> T:
-        with self._cluster_errors():
-            while not future.done():
-                try:
-                    future.exception(timeout=_POLL_SECONDS)
-                except TimeoutError:
-                    self._threads()
-            outcome: T | _Failure = future.result()
-        return _explain(task, outcome) if isinstance(outcome, _Failure) else outcome
 
     @contextmanager
     def _cluster_errors(self) -> Iterator[None]:
@@ -146,7 +138,7 @@ class ClusterExecutor(Executor):
             hints = []
             if isinstance(error, ImportError) or "deserializ" in cause:
                 hints = ["install the same TensorQL and extras on the scheduler and on every worker"]
-            raise TensorQLError(f"the cluster at '{self.address}' failed ({cause})", hints=hints) from error
+            raise TensorQLError(f"the cluster at '{self._address}' failed ({cause})", hints=hints) from error
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""Runs tasks through dask in ordered waves: one path for progress, early stop, Ctrl-C and the budget."""
+"""The one loop that submits tasks: it gives ordered results, progress, Ctrl-C and the memory budget."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from tensorql.core.task import T, Task, run_task
 from tensorql.execution.budget import affordable_workers, default_workers
@@ -23,47 +25,68 @@ class Executor:
     memory: int | None = None
     progress: Progress | None = None
 
-    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Iterator[T]:
-        """The result of each task, in order. `tasks` is consumed a wave at a time."""
+    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Generator[T]:
+        """The result of each task, in order. Only a window of `tasks` is taken and in flight at a time.
+
+        Close the generator before clearing what the tasks write: that waits for those still running.
+        """
         report = self.progress or (lambda *_: None)
-        pending, done = iter(tasks), 0
-
-        def advance(nbytes: int) -> None:
-            nonlocal done
-            done += nbytes
-            report(activity, min(done, total_bytes - 1), total_bytes)
-
+        pending, pool = iter(tasks), self.open_pool()
+        window: deque[tuple[Task[T], Any]] = deque()
+        size, done = 1, 0  # Until there is a task, a cluster is not even asked for its size.
         try:
-            while wave := list(islice(pending, self.wave_size())):
-                advance(0)
-                yield from self.run_wave(wave, advance)
+            while True:
+                if len(window) <= size // 2 and (batch := list(islice(pending, 1))):
+                    size = pool.window_size()
+                    batch += islice(pending, max(0, size - len(window) - 1))
+                    window += zip(batch, pool.submit(batch))
+                if not window:
+                    return
+                report(activity, min(done, total_bytes - 1), total_bytes)
+                result = pool.result(*window[0])
+                done += window.popleft()[0].nbytes
+                yield result
         finally:
+            pool.close([future for _, future in window])
             report(activity, total_bytes, total_bytes)
 
-    def wave_size(self) -> int:
-        return _TASKS_PER_WORKER * (self.workers or default_workers())
+    def open_pool(self) -> ThreadPool:
+        return ThreadPool(self)
 
     def workers_for(self, task_memory: int) -> int:
         return affordable_workers(self.workers or default_workers(), self.memory, task_memory)
 
-    def run_wave(self, wave: list[Task[T]], advance: Callable[[int], None] = lambda _: None) -> list[T]:
-        """`advance` hears of each task's bytes as it ends, in this thread."""
-        workers = self.workers_for(max(task.memory for task in wave))
-        pool, cancelled = ThreadPoolExecutor(workers, "tensorql"), threading.Event()
-        try:
-            if len(wave) == 1:  # Importing dask would take longer than the task.
-                return [pool.submit(run_task, wave[0], cancelled).result()]
-            from dask.task_spec import Task as Node
-            from dask.threaded import get
-
-            keys = [("task", number) for number in range(len(wave))]
-            graph = {key: Node(key, run_task, task, cancelled) for key, task in zip(keys, wave)}
-            after_task = (None, None, None, lambda key, *_: advance(wave[key[1]].nbytes), None)
-            return list(get(graph, keys, pool=pool, callbacks=[after_task]))
-        finally:
-            cancelled.set()
-            # Ctrl-C need not wait for a kernel to load, but nothing may write while its files are cleared.
-            pool.shutdown(wait=any(task.writes for task in wave))
-
     def close(self) -> None:
-        """Release what the runner holds. Threads end with each wave, so this one holds nothing."""
+        """Release what the executor holds. Threads end with each run, so this one holds nothing."""
+
+
+class ThreadPool:
+    """Where the tasks of one run execute: as many threads as the memory budget affords."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._cancelled = executor, threading.Event()
+        self._threads: ThreadPoolExecutor | None = None
+        self._n_threads, self._writes = 0, False
+
+    def window_size(self) -> int:
+        return _TASKS_PER_WORKER * (self._executor.workers or default_workers())
+
+    def submit(self, tasks: Sequence[Task[Any]]) -> list[Any]:
+        """A future for each task."""
+        n_threads = self._executor.workers_for(max(task.memory for task in tasks))
+        if self._threads is None or n_threads != self._n_threads:
+            if self._threads:
+                self._threads.shutdown()
+            self._threads, self._n_threads = ThreadPoolExecutor(n_threads, "tensorql"), n_threads
+        self._writes |= any(task.writes for task in tasks)
+        return [self._threads.submit(run_task, task, self._cancelled) for task in tasks]
+
+    def result(self, task: Task[T], future: Any) -> T:
+        result: T = future.result()
+        return result
+
+    def close(self, unfinished: Sequence[Any]) -> None:
+        self._cancelled.set()
+        if self._threads:
+            # Ctrl-C need not wait for a kernel to load, but nothing may write while its files are cleared.
+            self._threads.shutdown(wait=self._writes, cancel_futures=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 from tensorql.core.task import run_task
 from tensorql.execution.executor import Executor
@@ -23,8 +24,8 @@ def export(writer: FormatWriter, target: str, executor: Executor) -> None:
     with replacing(target, is_folder=writer.marker is not None, clear_abandoned=True) as draft:
         empty = WriteTask(draft, target, (), writer.needs_checksums)
         work = tasks(_with_folders(writer.parts(), draft), empty)
-        results = executor.run(work, "export", int(writer.catalog.nbytes.sum()))
-        checksums = [checksum for result in results for checksum in result]
+        with closing(executor.run(work, "export", int(writer.catalog.nbytes.sum()))) as results:
+            checksums = [checksum for result in results for checksum in result]
         for task in tasks(writer.closing_parts(checksums), empty):
             run_task(task)
 

@@ -1,4 +1,4 @@
-"""What every scan task shares: the measures to take, and the partials that come back."""
+"""What every scan task shares: the calls to take, and the states that come back."""
 
 from __future__ import annotations
 
@@ -7,58 +7,42 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
-from tensorql.aggregations.batch import SIDES, STRICT, Batch, Rules, SideName
-from tensorql.aggregations.summary import OneSided
+from tensorql.aggregations.batch import SIDES, Batch, SideName
 from tensorql.core.boxes import BLOCK
 from tensorql.core.task import Task
 from tensorql.core.units import MIB
+from tensorql.planner.request import AggregateCall
 
 NUMPY_SCRATCH = 24 * MIB
 """The temporaries of the numpy path for one block. The numba path falls back on it too."""
 
-_FOLD = 64
+FAN_IN = 64
+"""How many states one merge takes."""
+
 _FEW = 128
 
 
 @dataclass(frozen=True)
-class AggregateCall:
-    aggregation: Aggregation
-    rules: Rules = STRICT
-
-    @staticmethod
-    def of(aggregation: Aggregation, rules: Rules) -> AggregateCall:
-        return AggregateCall(aggregation, STRICT if aggregation.only_side else rules)
-
-    def on_side(self, side: SideName) -> AggregateCall:
-        """A statistic, taken of that side. A measure of a pair stays as it is."""
-        return (
-            AggregateCall(replace(self.aggregation, side=side))
-            if isinstance(self.aggregation, OneSided)
-            else self
-        )
-
-
-@dataclass(frozen=True)
 class ScanSpec:
-    measures: tuple[AggregateCall, ...]
+    calls: tuple[AggregateCall, ...]
     compiled: bool
-    shortcuts: bool
+    skips_by_digest: bool
 
     @property
     def sides(self) -> tuple[SideName, ...]:
-        looked_at = {measure.aggregation.only_side for measure in self.measures}
+        looked_at = {call.aggregation.only_side for call in self.calls}
         return tuple(side for side in SIDES if looked_at & {side, None})
 
 
 @dataclass(frozen=True)
 class ScanResult:
-    state: list[AggregateState]
-    """In the order of the measures."""
+    states: list[AggregateState]
+    """In the order of the calls."""
     bytes_read: int
 
 
 class Accumulator:
-    """Merges partials as a tree whose shape depends on their number alone, so memory stays small."""
+    """Merges states as a tree whose shape depends on their number alone, so memory stays small."""
 
     def __init__(self, aggregation: Aggregation) -> None:
         self.aggregation = aggregation
@@ -67,7 +51,7 @@ class Accumulator:
     def add(self, state: AggregateState) -> None:
         self.levels[0].append(state)
         depth = 0
-        while len(self.levels[depth]) == _FOLD:
+        while len(self.levels[depth]) == FAN_IN:
             if depth + 1 == len(self.levels):
                 self.levels.append([])
             self.levels[depth + 1].append(self.aggregation.merge(self.levels[depth]))
@@ -93,15 +77,15 @@ class Accumulator:
 
 def reduce_batch(batch: Batch, wanted: Iterable[tuple[AggregateCall, Accumulator]]) -> None:
     if batch.segments.size <= BLOCK:
-        for measure, accumulator in wanted:
-            if measure.rules != batch.rules and measure.aggregation.only_side is None:
-                batch = replace(batch, rules=measure.rules)
-            accumulator.add(measure.aggregation.reduce(batch))
+        for call, accumulator in wanted:
+            if call.rules != batch.rules and call.aggregation.only_side is None:
+                batch = replace(batch, rules=call.rules)
+            accumulator.add(call.aggregation.reduce(batch))
         return
     left = []
-    for measure, accumulator in wanted:
-        if (state := measure.aggregation.reduce_compiled(batch)) is None:
-            left.append((measure, accumulator))
+    for call, accumulator in wanted:
+        if (state := call.aggregation.reduce_compiled(batch)) is None:
+            left.append((call, accumulator))
         else:
             accumulator.add(state)
     for part in batch.parts() if left else ():
@@ -109,7 +93,7 @@ def reduce_batch(batch: Batch, wanted: Iterable[tuple[AggregateCall, Accumulator
 
 
 class ScanTask(Task[ScanResult]):
-    method: ScanSpec
+    spec: ScanSpec
     writes = False
 
     @abstractmethod

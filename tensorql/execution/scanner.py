@@ -1,34 +1,60 @@
-"""Serves requests for partials: from the cache where it can, else by one scan that also serves later ones."""
+"""Turns a request into the stages that it still needs, given the cache, and runs them."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
-from tensorql.aggregations.aggregation import AggregateState
+from tensorql.aggregations.aggregation import AggregateState, Aggregation
 from tensorql.aggregations.compiled import worthwhile
+from tensorql.aggregations.differences import Differences
+from tensorql.aggregations.results import AggregateResults
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
-from tensorql.execution.cache import Entry, StateCache
+from tensorql.execution.cache import Entry, Slot, StateCache
 from tensorql.execution.executor import Executor
-from tensorql.execution.request import Request
-from tensorql.execution.scan_task import Accumulator, AggregateCall, ScanSpec, ScanTask
-from tensorql.execution.stage import Stage
+from tensorql.execution.graph import run_stage
+from tensorql.execution.scan_task import ScanSpec
+from tensorql.execution.stage import Stage, needs_tiles
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.request import AggregateCall, Request
+
+Claims = dict[Entry, Array]
+"""For each entry of the cache, the rows that it holds or that a stage already planned will give it."""
+
+States = dict[Aggregation, AggregateState]
 
 
 @dataclass(frozen=True, eq=False)
-class _Ledger:
-    """Where one measure of a request is kept. Statistics belong to their snapshot, not to a pair."""
+class PhysicalScan:
+    """A request, the stages that must run for it, and where their states are kept."""
 
-    entry: Entry
-    own_rows: Array | None
-    """From the pairing's rows to the snapshot's; None if the entry is the pairing's."""
+    request: Request
+    stages: Sequence[Stage]
+    slots: Mapping[AggregateCall, Slot]
 
-    def rows(self, rows: Array) -> Array:
-        return rows if self.own_rows is None else self.own_rows[rows]
+    def gather(self) -> States:
+        """Once the stages have run: states whose ids count the request's result rows from 0."""
+        request, states = self.request, {}
+        place, ids = request.result_ids()
+        for call in request.calls:
+            slot, aggregation = self.slots[call], call.aggregation
+            wanted = np.where(request.applies(call)[place], slot.rows(ids), NULL)
+            state = states[aggregation] = (slot.entry.state or aggregation.merge([])).gather(wanted)
+            if isinstance(aggregation, Differences):
+                fields = aggregation.fields(state.data)
+                self._check_coverage(place[state.ids], fields["n_compared"] + fields["n_masked"])
+        return states
+
+    def _check_coverage(self, places: Array, counts: Array) -> None:
+        """An element that a fault in the engine lost would otherwise look like one that agrees."""
+        rows = self.request.rows
+        expected = self.request.join.catalog.numel[rows] * self.request.comparable[rows]
+        if (np.bincount(places, counts, len(rows)) != expected).any():
+            raise RuntimeError("the scan did not cover every element exactly once")
 
 
 @dataclass
@@ -37,110 +63,144 @@ class Scanner:
     cache: StateCache
     kernel: str = "auto"
     shortcuts: bool = True
-    announced: list[Request] = field(default_factory=list)
-    """What later statements of the script will ask for."""
     bytes_read: int = 0
 
-    def measure(self, request: Request) -> dict[AggregateCall, AggregateState]:
-        """Partials whose ids count the request's result rows from 0."""
-        if request.join.one_sided and self.shortcuts and _lacking(request, self._ledgers(request), {}).any():
+    def lower(
+        self,
+        request: Request,
+        claims: Claims,
+        *,
+        skips_by_digest: bool,
+        shared: Sequence[Request] = (),
+        rows_to_read: Array | None = None,
+    ) -> PhysicalScan:
+        """`shared` are other statements' requests, which are served too where a tensor is read anyway."""
+        read = request if rows_to_read is None else replace(request, rows=rows_to_read)
+        slots, stages = self._slots(request), list[Stage]()
+        if request.join.one_sided and shared and _lacking(read, slots, {}, dict(claims)).any():
             # A scan of a pair yields either side's statistics too, but not the other way round.
-            for later in self.announced:
-                if later.join.compares(request.join.ref):
-                    self._fill(later, [*self.announced, request])
-        ledgers, found = self._fill(request, self.announced), {}
-        place, ids = request.result_ids()
-        for measure in request.measures:
-            wanted = np.where(request.applies(measure)[place], ledgers[measure].rows(ids), NULL)
-            found[measure] = (ledgers[measure].entry.state or measure.aggregation.merge([])).gather(wanted)
-        return found
+            for other in shared:
+                if other.join.compares(request.join.ref):
+                    stages += self._plan(other, self._slots(other), [*shared, read], claims, skips_by_digest)
+        stages += self._plan(read, slots, shared, claims, skips_by_digest)
+        return PhysicalScan(request, stages, slots)
 
-    def tasks(self, request: Request) -> Iterator[ScanTask]:
-        """The tasks that `measure` would run."""
-        jobs = self._jobs(request, request.measures, _lacking(request, self._ledgers(request), {}))
-        return (task for job in jobs for task in job.tasks())
+    def run(self, scan: PhysicalScan) -> States:
+        for stage in scan.stages:
+            if not stage.is_stored:
+                result = run_stage(stage, self.executor)
+                self.bytes_read += result.bytes_read
+                stage.store(result.states)
+        return scan.gather()
 
-    def _fill(self, request: Request, others: Sequence[Request]) -> dict[AggregateCall, _Ledger]:
-        ledgers = self._ledgers(request)
-        lacking = _lacking(request, ledgers, {})
-        if lacking.any() and (wishes := self._wishes(request, others)):
-            ledgers |= {measure: self._ledger(request, measure) for measure in wishes}
-            lacking = _lacking(request, ledgers, wishes)
-        for job in self._jobs(request, list(ledgers), lacking):
-            accumulators = [Accumulator(measure.aggregation) for measure in job.method.measures]
-            for scanned in self.executor.run(job.tasks(), "scanning", job.nbytes):
-                self.bytes_read += scanned.bytes_read
-                for accumulator, state in zip(accumulators, scanned.state):
-                    accumulator.add(state)
-            for measure, accumulator in zip(job.method.measures, accumulators):
-                ledger, state = ledgers[measure], accumulator.result()
-                ledger.entry.add(ledger.rows(job.rows), AggregateState(ledger.rows(state.ids), state.data))
-        return ledgers
+    def follow_up(self, request: Request) -> PhysicalScan:
+        """A scan that depends on what an earlier one found, and so cannot be planned ahead."""
+        return self.lower(request, {}, skips_by_digest=self.shortcuts)
 
-    def _ledgers(self, request: Request) -> dict[AggregateCall, _Ledger]:
-        return {measure: self._ledger(request, measure) for measure in request.measures}
+    def aggregate(
+        self, comparison: Comparison, aggregations: Iterable[Aggregation], n_elements: int | None = None
+    ) -> AggregateResults:
+        """Plan and run a follow-up scan. `n_elements` are those of the whole statement."""
+        request = comparison.request(aggregations)
+        states = self.run(self.follow_up(replace(request, n_elements=n_elements or request.n_elements)))
+        return comparison.results(source_of(states))
 
-    def _ledger(self, request: Request, measure: AggregateCall) -> _Ledger:
-        side, shareable = measure.aggregation.only_side, measure.aggregation.SHAREABLE
+    def _plan(
+        self,
+        request: Request,
+        slots: Mapping[AggregateCall, Slot],
+        shared: Sequence[Request],
+        claims: Claims,
+        skips_by_digest: bool,
+    ) -> list[Stage]:
+        wishes = {}
+        if shared and _lacking(request, slots, {}, dict(claims)).any():
+            wishes = self._wishes(request, shared)
+        slots = {**slots, **{call: self._slot(request, call) for call in wishes}}
+        lacking, compiled = (
+            _lacking(request, slots, wishes, claims),
+            worthwhile(self.kernel, request.n_elements),
+        )
+        return [
+            Stage(request, rows, ScanSpec(calls, compiled, skips_by_digest), [slots[call] for call in calls])
+            for rows, calls in _passes(request, list(slots), lacking)
+        ]
+
+    def _slots(self, request: Request) -> dict[AggregateCall, Slot]:
+        return {call: self._slot(request, call) for call in request.calls}
+
+    def _slot(self, request: Request, call: AggregateCall) -> Slot:
+        side, shareable = call.aggregation.only_side, call.aggregation.SHAREABLE
         what: Hashable
         if side and shareable and not request.slices:
             snapshot, own_rows = request.join.side(side)
-            identity, n_rows, what = snapshot.identity, len(snapshot.catalog), measure.on_side("ref")
+            identity, n_rows, what = snapshot.identity, len(snapshot.catalog), call.on_side("ref")
         else:
             identity, n_rows, own_rows = request.join.identity, len(request.join), None
-            what = measure, request.slices and request.slices.identity
+            what = call, request.slices and request.slices.identity
         cache = self.cache if self.shortcuts and shareable and identity is not None else StateCache()
-        return _Ledger(cache.entry((identity, what), n_rows), own_rows)
+        return Slot(cache.entry((identity, what), n_rows), own_rows)
 
     def _wishes(self, request: Request, others: Sequence[Request]) -> dict[AggregateCall, Array]:
-        """The further measures that `others` want of the request's tensors, each with a flag for each row."""
+        """The further calls that `others` want of the request's tensors, each with a flag for each row."""
         wishes: dict[AggregateCall, Array] = {}
         for other in others:
-            for measure, theirs in self._ledgers(other).items():
+            for call, theirs in self._slots(other).items():
                 wanted = np.zeros(len(theirs.entry.done) + 1, bool)  # The last stands for an absent side.
-                wanted[theirs.rows(other.rows[other.applies(measure)])] = True
-                for ours in {measure.on_side(side): None for side in request.join.sides}:
-                    ledger = self._ledger(request, ours)
-                    if ledger.entry is theirs.entry and ours not in request.measures:
-                        wishes[ours] = wishes.get(ours, False) | wanted[ledger.rows(request.rows)]
+                wanted[theirs.rows(other.rows[other.applies(call)])] = True
+                for ours in {call.on_side(side): None for side in request.join.sides}:
+                    slot = self._slot(request, ours)
+                    if slot.entry is theirs.entry and ours not in request.calls:
+                        wishes[ours] = wishes.get(ours, False) | wanted[slot.rows(request.rows)]
         return wishes
 
-    def _jobs(self, request: Request, measures: Sequence[AggregateCall], lacking: Array) -> Iterator[Stage]:
-        """One job for each set of measures that some rows lack."""
-        n_elements = request.n_elements or int(request.join.catalog.numel[request.rows].sum())
-        compiled, comparable = worthwhile(self.kernel, n_elements), request.comparable[request.rows]
-        packed = np.packbits(np.column_stack([lacking, comparable]), axis=1)
-        kinds = packed.view(f"V{packed.shape[1]}").reshape(-1)
-        _, firsts, kind_of_row = np.unique(kinds, return_index=True, return_inverse=True)
-        for kind, first in enumerate(firsts.tolist()):
-            passes: dict[Hashable, list[AggregateCall]] = {}
-            for measure in compress(measures, lacking[first]):
-                aggregation = measure.aggregation
-                together = comparable[first] and not (aggregation.NEEDS_BLOCKS and request.slices)
-                passes.setdefault(
-                    None if together else (aggregation.only_side, aggregation.NEEDS_BLOCKS), []
-                ).append(measure)
-            for group in passes.values():
-                yield Stage(
-                    request,
-                    request.rows[kind_of_row == kind],
-                    ScanSpec(tuple(group), compiled, self.shortcuts),
-                )
+
+def source_of(states: States) -> Callable[[Aggregation], AggregateState]:
+    def source(aggregation: Aggregation) -> AggregateState:
+        if aggregation not in states:
+            raise LookupError(f"a metric reads {aggregation}, but does not list it in its `needs`")
+        return states[aggregation]
+
+    return source
 
 
 def _lacking(
-    request: Request, ledgers: Mapping[AggregateCall, _Ledger], wishes: Mapping[AggregateCall, Array]
+    request: Request,
+    slots: Mapping[AggregateCall, Slot],
+    wishes: Mapping[AggregateCall, Array],
+    claims: Claims,
 ) -> Array:
-    """A row for each of the request's rows and a column for each ledger: whether that is still to measure."""
-    lacking = np.zeros((len(request.rows), len(ledgers)), bool)
-    claimed = {ledger.entry: ledger.entry.done.copy() for ledger in ledgers.values()}
-    for column, (measure, ledger) in enumerate(ledgers.items()):
-        wanted, done = request.applies(measure), claimed[ledger.entry]
-        if measure in wishes:  # Granted only where reading happens anyway.
-            wanted &= wishes[measure] & lacking[:, : len(request.measures)].any(axis=1)
+    """A row for each of the request's rows and a column for each slot: whether that is still to compute."""
+    lacking = np.zeros((len(request.rows), len(slots)), bool)
+    for column, (call, slot) in enumerate(slots.items()):
+        wanted = request.applies(call)
+        if call in wishes:  # Granted only where reading happens anyway.
+            wanted &= wishes[call] & lacking[:, : len(request.calls)].any(axis=1)
         at = np.flatnonzero(wanted)
-        # Across steps or ranks a tensor is in several pairs, and must be measured in only one.
-        own, first = np.unique(ledger.rows(request.rows[at]), return_index=True)
-        lacking[at[first[~done[own]]], column] = True
-        done[own] = True
+        # Across steps or ranks a tensor is in several pairs, and must be aggregated in only one.
+        own, first = np.unique(slot.rows(request.rows[at]), return_index=True)
+        claimed = claims[slot.entry] = claims.get(slot.entry, slot.entry.done).copy()
+        lacking[at[first[~claimed[own]]], column] = True
+        claimed[own] = True
     return lacking
+
+
+def _passes(
+    request: Request, calls: Sequence[AggregateCall], lacking: Array
+) -> Iterator[tuple[Array, tuple[AggregateCall, ...]]]:
+    """Rows that lack the same calls, with those of the calls that one pass over them can serve."""
+    comparable, tiled = request.comparable[request.rows], np.full(len(request.rows), bool(request.slices))
+    if any(call.aggregation.NEEDS_BLOCKS for call in calls):
+        tiled[comparable] |= needs_tiles(request, request.rows[comparable], request.join.sides)
+    packed = np.packbits(np.column_stack([lacking, comparable, tiled]), axis=1)
+    kinds = packed.view(f"V{packed.shape[1]}").reshape(-1)
+    _, firsts, kind_of_row = np.unique(kinds, return_index=True, return_inverse=True)
+    for kind, first in enumerate(firsts.tolist()):
+        passes: dict[Hashable, list[AggregateCall]] = {}
+        for call in compress(calls, lacking[first]):
+            aggregation = call.aggregation
+            together = comparable[first] and not (aggregation.NEEDS_BLOCKS and tiled[first])
+            key = None if together else (aggregation.only_side, aggregation.NEEDS_BLOCKS)
+            passes.setdefault(key, []).append(call)
+        for group in passes.values():
+            yield request.rows[kind_of_row == kind], tuple(group)

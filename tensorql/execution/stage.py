@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
 import numpy as np
 
-from tensorql.aggregations.batch import Segments
+from tensorql.aggregations.aggregation import AggregateState
+from tensorql.aggregations.batch import Segments, SideName
 from tensorql.core.boxes import BLOCK, Shape, batches
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.block_scan import BlockScan
-from tensorql.execution.request import Request
+from tensorql.execution.cache import Slot
 from tensorql.execution.scan_task import ScanSpec, ScanTask
 from tensorql.execution.tile_scan import TileScan, TileSpan, plane_of
 from tensorql.io.block_reader import BlockReader
+from tensorql.planner.request import Request
 from tensorql.views.reshape import reshaped
 
 TASK_ELEMENTS = 128 * BLOCK
@@ -28,16 +30,26 @@ _LEAST_TILED_WEIGHT = BLOCK // 4
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One way of measuring some rows of a join."""
+    """One pass over some rows of a join."""
 
     request: Request
     rows: Array
-    method: ScanSpec
+    spec: ScanSpec
+    slots: Sequence[Slot]
+    """Where the state of each call goes."""
+
+    @property
+    def is_stored(self) -> bool:
+        return all(slot.entry.done[slot.rows(self.rows)].all() for slot in self.slots)
+
+    def store(self, states: Sequence[AggregateState]) -> None:
+        for slot, state in zip(self.slots, states):
+            slot.entry.add(slot.rows(self.rows), AggregateState(slot.rows(state.ids), state.data))
 
     @property
     def _located(self) -> list[tuple[Snapshot, Array]]:
         """Each side that is read, with the place in it of each row of the join."""
-        return [self.request.join.side(side) for side in self.method.sides]
+        return [self.request.join.side(side) for side in self.spec.sides]
 
     @property
     def nbytes(self) -> int:
@@ -53,19 +65,9 @@ class Stage:
         )
 
     def _tiled(self, rows: Array) -> Array:
-        tiled = np.zeros(len(rows), bool)
-        if any(measure.aggregation.NEEDS_BLOCKS for measure in self.method.measures):
-            return tiled
-        if slices := self.request.slices:
-            tiled = np.isin(rows, [*slices.masks, *slices.axes])
-        for snapshot, side_rows in self._located:
-            own = side_rows[rows]
-            for at in np.flatnonzero(
-                (snapshot.extents.blob[own] == NULL) & (snapshot.catalog.numel[own] > BLOCK)
-            ):
-                tensor = snapshot.tensor(int(own[at]))
-                tiled[at] |= tensor.fast_axis != len(tensor.shape) - 1
-        return tiled
+        if any(call.aggregation.NEEDS_BLOCKS for call in self.spec.calls):
+            return np.zeros(len(rows), bool)
+        return needs_tiles(self.request, rows, self.spec.sides)
 
     def _span(self, row: int) -> TileSpan:
         slices = self.request.slices
@@ -83,10 +85,10 @@ class Stage:
             held.append(span)
             weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
             if weight >= TASK_ELEMENTS:
-                yield TileScan(self.method, held)
+                yield TileScan(self.spec, held)
                 held, weight = [], 0
         if held:
-            yield TileScan(self.method, held)
+            yield TileScan(self.spec, held)
 
     def _block_scans(self, rows: Array) -> Iterator[BlockScan]:
         """Alike tensors go together, in the order in which the first side holds them."""
@@ -98,16 +100,31 @@ class Stage:
             numel = first.catalog.numel[own[group]]
             for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
                 part = group[low:high]
-                origins = {
+                readers = {
                     side: BlockReader.of(s, theirs[part])
-                    for side, (s, theirs) in zip(self.method.sides, located)
+                    for side, (s, theirs) in zip(self.spec.sides, located)
                 }
                 planes = _planes(first.catalog.shape[own[part]].tolist())
                 for start in range(0, int(numel[low]), TASK_ELEMENTS):
                     starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
                     yield BlockScan(
-                        self.method, origins, self.request.first_ids[rows[part]], starts, stops, planes
+                        self.spec, readers, self.request.first_ids[rows[part]], starts, stops, planes
                     )
+
+
+def needs_tiles(request: Request, rows: Array, sides: Iterable[SideName]) -> Array:
+    """Which rows have a mask or axes, or a side whose last axis is not the fastest."""
+    tiled = np.zeros(len(rows), bool)
+    if slices := request.slices:
+        tiled = np.isin(rows, [*slices.masks, *slices.axes])
+    for snapshot, side_rows in map(request.join.side, sides):
+        own = side_rows[rows]
+        for at in np.flatnonzero(
+            (snapshot.extents.blob[own] == NULL) & (snapshot.catalog.numel[own] > BLOCK)
+        ):
+            tensor = snapshot.tensor(int(own[at]))
+            tiled[at] |= tensor.fast_axis != len(tensor.shape) - 1
+    return tiled
 
 
 def _planes(shapes: list[Shape]) -> Array:

@@ -123,7 +123,7 @@ def _locate(corner: list[int], sizes: Shape, strides: Shape, elements: Array) ->
 
 @dataclass(eq=False)
 class TileScan(ScanTask):
-    method: ScanSpec
+    spec: ScanSpec
     spans: list[TileSpan]
 
     def __post_init__(self) -> None:
@@ -137,9 +137,9 @@ class TileScan(ScanTask):
         return self.nbytes
 
     def run(self) -> ScanResult:
-        wanted = [(measure, Accumulator(measure.aggregation)) for measure in self.method.measures]
+        wanted = [(call, Accumulator(call.aggregation)) for call in self.spec.calls]
         with np.errstate(all="ignore"):
             for span in self.spans:
-                for batch in span.batches(self.method.compiled):
+                for batch in span.batches(self.spec.compiled):
                     reduce_batch(batch, wanted)
         return ScanResult([accumulator.result() for _, accumulator in wanted], self.nbytes)

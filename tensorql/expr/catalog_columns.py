@@ -76,3 +76,6 @@ CATALOG_COLUMNS = {
     "storage": CatalogColumn("the file's own type where it is not dtype, such as Q4_0", _optional("storage")),
     "problem": CatalogColumn("why the values cannot be read", _optional("problem")),
 }
+
+EVERY_CATALOG_COLUMN = tuple(name for name in CATALOG_COLUMNS if name != "prefix")
+"""Those of `select *`."""

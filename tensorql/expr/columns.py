@@ -1,15 +1,16 @@
-"""The frames that expressions are evaluated over: catalog rows, measured rows and plain tables."""
+"""What expressions are evaluated over: catalog rows, rows with metrics, and plain tables."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
-from tensorql.aggregations.results import AggregateResults
+from tensorql.aggregations.results import AggregateResults, is_broken
+from tensorql.aggregations.stats_metrics import n_seen
 from tensorql.core.answer import Table
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
@@ -18,7 +19,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import FUNCTIONS, Columns
 from tensorql.expr.join import Join
 from tensorql.expr.metric_columns import MetricColumns
-from tensorql.expr.vector import UNKNOWN, Kind, Vector
+from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import ast as n
 
 AGGREGATES = ("count", "min", "max", "avg", "sum")
@@ -74,6 +75,9 @@ class CatalogColumns(Columns):
             )
         raise unknown_column(node, self.names())
 
+    def labels(self, rows: Array) -> list[str]:
+        return [self.join.catalog.label(row) for row in self.rows[rows].tolist()]
+
     def _of_side(self, side: SideName, name: str) -> Vector:
         snapshot, side_rows = self.join.side(side)
         own = side_rows[self.rows]
@@ -107,6 +111,20 @@ class TensorColumns(Columns):
     def names(self) -> list[str]:
         return [*self.catalog.names(), *self.metrics.names(), *(["index"] if self.index else [])]
 
+    def labels(self, rows: Array) -> list[str]:
+        labels = self.catalog.labels(rows)
+        if self.index is None:
+            return labels
+        indices = self.index.take(rows).to_list()
+        return [label if at is None else f"{label} at index {at}" for label, at in zip(labels, indices)]
+
+    def statuses(self) -> Array:
+        return self.measured.facts.status if self.metrics.one_sided else self.measured.status
+
+    def n_seen(self) -> float:
+        counts = n_seen(self.measured, "ref") if self.metrics.one_sided else self.measured["n_compared"]
+        return float(counts.sum())
+
     def column(self, node: n.Name | n.Call) -> Vector:
         name = name_of(node)
         if self.index and name == "index":
@@ -126,22 +144,49 @@ class TensorColumns(Columns):
 
 @dataclass(eq=False)
 class TableColumns(Columns):
-    """A finished table, such as that of `worst` or `why`."""
+    """Columns that are already computed, such as those of `worst`, or those that `select` chose."""
 
-    table: Table
-    kinds: Mapping[str, Kind] = field(default_factory=dict)
-    """Of the columns that are not numbers. Rows cannot tell, since there may be none."""
-    statuses: Array | None = None
-    """For a gate: each row's status code."""
-    n_seen: float = 0
-    """For a gate: how many elements the table tells of."""
+    vectors: Mapping[str, Vector]
+    row_statuses: Array | None = None
+    n_elements: float = 0
+    """How many elements the table tells of."""
 
     def __post_init__(self) -> None:
-        self.n_rows = len(next(iter(self.table.values())))
+        self.n_rows = len(next(iter(self.vectors.values())).values)
+
+    @staticmethod
+    def of(
+        table: Table, kinds: Mapping[str, Kind], statuses: Array | None = None, n_elements: float = 0
+    ) -> TableColumns:
+        """`kinds` lists the columns, since a table may have no row to tell them by."""
+        vectors = {name: Vector.of_list(table.get(name, []), kind) for name, kind in kinds.items()}
+        if "status" in vectors:
+            vectors["status"] = replace(vectors["status"], flavour="status")
+        return TableColumns(vectors, statuses, n_elements)
+
+    def with_unknown(self, name: str, worst: float | None = None) -> TableColumns:
+        """Where this column is blank it is unknown, not null. In a broken row it compares as `worst`."""
+        column = self.vectors[name]
+        column = replace(column, state=np.where(column.blank, UNKNOWN, column.state))
+        if worst is not None:
+            broken = column.blank & is_broken(self.statuses())
+            state, values = np.where(broken, KNOWN, column.state), np.where(broken, worst, column.values)
+            column = replace(column, state=state, values=values)
+        return replace(self, vectors={**self.vectors, name: column})
+
+    def names(self) -> list[str]:
+        return list(self.vectors)
 
     def column(self, node: n.Name | n.Call) -> Vector:
-        name = name_of(node)
-        if isinstance(node, n.Call) or name not in self.table:
-            raise unknown_column(node, self.table)
-        column = Vector.of_list(self.table[name], self.kinds.get(name, "number"))
-        return replace(column, flavour="status") if name == "status" else column
+        if isinstance(node, n.Call) or name_of(node) not in self.vectors:
+            raise unknown_column(node, self.vectors)
+        return self.vectors[name_of(node)]
+
+    def labels(self, rows: Array) -> list[str]:
+        return self.vectors["name"].take(rows).to_list()
+
+    def statuses(self) -> Array:
+        return super().statuses() if self.row_statuses is None else self.row_statuses
+
+    def n_seen(self) -> float:
+        return self.n_rows if self.row_statuses is None else self.n_elements

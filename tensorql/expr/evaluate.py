@@ -1,4 +1,4 @@
-"""Evaluates expressions over whole columns. Binding is the same evaluation over no rows."""
+"""Evaluates expressions over whole columns. Over no rows, the same evaluation is the type check."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 
+from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
 from tensorql.expr.predicates import KIND_NAMES, compare, match_text, verdict
@@ -32,18 +33,33 @@ class Columns(ABC):
     def column(self, node: n.Name | n.Call) -> Vector:
         """The column, or an error that suggests the nearest one."""
 
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def labels(self, rows: Array) -> list[str]:
+        """What a verdict or a figure calls these rows."""
+
+    def statuses(self) -> Array:
+        """Each row's status code. A broken row fails any gate."""
+        return np.full(self.n_rows, EQUAL)
+
+    def n_seen(self) -> float:
+        """How much there was to judge in all. A gate that judged nothing fails."""
+        return self.n_rows
+
     def known(self, node: n.Node) -> Vector | None:
-        """A whole expression that this frame holds ready, such as a group's key."""
+        """A whole expression that these columns hold ready, such as a group's key."""
         return None
 
 
-def evaluate(node: n.Node, frame: Columns) -> Vector:
+def evaluate(node: n.Node, columns: Columns) -> Vector:
     with located(node.span), np.errstate(all="ignore"):
-        return frame.known(node) or _evaluate(node, frame)
+        return columns.known(node) or _evaluate(node, columns)
 
 
-def condition(node: n.Node, frame: Columns) -> Vector:
-    column = evaluate(node, frame)
+def condition(node: n.Node, columns: Columns) -> Vector:
+    column = evaluate(node, columns)
     if column.kind not in ("truth", "null"):
         example = f"{unparse(node)} {'> 0' if column.kind == 'number' else '= …'}"
         raise TensorQLError(
@@ -52,8 +68,8 @@ def condition(node: n.Node, frame: Columns) -> Vector:
     return replace(column, values=column.values.astype(bool))
 
 
-def numeric(node: n.Node, frame: Columns) -> Vector:
-    column = evaluate(_typed(node), frame)
+def numeric(node: n.Node, columns: Columns) -> Vector:
+    column = evaluate(_typed(node), columns)
     if column.kind not in ("number", "truth", "null"):
         hints = values.number_hints(node.value) if isinstance(node, n.Literal) else []
         raise TensorQLError(f"this is {KIND_NAMES[column.kind]}, not a number", node.span, hints)
@@ -65,33 +81,33 @@ def _typed(node: n.Node) -> n.Node:
     return replace(node, value=values.constant(node)) if isinstance(node, n.Literal) else node
 
 
-def _evaluate(node: n.Node, frame: Columns) -> Vector:
+def _evaluate(node: n.Node, columns: Columns) -> Vector:
     match node:
         case n.Literal():
-            return Vector.constant(values.constant(node), frame.n_rows)
+            return Vector.constant(values.constant(node), columns.n_rows)
         case n.Name(name) if name.lower() in values.NAMED_NUMBERS:
-            return Vector.constant(values.constant(node), frame.n_rows)
+            return Vector.constant(values.constant(node), columns.n_rows)
         case n.ListOf():
-            return Vector.constant(values.integers(node, "a size"), frame.n_rows)
+            return Vector.constant(values.integers(node, "a size"), columns.n_rows)
         case n.Call(function, arguments) if function in FUNCTIONS:
             if len(arguments) != 1:
                 raise TensorQLError(f"{function} takes one argument")
-            return _apply(function, numeric(arguments[0], frame))
+            return _apply(function, numeric(arguments[0], columns))
         case n.Name() | n.Call():
-            return frame.column(node)
+            return columns.column(node)
         case n.Unary("not", operand):
-            inner = condition(operand, frame)
+            inner = condition(operand, columns)
             return verdict(~inner.holds, inner.state == UNKNOWN)
         case n.Unary("is null", operand):
-            return Vector.of("truth", evaluate(operand, frame).blank)
+            return Vector.of("truth", evaluate(operand, columns).blank)
         case n.Unary(sign, operand):
-            inner = numeric(operand, frame)
+            inner = numeric(operand, columns)
             return _computed(-inner.values if sign == "-" else inner.values, inner)
         case n.Binary():
-            return _binary(node, frame)
+            return _binary(node, columns)
         case n.Case():
-            return _case(node, frame)
-        case n.Index(target, (subscript,)) if (shapes := evaluate(target, frame)).kind == "list":
+            return _case(node, columns)
+        case n.Index(target, (subscript,)) if (shapes := evaluate(target, columns)).kind == "list":
             axis = values.integer(subscript, "an axis")
             sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for shape in shapes.values]
             found = Vector.of_list(sizes, "number")
@@ -114,15 +130,15 @@ def _apply(function: str, operand: Vector) -> Vector:
     return replace(result, state=np.where(operand.blank & (operand.values < 0), UNKNOWN, result.state))
 
 
-def _binary(node: n.Binary, frame: Columns) -> Vector:
+def _binary(node: n.Binary, columns: Columns) -> Vector:
     symbol = node.operator
     if symbol in ("and", "or"):
-        first, second = condition(node.left, frame), condition(node.right, frame)
+        first, second = condition(node.left, columns), condition(node.right, columns)
         join = np.logical_and if symbol == "and" else np.logical_or
         holds = join(first.holds, second.holds)
         return verdict(holds, join(first.may_hold, second.may_hold) & ~holds)
     if symbol in _ARITHMETIC:
-        first, second = numeric(node.left, frame), numeric(node.right, frame)
+        first, second = numeric(node.left, columns), numeric(node.right, columns)
         result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
         whole = symbol != "/" and first.values.dtype.kind == second.values.dtype.kind == "i"
         exact = whole and (np.abs(result) < _EXACT_INTEGERS).all()
@@ -132,18 +148,20 @@ def _binary(node: n.Binary, frame: Columns) -> Vector:
         return replace(column, state=np.where(lost, UNKNOWN, column.state))
     if symbol == "in":
         assert isinstance(node.right, n.ListOf)
-        subject = evaluate(node.left, frame)
-        tests = [_compare("=", subject, item, frame) for item in _members(node.right, subject)]
-        holds = reduce(np.logical_or, (test.holds for test in tests), np.zeros(frame.n_rows, bool))
+        subject = evaluate(node.left, columns)
+        tests = [_compare("=", subject, item, columns) for item in _members(node.right, subject)]
+        holds = reduce(np.logical_or, (test.holds for test in tests), np.zeros(columns.n_rows, bool))
         unknown = reduce(np.logical_or, (test.state == UNKNOWN for test in tests), subject.state == UNKNOWN)
         return verdict(holds, unknown & ~holds)
     if symbol in ("like", "contains", "matches"):
-        return match_text(symbol, evaluate(node.left, frame), values.text(_literal(node.right), "a pattern"))
+        return match_text(
+            symbol, evaluate(node.left, columns), values.text(_literal(node.right), "a pattern")
+        )
     if isinstance(node.left, n.Literal) and not isinstance(node.right, n.Literal):
         return _compare(
-            symbol.translate(str.maketrans("<>", "><")), evaluate(node.right, frame), node.left, frame
+            symbol.translate(str.maketrans("<>", "><")), evaluate(node.right, columns), node.left, columns
         )
-    return _compare(symbol, evaluate(node.left, frame), node.right, frame)
+    return _compare(symbol, evaluate(node.left, columns), node.right, columns)
 
 
 def _literal(node: n.Node) -> n.Literal:
@@ -160,7 +178,7 @@ def _members(listed: n.ListOf, subject: Vector) -> tuple[n.Node, ...]:
     return listed.items
 
 
-def _compare(symbol: str, subject: Vector, other: n.Node, frame: Columns) -> Vector:
+def _compare(symbol: str, subject: Vector, other: n.Node, columns: Columns) -> Vector:
     if isinstance(other, n.Literal) and isinstance(other.value, str):
         with located(other.span):
             if subject.kind == "text":
@@ -168,7 +186,7 @@ def _compare(symbol: str, subject: Vector, other: n.Node, frame: Columns) -> Vec
             if hints := values.number_hints(other.value):
                 raise TensorQLError(f"'{other.value}' is not a number", hints=hints)
     try:
-        return compare(symbol, subject, evaluate(other, frame))
+        return compare(symbol, subject, evaluate(other, columns))
     except TensorQLError as error:
         if (
             subject.kind == "text"
@@ -179,21 +197,21 @@ def _compare(symbol: str, subject: Vector, other: n.Node, frame: Columns) -> Vec
         raise
 
 
-def _case(node: n.Case, frame: Columns) -> Vector:
-    results = [evaluate(result, frame) for result in (*node.results, node.otherwise or n.Literal(None))]
+def _case(node: n.Case, columns: Columns) -> Vector:
+    results = [evaluate(result, columns) for result in (*node.results, node.otherwise or n.Literal(None))]
     kinds = {result.kind for result in results} - {"null"}
     if len(kinds) > 1:
         raise TensorQLError(
             f"the results of a case mix {' and '.join(sorted(KIND_NAMES[kind] for kind in kinds))}"
         )
     kind = kinds.pop() if kinds else "null"
-    empty = Vector.constant(FILLERS[kind], frame.n_rows)
+    empty = Vector.constant(FILLERS[kind], columns.n_rows)
     results = [
         replace(result, values=empty.values) if result.kind == "null" else result for result in results
     ]
     chosen = results[-1]
     for test, result in reversed(
-        [(condition(when, frame), then) for when, then in zip(node.conditions, results)]
+        [(condition(when, columns), then) for when, then in zip(node.conditions, results)]
     ):
         picked = (
             np.where(test.holds, getattr(result, part), getattr(chosen, part))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorql.aggregations.batch import Segments
+from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.columns import AGGREGATES, TensorColumns, name_of
@@ -39,6 +40,23 @@ class GroupColumns(Columns):
         self.groups = Segments.of_equal(self.group_of_row[self.order])
         measured = members.metrics if isinstance(members, TensorColumns) else None
         self.metrics = measured and measured.pooled(self.group_of_row, self.first_rows)
+
+    def names(self) -> list[str]:
+        return [*self.keys, "count", *(self.metrics.names() if self.metrics else ())]
+
+    def labels(self, rows: Array) -> list[str]:
+        if not self.keys:
+            return ["all"] * len(rows)
+        keys = [[f"{text}={item}" for item in key.take(rows).to_list()] for text, key in self.keys.items()]
+        return [", ".join(parts) for parts in zip(*keys)]
+
+    def statuses(self) -> Array:
+        worst = np.full(self.n_rows, EQUAL)
+        np.minimum.at(worst, self.group_of_row, self.members.statuses())
+        return worst
+
+    def n_seen(self) -> float:
+        return self.members.n_seen()
 
     def known(self, node: n.Node) -> Vector | None:
         return self.keys.get(unparse(node))

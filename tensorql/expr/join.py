@@ -11,11 +11,13 @@ import numpy as np
 
 from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
+from tensorql.core.answer import Table
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import COORDINATES, NULL, Catalog
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
+from tensorql.expr.vector import Kind
 
 _SAME_SIZES: dict[str, Callable[[Shape], object]] = {
     "exact": lambda shape: shape,
@@ -39,7 +41,7 @@ class Join:
     how: Hashable
     """With the two snapshots, this decides the rows."""
     rows_of: Join | None = None
-    """The pairing whose rows these are, if another actual has taken its place. Both sides may lack a row."""
+    """The join whose rows these are, if another actual has taken its place. Both sides may lack a row."""
 
     def __len__(self) -> int:
         return len(self.ref_rows)
@@ -75,6 +77,17 @@ class Join:
         rows = np.where(self.ref_rows == NULL, len(self.ref.catalog) + self.act_rows, self.ref_rows)
         joined = Catalog.concat([self.ref.catalog, self.act.catalog]).take(rows)
         return joined.with_columns(**(dict.fromkeys(COORDINATES) | dict(self.coordinates)), seq=self.seq)
+
+    def identifiers(self, rows: Array) -> Table:
+        """The name and coordinates of these rows."""
+        table: Table = {"name": self.catalog.name[rows].tolist()}
+        for key, column in self.coordinates.items():
+            table[key] = [None if value == NULL else value for value in column[rows].tolist()]
+        return table
+
+    @property
+    def identifier_kinds(self) -> dict[str, Kind]:
+        return {"name": "text", **dict.fromkeys(self.coordinates, "number")}
 
     def of_side(self, name: SideName, column: Array, absent: object) -> Array:
         """For each row, its entry in a column of that side's catalog."""

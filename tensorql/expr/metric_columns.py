@@ -71,7 +71,7 @@ class MetricColumns:
         return self.computed[name, arguments]
 
     def _statistic(self, metric: Metric, side: SideName, arguments: tuple[float, ...]) -> Vector:
-        column = _column(metric, metric.compute(self.measured, side, *arguments), ~self.has_values[side])
+        column = _column(metric, metric.finalize(self.measured, side, *arguments), ~self.has_values[side])
         if metric.kind != "value" or self.finite_only:
             return column
         spoiled = n_nonfinite(self.measured.fields(Summary(side))) > 0
@@ -79,7 +79,7 @@ class MetricColumns:
 
     def _difference(self, metric: Metric, arguments: tuple[float, ...]) -> Vector:
         measured = self.measured
-        computed, broken = metric.compute(measured, *arguments), is_broken(measured.status)
+        computed, broken = metric.finalize(measured, *arguments), is_broken(measured.status)
         if metric.kind == "truth":
             return Vector.of("truth", computed & ~self._unread())
         if metric.kind == "value":

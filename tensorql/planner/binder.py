@@ -1,11 +1,10 @@
-"""What statements run against: a connection's state, and one script's parameters and open snapshots."""
+"""Finds what the names, paths and parameters of a statement mean, and builds the leaves of its plan."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,25 @@ import numpy as np
 from tensorql.core.catalog import COORDINATES, NULL
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.snapshot import Snapshot
-from tensorql.execution.cache import StateCache
-from tensorql.execution.executor import Executor
-from tensorql.execution.request import Request
-from tensorql.execution.scanner import Scanner
+from tensorql.expr.join import across, alone, pair
 from tensorql.formats.source import open_source
+from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.planner.settings import SETTINGS
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.filter import select_tensors
+from tensorql.planner.nodes import (
+    LogicalFile,
+    LogicalJoin,
+    LogicalLive,
+    LogicalPin,
+    LogicalStored,
+    LogicalSubset,
+    LogicalView,
+    LogicalWhere,
+    SnapshotNode,
+)
+from tensorql.planner.options import Options, read_options
 from tensorql.store.store import Store
 
 MAX_LET_DEPTH = 50
@@ -37,46 +47,63 @@ class Let:
 
 
 @dataclass
-class Session:
+class Binder:
     store: Store
-    executor: Executor
-    settings: dict[str, Any] = field(default_factory=lambda: {k: s.default for k, s in SETTINGS.items()})
-    lets: dict[str, Let] = field(default_factory=dict)
-    cache: StateCache = field(default_factory=StateCache)
-
-    def change(self, setting: str, value: Any) -> None:
-        self.settings[setting] = value
-        self.executor.workers, self.executor.memory = self.settings["workers"], self.settings["memory"]
-
-    def names(self) -> list[str]:
-        return sorted({*self.lets, *self.store.names()})
-
-
-@dataclass
-class Context:
-    state: Session
+    lets: Mapping[str, Let]
+    settings: Mapping[str, Any]
     parameters: Mapping[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     """Of the statement in hand. Each has its own list."""
     opened: dict[object, Snapshot] = field(default_factory=dict)
     """Sources that the script has opened since its last statement with an effect."""
-    announced: list[Request] = field(default_factory=list)
 
-    @cached_property
-    def scanner(self) -> Scanner:
-        """Each statement has its own, which counts the bytes that it reads."""
-        state = self.state
-        return Scanner(
-            state.executor, state.cache, state.settings["kernel"], state.settings["shortcuts"], self.announced
-        )
+    def snapshot(self, node: n.Node) -> SnapshotNode:
+        """What a syntax node means. The snapshot's warnings become the statement's."""
+        source = self._resolve(node, Let(node, self.parameters, self.lets))
+        self.warnings.extend(source.snapshot.warnings)
+        return source
 
-    def snapshot(self, node: n.Node) -> Snapshot:
-        """The snapshot that a syntax node means. Its warnings become the statement's."""
-        snapshot = self._resolve(node, Let(node, self.parameters, self.state.lets))
-        self.warnings.extend(snapshot.warnings)
-        return snapshot
+    def subset(self, source: SnapshotNode, where: n.Node | None) -> SnapshotNode:
+        if where is None:
+            return source
+        return LogicalSubset(select_tensors(source.snapshot, where, self.warnings), source, where)
 
-    def _resolve(self, node: n.Node, scope: Let) -> Snapshot:
+    def join(self, statement: n.Statement) -> LogicalJoin:
+        sources = tuple(self.snapshot(node) for node in statement.snapshots)
+        if statement.across is not None:
+            return self._across(sources[0], statement.across)
+        snapshots = [source.snapshot for source in sources]
+        return LogicalJoin(sources, pair(*snapshots) if len(snapshots) == 2 else alone(*snapshots))
+
+    def rows(self, joined: LogicalJoin, clauses: n.Clauses, options: Options) -> LogicalWhere:
+        """The rows of a join that `where` selects and `allow` leaves."""
+        return LogicalWhere(joined, clauses, Comparison.bind(joined.join, clauses, options, self.warnings))
+
+    def comparison(self, statement: n.Statement, accepted: Collection[str]) -> LogicalWhere:
+        """The rows of a statement about one snapshot or two. `accepted` are the options that it takes."""
+        options = read_options(statement.clauses.options, accepted)
+        rows = self.rows(self.join(statement), statement.clauses, options)
+        self.warnings.extend(rows.comparison.diff_warnings())
+        return rows
+
+    def names(self) -> list[str]:
+        return sorted({*self.lets, *self.store.names()})
+
+    def _across(self, source: SnapshotNode, coordinate: n.Name) -> LogicalJoin:
+        key, catalog = coordinate.name.lower(), source.snapshot.catalog
+        if key not in ("step", "rank"):
+            hints = ["use across step or across rank"]
+            raise TensorQLError(f"cannot diff across '{key}'", coordinate.span, hints)
+        join = across(source.snapshot, key)
+        if not len(join):
+            series = f"name a series of files, as in 'run-{{{key}}}.safetensors'"
+            hints = [] if key in catalog.optional else [series]
+            raise TensorQLError(f"the snapshot has fewer than two values of {key}", coordinate.span, hints)
+        if n_without := int((catalog.column(key) < 0).sum()):
+            self.warnings.append(f"tensors without a {key} are left out: {n_without:,}")
+        return LogicalJoin((source,), join, key)
+
+    def _resolve(self, node: n.Node, scope: Let) -> SnapshotNode:
         with located(node.span):
             match node:
                 case n.Name(name):
@@ -86,17 +113,21 @@ class Context:
                 case n.Parameter():
                     return self._name_or_source(values.parameter_value(node, scope.parameters), scope)
                 case n.Pinned(inner, pins):
-                    return _pinned(self._resolve(inner, scope), pins)
+                    source = self._resolve(inner, scope)
+                    return LogicalPin(_pinned(source.snapshot, pins), source, pins)
             assert isinstance(node, n.View)
             from tensorql.views.steps import apply_steps
 
-            base = self._resolve(node.snapshot, scope)
-            return apply_steps(base, node.steps, lambda other: self._name_or_source(other, scope))
+            source = self._resolve(node.snapshot, scope)
+            viewed = apply_steps(
+                source.snapshot, node.steps, lambda other: self._name_or_source(other, scope).snapshot
+            )
+            return LogicalView(viewed, source, node.steps)
 
-    def _name_or_source(self, given: object, scope: Let) -> Snapshot:
+    def _name_or_source(self, given: object, scope: Let) -> SnapshotNode:
         if not isinstance(given, str):
             return self._source(given)
-        if given in scope.lets or given in self.state.store:
+        if given in scope.lets or given in self.store:
             if os.path.exists(given):
                 self.warnings.append(
                     f"'{given}' is read as a snapshot's name; write './{given}' for the path"
@@ -105,33 +136,36 @@ class Context:
         try:
             return self._source(str(given))
         except TensorQLError as error:
-            error.hints = error.hints or tuple(did_you_mean(given, self.state.names()))
+            error.hints = error.hints or tuple(did_you_mean(given, self.names()))
             raise
 
-    def _named(self, name: str, scope: Let) -> Snapshot:
+    def _named(self, name: str, scope: Let) -> SnapshotNode:
         if name in scope.lets:
             return self._resolve(scope.lets[name].node, scope.lets[name])
         if ("stored", name) not in self.opened:
-            if name not in self.state.store:
+            if name not in self.store:
                 raise TensorQLError(f"unknown snapshot '{name}'", hints=self._snapshot_hints(name))
-            self.opened["stored", name] = self.state.store.open(name)
-        return self.opened["stored", name]
+            self.opened["stored", name] = self.store.open(name)
+        return LogicalStored(self.opened["stored", name], name)
 
     def _snapshot_hints(self, name: str) -> list[str]:
         if os.path.exists(name):
             return [f"a path needs quotes: {values.quoted(name)}"]
-        known = self.state.names()
+        known = self.names()
         if not known:
             return [f"there are none yet: ingest 'PATH' as {name}, or give a path in quotes"]
         return did_you_mean(name, known) or [f"known snapshots: {some_of(known, 8)}"]
 
-    def _source(self, source: object) -> Snapshot:
-        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+    def _source(self, source: object) -> SnapshotNode:
+        path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+        key = id(source) if path is None else path
         if key not in self.opened:
-            snapshot = open_source(source, self.state.settings, self.state.store.resources)
+            snapshot = open_source(source, self.settings, self.store.resources)
             # A live object can change between scripts, so its identity lasts for this one only.
             self.opened[key] = replace(snapshot, identity=snapshot.identity or object())
-        return self.opened[key]
+        if path is None:
+            return LogicalLive(self.opened[key], type(source).__name__)
+        return LogicalFile(self.opened[key], without_secrets(path))
 
 
 def _pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.filter import allowed, select_rows
 from tensorql.planner.options import Options
+from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
 from tensorql.views.patterns import escaped
 
@@ -34,7 +35,7 @@ class Comparison:
     join: Join
     options: Options
     statuses: Array
-    """For each row of the pairing, the status that needs no values."""
+    """For each row of the join, the status that needs no values."""
     selected: Array
     """The rows that `where` selects."""
     rows: Array
@@ -53,6 +54,12 @@ class Comparison:
         bound = Comparison(join, options, statuses, selected, rows, per_axis, slices)
         warnings.extend(bound._unchecked_warnings())
         return bound
+
+    @staticmethod
+    def of_catalog(join: Join, where: n.Node | None, warnings: list[str]) -> Comparison:
+        """For a statement that reads no values, and so need not know which can be read."""
+        rows = select_rows(join, where, warnings)
+        return Comparison(join, Options(), np.full(len(join), EQUAL), rows, rows)
 
     def only(self, rows: Array) -> Comparison:
         return replace(self, rows=rows)
@@ -79,7 +86,7 @@ class Comparison:
         """For each row of the result, its row of the join."""
         return np.repeat(self.rows, self.slices.counts[self.rows]) if self.slices else self.rows
 
-    def measured(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
+    def results(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
         join, rows = self.join, self.result_rows
         series = np.zeros(len(rows), np.int64)
         if join.coordinates:
@@ -96,7 +103,20 @@ class Comparison:
         empty = self.comparable & (self.join.catalog.numel == 0)
         return ((self.join.readable(side) & numeric) | empty)[self.result_rows]  # type: ignore[no-any-return]
 
-    def frame(self, measured: AggregateResults) -> TensorColumns:
+    def without_values(self) -> TensorColumns:
+        """The columns of no rows, against which expressions are type-checked."""
+        nothing = self.only(self.rows[:0])
+        return nothing.columns(nothing.results(lambda aggregation: aggregation.merge([])))
+
+    def request(self, aggregations: Iterable[Aggregation]) -> Request:
+        rules = self.options.rules
+        calls = tuple(dict.fromkeys(AggregateCall.of(aggregation, rules) for aggregation in aggregations))
+        if self.per_axis and any(call.aggregation.NEEDS_BLOCKS for call in calls):
+            raise TensorQLError("a digest is of a whole tensor", hints=["leave out 'per axis'"])
+        n_elements = int(self.join.catalog.numel[self.rows].sum())
+        return Request(self.join, self.rows, self.comparable, calls, n_elements, self.slices)
+
+    def columns(self, measured: AggregateResults) -> TensorColumns:
         join, rows = self.join, self.result_rows
         has_values = {side: self.has_values(side) for side in SIDES}
         index = None

@@ -47,7 +47,7 @@ SETTINGS = {
     "workers": Setting(None, _workers, "threads to use; null for every core that this process may use"),
     "memory": Setting(None, _memory, "budget for the whole process, such as '512MiB'; null for none"),
     "shortcuts": Setting(
-        True, values.boolean, "use stored statistics and digests, and partials already computed"
+        True, values.boolean, "use stored statistics and digests, and states already computed"
     ),
     "kernel": Setting("auto", _kernel, "'numba', 'numpy', or 'auto' for numba on large jobs"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),

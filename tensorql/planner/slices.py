@@ -37,7 +37,7 @@ class Mask:
 
 @dataclass(frozen=True, eq=False)
 class Slices:
-    """For the rows of a pairing that have a mask or axes. The others are taken whole."""
+    """For the rows of a join that have a mask or axes. The others are taken whole."""
 
     identity: Hashable
     masks: dict[int, Mask]
@@ -45,7 +45,7 @@ class Slices:
     """The rows of the reference that serve as masks."""
     axes: dict[int, tuple[int, ...]]
     counts: Array
-    """The result rows that each row of the pairing gives."""
+    """The result rows that each row of the join gives."""
 
     def indices(self, rows: Array, shapes: Array) -> Array:
         """The `index` column."""

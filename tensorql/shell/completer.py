@@ -14,9 +14,9 @@ from tensorql.core.catalog import COORDINATES
 from tensorql.core.cells import cell
 from tensorql.core.dtypes import DTYPES
 from tensorql.core.errors import TensorQLError
+from tensorql.execution.session import Session
 from tensorql.language.completion import Expectation, expected
 from tensorql.language.parser import parse
-from tensorql.planner.binder import Context, Session
 from tensorql.shell import manual
 from tensorql.shell.help import TOPICS
 from tensorql.shell.vocabulary import glossary, registry
@@ -98,7 +98,9 @@ class StatementCompleter(Completer):
 
     def _tensors_of(self, snapshot: str) -> dict[str, str]:
         if snapshot not in self._tensors:
-            catalog = Context(self._state).snapshot(parse(f"list {snapshot}")[0].snapshots[0]).catalog
+            catalog = (
+                self._state.binder().snapshot(parse(f"list {snapshot}")[0].snapshots[0]).snapshot.catalog
+            )
             shapes = {shape: cell(shape) for shape in set(catalog.shape.tolist())}
             order = catalog.default_order
             self._tensors[snapshot] = dict(

@@ -1,37 +1,78 @@
-"""`explain`: a statement's price as an answer."""
+"""`explain`: the physical plan as a tree, with what it will cost."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from tensorql.core.answer import Answer
 from tensorql.core.units import counted, format_size
 from tensorql.execution.budget import PROCESS_MEMORY
-from tensorql.execution.executor import Executor
-from tensorql.statements.prepared import CostEstimate
+from tensorql.execution.operators import Command, Operator
+from tensorql.execution.physical import CostEstimate, PhysicalAggregate, lower
+from tensorql.execution.session import Session
+from tensorql.planner.nodes import LogicalPlan, PlanNode
+
+_NOTES_COLUMN = 48
 
 
-def explained(price: CostEstimate, executor: Executor, outcome: Answer | None = None) -> Answer:
-    """`outcome` is what the statement gave, under `explain analyze`."""
-    workers = max(1, min(price.tasks, executor.workers_for(price.task_memory))) if price.tasks else 0
-    memory = PROCESS_MEMORY + workers * price.task_memory
-    figures = {
-        "tasks": price.tasks,
-        "workers": workers,
-        "bytes_to_read": price.bytes_to_read,
-        "bytes_skipped": price.bytes_skipped,
-        "memory": memory,
-    }
-    lines = [
-        *(f"{number}. {step}" for number, step in enumerate(price.steps, 1)),
-        f"tasks: {price.tasks:,} on {counted(workers, 'worker')}",
-        f"bytes to read: {format_size(price.bytes_to_read)}",
-        f"bytes skipped: {format_size(price.bytes_skipped)}",
+def explain(plan: LogicalPlan, session: Session) -> Answer:
+    """Reads no values."""
+    scanner = session.scanner()
+    physical, total, lines = lower(plan, scanner), CostEstimate(), []
+    for depth, node in _indented(plan.root):
+        cost, notes = CostEstimate(), [node.note()]
+        if physical.aggregate and node is physical.aggregate.node:
+            cost, notes = physical.aggregate.cost(), [_scan_note(physical.aggregate)]
+        elif isinstance(node, Operator):
+            cost = node.cost(scanner)
+        elif isinstance(node, Command):
+            cost = node.cost()
+        if cost.tasks:
+            notes.append(f"{counted(cost.tasks, 'task')}, {format_size(cost.bytes_to_read)}")
+        line = "  " * depth + node.describe()
+        lines.append(f"{line:{_NOTES_COLUMN}}  {'; '.join(filter(None, notes))}".rstrip())
+        total += cost
+    workers = min(total.tasks, session.executor.workers_for(total.task_memory)) if total.tasks else 0
+    memory = PROCESS_MEMORY + workers * total.task_memory
+    lines += [
+        f"tasks: {total.tasks:,} on {counted(workers, 'worker')}",
+        f"bytes to read: {format_size(total.bytes_to_read)}",
+        f"bytes skipped: {format_size(total.bytes_skipped)}",
         f"memory: up to {format_size(memory)}",
     ]
-    if outcome is None:
-        return Answer("explain", {"plan": lines}, {**figures, "bytes_read": 0}, message="\n".join(lines))
+    summary = {
+        "tasks": total.tasks,
+        "workers": workers,
+        "bytes_to_read": total.bytes_to_read,
+        "bytes_skipped": total.bytes_skipped,
+        "memory": memory,
+        "bytes_read": 0,
+    }
+    return Answer("explain", {"plan": lines}, summary, message="\n".join(lines))
+
+
+def analyzed(explained: Answer, outcome: Answer) -> Answer:
+    """For `explain analyze`: the plan, with what the statement then did."""
     read, seconds = outcome.summary["bytes_read"], outcome.summary["seconds"]
-    lines.append(f"ran: {counted(outcome.n_rows, 'row')}, {format_size(read)} read in {seconds:.2f} s")
-    summary = {**outcome.summary, **figures}
+    ran = f"ran: {counted(outcome.n_rows, 'row')}, {format_size(read)} read in {seconds:.2f} s"
+    lines, summary = (
+        [*explained.table["plan"], ran],
+        outcome.summary | explained.summary | {"bytes_read": read},
+    )
     return Answer(
         "explain", {"plan": lines}, summary, outcome.warnings, message="\n".join(lines), gate=outcome.gate
     )
+
+
+def _indented(node: PlanNode, depth: int = 0) -> Iterator[tuple[int, PlanNode]]:
+    yield depth, node
+    for below in node.inputs:
+        yield from _indented(below, depth + 1)
+
+
+def _scan_note(aggregate: PhysicalAggregate) -> str:
+    gathered = ", ".join(dict.fromkeys(type(one).__name__ for one in aggregate.node.aggregations))
+    kernels = sorted({"numba" if stage.spec.compiled else "numpy" for stage in aggregate.stages})
+    if not gathered:
+        return "needs no values"
+    return f"scan for {gathered} with {' and '.join(kernels)}" if kernels else f"reuse {gathered}"

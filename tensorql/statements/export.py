@@ -1,30 +1,34 @@
-"""`export`."""
+"""`export`: writes a snapshot in another format."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.core.answer import Answer
+from tensorql.core.answer import Answer, Table
 from tensorql.core.catalog import COORDINATES, NULL
-from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
+from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted, format_size
 from tensorql.execution.export import WRITERS, count_tasks, export
+from tensorql.execution.operators import Command
+from tensorql.execution.physical import CostEstimate
+from tensorql.execution.session import Session
 from tensorql.formats.export_target import check_target
 from tensorql.formats.series import PLACEHOLDER
 from tensorql.formats.writer import TASK_MEMORY, FormatWriter
 from tensorql.io.location import locate
 from tensorql.language import ast as n
 from tensorql.language import values
-from tensorql.planner.binder import Context
-from tensorql.planner.filter import select_tensors
-from tensorql.statements.prepared import CostEstimate, Prepared, accept_only
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import accept_only
+from tensorql.planner.nodes import PlanNode, SnapshotNode
 
 
-def prepare(statement: n.Statement, context: Context) -> Prepared:
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
     assert statement.target is not None
     pattern, span = values.text(statement.target, "the path"), statement.target.span
@@ -34,45 +38,60 @@ def prepare(statement: n.Statement, context: Context) -> Prepared:
                 "export writes to local paths only", hints=["ingest can write to a store by URL"]
             )
         writer_type = _writer_type(pattern, statement.clauses.options)
-    whole = context.snapshot(statement.snapshots[0])
-    snapshot = select_tensors(whole, statement.clauses.where, context.warnings)
+    whole = binder.snapshot(statement.snapshots[0])
+    source = binder.subset(whole, statement.clauses.where)
+    snapshot = source.snapshot
     with located(statement.snapshots[0].span):
-        _check_exportable(snapshot, context.warnings)
+        _check_exportable(snapshot, binder.warnings)
         writers = {
-            path: writer_type(_without_lost_columns(part, writer_type, context.warnings))
+            path: writer_type(_without_lost_columns(part, writer_type, binder.warnings))
             for path, part in _split(snapshot.take(snapshot.catalog.default_order), pattern)
         }
-    context.warnings.extend(dict.fromkeys(text for writer in writers.values() for text in writer.warnings))
-    store = context.state.store
-    protected = (*whole.inputs, *(() if store.remote else (str(store.location),)))
-    nbytes = int(snapshot.catalog.nbytes.sum())
+    binder.warnings.extend(dict.fromkeys(text for writer in writers.values() for text in writer.warnings))
+    protected = (*whole.snapshot.inputs, *(() if binder.store.remote else (str(binder.store.location),)))
+    held = int(whole.snapshot.catalog.nbytes[whole.snapshot.catalog.readable].sum())
+    return LogicalExport(source, writer_type, writers, span, protected, held)
 
-    def run() -> Answer:
+
+@dataclass(frozen=True, eq=False)
+class LogicalExport(Command):
+    input: SnapshotNode
+    writer_type: type[FormatWriter]
+    writers: Mapping[str, FormatWriter]
+    """One for each path."""
+    span: Span | None
+    protected: tuple[str, ...]
+    """The paths that must not be overwritten."""
+    bytes_before_where: int
+
+    @property
+    def _nbytes(self) -> int:
+        return int(self.input.snapshot.catalog.nbytes.sum())
+
+    def describe(self) -> str:
+        return f"Export as {self.writer_type.name} to {some_of(list(self.writers))}"
+
+    def cost(self) -> CostEstimate:
+        n_tasks = sum(map(count_tasks, self.writers.values()))
+        return CostEstimate(n_tasks, self._nbytes, self.bytes_before_where - self._nbytes, TASK_MEMORY)
+
+    def run(self, session: Session) -> Answer:
+        writers = self.writers
         targets = {path: os.path.realpath(locate(path).path) for path in writers}
-        with located(span):
+        with located(self.span):
             for target in targets.values():
-                check_target(target, writer_type.marker, protected)
+                check_target(target, self.writer_type.marker, self.protected)
         for path, writer in writers.items():
-            export(writer, targets[path], context.state.executor)
-        table = {
+            export(writer, targets[path], session.executor)
+        table: Table = {
             "path": list(writers),
-            "format": [writer_type.name] * len(writers),
+            "format": [self.writer_type.name] * len(writers),
             "tensors": [len(writer.catalog) for writer in writers.values()],
             "nbytes": [int(writer.catalog.nbytes.sum()) for writer in writers.values()],
         }
-        what = f"{counted(len(snapshot.catalog), 'tensor')} ({format_size(nbytes)})"
+        what = f"{counted(len(self.input.snapshot.catalog), 'tensor')} ({format_size(self._nbytes)})"
         message = f"exported {what} to {some_of(list(writers))}"
-        return Answer("export", table, {"bytes_read": nbytes}, message=message)  # type: ignore[arg-type]
-
-    def price() -> CostEstimate:
-        steps = [
-            f"read {counted(len(snapshot.catalog), 'tensor')}",
-            f"write them as {writer_type.name} beside {some_of(list(writers))}, then rename",
-        ]
-        skipped = int(whole.catalog.nbytes[whole.catalog.readable].sum()) - nbytes
-        return CostEstimate(steps, sum(map(count_tasks, writers.values())), nbytes, skipped, TASK_MEMORY)
-
-    return Prepared(run, price, has_effect=True)
+        return Answer("export", table, {"bytes_read": self._nbytes}, message=message)
 
 
 def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[FormatWriter]:

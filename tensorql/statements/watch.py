@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tensorql.aggregations import diff_metrics, stats_metrics
+from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.differences import Details
 from tensorql.aggregations.registry import STATS_METRICS
 from tensorql.aggregations.results import EQUAL, UNCHECKED, AggregateResults
-from tensorql.core.answer import Answer
+from tensorql.aggregations.summary import InRange, Summary
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.columns import TableColumns
-from tensorql.expr.gate import presented
-from tensorql.expr.join import across, alone
+from tensorql.expr.join import across
+from tensorql.expr.relation import Relation
 from tensorql.expr.vector import Kind
-from tensorql.language.ast import Statement
+from tensorql.language import ast as n
 from tensorql.planner import watchpoints as w
-from tensorql.planner.binder import Context
-from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
+from tensorql.planner.nodes import (
+    LogicalAggregate,
+    LogicalJoin,
+    PlanNode,
+)
 from tensorql.planner.options import Options
-from tensorql.statements import measuring
-from tensorql.statements.prepared import Prepared, accept_only
 
 _PLACE = ("step", "rank", "graph", "slot")
 _COLUMNS: dict[str, Kind] = {
@@ -40,82 +46,99 @@ _COLUMNS: dict[str, Kind] = {
     "error_code": "number",
 }
 _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
-_RANGE_ENDS = {"range_start_inclusive": -np.inf, "range_end_inclusive": np.inf}
-
-_QUANTITIES: dict[str, Callable[[AggregateResults, SideName, w.Watchpoint], Array]] = {
-    "n_nonfinite": lambda m, side, _: stats_metrics.count("n_nan", "n_posinf", "n_neginf")(m, side),
-    "abs_mean_update_ratio": lambda m, *_: diff_metrics.update_ratio(m),
-    "n_changed": lambda m, _, point: m.fields(Details((point.parameters["atol"], point.parameters["rtol"])))[
-        "n_mismatch"
-    ],
-    "range_percentage": lambda m, side, point: stats_metrics.range_pct(
-        m, side, *(point.parameters.get(key, default) for key, default in _RANGE_ENDS.items())
-    ),
-}
 
 
-def prepare(statement: Statement, context: Context) -> Prepared:
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "group by", "expect", *TABLE_CLAUSES))
-    points = [w.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1)]
-    snapshot, changes = (
-        context.snapshot(statement.snapshots[0]),
-        any(p.condition.across_steps for p in points),
-    )
-    join = across(snapshot, "step", with_first=True) if changes else alone(snapshot)
-    comparison = Comparison.bind(join, statement.clauses, Options(), context.warnings)
-    comparison = comparison.only(comparison.rows[join.act_rows[comparison.rows] != NULL])
-    presentation = TablePresentation.bind(statement.clauses, _COLUMNS)
-    nothing = comparison.only(comparison.rows[:0])
-    aggregations = measuring.reducers_used(
-        nothing, lambda measured: _answer(nothing, measured, points, presentation)
-    )
-
-    def run() -> Answer:
-        with np.errstate(all="ignore"):
-            return _answer(
-                comparison,
-                measuring.measured(context.scanner, comparison, aggregations),
-                points,
-                presentation,
-            )
-
-    return Prepared(
-        run,
-        lambda: measuring.price(context.scanner, [(comparison, aggregations)]),
-        announce=lambda: context.scanner.announced.append(measuring.request_for(comparison, aggregations)),
-    )
+    points = tuple(w.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1))
+    joined = binder.join(statement)
+    if any(point.condition.across_steps for point in points):
+        joined = LogicalJoin(joined.sources, across(joined.join.ref, "step", with_first=True), "step")
+    rows = binder.rows(joined, statement.clauses, Options())
+    present = rows.comparison.only(rows.comparison.rows[joined.join.act_rows[rows.comparison.rows] != NULL])
+    needs = dict.fromkeys(aggregation for point in points for aggregation in _needs(present, point))
+    scan = LogicalAggregate(replace(rows, comparison=present), tuple(needs))
+    return add_clauses(LogicalWatch(scan, points), statement.clauses)
 
 
-def _answer(
-    comparison: Comparison, measured: AggregateResults, points: list[w.Watchpoint], bound: TablePresentation
-) -> Answer:
-    join, side = comparison.join, _current(comparison)
-    catalog = join.act.catalog.take(join.act_rows[comparison.rows])
-    hits = sorted(
-        (hit for point in points for hit in _hits(comparison, measured, point)), key=lambda hit: hit[:2]
-    )
-    places = [[None if value == NULL else value for value in catalog.column(key).tolist()] for key in _PLACE]
-    rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
-    table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
-    statuses, n_seen = np.where(table["error_code"], UNCHECKED, EQUAL), stats_metrics.n_seen(measured, side)
-    answer = presented("watch", bound.presentation, TableColumns(table, _COLUMNS, statuses, n_seen.sum()))
-    nodes = catalog.column("node")
-    answer.summary = {
-        "selected": len(comparison.rows),
-        "watchpoints": [
-            {
-                "id": p.id,
-                "condition": p.name,
-                "condition_id": p.condition.id,
-                "parameters": dict(p.parameters),
-            }
-            for p in points
-        ],
-        "nodes": {catalog.name[at]: nodes[at] for at, *_ in hits if nodes[at] is not None},
-        "pinned": dict(catalog.pinned),
-        "complete": True,
+@dataclass(frozen=True, eq=False)
+class LogicalWatch(Operator):
+    input: LogicalAggregate
+    points: tuple[w.Watchpoint, ...]
+
+    def describe(self) -> str:
+        return f"Watch {', '.join(point.name for point in self.points)}"
+
+    def empty(self) -> Relation:
+        return Relation.of(TableColumns.of({}, _COLUMNS))
+
+    def produce(self, runtime: Runtime) -> Relation:
+        comparison, results = self.input.comparison, runtime.aggregate().results
+        catalog = comparison.join.act.catalog.take(comparison.join.act_rows[comparison.rows])
+        hits = [hit for point in self.points for hit in _hits(comparison, results, point)]
+        hits.sort(key=lambda hit: hit[:2])
+        places = [
+            [None if value == NULL else value for value in catalog.column(key).tolist()] for key in _PLACE
+        ]
+        rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
+        table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
+        nodes = catalog.column("node")
+        runtime.answer.summary = {
+            "selected": len(comparison.rows),
+            "watchpoints": [_described(point) for point in self.points],
+            "nodes": {catalog.name[at]: nodes[at] for at, *_ in hits if nodes[at] is not None},
+            "pinned": dict(catalog.pinned),
+            "complete": True,
+        }
+        statuses = np.where(table["error_code"], UNCHECKED, EQUAL)
+        n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()
+        return Relation.of(TableColumns.of(table, _COLUMNS, statuses, n_seen).with_unknown("actual_value"))
+
+
+def _described(point: w.Watchpoint) -> dict[str, object]:
+    return {
+        "id": point.id,
+        "condition": point.name,
+        "condition_id": point.condition.id,
+        "parameters": dict(point.parameters),
     }
-    return answer
+
+
+def _needs(comparison: Comparison, point: w.Watchpoint) -> Iterator[Aggregation]:
+    side, differences = _current(comparison), comparison.options.differences
+    yield Summary(side)
+    if point.condition.across_steps:
+        yield Summary("ref")
+    for check in point.checks:
+        match check.quantity:
+            case "abs_mean_update_ratio":
+                yield from (differences, differences.details)
+            case "n_changed":
+                yield _changes(point)
+            case "range_percentage":
+                yield InRange(side, *_range(point))
+
+
+def _quantity(name: str, measured: AggregateResults, side: SideName, point: w.Watchpoint) -> Array:
+    match name:
+        case "n_nonfinite":
+            return stats_metrics.count("n_nan", "n_posinf", "n_neginf")(measured, side)
+        case "abs_mean_update_ratio":
+            return diff_metrics.update_ratio(measured)
+        case "n_changed":
+            return measured.fields(_changes(point))["n_mismatch"]
+        case "range_percentage":
+            return stats_metrics.range_pct(measured, side, *_range(point))
+    return STATS_METRICS[_STATISTICS.get(name, name)].finalize(measured, side)
+
+
+def _changes(point: w.Watchpoint) -> Details:
+    return Details((point.parameters["atol"], point.parameters["rtol"]))
+
+
+def _range(point: w.Watchpoint) -> tuple[float, float]:
+    given = point.parameters
+    return given.get("range_start_inclusive", -np.inf), given.get("range_end_inclusive", np.inf)
 
 
 def _current(comparison: Comparison) -> SideName:
@@ -129,7 +152,7 @@ def _error_codes(comparison: Comparison, measured: AggregateResults, condition: 
         return codes
     sides: list[SideName] = [side, "ref"] if condition.across_steps else [side]
     for statistic, bit in (("n_nan", w.NAN_PRESENT), ("n_inf", w.INF_PRESENT)):
-        codes |= bit * np.any([STATS_METRICS[statistic].compute(measured, one) > 0 for one in sides], axis=0)
+        codes |= bit * np.any([STATS_METRICS[statistic].finalize(measured, one) > 0 for one in sides], axis=0)
     return codes | w.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))  # type: ignore[no-any-return]
 
 
@@ -142,10 +165,7 @@ def _hits(
         yield at, point.id, point.name, None, None, False, None, int(codes[at])
     judged = (codes == 0) & (stats_metrics.n_seen(measured, side) > 0)
     for check in point.checks:
-        if check.quantity in _QUANTITIES:
-            actual = _QUANTITIES[check.quantity](measured, side, point)
-        else:
-            actual = STATS_METRICS[_STATISTICS.get(check.quantity, check.quantity)].compute(measured, side)
+        actual = _quantity(check.quantity, measured, side, point)
         threshold = check.threshold if check.parameter else None
         for at in np.flatnonzero(judged & check.compare(actual, check.threshold)).tolist():
             yield at, point.id, point.name, check.parameter, threshold, True, float(actual[at]), 0

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from tensorql.aggregations.aggregation import Aggregation
-from tensorql.aggregations.results import AggregateResults
-from tensorql.core.answer import STATUSES, Answer, Table
-from tensorql.core.catalog import NULL
+from tensorql.core.answer import STATUSES, Table
 from tensorql.core.dtypes import Array
 from tensorql.diagnose.fixes import joined_fix
 from tensorql.diagnose.pipeline import Finding, find_causes
 from tensorql.diagnose.verifier import Verifier, outcomes_of
+from tensorql.execution.operators import Operator, Runtime
+from tensorql.execution.summary import summarise
 from tensorql.expr.columns import TableColumns
-from tensorql.expr.gate import presented
-from tensorql.expr.join import pair
+from tensorql.expr.relation import Relation
 from tensorql.expr.vector import Kind
-from tensorql.language.ast import Statement
-from tensorql.planner.binder import Context
-from tensorql.planner.clauses import TABLE_CLAUSES, TablePresentation
-from tensorql.planner.comparison import Comparison
+from tensorql.language import ast as n
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
+from tensorql.planner.nodes import (
+    LogicalAggregate,
+    PlanNode,
+)
 from tensorql.planner.options import DIFF_OPTIONS, read_options
-from tensorql.statements import measuring, summaries
-from tensorql.statements.prepared import Prepared, accept_only
 
 _KINDS: dict[str, Kind] = {
     "status": "text",
@@ -34,55 +35,53 @@ _KINDS: dict[str, Kind] = {
     "fix": "text",
     "residual": "number",
 }
-_LATER_STEPS = ("test causes on samples", "verify what fits on whole tensors, which reads those again")
 
 
-def prepare(statement: Statement, context: Context) -> Prepared:
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "allow", "group by", "expect", *TABLE_CLAUSES))
-    clauses, scanner = statement.clauses, context.scanner
-    options = read_options(clauses.options, DIFF_OPTIONS)
-    comparison = Comparison.bind(
-        pair(*map(context.snapshot, statement.snapshots)), clauses, options, context.warnings
-    )
-    join, rows = comparison.join, comparison.rows
-    coordinates: dict[str, Kind] = dict.fromkeys(join.coordinates, "number")
-    bound = TablePresentation.bind(clauses, {"name": "text", **coordinates, **_KINDS})
-    n_elements = int(join.catalog.numel[rows].sum())
-    aggregations = measuring.reducers_used(comparison, outcomes_of)
+    options = read_options(statement.clauses.options, DIFF_OPTIONS)
+    rows = binder.rows(binder.join(statement), statement.clauses, options)
+    scan = LogicalAggregate(rows, (options.differences, options.differences.details))
+    return add_clauses(LogicalDiagnose(scan), statement.clauses)
 
-    def measure(part: Comparison, wanted: Sequence[Aggregation]) -> AggregateResults:
-        return part.measured(measuring.measure(scanner, part, wanted, n_elements).__getitem__)
 
-    def run() -> Answer:
-        with np.errstate(all="ignore"):
-            measured = measure(comparison, aggregations)
-            outcomes = dict(zip(rows.tolist(), outcomes_of(measured)))
-            findings = find_causes(Verifier(comparison, measure, scanner, aggregations), outcomes)
-            statuses = np.array([outcomes[row].status for row in findings], np.int64)
-            table, n_seen = _table(comparison, findings, statuses), measured["n_compared"].sum()
-            answer = presented("why", bound.presentation, TableColumns(table, bound.kinds, statuses, n_seen))
-            summaries.summarise(answer, comparison, comparison, measured, len(rows))
+@dataclass(frozen=True, eq=False)
+class LogicalDiagnose(Operator):
+    input: LogicalAggregate
+    reads_values = True
+
+    def describe(self) -> str:
+        return "Diagnose"
+
+    def note(self) -> str:
+        return "tests causes on samples, then reads again the tensors that one fits"
+
+    def empty(self) -> Relation:
+        return self._relation({}, np.zeros(0, np.int64), 0)
+
+    def produce(self, runtime: Runtime) -> Relation:
+        comparison, results, answer = self.input.comparison, runtime.aggregate().results, runtime.answer
+        join, rows, scanner = comparison.join, comparison.rows, runtime.scanner
+        outcomes = dict(zip(rows.tolist(), outcomes_of(results)))
+        measure = partial(scanner.aggregate, n_elements=int(join.catalog.numel[rows].sum()))
+        findings = find_causes(Verifier(comparison, measure, scanner, self.input.aggregations), outcomes)
+        summarise(answer, comparison, comparison, results, len(rows))
         fixes = [finding.fix for finding in findings.values() if finding.fix]
         sound = [row for row in outcomes if row not in findings]
         answer.summary["causes"] = dict(Counter(finding.cause for finding in findings.values()).most_common())
         answer.summary["fix"] = joined_fix(join, fixes, sound, answer.warnings) if fixes else None
-        return answer
+        statuses = np.array([outcomes[row].status for row in findings], np.int64)
+        return self._relation(findings, statuses, results["n_compared"].sum())
 
-    steps = [*_LATER_STEPS, *bound.presentation.steps()]
-    return Prepared(run, lambda: measuring.price(scanner, [(comparison, aggregations)], steps))
-
-
-def _table(comparison: Comparison, findings: dict[int, Finding], statuses: Array) -> Table:
-    rows, found = list(findings), findings.values()
-    coordinates = {key: column[rows].tolist() for key, column in comparison.join.coordinates.items()}
-    return {
-        "name": comparison.join.catalog.name[rows].tolist(),
-        **{
-            key: [None if value == NULL else value for value in column] for key, column in coordinates.items()
-        },
-        "status": [STATUSES[code] for code in statuses.tolist()],
-        "cause": [finding.cause for finding in found],
-        "detail": [finding.detail for finding in found],
-        "fix": [finding.fix and finding.fix.text for finding in found],
-        "residual": [finding.residual for finding in found],
-    }
+    def _relation(self, findings: Mapping[int, Finding], statuses: Array, n_compared: float) -> Relation:
+        join, found = self.input.comparison.join, findings.values()
+        table: Table = {
+            **join.identifiers(np.array(list(findings), np.int64)),
+            "status": [STATUSES[code] for code in statuses.tolist()],
+            "cause": [finding.cause for finding in found],
+            "detail": [finding.detail for finding in found],
+            "fix": [finding.fix and finding.fix.text for finding in found],
+            "residual": [finding.residual for finding in found],
+        }
+        columns = TableColumns.of(table, join.identifier_kinds | _KINDS, statuses, n_compared)
+        return Relation.of(columns.with_unknown("residual", worst=np.inf))

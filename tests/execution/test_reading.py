@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 
 import tensorql as tql
 from tensorql.core.boxes import BLOCK
+from tensorql.core.task import run_task
 from tensorql.core.units import MIB
-from tensorql.execution import budget
-from tensorql.execution.executor import Executor
+from tensorql.execution import budget, executor
 
 TENSOR = 4 * BLOCK
 PAIR = "'ref.safetensors' 'act.safetensors'"
@@ -140,10 +140,7 @@ def test_workers_and_memory_do_not_change_a_bit(large, kernel):
     ],
 )
 def test_tasks_pickle_and_stay_within_their_price(large, query, monkeypatch):
-    run_wave = Executor.run_wave
-    monkeypatch.setattr(
-        Executor, "run_wave", lambda self, wave, _: run_wave(self, pickle.loads(pickle.dumps(wave)))
-    )
+    monkeypatch.setattr(executor, "run_task", lambda task, _: run_task(pickle.loads(pickle.dumps(task))))
     db = tql.connect(workers=1)
     db.execute("set kernel = numpy; set shortcuts = false")
     price = db.query(f"explain {query}", **large).summary["memory"] - budget.PROCESS_MEMORY

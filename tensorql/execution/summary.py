@@ -6,9 +6,12 @@ import numpy as np
 
 from tensorql.aggregations.batch import Segments
 from tensorql.aggregations.diff_metrics import ORIGIN_GROWTH, growth
-from tensorql.aggregations.results import CLOSE, EQUAL, AggregateResults, is_broken
-from tensorql.core.answer import STATUSES, Answer, Profile
+from tensorql.aggregations.results import CLOSE, EQUAL, NONFINITE, AggregateResults, is_broken
+from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.core.answer import BROKEN_STATUSES, STATUSES, Answer, Profile
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import some_of
+from tensorql.core.units import counted
 from tensorql.planner.comparison import Comparison
 
 
@@ -24,29 +27,27 @@ def summarise(
     answer: Answer, whole: Comparison, part: Comparison, measured: AggregateResults, n_counted: int
 ) -> None:
     """Value statuses count through the first `n_counted` result rows of `part`."""
-    counted = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
-    uncounted = whole.rows[len(counted) :]
+    judged = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
+    uncounted = whole.rows[len(judged) :]
     complete = not whole.comparable[uncounted].any()
     answer.summary = {"selected": len(whole.selected)}
     if not whole.join.one_sided:
         tensors = by_tensor(part, measured)
-        answer.summary |= _of_diff(whole, counted, tensors, len(uncounted) * complete)
+        answer.summary |= _of_diff(whole, judged, tensors, len(uncounted) * complete)
         answer.profile = lambda: _profile(part, tensors)
     answer.summary["complete"] = complete
 
 
-def _of_diff(whole: Comparison, counted: Array, tensors: AggregateResults, n_after: int) -> dict[str, object]:
+def _of_diff(whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int) -> dict[str, object]:
     catalog, ordered = whole.join.catalog, whole.join.ref.catalog.ordered
-    status, growths = tensors.status[: len(counted)], growth(tensors)[: len(counted)]
+    status, growths = tensors.status[: len(judged)], growth(tensors)[: len(judged)]
     statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
-    statuses[counted] = status
+    statuses[judged] = status
     counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
-    judged = whole.rows[: len(counted) + n_after]
+    judged = whole.rows[: len(judged) + n_after]
     first = judged[statuses[judged] < CLOSE][:1]
     growths = np.where(is_broken(status), np.inf, growths)
-    origin = (
-        counted[[growths.argmax()]] if ordered and growths.max(initial=0) > ORIGIN_GROWTH else counted[:0]
-    )
+    origin = judged[[growths.argmax()]] if ordered and growths.max(initial=0) > ORIGIN_GROWTH else judged[:0]
     return {
         **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
         "first": next(iter(catalog.name[first]), None),
@@ -60,3 +61,19 @@ def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
         errors = np.where(is_broken(tensors.status) | tensors.meaningless, np.array(None), tensors.rel_l2)
     names = [part.join.catalog.label(row) for row in part.rows.tolist()]
     return Profile(names, [STATUSES[code] for code in tensors.status.tolist()], errors.tolist())
+
+
+def broken_warnings(whole: Comparison, part: Comparison, found: AggregateResults) -> list[str]:
+    """For statements whose rows are not tensors, and so cannot show a broken one."""
+    statuses, names = whole.statuses.copy(), whole.join.catalog.name
+    if whole.join.one_sided:
+        statuses[part.rows[n_nonfinite(found.fields(Summary("ref"))) > 0]] = NONFINITE
+    else:
+        with np.errstate(all="ignore"):
+            statuses[part.rows] = found.status
+    named = {status: whole.rows[statuses[whole.rows] == code] for code, status in enumerate(BROKEN_STATUSES)}
+    return [
+        f"{counted(len(rows), 'broken tensor')}, status {status}: {some_of(names[rows].tolist())}"
+        for status, rows in named.items()
+        if len(rows)
+    ]

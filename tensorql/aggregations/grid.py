@@ -1,0 +1,53 @@
+"""The cells behind `heatmap`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks, by_cell
+from tensorql.aggregations.batch import Batch, Segments
+
+
+def cell_edges(size: int, most_cells: int) -> list[int]:
+    n_cells = min(size, most_cells)
+    return [-(-cell * size // n_cells) for cell in range(n_cells + 1)]
+
+
+@dataclass(frozen=True)
+class Grid(Aggregation):
+    """The largest error in each cell of a grid over the last two axes. Cells with no error are left out."""
+
+    height: int
+    width: int
+    FIELDS = ("cell", "max_d", "n_nonfinite")
+    SHORTCUT = True
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        position = batch.position(np.arange(batch.segments.size))
+        n_rows, n_columns = (batch.segments.spread(sizes) for sizes in batch.planes.T)
+        row, column = np.divmod(position, n_columns)
+        cell = row % n_rows * np.minimum(n_rows, self.height) // n_rows * self.width
+        cell += column * np.minimum(n_columns, self.width) // n_columns
+        runs = Segments(np.union1d(Segments.of_equal(cell).starts, batch.segments.starts), len(cell))
+        fields = {
+            "cell": cell[runs.starts],
+            "max_d": runs.max(batch.abs_d),
+            "n_nonfinite": runs.count(batch.unmatched),
+        }
+        found = self.state_of(batch.ids[batch.segments.containing(runs.starts)], fields)
+        return self.merge([found.take(np.flatnonzero(found.data[:, 1:].any(1)))])
+
+    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
+        return self.merge([])
+
+    def merge_sorted(self, state: AggregateState) -> AggregateState:
+        ordered, groups = by_cell(state)
+        cell, max_d, n_nonfinite = ordered.data.T
+        fields = {
+            "cell": cell[groups.starts],
+            "max_d": groups.max(max_d),
+            "n_nonfinite": groups.sum(n_nonfinite),
+        }
+        return self.state_of(ordered.ids[groups.starts], fields)

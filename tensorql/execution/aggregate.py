@@ -1,0 +1,85 @@
+"""Runs the scan of a plan, whole or until `limit` has its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState
+from tensorql.aggregations.results import AggregateResults
+from tensorql.aggregations.summary import Summary
+from tensorql.core.boxes import BLOCK
+from tensorql.core.errors import TensorQLError
+from tensorql.execution.physical import PhysicalAggregate, lower_aggregate
+from tensorql.execution.scanner import PhysicalScan, Scanner, States, source_of
+from tensorql.expr.relation import Relation
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.nodes import EarlyStop, LogicalAggregate
+
+_FIRST_STRIDE, _LONGEST_STRIDE = BLOCK // 2, 2048 * BLOCK
+
+
+@dataclass(frozen=True, eq=False)
+class AggregateOutput:
+    scanned: Comparison
+    """The rows that were read: all that were selected, unless the scan stopped early."""
+    results: AggregateResults
+    n_needed: int
+    """How many of the result rows the answer rests on."""
+
+    def relation(self) -> Relation:
+        return Relation.of(self.scanned.columns(self.results))
+
+
+def run_aggregate(physical: PhysicalAggregate, scanner: Scanner) -> AggregateOutput:
+    node = physical.node
+    if physical.masks:
+        _check_masks(physical.masks, scanner)
+    if node.early_stop:
+        return _run_until(node, node.early_stop, scanner)
+    return _output(node, node.comparison, [scanner.run(scan) for scan in physical.scans])
+
+
+def _output(node: LogicalAggregate, scanned: Comparison, states: Sequence[States]) -> AggregateOutput:
+    results = scanned.results(source_of(states[0]))
+    if node.baseline:
+        results.baseline = node.baseline.only(scanned.rows).results(source_of(states[1]))
+    return AggregateOutput(scanned, results, results.n_rows)
+
+
+def _run_until(node: LogicalAggregate, stop_at: EarlyStop, scanner: Scanner) -> AggregateOutput:
+    """Scan the rows in order, in doubling strides, until the predicate has kept enough of them."""
+    rows = node.comparison.rows
+    through = np.cumsum(node.comparison.join.catalog.numel[rows])
+    states = [{call.aggregation: call.aggregation.merge([]) for call in r.calls} for r in node.requests()]
+    done, stride = 0, _FIRST_STRIDE
+    while True:
+        output = _output(node, node.comparison.only(rows[:done]), states)
+        relation = output.relation()
+        kept = (relation.filter(stop_at.predicate) if stop_at.predicate else relation).rows
+        if len(kept) >= stop_at.count:
+            n_needed = int(kept[stop_at.count - 1]) + 1 if stop_at.count else 0
+            return AggregateOutput(output.scanned, output.results, n_needed)
+        if done == len(rows):
+            return output
+        stop = done + stop_at.count - len(kept)
+        if stop_at.predicate:
+            elements = (through[done - 1] if done else 0) + stride
+            stop = max(int(np.searchsorted(through, elements, "right")), done + 1)
+        for so_far, scan in zip(states, lower_aggregate(node, scanner, rows[done:stop]).scans):
+            for aggregation, state in scanner.run(scan).items():
+                shifted = AggregateState(state.ids + output.results.n_rows, state.data)
+                so_far[aggregation] = AggregateState.joined([so_far[aggregation], shifted])
+        done, stride = min(stop, len(rows)), min(2 * stride, _LONGEST_STRIDE)
+
+
+def _check_masks(scan: PhysicalScan, scanner: Scanner) -> None:
+    summary, rows, catalog = Summary("ref"), scan.request.rows, scan.request.join.catalog
+    state = scanner.run(scan)[summary]
+    n_zero = np.zeros(len(rows))
+    n_zero[state.ids] = summary.fields(state.data)["n_zero"]
+    if len(all_zero := rows[n_zero == catalog.numel[rows]]):
+        label = catalog.label(int(all_zero[0]))
+        raise TensorQLError(f"the mask '{label}' is all zero, so nothing would be compared")

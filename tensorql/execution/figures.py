@@ -1,0 +1,114 @@
+"""From aggregation states to histograms and heatmaps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState
+from tensorql.aggregations.diff_metrics import growth
+from tensorql.aggregations.grid import Grid, cell_edges
+from tensorql.aggregations.histogram import Bins, bin_edges
+from tensorql.aggregations.results import CLOSE, NONFINITE, AggregateResults
+from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.core.answer import Heatmap, Histogram
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.execution.scanner import Scanner
+from tensorql.execution.summary import by_tensor
+from tensorql.execution.tile_scan import plane_of
+from tensorql.planner.comparison import Comparison
+
+MAX_CELLS = 2_000_000
+DEFAULT_BINS = 20
+DEFAULT_GRID = Grid(32, 64)
+_DRAWN_IN_REPORTS = 6
+
+
+def check_cell_count(n_cells: int) -> None:
+    if n_cells > MAX_CELLS:
+        message = f"this would draw {n_cells:,} cells; the limit is {MAX_CELLS:,}"
+        raise TensorQLError(message, hints=["narrow it with 'where' or 'limit'"])
+
+
+def histograms(
+    scanner: Scanner,
+    part: Comparison,
+    measured: AggregateResults,
+    group_of_row: Array,
+    labels: Sequence[str],
+    n_bins: int,
+) -> list[Histogram]:
+    pooled = measured.pooled(group_of_row, np.unique(group_of_row, return_index=True)[1])
+    if of_values := part.join.one_sided:
+        fields = pooled.fields(Summary("ref"))
+        low, high, left_out = fields["min"], fields["max"], n_nonfinite(fields)
+    else:
+        low, high, left_out = (
+            np.zeros(len(labels)),
+            pooled["max_d"].clip(max=np.finfo(float).max),
+            pooled["n_nonfinite"],
+        )
+    bounds = list(zip(low.tolist(), high.tolist()))
+    bins = Bins(
+        "ref" if of_values else None,
+        n_bins,
+        {row: bounds[g] for row, g in zip(part.rows.tolist(), group_of_row)},
+    )
+    found = scanner.aggregate(part, [bins]).source(bins)
+    counts = np.zeros((len(labels), n_bins), np.int64)
+    np.add.at(
+        counts, (group_of_row[found.ids], found.data[:, 0].astype(int)), found.data[:, 1].astype(np.int64)
+    )
+    figures = []
+    for label, (lo, hi), tally, n_left_out in zip(labels, bounds, counts.tolist(), left_out.tolist()):
+        edges, tally = (bin_edges(lo, hi, n_bins).tolist(), tally) if lo < hi else ([lo, hi], [sum(tally)])
+        figures.append(Histogram(label, "value" if of_values else "abs_err", edges, tally, int(n_left_out)))
+    return figures
+
+
+def heatmaps(part: Comparison, found: AggregateState, grid: Grid) -> list[Heatmap]:
+    figures, catalog = [], part.join.catalog
+    for number, row in enumerate(part.rows.tolist()):
+        height, width = plane_of(catalog.shape[row])
+        row_edges, column_edges = cell_edges(height, grid.height), cell_edges(width, grid.width)
+        cell, max_d, n_unmatched = found.gather(np.array([number])).data.T
+        cells = np.zeros((len(row_edges) - 1, len(column_edges) - 1))
+        cells[np.divmod(cell.astype(int), grid.width)] = np.where(n_unmatched > 0, np.nan, max_d)
+        figures.append(Heatmap(catalog.label(row), row_edges, column_edges, cells.tolist()))
+    return figures
+
+
+def worst_tensors_drawn(
+    scanner: Scanner, comparison: Comparison, measured: AggregateResults
+) -> list[Histogram | Heatmap]:
+    """A histogram and a heatmap of the error in each of a diff's worst tensors, for its report."""
+    with np.errstate(all="ignore"):
+        tensors = by_tensor(comparison, measured)
+        faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
+        ranked = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])]
+        if comparison.join.ref.catalog.ordered and len(faulty):
+            ranked = np.append(faulty[growth(tensors)[faulty].argmax()], ranked)
+    # A module and its last child have one output, which is worth drawing once.
+    errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)[
+        ranked
+    ]
+    worst = ranked[np.sort(np.unique(errors, axis=0, return_index=True)[1])][:_DRAWN_IN_REPORTS]
+    figures: list[Histogram | Heatmap] = []
+    whole = comparison.slices and replace(
+        comparison.slices,
+        identity=(comparison.slices.identity, "whole"),
+        axes={},
+        counts=np.ones_like(comparison.statuses),
+    )
+    for row in comparison.rows[worst].tolist():
+        part = replace(comparison, rows=np.array([row]), per_axis=(), slices=whole)
+        again, label = (
+            scanner.aggregate(part, [part.options.differences, DEFAULT_GRID]),
+            part.join.catalog.label(row),
+        )
+        figures += histograms(scanner, part, again, np.zeros(1, np.int64), [label], DEFAULT_BINS)
+        figures += heatmaps(part, again.source(DEFAULT_GRID), DEFAULT_GRID)
+    return figures

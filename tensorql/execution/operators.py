@@ -1,0 +1,83 @@
+"""Executes a physical plan: the statement's own node first, and then the shared clauses over its rows."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tensorql.core.answer import Answer
+from tensorql.execution.aggregate import AggregateOutput, run_aggregate
+from tensorql.execution.physical import CostEstimate, PhysicalPlan
+from tensorql.execution.scanner import Scanner
+from tensorql.execution.session import Session
+from tensorql.expr.relation import Relation
+from tensorql.planner.nodes import ClauseNode, LogicalSource, PlanNode
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What an operator runs with."""
+
+    plan: PhysicalPlan
+    scanner: Scanner
+    answer: Answer
+    """Operators add their summary, warnings and figures to it."""
+
+    def aggregate(self) -> AggregateOutput:
+        """Run the plan's scan."""
+        assert self.plan.aggregate is not None
+        return run_aggregate(self.plan.aggregate, self.scanner)
+
+    def rows_of(self, node: PlanNode) -> Relation:
+        if isinstance(node, ClauseNode):
+            return node.apply(self.rows_of(node.input))
+        assert isinstance(node, Operator)
+        return node.produce(self)
+
+
+class Operator(LogicalSource):
+    """The node of a statement that has rows."""
+
+    reads_values: ClassVar[bool] = False
+    """Whether it reads tensors itself, beyond the plan's scan."""
+
+    @abstractmethod
+    def produce(self, runtime: Runtime) -> Relation: ...
+
+    def cost(self, scanner: Scanner) -> CostEstimate:
+        """Of what it reads itself, as far as that is known in advance."""
+        return CostEstimate()
+
+
+class Command(PlanNode):
+    """The node of a statement that takes none of the shared clauses, such as `ingest` or `set`."""
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+    @property
+    def schema(self) -> Sequence[str]:
+        return ()
+
+    @abstractmethod
+    def run(self, session: Session) -> Answer: ...
+
+    def cost(self) -> CostEstimate:
+        return CostEstimate()
+
+
+def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
+    """For a plan that has rows."""
+    runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
+    with np.errstate(all="ignore"):
+        relation = runtime.rows_of(plan.logical.root)
+    answer = runtime.answer
+    answer.table, answer.gate = relation.to_table(), relation.gate
+    if answer.gate and answer.gate.vacuous and plan.logical.verb in ("stats", "diff"):
+        answer.warnings.append("the gate fails because nothing was compared")
+    return answer

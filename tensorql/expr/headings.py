@@ -1,0 +1,43 @@
+"""Which columns an expression names, and what their headings are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorql.expr.evaluate import FUNCTIONS
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.language.unparse import unparse
+
+
+def names(*columns: str) -> list[n.Node]:
+    return [n.Name(column) for column in columns]
+
+
+def heading_of(node: n.Node) -> str:
+    return "count" if node == n.Call("count", ()) else unparse(node)
+
+
+def named_columns(node: n.Node, keys: tuple[n.Node, ...] = ()) -> Iterator[n.Node]:
+    """The columns, metric calls and aggregates in an expression, apart from group keys."""
+    if any(unparse(node) == unparse(key) for key in keys):
+        return
+    if isinstance(node, n.Name):
+        if node.name.lower() not in values.NAMED_NUMBERS:
+            yield node
+    elif isinstance(node, n.Call) and node.function not in FUNCTIONS:
+        yield node
+    else:
+        for child in n.children(node):
+            yield from named_columns(child, keys)
+
+
+def columns_in(node: n.Node) -> set[str]:
+    return {heading_of(column) for column in named_columns(node)}
+
+
+def conjuncts(node: n.Node | None) -> list[n.Node]:
+    """The conditions that `and` joins."""
+    if isinstance(node, n.Binary) and node.operator == "and":
+        return [*conjuncts(node.left), *conjuncts(node.right)]
+    return [] if node is None else [node]

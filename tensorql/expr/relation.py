@@ -1,0 +1,71 @@
+"""The rows that pass from one node of a plan to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorql.core.answer import Gate, Table
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.expr.columns import TableColumns
+from tensorql.expr.evaluate import Columns, condition, evaluate
+from tensorql.expr.gate import judge
+from tensorql.expr.group import GroupColumns
+from tensorql.expr.predicates import sort_keys
+from tensorql.io.limits import gc_paused
+from tensorql.language import ast as n
+
+
+@dataclass(frozen=True, eq=False)
+class Relation:
+    """Columns, and which of their rows are left, in order. Broken and unknown values stay what they are."""
+
+    columns: Columns
+    rows: Array
+    gate: Gate | None = None
+
+    @staticmethod
+    def of(columns: Columns) -> Relation:
+        return Relation(columns, np.arange(columns.n_rows))
+
+    def group(self, keys: tuple[n.Node, ...]) -> Relation:
+        assert len(self.rows) == self.columns.n_rows, "grouping comes before any filter"
+        return Relation.of(GroupColumns(self.columns, keys))
+
+    def judge(self, expect: n.Node) -> Relation:
+        """The rows that fail the gate, with its verdict."""
+        gate, failed = judge(expect, self.columns)
+        return Relation(self.columns, self.rows[failed[self.rows]], gate)
+
+    def filter(self, predicate: n.Node) -> Relation:
+        """A row for which the predicate is unknown is kept."""
+        return replace(self, rows=self.rows[condition(predicate, self.columns).may_hold[self.rows]])
+
+    def sort(self, orderings: Sequence[n.Ordering]) -> Relation:
+        keys: list[Array] = []
+        for ordering in reversed(orderings):
+            column = evaluate(ordering.expression, self.columns).take(self.rows)
+            keys += sort_keys(column, ordering.descending)
+        return replace(self, rows=self.rows[np.lexsort(keys)])
+
+    def limit(self, count: int) -> Relation:
+        return replace(self, rows=self.rows[:count])
+
+    def project(self, expressions: Mapping[str, n.Node]) -> Relation:
+        vectors = {}
+        for heading, node in expressions.items():
+            column = evaluate(node, self.columns)
+            if column.flavour == "prefix":
+                hints = ["use it as in prefix = 'model.'"]
+                raise TensorQLError("prefix is a test, not a value", node.span, hints)
+            vectors[heading] = column.take(self.rows)
+        projected = TableColumns(vectors, self.columns.statuses()[self.rows], len(self.rows))
+        return Relation(projected, np.arange(len(self.rows)), self.gate)
+
+    def to_table(self) -> Table:
+        assert isinstance(self.columns, TableColumns), "a plan ends with its projection"
+        with gc_paused():
+            return {name: column.take(self.rows).to_list() for name, column in self.columns.vectors.items()}

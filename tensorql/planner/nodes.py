@@ -1,0 +1,368 @@
+"""The nodes of a logical plan. They are frozen, and hold catalogs but no values."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tensorql.aggregations.aggregation import Aggregation
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import counted
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.expr.columns import CatalogColumns
+from tensorql.expr.headings import names
+from tensorql.expr.join import Join
+from tensorql.expr.relation import Relation
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.language.unparse import unparse, unparse_option
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.request import Request
+
+GroupKeys = tuple[n.Node, ...] | None
+"""The expressions of `group by`, or None without that clause."""
+
+
+class PlanNode(ABC):
+    @property
+    def inputs(self) -> Sequence[PlanNode]:
+        return [value for value in vars(self).values() if isinstance(value, PlanNode)]
+
+    @property
+    @abstractmethod
+    def schema(self) -> Sequence[str]:
+        """The columns that the node above may name."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The node's line in `explain`."""
+
+    def note(self) -> str:
+        """What `explain` prints beside that line."""
+        return ""
+
+    def walk(self) -> Iterator[PlanNode]:
+        yield self
+        for node in self.inputs:
+            yield from node.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalPlan:
+    """One statement, bound."""
+
+    verb: str
+    text: str
+    root: PlanNode
+    warnings: Sequence[str] = ()
+    label: str | None = None
+    into: str | None = None
+    seconds: float = 0.0
+    """The time that binding took."""
+
+
+# Snapshots: the leaves of a plan.
+
+
+@dataclass(frozen=True, eq=False)
+class SnapshotNode(PlanNode):
+    snapshot: Snapshot
+
+    @property
+    def schema(self) -> Sequence[str]:
+        return list(CATALOG_COLUMNS)
+
+    def note(self) -> str:
+        return counted(len(self.snapshot.catalog), "tensor")
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalStored(SnapshotNode):
+    name: str
+
+    def describe(self) -> str:
+        return f"Stored {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalFile(SnapshotNode):
+    path: str
+
+    def describe(self) -> str:
+        return f"File {values.quoted(self.path)}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalLive(SnapshotNode):
+    type_name: str
+
+    def describe(self) -> str:
+        return f"Python {self.type_name}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalPin(SnapshotNode):
+    input: SnapshotNode
+    pins: tuple[n.Option, ...]
+
+    def describe(self) -> str:
+        return f"Pin {', '.join(map(unparse_option, self.pins))}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalView(SnapshotNode):
+    input: SnapshotNode
+    steps: tuple[n.Step, ...]
+
+    def describe(self) -> str:
+        return f"View {' | '.join(map(unparse, self.steps))}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalSubset(SnapshotNode):
+    """`where` in a statement that takes a snapshot whole, such as `ingest`."""
+
+    input: SnapshotNode
+    where: n.Node
+
+    def describe(self) -> str:
+        return f"Filter {unparse(self.where)}"
+
+
+# Rows.
+
+
+class RowNode(PlanNode):
+    @abstractmethod
+    def empty(self) -> Relation:
+        """The node's output for no rows. Building it checks the names and types in its expressions."""
+
+    @property
+    def schema(self) -> Sequence[str]:
+        return self.empty().columns.names()
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalJoin(RowNode):
+    sources: tuple[SnapshotNode, ...]
+    join: Join
+    across: str | None = None
+
+    @property
+    def inputs(self) -> Sequence[PlanNode]:
+        return self.sources
+
+    def empty(self) -> Relation:
+        return Relation.of(CatalogColumns(self.join, self.join.ref_rows[:0]))
+
+    def describe(self) -> str:
+        if self.across:
+            return f"Join by name, across {self.across}"
+        return "Catalog" if self.join.one_sided else f"Join by {', '.join(['name', *self.join.coordinates])}"
+
+    def note(self) -> str:
+        return counted(len(self.join), "tensor")
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalWhere(RowNode):
+    """`where` and `allow`, which the catalogs decide."""
+
+    input: LogicalJoin
+    clauses: n.Clauses
+    comparison: Comparison
+
+    def empty(self) -> Relation:
+        return self.input.empty()
+
+    def describe(self) -> str:
+        parts = [unparse(self.clauses.where)] if self.clauses.where else []
+        for allowance in self.clauses.allow:
+            pattern = f" {unparse(allowance.pattern)}" if allowance.pattern else ""
+            parts.append(f"allow {allowance.status.name.lower()}{pattern}")
+        return f"Filter {', '.join(parts)}" if parts else "Every tensor"
+
+    def note(self) -> str:
+        return f"{len(self.comparison.rows):,} of {counted(len(self.comparison.join), 'tensor')}"
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """The scan may end once this many rows have passed the predicate."""
+
+    count: int
+    predicate: n.Node | None
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalAggregate(RowNode):
+    """One scan of the values. The fields that have defaults are set by the optimiser's rules."""
+
+    input: LogicalWhere
+    aggregations: tuple[Aggregation, ...]
+    against: SnapshotNode | None = None
+    baseline: Comparison | None = None
+    """The same rows, with the snapshot after `against` as the actual."""
+    pruned: bool = False
+    skips_by_digest: bool = False
+    early_stop: EarlyStop | None = None
+    shared: tuple[Request, ...] = ()
+    """What the statements that run with this one will ask for."""
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.input.comparison
+
+    def requests(self) -> list[Request]:
+        """The scan itself, and then that of the baseline."""
+        requests = [self.comparison.request(self.aggregations)]
+        if self.baseline:
+            requests.append(self.baseline.request([self.comparison.options.differences]))
+        return requests
+
+    def empty(self) -> Relation:
+        columns = self.comparison.without_values()
+        if self.baseline:
+            columns.measured.baseline = self.baseline.without_values().measured
+        return Relation.of(columns)
+
+    def describe(self) -> str:
+        written = self.input.clauses
+        parts = ["Aggregate"]
+        if written.options:
+            parts.append(f"with {', '.join(map(unparse_option, written.options))}")
+        if written.per_axis:
+            parts.append(f"per axis {', '.join(map(unparse, written.per_axis))}")
+        if self.early_stop:
+            parts.append(f"until {counted(self.early_stop.count, 'row')}")
+        return " ".join(parts)
+
+
+class LogicalSource(RowNode):
+    """A statement's own node, to whose rows the shared clauses apply."""
+
+    shows_where_columns: ClassVar[bool] = False
+    """Whether its rows have the catalog columns, so that those which `where` names can be shown."""
+
+    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+        """The columns without `select`."""
+        return names(*self.schema) if keys is None else [*keys, n.Name("count")]
+
+    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+        """The columns of `select *`."""
+        return self.default_columns(keys)
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalMetrics(LogicalSource):
+    """A source whose rows are its scan's, in order, and whose metrics are computed only when named."""
+
+    input: LogicalAggregate
+    shows_where_columns = True
+
+    def empty(self) -> Relation:
+        return self.input.empty()
+
+
+# The shared clauses.
+
+
+@dataclass(frozen=True, eq=False)
+class ClauseNode(RowNode):
+    input: RowNode
+
+    @abstractmethod
+    def apply(self, relation: Relation) -> Relation: ...
+
+    @abstractmethod
+    def expressions(self) -> Sequence[n.Node]: ...
+
+    def empty(self) -> Relation:
+        return self.apply(self.input.empty())
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalGroup(ClauseNode):
+    keys: tuple[n.Node, ...]
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.group(self.keys)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return self.keys
+
+    def describe(self) -> str:
+        return f"Group by {', '.join(map(unparse, self.keys)) or '()'}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalGate(ClauseNode):
+    expect: n.Node
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.judge(self.expect)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return [self.expect]
+
+    def describe(self) -> str:
+        return f"Gate {unparse(self.expect)}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalFilter(ClauseNode):
+    predicate: n.Node
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.filter(self.predicate)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return [self.predicate]
+
+    def describe(self) -> str:
+        return f"Filter {unparse(self.predicate)}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalSort(ClauseNode):
+    orderings: tuple[n.Ordering, ...]
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.sort(self.orderings)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return [ordering.expression for ordering in self.orderings]
+
+    def describe(self) -> str:
+        keys = (unparse(key.expression) + (" desc" if key.descending else "") for key in self.orderings)
+        return f"Sort {', '.join(keys)}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalLimit(ClauseNode):
+    count: int
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.limit(self.count)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return []
+
+    def describe(self) -> str:
+        return f"Limit {self.count:,}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalProject(ClauseNode):
+    columns: Mapping[str, n.Node]
+
+    def apply(self, relation: Relation) -> Relation:
+        return relation.project(self.columns)
+
+    def expressions(self) -> Sequence[n.Node]:
+        return list(self.columns.values())
+
+    def describe(self) -> str:
+        return f"Project {', '.join(self.columns)}"

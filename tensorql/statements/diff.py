@@ -1,0 +1,74 @@
+"""`diff`: how far each tensor is from its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tensorql.core.answer import Heatmap, Histogram
+from tensorql.execution.aggregate import AggregateOutput
+from tensorql.execution.operators import Operator, Runtime
+from tensorql.execution.scanner import Scanner
+from tensorql.execution.summary import summarise
+from tensorql.expr.headings import names
+from tensorql.expr.relation import Relation
+from tensorql.language import ast as n
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import accept_only
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.nodes import (
+    GroupKeys,
+    LogicalAggregate,
+    LogicalMetrics,
+    PlanNode,
+)
+from tensorql.planner.options import DIFF_OPTIONS
+from tensorql.statements.metrics import METRIC_CLAUSES, add_metric_clauses, metric_columns
+
+_SHOWN = ("max_abs", "mean_abs", "rmse", "rel_l2", "cosine")
+
+
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+    accept_only(statement, ("allow", *METRIC_CLAUSES))
+    rows = binder.comparison(statement, DIFF_OPTIONS)
+    against = binder.snapshot(statement.against) if statement.against else None
+    baseline = rows.comparison.against(against.snapshot, binder.warnings) if against else None
+    root = add_metric_clauses(LogicalDiff(LogicalAggregate(rows, (), against, baseline)), statement.clauses)
+    _warn_if_unordered(rows.comparison, statement.clauses, binder.warnings)
+    return root
+
+
+class LogicalDiff(LogicalMetrics, Operator):
+    def describe(self) -> str:
+        return "Diff"
+
+    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+        return [*metric_columns(self.input.comparison, keys, _SHOWN), *self._last_columns(keys)]
+
+    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+        return [*metric_columns(self.input.comparison, keys, None), *self._last_columns(keys)]
+
+    def _last_columns(self, keys: GroupKeys) -> list[n.Node]:
+        columns = names("error_ratio") if self.input.baseline else []
+        if keys is not None:  # Pooling dilutes one bad tensor.
+            columns.append(n.Call("max", (n.Name("rel_l2"),)))
+        return columns
+
+    def produce(self, runtime: Runtime) -> Relation:
+        output = runtime.aggregate()
+        summarise(runtime.answer, self.input.comparison, output.scanned, output.results, output.n_needed)
+        runtime.answer.details = partial(_details, runtime.scanner, output)
+        return output.relation()
+
+
+def _details(scanner: Scanner, output: AggregateOutput) -> Sequence[Histogram | Heatmap]:
+    from tensorql.execution.figures import worst_tensors_drawn
+
+    return worst_tensors_drawn(scanner, output.scanned, output.results)
+
+
+def _warn_if_unordered(comparison: Comparison, clauses: n.Clauses, warnings: list[str]) -> None:
+    uses_growth = any(isinstance(node, n.Name) and node.name.lower() == "growth" for node in n.walk(clauses))
+    finds_first = clauses.limit and not (clauses.expect or clauses.order_by or clauses.group_by is not None)
+    if (uses_growth or finds_first) and not comparison.join.ref.catalog.ordered:
+        warnings.append("the reference records no execution order, so 'first' and 'earlier' mean by name")

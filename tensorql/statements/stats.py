@@ -1,0 +1,44 @@
+"""`stats`: the statistics of each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorql.execution.operators import Operator, Runtime
+from tensorql.execution.summary import summarise
+from tensorql.expr.relation import Relation
+from tensorql.language import ast as n
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import accept_only
+from tensorql.planner.nodes import (
+    GroupKeys,
+    LogicalAggregate,
+    LogicalMetrics,
+    PlanNode,
+)
+from tensorql.planner.options import STATS_OPTIONS
+from tensorql.statements.metrics import METRIC_CLAUSES, add_metric_clauses, metric_columns
+
+_SHOWN = ("min", "max", "mean", "std", "n_nan", "n_inf", "zero_pct")
+
+
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+    accept_only(statement, METRIC_CLAUSES)
+    scan = LogicalAggregate(binder.comparison(statement, STATS_OPTIONS), ())
+    return add_metric_clauses(LogicalStats(scan), statement.clauses)
+
+
+class LogicalStats(LogicalMetrics, Operator):
+    def describe(self) -> str:
+        return "Stats"
+
+    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+        return metric_columns(self.input.comparison, keys, _SHOWN)
+
+    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+        return metric_columns(self.input.comparison, keys, None)
+
+    def produce(self, runtime: Runtime) -> Relation:
+        output = runtime.aggregate()
+        summarise(runtime.answer, self.input.comparison, output.scanned, output.results, output.n_needed)
+        return output.relation()
