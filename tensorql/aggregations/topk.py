@@ -43,7 +43,7 @@ class TopK(Aggregation):
         at = self.eligible(batch, np.flatnonzero(error))
         if len(at) > self.count:
             bar = np.partition(error[at], -self.count)[-self.count]
-            at = np.flatnonzero(error >= bar)
+            at = at[error[at] >= bar]
             ids = batch.ids[batch.segments.containing(at)]
             at = at[np.lexsort([ids, -error[at]])[: self.count]]
         columns = (error[at] == np.inf, batch.abs_d[at], batch.position(at))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from functools import cache
 from typing import ClassVar, Generic, Protocol, TypeVar
 
@@ -35,7 +35,7 @@ class Task(ABC, Generic[T_co]):
 class TaskRunner(Protocol):
     """What the layers below `execution` need of an executor."""
 
-    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Iterator[T]:
+    def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Generator[T]:
         """The result of each task, in order. `activity` and `total_bytes` are for the progress bar."""
 
 

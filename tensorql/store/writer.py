@@ -47,8 +47,9 @@ class SnapshotWriter:
             for number, feed in enumerate(feeds(snapshot, array))
         )
         nbytes = int(catalog.nbytes[catalog.readable].sum())
-        for records in runner.run(tasks, f"ingesting {transaction.name}", nbytes):
-            transaction.add_records(records)
+        with closing(runner.run(tasks, f"ingesting {transaction.name}", nbytes)) as results:
+            for records in results:
+                transaction.add_records(records)
         offsets, first_blocks = np.zeros((2, len(catalog)), np.int64)
         n_blocks = 0
         for dtype, array in arrays.items():
