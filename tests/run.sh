@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs TensorQL and everything its tests need into .venv, then runs them. Arguments go to pytest.
+# Those marked heavy are left to .ci/run.
 # Tests that need Chromium or SeaweedFS are skipped without them, and say so.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -8,4 +9,4 @@ venv=${VENV:-.venv}
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 echo "installing TensorQL and its test dependencies into $venv"
 "$venv/bin/pip" install --quiet --editable ".[${EXTRAS:-test}]"
-"$venv/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+"$venv/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -m "not heavy" "$@"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,8 @@ from tensorql.core.blob import Blob
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+
+PlainValue = bool | int | float | complex | str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,10 @@ class Snapshot:
     inputs: tuple[str, ...] = ()
     """The files and folders that the values come from."""
     warnings: tuple[str, ...] = ()
+    plain_values: Mapping[str, PlainValue] = field(default_factory=dict)
+    """The numbers, booleans and text beside the tensors, such as `epoch` and `config.vocab_size`."""
+    unread: Mapping[str, str] = field(default_factory=dict)
+    """The files and parts that were passed over, each with the reason."""
 
     @staticmethod
     def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:
@@ -110,6 +116,8 @@ class Snapshot:
             None if None in identities else identities,
             tuple(dict.fromkeys(path for part in parts for path in part.inputs)),
             tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+            {name: value for part in parts for name, value in part.plain_values.items()},
+            {name: reason for part in parts for name, reason in part.unread.items()},
         )
 
     def take(self, rows: Array) -> Snapshot:

@@ -64,7 +64,7 @@ def _finalize(pickled: bytes, *results: ScanResult) -> list[dict[str, Any]]:
 class _CatalogPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Snapshot):
-            return Snapshot, (value.catalog, None, None)
+            return Snapshot, (value.catalog, None, None, None, (), (), value.plain_values, value.unread)
         return NotImplemented
 
 
