@@ -43,6 +43,7 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
     parents = [snapshot, *others.values()]
     return replace(
         view,
+        picked=snapshot.picked or view.picked,
         inputs=tuple(dict.fromkeys(path for parent in parents for path in parent.inputs)),
         warnings=tuple(dict.fromkeys(text for part in (*parents, view) for text in part.warnings)),
     ).derived_from(parents, tuple(steps))
@@ -206,6 +207,14 @@ def _gather(lookup: Lookup, pattern: n.Node, axis_node: n.Node) -> Snapshot:
     return result.take(np.flatnonzero(kept)).warning(*warnings)
 
 
+def _pick(lookup: Lookup, node: n.Node) -> Snapshot:
+    """`ref['name']`: that tensor alone, at each of its coordinates."""
+    catalog, name = lookup.own.catalog, values.text(node, "a tensor's name")
+    if not len(rows := np.flatnonzero(catalog.name == name)):
+        raise TensorQLError(f"there is no tensor '{name}'", hints=name_hints(name, catalog))
+    return replace(lookup.own.take(rows), picked=True, plain_values={})
+
+
 _STEPS: dict[str, Callable[..., Snapshot]] = {
     "rename": _rename,
     "rename_by_node": _rename_by_node,
@@ -214,4 +223,5 @@ _STEPS: dict[str, Callable[..., Snapshot]] = {
     "map": _map,
     "derive": _derive,
     "gather": _gather,
+    "pick": _pick,
 }
