@@ -82,6 +82,8 @@ class Snapshot:
     """The numbers, booleans and text beside the tensors, such as `epoch` and `config.vocab_size`."""
     unread: Mapping[str, str] = field(default_factory=dict)
     """The files and parts that were passed over, each with the reason."""
+    picked: bool = False
+    """Whether `ref['name']` chose its tensor. Two such snapshots pair whatever their names."""
 
     @staticmethod
     def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:

@@ -145,6 +145,9 @@ def pair(ref: Snapshot, act: Snapshot) -> Join:
                     f"the {side} has {len(present)} values of {key}, and the other side has no {key}",
                     hints=[f"pin one, as in NAME[{key}={present[-1]}]"],
                 )
+    if ref.picked and act.picked and len(set(ref.catalog.name)) == len(set(act.catalog.name)) == 1:
+        renamed = replace(act.catalog, name=ref.catalog.name[:1].repeat(len(act.catalog)))
+        return Join(ref, act, *_match(ref.catalog, renamed), "pair")
     return Join(ref, act, *_match(ref.catalog, act.catalog), "pair")
 
 

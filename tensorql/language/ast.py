@@ -108,7 +108,9 @@ class Pinned(Node):
 @dataclass(frozen=True)
 class Step(Node):
     """`rename` (pattern, template), `rename_by_node` (pattern), `keep` and `skip` (patterns),
-    `map` (pattern, expression), `derive` (template, expression) or `gather` (pattern, axis)."""
+    `map` (pattern, expression), `derive` (template, expression), `gather` (pattern, axis),
+    `split` (pattern, list of templates, sizes or null, groups or null, axis), `stack` and `unstack`
+    (pattern, template, axis), `sort` (patterns, key), `dequantize`, or `pick` (name) for `ref['name']`."""
 
     verb: str
     arguments: tuple[Node, ...]

@@ -13,7 +13,10 @@ from tensorql.language import ast as n
 MAX_DEPTH = 100
 _MAX_DIGITS = 400
 _OPERATORS = {"==": "=", "<>": "!="}
-_STEPS = ("rename", "rename_by_node", "keep", "skip", "map", "derive", "gather")
+_STEPS = (
+    "rename", "rename_by_node", "keep", "skip", "map", "derive", "gather", "unstack", "stack", "sort",
+    "dequantize",
+)  # fmt: skip
 _SINGLE_CLAUSES = ("where", "expect", "label", "having", "limit", "into")
 _LIST_CLAUSES = ("options", "allow", "per_axis", "group_by", "order_by", "select")
 
@@ -91,11 +94,15 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
             return n.Explain(rule, explained=operands[0], analyze=bool(words))
         case "pinned":
             return n.Pinned(parts[0], tuple(parts[1:]))
+        case "picked":
+            return n.View(parts[0], (n.Step("pick", (parts[1],), span=parts[1].span),))
+        case "split":
+            return _split(parts)
         case "view":
             return n.View(parts[0], tuple(parts[1:]))
         case "clauses":
             return build_clauses(parts)
-        case "option":
+        case "option" | "split_option":
             return n.Option(parts[0].name.lower(), parts[1])
         case "allowance":
             return n.Allowance(operands[0], operands[1] if words else None)
@@ -105,6 +112,18 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
             aliases = [part.name if isinstance(part, n.Name) else part.value for part in operands[1:]]
             return n.Selection(operands[0] if operands else None, aliases[0] if aliases else None)
     return _expression(rule, parts, operands, words, span)
+
+
+def _split(parts: list[Any]) -> n.Step:
+    pattern, *templates, axis = (part for part in parts if not isinstance(part, n.Option))
+    given: dict[str, n.Node] = {}
+    for option in (part for part in parts if isinstance(part, n.Option)):
+        if option.key not in ("sizes", "groups") or option.key in given:
+            hint = "before its axis, split takes sizes [a, b, …] and groups N, once each"
+            raise TensorQLError(f"unexpected '{option.key}'", option.span, [hint])
+        given[option.key] = option.value
+    sizes, groups = (given.get(key, n.Literal(None)) for key in ("sizes", "groups"))
+    return n.Step("split", (pattern, n.ListOf(tuple(templates)), sizes, groups, axis))
 
 
 def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[str], span: Span) -> Any:

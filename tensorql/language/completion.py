@@ -14,7 +14,7 @@ from tensorql.language.grammar import grammar, keywords
 
 Role = Literal[
     "snapshot", "path", "tensor", "status", "dtype", "column", "metric", "option", "allowance",
-    "coordinate", "condition", "condition parameter", "function", "setting", "listing",
+    "coordinate", "condition", "condition parameter", "function", "setting", "listing", "split option",
 ]  # fmt: skip
 
 _CLAUSES = frozenset(
@@ -84,7 +84,7 @@ class _Place:
         word = keywords().get(token.type, "")
         if word and word not in ("explain", "analyze") and not self.verb:
             self.verb = word
-        elif word in _CLAUSES and not self.callees:
+        elif word in _CLAUSES and not self.callees and self.step != "split":
             self.clause = word
         elif self.previous == "|":
             self.step, self.step_depth = word, len(self.callees)
@@ -112,7 +112,7 @@ class _Place:
         if self.wants_snapshot:
             return "snapshot"
         if self.step:
-            return "function"
+            return "split option" if self.step == "split" else "function"
         if self.clause in ("", "against"):
             is_pin = "[" in self.callees and self.previous in ("[", ",") and len(self.snapshots) > 0
             return "coordinate" if is_pin else None
@@ -130,7 +130,11 @@ class _Place:
             return "dtype" if self.callees[-1:] == ["cast"] else "tensor"
         if self.wants_snapshot or self.clause == "into" or (self.verb, self.previous) == ("export", "to"):
             return "path"
-        if self.previous == "like" or (self.verb, self.clause) == ("peek", ""):
+        if (
+            self.previous == "like"
+            or (self.previous, self.clause) == ("[", "")
+            or (self.verb, self.clause) == ("peek", "")
+        ):
             return "tensor"
         column = self.last_name.removeprefix("ref_").removeprefix("act_")
         return _COMPARED_WITH.get(column) if self.clause != "label" else None

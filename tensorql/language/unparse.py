@@ -28,6 +28,8 @@ def unparse_source(node: n.Node) -> str:
             )
         case n.Pinned(snapshot, pins):
             return f"{unparse_source(snapshot)}[{', '.join(map(unparse_option, pins))}]"
+        case n.View(snapshot, (n.Step("pick", (name,)),)):
+            return f"{unparse_source(snapshot)}[{_text(name)}]"
         case n.View(snapshot, steps):
             return f"({' | '.join([unparse_source(snapshot), *map(_step, steps)])})"
     return _text(node)
@@ -40,7 +42,18 @@ def unparse_option(option: n.Option) -> str:
 
 
 def _step(step: n.Step) -> str:
-    if step.verb in ("keep", "skip"):
+    match step.verb, step.arguments:
+        case "dequantize", _:
+            return step.verb
+        case "sort", (*sorted_patterns, key):
+            return f"sort {', '.join(map(_text, sorted_patterns))} by {_text(key)}"
+        case "stack" | "unstack", (source, template, axis):
+            return f"{step.verb} {_text(source)} to {_text(template)} axis {unparse(axis)}"
+        case "split", (source, n.ListOf(templates), *numbers):
+            given = zip(("sizes", "groups", "axis"), numbers)
+            rest = " ".join(f"{word} {unparse(value)}" for word, value in given if value != n.Literal(None))
+            return f"split {_text(source)} into {', '.join(map(_text, templates))} {rest}"
+    if step.verb in ("keep", "skip", "pick"):
         return f"{step.verb} {', '.join(map(_text, step.arguments))}"
     pattern = _text(step.arguments[0])
     if step.verb == "rename_by_node":

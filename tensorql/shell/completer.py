@@ -34,6 +34,7 @@ _GLOSSARY_OF = {
 }
 _FIXED = {
     "allowance": ("missing", "extra", "shape"),
+    "split option": ("sizes", "groups"),
     "coordinate": COORDINATES,
     "listing": ("snapshots", "metrics", "formats", "settings"),
     "dtype": tuple(dtype.name for dtype in DTYPES if dtype.numeric),

@@ -10,7 +10,19 @@ from tensorql.shell import manual
 from tensorql.shell.vocabulary import GLOSSARIES, glossary
 
 _ENTRIES = {**manual.STATEMENTS, **manual.CLAUSES, "views": manual.VIEWS}
-_VIEW_STEPS = ("view", "rename", "keep", "skip", "map", "derive", "gather")
+_VIEW_STEPS = (
+    "view",
+    "rename",
+    "keep",
+    "skip",
+    "map",
+    "derive",
+    "gather",
+    "split",
+    "stack",
+    "unstack",
+    "sort",
+)
 _KEYS = {
     "Enter": "run the statement if it is complete, else start another line",
     "Alt-Enter": "start another line",
