@@ -14,6 +14,7 @@ import numpy as np
 from tensorql.core.blob import Blob
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
+from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 
 PlainValue = bool | int | float | complex | str | None
@@ -79,9 +80,12 @@ class Snapshot:
     """The files and folders that the values come from."""
     warnings: tuple[str, ...] = ()
     plain_values: Mapping[str, PlainValue] = field(default_factory=dict)
-    """The numbers, booleans and text beside the tensors, such as `epoch` and `config.vocab_size`."""
+    """The numbers, booleans and text beside the tensors, such as `epoch` and `config.vocab_size`.
+
+    In a series each name ends in its coordinates, as `core.labels` writes and parses them.
+    """
     unread: Mapping[str, str] = field(default_factory=dict)
-    """The files and parts that were passed over, each with the reason."""
+    """The files and parts that were passed over, by their path in the source, each with the reason."""
     picked: bool = False
     """Whether `ref['name']` chose its tensor. Two such snapshots pair whatever their names."""
 
@@ -148,6 +152,35 @@ class Snapshot:
         """With the identity of the result of doing `how` to `parents`."""
         identities = tuple(parent.identity for parent in parents)
         return replace(self, identity=None if None in identities else (identities, how))
+
+    def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
+        """With these plain values too."""
+        return replace(self, plain_values={**self.plain_values, **values}) if values else self
+
+    def with_unread(self, unread: Mapping[str, str]) -> Snapshot:
+        """With these parts named as passed over, each with a reason such as "it is encrypted"."""
+        return replace(self, unread={**self.unread, **unread}) if unread else self
+
+    def at(self, coordinates: Mapping[str, int]) -> Snapshot:
+        """As one member of a series: its tensors, plain values and unread parts get these coordinates."""
+
+        def placed(named: Mapping[str, Any]) -> dict[str, Any]:
+            split = ((*unlabelled(label), value) for label, value in named.items())
+            return {labelled(name, {**own, **coordinates}): value for name, own, value in split}
+
+        snapshot = self.with_columns(**coordinates)
+        return replace(snapshot, plain_values=placed(self.plain_values), unread=placed(self.unread))
+
+    def with_values_at(self, key: str, number: int) -> Snapshot:
+        """With only those plain values and unread parts that a pin such as `[step=3]` keeps."""
+
+        def kept(named: Mapping[str, Any]) -> dict[str, Any]:
+            split = ((*unlabelled(label), value) for label, value in named.items())
+            return {
+                labelled(name, own): value for name, own, value in split if own.pop(key, number) == number
+            }
+
+        return replace(self, plain_values=kept(self.plain_values), unread=kept(self.unread))
 
     def warning(self, *messages: str) -> Snapshot:
         return replace(self, warnings=(*self.warnings, *messages))

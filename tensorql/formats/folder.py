@@ -2,55 +2,100 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from tensorql.core.catalog import objects
-from tensorql.core.errors import TensorQLError
+from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import is_litter, side_files, why_passed_over
 from tensorql.formats.source import format_by_suffix, format_of, joined, open_candidate
 from tensorql.io.limits import blaming
 
 MAX_DEPTH = 16
+_SHARD = re.compile(r"(?P<stem>.*)[-_][0-9]{1,6}-of-(?P<count>[0-9]{1,6})(?P<suffix>\..*)")
+
+
+@dataclass
+class _Contents:
+    parts: dict[str, Snapshot] = field(default_factory=dict)
+    others: list[tuple[Candidate, tuple[str, ...], list[str]]] = field(default_factory=list)
+    """Each folder with its path, and those of its entries that are in no format."""
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
-    parts: dict[str, Snapshot] = {}
-    _gather(candidate, (), parts)
-    if not parts:
+    contents = _Contents()
+    _gather(candidate, (), contents)
+    if not contents.parts:
         raise TensorQLError("the folder holds no file in a format that TensorQL reads")
+    several = len(contents.parts) > 1
+    for folder, within, names in contents.others:
+        # A later file may have used one, as an ONNX model does its external data.
+        names = [name for name in names if folder.location.child(name).path not in folder.ledger.files]
+        found = side_files(folder, names, "it is not in a format that TensorQL reads")
+        contents.parts["/".join((*within, "."))] = placed(found, within, within)
     # Each file's execution order says nothing about the order between files.
-    return joined(parts).with_columns(seq=None) if len(parts) > 1 else joined(parts)
+    return joined(contents.parts).with_columns(seq=None) if several else joined(contents.parts)
 
 
-def _gather(folder: Candidate, within: tuple[str, ...], parts: dict[str, Snapshot]) -> None:
+def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> None:
     if len(within) > MAX_DEPTH:
         raise TensorQLError(f"it has folders more than {MAX_DEPTH} levels deep, or a link to itself")
+    read, others = [], []
     for name, is_folder in folder.entries.items():
         location = folder.location.child(name)
-        if name.startswith(".") or name == "__MACOSX" or location.path in folder.ledger.files:
-            continue  # Hidden, or read already as a part of an earlier file.
+        if is_litter(name) or location.path in folder.ledger.files:
+            continue  # The latter was read as a part of an earlier file.
         expected = not is_folder and format_by_suffix(name) is not None
-        if not (expected or is_folder or location.is_file()):
+        if why_passed_over(name, is_folder) or not (expected or is_folder or location.is_file()):
+            others.append(name)
             continue
         with blaming(location):
             entry = folder.child(name)
         found = format_of(entry)
         if found is FORMAT:
-            _gather(entry, (*within, name), parts)
+            _gather(entry, (*within, name), contents)
         elif found is not None or expected:
-            folders = (*within, name) if is_folder else within
-            prefix = "".join(f"{part}." for part in folders)
-            parts["/".join((*within, name))] = _prefixed(open_candidate(entry, found), prefix)
+            path = (*within, name)
+            snapshot = open_candidate(entry, found)
+            contents.parts["/".join(path)] = placed(snapshot, path if is_folder else within, path)
+            read.append(name)
         else:
             del folder.ledger.files[location.path]
+            others.append(name)
+    with blaming(folder.location):
+        _check_shards(folder, read)
+    contents.others.append((folder, within, others))
 
 
-def _prefixed(snapshot: Snapshot, prefix: str) -> Snapshot:
-    if not prefix:
-        return snapshot
-    names = objects([prefix + name for name in snapshot.catalog.name])
-    return replace(snapshot, catalog=replace(snapshot.catalog, name=names))
+def _check_shards(folder: Candidate, read: list[str]) -> None:
+    """With no index, only the files' names tell that a part of the model is absent."""
+
+    def family(name: str) -> tuple[str, ...] | None:
+        return match.groups() if (match := _SHARD.fullmatch(name)) else None
+
+    present = Counter(map(family, folder.entries))
+    for name in read:
+        if (key := family(name)) and present[key] < int(key[1]):
+            shards = [other for other in folder.entries if family(other) == key]
+            raise TensorQLError(
+                f"it has only {len(shards):,} of {int(key[1]):,} shards: {some_of(shards)}",
+                hints=["to read one shard alone, give its own path"],
+            )
+
+
+def placed(snapshot: Snapshot, folders: tuple[str, ...], path: tuple[str, ...]) -> Snapshot:
+    """With `folders` in front of its tensors' and values' names, and `path` in front of what is unread."""
+    prefix = "".join(f"{part}." for part in folders)
+    names = objects([prefix + name for name in snapshot.catalog.name]) if prefix else snapshot.catalog.name
+    return replace(
+        snapshot,
+        catalog=replace(snapshot.catalog, name=names),
+        plain_values={prefix + name: value for name, value in snapshot.plain_values.items()},
+        unread={"/".join((*path, name)): reason for name, reason in snapshot.unread.items()},
+    )
 
 
 FORMAT = Format(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats import live_torch
 from tensorql.formats.nested import MAX_DEPTH, leaves
+from tensorql.formats.plain import PlainValues
 
 BARE_NAME = "tensor"
 _NUMBER = bool | int | float | complex | np.number | np.bool_
@@ -34,7 +36,7 @@ class SlicedTensor(Tensor):
 
 
 def from_object(source: object) -> Snapshot:
-    names, tensors, kinds, left_out = [], [], [], []
+    names, tensors, kinds, left_out, found = [], [], [], [], PlainValues()
     for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
         value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
         if is_tensor(value):
@@ -46,7 +48,8 @@ def from_object(source: object) -> Snapshot:
             raise TensorQLError(f"a {type(source).__name__} is not a source of tensors", hints=[hint])
         elif value is not None:
             left_out.append(name)
-    snapshot = Snapshot.of(names, tensors, kind=kinds)
+            found.add(name, value.value if isinstance(value, Enum) else value)
+    snapshot = found.onto(Snapshot.of(names, tensors, kind=kinds))
     if (rows := snapshot.catalog.collision()) is not None:
         raise TensorQLError(f"two tensors are named '{names[rows[0]]}' once keys are joined with dots")
     return (

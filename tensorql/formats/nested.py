@@ -34,13 +34,13 @@ def leaves(root: object, children: Children, max_visits: int) -> Iterator[tuple[
             raise TensorQLError(f"it is nested more than {MAX_DEPTH} levels deep")
         within.add(id(value))
         for key, child in inside:
-            yield from visit(_child_name(name, key), child)
+            yield from visit(dotted(name, key), child)
         within.remove(id(value))
 
     return visit(None, root)
 
 
-def _child_name(parent: str | None, key: object) -> str | None:
+def dotted(parent: str | None, key: object) -> str | None:
     if key is None:
         return parent
     return str(key) if parent is None else f"{parent}.{key}"

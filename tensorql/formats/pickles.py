@@ -33,6 +33,7 @@ class Inert:
 
 
 DICT, PERSISTENT = "dict", "persistent id"
+_RECONSTRUCTORS = ("copy_reg._reconstructor", "copyreg._reconstructor")
 
 
 class Unpickler:
@@ -117,6 +118,15 @@ def _global(module: str, name: str) -> Inert:
 def _call(function: Inert, arguments: tuple[Any, ...], keywords: Inert | None = None) -> Inert:
     if not isinstance(arguments, tuple):
         raise TypeError
+    if function.name in _RECONSTRUCTORS and len(arguments) == 3:  # How protocols 0 and 1 make an object.
+        made, _, content = arguments
+        if isinstance(content, Inert) and content.name == DICT:
+            return Inert(made.name, items=content.items)
+        if isinstance(content, list):
+            return Inert(made.name, items=list(enumerate(content)))
+        return Inert(
+            made.name, () if content is None else content if isinstance(content, tuple) else (content,)
+        )
     return Inert(function.name, arguments if keywords is None else (*arguments[:100], keywords))
 
 
@@ -126,6 +136,11 @@ def _call_listed(listed: list[Any]) -> Inert:
 
 def _dict(flat: list[Any]) -> Inert:
     return Inert(DICT, items=list(zip(flat[::2], flat[1::2], strict=True)))
+
+
+def _integer(line: str) -> int:
+    """Protocols 0 and 1 write booleans with a zero in front."""
+    return {"00": False, "01": True}.get(line, int(line))
 
 
 def _signed(data: bytes) -> int:
@@ -141,7 +156,7 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     b"N": lambda u: None,
     b"\x88": lambda u: True,
     b"\x89": lambda u: False,
-    b"I": lambda u: int(u._line()),
+    b"I": lambda u: _integer(u._line()),
     b"L": lambda u: int(u._line().removesuffix("L")),
     b"K": lambda u: u.reader.take(1)[0],
     b"M": lambda u: u.reader.unsigned(2),

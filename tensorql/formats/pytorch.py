@@ -2,20 +2,56 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
 from tensorql.core.dtypes import UNKNOWN
 from tensorql.core.errors import TensorQLError
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.nested import dotted
+from tensorql.formats.pickle_values import plain_children
 from tensorql.formats.pickles import Unpickler
+from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.torch_pickle import Checkpoint, Found, storage_dtype
 from tensorql.io.region import Region, RegionReader
 from tensorql.io.zips import MAGIC, has_member, zip_members
 
-_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# The magic number as a pickle of protocol 2 or later, and of protocol 1.
+_LEGACY_START = re.compile(
+    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L\n", re.DOTALL
+)
 _PICKLE = "data.pkl"
+_BOOKKEEPING = re.compile(
+    r"byteorder|version|\.format_version|\.storage_alignment|\.data/(serialization_id|version)"
+)
+
+
+@dataclass
+class Saved:
+    """One `torch.save`, parsed."""
+
+    records: list[tuple[str | None, Any, list[Found]]] = field(default_factory=list)
+    """Each pickle's name, content and tensors."""
+    unread: dict[str, str] = field(default_factory=dict)
+
+    def snapshot(self, name: str | None, stem: str) -> Snapshot:
+        """With `name` in front of all that it holds. What has no name at all is called `stem`."""
+        plain = PlainValues(unread={str(dotted(name, part)): why for part, why in self.unread.items()})
+        rows = []
+        for record, content, found in self.records:
+            prefix = dotted(name, record)
+            plain.add(prefix, content, plain_children)
+            rows += [(dotted(prefix, one.name), one, "constant" if record else one.kind) for one in found]
+        snapshot = Snapshot.of(
+            [stem if own is None else own for own, _, _ in rows],
+            [one.tensor for _, one, _ in rows],
+            kind=[kind for _, _, kind in rows],
+            storage=[one.storage for _, one, _ in rows],
+        )
+        return plain.onto(snapshot)
 
 
 def probe(candidate: Candidate) -> bool:
@@ -26,51 +62,59 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    found = saved_tensors(Region.whole(candidate.content), candidate.location.path, candidate.resources)
-    snapshot = Snapshot.of(
-        [candidate.stem if one.name is None else one.name for one in found],
-        [one.tensor for one in found],
-        kind=[one.kind for one in found],
-        storage=[one.storage for one in found],
-    )
-    return snapshot if found else snapshot.warning(f"'{candidate.location}' holds no tensors")
+    saved = parse(Region.whole(candidate.content), candidate.location.path, candidate.resources)
+    snapshot = saved.snapshot(None, candidate.stem)
+    return snapshot if len(snapshot.catalog) else snapshot.warning(f"'{candidate.location}' holds no tensors")
 
 
-def saved_tensors(saved: Region, path: str, resources: Resources) -> list[Found]:
-    """The tensors of one `torch.save`."""
+def parse(saved: Region, path: str, resources: Resources) -> Saved:
     return _legacy(saved) if _is_legacy(saved.head(32)) else _zipped(zip_members(saved, path, resources))
 
 
+def saved_tensors(saved: Region, path: str, resources: Resources) -> list[Found]:
+    return [one for _, _, found in parse(saved, path, resources).records for one in found]
+
+
 def _is_legacy(head: bytes) -> bool:
-    return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
+    return _LEGACY_START.match(head) is not None
 
 
 def _is_main_pickle(name: str) -> bool:
     return name.partition("/")[2] == _PICKLE
 
 
-def _zipped(members: dict[str, Region]) -> list[Found]:
+def _zipped(members: dict[str, Region]) -> Saved:
     root = next((name.removesuffix(_PICKLE) for name in members if _is_main_pickle(name)), None)
     if root is None:
         raise TensorQLError(f"it has no {_PICKLE}")
     big_endian = f"{root}byteorder" in members and members[f"{root}byteorder"].head(3) == b"big"
 
-    def record(name: str) -> list[Found]:
+    used = set()
+
+    def record(name: str) -> tuple[Any, list[Found]]:
         def storage(key: str) -> Region:
             if (member := members.get(f"{root}{name}/{key}")) is None:
                 raise TensorQLError(f"its storage '{key}' is missing")
             return member
 
-        content = Unpickler(RegionReader(members[f"{root}{name}.pkl"])).load()
-        return list(Checkpoint(storage, big_endian).tensors(content))
+        unpickler = Unpickler(RegionReader(members[f"{root}{name}.pkl"]))
+        content = unpickler.load()
+        keys = (one[2] for one in unpickler.persistent_ids if isinstance(one, tuple) and len(one) > 2)
+        used.update([f"{name}.pkl"], (f"{name}/{key}" for key in keys if isinstance(key, str | int)))
+        return content, Checkpoint(storage, big_endian).tensors(content)
 
-    found = record("data")
+    saved = Saved([(None, *record("data"))])
     if f"{root}constants.pkl" in members:  # TorchScript, whose frozen modules keep their weights here.
-        found += [replace(one, name=f"constants.{one.name}", kind="constant") for one in record("constants")]
-    return found
+        saved.records.append(("constants", *record("constants")))
+    for name in (name.removeprefix(root) for name in members if not name.startswith("__MACOSX/")):
+        if name.startswith("code/"):
+            saved.unread["code"] = "it is TorchScript code, and the numbers written in it are not compared"
+        elif name not in used and not _BOOKKEEPING.fullmatch(name):
+            saved.unread[name] = "it is in the archive, but no part of what was saved"
+    return saved
 
 
-def _legacy(saved: Region) -> list[Found]:
+def _legacy(saved: Region) -> Saved:
     reader = RegionReader(saved)
     unpickler = Unpickler(reader)
     _magic, _version, _system, content, keys = (unpickler.load() for _ in range(5))
@@ -86,7 +130,10 @@ def _legacy(saved: Region) -> list[Found]:
         size = reader.unsigned(8) * dtypes[key].itemsize
         storages[str(key)] = saved.part(reader.position, size)
         reader.skip(size)
-    return list(Checkpoint(storages.__getitem__, big_endian=False).tensors(content))
+    rest = (
+        {} if reader.position == saved.size else {f"byte {reader.position} on": "it follows the checkpoint"}
+    )
+    return Saved([(None, content, Checkpoint(storages.__getitem__, big_endian=False).tensors(content))], rest)
 
 
 FORMAT = Format(

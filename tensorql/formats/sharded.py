@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.folder import placed
+from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import beside, holds_only_side_files, side_files, unused
 from tensorql.formats.source import find, joined, open_candidate
 from tensorql.io.limits import read_json
 
+CONFIG = "config.json"
 # A folder often holds one model in several forms; the first of these that it has is read.
-_WEIGHTS = [
-    name + index
-    for name in (
-        "model.safetensors",
-        "diffusion_pytorch_model.safetensors",
-        "adapter_model.safetensors",
-        "pytorch_model.bin",
-        "diffusion_pytorch_model.bin",
-        "adapter_model.bin",
-    )
-    for index in ("", ".index.json")
-]
-_INDEXES = (".safetensors.index.json", ".bin.index.json")
+_FORMS = (
+    ("model", "safetensors"),
+    ("diffusion_pytorch_model", "safetensors"),
+    ("adapter_model", "safetensors"),
+    ("pytorch_model", "bin"),
+    ("diffusion_pytorch_model", "bin"),
+    ("adapter_model", "bin"),
+)
+_SPELLINGS = ("{0}{2}.{1}", "{0}.{1}.index{2}.json", "{0}.{1}{2}.index.json")
+_VARIANT = re.compile(
+    r"\w*model\.(?:(?:safetensors|bin)\.(?:index\.)?)?(\w+)\.(?:safetensors|bin|(?:index\.)?json)"
+)
+_INDEXES = (".safetensors.index.json", ".bin.index.json", ".msgpack.index.json")
 _OTHER_TENSORS = (".safetensors", ".npy", ".npz")
 _INDEX_START = re.compile(
     rb'(\xef\xbb\xbf)?\s*\{(\s*"metadata"\s*:\s*\{\s*"total_|.*"weight_map"\s*:)', re.DOTALL
@@ -38,30 +43,49 @@ def open_model(candidate: Candidate) -> Snapshot:
     weights = _weights_file(candidate)
     if weights is None:
         return _open_index(candidate)
-    snapshot = open_candidate(candidate.child(weights))
-    unread = [name for name in candidate.entries if not name.startswith(".") and _is_unread(candidate, name)]
-    if unread:
-        return snapshot.warning(f"'{candidate.location}' is read as '{weights}', without {some_of(unread)}")
+    location = candidate.location.child(weights)
+    snapshot = placed(open_candidate(find(location, candidate.ledger)), (), (weights,))
+    reason, others = f"the model is read from '{weights}'", []
+    for name in unused(candidate):
+        if candidate.entries[name] and holds_only_side_files(inner := candidate.child(name)):
+            snapshot = beside(snapshot, placed(side_files(inner, inner.entries, reason), (name,), (name,)))
+        else:
+            others.append(name)
+    snapshot = beside(snapshot, side_files(candidate, others, reason))
+    if rivals := [name for name in others if not name.startswith(".") and _holds_weights(candidate, name)]:
+        return snapshot.warning(f"'{candidate.location}' is read as '{weights}', without {some_of(rivals)}")
     return snapshot
 
 
-def _is_unread(folder: Candidate, name: str) -> bool:
+def _holds_weights(folder: Candidate, name: str) -> bool:
     if folder.entries[name]:
-        return _weights_file(folder.child(name)) is not None
-    return (
-        name.lower().endswith(_OTHER_TENSORS) and folder.location.child(name).path not in folder.ledger.files
-    )
+        return _usual_weights_file(folder.child(name)) is not None
+    return name.lower().endswith(_OTHER_TENSORS)
 
 
 def _weights_file(candidate: Candidate) -> str | None:
+    """What `from_pretrained` would read."""
+    if candidate.entries.get(CONFIG) is False:
+        with suppress(TensorQLError):  # It is named as unread later.
+            match read_json(candidate.location.child(CONFIG).blob(), CONFIG):
+                case {"transformers_weights": str(name)}:
+                    return name
+    return _usual_weights_file(candidate)
+
+
+def _usual_weights_file(candidate: Candidate) -> str | None:
     files = {name.lower(): name for name, is_folder in candidate.entries.items() if not is_folder}
+    variants = {f".{match[1]}" for match in map(_VARIANT.fullmatch, files) if match} - {".index"}
+    sole_variant = variants if len(variants) == 1 and CONFIG in files else ()
+    names = (one.format(*form, tag) for tag in ("", *sole_variant) for form in _FORMS for one in _SPELLINGS)
     indexes = [name for name in files if name.endswith(_INDEXES) and not name.startswith(".")]
-    known = [name for name in _WEIGHTS if name in files] or (indexes if len(indexes) == 1 else [])
+    known = [name for name in names if name in files] or (indexes if len(indexes) == 1 else [])
     return files[known[0]] if known else None
 
 
 def _open_index(candidate: Candidate) -> Snapshot:
-    weight_map = read_json(candidate.content, "the index").get("weight_map")
+    index = read_json(candidate.content, "the index")
+    weight_map = index.pop("weight_map", None)
     if not isinstance(weight_map, dict):
         raise TensorQLError("it has no weight_map")
     # Keras maps whole layers, each to a list of files.
@@ -80,12 +104,18 @@ def _open_index(candidate: Candidate) -> Snapshot:
         shard = find(location, candidate.ledger)
         if probe(shard):
             raise TensorQLError(f"its shard '{file}' is another index")
-        parts[file] = open_candidate(shard)
+        parts[file] = placed(open_candidate(shard), (), (file,))
     snapshot = joined(parts).with_columns(seq=None)
-    held = set(snapshot.catalog.name.tolist())
-    if lost := [name for name in weight_map if name not in held and not name.startswith("/")]:
+    held = {*snapshot.catalog.name.tolist(), *snapshot.plain_values}
+    if lost := [
+        name for name in weight_map if name[:1] != "/" and held.isdisjoint((name, name.replace("/", ".")))
+    ]:
         raise TensorQLError(f"it lists {some_of(lost)}, which no shard holds")
-    return snapshot
+    if isinstance(index.get("metadata"), dict):  # A model is the same however it is split.
+        index["metadata"] = {key: value for key, value in index["metadata"].items() if key[:6] != "total_"}
+    described = PlainValues()
+    described.add(None, index)
+    return beside(snapshot, described.onto(Snapshot.of([], [])))
 
 
 FORMAT = Format(

@@ -11,7 +11,7 @@ from itertools import accumulate
 from tensorql.core.blob import reading
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.resources import Resources
-from tensorql.core.snapshot import Snapshot
+from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.formats.live import from_object
 from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
@@ -51,9 +51,9 @@ def open_source(
         if (rows := snapshot.catalog.collision()) is not None:
             raise TensorQLError(f"it holds two tensors named '{snapshot.catalog.label(rows[0])}'")
     warnings = tuple(map(without_secrets, snapshot.warnings))
-    return replace(
-        snapshot, identity=ledger.identity(location.path), inputs=tuple(ledger.files), warnings=warnings
-    )
+    unread = {name: without_secrets(reason) for name, reason in snapshot.unread.items()}
+    identity = ledger.identity(repr((location.path, *unread)))
+    return replace(snapshot, identity=identity, inputs=tuple(ledger.files), warnings=warnings, unread=unread)
 
 
 def find(location: Location, ledger: SourceLedger) -> Candidate:
@@ -85,6 +85,24 @@ def format_by_suffix(name: str) -> Format | None:
 
 def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
     """The tensors of several files, given by name. No tensor may be in two of them."""
+    values = _joined_values(parts)
+    unread = {name: reason for part in parts.values() for name, reason in part.unread.items()}
+    warnings = tuple(dict.fromkeys(warning for part in parts.values() for warning in part.warnings))
+    parts = {name: part for name, part in parts.items() if len(part.catalog)}
+    return replace(_joined_tensors(parts), plain_values=values, unread=unread, warnings=warnings)
+
+
+def _joined_values(parts: Mapping[str, Snapshot]) -> dict[str, PlainValue]:
+    """A name that an earlier file has gets its own file's in front. Shards may repeat their metadata."""
+    values: dict[str, PlainValue] = {}
+    for file, part in parts.items():
+        for name, value in part.plain_values.items():
+            repeated = "metadata." in name and repr(values.get(name)) == repr(value)
+            values[f"{file}/{name}" if name in values and not repeated else name] = value
+    return values
+
+
+def _joined_tensors(parts: Mapping[str, Snapshot]) -> Snapshot:
     if len(parts) == 1:
         return next(iter(parts.values()))
     ends = list(accumulate(len(part.catalog) for part in parts.values()))
@@ -106,7 +124,7 @@ def _open_series(pattern: Location, ledger: SourceLedger) -> Snapshot:
             raise TensorQLError(f"'{member.location}' has a {min(twice)} coordinate of its own")
         if not len(snapshot.catalog):
             snapshot = snapshot.warning(f"'{member.location}' holds no tensors")
-        parts[member.location.path] = snapshot.with_columns(**member.coordinates)
+        parts[member.location.path] = snapshot.at(member.coordinates)
     return joined(parts)
 
 

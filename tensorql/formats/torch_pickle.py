@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
@@ -17,7 +16,8 @@ from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.live_torch import FLOAT4_PAIRS, TORCH_DTYPES, unpaired
 from tensorql.formats.nested import leaves
 from tensorql.formats.npy import described_tensor
-from tensorql.formats.pickles import DICT, PERSISTENT, Inert
+from tensorql.formats.pickle_tree import Entry, entries, is_tensor, key_text, leading_to_tensors
+from tensorql.formats.pickles import PERSISTENT, Inert
 from tensorql.io.limits import checked_shape
 from tensorql.io.region import Region
 
@@ -39,7 +39,6 @@ _STORAGE_TYPES = {
     "QInt32": "int32",
     "Untyped": "uint8",
 }
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _KINDS = {"torch._utils._rebuild_parameter": "param", "torch._utils._rebuild_parameter_with_state": "param"}
 
 
@@ -100,24 +99,42 @@ class Checkpoint:
     """The bytes of a storage, by its key."""
     big_endian: bool
 
-    def tensors(self, root: Any) -> Iterator[Found]:
-        leading, n_objects = _leading_to_tensors(root)
+    def tensors(self, root: Any) -> list[Found]:
+        leading, n_objects = leading_to_tensors(root)
+        useful: dict[int, list[Entry]] = {}
 
-        def children(value: Any) -> list[tuple[object, Any]] | None:
-            if _is_tensor(value):
-                return None
-            if id(value) not in useful:
-                useful[id(value)] = [(key, child) for key, child in _inside(value) if id(child) in leading]
-            return useful[id(value)]
+        def walk(references: bool) -> Iterator[tuple[str | None, Inert]]:
+            def children(value: Any) -> list[tuple[object, Any]] | None:
+                if is_tensor(value):
+                    return None
+                if id(value) not in useful:
+                    useful[id(value)] = [entry for entry in entries(value) if id(entry.value) in leading]
+                return [(key, child) for key, child, second in useful[id(value)] if references or not second]
 
-        useful: dict[int, list[tuple[object, Any]]] = {}
-        for name, value in leaves(root, children, 100_000 + 10 * n_objects):
-            try:
-                tensor = self._tensor(value)
-            except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
-                raise TensorQLError(f"the description of the tensor '{name or ''}' is damaged") from error
-            storage = f"q{tensor.codes.dtype}" if isinstance(tensor, Dequantized) else None
-            yield Found(name, tensor, _KINDS.get(value.name), storage)
+            return leaves(root, children, 100_000 + 10 * n_objects)
+
+        found = [(self._found(name, call), call) for name, call in walk(references=True)]
+        if not any(entry.reference for inside in useful.values() for entry in inside):
+            return [one for one, _ in found]
+        # What a state dict leaves out is kept only if its values would otherwise go unseen.
+        own = {name for name, _ in walk(references=False)}
+        keyed = [
+            (id(call) if isinstance(one.tensor, Undecodable) else one.tensor, one) for one, call in found
+        ]
+        seen, kept = {key for key, one in keyed if one.name in own}, []
+        for key, one in keyed:
+            if one.name in own or key not in seen:
+                seen.add(key)
+                kept.append(one)
+        return kept
+
+    def _found(self, name: str | None, call: Inert) -> Found:
+        try:
+            tensor = self._tensor(call)
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            raise TensorQLError(f"the description of the tensor '{name or ''}' is damaged") from error
+        storage = f"q{tensor.codes.dtype}" if isinstance(tensor, Dequantized) else None
+        return Found(name, tensor, _KINDS.get(call.name), storage)
 
     def _tensor(self, call: Inert) -> Tensor:
         match call.name.rpartition(".")[2], call.arguments:
@@ -157,9 +174,9 @@ class Checkpoint:
                 size = next(part for part in parts if isinstance(part, Inert) and part.name == "torch.Size")
                 return Undecodable(UNKNOWN, size_of(size), "it is sparse; save it with to_dense()")
             case "_reconstruct", _:
-                return _numpy_array(*call.state[-4:])
+                return numpy_array(*call.state[-4:])
             case "_frombuffer", (data, dtype, shape, order):
-                return _numpy_array(shape, dtype, order == "F", data)
+                return numpy_array(shape, dtype, order == "F", data)
             case "persistent id", ((_, _, _, _, count, *_),):
                 return self._view(call, 0, (count,), (1,))
         return Undecodable(UNKNOWN, (), f"it is made by {call.name}, which is not supported")
@@ -175,11 +192,11 @@ class Checkpoint:
         _, storage_class, key, _, _, *view = storage.arguments[0]
         if (dtype := dtype or storage_dtype(storage_class)) is UNKNOWN:
             return Undecodable(dtype, shape, f"its storage, {storage_class.name}, is not supported")
-        data = self.storage(_key_text(key))
+        data = self.storage(key_text(key))
         start = sum(checked_shape([offset, view[0][1] if view and view[0] else 0]))
         furthest = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if prod(shape) and (furthest + 1) * dtype.itemsize > data.size:
-            raise TensorQLError(f"a tensor reaches past the end of its storage '{_key_text(key)}'")
+            raise TensorQLError(f"a tensor reaches past the end of its storage '{key_text(key)}'")
         c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape))) or not prod(
             shape
         )
@@ -220,7 +237,7 @@ def _without_values(dtype: Inert, shape: Any, problem: str) -> Tensor:
     return Undecodable(TORCH_DTYPES.get(dtype.name.removeprefix("torch."), UNKNOWN), size_of(shape), problem)
 
 
-def _numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
+def numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
     if isinstance(data, Inert):  # Protocol 2 has no bytes, and makes them by a call.
         data = data.arguments[0] if data.arguments else b""
     data = data.encode("latin-1") if isinstance(data, str) else data
@@ -228,68 +245,3 @@ def _numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
     if not (isinstance(data, bytes) and isinstance(code, str) and isinstance(order, str)):
         return Undecodable(UNKNOWN, checked_shape(shape), "it is a numpy array of objects")
     return described_tensor(order + code, bool(fortran), checked_shape(shape), Region.holding(data))
-
-
-def _is_tensor(value: Any) -> bool:
-    if not isinstance(value, Inert) or not value.arguments:
-        return False
-    if value.name == PERSISTENT:
-        return isinstance(value.arguments[0], tuple) and value.arguments[0][:1] == ("storage",)
-    module, _, function = value.name.rpartition(".")
-    if module.startswith("numpy."):
-        return function in ("_reconstruct", "_frombuffer")
-    return module.startswith("torch.") and function.startswith(("_rebuild_", "_load_from_bytes"))
-
-
-def _inside(value: Any) -> Iterator[tuple[object, Any]]:
-    if isinstance(value, list | tuple):
-        yield from enumerate(value)
-    elif isinstance(value, Inert):
-        match value.name, value.arguments:
-            case "collections.OrderedDict", (list(pairs),):  # As Python 2 wrote it.
-                yield from ((_key_text(pair[0]), pair[1]) for pair in pairs)
-            case _:
-                yield from enumerate(value.arguments)
-        for key, child in value.items:
-            # Without these levels, a pickled module has the names of its state dict.
-            hidden = value.name == DICT and isinstance(key, str) and key in _MODULE_PARTS
-            yield None if hidden else _key_text(key), child
-        yield None, value.state
-
-
-def _key_text(key: Any, depth: int = 0) -> str:
-    if isinstance(key, tuple) and not depth:
-        return ".".join(_key_text(part, 1) for part in key[:32])
-    if isinstance(key, Inert) and len(key.arguments) == 1 and depth < 2:
-        return _key_text(key.arguments[0], 2)  # A member of an enumeration.
-    if isinstance(key, Inert | list | tuple):
-        return key.name if isinstance(key, Inert) else "?"
-    return str(key) if not depth else str(key)[:1000]
-
-
-def _leading_to_tensors(root: Any) -> tuple[set[int], int]:
-    """The objects that hold a tensor at any depth. A configuration's tangle of references is left alone."""
-    parents: defaultdict[int, list[int]] = defaultdict(list, {id(root): []})
-    pending, reached = [root], []
-    while pending:
-        value = pending.pop()
-        if _is_tensor(value):
-            reached.append(id(value))
-            continue
-        for child in _contents(value):
-            if isinstance(child, Inert | list | tuple):
-                if id(child) not in parents:
-                    pending.append(child)
-                parents[id(child)].append(id(value))
-    leading = set(reached)
-    while reached:
-        new = set(parents[reached.pop()]) - leading
-        leading |= new
-        reached.extend(new)
-    return leading, len(parents)
-
-
-def _contents(value: Any) -> Any:
-    if isinstance(value, Inert):
-        return [value.arguments, value.state, *(child for _, child in value.items)]
-    return value if isinstance(value, list | tuple) else ()

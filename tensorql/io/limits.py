@@ -88,7 +88,7 @@ def checked_shape(sizes: object) -> Shape:
     return tuple(sizes)
 
 
-def parse_json(text: str | bytes, what: str) -> Any:
+def parse_json(text: str | bytes, what: str, last_key_wins: bool = False) -> Any:
     """Python's own parser would drop the first of two equal keys, and so perhaps a tensor."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -102,6 +102,6 @@ def parse_json(text: str | bytes, what: str) -> Any:
         return mapping
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=None if last_key_wins else unique)
     except (ValueError, RecursionError) as error:
         raise TensorQLError(f"{what} is not valid JSON: {error}") from error

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorql.core.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
 from tensorql.core.dtypes import Array, dtype_named
+from tensorql.core.snapshot import PlainValue, Snapshot
 
-_LABELS = "labels"
+_LABELS, _VALUES, _UNREAD = "labels", "plain_values", "unread"
+_PARSERS: dict[str, Callable[[str], PlainValue]] = {"float": float, "complex": complex}
 
 
-def encode_catalog(catalog: Catalog, offset: Array, first_block: Array) -> dict[str, Array]:
+def encode_catalog(
+    catalog: Catalog, offset: Array, first_block: Array, notes: Mapping[str, list[Any]]
+) -> dict[str, Array]:
     """Integers stay as they are; a column that repeats itself holds positions in its list in `labels`."""
     columns = {"name": _as_json(catalog.name.tolist()), "offset": offset, "first_block": first_block}
     repeating = {"dtype": catalog.by_dtype(lambda dtype: dtype.name), "shape": catalog.shape}
@@ -27,7 +31,25 @@ def encode_catalog(catalog: Catalog, offset: Array, first_block: Array) -> dict[
         position = {label: at for at, label in enumerate(labels[key])}
         code_type = np.min_scalar_type(len(position))
         columns[key] = np.fromiter(map(position.__getitem__, values), code_type, len(values))
-    return {**columns, _LABELS: _as_json(labels)}
+    return {**columns, _LABELS: _as_json(labels | dict(notes))}
+
+
+def encode_notes(snapshot: Snapshot) -> dict[str, list[Any]]:
+    """Plain values and unread parts, as more lists for `labels`. Floats are text, since JSON has no NaN."""
+    values = [
+        [name, "float" if isinstance(value, float) else "complex", str(value)]
+        if isinstance(value, float | complex)
+        else [name, None, value]
+        for name, value in snapshot.plain_values.items()
+    ]
+    notes: dict[str, list[Any]] = {_VALUES: values, _UNREAD: list(snapshot.unread.items())}
+    return {key: listed for key, listed in notes.items() if listed}
+
+
+def decode_notes(columns: Mapping[str, Array]) -> tuple[dict[str, PlainValue], dict[str, str]]:
+    labels = json.loads(columns[_LABELS].tobytes())
+    values = {name: _PARSERS[kind](value) if kind else value for name, kind, value in labels.get(_VALUES, ())}
+    return values, dict(labels.get(_UNREAD, ()))
 
 
 def decode_catalog(columns: Mapping[str, Array]) -> Catalog:

@@ -6,6 +6,7 @@ from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task, TaskRunner
 from tensorql.store.chunks import buffered_bytes
+from tensorql.store.columns import encode_notes
 from tensorql.store.feed import Feed, Placement, feeds, rows_by_dtype
 from tensorql.store.layout import place
 from tensorql.store.names import NameRecord
@@ -47,7 +48,7 @@ class ReadChunk(Task[int]):
 def ingest(
     plan: Plan, transaction: Transaction, runner: TaskRunner, kernel: str, source: str | None
 ) -> NameRecord:
-    writer = SnapshotWriter(transaction)
+    writer, transaction.notes = SnapshotWriter(transaction), encode_notes(plan.snapshot)
     writer.copy(plan.snapshot, plan.arrays, runner, kernel)
     return writer.commit(plan.snapshot.catalog, source)
 

@@ -18,7 +18,7 @@ from tensorql.core.snapshot import Extents, Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.io.clients import concurrently
 from tensorql.store.arrays import SnapshotHandle, StoredArray
-from tensorql.store.columns import decode_catalog
+from tensorql.store.columns import decode_catalog, decode_notes
 from tensorql.store.folder import Folder
 from tensorql.store.layout import (
     BLOCKS,
@@ -73,7 +73,7 @@ class Manifest:
         try:
             names = [key.removeprefix(f"{CATALOG}/") for key in self.digests]
             columns = dict(zip(names, self._each(self._column, list(self.digests))))
-            catalog = decode_catalog(columns)
+            catalog, (values, unread) = decode_catalog(columns), decode_notes(columns)
             extents = self._extents(catalog, columns["offset"], columns["first_block"])
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise self.home.damaged("its catalog cannot be understood") from error
@@ -88,7 +88,8 @@ class Manifest:
             assert isinstance(blob, StoredValues)
             return StoredTensor(dtype, shape, blob, int(extents.offset[row]), int(extents.first_block[row]))
 
-        return Snapshot(catalog, tensor, extents, ("stored", self.home.id), (self.home.folder.path,))
+        identity, inputs = ("stored", self.home.id), (self.home.folder.path,)
+        return Snapshot(catalog, tensor, extents, identity, inputs, plain_values=values, unread=unread)
 
     def _extents(self, catalog: Catalog, offset: Array, first_block: Array) -> Extents:
         records = self.arrays[BLOCKS]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -44,6 +45,8 @@ class Transaction:
 
     def __init__(self, folder: Folder, name: str, replace: bool, codec: str | None) -> None:
         self.folder, self.name, self.codec = folder, name, codec
+        self.notes: dict[str, list[Any]] = {}
+        """What is kept beside the catalog, from `encode_notes`."""
         self._replace, self._may_be_named = replace, False
         self._cleanup = ExitStack()
         self._lease = Lease(folder)
@@ -86,7 +89,7 @@ class Transaction:
     ) -> NameRecord:
         """Every chunk of `values` has been written. `offset` counts elements."""
         self._sweep()
-        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block), values)
+        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block, self.notes), values)
         record = NameRecord(
             name=self.name,
             id=self._lease.id,

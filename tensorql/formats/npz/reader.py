@@ -22,15 +22,17 @@ def open_file(candidate: Candidate) -> Snapshot:
     names, tensors, others = [], [], []
     for name, member in members.items():
         head = member.head(256)
+        if name.startswith("__MACOSX/"):
+            continue
         if not name.lower().endswith(".npy") and not head.startswith(npy.MAGIC):
             others.append(name)
-        elif not name.startswith("__MACOSX/"):
+        else:
             try:
                 tensors.append(npy.npy_tensor(member, head))
             except TensorQLError as error:
                 raise TensorQLError(f"in its member '{name}': {error.message}") from error
             names.append(name[:-4] if name.lower().endswith(".npy") else name)
-    snapshot = npy.snapshot_of_arrays(names, tensors)
+    snapshot = npy.snapshot_of_arrays(names, tensors).with_unread(dict.fromkeys(others, "it is not an array"))
     if others:
         return snapshot.warning(f"left out of '{candidate.location}', as not arrays: {some_of(others)}")
     return snapshot

@@ -15,6 +15,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Extents, Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.packed import tensor_in
+from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import check_count, check_present, check_size, parse_json
 
@@ -57,7 +58,8 @@ class _Header:
 
 
 def probe(candidate: Candidate) -> bool:
-    return _FILE_START.match(candidate.head) is not None
+    # The count of tensors in a GGUF file can look like the start of JSON.
+    return _FILE_START.match(candidate.head) is not None and not candidate.head.startswith(b"GGUF")
 
 
 def open_file(candidate: Candidate) -> Snapshot:
@@ -94,8 +96,10 @@ def open_file(candidate: Candidate) -> Snapshot:
 
     plain = (bits >= 8) & catalog.readable if "problem" in catalog.optional else bits >= 8
     extents = Extents([blob], np.where(plain, 0, NULL), starts, np.full(len(catalog), NULL))
-    snapshot = Snapshot(catalog, tensor, extents)
-    order = header.metadata.get(ORDER_KEY) if isinstance(header.metadata, dict) else None
+    order = header.metadata.pop(ORDER_KEY, None) if isinstance(header.metadata, dict) else None
+    found = PlainValues()
+    found.add("metadata", {} if header.metadata is None else header.metadata)
+    snapshot = found.onto(Snapshot(catalog, tensor, extents))
     return snapshot if order is None else with_order(snapshot, order, candidate)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -21,11 +22,16 @@ from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats import npy
 from tensorql.formats.chunked import assemble, chunk_problem
 from tensorql.formats.nested import MAX_DEPTH
+from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import is_litter
 from tensorql.io.limits import blaming, checked_shape, read_json
 from tensorql.io.location import Location
 
 V3, _V2_ARRAY, _V2_GROUP = "zarr.json", ".zarray", ".zgroup"
+_V2_ATTRIBUTES = ".zattrs"
+_NODE_FILES = (V3, _V2_ARRAY, _V2_GROUP, _V2_ATTRIBUTES, ".zmetadata")
+_CHUNK_NAME = re.compile(r"(c|[0-9]+)(\.[0-9]+)*")
 EXPORT_KEY = "tensorql"
 """The attribute in which export keeps an array's `name`, `dtype` and `seq`. Export writes every chunk."""
 
@@ -116,26 +122,29 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
-    names, tensors, order = [], [], []
-    for path, folder, metadata in _arrays(candidate, ()):
+    names, tensors, order, found = [], [], [], PlainValues()
+    for path, folder, metadata in _arrays(candidate, (), found):
         with blaming(folder):
             exported = metadata.get("attributes", {}).get(EXPORT_KEY)
             exported = exported if isinstance(exported, dict) else {}
             names.append(str(exported.get("name", ".".join(path) or candidate.stem)))
             tensors.append(_tensor(folder, metadata, exported))
             order.append(exported.get("seq"))
-    return Snapshot.of(
-        names, tensors, seq=order if all(type(at) is int and at >= 0 for at in order) else None
-    )
+    ordered = all(type(at) is int and at >= 0 for at in order)
+    return found.onto(Snapshot.of(names, tensors, seq=order if ordered else None))
 
 
-def _arrays(folder: Candidate, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Location, Any]]:
+def _arrays(
+    folder: Candidate, path: tuple[str, ...], found: PlainValues
+) -> Iterator[tuple[tuple[str, ...], Location, Any]]:
     if len(path) > MAX_DEPTH // 4:
         raise TensorQLError("its groups are nested too deeply, or it holds a link to itself")
     described = next((name for name in (V3, _V2_ARRAY) if name in folder.entries), None)
     with blaming(folder.location):
         metadata = read_json(folder.location.child(described).blob(), described) if described else {}
-        if described == _V2_ARRAY or metadata.get("node_type") == "array":
+        is_array = described == _V2_ARRAY or metadata.get("node_type") == "array"
+        _account_for(folder, path, metadata, is_array, found)
+        if is_array:
             yield path, folder.location, metadata
             return
         listed = metadata.get("attributes", {}).get(EXPORT_KEY, {})
@@ -143,10 +152,26 @@ def _arrays(folder: Candidate, path: tuple[str, ...]) -> Iterator[tuple[tuple[st
         hint = "open it with --store, or tql.connect(path), and name a snapshot"
         raise TensorQLError("it is a TensorQL store, not a plain zarr group", hints=[hint])
     inside = [name for name, is_folder in folder.entries.items() if is_folder]
-    arrays = [array for name in inside for array in _arrays(folder.child(name), (*path, name))]
+    arrays = [array for name in inside for array in _arrays(folder.child(name), (*path, name), found)]
     if len(arrays) < listed.get("arrays", 0):
         raise TensorQLError(f"it was exported with {listed['arrays']:,} arrays, and has {len(arrays):,} left")
     yield from arrays
+
+
+def _account_for(
+    folder: Candidate, path: tuple[str, ...], metadata: Any, is_array: bool, found: PlainValues
+) -> None:
+    """A node's attributes, and whatever else lies in its folder."""
+    attributes = metadata.get("attributes", {})
+    if folder.entries.get(_V2_ATTRIBUTES) is False:
+        attributes = read_json(folder.location.child(_V2_ATTRIBUTES).blob(), _V2_ATTRIBUTES)
+    found.add(
+        ".".join(("metadata", *path)), {key: attributes[key] for key in attributes if key != EXPORT_KEY}
+    )
+    for name, is_folder in folder.entries.items():
+        expected = _CHUNK_NAME.fullmatch(name) if is_array else is_folder
+        if not (expected or name in _NODE_FILES or is_litter(name)):
+            found.unread["/".join((*path, name))] = "it is no part of a zarr array"
 
 
 def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]) -> Tensor:

@@ -1,0 +1,119 @@
+"""Plain values: the numbers, booleans and text that a source holds beside its tensors."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from tensorql.core.errors import TensorQLError
+from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.units import KIB, MIB, counted
+from tensorql.formats.nested import Children, dotted, leaves
+from tensorql.io.limits import parse_json
+from tensorql.io.region import Region
+
+MAX_VALUES = 1_000_000
+MAX_LISTED = 1024
+"""A longer list is one value, its digest. Its first NaNs and infinities are values too."""
+MAX_TEXT = 64 * KIB
+MAX_DOCUMENT_BYTES = 16 * MIB
+_SCALARS = bool | int | float | complex | str | None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A leaf that is to be named as unread."""
+
+    reason: str
+
+
+def containers(value: Any) -> Iterable[tuple[object, Any]] | None:
+    """The inside of what JSON and numpy make."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "gG":
+        value = value.astype(complex if value.dtype.char == "G" else float)  # Python has no long double.
+    if isinstance(value, Mapping):
+        return ((str(key), child) for key, child in value.items())
+    if isinstance(value, np.ndarray | np.generic):
+        return [(None, value.tolist())]
+    return listed(value) if isinstance(value, list | tuple) else None
+
+
+def listed(items: Sequence[Any]) -> Iterable[tuple[object, Any]]:
+    if len(items) <= MAX_LISTED or not all(isinstance(item, _SCALARS) for item in items):
+        return enumerate(items)
+    digest = xxh3_128_hexdigest(ascii([_bounded(item) for item in items]).encode())
+    broken = (pair for pair in enumerate(items) if _is_broken(pair[1]))
+    return [(None, f"{len(items):,} values, xxh3 {digest}"), *islice(broken, MAX_LISTED)]
+
+
+def digest_of(region: Region) -> str:
+    """Text that stands for some bytes, and is equal only if they are."""
+    digest = xxh3_128()
+    for start in range(0, region.size, 4 * MIB):
+        digest.update(region.part(start, region.size - start).head(4 * MIB))
+    return f"{counted(region.size, 'byte')}, xxh3 {digest.hexdigest()}"
+
+
+@dataclass
+class PlainValues:
+    """Collects a source's plain values, and names what is neither those nor tensors."""
+
+    values: dict[str, PlainValue] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)
+
+    def add(self, name: str | None, root: object, children: Children = containers) -> None:
+        """Every leaf of `root`, under `name`. What goes past a limit is named, and is no error."""
+        try:
+            for path, leaf in leaves(root, children, MAX_VALUES):
+                self._add_leaf(dotted(name, path) or "value", leaf)
+        except TensorQLError as error:
+            self.unread[name or "plain values"] = f"it is read only in part, since {error.message}"
+
+    def add_json(self, name: str, document: Region, place: str) -> None:
+        """The values in a JSON file. If it cannot be parsed, `place` is unread."""
+        try:
+            self.add(name, parse_json(document.read("it", MAX_DOCUMENT_BYTES), "it", last_key_wins=True))
+        except TensorQLError as error:
+            self.unread[place] = error.message
+
+    def onto(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot.with_values(self.values).with_unread(self.unread)
+
+    def _add_leaf(self, name: str, leaf: object) -> None:
+        if isinstance(leaf, bytes) and leaf.decode(errors="replace").replace("\ufffd", "\0").isprintable():
+            leaf = leaf.decode()
+        if isinstance(leaf, _SCALARS):
+            self.values[next(free for free in _spellings(name) if free not in self.values)] = _bounded(leaf)
+        elif isinstance(leaf, Skipped):
+            self.unread[name] = leaf.reason
+        elif isinstance(leaf, bytes):
+            self.unread[name] = f"it is {counted(len(leaf), 'byte')} of an unknown kind"
+        else:
+            self.unread[name] = f"it is a {type(leaf).__name__}, which is neither a tensor nor a plain value"
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Keys that are joined with dots can collide."""
+    yield name
+    for number in count(1):
+        if number > MAX_LISTED:
+            raise TensorQLError(f"too many values are named '{name}'")
+        yield f"{name}@{number}"
+
+
+def _is_broken(value: object) -> bool:
+    return isinstance(value, float | complex) and not cmath.isfinite(value)
+
+
+def _bounded(value: PlainValue) -> PlainValue:
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        value = hex(value)
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return digest_of(Region.holding(value.encode(errors="surrogatepass")))
+    return value
