@@ -14,24 +14,19 @@ from tensorql.core.dtypes import FLOAT32, UNKNOWN, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError, require, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor, Undecodable
-from tensorql.core.units import KIB
+from tensorql.formats.gguf_metadata import read_metadata, read_name
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.source import joined
 from tensorql.io.limits import (
-    MAX_HEADER_BYTES,
     blaming,
     check_count,
     check_rank,
-    check_size,
     checked_shape,
 )
 from tensorql.io.region import Region, RegionReader
 
 MAGIC = b"GGUF"
 _PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
-_VALUE_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_STRING, _ARRAY = 8, 9
-_MAX_KEYS = 1_000_000
 _SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}(-of-[0-9]{5}\.gguf)", re.IGNORECASE)
 
 
@@ -105,10 +100,10 @@ def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
         raise TensorQLError(f"it is {what}, which is not supported")
     n_tensors, n_keys = reader.unsigned(8), reader.unsigned(8)
     check_count(n_tensors)
-    numbers = _read_metadata(reader, n_keys)
+    numbers, metadata = read_metadata(reader, n_keys)
     names, entries = [], []
     for _ in range(n_tensors):
-        names.append(_read_name(reader))
+        names.append(read_name(reader))
         check_rank(ndim := reader.unsigned(4))
         sizes = [reader.unsigned(8) for _ in range(ndim)]
         entries.append((checked_shape(sizes[::-1]), reader.unsigned(4), reader.unsigned(8)))
@@ -116,43 +111,8 @@ def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
         raise TensorQLError(f"its alignment, {alignment}, is not a power of two")
     start = reader.position + -reader.position % alignment
     made = [_tensor(file, start + offset, shape, type_id) for shape, type_id, offset in entries]
-    return Snapshot.of(
-        names, [tensor for tensor, _ in made], storage=[storage for _, storage in made]
-    ), numbers
-
-
-def _read_name(reader: RegionReader) -> str:
-    check_size(length := reader.unsigned(8), "a name in it", 64 * KIB)
-    check_size(reader.position, "its header")
-    return reader.take(length).decode(errors="backslashreplace")
-
-
-def _read_metadata(reader: RegionReader, n_keys: int) -> dict[str, int]:
-    """The bits of each scalar. Strings and arrays, such as a tokenizer, are stepped over."""
-    if n_keys > _MAX_KEYS:
-        raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
-    numbers = {}
-    for _ in range(n_keys):
-        key, value_type = _read_name(reader), reader.unsigned(4)
-        if value_type in _VALUE_WIDTHS:
-            numbers[key] = reader.unsigned(_VALUE_WIDTHS[value_type])
-        else:
-            _skip_values(reader, value_type, 1)
-    return numbers
-
-
-def _skip_values(reader: RegionReader, value_type: int, count: int, depth: int = 0) -> None:
-    if value_type in _VALUE_WIDTHS:
-        return reader.skip(count * _VALUE_WIDTHS[value_type])
-    if value_type not in (_STRING, _ARRAY) or depth > 16:
-        raise TensorQLError(f"its metadata is damaged near byte {reader.position:,}")
-    check_size(reader.position + 8 * count, "its header", MAX_HEADER_BYTES)
-    for _ in range(count):
-        if value_type == _STRING:
-            reader.skip(reader.unsigned(8))
-        else:
-            _skip_values(reader, reader.unsigned(4), reader.unsigned(8), depth + 1)
-    return None
+    snapshot = Snapshot.of(names, [tensor for tensor, _ in made], storage=[storage for _, storage in made])
+    return metadata.onto(snapshot), numbers
 
 
 def _tensor(file: Region, offset: int, shape: Shape, type_id: int) -> tuple[Tensor, str | None]:

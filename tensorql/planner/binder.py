@@ -180,6 +180,7 @@ def _pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
             hint = f"it has {pin.key} {listed}" if present else f"it has no {pin.key} coordinate"
             raise TensorQLError(f"the snapshot has no {pin.key} {value}", pin.span, [hint])
         pinned = pinned.take(np.flatnonzero(column == value)).with_columns(**{pin.key: None})
+        pinned = pinned.with_values_at(pin.key, value)
         pinned = replace(
             pinned, catalog=replace(pinned.catalog, pinned={**pinned.catalog.pinned, pin.key: value})
         )
