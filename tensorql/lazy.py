@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorql.core.blob import reading
 from tensorql.core.boxes import SLAB, Shape, tile_shape, tiles
+from tensorql.core.catalog import pins_text
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
@@ -49,7 +50,7 @@ class LazySnapshot(Mapping[str, "LazyTensor"]):
         if len(rows) > 1:
             first = coordinates_at(catalog, rows[0])
             varying = [key for key in first if len(set(catalog.optional[key][rows].tolist())) > 1]
-            pins = ", ".join(f"{key}={first[key]}" for key in varying) or "step=0"
+            pins = pins_text({key: first[key] for key in varying}) or "step=0"
             hint = f'pin the coordinates, as in db["NAME[{pins}]"]'
             raise TensorQLError(f"{len(rows):,} tensors are named '{name}'", hints=[hint])
         return LazyTensor(self._snapshot, rows[0])

@@ -22,9 +22,11 @@ MAX_NUMEL = 1 << 50
 NULL = -1
 """No value, in an integer column. Text columns use None."""
 
-COORDINATES = ("step", "rank", "graph")
-INTEGER_COLUMNS = ("seq", *COORDINATES, "slot")
-TEXT_COLUMNS = ("kind", "op", "node", "storage", "problem")
+Coordinate = int | str
+COORDINATES = ("run", "step", "rank", "graph")
+"""`run` is text, and the others are integers. `codes_of` gives any of them as integers."""
+INTEGER_COLUMNS = ("seq", "step", "rank", "graph", "slot")
+TEXT_COLUMNS = ("run", "kind", "op", "node", "storage", "problem")
 """`storage` is the file's own type where it is not `dtype`; `problem` says why values cannot be read."""
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -35,6 +37,29 @@ _LENGTH_MARKS = {length: f"0{chr(48 + length)}" for length in range(100)}
 def objects(items: Sequence[Any]) -> Array:
     """A 1-D object array, also when the items are tuples."""
     return np.fromiter(items, dtype=object, count=len(items))
+
+
+def codes_of(coordinate: Array) -> Array:
+    """Integers that sort as a coordinate does, with NULL for no value. Runs keep the order they come in."""
+    if coordinate.dtype != object:
+        return coordinate
+    runs = coordinate.tolist()
+    place = {run: at for at, run in enumerate(dict.fromkeys(runs))} | {None: NULL}
+    return np.fromiter(map(place.__getitem__, runs), np.int64, len(runs))
+
+
+def with_nulls(column: Array) -> list[Any]:
+    """An optional column's values, with None for no value."""
+    return [None if value == NULL else value for value in column.tolist()]
+
+
+def pins_text(coordinates: Mapping[str, Coordinate]) -> str:
+    """As they are written between a snapshot's brackets."""
+    spelled = (
+        "'" + value.replace("'", "''") + "'" if isinstance(value, str) else value
+        for value in coordinates.values()
+    )
+    return ", ".join(f"{key}={value}" for key, value in zip(coordinates, spelled))
 
 
 def natural_keys(names: Sequence[str]) -> list[str]:
@@ -62,7 +87,7 @@ class Catalog:
     numel: Array
     optional: Mapping[str, Array] = field(default_factory=dict)
     """Those of `INTEGER_COLUMNS` and `TEXT_COLUMNS` that the source has. `seq` means execution order."""
-    pinned: Mapping[str, int] = field(default_factory=dict)
+    pinned: Mapping[str, Coordinate] = field(default_factory=dict)
     """The coordinates that `[step=3]` fixed, and so removed from the columns."""
 
     @staticmethod
@@ -143,6 +168,17 @@ class Catalog:
     def coordinates(self) -> tuple[str, ...]:
         return tuple(key for key in COORDINATES if key in self.optional)
 
+    def values_of(self, key: str) -> list[Coordinate]:
+        """The values that a coordinate takes, in order."""
+        if key not in self.optional:
+            return []
+        codes, first_rows = np.unique(codes_of(self.optional[key]), return_index=True)
+        return self.optional[key][first_rows[codes != NULL]].tolist()  # type: ignore[no-any-return]
+
+    def coordinates_at(self, row: int) -> dict[str, Coordinate]:
+        found = {key: self.optional[key].item(row) for key in self.coordinates}
+        return {key: value for key, value in found.items() if value not in (NULL, None)}
+
     @cached_property
     def seq(self) -> Array:
         """Position in execution order where the source records one, else in natural name order."""
@@ -154,8 +190,8 @@ class Catalog:
 
     @cached_property
     def default_order(self) -> Array:
-        """Row numbers by step, rank, graph and seq."""
-        return np.lexsort([self.seq, *(self.optional[key] for key in reversed(self.coordinates))])
+        """Row numbers by run, step, rank, graph and seq."""
+        return np.lexsort([self.seq, *(codes_of(self.optional[key]) for key in reversed(self.coordinates))])
 
     def keys(self, coordinates: Sequence[str] | None = None) -> list[Hashable]:
         """What identifies each tensor: its name, with its coordinates if there are any."""
@@ -165,8 +201,7 @@ class Catalog:
 
     def label(self, row: int) -> str:
         """A tensor's name and coordinates, for a message."""
-        known = (key for key in self.coordinates if self.optional[key][row] != NULL)
-        pins = ", ".join(f"{key}={self.optional[key][row]}" for key in known)
+        pins = pins_text(self.coordinates_at(row))
         return f"{self.name[row]} [{pins}]" if pins else str(self.name[row])
 
     def collision(self) -> tuple[int, int] | None:

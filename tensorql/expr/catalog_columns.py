@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,6 +67,7 @@ CATALOG_COLUMNS = {
         "the name with * for each all-digit dotted part",
         lambda c: Vector.of("text", objects([_NUMBERED_PART.sub("*", name) for name in c.name])),
     ),
+    "run": CatalogColumn("coordinate: which of several snapshots, as text", _optional("run")),
     "step": CatalogColumn("coordinate: training step or forward call", _optional("step")),
     "rank": CatalogColumn("coordinate: process or device", _optional("rank")),
     "graph": CatalogColumn("coordinate: graph of a debugger dump", _optional("graph")),
@@ -77,5 +78,8 @@ CATALOG_COLUMNS = {
     "problem": CatalogColumn("why the values cannot be read", _optional("problem")),
 }
 
-EVERY_CATALOG_COLUMN = tuple(name for name in CATALOG_COLUMNS if name != "prefix")
-"""Those of `select *`."""
+
+def every_catalog_column(coordinates: Collection[str]) -> list[str]:
+    """Those of `select *`, which has `run` only where there are runs."""
+    left_out = ("prefix",) if "run" in coordinates else ("prefix", "run")
+    return [name for name in CATALOG_COLUMNS if name not in left_out]

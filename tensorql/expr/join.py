@@ -13,11 +13,12 @@ from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.answer import Table
 from tensorql.core.boxes import Shape
-from tensorql.core.catalog import COORDINATES, NULL, Catalog
+from tensorql.core.catalog import COORDINATES, NULL, Catalog, codes_of, pins_text, with_nulls
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.expr.vector import Kind
+from tensorql.io.limits import check_count
 
 _SAME_SIZES: dict[str, Callable[[Shape], object]] = {
     "exact": lambda shape: shape,
@@ -82,12 +83,12 @@ class Join:
         """The name and coordinates of these rows."""
         table: Table = {"name": self.catalog.name[rows].tolist()}
         for key, column in self.coordinates.items():
-            table[key] = [None if value == NULL else value for value in column[rows].tolist()]
+            table[key] = with_nulls(column[rows])
         return table
 
     @property
     def identifier_kinds(self) -> dict[str, Kind]:
-        return {"name": "text", **dict.fromkeys(self.coordinates, "number")}
+        return {"name": "text", **{key: "text" if key == "run" else "number" for key in self.coordinates}}
 
     def of_side(self, name: SideName, column: Array, absent: object) -> Array:
         """For each row, its entry in a column of that side's catalog."""
@@ -137,28 +138,74 @@ def alone(snapshot: Snapshot) -> Join:
 
 
 def pair(ref: Snapshot, act: Snapshot) -> Join:
-    for key in COORDINATES:
-        for side, has, lacks in (("reference", ref, act), ("actual", act, ref)):
-            present = np.unique(has.catalog.optional.get(key, []))
-            if len(present) > 1 and key not in lacks.catalog.optional and len(lacks.catalog):
-                raise TensorQLError(
-                    f"the {side} has {len(present)} values of {key}, and the other side has no {key}",
-                    hints=[f"pin one, as in NAME[{key}={present[-1]}]"],
-                )
-    if ref.picked and act.picked and len(set(ref.catalog.name)) == len(set(act.catalog.name)) == 1:
-        renamed = replace(act.catalog, name=ref.catalog.name[:1].repeat(len(act.catalog)))
-        return Join(ref, act, *_match(ref.catalog, renamed), "pair")
-    return Join(ref, act, *_match(ref.catalog, act.catalog), "pair")
+    """A reference that lacks a coordinate is compared with each of the actual's values of it."""
+    _check_has_coordinates(act.catalog, ref.catalog, "the reference")
+    theirs = act.catalog
+    if ref.picked and act.picked and len(set(ref.catalog.name)) == len(set(theirs.name)) == 1:
+        theirs = replace(theirs, name=ref.catalog.name[:1].repeat(len(theirs)))
+    lacking = _varying_only_in(theirs, ref.catalog)
+    if not lacking:
+        return Join(ref, act, *_match(ref.catalog, theirs), "pair")
+    own_rows, repeated = _repeated(ref.catalog, theirs, lacking)
+    join = Join(ref, act, *_match(repeated, theirs), "pair")
+    return replace(join, ref_rows=np.append(own_rows, NULL)[join.ref_rows])
+
+
+def partner_rows(join: Join, other: Catalog) -> Array:
+    """For each row of the join that the reference has, the row of `other` in the actual's place."""
+    _check_has_coordinates(other, join.ref.catalog, "the reference")
+    _check_has_coordinates(join.catalog, other, "the known-good run")
+    varying = _varying_only_in(other, join.ref.catalog)
+    shared = [key for key in other.coordinates if key in join.ref.catalog.optional or key in varying]
+    place = {key: row for row, key in enumerate(other.keys(shared))}
+    partner = np.array([place.get(key, NULL) for key in join.catalog.keys(shared)], np.int64)
+    return np.where(join.ref_rows == NULL, NULL, partner)
+
+
+def _varying_only_in(has: Catalog, lacks: Catalog) -> list[str]:
+    """The coordinates that have several values in one catalog, and that the other does not have."""
+    absent = [key for key in has.coordinates if key not in lacks.optional and len(lacks)]
+    return [key for key in absent if (has.optional[key] != has.optional[key][:1]).any()]
+
+
+def _check_has_coordinates(catalog: Catalog, other: Catalog, other_name: str) -> None:
+    for key in _varying_only_in(other, catalog):
+        count, last = len(np.unique(codes_of(other.optional[key]))), other.values_of(key)[-1]
+        hints = [f"pin one, as in NAME[{pins_text({key: last})}]"]
+        if other_name == "the reference":
+            hints.append(f"or swap the sides: a reference with no {key} is compared with each {key}")
+        raise TensorQLError(
+            f"{other_name} has {count} values of {key}, and the other side has no {key}", hints=hints
+        )
+
+
+def _repeated(ref: Catalog, act: Catalog, keys: list[str]) -> tuple[Array, Catalog]:
+    """The reference once for each place that the actual has along `keys`: its own rows, and their catalog."""
+    codes = np.stack([codes_of(act.optional[key]) for key in keys], 1)
+    places, first_rows, place_of_row = np.unique(codes, axis=0, return_index=True, return_inverse=True)
+    check_count(len(places) * len(ref))
+    wanted = np.ones((len(places), len(ref)), bool)
+    if (places == NULL).any():
+        # A trace may hold weights with no step beside outputs with one. Neither lacks the other.
+        names = [set(act.name[place_of_row.reshape(-1) == at]) for at in range(len(places))]
+        held = np.array([[name in there for name in ref.name] for there in names])
+        for at, place in enumerate(places):
+            overlapping = ((places == place) | (places == NULL) | (place == NULL)).all(axis=1)
+            wanted[at] = held[at] | ~held[overlapping].any(axis=0)
+    at_place, own_rows = np.nonzero(wanted)
+    columns = {key: act.optional[key][first_rows[at_place]] for key in keys}
+    return own_rows, ref.with_columns(seq=ref.seq).take(own_rows).with_columns(**columns)
 
 
 def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
-    """Each step against the one before, or each rank against the lowest. A row has the later coordinate.
+    """Each step against the one before, or each rank or run against the first. A row has the later coordinate.
 
     `with_first` also gives the tensors that have nothing to be compared with a row, as extra ones.
     """
-    catalog, column = snapshot.catalog, snapshot.catalog.column(key)
+    catalog, column = snapshot.catalog, codes_of(snapshot.catalog.column(key))
     # Graphs and ranks may each run at steps of their own.
     lanes = np.stack([catalog.column("rank"), catalog.column("graph")], 1) * (key == "step")
+    lanes = np.column_stack([codes_of(catalog.column("run")) * (key != "run"), lanes])
     lane_of_row = np.unique(lanes, axis=0, return_inverse=True)[1].reshape(-1)
     order = np.lexsort([column, lane_of_row])
     runs = np.split(order, np.flatnonzero(np.diff(column[order]) | np.diff(lane_of_row[order])) + 1)
@@ -168,7 +215,7 @@ def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
         lane, value = lane_of_row[run[0]], column[run[0]]
         if lane in bases:
             earlier.append(bases[lane])
-            targets.append(np.full(len(bases[lane]), value))
+            targets.append(catalog.column(key)[run[:1]].repeat(len(bases[lane])))
         if lane in bases or with_first:
             later.append(run)
         if value != NULL and (key == "step" or lane not in bases):
@@ -199,10 +246,10 @@ def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], 
     coordinates = {}
     for key in (key for key in COORDINATES if key in ref.optional or key in act.optional):
         of_ref, of_act = (side.optional.get(key) for side in (ref, act))
-        of_ref = np.full(len(ref), act.optional[key][0] if len(act) else NULL) if of_ref is None else of_ref
-        of_act = np.full(len(act), ref.optional[key][0] if len(ref) else NULL) if of_act is None else of_act
+        of_ref = _sole_value(act, key, len(ref)) if of_ref is None else of_ref
+        of_act = _sole_value(ref, key, len(act)) if of_act is None else of_act
         coordinates[key] = np.concatenate([of_ref, of_act[extras]])
-    order = np.lexsort([seq, *reversed(coordinates.values())])
+    order = np.lexsort([seq, *map(codes_of, reversed(coordinates.values()))])
     ref_rows = np.concatenate([np.arange(len(ref)), np.full(len(extras), NULL)])
     act_rows = np.concatenate([partner, extras])
     return (
@@ -211,3 +258,9 @@ def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], 
         {key: column[order] for key, column in coordinates.items()},
         seq[order],
     )
+
+
+def _sole_value(catalog: Catalog, key: str, count: int) -> Array:
+    """A coordinate that only one side has, for the rows of the other."""
+    column = catalog.optional[key]
+    return column[:1].repeat(count) if len(column) else np.full(count, None if key == "run" else NULL)

@@ -106,6 +106,13 @@ class Pinned(Node):
 
 
 @dataclass(frozen=True)
+class Runs(Node):
+    """`a, b, c`: one snapshot, in which the coordinate `run` tells the members apart."""
+
+    members: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Step(Node):
     """`rename` (pattern, template), `rename_by_node` (pattern), `keep` and `skip` (patterns),
     `map` (pattern, expression), `derive` (template, expression), `gather` (pattern, axis),

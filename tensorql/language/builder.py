@@ -98,6 +98,8 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
             return n.View(parts[0], (n.Step("pick", (parts[1],), span=parts[1].span),))
         case "split":
             return _split(parts)
+        case "runs":
+            return n.Runs(tuple(parts))
         case "view":
             return n.View(parts[0], tuple(parts[1:]))
         case "clauses":

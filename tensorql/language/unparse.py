@@ -26,6 +26,8 @@ def unparse_source(node: n.Node) -> str:
                 if re.fullmatch(grammar().get_terminal("NAME").pattern.to_regexp(), name)
                 else _backticked(name)
             )
+        case n.Runs(members):
+            return f"({', '.join(map(unparse_source, members))})"
         case n.Pinned(snapshot, pins):
             return f"{unparse_source(snapshot)}[{', '.join(map(unparse_option, pins))}]"
         case n.View(snapshot, (n.Step("pick", (name,)),)):
@@ -118,6 +120,6 @@ def _atom(node: n.Node) -> str:
             return f"${name}"
         case n.Step():
             return _step(node)
-        case n.View() | n.Pinned():
+        case n.View() | n.Pinned() | n.Runs():
             return unparse_source(node)
     return node.span.text if node.span else "?"

@@ -48,6 +48,8 @@ def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
             kept = {"snapshots": tuple(map(visit_snapshot, child.snapshots))}
             kept["against"] = child.against and visit_snapshot(child.against)
             child = replace(child, snapshots=(), against=None)
+        elif isinstance(child, n.Runs):
+            return n.map_children(child, visit_snapshot)
         elif isinstance(child, n.View | n.Pinned):
             kept = {"snapshot": visit_snapshot(child.snapshot)}
             child = replace(child, snapshot=n.Node())

@@ -16,7 +16,7 @@ _GAP = "  "
 _COMFORTABLE_TEXT = 30
 _NARROWEST_TEXT = 16
 _FIRST_TO_HIDE = ("dtype", "mean_abs", "rmse", "graph", "zero_pct", "n_inf", "n_nan", "shape", "cosine")
-_LAST_TO_HIDE = ("status", "step", "rank", "index")
+_LAST_TO_HIDE = ("status", "run", "step", "rank", "index")
 
 
 @dataclass

@@ -7,16 +7,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from tensorql.core.catalog import COORDINATES, NULL
+from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
+from tensorql.core.placeholders import PLACEHOLDER
 from tensorql.core.snapshot import Snapshot
 from tensorql.expr.join import across, alone, pair
 from tensorql.formats.source import open_source
 from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.language.unparse import unparse_source
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.filter import select_tensors
 from tensorql.planner.nodes import (
@@ -24,6 +24,7 @@ from tensorql.planner.nodes import (
     LogicalJoin,
     LogicalLive,
     LogicalPin,
+    LogicalSeries,
     LogicalStored,
     LogicalSubset,
     LogicalView,
@@ -31,6 +32,7 @@ from tensorql.planner.nodes import (
     SnapshotNode,
 )
 from tensorql.planner.options import Options, read_options
+from tensorql.planner.series import matching_names, pinned, run_names, series_of
 from tensorql.store.store import Store
 
 MAX_LET_DEPTH = 50
@@ -91,15 +93,15 @@ class Binder:
 
     def _across(self, source: SnapshotNode, coordinate: n.Name) -> LogicalJoin:
         key, catalog = coordinate.name.lower(), source.snapshot.catalog
-        if key not in ("step", "rank"):
-            hints = ["use across step or across rank"]
+        if key not in ("step", "rank", "run"):
+            hints = ["use across step, across rank or across run"]
             raise TensorQLError(f"cannot diff across '{key}'", coordinate.span, hints)
         join = across(source.snapshot, key)
         if not len(join):
-            series = f"name a series of files, as in 'run-{{{key}}}.safetensors'"
+            series = f"name a series of files, as in 'ckpt-{{{key}}}.safetensors'"
             hints = [] if key in catalog.optional else [series]
             raise TensorQLError(f"the snapshot has fewer than two values of {key}", coordinate.span, hints)
-        if n_without := int((catalog.column(key) < 0).sum()):
+        if n_without := int((codes_of(catalog.column(key)) < 0).sum()):
             self.warnings.append(f"tensors without a {key} are left out: {n_without:,}")
         return LogicalJoin((source,), join, key)
 
@@ -109,12 +111,14 @@ class Binder:
                 case n.Name(name):
                     return self._named(name, scope)
                 case n.Literal(path):
-                    return self._source(path)
+                    return self._path(path, scope)
                 case n.Parameter():
                     return self._name_or_source(values.parameter_value(node, scope.parameters), scope)
                 case n.Pinned(inner, pins):
                     source = self._resolve(inner, scope)
-                    return LogicalPin(_pinned(source.snapshot, pins), source, pins)
+                    return LogicalPin(pinned(source.snapshot, pins), source, pins)
+                case n.Runs(members):
+                    return self._runs(members, scope)
             assert isinstance(node, n.View)
             from tensorql.views.steps import apply_steps
 
@@ -123,6 +127,24 @@ class Binder:
                 source.snapshot, node.steps, lambda other: self._name_or_source(other, scope).snapshot
             )
             return LogicalView(viewed, source, node.steps)
+
+    def _runs(self, members: tuple[n.Node, ...], scope: Let) -> SnapshotNode:
+        sources = [self._resolve(member, scope) for member in members]
+        short = [without_secrets(_run_name(member, scope.parameters)) for member in members]
+        full = [without_secrets(unparse_source(member)) for member in members]
+        runs = {run: (source.snapshot, {"run": run}) for run, source in zip(run_names(short, full), sources)}
+        return LogicalSeries(series_of(runs), tuple(sources), ("run",))
+
+    def _named_series(self, pattern: str, scope: Let) -> SnapshotNode | None:
+        """Stored snapshots, and those of `let`, whose names fit a pattern such as `ckpt-{step}`."""
+        if PLACEHOLDER.search(pattern) is None:
+            return None
+        found = matching_names(pattern, replace(self, lets=scope.lets).names())
+        if not found:
+            return None
+        sources = {name: self._named(name, scope) for name in found}
+        series = series_of({name: (sources[name].snapshot, at) for name, at in found.items()})
+        return LogicalSeries(series, tuple(sources.values()), tuple(next(iter(found.values()))))
 
     def _name_or_source(self, given: object, scope: Let) -> SnapshotNode:
         if not isinstance(given, str):
@@ -136,6 +158,8 @@ class Binder:
         try:
             return self._source(str(given))
         except TensorQLError as error:
+            if series := self._named_series(given, scope):
+                return series
             error.hints = error.hints or tuple(did_you_mean(given, self.names()))
             raise
 
@@ -144,6 +168,8 @@ class Binder:
             return self._resolve(scope.lets[name].node, scope.lets[name])
         if ("stored", name) not in self.opened:
             if name not in self.store:
+                if series := self._named_series(name, scope):
+                    return series
                 raise TensorQLError(f"unknown snapshot '{name}'", hints=self._snapshot_hints(name))
             self.opened["stored", name] = self.store.open(name)
         return LogicalStored(self.opened["stored", name], name)
@@ -155,6 +181,15 @@ class Binder:
         if not known:
             return [f"there are none yet: ingest 'PATH' as {name}, or give a path in quotes"]
         return did_you_mean(name, known) or [f"known snapshots: {some_of(known, 8)}"]
+
+    def _path(self, path: str, scope: Let) -> SnapshotNode:
+        try:
+            return self._source(path)
+        except TensorQLError as error:
+            names = replace(self, lets=scope.lets).names()
+            if path in names or matching_names(path, names):
+                error.hints = (f"quotes mean a path; for the snapshot, write {unparse_source(n.Name(path))}",)
+            raise
 
     def _source(self, source: object) -> SnapshotNode:
         path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
@@ -168,20 +203,14 @@ class Binder:
         return LogicalFile(self.opened[key], without_secrets(path))
 
 
-def _pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
-    pinned = snapshot
-    for pin in pins:
-        if pin.key not in COORDINATES:
-            raise TensorQLError(f"'{pin.key}' is not a coordinate", pin.span, ["pin step, rank or graph"])
-        value, column = values.integer(pin.value, pin.key), pinned.catalog.column(pin.key)
-        present = np.unique(column[column != NULL]).tolist()
-        if value not in present:
-            listed = ", ".join(map(str, present if len(present) <= 10 else [*present[:8], "…", present[-1]]))
-            hint = f"it has {pin.key} {listed}" if present else f"it has no {pin.key} coordinate"
-            raise TensorQLError(f"the snapshot has no {pin.key} {value}", pin.span, [hint])
-        pinned = pinned.take(np.flatnonzero(column == value)).with_columns(**{pin.key: None})
-        pinned = pinned.with_values_at(pin.key, value)
-        pinned = replace(
-            pinned, catalog=replace(pinned.catalog, pinned={**pinned.catalog.pinned, pin.key: value})
-        )
-    return pinned.derived_from([snapshot], pins)
+def _run_name(node: n.Node, parameters: Mapping[str, object]) -> str:
+    """The name or path that a member of a list is made from."""
+    match node:
+        case n.Name(text) | n.Literal(text):
+            return str(text)
+        case n.Parameter(name):
+            given = parameters[name]
+            return str(os.fsdecode(given)) if isinstance(given, str | os.PathLike) else name
+        case n.View(inner) | n.Pinned(inner):
+            return _run_name(inner, parameters)
+    return unparse_source(node)

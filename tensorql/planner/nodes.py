@@ -103,6 +103,19 @@ class LogicalLive(SnapshotNode):
 
 
 @dataclass(frozen=True, eq=False)
+class LogicalSeries(SnapshotNode):
+    members: tuple[SnapshotNode, ...]
+    coordinates: tuple[str, ...]
+
+    @property
+    def inputs(self) -> Sequence[PlanNode]:
+        return self.members
+
+    def describe(self) -> str:
+        return f"Series by {', '.join(self.coordinates)}"
+
+
+@dataclass(frozen=True, eq=False)
 class LogicalPin(SnapshotNode):
     input: SnapshotNode
     pins: tuple[n.Option, ...]

@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from tensorql.core.boxes import Box, Shape, box_shape
-from tensorql.core.catalog import NULL, objects
+from tensorql.core.catalog import NULL, codes_of, objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, some_of
 from tensorql.core.tensor import Tensor
@@ -102,10 +102,11 @@ def _masks(
     if not len(candidates):
         hints = did_you_mean(str(options.mask), catalog.name[:20_000].tolist())
         raise TensorQLError(f"the reference has no tensor '{options.mask}' to use as a mask", hints=hints)
+    coordinates = [codes_of(catalog.optional[key]) for key in catalog.coordinates]
     masks, used, unfit = {}, {int(candidates[0]): None} if len(candidates) == 1 else {}, []
     for row in rows.tolist():
         own, fitting = join.ref_rows[row], candidates
-        for column in (catalog.optional[key] for key in catalog.coordinates):
+        for column in coordinates:
             fitting = fitting[(column[fitting] == column[own]) | (column[fitting] == NULL)]
         if own in candidates:
             continue  # Under its own mask, a mask that differs would pass.

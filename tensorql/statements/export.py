@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.core.answer import Answer, Table
-from tensorql.core.catalog import COORDINATES, NULL
+from tensorql.core.catalog import COORDINATES, NULL, codes_of, pins_text
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
+from tensorql.core.placeholders import PLACEHOLDER
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted, format_size
 from tensorql.execution.export import WRITERS, count_tasks, export
@@ -18,7 +19,6 @@ from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session
 from tensorql.formats.export_target import check_target
-from tensorql.formats.series import PLACEHOLDER
 from tensorql.formats.writer import TASK_MEMORY, FormatWriter
 from tensorql.io.location import locate
 from tensorql.language import ast as n
@@ -131,11 +131,16 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
         yield pattern, snapshot
         return
     column = snapshot.catalog.column(key := match[1])
-    if (column == NULL).any():
-        raise TensorQLError(f"'{snapshot.catalog.name[column.argmin()]}' has no {key} to put in the path")
+    if (lacking := codes_of(column) == NULL).any():
+        raise TensorQLError(f"'{snapshot.catalog.name[lacking.argmax()]}' has no {key} to put in the path")
     if PLACEHOLDER.match(pattern, match.end()):
         raise TensorQLError("the placeholders in the path need some text between them")
-    for value in np.unique(column).tolist():
+    for value in snapshot.catalog.values_of(key):
+        if isinstance(value, str) and (
+            value.startswith((".", "~")) or "/" in value or PLACEHOLDER.search(value)
+        ):
+            hint = "a run takes its name from 'let': let a = 'PATH'; let b = 'PATH'; export a, b to …"
+            raise TensorQLError(f"the run '{value}' cannot be part of a file's name", hints=[hint])
         part = snapshot.take(np.flatnonzero(column == value)).with_columns(**{key: None})
         yield from _split(part, pattern.replace(match[0], str(value)))
 
@@ -145,10 +150,11 @@ def _without_lost_columns(snapshot: Snapshot, writer: type[FormatWriter], warnin
         key for key in snapshot.catalog.optional if key not in (*writer.kept_columns, "storage", "problem")
     ]
     for key in (key for key in lost if key in COORDINATES):
-        if len(present := np.unique(snapshot.catalog.column(key))) > 1:
+        if len(present := np.unique(codes_of(snapshot.catalog.column(key)))) > 1:
+            dump = "" if key == "run" else ", or use with format='mindspore'"
             hints = [
-                f"pin one, as in SNAPSHOT[{key}={present[-1]}]",
-                f"or put {{{key}}} in the path for a file each, or use with format='mindspore'",
+                f"pin one, as in SNAPSHOT[{pins_text({key: snapshot.catalog.values_of(key)[-1]})}]",
+                f"or put {{{key}}} in the path for a file each{dump}",
             ]
             raise TensorQLError(f"{writer.name} holds one {key}, and there are {len(present):,}", hints=hints)
     note = f"{writer.name} has no place for these columns, which are left out: {', '.join(sorted(lost))}"

@@ -16,6 +16,7 @@ from tensorql.planner.nodes import (
     PlanNode,
     SnapshotNode,
 )
+from tensorql.planner.series import matching_names
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
@@ -25,6 +26,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     spoken = {part.name for part in n.walk(node) if isinstance(part, n.Name)}
     spoken |= {part.value for part in n.walk(node) if isinstance(part, n.Literal)}
     spoken |= {value for value in binder.parameters.values() if isinstance(value, str)}
+    spoken |= {name for text in spoken if isinstance(text, str) for name in matching_names(text, binder.lets)}
     seen = {key: let for key, let in binder.lets.items() if key in spoken}
     depth = 1 + max((let.depth for let in seen.values()), default=0)
     if depth > MAX_LET_DEPTH:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorql.core.dtypes import Array
 from tensorql.execution.operators import Operator, Runtime
-from tensorql.expr.catalog_columns import EVERY_CATALOG_COLUMN
+from tensorql.expr.catalog_columns import every_catalog_column
 from tensorql.expr.columns import CatalogColumns
 from tensorql.expr.headings import names
 from tensorql.expr.relation import Relation
@@ -47,7 +47,8 @@ class LogicalList(Operator):
         return names("name", *join.coordinates, "dtype", "shape", "numel", "nbytes", *present)
 
     def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
-        return names(*EVERY_CATALOG_COLUMN) if keys is None else self.default_columns(keys)
+        coordinates = self.input.comparison.join.coordinates
+        return names(*every_catalog_column(coordinates)) if keys is None else self.default_columns(keys)
 
     def empty(self) -> Relation:
         return self._relation(self.input.comparison.rows[:0])

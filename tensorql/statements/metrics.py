@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorql.expr.catalog_columns import EVERY_CATALOG_COLUMN
+from tensorql.expr.catalog_columns import every_catalog_column
 from tensorql.expr.headings import names
 from tensorql.language import ast as n
 from tensorql.planner.clauses import TABLE_CLAUSES, add_clauses
@@ -37,5 +37,5 @@ def metric_columns(comparison: Comparison, keys: GroupKeys, shown: Sequence[str]
     if keys is not None:
         return [*keys, *names("count", *status, *metrics)]
     if shown is None:
-        return names(*EVERY_CATALOG_COLUMN, *index, *status, *metrics)
+        return names(*every_catalog_column(comparison.join.coordinates), *index, *status, *metrics)
     return names("name", *comparison.join.coordinates, *index, *status, "dtype", "shape", *metrics)

@@ -8,6 +8,7 @@ from itertools import islice, product
 
 import numpy as np
 
+from tensorql.core.catalog import pins_text
 from tensorql.core.errors import TensorQLError, did_you_mean, located
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
@@ -94,8 +95,9 @@ def _row_named(snapshot: Snapshot, name: str) -> int:
             f"the snapshot has no tensor '{name}'", hints=did_you_mean(name, catalog.name[:20_000])
         )
     if len(rows) > 1:
-        varying = [key for key in catalog.coordinates if len(set(catalog.optional[key][rows].tolist())) > 1]
-        pins = ", ".join(f"{key}={catalog.optional[key][rows[0]]}" for key in varying)
+        named = catalog.take(rows)
+        first = {key: named.values_of(key)[0] for key in named.coordinates if len(named.values_of(key)) > 1}
+        pins = pins_text(first) or "step=0"
         raise TensorQLError(
             f"there are {len(rows)} tensors named '{name}'", hints=[f"pin one, as in NAME[{pins}]"]
         )
