@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from tensorql.core.catalog import COORDINATES
+from tensorql.core.catalog import COORDINATES, Coordinate, pins_text
 
-_PIN = rf"(?:{'|'.join(COORDINATES)})=[0-9]{{1,18}}"
-_LABEL = re.compile(rf"(.*) \[({_PIN}(?:, {_PIN})*)\]", re.DOTALL)
+_PIN = rf"run='(?:[^']|'')*+'|(?:{'|'.join(COORDINATES[1:])})=[0-9]{{1,18}}"
+_LABEL = re.compile(rf"(.*) \[((?:{_PIN})(?:, (?:{_PIN}))*)\]", re.DOTALL)
 
 
-def labelled(name: str, coordinates: Mapping[str, int]) -> str:
+def labelled(name: str, coordinates: Mapping[str, Coordinate]) -> str:
     """In the form of `Catalog.label`."""
-    pins = ", ".join(f"{key}={coordinates[key]}" for key in COORDINATES if key in coordinates)
+    pins = pins_text({key: coordinates[key] for key in COORDINATES if key in coordinates})
     return f"{name} [{pins}]" if pins else name
 
 
-def unlabelled(label: str) -> tuple[str, dict[str, int]]:
+def unlabelled(label: str) -> tuple[str, dict[str, Coordinate]]:
     if (match := _LABEL.fullmatch(label)) is None:
         return label, {}
-    return match[1], {key: int(value) for key, value in (pin.split("=") for pin in match[2].split(", "))}
+    pins = (pin.split("=", 1) for pin in re.findall(_PIN, match[2]))
+    return match[1], {key: text[1:-1].replace("''", "'") if key == "run" else int(text) for key, text in pins}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.core.blob import Blob
-from tensorql.core.catalog import NULL, Catalog
+from tensorql.core.catalog import NULL, Catalog, Coordinate
 from tensorql.core.dtypes import Array
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
@@ -161,7 +161,7 @@ class Snapshot:
         """With these parts named as passed over, each with a reason such as "it is encrypted"."""
         return replace(self, unread={**self.unread, **unread}) if unread else self
 
-    def at(self, coordinates: Mapping[str, int]) -> Snapshot:
+    def at(self, coordinates: Mapping[str, Coordinate]) -> Snapshot:
         """As one member of a series: its tensors, plain values and unread parts get these coordinates."""
 
         def placed(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,7 +171,7 @@ class Snapshot:
         snapshot = self.with_columns(**coordinates)
         return replace(snapshot, plain_values=placed(self.plain_values), unread=placed(self.unread))
 
-    def with_values_at(self, key: str, number: int) -> Snapshot:
+    def with_values_at(self, key: str, number: Coordinate) -> Snapshot:
         """With only those plain values and unread parts that a pin such as `[step=3]` keeps."""
 
         def kept(named: Mapping[str, Any]) -> dict[str, Any]:

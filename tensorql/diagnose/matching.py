@@ -74,7 +74,7 @@ def unmatched_tensors(verifier: Verifier, side: SideName, rows: Sequence[int]) -
         Unmatched(
             row,
             catalog.name[own[row]],
-            tuple(int(column[row]) for column in join.coordinates.values()),
+            tuple(column.item(row) for column in join.coordinates.values()),
             catalog.shape[own[row]],
             int(catalog.numel[own[row]]),
             statistics,

@@ -223,7 +223,7 @@ class _Pipeline:
         return OutlierCriteria(ref.shape, atol, rtol, background, limit, unit)
 
     def _run_of(self, row: int) -> Hashable:
-        return tuple(int(column[row]) for column in self.join.coordinates.values())
+        return tuple(column.item(row) for column in self.join.coordinates.values())
 
     def _computed(self) -> list[int]:
         """The selected rows that a run produced, in the order in which it did."""

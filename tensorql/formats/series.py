@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tensorql.core.catalog import COORDINATES
+from tensorql.core.catalog import Coordinate
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.placeholders import PLACEHOLDER, NamePattern, series_order
 from tensorql.io.location import Location
-
-PLACEHOLDER = re.compile(rf"\{{({'|'.join(COORDINATES)})\}}")
 
 
 @dataclass(frozen=True)
 class Member:
     location: Location
-    coordinates: dict[str, int]
+    coordinates: dict[str, Coordinate]
     stem: str
     """The same for every member, so that bare arrays pair."""
 
@@ -40,7 +38,7 @@ def members(pattern: Location) -> list[Member]:
         if lacking := [member.location.path for member, within in zip(found, matches) if not within]:
             raise TensorQLError(f"nothing matches '{part}' in {some_of(lacking)}")
         found = [member for within in matches for member in within]
-    found.sort(key=lambda member: [member.coordinates.get(key, 0) for key in COORDINATES])
+    found.sort(key=lambda member: series_order(member.coordinates))
     for first, second in pairwise(found):
         if first.coordinates == second.coordinates:
             raise TensorQLError(f"'{first.location}' and '{second.location}' have the same numbers")
@@ -48,15 +46,9 @@ def members(pattern: Location) -> list[Member]:
 
 
 def _matches(parent: Member, part: str, folders_only: bool) -> list[Member]:
-    pieces = PLACEHOLDER.split(part)
-    if "" in pieces[2:-1:2]:
-        raise TensorQLError(f"the placeholders in '{part}' need some text between them")
-    expression = re.compile("([0-9]{1,18})".join(map(re.escape, pieces[::2])))
-    found = []
+    pattern, found = NamePattern(part), []
     for name, is_folder in parent.location.entries().items():
-        if (match := expression.fullmatch(name)) and (is_folder or not folders_only):
-            coordinates = dict(parent.coordinates)
-            numbers = zip(pieces[1::2], map(int, match.groups()))
-            if all(coordinates.setdefault(key, number) == number for key, number in numbers):
-                found.append(Member(parent.location.child(name), coordinates, parent.stem))
+        coordinates = pattern.match(name, parent.coordinates)
+        if coordinates is not None and (is_folder or not folders_only):
+            found.append(Member(parent.location.child(name), coordinates, parent.stem))
     return found

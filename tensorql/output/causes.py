@@ -58,7 +58,7 @@ def _members(rows: list[dict[str, Any]], screen: Screen) -> list[str]:
 
 
 def _coordinates(row: dict[str, Any]) -> str:
-    pins = [f"{key}={row[key]}" for key in ("step", "rank", "graph") if row.get(key) is not None]
+    pins = [f"{key}={row[key]}" for key in ("run", "step", "rank", "graph") if row.get(key) is not None]
     return f" [{', '.join(pins)}]" if pins else ""
 
 

@@ -16,7 +16,7 @@ from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.columns import CatalogColumns, TensorColumns
-from tensorql.expr.join import Join, pair
+from tensorql.expr.join import Join, partner_rows
 from tensorql.expr.metric_columns import MetricColumns
 from tensorql.expr.vector import Vector
 from tensorql.language import ast as n
@@ -66,10 +66,7 @@ class Comparison:
 
     def against(self, known_good: Snapshot, warnings: list[str]) -> Comparison:
         """The same rows, with `known_good` in place of the actual."""
-        other = pair(self.join.ref, known_good)
-        partner = np.full(len(other.ref.catalog) + 1, NULL)
-        partner[other.ref_rows] = np.where(other.ref_rows == NULL, NULL, other.act_rows)
-        act_rows = partner[self.join.ref_rows]
+        act_rows = partner_rows(self.join, known_good.catalog)
         join = replace(self.join, act=known_good, act_rows=act_rows, rows_of=self.join)
         baseline = replace(self, join=join, statuses=join.statuses(self.options.shapes))
         if len(lacking := self.rows[(self.comparable & ~baseline.comparable)[self.rows]]):

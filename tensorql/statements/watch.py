@@ -66,11 +66,16 @@ class LogicalWatch(Operator):
     input: LogicalAggregate
     points: tuple[w.Watchpoint, ...]
 
+    @property
+    def _kinds(self) -> dict[str, Kind]:
+        has_runs = "run" in self.input.comparison.join.coordinates
+        return {"name": "text", "run": "text", **_COLUMNS} if has_runs else _COLUMNS
+
     def describe(self) -> str:
         return f"Watch {', '.join(point.name for point in self.points)}"
 
     def empty(self) -> Relation:
-        return Relation.of(TableColumns.of({}, _COLUMNS))
+        return Relation.of(TableColumns.of({}, self._kinds))
 
     def produce(self, runtime: Runtime) -> Relation:
         comparison, results = self.input.comparison, runtime.aggregate().results
@@ -82,6 +87,7 @@ class LogicalWatch(Operator):
         ]
         rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
         table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
+        table["run"] = catalog.column("run")[[at for at, *_ in hits]].tolist()
         nodes = catalog.column("node")
         runtime.answer.summary = {
             "selected": len(comparison.rows),
@@ -92,7 +98,7 @@ class LogicalWatch(Operator):
         }
         statuses = np.where(table["error_code"], UNCHECKED, EQUAL)
         n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()
-        return Relation.of(TableColumns.of(table, _COLUMNS, statuses, n_seen).with_unknown("actual_value"))
+        return Relation.of(TableColumns.of(table, self._kinds, statuses, n_seen).with_unknown("actual_value"))
 
 
 def _described(point: w.Watchpoint) -> dict[str, object]:

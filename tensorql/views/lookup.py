@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.errors import TensorQLError, did_you_mean
@@ -21,9 +22,8 @@ def tensor_at(snapshot: Snapshot, row: int) -> Tensor:
     return Undecodable(catalog.dtype(row), catalog.shape[row], catalog.optional["problem"][row])
 
 
-def coordinates_at(catalog: Catalog, row: int) -> dict[str, int]:
-    known = (key for key in catalog.coordinates if catalog.optional[key][row] != NULL)
-    return {key: int(catalog.optional[key][row]) for key in known}
+def coordinates_at(catalog: Catalog, row: int) -> dict[str, Any]:
+    return catalog.coordinates_at(row)
 
 
 def rows_by_name(catalog: Catalog) -> dict[str, list[int]]:
@@ -55,7 +55,7 @@ class Lookup:
         named = rows = self._rows[source].get(name, [])
         for key in coordinates.keys() & catalog.coordinates:
             column = catalog.optional[key]
-            rows = [row for row in rows if column[row] in (coordinates[key], NULL)]
+            rows = [row for row in rows if column[row] in (coordinates[key], NULL, None)]
         if len(rows) == 1:
             return rows[0]
         place = "" if source is None else f" in '{source}'"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tensorql.core.catalog import COORDINATES, NULL
+from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
@@ -22,7 +22,7 @@ _MAX_FILE_NAME = 255
 
 class MindSporeWriter(FormatWriter):
     name, marker = "mindspore", ".tensorql-export"
-    kept_columns = (*COORDINATES, "seq", "op", "node", "slot", "kind")
+    kept_columns = ("step", "rank", "graph", "seq", "op", "node", "slot", "kind")
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
