@@ -15,7 +15,10 @@ from tensorql.core.dtypes import Array
 _TOTAL = -1
 """In place of a row number: the totals of the rows that are whole."""
 _BOOKKEEPING = ("row", "seen", "length")
-_MAX_EXP_ARGUMENT = 30.0
+_LARGEST = np.finfo(float).max
+
+KL_UNIT = 2.0**64
+"""Logits reach float64's limits. In this unit, neither their differences nor a sum over rows overflows."""
 
 
 class Rowwise(Aggregation):
@@ -135,36 +138,55 @@ class Argmaxes(Rowwise):
 
 @dataclass(frozen=True)
 class Divergence(Rowwise):
-    """KL = log E[exp(d - E[d])] under softmax(r). In that form nothing cancels when d is tiny."""
+    """KL(p || q) is the sum of p (exp(x) - 1 - x), where x = log(q / p). No term is negative.
 
-    FIELDS = (*_BOOKKEEPING, "top", "mass", "mean_d", "kl", "n_rows", "sum_kl")
+    Part of a row keeps each side's largest logit, the reference's `mass` below its own, the `gain`, which is
+    the logarithm of the actual's mass over that, and the `kl` within the part. A logit is subtracted from
+    one of its own side, or else exactly, so that one of -1e38 costs its neighbours no digits.
+    """
+
+    FIELDS = (*_BOOKKEEPING, "top_ref", "top_act", "mass", "gain", "kl", "n_rows", "sum_kl")
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
-        top = without(batch.ref.real, batch.unusable, -np.inf)
-        d = without(batch.act.real - batch.ref.real, batch.unusable)
-        return self.merge_states({"top": top, "mass": np.ones(1), "mean_d": d, "kl": np.zeros(1)}, rows)
+        states = {
+            "top_ref": without(batch.ref.real, batch.unusable),
+            "top_act": without(batch.act.real, batch.unusable),
+            "mass": without(np.ones(rows.size), batch.unusable),
+        }
+        return self.merge_states(states | {"gain": np.zeros(1), "kl": np.zeros(1)}, rows)
 
     def merge_states(self, states: Fields, rows: Segments) -> Fields:
-        top = rows.max(states["top"])
-        log_weight = states["top"] - rows.spread(without(top, top == -np.inf)) + np.log(states["mass"])
-        weight = np.exp(log_weight)
-        mass = rows.sum(weight)
+        ref, act, empty = states["top_ref"], states["top_act"], states["mass"] == 0
+        top_ref, top_act = (rows.max(without(side, empty, -_LARGEST)) for side in (ref, act))
+        p = without(np.exp(ref - rows.spread(top_ref)) * states["mass"], empty)
+        q = without(np.exp(act - rows.spread(top_act) + states["gain"]) * states["mass"], empty)
+        gap, rest = _exact_difference(act / KL_UNIT, ref / KL_UNIT)
+        top_gap, top_rest = map(rows.spread, _exact_difference(top_act / KL_UNIT, top_ref / KL_UNIT))
+        in_units = without((gap - top_gap) + (rest - top_rest) + states["gain"] / KL_UNIT, empty)
+        mass, x = rows.sum(p), in_units * KL_UNIT
         divisor = without(mass, mass == 0, 1.0)
-        mean_d = rows.sum(weight * states["mean_d"]) / divisor
-        excess = without(states["mean_d"] - rows.spread(mean_d) + states["kl"], log_weight == -np.inf)
-        kl = np.log1p(rows.sum(weight * (_expm1_less_x(excess) + states["kl"])) / divisor)
-        if (far := rows.max(excess) > _MAX_EXP_ARGUMENT).any():
-            terms = log_weight + excess
-            peak = rows.max(terms)
-            direct = peak + np.log(rows.sum(np.exp(terms - rows.spread(peak))) / divisor)
-            kl = np.where(far & ~(kl < 1), direct, kl)
-        return {"top": top, "mass": mass, "mean_d": mean_d, "kl": kl}
+        excess = rows.sum(np.where(x < 1, p * np.expm1(x), q - p)) / divisor
+        gain = np.where(excess > -0.5, np.log1p(excess), np.log(rows.sum(q) / divisor))
+        x = x - rows.spread(gain)
+        in_units = in_units - rows.spread(gain / KL_UNIT)
+        far = (q * rows.spread(np.exp(-gain)) - p) / KL_UNIT - p * in_units
+        terms = np.where(np.abs(x) < 1, p * _expm1_less_x(x) / KL_UNIT, far)
+        kl = rows.sum(terms + p * states["kl"]) / divisor
+        return {"top_ref": top_ref, "top_act": top_act, "mass": mass, "gain": gain, "kl": kl}
 
     def score(self, states: Fields) -> Fields:
-        return {"n_rows": states["mass"] > 0, "sum_kl": states["kl"]}
+        """Both totals are in `KL_UNIT`s, so their ratio is the mean in nats."""
+        return {"n_rows": (states["mass"] > 0) / KL_UNIT, "sum_kl": states["kl"]}
 
     def total(self, scores: Fields, groups: Segments) -> Fields:
         return {name: groups.sum(scores[name]) for name in ("n_rows", "sum_kl")}
+
+
+def _exact_difference(first: Array, second: Array) -> tuple[Array, Array]:
+    """Knuth's two-sum: the rounded difference, and what the rounding lost."""
+    rounded = first - second
+    taken = first - rounded
+    return rounded, (first - (rounded + taken)) + (taken - second)
 
 
 def _expm1_less_x(x: Array) -> Array:
