@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,17 +85,19 @@ def unwrapped(modular: Array, estimate: Array, dtype: DType) -> Array:
     return values
 
 
-@dataclass(frozen=True, eq=False)
-class Arithmetic(Derived):
-    dtype: DType
-    shape: Shape
-    symbol: str
-    left: Operand
-    right: Operand
+class Broadcast(Derived):
+    """Computed element by element from operands that broadcast."""
+
+    @property
+    @abstractmethod
+    def operands(self) -> Sequence[Operand]: ...
+
+    @abstractmethod
+    def _compute(self, box: Box) -> Array: ...
 
     @property
     def sources(self) -> Sequence[Tensor]:
-        return [operand for operand in (self.left, self.right) if isinstance(operand, Tensor)]
+        return [operand for operand in self.operands if isinstance(operand, Tensor)]
 
     @property
     def fast_axis(self) -> int:
@@ -111,6 +114,19 @@ class Arithmetic(Derived):
 
     def read(self, box: Box) -> Array:
         return read_tiled(self, box, self._compute, self._fast_axes())
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Broadcast):
+    dtype: DType
+    shape: Shape
+    symbol: str
+    left: Operand
+    right: Operand
+
+    @property
+    def operands(self) -> Sequence[Operand]:
+        return self.left, self.right
 
     def _compute(self, box: Box) -> Array:
         operate = _OPERATIONS[self.symbol]

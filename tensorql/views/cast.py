@@ -21,6 +21,12 @@ def require_numbers(*tensors: Tensor) -> None:
             raise TensorQLError(f"{tensor.dtype} values are not numbers", hints=hints)
 
 
+def require_ordered(*tensors: Tensor) -> None:
+    require_numbers(*tensors)
+    if any(tensor.dtype.kind == "complex" for tensor in tensors):
+        raise TensorQLError("complex values have no order", hints=["take their size first: abs(x)"])
+
+
 def computing_type(dtype: DType) -> np.dtype[np.generic]:
     """The numpy type of `dtype.decode`."""
     return dtype.storage if dtype.native else np.dtype("float32")

@@ -14,6 +14,7 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.views.arithmetic import combined
 from tensorql.views.derived import Derived
+from tensorql.views.elementwise import TESTS, tested
 from tensorql.views.functions import FUNCTIONS, Reference
 from tensorql.views.slice import sliced, subscript_key
 
@@ -26,6 +27,9 @@ SUBJECT = Reference("x", "")
 _CONSTANTS: dict[str, Callable[[n.Node, str], Any]] = {
     "int": values.integer,
     "Sequence[int]": values.integers,
+    "float": values.number,
+    "bool": values.boolean,
+    "Widths": lambda node, what: _widths(node, what),
     "str": values.text,
     "DType": lambda node, what: dtype_named(values.text(node, what)),
 }
@@ -118,7 +122,37 @@ def _operand(node: n.Node) -> Expression | float:
         case n.Call():
             return _call(node)
     hint = "it can hold x, tensor('name'), numbers, + - * /, slices and tensor functions"
+    if isinstance(node, n.Binary | n.Unary) and node.operator in TESTS:
+        hint = "a condition belongs in where, as in where(x > 0, 1, 0)"
     raise TensorQLError("this has no meaning in a tensor expression", node.span, [hint])
+
+
+def _condition(node: n.Node) -> Expression | float:
+    if isinstance(node, n.Binary | n.Unary) and node.operator in TESTS:
+        return _operation(tested, (node.operator, *map(_condition, n.children(node))), {}, node)
+    return _operand(node)
+
+
+def _positions(node: n.Node) -> Expression | tuple[int, ...]:
+    found = None if isinstance(node, n.ListOf) else _operand(node)
+    return found if isinstance(found, Operation | Reference) else values.integers(node, "indices")
+
+
+def _widths(node: n.Node, what: str) -> list[tuple[int, ...]]:
+    if isinstance(node, n.ListOf) and any(isinstance(item, n.ListOf) for item in node.items):
+        return [values.integers(item, what) for item in node.items]
+    return [values.integers(node, what)]
+
+
+def _operation(
+    build: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], node: n.Node
+) -> Expression | float:
+    """A function of numbers alone is computed at once."""
+    if any(isinstance(argument, Operation | Reference) for argument in (*arguments, *keywords.values())):
+        return Operation(build, arguments, keywords, node)
+    with located(node.span):
+        number: float = build(*arguments, **keywords)
+    return number
 
 
 def _arithmetic(symbol: str, left: Any, right: Any, node: n.Node) -> Expression | float:
@@ -127,7 +161,7 @@ def _arithmetic(symbol: str, left: Any, right: Any, node: n.Node) -> Expression 
     return Operation(combined, (symbol, left, right), {}, node)
 
 
-def _call(call: n.Call) -> Expression:
+def _call(call: n.Call) -> Expression | float:
     function = FUNCTIONS.get(call.function)
     if function is None:
         hints = did_you_mean(call.function, FUNCTIONS) or [f"there are {', '.join(FUNCTIONS)}"]
@@ -135,9 +169,10 @@ def _call(call: n.Call) -> Expression:
     usage = [f"write it like {function.usage}"]
     positional: list[n.Node] = []
     named: dict[str, n.Node] = {}
+    tests_first = next(iter(function.signature.parameters.values())).annotation == "Condition"
     for argument in call.arguments:
         match argument:
-            case n.Binary("=", n.Name(key), value):
+            case n.Binary("=", n.Name(key), value) if positional or not tests_first:
                 if named.setdefault(key.lower(), value) is not value:
                     raise TensorQLError(f"'{key}' is given twice", argument.span)
             case _:
@@ -161,7 +196,7 @@ def _call(call: n.Call) -> Expression:
         if reference.snapshot == "":
             raise TensorQLError("a snapshot's name cannot be empty", call.span)
         return reference
-    return Operation(function.build, given.args, given.kwargs, call)
+    return _operation(function.build, given.args, given.kwargs, call)
 
 
 def _read(parameter: inspect.Parameter, node: n.Node) -> Any:
@@ -169,4 +204,5 @@ def _read(parameter: inspect.Parameter, node: n.Node) -> Any:
     with located(node.span):
         if kind in _CONSTANTS:
             return _CONSTANTS[kind](node, parameter.name)
-        return {"Tensor": bind, "Operand": _operand}[kind](node)
+        readers = {"Tensor": bind, "Operand": _operand, "Condition": _condition, "Indices": _positions}
+        return readers[kind](node)

@@ -1,17 +1,15 @@
-"""Finds what `tensor('name')` means beside a given row: the tensor of that name at the same coordinates."""
+"""The rows of a snapshot by name, and their tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from tensorql.core.catalog import NULL, Catalog
-from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.catalog import Catalog
+from tensorql.core.errors import did_you_mean
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 
-_MAX_SUGGESTED_FROM = 10_000
+MAX_SUGGESTED_FROM = 10_000
 
 
 def tensor_at(snapshot: Snapshot, row: int) -> Tensor:
@@ -34,35 +32,4 @@ def rows_by_name(catalog: Catalog) -> dict[str, list[int]]:
 
 
 def name_hints(name: str, catalog: Catalog) -> list[str]:
-    return did_you_mean(name, catalog.name[:_MAX_SUGGESTED_FROM].tolist())
-
-
-@dataclass
-class Lookup:
-    """For one step. None names the snapshot that the step applies to."""
-
-    own: Snapshot
-    resolve: Callable[[str], Snapshot]
-    _rows: dict[str | None, dict[str, list[int]]] = field(default_factory=dict)
-
-    def snapshot(self, source: str | None) -> Snapshot:
-        return self.own if source is None else self.resolve(source)
-
-    def row(self, source: str | None, name: str, coordinates: Mapping[str, int]) -> int:
-        catalog = self.snapshot(source).catalog
-        if source not in self._rows:
-            self._rows[source] = rows_by_name(catalog)
-        named = rows = self._rows[source].get(name, [])
-        for key in coordinates.keys() & catalog.coordinates:
-            column = catalog.optional[key]
-            rows = [row for row in rows if column[row] in (coordinates[key], NULL, None)]
-        if len(rows) == 1:
-            return rows[0]
-        place = "" if source is None else f" in '{source}'"
-        if rows:
-            hint = "pin its coordinates first, as in: let base = run[step=0]"
-            raise TensorQLError(f"{len(rows):,} tensors{place} are named '{name}'", hints=[hint])
-        if named:
-            pins = ", ".join(f"{key}={value}" for key, value in coordinates.items())
-            raise TensorQLError(f"there is no tensor '{name}'{place} at {pins}")
-        raise TensorQLError(f"there is no tensor '{name}'{place}", hints=name_hints(name, catalog))
+    return did_you_mean(name, catalog.name[:MAX_SUGGESTED_FROM].tolist())

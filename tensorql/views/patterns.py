@@ -1,18 +1,22 @@
-"""Name patterns and templates: `*` is any text, `{n}` one dot-free part, `{*}` and `{{}` the characters."""
+"""Name patterns and templates: `*` is any text, `{n}` text without a dot, `{*}` and `{{}` the characters."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.errors import TensorQLError
+from tensorql.language import ast as n
+from tensorql.language import values
 
 MAX_STARS = 8
+_SCANS_BEFORE_INDEXING = 8
 
 Captures = tuple[str, ...]
 _SPECIAL = re.compile(r"(\*|\{[*{]\}|\{\w+\})")
+_WORD = re.compile(r"[0-9]+|[A-Za-z]+")
 _ESCAPES = ("{*}", "{{}")
 
 
@@ -42,6 +46,22 @@ class Pattern:
     def wildcards(self) -> list[str]:
         return self._parts[1]
 
+    @property
+    def exact(self) -> str | None:
+        """The one name that matches, if there are no wildcards."""
+        return None if self.wildcards else self._parts[0][0]
+
+    @property
+    def words(self) -> list[str]:
+        """Runs of letters or of digits that every match holds whole."""
+        literals = self._parts[0]
+        return [
+            word[0]
+            for at, literal in enumerate(literals)
+            for word in _WORD.finditer(literal)
+            if (word.start() or not at) and (word.end() < len(literal) or at == len(literals) - 1)
+        ]
+
     @cached_property
     def _regex(self) -> re.Pattern[str]:
         literals, wildcards = self._parts
@@ -53,7 +73,9 @@ class Pattern:
             if wildcard == "*":
                 body = ".*?"
             elif first == at:
-                body = "[^.]+"
+                # In `blk{n}/*` a number ends the placeholder, or it would take most of the star's text.
+                before_star = wildcards[at + 1 : at + 2] == ["*"] and literal and "." not in literal
+                body = "[0-9]++|[^.]+" if before_star else "[^.]+"
             else:
                 body = f"(?P=w{first})"  # A placeholder that is repeated matches the same text.
             source += f"(?P<w{at}>{body}){re.escape(literal)}"
@@ -84,3 +106,52 @@ class Pattern:
             next(in_order) if wildcard == "*" else self.wildcards.index(wildcard) for wildcard in wanted
         ]
         return lambda found: literals[0] + "".join(found[at] + text for at, text in zip(places, literals[1:]))
+
+
+def pattern_of(node: n.Node) -> Pattern:
+    return Pattern(values.text(node, "a pattern"))
+
+
+class NameIndex:
+    """Rows by name. After a few patterns it indexes the names' words, so that each tries few names."""
+
+    def __init__(self, named_rows: Iterable[tuple[str, int]]) -> None:
+        self._rows: dict[str, dict[int, None]] = {}
+        self._with_word: dict[str, set[str]] | None = None
+        self._n_scans = 0
+        for name, row in named_rows:
+            self.add(name, row)
+
+    def rows(self, name: str) -> Collection[int]:
+        return self._rows.get(name, ())
+
+    def add(self, name: str, row: int) -> None:
+        self._rows.setdefault(name, {})[row] = None
+        if self._with_word is not None:
+            for word in _WORD.findall(name):
+                self._with_word.setdefault(word, set()).add(name)
+
+    def remove(self, name: str, row: int) -> None:
+        del self._rows[name][row]
+        if not self._rows[name]:
+            del self._rows[name]
+            if self._with_word is not None:
+                for word in _WORD.findall(name):
+                    self._with_word[word].discard(name)
+
+    def matches(self, pattern: Pattern) -> list[tuple[str, Captures]]:
+        if pattern.exact is not None:
+            return [(pattern.exact, ())] if pattern.exact in self._rows else []
+        names = list(self._candidates(pattern))
+        return [(names[at], captures) for at, captures in pattern.matches(names)]
+
+    def _candidates(self, pattern: Pattern) -> Collection[str]:
+        self._n_scans += 1
+        if self._n_scans <= _SCANS_BEFORE_INDEXING or not pattern.words:
+            return self._rows
+        if self._with_word is None:
+            self._with_word = {}
+            for name in self._rows:
+                for word in _WORD.findall(name):
+                    self._with_word.setdefault(word, set()).add(name)
+        return min((self._with_word.get(word, set()) for word in pattern.words), key=len)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
-from tensorql.core.boxes import Box, Shape
+from tensorql.core.boxes import Box, Shape, flat_range
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
-from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.views.derived import UnaryView
@@ -62,10 +62,22 @@ def sliced(tensor: Tensor, key: Key) -> Tensor:
     stepped = [axis for axis, part in enumerate(ranges) if part.step != 1 and len(part) > 1]
     window = [range(tensor.shape[axis]) if axis in stepped else part for axis, part in enumerate(ranges)]
     if (shape := tuple(map(len, window))) != tensor.shape:
-        tensor = Window(tensor.dtype, shape, tensor, tuple(part[0] if part else 0 for part in window))
+        tensor = _window(tensor, shape, tuple(part[0] if part else 0 for part in window))
     for axis in stepped:
         tensor = picked(tensor, axis, len(ranges[axis]), Stepped(ranges[axis].start, ranges[axis].step))
     return squeezed(tensor, [axis for axis, part in enumerate(chosen) if isinstance(part, int)])
+
+
+def sliced_along(tensor: Tensor, axis: int, part: int | slice) -> Tensor:
+    return sliced(tensor, (*[slice(None)] * axis, part))
+
+
+def _window(tensor: Tensor, shape: Shape, corner: tuple[int, ...]) -> Tensor:
+    """A gapless part of plain bytes is plain bytes, which scans read fastest."""
+    span = flat_range(tuple(slice(at, at + size) for at, size in zip(corner, shape)), tensor.shape)
+    if span is not None and type(tensor) is ByteTensor and tensor.strides is None:
+        return replace(tensor, shape=shape, offset=tensor.offset + span[0] * tensor.dtype.itemsize)
+    return Window(tensor.dtype, shape, tensor, corner)
 
 
 @dataclass(frozen=True, eq=False)

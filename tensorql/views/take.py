@@ -1,4 +1,4 @@
-"""Chosen positions along one axis: a list, a stride, or the rotary row order."""
+"""Chosen positions along one axis: a list, a tensor, a stride, or the rotary row order."""
 
 from __future__ import annotations
 
@@ -15,11 +15,17 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
 from tensorql.views.derived import UnaryView, checked_axis, moving_axis, read_tiled, with_part
+from tensorql.views.reshape import reshaped
 
 _CHEAP_GAP = 1 << 13  # Reading through this many elements costs about as much as another call.
 
 
 class Positions(ABC):
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """The tensors that the positions are read from."""
+        return ()
+
     @abstractmethod
     def between(self, start: int, stop: int) -> Array:
         """Where the source holds these output positions."""
@@ -31,6 +37,25 @@ class Listed(Positions):
 
     def between(self, start: int, stop: int) -> Array:
         return self.positions[start:stop]
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Positions):
+    """The elements of a tensor in C order, for an axis of `size`."""
+
+    indices: Tensor
+    size: int
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return (self.indices,)
+
+    def between(self, start: int, stop: int) -> Array:
+        given = self.indices.read_flat(start, stop)
+        for index in (int(given.min()), int(given.max())):
+            if not -self.size <= index < self.size:
+                raise TensorQLError(f"take: index {index} is outside an axis of size {self.size}")
+        return given.astype(np.int64) % self.size
 
 
 @dataclass(frozen=True)
@@ -68,6 +93,16 @@ def taken(tensor: Tensor, indices: Sequence[int], axis: int) -> Tensor:
     return picked(tensor, axis, len(positions), Listed(np.where(positions < 0, positions + size, positions)))
 
 
+def looked_up(tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As in numpy, the axes of `indices` take the place of `axis`."""
+    axis = checked_axis(axis, len(tensor.shape))
+    if indices.dtype.kind != "int":
+        hint = "if they are whole numbers, cast them: cast(tensor('idx'), 'int64')"
+        raise TensorQLError(f"positions must be integers, not {indices.dtype}", hints=[hint])
+    flat = picked(tensor, axis, indices.numel, Indexed(indices, tensor.shape[axis]))
+    return reshaped(flat, (*tensor.shape[:axis], *indices.shape, *tensor.shape[axis + 1 :]))
+
+
 def rotary(tensor: Tensor, heads: int, axis: int, interleave: bool) -> Tensor:
     axis = checked_axis(axis, len(tensor.shape))
     size = tensor.shape[axis]
@@ -82,6 +117,10 @@ class Taken(UnaryView):
     axis: int
     positions: Positions
 
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        return self.source, *self.positions.sources
+
     def read(self, box: Box) -> Array:
         return read_tiled(self, box, self._read_tile, (moving_axis(self.source),))
 
@@ -89,9 +128,11 @@ class Taken(UnaryView):
         """Nearby positions share a read, and no read is larger than the box or one block."""
         axis, sizes = self.axis, box_shape(box)
         wanted = self.positions.between(box[axis].start, box[axis].stop)
+        across = prod(sizes) // len(wanted)
+        if np.ptp(wanted) < max(len(wanted), _CHEAP_GAP // across):
+            return self._read_near(box, wanted)
         places = np.argsort(wanted, kind="stable")
         ascending = wanted[places]
-        across = prod(sizes) // len(wanted)
         inner = 1 if axis == moving_axis(self.source) else across
         window = (ascending - ascending[0]) // max(len(wanted), BLOCK // across)
         breaks = np.flatnonzero(((np.diff(ascending) - 1) * inner > _CHEAP_GAP) | (np.diff(window) > 0)) + 1

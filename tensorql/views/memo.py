@@ -1,0 +1,54 @@
+"""Keeps the small results of long reads, such as the sums that every box of a softmax needs."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from tensorql.core.dtypes import Array
+from tensorql.core.units import KIB, MIB
+
+_BUDGET = 32 * MIB  # For all memos together, so that memory does not grow with the number of tensors.
+_ALWAYS_KEPT = 4  # Whatever their size, or the two sides of a diff would keep evicting each other.
+
+
+class Memo:
+    """Its results go when it goes, and do not travel to other processes."""
+
+    def __init__(self) -> None:
+        self.results: dict[Hashable, Array] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Memo], tuple[()]]:
+        return Memo, ()
+
+    def get(self, key: Hashable, compute: Callable[[], Array]) -> Array:
+        with self._lock:  # A second thread waits rather than repeat the read.
+            if (result := self.results.get(key)) is None:
+                result = self.results[key] = compute()
+                _LEDGER.enter(self, key, result.nbytes + KIB)
+            return result
+
+
+class _Ledger:
+    """Evicts the oldest results."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[weakref.ref[Memo], Hashable, int]] = deque()
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def enter(self, memo: Memo, key: Hashable, size: int) -> None:
+        with self._lock:
+            self._entries.append((weakref.ref(memo), key, size))
+            self._total += size
+            while self._total > _BUDGET and len(self._entries) > _ALWAYS_KEPT:
+                owner, oldest, freed = self._entries.popleft()
+                self._total -= freed
+                if (alive := owner()) is not None:
+                    del alive.results[oldest]
+
+
+_LEDGER = _Ledger()

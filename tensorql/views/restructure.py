@@ -1,0 +1,183 @@
+"""The steps that cut tensors apart or join them: `split`, `unstack`, `stack` and `gather`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.core.units import counted
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.views.concat import concatenated, stacked
+from tensorql.views.derived import checked_axis
+from tensorql.views.draft import Draft, latest_seq, making
+from tensorql.views.expressions import over
+from tensorql.views.patterns import Pattern, pattern_of
+from tensorql.views.reshape import reshaped
+from tensorql.views.slice import sliced_along
+
+_ABSENT = n.Literal(None)
+
+
+def _collision_hint(_: int) -> str:
+    return "use each wildcard of the pattern in the new names, or skip the tensor that is in the way"
+
+
+def split(
+    draft: Draft, pattern_node: n.Node, templates: n.ListOf, sizes: n.Node, groups: n.Node, axis_node: n.Node
+) -> None:
+    pattern, axis = pattern_of(pattern_node), values.integer(axis_node, "the axis")
+    fillers = [pattern.filler(values.text(template, "a template")) for template in templates.items]
+    n_groups = 1 if groups == _ABSENT else values.integer(groups, "groups")
+    given = None if sizes == _ABSENT else values.integers(sizes, "a size")
+    if n_groups < 1:
+        raise TensorQLError("groups must be at least 1", groups.span)
+    if given is not None and len(given) != len(fillers):
+        message = f"there are {counted(len(given), 'size')} for {counted(len(fillers), 'part')}"
+        raise TensorQLError(message, sizes.span)
+
+    def part(number: int, inputs: Sequence[Tensor]) -> Tensor:
+        (fused,), shape = inputs, inputs[0].shape
+        at = checked_axis(axis, len(shape))
+        edges = list(accumulate(_shares(shape[at], len(fillers), given, n_groups), initial=0))
+        start, stop = edges[number : number + 2]
+        grouped = reshaped(fused, (*shape[:at], n_groups, edges[-1], *shape[at + 1 :]))
+        shares = sliced_along(grouped, at + 1, slice(start, stop))
+        return reshaped(shares, (*shape[:at], n_groups * (stop - start), *shape[at + 1 :]))
+
+    found = draft.matches("split", pattern)
+    draft.remove(found)
+    for row, captures in found.items():
+        fused, columns = draft.tensor(row), draft.columns_at(row)
+        with making(partial(draft.label, row)):
+            for number, fill in enumerate(fillers):
+                draft.add(fill(captures), over(partial(part, number), [fused]), columns, _collision_hint)
+
+
+def _shares(length: int, n_parts: int, sizes: Sequence[int] | None, n_groups: int) -> list[int]:
+    """How much of one group each part takes."""
+    groups = f" in each of {n_groups} groups" if n_groups > 1 else ""
+    if sizes is None:
+        if length % (n_parts * n_groups):
+            hint = "give the parts' sizes, as in: sizes [8, 4, 4]"
+            message = f"an axis of {length} does not divide into {n_parts} equal parts{groups}"
+            raise TensorQLError(message, hints=[hint])
+        return [length // (n_parts * n_groups)] * n_parts
+    whole = list(sizes)
+    if whole.count(-1) == 1:
+        whole[whole.index(-1)] = length - sum(whole) - 1
+    if min(whole) < 0 or sum(whole) != length:
+        raise TensorQLError(
+            f"sizes {list(sizes)} do not add up to the axis's {length}",
+            hints=["each size is that of a whole part, over all groups"] if groups else [],
+        )
+    if any(size % n_groups for size in whole):
+        raise TensorQLError(f"sizes {whole} do not give an equal share{groups}")
+    return [size // n_groups for size in whole]
+
+
+def _index_placeholder(has: Pattern, lacks: Pattern) -> str:
+    extra = set(has.wildcards) - {"*", *lacks.wildcards}
+    if len(extra) != 1:
+        raise TensorQLError(
+            f"'{has.text}' needs exactly one placeholder that '{lacks.text}' lacks, for the index",
+            hints=["as in 'layers.w' for the whole and 'layers.{n}.w' for each index"],
+        )
+    return extra.pop()
+
+
+def unstack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+    pattern, template = pattern_of(pattern_node), pattern_of(template_node)
+    axis = values.integer(axis_node, "the axis")
+    fill = Pattern(pattern.text + _index_placeholder(template, pattern)).filler(template.text)
+    found, wholes = draft.matches("unstack", pattern), {}
+    for row in found:
+        whole = draft.tensor(row)
+        if isinstance(whole, Undecodable) and not -len(whole.shape) <= axis < len(whole.shape):
+            draft.warnings.append(f"'{draft.label(row)}' is not unstacked: {whole.problem}")
+        else:
+            wholes[row] = whole
+    draft.remove(wholes)
+    for row, whole in wholes.items():
+        with making(partial(draft.label, row)):
+            at, columns = checked_axis(axis, len(whole.shape)), draft.columns_at(row)
+            if not whole.shape[at]:
+                raise TensorQLError(f"axis {at} of {list(whole.shape)} is empty, so nothing would be left")
+            draft.require_room(whole.shape[at])
+            for index in range(whole.shape[at]):
+                name = fill((*found[row], str(index)))
+                draft.add(name, sliced_along(whole, at, index), columns, _collision_hint)
+
+
+def stack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+    pattern, template = pattern_of(pattern_node), pattern_of(template_node)
+    axis, placeholder = values.integer(axis_node, "the axis"), _index_placeholder(pattern, template)
+    fill, place = pattern.filler(template.text), pattern.wildcards.index(placeholder)
+    stacks: dict[tuple[str, Hashable], list[tuple[int, int]]] = {}
+    unnumbered = []
+    for row, captures in draft.matches("stack", pattern).items():
+        if (index := captures[place]).isdecimal() and len(index) < 19:
+            key = fill(captures), tuple(draft.coordinates_at(row).items())
+            stacks.setdefault(key, []).append((int(index), row))
+        else:
+            unnumbered.append(draft.label(row))
+    if unnumbered:
+        draft.warnings.append(f"not stacked, since {placeholder} is not a number: {some_of(unnumbered)}")
+    draft.remove(row for members in stacks.values() for _, row in members)
+    ranges: dict[tuple[int, int], str] = {}
+    for (name, _), members in stacks.items():
+        members.sort()
+        rows = [row for _, row in members]
+        ranges.setdefault((members[0][0], members[-1][0]), draft.label(rows[0], name))
+        with making(partial(draft.label, rows[0], name)):
+            _require_consecutive(draft, members, placeholder)
+            tensor = over(partial(stacked, axis=axis), [draft.tensor(row) for row in rows])
+        columns = draft.columns_at(rows[0])
+        shared = {key: v for key, v in columns.items() if all(draft.value(row, key) == v for row in rows)}
+        draft.add(name, tensor, {**shared, "seq": latest_seq(draft, rows)}, _collision_hint)
+    # A gap at either end cannot be told from a shorter stack, so it is only a warning.
+    if len(ranges) > 1 or any(first for first, _ in ranges):
+        spans = [f"'{label}' from {first} to {last}" for (first, last), label in ranges.items()]
+        draft.warnings.append(
+            f"an end of a stack may be missing: {placeholder} runs in {', '.join(spans[:3])}"
+        )
+
+
+def _require_consecutive(draft: Draft, members: Sequence[tuple[int, int]], placeholder: str) -> None:
+    for (index, row), (next_index, next_row) in pairwise(members):
+        both = f"'{draft.names[row]}' and '{draft.names[next_row]}'" if next_index != index + 1 else ""
+        if next_index == index:
+            hint = "use each other wildcard of the pattern in the new name"
+            raise TensorQLError(f"{both} would both be index {index}", hints=[hint])
+        if both:
+            raise TensorQLError(
+                f"the stack has a gap: no tensor has {placeholder} = {index + 1}, between {both}"
+            )
+
+
+def gather(draft: Draft, pattern: n.Node, axis_node: n.Node) -> None:
+    """A joined tensor takes the lowest rank, beside the replicated tensors that `[rank=0]` then picks."""
+    axis = values.integer(axis_node, "the axis")
+    if not (found := draft.matches("gather", pattern_of(pattern))):
+        return
+    if not (present := draft.ranks()):
+        hint = "open the shards as one snapshot, as in 'rank{rank}.safetensors'"
+        raise TensorQLError("gather joins shards over rank, and this snapshot has no rank", hints=[hint])
+    shards: dict[Hashable, list[int]] = {}
+    for row in sorted(found, key=lambda row: draft.value(row, "rank")):
+        others = (draft.value(row, key) for key in draft.coordinates if key != "rank")
+        shards.setdefault((draft.names[row], *others), []).append(row)
+    if few := [draft.names[rows[0]] for rows in shards.values() if len(rows) < len(present)]:
+        draft.warnings.append(f"gathered from fewer than all {counted(len(present), 'rank')}: {some_of(few)}")
+    joins_all = len(found) == len(draft)
+    for rows in shards.values():
+        with making(partial(draft.names.__getitem__, rows[0])):
+            joined = over(partial(concatenated, axis=axis), [draft.tensor(row) for row in rows])
+        draft.remove(rows[1:])
+        draft.set_tensors({rows[0]: joined})
+        draft.move_to_rank(rows[0], present[0])
+    if joins_all:
+        draft.drop_rank()
