@@ -85,16 +85,17 @@ def test_ctrl_c_cancels_a_query_and_keeps_the_shell(start, tmp_path):
 
 
 def test_ctrl_c_lets_an_import_finish(start, tmp_path):
-    """dask is imported by the first long scan. This stand-in interrupts itself, then hands over to it."""
+    """A verb's module is imported when it is first used. This finder interrupts that import."""
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (1 << 38,))
     (tmp_path / "shim").mkdir()
-    (tmp_path / "shim" / "dask.py").write_text(
+    (tmp_path / "shim" / "sitecustomize.py").write_text(
         "import signal, sys\n"
-        "signal.raise_signal(signal.SIGINT)\n"
-        "sys.path = [path for path in sys.path if not path.endswith('shim')]\n"
-        "del sys.modules['dask']\n"
-        "import dask\n"
-        "open('imported', 'w').close()\n"
+        "class Finder:\n"
+        "    def find_spec(self, name, *_):\n"
+        "        if name == 'tensorql.statements.stats':\n"
+        "            signal.raise_signal(signal.SIGINT)\n"
+        "            open('imported', 'w').close()\n"
+        "sys.meta_path.insert(0, Finder())\n"
     )
     shell = start(PYTHONPATH=str(tmp_path / "shim"))
     shell.type("set kernel='numpy'; stats 'big.npy'" + ENTER, line="tql> ", shows="cancelled")

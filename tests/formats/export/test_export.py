@@ -282,7 +282,7 @@ def test_tasks_may_run_twice_in_any_order_after_pickling(db, small_pieces, monke
         copies = pickle.loads(pickle.dumps(list(tasks)))
         assert len(copies) > 3
         results = [task.run() for task in copies + copies[::-1]]
-        return results[: len(copies)]
+        yield from results[: len(copies)]
 
     monkeypatch.setattr(db._state.executor, "run", run)
     export(db, small_model(), file_format)
