@@ -53,7 +53,8 @@ def bias(m: AggregateResults) -> Array:
 
 
 def rel_err(m: AggregateResults) -> Array:
-    return np.where(m["max_r"] == 0, m["max_d"], m["max_d"] / m["max_r"])
+    relative = np.where(np.isinf(m["max_d"]), m["quarter_max_d"] / m["max_r"] * 4, m["max_d"] / m["max_r"])
+    return np.where(m["max_r"] == 0, m["max_d"], relative)
 
 
 def max_rel(m: AggregateResults) -> Array:
@@ -96,8 +97,17 @@ def pearson(m: AggregateResults) -> Array:
     )
 
 
+def _mean_abs_ref(m: AggregateResults) -> Array:
+    return ratio(m["sum_abs_r"], m["n_compared"], m.power("r"))
+
+
 def update_ratio(m: AggregateResults) -> Array:
-    return mean_abs(m) / (ratio(m["sum_abs_r"], m["n_compared"], m.power("r")) + _UPDATE_RATIO_FLOOR)
+    return mean_abs(m) / (_mean_abs_ref(m) + _UPDATE_RATIO_FLOOR)
+
+
+def below_update_floor(m: AggregateResults) -> Array:
+    """Rows that changed, and whose `update_ratio` owes more to its floor than to the reference."""
+    return (m["max_d"] > 0) & (_mean_abs_ref(m) < _UPDATE_RATIO_FLOOR)
 
 
 def mismatch_pct(m: AggregateResults) -> Array:
@@ -164,15 +174,28 @@ def top1(m: AggregateResults) -> Array:
     return _over_rows(m, totals["n_rows"], totals["n_agree"] / totals["n_rows"], 1.0)
 
 
-def growth(m: AggregateResults) -> Array:
-    if isinstance(m, PooledResults):
-        return m.over_members(np.fmax, growth(m.members), 0.0)
-    error = np.where(is_broken(m.status) | m.meaningless, 0.0, m.rel_l2)
-    before = np.zeros(m.n_rows)
+def epsilon(m: AggregateResults) -> Array:
+    """That of the narrower float type."""
+    return _EPSILONS[m.facts.ref_dtype, m.facts.act_dtype]
+
+
+def _tensor_error(m: AggregateResults) -> Array:
+    return np.where(is_broken(m.status) | m.meaningless | m.facts.is_value, 0.0, m.rel_l2)
+
+
+def error_before(m: AggregateResults) -> Array:
+    """The largest `rel_l2` so far. The infinite one of a zero reference would hide every later error."""
+    error, before = np.nan_to_num(_tensor_error(m), posinf=0.0), np.zeros(m.n_rows)
     series = Segments.of_equal(m.facts.series)
     for start, length in zip(series.starts.tolist(), series.lengths.tolist()):
         before[start + 1 : start + length] = np.maximum.accumulate(error[start : start + length - 1])
-    return ratio(error, np.maximum(before, _EPSILONS[m.facts.ref_dtype, m.facts.act_dtype]))
+    return before
+
+
+def growth(m: AggregateResults) -> Array:
+    if isinstance(m, PooledResults):
+        return m.over_members(np.fmax, growth(m.members), 0.0)
+    return ratio(_tensor_error(m), np.maximum(error_before(m), epsilon(m)))
 
 
 def error_ratio(m: AggregateResults) -> Array:

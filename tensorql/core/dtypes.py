@@ -137,6 +137,7 @@ DTYPES: tuple[DType, ...] = (
     # Safetensors states no bit order for these, so their 6-bit codes are not values.
     DType("packed_float6_e2m3", "opaque", _U8, 6),
     DType("packed_float6_e3m2", "opaque", _U8, 6),
+    DType("text", "opaque", _U8, 8),  # Of a plain value that is a row and no number.
     DType("void8", "raw", _U8, 8),
     DType("void16", "raw", np.dtype("uint16"), 16),
     DType("unknown", "raw", _U8, 8),

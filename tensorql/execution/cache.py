@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tensorql.aggregations.aggregation import AggregateState
 from tensorql.core.dtypes import Array
 from tensorql.core.units import MIB
+from tensorql.planner.nodes import LogicalGate, LogicalPlan, SnapshotNode
 
 _CAPACITY = 64 * MIB
 _MAX_ENTRIES = 1024
@@ -58,8 +59,31 @@ class StateCache:
         self.entries[key] = found
         return found
 
+    def refresh_for_gates(self, plans: Iterable[LogicalPlan], fresh: set[bytes]) -> None:
+        """Forget the files that gates are about to judge, except the `fresh` ones that this script has read.
+
+        Size and times do not show that a file is unchanged: a write through a memory map leaves them alone.
+        """
+        stale: set[bytes] = set()
+        for nodes in (list(plan.root.walk()) for plan in plans):
+            if any(isinstance(node, LogicalGate) for node in nodes):
+                identities = (node.snapshot.identity for node in nodes if isinstance(node, SnapshotNode))
+                stale.update(_files_in(tuple(identities)))
+        if stale := stale - fresh:
+            self.entries = {k: entry for k, entry in self.entries.items() if stale.isdisjoint(_files_in(k))}
+            fresh |= stale
+
     def trim(self) -> None:
         """Called between scripts: within one, every gate may count on what an earlier one read."""
         held = sum(entry.nbytes for entry in self.entries.values())
         while held > _CAPACITY or len(self.entries) > _MAX_ENTRIES:
             held -= self.entries.pop(next(iter(self.entries))).nbytes
+
+
+def _files_in(identity: Hashable) -> Iterator[bytes]:
+    """An identity is nested tuples, in which each source that is read in place is a digest."""
+    if isinstance(identity, bytes):
+        yield identity
+    elif isinstance(identity, tuple):
+        for part in identity:
+            yield from _files_in(part)

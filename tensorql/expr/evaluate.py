@@ -14,7 +14,7 @@ from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
 from tensorql.expr.predicates import KIND_NAMES, compare, match_text, verdict
-from tensorql.expr.vector import FILLERS, KNOWN, UNKNOWN, Vector
+from tensorql.expr.vector import FILLERS, KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse
@@ -100,6 +100,9 @@ def _evaluate(node: n.Node, columns: Columns) -> Vector:
             return verdict(~inner.holds, inner.state == UNKNOWN)
         case n.Unary("is null", operand):
             return Vector.of("truth", evaluate(operand, columns).blank)
+        case n.Unary("unknown if null", operand):
+            inner = evaluate(operand, columns)
+            return replace(inner, state=np.where(inner.state == NULL_VALUE, UNKNOWN, inner.state))
         case n.Unary(sign, operand):
             inner = numeric(operand, columns)
             return _computed(-inner.values if sign == "-" else inner.values, inner)
@@ -157,11 +160,26 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
         return match_text(
             symbol, evaluate(node.left, columns), values.text(_literal(node.right), "a pattern")
         )
+    _check_named_numbers(node)
     if isinstance(node.left, n.Literal) and not isinstance(node.right, n.Literal):
         return _compare(
             symbol.translate(str.maketrans("<>", "><")), evaluate(node.right, columns), node.left, columns
         )
     return _compare(symbol, evaluate(node.left, columns), node.right, columns)
+
+
+def _check_named_numbers(comparison: n.Binary) -> None:
+    """`nan > 0` and `inf = 0` are meant to count, and would give one answer for every row."""
+    words = [node for node in n.walk(comparison) if isinstance(node, n.Name | n.Call)]
+    numbers = [w for w in words if isinstance(w, n.Name) and w.name.lower() in values.NAMED_NUMBERS]
+    for number in numbers:
+        is_nan = number.name.lower() == "nan"
+        if len(numbers) == len(words) or (is_nan and number in (comparison.left, comparison.right)):
+            hint = (
+                f"{'n_nan' if is_nan else 'n_inf'} counts such elements in stats, and n_nonfinite in a diff"
+            )
+            problem = "that nothing compares with" if is_nan else "and not a column"
+            raise TensorQLError(f"'{number.name}' is a number {problem}", number.span, [hint])
 
 
 def _literal(node: n.Node) -> n.Literal:

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from tensorql.aggregations.registry import DIFF_METRICS
-from tensorql.aggregations.results import EQUAL, NONFINITE, is_broken
+from tensorql.aggregations.results import DIFFERS, EQUAL, NONFINITE, UNCHECKED, is_broken
+from tensorql.aggregations.summary import Summary
 from tensorql.core.answer import STATUSES, Culprit, Gate, Judgement
 from tensorql.core.cells import column_cells
 from tensorql.core.dtypes import Array
-from tensorql.expr.columns import TensorColumns
-from tensorql.expr.evaluate import Columns, condition, evaluate
+from tensorql.expr.blind_spots import blind_warnings
+from tensorql.expr.columns import CatalogColumns, TableColumns, TensorColumns
+from tensorql.expr.evaluate import FUNCTIONS, Columns, condition, evaluate
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
+from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 
@@ -24,8 +27,13 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
     """The gate, and which rows of `columns` failed it."""
     members = columns.members if isinstance(columns, GroupColumns) else columns
     group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
-    worst_status = columns.statuses()
-    failed = ~condition(expect, columns).holds | is_broken(worst_status)
+    tested = {node.name.lower() for node in n.walk(expect) if isinstance(node, n.Name)}
+    statuses = _statuses(members, tested)
+    worst_status, value_differs = np.full(columns.n_rows, EQUAL), np.zeros(columns.n_rows, bool)
+    np.minimum.at(worst_status, group_of_row, statuses)
+    value_differs[group_of_row[_is_value(members) & (statuses == DIFFERS)]] = True
+    holds = condition(_with_unknown_cases(expect, columns), columns).holds
+    failed = ~holds | is_broken(worst_status) | value_differs
     keys = columns.key_nodes if isinstance(columns, GroupColumns) else ()
     shown = {heading_of(node): evaluate(node, columns) for node in named_columns(expect, keys)}
     shown = {
@@ -38,7 +46,9 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
         found = []
         for at, code in enumerate(worst_status[rows].tolist()):
             parts = [STATUSES[code]] if is_diff or code != EQUAL else []
-            if code > NONFINITE:
+            if code > NONFINITE and value_differs[rows[at]]:
+                parts.append("and a plain value must be equal")
+            elif code > NONFINITE:
                 parts += [f"{heading} = {items[at]}" for heading, items in cells.items()]
             found.append(", ".join(parts) or "the condition is false")
         return found
@@ -52,21 +62,55 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
 
     culprit = None
     if failed.any():
-        worst = _worst(expect, members, np.flatnonzero(failed[group_of_row]), members.statuses())
+        worst = _worst(expect, members, np.flatnonzero(failed[group_of_row]), statuses)
         culprit = Culprit(members.labels(worst)[0], reasons(group_of_row[worst])[0])
         if is_diff:
             index, ref, act = (
                 _value(members, name, worst) for name in ("worst_index", "ref_value", "act_value")
             )
             culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
-    gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not columns.n_seen(), culprit, judgements)
-    return gate, failed
+    n_seen, warnings = columns.n_seen(), []
+    if is_diff and isinstance(members, TensorColumns):
+        warnings = blind_warnings(tested, members, ~failed[group_of_row])
+    gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)
+    return replace(gate, warnings=tuple(warnings)), failed
+
+
+def _statuses(members: Columns, tested: set[str]) -> Array:
+    """A gate on one snapshot also takes a NaN for broken, unless it asks about NaN or leaves it out."""
+    statuses = members.statuses()
+    if isinstance(members, CatalogColumns):
+        return np.where(members.join.catalog.column("kind")[members.rows] == UNREAD_KIND, UNCHECKED, statuses)
+    if not isinstance(members, TensorColumns) or not members.metrics.one_sided:
+        return statuses
+    if "n_nan" in tested or members.metrics.finite_only:
+        return statuses
+    has_nan = members.measured.fields(Summary("ref"))["n_nan"] > 0
+    return np.where(has_nan, np.minimum(statuses, NONFINITE), statuses)
+
+
+def _is_value(members: Columns) -> Array:
+    if isinstance(members, TensorColumns):
+        return members.measured.facts.is_value
+    if isinstance(members, TableColumns) and members.is_value is not None:
+        return members.is_value
+    return np.zeros(members.n_rows, bool)
+
+
+def _with_unknown_cases(node: n.Node, columns: Columns) -> n.Node:
+    """To a gate, a `case` that gives no value is unknown, so that `not` cannot turn it into a pass."""
+    is_column = (isinstance(node, n.Call) and node.function not in FUNCTIONS) or columns.known(node)
+    if not is_column:
+        node = n.map_children(node, lambda child: _with_unknown_cases(child, columns))
+    if any(isinstance(part, n.Case) for part in (n.walk(node) if is_column else [node])):
+        return n.Unary("unknown if null", node, span=node.span)
+    return node
 
 
 def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Array:
     """The most broken of `rows`, else the one furthest off in the gate's first metric."""
     if not isinstance(columns, TensorColumns) or columns.metrics.one_sided:
-        return rows[:1]
+        return rows[[np.minimum(status[rows], DIFFERS).argmin()]]
     tested = (
         node for node in n.walk(expect) if isinstance(node, n.Name) and node.name.lower() in DIFF_METRICS
     )

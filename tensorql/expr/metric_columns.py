@@ -94,9 +94,8 @@ class MetricColumns:
         counted = measured.status == NONFINITE
         state = np.where(broken, KNOWN, column.state)
         worst = np.where(broken & ~counted, np.inf, column.values)
-        return replace(
-            column, values=worst, shown=column.values, state=state, blank=broken & ~counted, broken=counted
-        )
+        blank = (broken | self._unread()) & ~counted
+        return replace(column, values=worst, shown=column.values, state=state, blank=blank, broken=counted)
 
     def _unread(self) -> Array:
         """Rows whose values were not compared at all."""

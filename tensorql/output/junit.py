@@ -43,6 +43,8 @@ def _add_gate(suite: Element, answer: Answer) -> None:
         _add_case(suite, judgement.name, "failure", failure)
     if gate.vacuous:
         _add_case(suite, "compares something", "failure", "nothing was compared")
+    if gate.notes:
+        SubElement(suite, "system-out").text = "\n".join(gate.notes)
     if answer.warnings:
         SubElement(suite, "system-err").text = "\n".join(map(printable, answer.warnings))
 

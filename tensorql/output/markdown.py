@@ -59,7 +59,7 @@ def _gate_line(answer: Answer) -> str:
     gate = answer.gate
     assert gate is not None
     title = prose(gate_title(answer)) if answer.label else code(gate_title(answer))
-    line = f"{'✅ **PASS**' if gate.passed else '❌ **FAIL**'} {title}: {gate_outcome(gate)}"
+    line = f"{'✅ **PASS**' if gate.passed else '❌ **FAIL**'} {title}: {prose(gate_outcome(gate))}"
     return f"{line}. Worst is {code(blame(gate.culprit))}" if gate.culprit and not gate.passed else line
 
 

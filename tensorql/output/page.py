@@ -86,7 +86,7 @@ def _gate_list(answers: Sequence[Answer]) -> str:
             link = f'<a href="#section-{number}">{escape(gate_title(answer))}</a>'
             worst = f"<code>{escape(blame(gate.culprit))}</code>" if gate.culprit and not gate.passed else ""
             items.append(
-                f"<li>{_badge(answer)}<div>{link} <span>{gate_outcome(gate)}</span>{worst}</div></li>"
+                f"<li>{_badge(answer)}<div>{link} <span>{escape(gate_outcome(gate))}</span>{worst}</div></li>"
             )
     return f"<ul>{''.join(items)}</ul>" if items else ""
 

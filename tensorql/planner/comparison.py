@@ -18,6 +18,7 @@ from tensorql.core.units import counted
 from tensorql.expr.columns import CatalogColumns, TensorColumns
 from tensorql.expr.join import Join, partner_rows
 from tensorql.expr.metric_columns import MetricColumns
+from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.expr.vector import Vector
 from tensorql.language import ast as n
 from tensorql.language import values
@@ -25,6 +26,7 @@ from tensorql.planner.filter import allowed, select_rows
 from tensorql.planner.options import Options
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
+from tensorql.planner.strict import is_value, strict_statuses
 from tensorql.views.patterns import escaped
 
 _MANY_UNPAIRED = 4
@@ -45,7 +47,8 @@ class Comparison:
 
     @staticmethod
     def bind(join: Join, clauses: n.Clauses, options: Options, warnings: list[str]) -> Comparison:
-        selected, statuses = select_rows(join, clauses.where, warnings), join.statuses(options.shapes)
+        selected = select_rows(join, clauses.where, warnings)
+        statuses = strict_statuses(join, join.statuses(options.shapes))
         rows = selected[~allowed(clauses.allow, statuses[selected], join.catalog.name[selected])]
         per_axis = tuple(values.integer(axis, "an axis") for axis in clauses.per_axis)
         if len(set(per_axis)) < len(per_axis):
@@ -90,9 +93,8 @@ class Comparison:
             series[Segments.of_equal(*(column[rows] for column in join.coordinates.values())).starts] = 1
         sides = (join.dtype_codes("ref")[rows], join.dtype_codes("act")[rows])
         shapes = (join.catalog.shape[rows], join.same_shape[rows])
-        return AggregateResults(
-            RowFacts(self.statuses[rows], *sides, *shapes, series.cumsum()), source, self.options.differences
-        )
+        facts = RowFacts(self.statuses[rows], *sides, *shapes, series.cumsum(), is_value(join)[rows])
+        return AggregateResults(facts, source, self.options.differences)
 
     def has_values(self, side: SideName) -> Array:
         """For each result row, whether that side's tensor is there and holds numbers."""
@@ -125,13 +127,14 @@ class Comparison:
 
     def diff_warnings(self) -> list[str]:
         join, found = self.join, []
-        paired = self.rows[(join.ref_rows[self.rows] != NULL) & (join.act_rows[self.rows] != NULL)]
+        tensors = self.rows[~is_value(join)[self.rows]]
+        paired = tensors[(join.ref_rows[tensors] != NULL) & (join.act_rows[tensors] != NULL)]
         ref, act = join.dtype_codes("ref")[paired], join.dtype_codes("act")[paired]
         if (ref != act).any():
             kinds = dict.fromkeys(zip(ref[ref != act].tolist(), act[ref != act].tolist()))
             listed = ", ".join(f"{DTYPES[r].name} against {DTYPES[a].name}" for r, a in list(kinds)[:4])
             found.append(f"dtypes differ in {counted(int((ref != act).sum()), 'tensor')}: {listed}")
-        n_missing, n_extra, n_shape = np.bincount(self.statuses[self.rows], minlength=EQUAL)[
+        n_missing, n_extra, n_shape = np.bincount(self.statuses[tensors], minlength=EQUAL)[
             [MISSING, EXTRA, SHAPE]
         ]
         suspects = 2 * min(n_missing, n_extra) + n_shape
@@ -140,13 +143,15 @@ class Comparison:
             found.append(
                 f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"
             )
-        elif join.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(self.rows) / 2)):
+        elif join.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(tensors) / 2)):
             counts = f"{n_missing:,} missing, {n_extra:,} extra and {n_shape:,} reshaped"
             found.append(f"{counts}: 'why' in place of 'diff' looks for renames and transposes")
         return found
 
     def _unchecked_warnings(self) -> list[str]:
         rows, join = self.rows[self.statuses[self.rows] == UNCHECKED], self.join
+        if len(rows):  # Unread parts have a warning in any mode.
+            rows = rows[join.catalog.column("kind")[rows] != UNREAD_KIND]
         if not len(rows):
             return []
         of_ref = join.of_side("ref", join.ref.catalog.column("problem"), None)[rows]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +52,10 @@ OPTIONS = {
     ),
     "mask": OptionKind("a tensor of the reference; positions where it is zero are left out", values.text),
     "mask_axes": OptionKind("the axes that the mask lies along, such as [0, 2]", values.integers),
+    "strict": OptionKind("make rows of plain values and of what was not read", values.boolean),
     "bins": OptionKind("bars of a hist, or cells along each side of a heatmap", _bins),
 }
-STATS_OPTIONS = ("finite_only", "mask", "mask_axes")
+STATS_OPTIONS = ("finite_only", "mask", "mask_axes", "strict")
 DIFF_OPTIONS = ("atol", "rtol", "equal_nan", "shapes", *STATS_OPTIONS)
 
 
@@ -68,6 +69,8 @@ class Options:
     mask: str | None = None
     mask_axes: tuple[int, ...] | None = None
     bins: int | None = None
+    strict: bool | None = None
+    """None leaves it to the setting."""
 
     @property
     def rules(self) -> Rules:
@@ -77,6 +80,11 @@ class Options:
     def differences(self) -> Differences:
         by_dtype = self.atol is None and self.rtol is None
         return Differences(None if by_dtype else (self.atol or 0.0, self.rtol or 0.0))
+
+
+def is_strict(written: tuple[Option, ...], settings: Mapping[str, Any]) -> bool:
+    given = (values.boolean(option.value, option.key) for option in written if option.key == "strict")
+    return next(given, bool(settings.get("strict")))
 
 
 def read_options(written: tuple[Option, ...], accepted: Collection[str]) -> Options:

@@ -51,5 +51,6 @@ SETTINGS = {
     ),
     "kernel": Setting("auto", _kernel, "'numba', 'numpy', or 'auto' for numba on large jobs"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),
+    "strict": Setting(False, values.boolean, "make rows of plain values and of what was not read"),
     "onnx_constants": Setting(False, values.boolean, "read the Constant nodes of an ONNX model as tensors"),
 }

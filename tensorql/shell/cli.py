@@ -20,10 +20,27 @@ EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
 _SHARED = "tensorql.options"
 
 
-def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
-    """The group and its commands share these options; the later one given wins."""
-    if value is not None and value is not False:
-        context.meta.setdefault(_SHARED, {})[option.name] = value
+def _override(given: dict[Any, Any], key: object, value: object, what: str) -> None:
+    """The later one wins, so that an alias can set defaults."""
+    if given.get(key, value) != value:
+        click.echo(f"warning: {what} is given more than once; the last one is used", err=True)
+    given[key] = value
+
+
+def _remember(context: click.Context, option: click.Parameter, values: tuple[object, ...]) -> None:
+    """The group and its commands share these options."""
+    for value in values:
+        _override(context.meta.setdefault(_SHARED, {}), option.name, value, option.opts[0])
+
+
+def _only_one(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str:
+    if len(set(values)) > 1:
+        raise click.BadParameter("it can be given only once")
+    return values[0] if values else ""
+
+
+def _single(*names: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, callback=_only_one, **settings)
 
 
 def shared_options(command: Command) -> Command:
@@ -38,11 +55,20 @@ def shared_options(command: Command) -> Command:
         "--workers": {"type": int, "metavar": "N", "help": "Threads. Default: every core."},
         "--memory": {"metavar": "SIZE", "help": "Memory budget, such as 512MiB."},
         "--scheduler": {"metavar": "ADDRESS", "help": "Run on this dask cluster."},
-        "--quiet": {"is_flag": True, "help": "Print only results and errors."},
+        "--quiet": {"is_flag": True, "help": "Print only results, warnings and errors."},
     }
     for flag, settings in reversed(options.items()):
-        command = click.option(flag, expose_value=False, callback=_remember, **settings)(command)
+        command = _shared_option(flag, **settings)(command)
     return command
+
+
+def _shared_option(flag: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(flag, multiple=True, expose_value=False, callback=_remember, **settings)
+
+
+def strict_option(command: Command) -> Command:
+    description = "Judge plain values and unread parts too, and insist on a gate."
+    return _shared_option("--strict", is_flag=True, help=description)(command)
 
 
 def _collect(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
@@ -71,7 +97,8 @@ def _parameters(context: click.Context) -> dict[str, object]:
         name, equals, value = pair.partition("=")
         if not equals or not name.strip().removeprefix("$").isidentifier():
             raise click.BadParameter(f"{pair!r} is not NAME=VALUE", context, param_hint="--param")
-        parameters[name.strip().removeprefix("$")] = Argument(value)
+        name = name.strip().removeprefix("$")
+        _override(parameters, name, Argument(value), f"--param {name}")
     return parameters
 
 
@@ -104,6 +131,25 @@ def _run(
     context.exit(_session(context).run_script(script, parameters, origin, reports, title or origin))
 
 
+def _refuse_unused(context: click.Context, command: str) -> None:
+    """Flags before a command that would do nothing with them."""
+    if command in ("ingest", "hook-diff") and "strict" in context.meta.get(_SHARED, {}):
+        raise click.UsageError(f"--strict does not go with '{command}'")
+    if command == "hook-diff" and (context.meta["tensorql.junit"] or context.meta["tensorql.report"]):
+        raise click.UsageError(f"'{command}' writes no reports")
+
+
+def _all_of(keyword: str, conditions: Sequence[str]) -> str:
+    """One condition that holds where each of these does."""
+    if len(conditions) == 1:
+        return conditions[0]
+    from tensorql.language.parser import parse_clause
+
+    for condition in conditions:
+        parse_clause(keyword, condition)  # Each must stand alone, or it could reach out of its brackets.
+    return " and ".join(f"({condition}\n)" for condition in conditions)
+
+
 class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """Say how to run a statement or a script that was typed as a command."""
@@ -132,6 +178,7 @@ class _Commands(click.Group):
 )
 @parameter_option
 @report_options
+@strict_option
 @shared_options
 @click.version_option(__version__, message="tensorql %(version)s")
 @click.pass_context
@@ -148,6 +195,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
     if context.invoked_subcommand is not None:
         if statements:
             raise click.UsageError(f"-c does not go with '{context.invoked_subcommand}'")
+        _refuse_unused(context, context.invoked_subcommand)
     elif statements:
         _run(context, "\n;".join(statements))
     elif sys.stdin is not None and sys.stdin.isatty():
@@ -166,6 +214,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
 @click.argument("script", type=click.Path(readable=False, allow_dash=True))
 @parameter_option
 @report_options
+@strict_option
 @shared_options
 @click.pass_context
 def run(context: click.Context, script: str) -> None:
@@ -177,7 +226,7 @@ def run(context: click.Context, script: str) -> None:
 
 @tensorql.command()
 @click.argument("path", type=click.Path(readable=False))
-@click.option("--as", "name", required=True, metavar="NAME", help="The snapshot's name.")
+@_single("--as", "name", required=True, metavar="NAME", help="The snapshot's name.")
 @click.option("--replace", is_flag=True, help="Take the place of a snapshot of that name.")
 @shared_options
 @click.pass_context
@@ -190,19 +239,20 @@ def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
 @tensorql.command(short_help="Compare two snapshots, given as names or paths.")
 @click.argument("ref", type=click.Path(readable=False))
 @click.argument("act", type=click.Path(readable=False))
-@click.option("--where", metavar="COND", help="Which tensors, as in \"prefix='encoder'\".")
-@click.option("--expect", metavar="COND", help="The gate, as in 'rel_l2<=1e-3'.")
+@click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
+@click.option("--expect", metavar="COND", multiple=True, help="The gate, as in 'rel_l2<=1e-3'. Repeatable.")
 @click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
 @click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
 @report_options
+@strict_option
 @shared_options
 @click.pass_context
 def diff(
     context: click.Context,
     ref: str,
     act: str,
-    where: str | None,
-    expect: str | None,
+    where: tuple[str, ...],
+    expect: tuple[str, ...],
     allow: tuple[str, ...],
     options: tuple[str, ...],
 ) -> None:
@@ -212,30 +262,38 @@ def diff(
     """
     from tensorql.testing import DEFAULT_GATE
 
-    expect = DEFAULT_GATE if expect is None else expect
-    clauses = {"where": where, "with": ", ".join(options), "allow": ", ".join(allow)}
+    clauses = {
+        "where": _all_of("where", [condition for condition in where if condition]),
+        "with": "\n, ".join(options),
+        "allow": "\n, ".join(allow),
+    }
     # A line each, so that a comment in one clause cannot swallow the gate.
     lines = [
         "diff $ref $act",
         *(f"{key} {text}" for key, text in clauses.items() if text),
-        f"expect {expect}",
+        f"expect {_all_of('expect', expect or [DEFAULT_GATE])}",
     ]
     _run(context, "\n".join(lines), {"ref": ref, "act": act}, title=f"{ref} against {act}")
 
 
-def _limit(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value != value:
+def _limit(context: click.Context, option: click.Parameter, values: tuple[float, ...]) -> float | None:
+    if any(value != value for value in values):
         raise click.BadParameter("no error is greater than NaN, so this limit could never fail")
-    return value
+    return min(values, default=None)
+
+
+def _limit_option(metric: str) -> Callable[[Command], Command]:
+    flag, description = f"--fail-{metric.replace('_', '-')}", f"Fail above this {metric}."
+    return click.option(flag, metric, type=float, multiple=True, callback=_limit, help=description)
 
 
 @tensorql.command("hook-diff")
-@click.option("--reference", required=True, type=click.Path(readable=False), help="The reference's hooks.")
-@click.option("--actual", required=True, type=click.Path(readable=False), help="The hooks to check.")
-@click.option("--prefix", default="", help="Only the keys that start with this.")
-@click.option("--fail-max-abs", "max_abs", type=float, callback=_limit, help="Fail above this max_abs.")
-@click.option("--fail-mean-abs", "mean_abs", type=float, callback=_limit, help="Fail above this mean_abs.")
-@click.option("--fail-rmse", "rmse", type=float, callback=_limit, help="Fail above this rmse.")
+@_single("--reference", required=True, type=click.Path(readable=False), help="The reference's hooks.")
+@_single("--actual", required=True, type=click.Path(readable=False), help="The hooks to check.")
+@_single("--prefix", help="Only the keys that start with this.")
+@_limit_option("max_abs")
+@_limit_option("mean_abs")
+@_limit_option("rmse")
 @click.option("--allow-missing", "missing", is_flag=True, help="Accept keys that the actual lacks.")
 @click.option("--allow-shape-mismatch", "shape", is_flag=True, help="Accept shapes that differ.")
 @click.option("--allow-extra", "extra", is_flag=True, help="Accept keys that only the actual has.")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.differences import Details
 from tensorql.aggregations.registry import STATS_METRICS
-from tensorql.aggregations.results import EQUAL, UNCHECKED, AggregateResults
+from tensorql.aggregations.results import EQUAL, MISSING, UNCHECKED, AggregateResults
 from tensorql.aggregations.summary import InRange, Summary
-from tensorql.core.catalog import NULL
+from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import some_of
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.columns import TableColumns
 from tensorql.expr.join import across
@@ -32,7 +34,7 @@ from tensorql.planner.nodes import (
     LogicalJoin,
     PlanNode,
 )
-from tensorql.planner.options import Options
+from tensorql.planner.options import read_options
 
 _PLACE = ("step", "rank", "graph", "slot")
 _COLUMNS: dict[str, Kind] = {
@@ -49,15 +51,16 @@ _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
-    accept_only(statement, ("where", "group by", "expect", *TABLE_CLAUSES))
+    accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
     points = tuple(w.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1))
     joined = binder.join(statement)
     if any(point.condition.across_steps for point in points):
         joined = LogicalJoin(joined.sources, across(joined.join.ref, "step", with_first=True), "step")
-    rows = binder.rows(joined, statement.clauses, Options())
-    present = rows.comparison.only(rows.comparison.rows[joined.join.act_rows[rows.comparison.rows] != NULL])
-    needs = dict.fromkeys(aggregation for point in points for aggregation in _needs(present, point))
-    scan = LogicalAggregate(replace(rows, comparison=present), tuple(needs))
+    rows = binder.rows(joined, statement.clauses, read_options(statement.clauses.options, ("strict",)))
+    if statement.clauses.expect is None:
+        rows = replace(rows, comparison=_without_lone_absences(rows.comparison, binder.warnings))
+    needs = dict.fromkeys(aggregation for point in points for aggregation in _needs(rows.comparison, point))
+    scan = LogicalAggregate(rows, tuple(needs))
     return add_clauses(LogicalWatch(scan, points), statement.clauses)
 
 
@@ -79,7 +82,7 @@ class LogicalWatch(Operator):
 
     def produce(self, runtime: Runtime) -> Relation:
         comparison, results = self.input.comparison, runtime.aggregate().results
-        catalog = comparison.join.act.catalog.take(comparison.join.act_rows[comparison.rows])
+        catalog = _watched(comparison)
         hits = [hit for point in self.points for hit in _hits(comparison, results, point)]
         hits.sort(key=lambda hit: hit[:2])
         places = [
@@ -96,9 +99,59 @@ class LogicalWatch(Operator):
             "pinned": dict(catalog.pinned),
             "complete": True,
         }
-        statuses = np.where(table["error_code"], UNCHECKED, EQUAL)
+        runtime.answer.warnings += _blind_warnings(comparison, results, self.points)
+        codes = np.array(table["error_code"], np.int64)
+        statuses = np.select([codes == w.VANISHED, codes != 0], [MISSING, UNCHECKED], EQUAL)
         n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()
         return Relation.of(TableColumns.of(table, self._kinds, statuses, n_seen).with_unknown("actual_value"))
+
+
+def _without_lone_absences(comparison: Comparison, warnings: list[str]) -> Comparison:
+    """As in MindSpore, a tensor that a step lacks has no row, unless its rank has nothing at that step."""
+    join, rows = comparison.join, comparison.rows
+    absent = join.act_rows == NULL
+    if not absent[rows].any():
+        return comparison
+    places = list(zip(*(column.tolist() for column in join.coordinates.values())))
+    occupied = set(compress(places, ~absent))
+    lone = absent[rows] & np.array([places[row] in occupied for row in rows.tolist()])
+    if lone.any():
+        labels = [join.catalog.label(row) for row in rows[lone].tolist()]
+        warnings.append(f"missing, although the step before has them: {some_of(labels)}")
+    return comparison.only(rows[~lone])
+
+
+def _watched(comparison: Comparison) -> Catalog:
+    """The tensor of each row. One that has vanished is the step before's, at the step that lacks it."""
+    join, rows = comparison.join, comparison.rows
+    own = np.where(join.act_rows[rows] == NULL, join.ref_rows[rows], join.act_rows[rows])
+    return join.act.catalog.take(own).with_columns(**{key: c[rows] for key, c in join.coordinates.items()})
+
+
+def _blind_warnings(
+    comparison: Comparison, measured: AggregateResults, points: Sequence[w.Watchpoint]
+) -> Iterator[str]:
+    """MindSpore's rules stand, also where they say little about a tensor."""
+    doubts: dict[str, Array] = {}
+    if all(point.name == "has_inf" for point in points):
+        has_nan = STATS_METRICS["n_nan"].finalize(measured, _current(comparison)) > 0
+        doubts["has_inf does not report the NaN in {}; general_overflow does"] = has_nan
+    for point in points:
+        sound = _error_codes(comparison, measured, point.condition) == 0
+        quantities = {check.quantity for check in point.checks}
+        if "n_changed" in quantities:
+            changed, beyond_rtol = (
+                measured.fields(changes)["n_mismatch"] > 0 for changes in (_changes(point), _relative(point))
+            )
+            message = f"not_changed hits {{}} only because of atol={point.parameters['atol']:g}; try atol=0"
+            doubts[message] = sound & beyond_rtol & ~changed
+        if "abs_mean_update_ratio" in quantities:
+            message = f"{point.name} understates the change in {{}}, whose values are below 1e-9"
+            doubts[message] = sound & diff_metrics.below_update_floor(measured)
+    for message, flags in doubts.items():
+        if flags.any():
+            labels = [comparison.join.catalog.label(row) for row in comparison.rows[flags].tolist()]
+            yield message.format(some_of(labels))
 
 
 def _described(point: w.Watchpoint) -> dict[str, object]:
@@ -120,7 +173,7 @@ def _needs(comparison: Comparison, point: w.Watchpoint) -> Iterator[Aggregation]
             case "abs_mean_update_ratio":
                 yield from (differences, differences.details)
             case "n_changed":
-                yield _changes(point)
+                yield from (_changes(point), _relative(point))
             case "range_percentage":
                 yield InRange(side, *_range(point))
 
@@ -142,6 +195,10 @@ def _changes(point: w.Watchpoint) -> Details:
     return Details((point.parameters["atol"], point.parameters["rtol"]))
 
 
+def _relative(point: w.Watchpoint) -> Details:
+    return Details((0.0, point.parameters["rtol"]))
+
+
 def _range(point: w.Watchpoint) -> tuple[float, float]:
     given = point.parameters
     return given.get("range_start_inclusive", -np.inf), given.get("range_end_inclusive", np.inf)
@@ -154,12 +211,14 @@ def _current(comparison: Comparison) -> SideName:
 def _error_codes(comparison: Comparison, measured: AggregateResults, condition: w.Condition) -> Array:
     side = _current(comparison)
     codes: Array = w.UNREADABLE * ~comparison.has_values(side)
+    vanished = measured.facts.status == MISSING
     if condition.judges_nonfinite:
-        return codes
+        return np.where(vanished, w.VANISHED, codes)
     sides: list[SideName] = [side, "ref"] if condition.across_steps else [side]
     for statistic, bit in (("n_nan", w.NAN_PRESENT), ("n_inf", w.INF_PRESENT)):
         codes |= bit * np.any([STATS_METRICS[statistic].finalize(measured, one) > 0 for one in sides], axis=0)
-    return codes | w.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))  # type: ignore[no-any-return]
+    codes |= w.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))
+    return np.where(vanished, w.VANISHED, codes)
 
 
 def _hits(
