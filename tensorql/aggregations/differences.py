@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -116,7 +117,10 @@ class Differences(_Tolerant):
 class Details(_Tolerant):
     """Counts, maxima and plain sums that only some metrics need."""
 
-    FIELDS = ("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag")
+    FIELDS = (
+        *("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag"),
+        "quarter_max_d",  # Set only where the largest difference overflows.
+    )
 
     def chunk_compiled(self, batch: Batch) -> Array | None:
         return self._run("details", batch)
@@ -125,7 +129,9 @@ class Details(_Tolerant):
         segments = batch.segments
         max_d, max_r = segments.max(batch.abs_d), segments.max(batch.abs_r)
         d, r = scaled_difference(batch, max_d, segments), scaled(batch.r, max_r, segments)
+        overflowed = np.isinf(max_d).any()
         return {
+            **({"quarter_max_d": segments.max(np.abs(batch.a / 4 - batch.r / 4))} if overflowed else {}),
             "n_diff": segments.count(either(batch.abs_d > 0, batch.unmatched)),
             "n_mismatch": self._n_mismatch(batch),
             "scale_d": max_d,
@@ -143,7 +149,7 @@ class Details(_Tolerant):
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
         merged = {name: groups.sum(fields[name]) for name in ("n_diff", "n_mismatch")}
-        merged["max_a"] = groups.max(fields["max_a"])
+        merged |= {name: groups.max(fields[name]) for name in ("max_a", "quarter_max_d")}
         for largest, sums in (("scale_d", ("sum_d", "sum_d_imag")), ("max_r", ("sum_abs_r",))):
             merged[largest], power = common_units(fields[largest], groups)
             merged |= {name: groups.sum(np.ldexp(fields[name], power)) for name in sums}
@@ -153,15 +159,18 @@ class Details(_Tolerant):
 class Maximum(RowAggregation):
     """The largest of some quantity that is zero where the sides agree."""
 
-    FIELDS = ("max",)
+    FIELDS: ClassVar[tuple[str, ...]] = ("max",)
     SHORTCUT = True
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
-        return {"max": groups.max(fields["max"])}
+        return {name: groups.max(fields[name]) for name in self.FIELDS}
 
 
 @dataclass(frozen=True)
 class MaxRelative(Maximum):
+    FIELDS = ("max", "at_zero")
+    """The second is 1 if there is an error where the reference is 0, which the first leaves out."""
+
     def chunk_compiled(self, batch: Batch) -> Array | None:
         return compiled.run("max_relative", [batch.ref, batch.act], batch.segments, self.FIELDS)
 
@@ -169,7 +178,9 @@ class MaxRelative(Maximum):
         relative = batch.abs_d / batch.abs_r
         if (overflowed := np.isinf(batch.abs_d)).any():
             relative = np.where(overflowed, np.abs(batch.a / 4 - batch.r / 4) / np.abs(batch.r / 4), relative)
-        return {"max": batch.segments.max(without(relative, batch.abs_r == 0))}
+        zero, segments = batch.abs_r == 0, batch.segments
+        at_zero = segments.count(zero & (batch.abs_d > 0)) > 0
+        return {"max": segments.max(without(relative, zero)), "at_zero": at_zero}
 
 
 @dataclass(frozen=True)

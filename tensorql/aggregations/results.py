@@ -39,6 +39,8 @@ class RowFacts:
     same_shape: Array
     series: Array
     """Equal for neighbouring rows with the same coordinates."""
+    is_value: Array
+    """A plain value has no tolerance."""
 
 
 @dataclass(eq=False)
@@ -79,6 +81,7 @@ class AggregateResults:
     def status(self) -> Array:
         numel = self["n_compared"] + self["n_masked"]
         far = self.rel_l2 > MAX_CLOSE_REL_L2 if self.differences.tolerance is None else False
+        far |= self.facts.is_value & (self["max_d"] > 0)
         tests: list[tuple[Array, Array | int]] = [
             (self.facts.status != EQUAL, self.facts.status),
             ((numel > 0) & (self["n_compared"] == 0), UNCHECKED),
@@ -90,8 +93,9 @@ class AggregateResults:
 
     @once
     def meaningless(self) -> Array:
-        """Rows that differ in codes which are not values."""
+        """Rows that differ in text, or in codes which are not values."""
         flags: Array = _OPAQUE[self.facts.ref_dtype] & (self["max_d"] > 0)
+        flags |= self.facts.status == DIFFERS
         return flags
 
     def pooled(self, group_of_row: Array, first_rows: Array) -> PooledResults:

@@ -43,6 +43,11 @@ class Gate:
     """Nothing was compared, which fails the gate whatever the rows say."""
     culprit: Culprit | None
     judgements: Callable[[], list[Judgement]]
+    n_seen: float = 0
+    """The elements that it rests on."""
+    notes: tuple[str, ...] = ()
+    """What the verdict must add, such as the plain values that differ."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -98,6 +103,8 @@ class Answer:
     """What `hist` and `heatmap` draw."""
     details: Callable[[], Sequence[Histogram | Heatmap]] | None = None
     """Figures for a diff's worst tensors. Calling this reads them again."""
+    notes: list[str] = field(default_factory=list)
+    """What the footer must add. A gate repeats them."""
 
     @property
     def passed(self) -> bool | None:

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 
 from tensorql.core.catalog import COORDINATES, Coordinate, pins_text
 
+NO_TENSORS = "it holds no tensors"
+"""Why a member of a series is unread. Its label is all that tells of its coordinates."""
+
 _PIN = rf"run='(?:[^']|'')*+'|(?:{'|'.join(COORDINATES[1:])})=[0-9]{{1,18}}"
 _LABEL = re.compile(rf"(.*) \[((?:{_PIN})(?:, (?:{_PIN}))*)\]", re.DOTALL)
 

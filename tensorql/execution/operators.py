@@ -78,6 +78,4 @@ def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
         relation = runtime.rows_of(plan.logical.root)
     answer = runtime.answer
     answer.table, answer.gate = relation.to_table(), relation.gate
-    if answer.gate and answer.gate.vacuous and plan.logical.verb in ("stats", "diff"):
-        answer.warnings.append("the gate fails because nothing was compared")
     return answer

@@ -150,6 +150,8 @@ class TableColumns(Columns):
     row_statuses: Array | None = None
     n_elements: float = 0
     """How many elements the table tells of."""
+    is_value: Array | None = None
+    """The rows of plain values, which fail a gate if they differ."""
 
     def __post_init__(self) -> None:
         self.n_rows = len(next(iter(self.vectors.values())).values)

@@ -17,6 +17,7 @@ from tensorql.core.catalog import COORDINATES, NULL, Catalog, codes_of, pins_tex
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
+from tensorql.expr.across import row_sets, with_vacant_places
 from tensorql.expr.vector import Kind
 from tensorql.io.limits import check_count
 
@@ -143,10 +144,11 @@ def pair(ref: Snapshot, act: Snapshot) -> Join:
     theirs = act.catalog
     if ref.picked and act.picked and len(set(ref.catalog.name)) == len(set(theirs.name)) == 1:
         theirs = replace(theirs, name=ref.catalog.name[:1].repeat(len(theirs)))
-    lacking = _varying_only_in(theirs, ref.catalog)
+    places = with_vacant_places(replace(act, catalog=theirs))
+    lacking = _varying_only_in(places, ref.catalog)
     if not lacking:
         return Join(ref, act, *_match(ref.catalog, theirs), "pair")
-    own_rows, repeated = _repeated(ref.catalog, theirs, lacking)
+    own_rows, repeated = _repeated(ref.catalog, places, lacking)
     join = Join(ref, act, *_match(repeated, theirs), "pair")
     return replace(join, ref_rows=np.append(own_rows, NULL)[join.ref_rows])
 
@@ -198,31 +200,17 @@ def _repeated(ref: Catalog, act: Catalog, keys: list[str]) -> tuple[Array, Catal
 
 
 def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
-    """Each step against the one before, or each rank or run against the first. A row has the later coordinate.
+    """Each step against the one before, or each rank or run against the first. A row has the later value.
 
     `with_first` also gives the tensors that have nothing to be compared with a row, as extra ones.
     """
-    catalog, column = snapshot.catalog, codes_of(snapshot.catalog.column(key))
-    # Graphs and ranks may each run at steps of their own.
-    lanes = np.stack([catalog.column("rank"), catalog.column("graph")], 1) * (key == "step")
-    lanes = np.column_stack([codes_of(catalog.column("run")) * (key != "run"), lanes])
-    lane_of_row = np.unique(lanes, axis=0, return_inverse=True)[1].reshape(-1)
-    order = np.lexsort([column, lane_of_row])
-    runs = np.split(order, np.flatnonzero(np.diff(column[order]) | np.diff(lane_of_row[order])) + 1)
-    bases: dict[int, Array] = {}
-    earlier, later, targets = ([np.zeros(0, np.int64)] for _ in range(3))
-    for run in filter(len, runs):
-        lane, value = lane_of_row[run[0]], column[run[0]]
-        if lane in bases:
-            earlier.append(bases[lane])
-            targets.append(catalog.column(key)[run[:1]].repeat(len(bases[lane])))
-        if lane in bases or with_first:
-            later.append(run)
-        if value != NULL and (key == "step" or lane not in bases):
-            bases[lane] = run
-    ref_rows, act_rows = np.concatenate(earlier), np.concatenate(later)
+    catalog, places, none = snapshot.catalog, with_vacant_places(snapshot), np.zeros(0, np.int64)
+    sets = list(row_sets(places, len(catalog), key, with_first))
+    ref_rows = np.concatenate([none, *(found.base for found in sets)])
+    act_rows = np.concatenate([none, *(found.rows for found in sets)])
+    targets = np.concatenate([none, *(np.full(len(found.base), found.example) for found in sets)])
     ordered = catalog.with_columns(seq=catalog.seq)
-    moved = ordered.take(ref_rows).with_columns(**{key: np.concatenate(targets)})
+    moved = ordered.take(ref_rows).with_columns(**{key: places.column(key)[targets]})
     join = Join(snapshot, snapshot, *_match(moved, ordered.take(act_rows)), (key, with_first))
     return replace(
         join,

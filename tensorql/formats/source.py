@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tensorql.core.blob import reading
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.labels import NO_TENSORS
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.formats.live import from_object
@@ -123,7 +124,7 @@ def _open_series(pattern: Location, ledger: SourceLedger) -> Snapshot:
         if twice := set(member.coordinates) & set(snapshot.catalog.coordinates):
             raise TensorQLError(f"'{member.location}' has a {min(twice)} coordinate of its own")
         if not len(snapshot.catalog):
-            snapshot = snapshot.warning(f"'{member.location}' holds no tensors")
+            snapshot = snapshot.with_unread({member.location.name: NO_TENSORS})
         parts[member.location.path] = snapshot.at(member.coordinates)
     return joined(parts)
 

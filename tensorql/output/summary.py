@@ -35,6 +35,8 @@ def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str |
         phrases.append((f"error is born at {cell(summary['origin'])}", "bold"))
     elif summary.get("first") is not None and summary.get("order") == "execution":
         phrases.append((f"first to differ: {cell(summary['first'])}", None))
+    if answer.gate is None:
+        phrases += [(note, "yellow") for note in answer.notes]
     return phrases + cost_phrases(answer) if cost else phrases
 
 
@@ -54,6 +56,11 @@ def gate_title(answer: Answer) -> str:
 
 
 def gate_outcome(gate: Gate) -> str:
+    """It may hold users' text."""
+    return "; ".join([_rows_judged(gate), *gate.notes])
+
+
+def _rows_judged(gate: Gate) -> str:
     if gate.passed:
         return f"{counted(gate.n_judged, 'row')} checked"
     failures = f"{gate.n_failed:,} of {counted(gate.n_judged, 'row')} failed"
@@ -98,5 +105,7 @@ def verdict(answers: Sequence[Answer], width: int | None = None, color: bool = F
     lines = [line for answer in gates for line in gate_lines(answer, screen)]
     if len(lines) > _VERDICT_LINES:
         lines = [line for answer in failed for line in gate_lines(answer, screen)]
+        notes = (note for answer in gates if answer.gate and answer.passed for note in answer.gate.notes)
+        lines += [line for note in dict.fromkeys(notes) for line in screen.wrap(f"passed, but {note}")]
     rule = screen.paint("─" * min(width or 72, 72), "dim")
     return "\n".join([rule, *lines, screen.paint(headline(gates), "alarm" if failed else "green")])

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.placeholders import PLACEHOLDER
@@ -26,13 +28,15 @@ from tensorql.planner.nodes import (
     LogicalPin,
     LogicalSeries,
     LogicalStored,
+    LogicalStrict,
     LogicalSubset,
     LogicalView,
     LogicalWhere,
     SnapshotNode,
 )
-from tensorql.planner.options import Options, read_options
+from tensorql.planner.options import Options, is_strict, read_options
 from tensorql.planner.series import matching_names, pinned, run_names, series_of
+from tensorql.planner.strict import with_strict_rows
 from tensorql.store.store import Store
 
 MAX_LET_DEPTH = 50
@@ -58,11 +62,16 @@ class Binder:
     """Of the statement in hand. Each has its own list."""
     opened: dict[object, Snapshot] = field(default_factory=dict)
     """Sources that the script has opened since its last statement with an effect."""
+    strict: bool = False
+    """Whether the statement in hand takes plain values and unread parts as rows."""
+    with_text: bool = True
 
     def snapshot(self, node: n.Node) -> SnapshotNode:
         """What a syntax node means. The snapshot's warnings become the statement's."""
         source = self._resolve(node, Let(node, self.parameters, self.lets))
         self.warnings.extend(source.snapshot.warnings)
+        if self.strict:
+            return LogicalStrict(with_strict_rows(source.snapshot, self.with_text), source)
         return source
 
     def subset(self, source: SnapshotNode, where: n.Node | None) -> SnapshotNode:
@@ -71,6 +80,8 @@ class Binder:
         return LogicalSubset(select_tensors(source.snapshot, where, self.warnings), source, where)
 
     def join(self, statement: n.Statement) -> LogicalJoin:
+        self.strict = is_strict(statement.clauses.options, self.settings)
+        self.with_text = statement.verb in ("list", "diff") or len(statement.snapshots) > 1
         sources = tuple(self.snapshot(node) for node in statement.snapshots)
         if statement.across is not None:
             return self._across(sources[0], statement.across)
@@ -103,6 +114,10 @@ class Binder:
             raise TensorQLError(f"the snapshot has fewer than two values of {key}", coordinate.span, hints)
         if n_without := int((codes_of(catalog.column(key)) < 0).sum()):
             self.warnings.append(f"tensors without a {key} are left out: {n_without:,}")
+        placed = np.flatnonzero(codes_of(catalog.column(key)) >= 0)
+        if len(left_out := np.setdiff1d(placed, [join.ref_rows, join.act_rows])):
+            labels = some_of([catalog.label(row) for row in left_out.tolist()])
+            self.warnings.append(f"left out, with no other {key} to be compared with: {labels}")
         return LogicalJoin((source,), join, key)
 
     def _resolve(self, node: n.Node, scope: Let) -> SnapshotNode:

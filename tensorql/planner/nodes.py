@@ -134,6 +134,14 @@ class LogicalView(SnapshotNode):
 
 
 @dataclass(frozen=True, eq=False)
+class LogicalStrict(SnapshotNode):
+    input: SnapshotNode
+
+    def describe(self) -> str:
+        return "Add plain values and unread parts"
+
+
+@dataclass(frozen=True, eq=False)
 class LogicalSubset(SnapshotNode):
     """`where` in a statement that takes a snapshot whole, such as `ingest`."""
 

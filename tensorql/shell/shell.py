@@ -22,10 +22,13 @@ Report = tuple[str, str | None]
 
 
 class Shell:
-    def __init__(self, format: str = "table", quiet: bool = False, **connection_options: Any) -> None:
+    def __init__(
+        self, format: str = "table", quiet: bool = False, strict: bool = False, **connection_options: Any
+    ) -> None:
         self.format = format
         self.quiet = quiet
         self.db = connect(**connection_options)
+        self.db._state.change("strict", strict)
         self.print: Callable[[str], None] = lambda text: write_line(sys.stdout, text)
         self._progress = ProgressBar()
         self._wants_gap = self._has_printed = False
@@ -71,6 +74,7 @@ class Shell:
             for answer in self.run(script, parameters, origin):
                 outcomes.append(answer.passed)
                 answers += [answer] if reports else []
+            self._check_was_judged(outcomes, reports)
         except (Exception, KeyboardInterrupt) as error:
             # An earlier run's report must not be left to pass for this one's.
             for path, extension in reports:
@@ -78,12 +82,22 @@ class Shell:
                     reason = str(error) or "interrupted"
                     write_report(answers, path, extension=extension, title=title, error=reason)
             raise
-        if not outcomes:
-            warn("the script has no statements")
         for path, extension in reports:
             write_report(answers, path, extension=extension, title=title)
             self._note(f"wrote {printable(path)}")
         return int(False in outcomes)
+
+    def _check_was_judged(self, outcomes: Sequence[bool | None], reports: Sequence[Report]) -> None:
+        """Exit code 0 reads as a pass."""
+        if not outcomes:
+            hint = "a comment runs to the end of its line; were the lines joined?"
+            raise TensorQLError("the script has no statements", hints=[hint])
+        if all(outcome is None for outcome in outcomes):
+            if self.db._state.settings["strict"]:
+                hint = "add an 'expect', or write 'with strict = true' to only see the rows"
+                raise TensorQLError("the script has no gate, which strict mode needs", hints=[hint])
+            if any((extension or path).lower().endswith(".xml") for path, extension in reports):
+                warn("no statement has an 'expect', so the JUnit report judges nothing")
 
     def _show(self, answer: Answer) -> None:
         is_confirmation = answer.message is not None and answer.statement != "explain"
@@ -93,9 +107,8 @@ class Shell:
             self._emit(draw_answer(answer, screen_of(sys.stdout)), is_block=not is_confirmation)
         else:
             self._emit([render(answer, self.format)])
-        if not self.quiet:
-            for warning in answer.warnings:
-                warn(warning)
+        for warning in answer.warnings:
+            warn(warning)
 
     def _show_verdict(self, gates: list[Answer], is_alone: bool) -> None:
         if self.format in ("json", "csv"):

@@ -18,6 +18,7 @@ from tensorql.language.parser import parse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import optimize
+from tensorql.statements.caveats import add_caveats
 from tensorql.statements.explain import analyzed, explain
 
 _READING_VERBS = ("list", "stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch", "show")
@@ -28,21 +29,29 @@ def run_script(
 ) -> Iterator[Answer]:
     """Each statement's answer, as it finishes."""
     session.cache.trim()
-    binder, done = session.binder(parameters), 0
+    binder, done, fresh = session.binder(parameters), 0, set[bytes]()
     while done < len(statements):
         plans = optimize(_bind_until_an_effect(statements, done, binder), session.settings)
         done += len(plans)
+        session.cache.refresh_for_gates(plans, fresh)
         for plan in plans:
             if has_effect(plan) and plan.verb != "let":
                 binder = session.binder(parameters)  # What is open may be out of date after this.
-            yield run(plan, session)
+            yield _run(plan, session)
 
 
 def run(plan: LogicalPlan, session: Session) -> Answer:
+    """A statement that is no part of a script."""
+    session.cache.refresh_for_gates([plan], set())
+    return _run(plan, session)
+
+
+def _run(plan: LogicalPlan, session: Session) -> Answer:
     started, scanner = time.perf_counter(), session.scanner()
     answer = (
         plan.root.run(session) if isinstance(plan.root, Command) else execute(lower(plan, scanner), scanner)
     )
+    add_caveats(answer, plan)
     answer.text, answer.label = plan.text, plan.label or answer.label
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
     answer.summary.setdefault("bytes_read", scanner.bytes_read)

@@ -27,6 +27,7 @@ from tensorql.planner.nodes import (
     PlanNode,
 )
 from tensorql.planner.options import DIFF_OPTIONS, read_options
+from tensorql.planner.strict import added_rows, is_value
 
 _KINDS: dict[str, Kind] = {
     "status": "text",
@@ -64,10 +65,14 @@ class LogicalDiagnose(Operator):
         join, rows, scanner = comparison.join, comparison.rows, runtime.scanner
         outcomes = dict(zip(rows.tolist(), outcomes_of(results)))
         measure = partial(scanner.aggregate, n_elements=int(join.catalog.numel[rows].sum()))
-        findings = find_causes(Verifier(comparison, measure, scanner, self.input.aggregations), outcomes)
+        added = added_rows(join)
+        of_tensors = {row: outcome for row, outcome in outcomes.items() if row not in added}
+        findings = find_causes(Verifier(comparison, measure, scanner, self.input.aggregations), of_tensors)
+        for row in (row for row in added if row in outcomes and not outcomes[row].matches):
+            findings[row] = Finding("unknown", added[row])
         summarise(answer, comparison, comparison, results, len(rows))
         fixes = [finding.fix for finding in findings.values() if finding.fix]
-        sound = [row for row in outcomes if row not in findings]
+        sound = [row for row in of_tensors if row not in findings]
         answer.summary["causes"] = dict(Counter(finding.cause for finding in findings.values()).most_common())
         answer.summary["fix"] = joined_fix(join, fixes, sound, answer.warnings) if fixes else None
         statuses = np.array([outcomes[row].status for row in findings], np.int64)
@@ -84,4 +89,5 @@ class LogicalDiagnose(Operator):
             "residual": [finding.residual for finding in found],
         }
         columns = TableColumns.of(table, join.identifier_kinds | _KINDS, statuses, n_compared)
+        columns.is_value = is_value(join)[list(findings)]
         return Relation.of(columns.with_unknown("residual", worst=np.inf))

@@ -248,7 +248,7 @@ def test_the_flags_are_a_promise():
         return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
 
     shared = {"--store", "--format", "--workers", "--memory", "--scheduler", "--quiet"}
-    reporting = {*shared, "--junit", "--report"}
+    reporting = {*shared, "--junit", "--report", "--strict"}
     assert flags(cli.tensorql) == {*reporting, "-c", "--command", "--param", "--version"}
     assert {name: flags(command) for name, command in cli.tensorql.commands.items()} == {
         "run": {*reporting, "--param"},

@@ -24,11 +24,13 @@ from tensorql.core.dtypes import Array
 def max_relative(ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array) -> None:
     for number in range(len(starts)):
         r, a = segment(ref, starts, number), segment(act, starts, number)
-        largest = 0
+        largest, at_zero = 0, 0
         for i in range(len(r)):
             x, y = np.float64(load(r, r_table, i)), np.float64(load(a, a_table, i))
             largest = max(largest, magnitude64((y - x) / x) if x != 0 else 0)
-        out[number].max = float64_of_bits(largest) if largest < INF64 else np.nan
+            at_zero = max(at_zero, magnitude64(y) if x == 0 else 0)
+        out[number].max = float64_of_bits(largest) if max(largest, at_zero) < INF64 else np.nan
+        out[number].at_zero = at_zero > 0
 
 
 @numba.njit(inline="always")
