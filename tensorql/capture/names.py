@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar, cast
 
 from tensorql.formats.live import is_tensor
+from tensorql.formats.live_torch import is_torch_tensor
 
+ROOT = "output"
+"""The root module's path, and so the name of what a run returns."""
 LEGACY_CACHE_FIELD = "past_key_values"
 _MAX_DEPTH = 8
 
 Path = tuple[object, ...]
+T = TypeVar("T")
 
 
 def parts_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -23,6 +29,44 @@ def parts_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         return
     for key, member in inside:
         yield from parts_of(member, (*path, key))
+
+
+def with_parts(value: T, change: Callable[[Path, Any], Any], path: Path = ()) -> T:
+    """`value` with each of its `parts_of` changed. A container is copied only if something in it changes."""
+    inside = None if len(path) >= _MAX_DEPTH or is_tensor(value) else _members(value)
+    if inside is None:
+        return value if value is None else cast(T, change(path, value))
+    members = dict(inside)
+    parts = {key: with_parts(member, change, (*path, key)) for key, member in members.items()}
+    changed = {key: part for key, part in parts.items() if part is not members[key]}
+    return cast(T, _rebuilt(value, parts, changed)) if changed else value
+
+
+def _rebuilt(container: Any, parts: dict[object, Any], changed: dict[object, Any]) -> Any:
+    if hasattr(container, "_make"):
+        return container._make(parts.values())
+    if isinstance(container, list | tuple):
+        return type(container)(list(parts.values()))
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return parts
+    rebuilt = copy.copy(container)
+    for key, part in changed.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = part
+        else:
+            object.__setattr__(rebuilt, str(key), part)  # The dataclass may be frozen.
+    return rebuilt
+
+
+def numbered(name: str, counts: Counter[Any], within: object = None) -> str:
+    """`name` the first time, and then `name@1`, `name@2`."""
+    counts[name, within] += 1
+    return name if counts[name, within] == 1 else f"{name}@{counts[name, within] - 1}"
+
+
+def is_output(name: str) -> bool:
+    """Whether this is the name of something that the run as a whole returned."""
+    return name.partition(":")[0].partition("@")[0] == ROOT
 
 
 def name_at(base: str, path: Path) -> str:
@@ -44,18 +88,31 @@ def arguments_of(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def cache_tensors(cache: Any, prefix: str = "cache") -> list[tuple[str, Any]] | None:
-    """The keys and values of one of transformers' caches; None for any other object."""
+    """The keys, values and other states in one of transformers' caches; None for any other object."""
     if hasattr(cache, "self_attention_cache"):
         crossed = cache_tensors(cache.cross_attention_cache, f"{prefix}.cross")
         return [*(cache_tensors(cache.self_attention_cache, prefix) or ()), *(crossed or ())]
     if type(cache).__name__.endswith("Cache") and hasattr(cache, "layers"):
-        pairs = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
+        layers = [_states(layer) for layer in cache.layers]
     elif hasattr(cache, "key_cache") and hasattr(cache, "value_cache"):
-        pairs = list(zip(cache.key_cache, cache.value_cache))
+        layers = [{"key": key, "value": value} for key, value in zip(cache.key_cache, cache.value_cache)]
+    elif type(cache).__name__.endswith("Cache") and hasattr(cache, "conv_states"):
+        layers = []
     else:
         return None
-    sides = ((layer, side, t) for layer, pair in enumerate(pairs) for side, t in zip(("key", "value"), pair))
-    return [(f"{prefix}.{layer}.{side}", tensor) for layer, side, tensor in sides if is_tensor(tensor)]
+    own = {name: state for name, state in _states(cache).items() if name not in ("key_cache", "value_cache")}
+    parts = [*parts_of(layers), *parts_of(own)]
+    return [(".".join([prefix, *map(str, keys)]), part) for keys, part in parts if is_torch_tensor(part)]
+
+
+def _states(holder: Any) -> dict[str, Any]:
+    """Its attributes, less the counters of tokens, which differ between kinds of cache."""
+    renamed = {"keys": "key", "values": "value"}
+    return {
+        renamed.get(name, name): state
+        for name, state in getattr(holder, "__dict__", {}).items()
+        if getattr(state, "ndim", None) != 0 and not name.startswith("cumulative_length")
+    }
 
 
 def legacy_cache_name(path: Path) -> str | None:

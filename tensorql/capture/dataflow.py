@@ -1,0 +1,187 @@
+"""What feeds what in a torch model: a graph with a node for each value that a function computes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensorql.capture.writer import Row
+
+_LEAVE_TORCH = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__float__", "__int__"}
+)
+_ENTER_TORCH = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_ASSIGNING = re.compile(r"__(i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|setitem)__|.*[^_]_")
+_TAKE_TYPE_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+
+
+class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
+    """Passes the result of each torch function through `called`."""
+
+    def __init__(self, called: Callable[[str, Sequence[Any], dict[str, Any], Any], Any]) -> None:
+        super().__init__()
+        self._called = called
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return self._called(getattr(func, "__name__", "function"), args, kwargs or {}, result)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """What a storage holds between two writes. Views of one storage share it."""
+
+    parents: Sequence[Value]
+    place: tuple[float, ...] | None
+    """Where it belongs among the rows; None once that can no longer change."""
+    row: Row | None = None
+    view: object = None
+    """The view that was recorded."""
+    above: frozenset[str] = frozenset()
+    """The nearest recorded ancestors, once `Dataflow.settle` has run."""
+    used: bool = False
+    stale: bool = False
+    """Whether replay put another tensor in its place, so that whatever still uses it escapes the replay."""
+
+
+class Dataflow:
+    def __init__(self, n_rows: Callable[[], int], constants: Iterable[Any]) -> None:
+        self._n_rows = n_rows
+        self._values = WeakIdKeyDictionary()
+        self._slices = WeakIdKeyDictionary()
+        """A recorded part of a storage has its own value, for as long as the storage's stays the same."""
+        self._constants = WeakIdKeyDictionary()
+        for tensor in constants:
+            self._constants[_storage(tensor)] = None
+        self._unsettled: list[Value] = []
+        self._escaped = Value((), None)
+        """Stands for all that has left torch, from which a tensor of unknown source may have been made."""
+
+    def value_of(self, tensor: Any) -> Value | None:
+        whole: Value | None = self._values.get(_storage(tensor))
+        own, of_whole = self._slices.get(tensor, (whole, whole))
+        return own if of_whole is whole else whole
+
+    def is_recorded(self, tensor: Any) -> bool:
+        value = self.value_of(tensor)
+        return value is not None and value.row is not None and value.view == _view(tensor)
+
+    def called(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Any]:
+        """Note a function's call, and give the tensors that it wrote."""
+        results = list(tensors_in([result]))
+        if name not in _LEAVE_TORCH and name != "__setitem__" and not results:
+            return []
+        arguments = list(tensors_in(args[:1] if name in _TAKE_TYPE_ONLY else [*args, *kwargs.values()]))
+        if name in _LEAVE_TORCH:
+            self._escaped = self._new([self._escaped, *self._read(arguments)])
+            return []
+        if changes_in_place(name, kwargs):
+            written = results or arguments[:1]
+        else:
+            shared = {id(_storage(tensor)) for tensor in arguments}
+            written = [tensor for tensor in results if id(_storage(tensor)) not in shared]
+            if not written and arguments[0] in self._slices:
+                for view in results:
+                    self._slices[view] = self._slices[arguments[0]]
+        if written:
+            parents = self._read(arguments) or ([self._escaped] if name in _ENTER_TORCH else [])
+            for tensor in written:
+                self._values[_storage(tensor)] = self._new(parents)
+        return written
+
+    def recorded(self, row: Row, tensor: Any, replacement: Any, *, is_source: bool = False) -> None:
+        """`tensor` was recorded as `row`, and the run goes on with `replacement`, which may be `tensor`."""
+        value = self.value_of(tensor)
+        whole = _fills_storage(tensor) and _storage(tensor) not in self._constants
+        if value is not None and value.row is None and value.place is not None and whole and not is_source:
+            row.place = value.place
+            if value.used:
+                row.columns.pop("replayed", None)
+        else:
+            value = self._new([] if is_source else self._sources([tensor]))
+        value.row, value.view = row, _view(tensor)
+        if whole:
+            self._values[_storage(tensor)] = value
+        else:
+            self._slices[tensor] = value, self._values.get(_storage(tensor))
+        if replacement is not tensor:
+            value.stale = True
+            self._values[_storage(replacement)] = Value((), None, row, _view(replacement))
+
+    def observed(self, row: Row, tensor: Any) -> None:
+        """`tensor` was recorded as `row` after the forward pass, so it feeds nothing in this one."""
+        self._new(self._sources([tensor])).row = row
+
+    def is_writable(self, tensor: Any) -> bool:
+        """Whether this run has just computed it, and no two of its elements share memory."""
+        value = self.value_of(tensor)
+        repeats = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
+        return value is not None and value.row is None and value.place is not None and not repeats
+
+    def overwrite(self, tensor: Any, source: Any) -> None:
+        tensor.copy_(source)
+        self._values[_storage(tensor)] = self.value_of(source)
+
+    def settle(self) -> None:
+        """Give the new rows their `inputs`. It comes last, since a value may be recorded after its use."""
+        for value in self._unsettled:
+            names = [frozenset([parent.row.name]) if parent.row else parent.above for parent in value.parents]
+            value.above = names[0] if len(names) == 1 else frozenset().union(*names)
+            value.parents, value.place = (), None
+            if value.row:
+                value.row.columns["inputs"] = sorted(value.above)
+        self._unsettled.clear()
+
+    def _new(self, parents: Sequence[Value]) -> Value:
+        value = Value(parents, (self._n_rows() - 0.5, len(self._unsettled)))
+        self._unsettled.append(value)
+        return value
+
+    def _sources(self, tensors: Iterable[Any]) -> list[Value]:
+        found = ((self.value_of(tensor), _storage(tensor) in self._constants) for tensor in tensors)
+        return [value or self._escaped for value, is_constant in found if value or not is_constant]
+
+    def _read(self, tensors: Iterable[Any]) -> list[Value]:
+        values = self._sources(tensors)
+        for value in values:
+            value.used = True
+            if value.stale and value.row:
+                value.row.columns.pop("replayed", None)
+        return values
+
+
+def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    assigns = _ASSIGNING.fullmatch(name) and name != "requires_grad_"
+    return bool(assigns or kwargs.get("inplace") or kwargs.get("out") is not None)
+
+
+def tensors_in(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from tensors_in(item)
+
+
+def _storage(tensor: Any) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):  # Sparse tensors, lazy parameters and wrappers have none.
+        return tensor
+
+
+def _fills_storage(tensor: Any) -> bool:
+    return _view(tensor) is None or bool(tensor.nbytes >= _storage(tensor).nbytes())
+
+
+def _view(tensor: Any) -> object:
+    if tensor.is_nested or _storage(tensor) is tensor:
+        return None
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype

@@ -1,0 +1,125 @@
+"""Replay: the reference's value of a tensor, in the type, layout and device of the run that asks for it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from tensorql.core.blob import reading
+from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.catalog import NULL
+from tensorql.core.dtypes import FLOAT32, Array, DType
+from tensorql.core.errors import some_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.execution.origins import replay_mark
+from tensorql.formats.live import tensor_of
+from tensorql.formats.live_torch import is_torch_tensor
+
+_PIECE = 8 * BLOCK
+
+T = TypeVar("T")
+
+
+class Replay:
+    def __init__(self, reference: Snapshot) -> None:
+        self.mark = replay_mark(reference)
+        """What the `replayed` column holds for a tensor that was replaced."""
+        self._reference, catalog = reference, reference.catalog
+        self._coordinates = [key for key in catalog.coordinates if len(np.unique(catalog.optional[key])) > 1]
+        self._fixed = {
+            key: catalog.optional[key][0] for key in catalog.coordinates if key not in self._coordinates
+        }
+        self._rows = {key: row for row, key in enumerate(catalog.keys(self._coordinates))}
+        self._refused: dict[str, dict[str, None]] = {}
+        self._used = False
+
+    def replacement(self, name: str, columns: Mapping[str, Any], value: T) -> T | None:
+        """The reference's value in place of `value`; None if it has none that fits."""
+        tensor = tensor_of(value)
+        if isinstance(tensor, Undecodable) or not tensor.dtype.numeric:
+            return None
+        if is_torch_tensor(value) and not _is_dense(value):
+            return self.refuse(name, "they are sparse or quantised")
+        array = self.array(name, columns, tensor.dtype, tensor.shape)
+        return None if array is None else cast(T, _like(value, array))
+
+    def array(self, name: str, columns: Mapping[str, Any], dtype: DType, shape: Shape) -> Array | None:
+        """As a new numpy array of this type and shape. `columns` has the tensor's coordinates."""
+        coordinates = (NULL if columns.get(key) is None else columns[key] for key in self._coordinates)
+        row = self._rows.get((name, *coordinates) if self._coordinates else name)
+        if row is None or any(columns.get(key) not in (None, only) for key, only in self._fixed.items()):
+            return None
+        source = self._reference.tensor(row)
+        if isinstance(source, Undecodable) or not source.dtype.numeric:
+            return self.refuse(name, "the reference's values cannot be read")
+        if [size for size in source.shape if size != 1] != [size for size in shape if size != 1]:
+            return self.refuse(name, "the reference has another shape")
+        if source.dtype.kind != dtype.kind and (source.dtype.inexact or dtype.inexact):
+            return self.refuse(name, "the reference has another kind of type")
+        self._used = True
+        return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
+
+    def refuse(self, name: str, reason: str) -> Any:
+        self._refused.setdefault(reason, {})[name] = None
+
+    def warnings(self) -> Iterator[str]:
+        for reason, names in self._refused.items():
+            yield f"not replayed, since {reason}: {some_of(list(names))}"
+        if not self._used and not self._refused:
+            yield "nothing was replayed: the reference has no tensor of these names and steps"
+
+
+def _converted(source: Tensor, dtype: DType) -> Array:
+    stored = np.empty(source.numel, dtype.storage)
+    narrows = dtype.kind == "float" and (dtype.bits <= 16 or dtype is FLOAT32)
+    with reading():
+        for start in range(0, source.numel, _PIECE):
+            piece = source.read_flat(start, min(source.numel, start + _PIECE))
+            if source.dtype is not dtype:
+                values = source.dtype.decode(piece)
+                piece = dtype.encode(_within_range(values, dtype) if narrows else values)
+            stored[start : start + _PIECE] = piece
+    return stored
+
+
+def _within_range(values: Array, dtype: DType) -> Array:
+    """A mask of float32's lowest value becomes the narrower type's lowest value, not an infinity."""
+    from ml_dtypes import finfo
+
+    largest = float(finfo(dtype.numpy).max)
+    if float(values.min()) >= -largest:
+        return values
+    return np.where(np.isfinite(values), np.maximum(values.astype(np.float64), -largest), values)
+
+
+def _is_dense(tensor: Any) -> bool:
+    return tensor.layout == sys.modules["torch"].strided and not tensor.is_quantized
+
+
+def _like(value: Any, array: Array) -> Any:
+    if is_torch_tensor(value):
+        return _like_torch(value, array)
+    if isinstance(value, np.ndarray):
+        copy = np.empty_like(value)
+        copy[...] = array
+        return copy
+    if isinstance(value, np.generic):
+        return array[()]
+    if hasattr(value, "__array_namespace__"):
+        return value.__array_namespace__().asarray(array, device=getattr(value, "device", None))
+    return array.tolist() if isinstance(value, bool | int | float | complex | list | tuple) else array
+
+
+def _like_torch(value: Any, array: Array) -> Any:
+    torch = sys.modules["torch"]
+    tensor = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(value.dtype) if array.size else value
+    tensor = tensor.reshape(value.shape)
+    if value.is_cpu and value.is_contiguous() and not value.requires_grad:
+        return tensor
+    copy = value.clone()  # It keeps the strides and the device, and gradients flow through it.
+    copy.data.copy_(tensor)
+    return copy

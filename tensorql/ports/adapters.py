@@ -1,0 +1,33 @@
+"""The side for each thing that `locate` takes."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from tensorql.core.errors import TensorQLError
+from tensorql.formats.live_torch import is_module
+from tensorql.ports.function_side import FunctionSide
+from tensorql.ports.side import Side
+
+
+def side_of(given: Any, ops: bool) -> Side | None:
+    """None for what cannot be run, and so may be a recorded snapshot."""
+    module = given if is_module(given) else getattr(given, "__self__", None)
+    if callable(given) and _takes_tap(given.forward if given is module else given):
+        return FunctionSide(given)
+    if is_module(module):
+        from tensorql.ports.torch_side import TorchSide
+
+        return TorchSide(module, given, ops)
+    if callable(given):
+        hint = "write it as def port(x, tap), and pass each step through it: h = tap('name', h)"
+        raise TensorQLError("a function that is given to locate must take tap=", hints=[hint])
+    return None
+
+
+def _takes_tap(function: Any) -> bool:
+    try:
+        return "tap" in inspect.signature(function).parameters
+    except ValueError:  # A built-in function may have no signature.
+        return False
