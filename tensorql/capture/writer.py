@@ -244,7 +244,7 @@ def _check_not_transformed(name: str, value: Any) -> None:
 
 
 def _checked(key: str, given: Any) -> Any:
-    if key in (*COORDINATES, "slot"):
+    if key in ("step", "rank", "graph", "slot"):
         if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) < 1 << 63:
             raise TensorQLError(f"{key} must be a whole number from 0 up, not {given!r}")
         return int(given)
