@@ -23,8 +23,9 @@ from tensorql.statements.script import has_effect, run, run_script, statements_o
 from tensorql.store.store import Store
 
 if TYPE_CHECKING:
-    from tensorql.capture.hooks import Choice
+    from tensorql.capture.selection import Choice
     from tensorql.capture.writer import Writer
+    from tensorql.core.snapshot import Snapshot
     from tensorql.lazy import LazySnapshot
 
 _DEFAULT_STORE = "tensorql.zarr"
@@ -77,6 +78,8 @@ class Connection:
         cache: bool = False,
         replace: bool = False,
         codec: str | None = None,
+        ops: bool = False,
+        replay: object = None,
     ) -> AbstractContextManager[Writer]:
         """Inside this context, store the output of each module of a torch model, in execution order."""
         from tensorql.capture.hooks import capture
@@ -91,13 +94,17 @@ class Connection:
             cache=cache,
             replace=replace,
             codec=codec,
+            ops=ops,
+            replay=self._snapshot(replay),
         )
 
-    def writer(self, name: str, *, replace: bool = False, codec: str | None = None) -> Writer:
+    def writer(
+        self, name: str, *, replace: bool = False, codec: str | None = None, replay: object = None
+    ) -> Writer:
         """A context whose `add(name, array)` streams tensors into a new snapshot, in execution order."""
         from tensorql.capture.writer import Writer
 
-        return Writer(self._state, name, replace=replace, codec=codec)
+        return Writer(self._state, name, replace=replace, codec=codec, replay=self._snapshot(replay))
 
     def __getitem__(self, snapshot: str) -> LazySnapshot:
         """The lazy tensors of a snapshot: a name, a path, or text such as `run[step=3]`."""
@@ -126,6 +133,14 @@ class Connection:
 
     def __repr__(self) -> str:
         return f"<tensorql.Connection to {self._state.store.location}>"
+
+    def _snapshot(self, given: Any) -> Snapshot | None:
+        """What `db[given]` holds, for an option that takes a snapshot."""
+        from tensorql.lazy import LazySnapshot
+
+        return (
+            None if given is None else (given if isinstance(given, LazySnapshot) else self[given])._snapshot
+        )
 
     def _stream(
         self, text: str, parameters: Mapping[str, object], origin: str | None = None

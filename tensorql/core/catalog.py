@@ -26,8 +26,9 @@ Coordinate = int | str
 COORDINATES = ("run", "step", "rank", "graph")
 """`run` is text, and the others are integers. `codes_of` gives any of them as integers."""
 INTEGER_COLUMNS = ("seq", "step", "rank", "graph", "slot")
-TEXT_COLUMNS = ("run", "kind", "op", "node", "storage", "problem")
-"""`storage` is the file's own type where it is not `dtype`; `problem` says why values cannot be read."""
+TEXT_COLUMNS = ("run", "kind", "op", "node", "storage", "problem", "inputs", "replayed")
+"""`storage` is the file's own type where it is not `dtype`; `problem` says why values cannot be read.
+`inputs` is a JSON list of names; `replayed` marks the snapshot whose value the run went on with."""
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _DIGITS = re.compile(r"([0-9]+)")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -37,6 +38,10 @@ def _layer(catalog: Catalog) -> Vector:
         [int(part[0]) if part and len(part[0]) <= _MAX_LAYER_DIGITS else NULL for part in found], np.int64
     )
     return Vector.of("number", layers, layers == NULL)
+
+
+def _inputs(catalog: Catalog) -> Vector:
+    return Vector.of_list([names and json.loads(names) for names in catalog.column("inputs")], "list")
 
 
 CATALOG_COLUMNS = {
@@ -76,10 +81,11 @@ CATALOG_COLUMNS = {
     "slot": CatalogColumn("position among the node's inputs or outputs", _optional("slot")),
     "storage": CatalogColumn("the file's own type where it is not dtype, such as Q4_0", _optional("storage")),
     "problem": CatalogColumn("why the values cannot be read", _optional("problem")),
+    "inputs": CatalogColumn("the recorded tensors that feed this one, where the capture knows", _inputs),
 }
 
 
 def every_catalog_column(coordinates: Collection[str]) -> list[str]:
     """Those of `select *`, which has `run` only where there are runs."""
-    left_out = ("prefix",) if "run" in coordinates else ("prefix", "run")
+    left_out = ("prefix", "inputs") if "run" in coordinates else ("prefix", "inputs", "run")
     return [name for name in CATALOG_COLUMNS if name not in left_out]

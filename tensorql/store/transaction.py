@@ -89,7 +89,9 @@ class Transaction:
     ) -> NameRecord:
         """Every chunk of `values` has been written. `offset` counts elements."""
         self._sweep()
-        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block, self.notes), values)
+        specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}
+        self._check_chunks(specs)
+        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block, self.notes), specs)
         record = NameRecord(
             name=self.name,
             id=self._lease.id,
@@ -125,8 +127,18 @@ class Transaction:
         found = self.folder.files(f"{self._key}/{VALUES}")
         self.folder.remove([key for key in found if DRAFT_FILE.fullmatch(key.rpartition("/")[2])])
 
-    def _write_metadata(self, columns: Mapping[str, Array], values: Mapping[DType, ArraySpec]) -> bytes:
-        specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}
+    def _check_chunks(self, specs: Mapping[str, ArraySpec]) -> None:
+        """A local chunk grows through a descriptor, which a forked process shares. An upload is one piece."""
+        if self.folder.remote or not self._lease.renew():
+            return
+        sizes = self.folder.files(self._key)
+        for key, spec in specs.items():
+            for number in range(spec.n_chunks):
+                size = sizes.get(f"{self._key}/{key}/{spec.chunk_name(number)}")
+                if size is None or (size != spec.chunk_bytes and not spec.codec):
+                    raise TensorQLError(f"'{self.name}' was not written: something else changed its files")
+
+    def _write_metadata(self, columns: Mapping[str, Array], specs: dict[str, ArraySpec]) -> bytes:
         files = {f"{group}/{METADATA}": group_metadata() for group in (VALUES, CATALOG)}
         digests = {}
         for column_name, column in columns.items():

@@ -18,9 +18,9 @@ SIGNATURES = {
     "Connection.ingest": "(self, source, name, *, replace=False, codec=None)",
     "Connection.capture": (
         "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, "
-        "codec=None)"
+        "codec=None, ops=False, replay=None)"
     ),
-    "Connection.writer": "(self, name, *, replace=False, codec=None)",
+    "Connection.writer": "(self, name, *, replace=False, codec=None, replay=None)",
     "compat.compare_models": "(model1, model2, verbose=True)",
     "compat.parity_report": "(outputs, reference, cosine_threshold=0.999, max_abs_threshold=0.01)",
     "compat.reference_inputs": "(reference)",
@@ -84,7 +84,7 @@ def test_names():
     )
     db = tql.connect()
     with db.writer("s") as writer:
-        assert public(writer) == "add"
+        assert public(writer) == "add tap"
         writer.add("w", np.ones(2))
     assert public(db["s"]["w"]) == "dtype name ndim shape size to_dask"
 
