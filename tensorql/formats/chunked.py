@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -10,9 +11,29 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
-from tensorql.core.tensor import Tensor
+from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import format_size
 from tensorql.io.limits import MAX_CHUNK_BYTES
+
+
+@dataclass(frozen=True)
+class ShardedTensor(Tensor):
+    dtype: DType
+    shape: Shape
+    shards: tuple[tuple[Shape, Tensor], ...]
+
+    def read(self, box: Box) -> Array:
+        return assemble(box, self.dtype, self.shards)
+
+
+def joined_shards(name: str, dtype: DType, shape: Shape, shards: Sequence[tuple[Shape, Tensor]]) -> Tensor:
+    """A tensor from its pieces, each given with the position of its first element."""
+    for origin, shard in shards:
+        if any(at + part > whole for at, part, whole in zip(origin, shard.shape, shape, strict=True)):
+            raise TensorQLError(f"a shard of '{name}' lies outside the tensor")
+    if sum(shard.numel for _, shard in shards) < prod(shape):
+        return Undecodable(dtype, shape, "some of its shards were not saved")
+    return shards[0][1] if len(shards) == 1 else ShardedTensor(dtype, shape, tuple(shards))
 
 
 def assemble(box: Box, dtype: DType, pieces: Iterable[tuple[Shape, Tensor]]) -> Array:

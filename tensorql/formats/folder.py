@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.foreign import foreign_format
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter, side_files, why_passed_over
 from tensorql.formats.source import format_by_suffix, format_of, joined, open_candidate
@@ -23,13 +24,16 @@ class _Contents:
     parts: dict[str, Snapshot] = field(default_factory=dict)
     others: list[tuple[Candidate, tuple[str, ...], list[str]]] = field(default_factory=list)
     """Each folder with its path, and those of its entries that are in no format."""
+    foreign: dict[str, str] = field(default_factory=dict)
+    """The files in formats that are known and not read, each with what it is."""
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
     contents = _Contents()
     _gather(candidate, (), contents)
     if not contents.parts:
-        raise TensorQLError("the folder holds no file in a format that TensorQL reads")
+        hints = [f"'{name}': {reason}" for name, reason in contents.foreign.items()]
+        raise TensorQLError("the folder holds no file in a format that TensorQL reads", hints=hints[:3])
     several = len(contents.parts) > 1
     for folder, within, names in contents.others:
         # A later file may have used one, as an ONNX model does its external data.
@@ -37,7 +41,8 @@ def open_folder(candidate: Candidate) -> Snapshot:
         found = side_files(folder, names, "it is not in a format that TensorQL reads")
         contents.parts["/".join((*within, "."))] = placed(found, within, within)
     # Each file's execution order says nothing about the order between files.
-    return joined(contents.parts).with_columns(seq=None) if several else joined(contents.parts)
+    snapshot = joined(contents.parts).with_unread(contents.foreign)
+    return snapshot.with_columns(seq=None) if several else snapshot
 
 
 def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> None:
@@ -57,6 +62,8 @@ def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> 
         found = format_of(entry)
         if found is FORMAT:
             _gather(entry, (*within, name), contents)
+        elif found is None and not expected and (reason := foreign_format(entry)):
+            contents.foreign["/".join((*within, name))] = reason
         elif found is not None or expected:
             path = (*within, name)
             snapshot = open_candidate(entry, found)

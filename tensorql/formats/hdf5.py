@@ -12,17 +12,22 @@ import numpy as np
 from tensorql.core.blob import reading
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_named, dtype_of
-from tensorql.core.errors import require
+from tensorql.core.errors import TensorQLError, require
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.chunked import chunk_problem
+from tensorql.formats.nested import MAX_DEPTH
+from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, Skipped
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import blaming, check_count
 from tensorql.io.region import Region
 from tensorql.io.zips import has_member, zip_members
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-_KERAS_WEIGHTS = "model.weights.h5"
+_KERAS_WEIGHTS, _KERAS_SETTINGS = "model.weights.h5", ("config.json", "metadata.json")
+_USER_BLOCK = "metadata.userblock"
+_DIMENSION_SCALES = ("DIMENSION_LIST", "REFERENCE_LIST")  # Attributes that only link datasets to each other.
+_MAX_REPEATS = 100_000
 
 
 def _library() -> Any:
@@ -49,39 +54,113 @@ class Dataset(Tensor):
         )
 
 
-def _is_hdf5(head: bytes) -> bool:
-    return any(head.startswith(MAGIC, offset) for offset in (0, 512, 1024, 2048))
+def _superblock(candidate: Candidate) -> int | None:
+    """It lies at 0, or after a user block whose size is a power of two from 512 on."""
+    size = candidate.content.size
+    offsets = [
+        at for at in (0, *(1 << power for power in range(9, size.bit_length()))) if at + len(MAGIC) <= size
+    ]
+    if (near := next((at for at in offsets if candidate.head.startswith(MAGIC, at)), None)) is not None:
+        return near
+    far = [at for at in offsets if at >= len(candidate.head)]
+    found = [memoryview(bytearray(len(MAGIC))) for _ in far]
+    candidate.content.read_many(far, found)
+    return next((at for at, data in zip(far, found) if data == MAGIC), None)
+
+
+def _is_keras(candidate: Candidate) -> bool:
+    return has_member(Region.whole(candidate.content), candidate.head, _KERAS_WEIGHTS.__eq__)
 
 
 def probe(candidate: Candidate) -> bool:
-    if candidate.blob is None:
-        return False
-    archive = Region.whole(candidate.blob)
-    return _is_hdf5(candidate.head) or has_member(archive, candidate.head, _KERAS_WEIGHTS.__eq__)
+    return candidate.blob is not None and (_is_keras(candidate) or _superblock(candidate) is not None)
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    h5py, path, file = _library(), candidate.location.path, Region.whole(candidate.content)
-    if not _is_hdf5(candidate.head):
-        file = zip_members(file, path, candidate.resources)[_KERAS_WEIGHTS]
-    tensors: dict[bytes, Tensor] = {}
-    with h5py.File(file.stream(), "r") as opened:
-        links: list[tuple[bytes, int]] = []
-        opened.id.links.visit(lambda key, link: links.append((key, link.type)), info=True)
-        check_count(len(links))
-        for key in (key for key, link_type in links if link_type == h5py.h5l.TYPE_HARD):
-            if isinstance(found := opened[key], h5py.Dataset):
-                tensors[key] = _tensor(found, file, key, path)
+    path, file, found = candidate.location.path, Region.whole(candidate.content), PlainValues()
+    if _is_keras(candidate):
+        members = zip_members(file, path, candidate.resources)
+        file = members.pop(_KERAS_WEIGHTS)
+        for name, member in members.items():
+            if name in _KERAS_SETTINGS:
+                found.add_json(name.removesuffix(".json"), member, name)
+            else:
+                found.unread[name] = "it is in the archive, but no part of the weights"
+    elif (size := _superblock(candidate) or 0) > MAX_DOCUMENT_BYTES:
+        found.unread[_USER_BLOCK] = "it is no part of the HDF5 data"
+    elif text := file.head(size).rstrip(b"\0"):
+        found.add(_USER_BLOCK, text)
+    with _library().File(file.stream(), "r") as opened:
+        walk = _Walk(file, path, found)
+        walk.group(opened, b"", ())
+    tensors = walk.tensors()
+    return found.onto(Snapshot.of([_name(key) for key in tensors], list(tensors.values())))
+
+
+def _name(key: bytes) -> str:
+    return key.decode(errors="backslashreplace").replace("/", ".")
+
+
+class _Walk:
+    """HDF5's own visit enters a group once, however many hard links lead to it."""
+
+    def __init__(self, file: Region, path: str, found: PlainValues) -> None:
+        self._file, self._path, self._found = file, path, found
+        self._datasets: dict[bytes, Tensor] = {}
+        self._links: dict[bytes, bytes | None] = {}
+        """Where each soft link points; None for a link to another file."""
+        self._entered: set[Any] = set()
+        self._repeats = 0
+
+    def tensors(self) -> dict[bytes, Tensor]:
         # Following a link could open any file on this machine.
         unfollowed = Undecodable(UNKNOWN, (), "it is a link to another file or to a group")
-        for key, link_type in links:
+        tensors = dict(self._datasets)
+        for key, target in self._links.items():
+            tensors[key] = tensors.get(target or b"", unfollowed)
+        return tensors
+
+    def group(self, group: Any, key: bytes, ancestors: tuple[Any, ...]) -> None:
+        h5py = _library()
+        if group.id in ancestors:
+            return  # All that it holds has a shorter name.
+        links: list[tuple[bytes, int]] = []
+        group.id.links.iterate(lambda name, link: links.append((name, link.type)), info=True)
+        self._repeats += len(links) if group.id in self._entered else 0
+        self._entered.add(group.id)
+        if len(ancestors) > MAX_DEPTH or self._repeats > _MAX_REPEATS:
+            raise TensorQLError(
+                f"its groups are over {MAX_DEPTH} deep, or repeat over {_MAX_REPEATS:,} links"
+            )
+        check_count(len(self._datasets) + len(links))
+        self._attributes(group, key)
+        for name, link_type in links:
+            inner = posixpath.join(key, name)
             if link_type == h5py.h5l.TYPE_SOFT:
-                target = posixpath.join(b"/", posixpath.dirname(key), opened.id.links.get_val(key))
-                tensors[key] = tensors.get(posixpath.normpath(target).lstrip(b"/"), unfollowed)
+                target = posixpath.join(b"/", key, group.id.links.get_val(name))
+                self._links[inner] = posixpath.normpath(target).lstrip(b"/")
             elif link_type != h5py.h5l.TYPE_HARD:
-                tensors[key] = unfollowed
-    names = [key.decode(errors="backslashreplace").replace("/", ".") for key in tensors]
-    return Snapshot.of(names, list(tensors.values()))
+                self._links[inner] = None
+            elif isinstance(member := group[name], h5py.Group):
+                self.group(member, inner, (*ancestors, group.id))
+            else:
+                self._attributes(member, inner)
+                if isinstance(member, h5py.Dataset):
+                    self._datasets[inner] = _tensor(member, self._file, inner, self._path)
+
+    def _attributes(self, owner: Any, key: bytes) -> None:
+        attributes = owner.attrs
+        for attribute in attributes if len(attributes) else ():
+            if attribute in _DIMENSION_SCALES:
+                continue
+            name = ".".join(filter(None, ["metadata", _name(key), str(attribute)]))
+            try:
+                described = attributes.get_id(attribute)
+                small = prod(described.shape or ()) * described.dtype.itemsize <= MAX_DOCUMENT_BYTES
+                value = attributes[attribute] if small else Skipped("it is too large for a plain value")
+            except (OSError, TypeError, ValueError, RuntimeError):
+                value = Skipped("it is an attribute that h5py cannot read")
+            self._found.add(name, None if isinstance(value, _library().Empty) else value)
 
 
 def _tensor(dataset: Any, file: Region, key: bytes, path: str) -> Tensor:

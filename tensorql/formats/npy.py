@@ -64,8 +64,12 @@ def described_tensor(descr: str, fortran: bool, shape: Shape, data: Region) -> T
 
 
 def snapshot_of_arrays(names: Sequence[str], tensors: Sequence[Tensor]) -> Snapshot:
-    snapshot = Snapshot.of(names, tensors)
-    if untyped := [name for name, tensor in zip(names, tensors) if tensor.dtype.name.startswith("void")]:
+    return warned_of_untyped(Snapshot.of(names, tensors))
+
+
+def warned_of_untyped(snapshot: Snapshot) -> Snapshot:
+    catalog = snapshot.catalog
+    if untyped := catalog.name[catalog.by_dtype(lambda dtype: dtype.name.startswith("void"))].tolist():
         return snapshot.warning(
             f"numpy saved {some_of(untyped)} without a type, as it does for bfloat16 and float8; "
             "such bytes become numbers only in a view like: map '*' to bitcast(x, 'bfloat16')"

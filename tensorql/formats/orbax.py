@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,25 @@ from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.chunked import chunk_problem
+from tensorql.formats.flax import tree_in
+from tensorql.formats.folder import placed
+from tensorql.formats.plain import PlainValues, snapshot_of_tree
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import beside, is_litter
+from tensorql.formats.source import joined
 from tensorql.io.limits import blaming, read_json
+from tensorql.io.region import Region
 
 _STEP, _TREE, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+_CUSTOM, _AGGREGATE, _UNFINISHED = "custom_metadata", "checkpoint", ".orbax-checkpoint-tmp"
+_ITEM_PARTS = (_TREE, _MANIFEST, _AGGREGATE, "d")
+_JSON_ITEMS = ("metadata", "metrics", "_strings.json")
+_BOOKKEEPING = re.compile(
+    rf"{_STEP}|_sharding|array_metadatas|commit_success\.txt|ocdbt\.process_[0-9]+|descriptor|orbax\.checkpoint"
+)
 _KEPT_ARRAYS = 32
+_MAX_DEPTH = 4
 
 
 def _library() -> Any:
@@ -63,25 +77,36 @@ def _is_item(folder: Candidate) -> bool:
 def open_folder(candidate: Candidate) -> Snapshot:
     if candidate.location.remote:
         raise TensorQLError("an Orbax checkpoint can be read from a local folder only")
-    if ".orbax-checkpoint-tmp" in candidate.location.name:
+    if _UNFINISHED in candidate.location.name:
         raise TensorQLError("Orbax has not finished writing it")
-    items = {"": candidate}
-    if not _is_item(candidate):
-        items = {
-            f"{name}.": candidate.child(name) for name, is_folder in candidate.entries.items() if is_folder
-        }
-    rows = [
-        (prefix + name, tensor)
-        for prefix, item in items.items()
-        if _is_item(item)
-        for name, tensor in _item_tensors(item).items()
-    ]
-    if not rows:
+    snapshot = _contents(candidate, 0)
+    if not len(snapshot.catalog):
         raise TensorQLError("the Orbax checkpoint holds no arrays")
-    return Snapshot.of([name for name, _ in rows], [tensor for _, tensor in rows])
+    return snapshot
 
 
-def _item_tensors(item: Candidate) -> dict[str, Tensor]:
+def _contents(folder: Candidate, depth: int) -> Snapshot:
+    """An item, or a folder of them. The item of a random key has its array one folder further down."""
+    found, parts = PlainValues(), {}
+    if _STEP in folder.entries:
+        found.add("metadata", read_json(folder.child(_STEP).content, _STEP).get(_CUSTOM) or {})
+    if is_item := _is_item(folder):
+        parts[_TREE] = _item(folder, found)
+    own = {*_ITEM_PARTS, *parts[_TREE].catalog.name.tolist()} if is_item else set()
+    for name, is_folder in folder.entries.items():
+        if _BOOKKEEPING.fullmatch(name) or is_litter(name) or name in own:
+            continue
+        if is_folder and not is_item and depth < _MAX_DEPTH and _UNFINISHED not in name:
+            parts[name] = placed(_contents(folder.child(name), depth + 1), (name,), (name,))
+        elif not is_folder and (name in _JSON_ITEMS or name.endswith(".json")):
+            own_name = None if name in _JSON_ITEMS else name.removesuffix(".json")
+            found.add_json(own_name, Region.whole(folder.child(name).content), name)
+        else:
+            found.unread[name] = "it is neither an array nor JSON"
+    return beside(joined(parts), found.onto(Snapshot.of([], [])))
+
+
+def _item(item: Candidate, found: PlainValues) -> Snapshot:
     path, manifest = item.location.path, item.child(_MANIFEST if _MANIFEST in item.entries else _TREE).content
     tree = read_json(item.child(_TREE).content, _TREE) if _TREE in item.entries else {}
     if tree.get("use_ocdbt") and _MANIFEST not in item.entries:
@@ -89,21 +114,29 @@ def _item_tensors(item: Candidate) -> dict[str, Tensor]:
     files = {"driver": "file", "path": f"{path}/"}
     kvstore: dict[str, Any] = {"driver": "ocdbt", "base": files} if _MANIFEST in item.entries else files
     tensors: dict[str, Tensor] = {}
-    for key in _library().KvStore.open(kvstore).result().list().result():
-        name, _, leaf = key.decode().rpartition("/")
+    keys = [key.decode() for key in _library().KvStore.open(kvstore).result().list().result()]
+    for name, _, leaf in (key.rpartition("/") for key in keys):
         if leaf in _DRIVERS:
             spec = {"driver": _DRIVERS[leaf], "kvstore": kvstore, "path": name}
             # Where every chunk was written, one that is absent is damage and must not read as zeros.
             spec["fill_missing_data_reads"] = not tree.get("store_array_data_equal_to_fill_value")
             tensors[name] = _tensor(json.dumps(spec), manifest, path, item.resources)
+    if _MANIFEST in item.entries:
+        strays = {key.partition("/")[0] for key in keys} - {name.partition("/")[0] for name in tensors}
+        found.unread |= dict.fromkeys(sorted(strays), "it is in the item's store, but no part of an array")
+    found.add("metadata", tree.get(_CUSTOM) or {})
+    if item.entries.get(_AGGREGATE) is False:  # Old releases kept small values there.
+        aggregate = snapshot_of_tree(tree_in(Region.whole(item.child(_AGGREGATE).content)), _AGGREGATE)
+        tensors = {name: aggregate.tensor(row) for row, name in enumerate(aggregate.catalog.name)} | tensors
+        found.values |= {name: value for name, value in aggregate.plain_values.items() if name not in tensors}
+        found.unread |= aggregate.unread
     for entry in tree.get("tree_metadata", {}).values():
         value = entry["value_metadata"]
         if value["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
             name = ".".join(str(part["key"]) for part in entry["key_metadata"])
-            tensors.setdefault(
-                name, Undecodable(UNKNOWN, (), "the checkpoint lists it, but has no array for it")
-            )
-    return tensors
+            if name not in tensors and not isinstance(found.values.get(name, ""), int | float | complex):
+                tensors[name] = Undecodable(UNKNOWN, (), "the checkpoint lists it, but has no array for it")
+    return Snapshot.of(list(tensors), list(tensors.values()))
 
 
 def _tensor(spec: str, manifest: Blob, path: str, resources: Resources) -> Tensor:

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tensorql.core.catalog import MAX_TENSORS
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.tensor import Tensor
 from tensorql.core.units import KIB, MIB, counted
 from tensorql.formats.nested import Children, dotted, leaves
 from tensorql.io.limits import parse_json
@@ -66,16 +68,18 @@ class PlainValues:
 
     values: dict[str, PlainValue] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
+    opaque: dict[str, bytes] = field(default_factory=dict)
+    """Those of the unread parts that are bytes, for a reader that can make more of them."""
 
     def add(self, name: str | None, root: object, children: Children = containers) -> None:
         """Every leaf of `root`, under `name`. What goes past a limit is named, and is no error."""
         try:
-            for path, leaf in leaves(root, children, MAX_VALUES):
+            for path, leaf in leaves(root, _remembering(children), MAX_VALUES):
                 self._add_leaf(dotted(name, path) or "value", leaf)
         except TensorQLError as error:
             self.unread[name or "plain values"] = f"it is read only in part, since {error.message}"
 
-    def add_json(self, name: str, document: Region, place: str) -> None:
+    def add_json(self, name: str | None, document: Region, place: str) -> None:
         """The values in a JSON file. If it cannot be parsed, `place` is unread."""
         try:
             self.add(name, parse_json(document.read("it", MAX_DOCUMENT_BYTES), "it", last_key_wins=True))
@@ -86,16 +90,52 @@ class PlainValues:
         return snapshot.with_values(self.values).with_unread(self.unread)
 
     def _add_leaf(self, name: str, leaf: object) -> None:
-        if isinstance(leaf, bytes) and leaf.decode(errors="replace").replace("\ufffd", "\0").isprintable():
-            leaf = leaf.decode()
         if isinstance(leaf, _SCALARS):
-            self.values[next(free for free in _spellings(name) if free not in self.values)] = _bounded(leaf)
+            self.values[next(free for free in _spellings(name) if free not in self.values)] = leaf
         elif isinstance(leaf, Skipped):
             self.unread[name] = leaf.reason
         elif isinstance(leaf, bytes):
             self.unread[name] = f"it is {counted(len(leaf), 'byte')} of an unknown kind"
+            self.opaque[name] = leaf
         else:
             self.unread[name] = f"it is a {type(leaf).__name__}, which is neither a tensor nor a plain value"
+
+
+def snapshot_of_tree(root: object, stem: str) -> Snapshot:
+    """From dicts and lists of `Tensor` handles and plain values. A bare tensor is called `stem`."""
+    everything = leaves(root, containers, 4 * MAX_TENSORS)
+    tensors = [
+        (stem if name is None else name, leaf) for name, leaf in everything if isinstance(leaf, Tensor)
+    ]
+    found = PlainValues()
+    found.add(None, root, lambda value: () if isinstance(value, Tensor) else containers(value))
+    return found.onto(Snapshot.of([name for name, _ in tensors], [tensor for _, tensor in tensors]))
+
+
+def _remembering(children: Children) -> Children:
+    """A pickle can refer to one large object a million times. Each is looked into, or digested, once."""
+    known: dict[int, tuple[object, list[tuple[object, Any]] | None]] = {}
+
+    def inside(value: Any) -> list[tuple[object, Any]] | None:
+        if isinstance(value, bool | float | None):
+            return None
+        if id(value) not in known:
+            if (found := children(value)) is None and (simpler := _simplified(value)) is not value:
+                found = [(None, simpler)]
+            known[id(value)] = value, None if found is None else list(found)
+        return known[id(value)][1]
+
+    return inside
+
+
+def _simplified(leaf: Any) -> Any:
+    if isinstance(leaf, bytes):
+        return leaf.decode() if _is_text(leaf) else leaf
+    return _bounded(leaf)
+
+
+def _is_text(data: bytes) -> bool:
+    return "".join(data.decode(errors="replace").replace("\ufffd", "\0").split()).isprintable()
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -14,8 +14,11 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import MIB
 from tensorql.formats import npy
+from tensorql.formats.live import is_tensor, tensor_of
+from tensorql.formats.plain import snapshot_of_tree
 from tensorql.formats.pytorch import saved_tensors
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import beside, side_files, unused
 from tensorql.io.limits import blaming, check_size, parse_json
 from tensorql.io.region import Region
 from tensorql.io.zips import MAGIC as ZIP_MAGIC
@@ -24,9 +27,10 @@ from tensorql.io.zips import zip_members
 # The start of a .npy file or a zip archive, in base64.
 _PAYLOAD = re.compile(rb'(?<!\\)"(?:array|tensor)": ?(?="(?:k05VTVBZ|UEsDB))')
 _START = re.compile(
-    rb'\s*[\[{].*("outputs": ?\{.*"values": ?\{|"(array|tensor)": ?"(k05VTVBZ|UEsDB))', re.DOTALL
+    rb'\s*[\[{].*("outputs": ?\{.*"values": ?[{\[]|"(array|tensor)": ?"(k05VTVBZ|UEsDB))', re.DOTALL
 )
 _ITERATION_FILE = re.compile(r"[0-9]{10}\.json")
+_CLASS_KEY = re.compile("polygraphy_class|__polygraphy_encoded_")
 _OVERLAP = 32
 
 
@@ -56,21 +60,23 @@ def probe(candidate: Candidate) -> bool:
 
 def open_results(candidate: Candidate) -> Snapshot:
     files = [candidate.child(name) for name in candidate.entries if _ITERATION_FILE.fullmatch(name)]
-    runners: dict[str, list[dict[str, Tensor]]] = {}
+    runners: dict[str, list[dict[str, Any]]] = {}
     for file in files or [candidate]:
         with blaming(file.location):
             for runner, outputs in _iterations(parse_json(_skeleton(file.content), "it")):
-                tensors = {name: _tensor(value, file) for name, value in outputs.items()}
-                runners.setdefault(runner, []).append(tensors)
-    rows = [
-        (f"{runner}.{name}" if len(runners) > 1 else name, tensor, step)
+                runners.setdefault(runner, []).append(
+                    {name: _decoded(value, file) for name, value in outputs.items()}
+                )
+    several_steps = any(len(iterations) > 1 for iterations in runners.values())
+    parts = [
+        snapshot_of_tree({runner: outputs} if len(runners) > 1 else outputs, "").at(
+            {"step": step} if several_steps else {}
+        )
         for runner, iterations in runners.items()
-        for step, tensors in enumerate(iterations)
-        for name, tensor in tensors.items()
+        for step, outputs in enumerate(iterations)
     ]
-    steps = [step for _, _, step in rows]
-    snapshot = npy.snapshot_of_arrays([name for name, _, _ in rows], [tensor for _, tensor, _ in rows])
-    return snapshot.with_columns(step=steps if any(steps) else None)
+    others = side_files(candidate, unused(candidate), "it is not one of Polygraphy's iterations")
+    return beside(npy.warned_of_untyped(Snapshot.concat(parts)), others)
 
 
 def _skeleton(blob: Blob) -> bytes:
@@ -108,8 +114,22 @@ def _iterations(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "", content["outputs"] if "runner_name" in content else content
 
 
+def _decoded(value: Any, file: Candidate) -> Any:
+    """With a handle for each array and number. An ONNX sequence is a list, and a ZipMap a list of dicts."""
+    if isinstance(value, list):
+        return tensor_of(value) if is_tensor(value) else [_decoded(item, file) for item in value]
+    if not isinstance(value, dict):
+        return tensor_of(value) if is_tensor(value) else value
+    inside = {key: item for key, item in value.items() if not _CLASS_KEY.match(key)}
+    if list(inside) == ["values"]:
+        return _decoded(inside["values"], file)
+    if "tensor" in inside or "array" in inside:
+        return _tensor(inside, file)
+    return {key: _decoded(item, file) for key, item in inside.items()}
+
+
 def _tensor(value: dict[str, Any], file: Candidate) -> Tensor:
-    value, path = value.get("values", value), file.location.path
+    path = file.location.path
     payload = value["tensor"] if "tensor" in value else value["array"]
     if isinstance(payload, str):  # Old versions wrote bytes as latin-1 text.
         data = Region.holding(payload.encode("latin-1"))

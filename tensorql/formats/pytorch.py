@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorql.core.dtypes import UNKNOWN
@@ -16,6 +18,7 @@ from tensorql.formats.pickles import Unpickler
 from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.torch_pickle import Checkpoint, Found, storage_dtype
+from tensorql.io.limits import MAX_HEADER_BYTES
 from tensorql.io.region import Region, RegionReader
 from tensorql.io.zips import MAGIC, has_member, zip_members
 
@@ -28,16 +31,20 @@ _BOOKKEEPING = re.compile(
     r"byteorder|version|\.format_version|\.storage_alignment|\.data/(serialization_id|version)"
 )
 
+Record = tuple[str | None, Any, list[Found]]
+"""A pickle's name, its content and its tensors."""
+
 
 @dataclass
 class Saved:
     """One `torch.save`, parsed."""
 
-    records: list[tuple[str | None, Any, list[Found]]] = field(default_factory=list)
-    """Each pickle's name, content and tensors."""
-    unread: dict[str, str] = field(default_factory=dict)
+    records: list[Record]
+    unread: dict[str, str]
+    path: str
+    resources: Resources
 
-    def snapshot(self, name: str | None, stem: str) -> Snapshot:
+    def snapshot(self, name: str | None, stem: str, nested: bool = False) -> Snapshot:
         """With `name` in front of all that it holds. What has no name at all is called `stem`."""
         plain = PlainValues(unread={str(dotted(name, part)): why for part, why in self.unread.items()})
         rows = []
@@ -51,7 +58,28 @@ class Saved:
             kind=[kind for _, _, kind in rows],
             storage=[one.storage for _, one, _ in rows],
         )
-        return plain.onto(snapshot)
+        inner = [] if nested else list(self._saved_within(plain))
+        snapshot = plain.onto(snapshot)
+        return Snapshot.concat([snapshot, *inner]) if inner else snapshot
+
+    def unwrapped(self) -> Saved:
+        """Without the list around its content, if that has one item."""
+        match self.records:
+            case [(None, [content], found)]:
+                inside = [replace(one, name=str(one.name).partition(".")[2] or None) for one in found]
+                return replace(self, records=[(None, content, inside)])
+        return self
+
+    def _saved_within(self, plain: PlainValues) -> Iterator[Snapshot]:
+        """Bytes that are a `torch.save` themselves, as Transformer Engine's `_extra_state` is."""
+        allowance = MAX_HEADER_BYTES
+        for name, data in plain.opaque.items():
+            if is_saved(data) and (allowance := allowance - len(data)) > 0:
+                with suppress(TensorQLError):  # They stay unread.
+                    yield parse(Region.holding(data), self.path, self.resources).snapshot(
+                        name, name, nested=True
+                    )
+                    del plain.unread[name]
 
 
 def probe(candidate: Candidate) -> bool:
@@ -68,7 +96,12 @@ def open_file(candidate: Candidate) -> Snapshot:
 
 
 def parse(saved: Region, path: str, resources: Resources) -> Saved:
-    return _legacy(saved) if _is_legacy(saved.head(32)) else _zipped(zip_members(saved, path, resources))
+    parts = _legacy(saved) if _is_legacy(saved.head(32)) else _zipped(zip_members(saved, path, resources))
+    return Saved(*parts, path, resources)
+
+
+def is_saved(head: bytes) -> bool:
+    return head.startswith(MAGIC[0]) or _is_legacy(head)
 
 
 def saved_tensors(saved: Region, path: str, resources: Resources) -> list[Found]:
@@ -83,7 +116,7 @@ def _is_main_pickle(name: str) -> bool:
     return name.partition("/")[2] == _PICKLE
 
 
-def _zipped(members: dict[str, Region]) -> Saved:
+def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
     root = next((name.removesuffix(_PICKLE) for name in members if _is_main_pickle(name)), None)
     if root is None:
         raise TensorQLError(f"it has no {_PICKLE}")
@@ -103,18 +136,19 @@ def _zipped(members: dict[str, Region]) -> Saved:
         used.update([f"{name}.pkl"], (f"{name}/{key}" for key in keys if isinstance(key, str | int)))
         return content, Checkpoint(storage, big_endian).tensors(content)
 
-    saved = Saved([(None, *record("data"))])
+    records: list[Record] = [(None, *record("data"))]
+    unread = {}
     if f"{root}constants.pkl" in members:  # TorchScript, whose frozen modules keep their weights here.
-        saved.records.append(("constants", *record("constants")))
+        records.append(("constants", *record("constants")))
     for name in (name.removeprefix(root) for name in members if not name.startswith("__MACOSX/")):
         if name.startswith("code/"):
-            saved.unread["code"] = "it is TorchScript code, and the numbers written in it are not compared"
+            unread["code"] = "it is TorchScript code, and the numbers written in it are not compared"
         elif name not in used and not _BOOKKEEPING.fullmatch(name):
-            saved.unread[name] = "it is in the archive, but no part of what was saved"
-    return saved
+            unread[name] = "it is in the archive, but no part of what was saved"
+    return records, unread
 
 
-def _legacy(saved: Region) -> Saved:
+def _legacy(saved: Region) -> tuple[list[Record], dict[str, str]]:
     reader = RegionReader(saved)
     unpickler = Unpickler(reader)
     _magic, _version, _system, content, keys = (unpickler.load() for _ in range(5))
@@ -133,7 +167,7 @@ def _legacy(saved: Region) -> Saved:
     rest = (
         {} if reader.position == saved.size else {f"byte {reader.position} on": "it follows the checkpoint"}
     )
-    return Saved([(None, content, Checkpoint(storages.__getitem__, big_endian=False).tensors(content))], rest)
+    return [(None, content, Checkpoint(storages.__getitem__, big_endian=False).tensors(content))], rest
 
 
 FORMAT = Format(

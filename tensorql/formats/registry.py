@@ -23,15 +23,18 @@ _BUILT_IN = (
     "npy",
     "pytorch",
     "npz.reader",
+    "torch_export",
     "gguf",
-    "hdf5",
     "distributed",
     "zarr.reader",
     "orbax",
     "sharded",
     "polygraphy",
     "mindspore.reader",
+    "mindspore.checkpoint",
     "onnx",
+    "flax",
+    "hdf5",  # Last, since its magic number can lie far into a file.
 )
 _FALLBACK = "folder"
 

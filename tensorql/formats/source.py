@@ -13,23 +13,16 @@ from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.labels import NO_TENSORS
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.formats.foreign import foreign_format
 from tensorql.formats.live import from_object
 from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
 from tensorql.io.location import Location, locate
-from tensorql.io.urls import without_secrets
+from tensorql.io.urls import names_version, without_secrets
 
 _LFS_POINTER = b"version https://git-lfs"
-_FOREIGN = {
-    b"\x1f\x8b": "it is a gzip archive; unpack it first",
-    b"\x28\xb5\x2f\xfd": "it is a zstd archive; unpack it first",
-    b"\xfd7zXZ": "it is an xz archive; unpack it first",
-    b"PK\3\4": "it is a zip archive with no arrays, PyTorch checkpoint or Keras weights in it",
-    b"\x80\x04\x95": "it is a plain pickle; save the tensors with torch.save or safetensors",
-    b"<!doctype html": "it is a web page, so the download probably failed",
-    b"<html": "it is a web page, so the download probably failed",
-}
+_WEB_PAGE = (b"<!doctype html", b"<html")
 
 
 def open_source(
@@ -45,12 +38,17 @@ def open_source(
         return from_object(source)
     location, ledger = locate(os.fsdecode(source), resources), SourceLedger(settings or {})
     with blaming(location), gc_paused(), reading():
+        location = location.pinned()
         if is_pattern(location):
             snapshot = _open_series(location, ledger)
         else:
             snapshot = open_candidate(find(location, ledger))
         if (rows := snapshot.catalog.collision()) is not None:
             raise TensorQLError(f"it holds two tensors named '{snapshot.catalog.label(rows[0])}'")
+    if names_version(location.path) and len(ledger.files) > 1:
+        snapshot = snapshot.warning(
+            f"the files that '{location}' refers to are read at their latest versions"
+        )
     warnings = tuple(map(without_secrets, snapshot.warnings))
     unread = {name: without_secrets(reason) for name, reason in snapshot.unread.items()}
     identity = ledger.identity(repr((location.path, *unread)))
@@ -148,9 +146,10 @@ def _refusal(candidate: Candidate) -> TensorQLError:
         return TensorQLError("it is empty")
     if candidate.head.startswith(_LFS_POINTER):
         return TensorQLError("it is a Git LFS pointer, not the file itself", hints=["run: git lfs pull"])
-    for magic, reason in _FOREIGN.items():
-        if candidate.head.lstrip().lower().startswith(magic.lower()):
-            return TensorQLError(reason)
+    if candidate.head.lstrip().lower().startswith(_WEB_PAGE):
+        return TensorQLError("it is a web page, so the download probably failed")
+    if reason := foreign_format(candidate):
+        return TensorQLError(reason)
     hints = ["'show formats' lists the formats"]
     if (named := format_by_suffix(candidate.location.name)) is not None:
         reason = f"it is not valid {named.name}, nor in any other format that TensorQL reads"

@@ -194,20 +194,7 @@ class Checkpoint:
             return Undecodable(dtype, shape, f"its storage, {storage_class.name}, is not supported")
         data = self.storage(key_text(key))
         start = sum(checked_shape([offset, view[0][1] if view and view[0] else 0]))
-        furthest = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        if prod(shape) and (furthest + 1) * dtype.itemsize > data.size:
-            raise TensorQLError(f"a tensor reaches past the end of its storage '{key_text(key)}'")
-        c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape))) or not prod(
-            shape
-        )
-        return ByteTensor(
-            dtype,
-            shape,
-            data.blob,
-            data.offset + (start * dtype.itemsize if prod(shape) else 0),
-            None if c_order else strides,
-            self.big_endian and dtype.itemsize > 1,
-        )
+        return strided_tensor(dtype, shape, strides, data, start, self.big_endian)
 
     def _dequantized(self, codes: Tensor, scale: Any, zero: Any, axis: int | None = None) -> Tensor:
         if isinstance(codes, Undecodable):
@@ -218,6 +205,20 @@ class Checkpoint:
         if axis < 0 or not scales.shape == zeros.shape == (codes.shape[axis],):
             raise ValueError
         return Dequantized(FLOAT32, codes.shape, codes, scales, zeros, axis)
+
+
+def strided_tensor(
+    dtype: DType, shape: Shape, strides: Shape, storage: Region, start: int, big_endian: bool
+) -> Tensor:
+    """A view of a storage, from its element `start` on."""
+    furthest = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if not prod(shape):
+        return ByteTensor(dtype, shape, storage.blob, storage.offset)
+    if (furthest + 1) * dtype.itemsize > storage.size:
+        raise TensorQLError("a tensor reaches past the end of its storage")
+    c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape)))
+    offset, swapped = storage.offset + start * dtype.itemsize, big_endian and dtype.itemsize > 1
+    return ByteTensor(dtype, shape, storage.blob, offset, None if c_order else strides, swapped)
 
 
 def size_of(size: Any) -> Shape:

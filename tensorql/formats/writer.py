@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorql.core.boxes import SLAB
+from tensorql.core.boxes import SLAB, Shape
 from tensorql.core.dtypes import FLOAT32, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError, os_errors, some_of
 from tensorql.core.snapshot import Snapshot
@@ -82,7 +82,7 @@ class FormatWriter(ABC):
             self.warnings.append(f"{self.name} gets {types}, with the same values: {names}")
 
     @abstractmethod
-    def holds(self, dtype: DType, numel: int) -> bool: ...
+    def holds(self, dtype: DType, shape: Shape) -> bool: ...
 
     @abstractmethod
     def parts(self) -> Iterator[Part]: ...
@@ -108,8 +108,8 @@ class FormatWriter(ABC):
             raise TensorQLError(message, hints=["rename it in a view, or export to zarr"])
 
     def _written_dtype(self, row: int) -> DType:
-        dtype, numel = self.catalog.dtype(row), int(self.catalog.numel[row])
-        if self.holds(dtype, numel):
+        dtype = self.catalog.dtype(row)
+        if self.holds(dtype, self.catalog.shape[row]):
             return dtype
         if dtype.kind in ("int", "float"):
             return FLOAT32 if dtype.kind == "float" else dtype_named(dtype.storage.name)

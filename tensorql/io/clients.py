@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tensorql.core.errors import TensorQLError, require
-from tensorql.io.urls import scheme_of, without_secrets
+from tensorql.io.urls import names_version, scheme_of, without_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,6 +21,10 @@ CONCURRENCY = 8
 _PAUSES = (0.2, 1.0, 3.0)
 _PATIENCE = 20.0  # Seconds after which no further attempt starts.
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, ValueError, TypeError)
+_LONGEST_WAIT = 330.0  # Hugging Face counts requests over five minutes.
+_MAX_WAITS = 3
+_ONE_AT_A_TIME = ("ftp", "sftp", "ssh")  # Their clients have one channel, which threads cannot share.
+_LOG = logging.getLogger("tensorql")
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
 
 
@@ -26,24 +32,42 @@ class Clients:
     """One fsspec file system for each host or bucket, connected on first use."""
 
     def __init__(self) -> None:
-        self._connected: dict[tuple[int, str], Any] = {}
+        self._connected: dict[Hashable, Any] = {}
+        self._turns: dict[Hashable, threading.Lock] = {}
         self._lock = threading.Lock()
 
     def request(self, url: str, action: str, call: Callable[[Any], T]) -> T:
         """`call` of the client that serves `url`. It must be safe to repeat."""
-        pauses, started = iter(_PAUSES), time.monotonic()
+        pauses, started, waits = iter(_PAUSES), time.monotonic(), 0
         while True:
-            client = self._client(url)
             try:
-                return call(client)
+                return self._attempt(url, call)
             except TensorQLError:
                 raise
             except Exception as error:  # Each client has error types of its own.
-                lasting = isinstance(error, _FINAL) or time.monotonic() - started > _PATIENCE
+                asked = _wait_asked(error)
+                if asked is not None and asked <= _LONGEST_WAIT and (waits := waits + 1) <= _MAX_WAITS:
+                    _LOG.warning("waiting %.0f s, as the server of '%s' asks", asked, without_secrets(url))
+                    time.sleep(asked)
+                    started = time.monotonic()
+                    continue
+                lasting = (
+                    asked is not None or isinstance(error, _FINAL) or time.monotonic() - started > _PATIENCE
+                )
                 if lasting or (pause := next(pauses, None)) is None:
                     self._connected.pop(_client_key(url), None)  # So that corrected credentials are used.
                     raise _failure(url, action, error) from error
             time.sleep(pause)
+
+    def _attempt(self, url: str, call: Callable[[Any], T]) -> T:
+        if scheme_of(url) not in _ONE_AT_A_TIME:
+            return call(self._client(url))
+        with self._turns.setdefault(_client_key(url), threading.Lock()):
+            try:
+                return call(self._client(url))
+            except BaseException:
+                self._connected.pop(_client_key(url), None)  # It may be closed, or owe a reply.
+                raise
 
     def request_if_there(self, url: str, action: str, call: Callable[[Any], T]) -> T | None:
         def tolerant(client: Any) -> T | None:
@@ -80,9 +104,9 @@ def _root(url: str) -> str:
     return "/".join(url.split("/")[:3]) + "/"
 
 
-def _client_key(url: str) -> tuple[int, str]:
+def _client_key(url: str) -> Hashable:
     """A forked process cannot use its parent's connections."""
-    return os.getpid(), _root(url)
+    return os.getpid(), _root(url), names_version(url)
 
 
 def _connect(url: str) -> Any:
@@ -90,14 +114,33 @@ def _connect(url: str) -> Any:
 
     if (scheme := scheme_of(url)) in _EXTRAS:
         require(*_EXTRAS[scheme], f"reading {scheme}:// URLs")
+    options = {"version_aware": True} if names_version(url) else {}  # Or s3fs reads the latest, in silence.
     try:
-        # A cached listing would hide what other processes commit.
-        client = fsspec.url_to_fs(_root(url), use_listings_cache=False, skip_instance_cache=True)[0]
+        client = fsspec.url_to_fs(_root(url), skip_instance_cache=True, **options)[0]
     except Exception as error:
         raise _failure(url, "open", error) from error
+    if scheme != "hf":
+        # A cached listing would hide what other processes commit. As an argument, this would reach paramiko.
+        client.dircache.use_listings_cache = False
     if scheme.startswith("s3"):
         client.retries = 1  # s3fs nests two loops around botocore's: half an hour for a server that hangs.
     return client
+
+
+def _wait_asked(error: BaseException) -> float | None:
+    """The seconds for which a server that limits requests wants to be left alone."""
+    response = getattr(error, "response", error)  # huggingface_hub's errors have one; aiohttp's are one.
+    if getattr(response, "status_code", getattr(response, "status", None)) not in (429, 503):
+        return _wait_asked(error.__cause__) if error.__cause__ else None
+    from email.utils import mktime_tz, parsedate_tz
+
+    headers = getattr(response, "headers", None) or {}
+    if reset := re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", "")):
+        return int(reset[1]) + 1  # It is rounded down.
+    after = headers.get("Retry-After", "").strip()
+    if after.isdecimal():
+        return float(after)
+    return max(0, mktime_tz(date) - time.time()) if (date := parsedate_tz(after)) else None
 
 
 def _failure(url: str, action: str, error: Exception) -> TensorQLError:

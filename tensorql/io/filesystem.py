@@ -91,6 +91,10 @@ class FileSystem(ABC):
     def remove(self, paths: Sequence[str]) -> None:
         """Delete those of these files that exist."""
 
+    def pinned(self, path: str) -> str:
+        """A path that stays with what `path` holds now, where there is such a thing."""
+        return path
+
     def make(self, path: str) -> None:  # noqa: B027
         """Make a folder and its parents, where there are folders."""
 

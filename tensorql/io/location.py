@@ -13,7 +13,7 @@ from tensorql.core.resources import Resources
 from tensorql.io.filesystem import FileSystem
 from tensorql.io.local import LocalFileSystem
 from tensorql.io.remote import RemoteFileSystem
-from tensorql.io.urls import is_url, scheme_of, without_secrets
+from tensorql.io.urls import is_url, scheme_of, split_query, without_secrets
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path)
+        name = posixpath.basename(split_query(self.path)[0])
+        return unquote(name) if self._is_web else name
 
     @property
     def stem(self) -> str:
@@ -41,16 +42,23 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        if self.remote and self.path.count("/") <= 2:
+        """A web address's query stays, since a token may cover the folder. An object's version does not."""
+        path, query = split_query(self.path)
+        if self.remote and path.count("/") <= 2:
             return self  # A host or a bucket is the top.
-        return type(self)(posixpath.dirname(self.path), self.filesystem)
+        return type(self)(posixpath.dirname(path) + (query if self._is_web else ""), self.filesystem)
 
     def child(self, relative: str) -> Location:
         """A path inside this folder. Names are checked, not resolved: model caches are made of symlinks."""
-        if self.remote and scheme_of(self.path).startswith("http"):
+        if self._is_web:
             self._check_inside(unquote(relative))  # `%2e%2e` is decoded on the way, and acts as `..` does.
         self._check_inside(relative)
-        return type(self)(posixpath.join(self.path, posixpath.normpath(relative)), self.filesystem)
+        path, query = split_query(self.path)
+        return type(self)(posixpath.join(path, posixpath.normpath(relative)) + query, self.filesystem)
+
+    def pinned(self) -> Location:
+        """This place as it is now, where its file system keeps versions of whole folders."""
+        return type(self)(self.filesystem.pinned(self.path), self.filesystem)
 
     def is_file(self) -> bool:
         return self.filesystem.is_file(self.path)
@@ -64,6 +72,10 @@ class Location:
 
     def blob(self) -> Blob:
         return self.filesystem.blob(self.path)
+
+    @property
+    def _is_web(self) -> bool:
+        return self.remote and scheme_of(self.path).startswith("http")
 
     def _check_inside(self, relative: str) -> None:
         parts = relative.replace("\\", "/").split("/")
@@ -81,6 +93,16 @@ def locate(path: str, resources: Resources | None = None) -> Location:
         host = rest.partition("/")[0].rpartition("]")[2]
         if not rest.strip("/") or "::" in host:  # fsspec would chain file systems there.
             raise TensorQLError(f"'{without_secrets(path)}' is not the URL of a file or a folder")
-        return Location(f"{scheme.lower()}://{rest.rstrip('/')}", RemoteFileSystem(resources))
+        url, query = split_query(f"{scheme.lower()}://{rest}")
+        return Location(url.rstrip("/") + query, RemoteFileSystem(resources))
     with os_errors(f"find '{path}' from the working folder"):
-        return Location(os.path.abspath(os.path.expanduser(path)), LocalFileSystem(resources))
+        return Location(_absolute(os.path.expanduser(path)), LocalFileSystem(resources))
+
+
+def _absolute(path: str) -> str:
+    """`..` leaves the folder that a link points to, as for the system. Other links keep their names."""
+    parts = path.split("/")
+    if ".." not in parts:
+        return os.path.abspath(path)
+    end = len(parts) - parts[::-1].index("..")
+    return os.path.normpath(os.path.join(os.path.realpath("/".join(parts[:end])), *parts[end:]))

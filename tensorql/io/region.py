@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,13 @@ class Region:
     def holding(data: bytes) -> Region:
         return Region.whole(MemoryBlob(data, len(data)))
 
+    @staticmethod
+    def joining(parts: Sequence[Region]) -> Region:
+        """One after another, with no copy."""
+        if len(parts) == 1:
+            return parts[0]
+        return Region.whole(Concatenation(tuple(parts), sum(part.size for part in parts)))
+
     def part(self, offset: int, size: int) -> Region:
         if offset < 0 or size < 0:
             raise TensorQLError("it is damaged: it holds a negative offset or length")
@@ -45,6 +53,23 @@ class Region:
 
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_RawFile(self), MIB // 4 if self.blob.slow_to_seek else 8 * KIB)
+
+
+@dataclass(frozen=True)
+class Concatenation(Blob):
+    parts: tuple[Region, ...]
+    size: int
+
+    @property
+    def slow_to_seek(self) -> bool:
+        return any(part.blob.slow_to_seek for part in self.parts)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        for part in self.parts:
+            if (count := min(len(buffer), part.size - offset)) > 0:
+                part.blob.read_into(part.offset + offset, buffer[:count])
+                buffer = buffer[count:]
+            offset = max(0, offset - part.size)
 
 
 class RegionReader:

@@ -6,6 +6,7 @@ import io
 import posixpath
 import time
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import KIB, MIB
+from tensorql.io import hub
 from tensorql.io.clients import Clients, concurrently
 from tensorql.io.filesystem import FileSystem, NewFile
 from tensorql.io.urls import scheme_of
@@ -56,9 +58,12 @@ class RemoteFileSystem(FileSystem):
         return listing or {}
 
     def files(self, path: str) -> dict[str, int]:
-        def found(client: Any) -> dict[str, int]:
+        return {name: info["size"] for name, info in self._find(path).items()}
+
+    def _find(self, path: str) -> dict[str, dict[str, Any]]:
+        def found(client: Any) -> dict[str, dict[str, Any]]:
             root, listing = client._strip_protocol(path), client.find(path, detail=True)
-            return {posixpath.relpath(file, root): info["size"] for file, info in listing.items()}
+            return {posixpath.relpath(file, root): info for file, info in listing.items()}
 
         return self.clients.request_if_there(path, "list", found) or {}
 
@@ -76,12 +81,25 @@ class RemoteFileSystem(FileSystem):
         return self.clients.request_if_there(path, "read", get)
 
     def blob(self, path: str) -> Blob:
-        url = _at_commit(path, self.clients) if scheme_of(path) == "hf" else path
+        url = self.pinned(path)
         if (info := self.info(url)) is None:
             raise TensorQLError(f"cannot read '{path}': no such file")
         if info.get("size") is None:
             raise TensorQLError(f"cannot read '{path}' by range: the server does not give its size")
-        return RemoteFile(self, url, info["size"], _version(info) if url == path else None)
+        return RemoteFile(self, url, info["size"], None if hub.is_at_commit(url) else _version(info))
+
+    def pinned(self, path: str) -> str:
+        if scheme_of(path) != "hf" or hub.is_at_commit(path):
+            return path
+        return self.clients.request(path, "read", lambda client: hub.at_commit(client, path))
+
+    def stamps(self, path: str) -> dict[str, Hashable]:
+        """The `RemoteFile.stamp` of every file under a folder, by its path inside, from one listing."""
+        listing = self._find(path)
+        unchanging = hub.is_at_commit(path)
+        return {
+            name: (info["size"], () if unchanging else _version(info)[:1]) for name, info in listing.items()
+        }
 
     def immutable_blob(self, path: str, size: int | None) -> Blob | None:
         if size is not None:
@@ -160,6 +178,11 @@ class RemoteFile(Blob):
     def identity(self) -> Hashable | None:
         return None if self.version == () else (self.url, self.size, self.version)
 
+    @property
+    def stamp(self) -> Hashable:
+        """The part of its version that a listing gives too."""
+        return self.size, (self.version or ())[:1]
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_many((offset,), (buffer,))
 
@@ -169,6 +192,8 @@ class RemoteFile(Blob):
 
     def _fetch(self, wanted: _ByteRange) -> None:
         def get(client: Any) -> Any:
+            if scheme_of(self.url) == "ftp":
+                return _ftp_range(client, self.url, wanted.start, wanted.stop)
             if scheme_of(self.url) not in ("http", "https", "hf"):
                 return client.cat_file(self.url, start=wanted.start, end=wanted.stop)
             # Their `cat_file` reads ahead, or takes the whole file from a server that ignores ranges.
@@ -207,21 +232,19 @@ def _coalesced(offsets: Sequence[int], buffers: Sequence[memoryview]) -> list[_B
     return requests
 
 
-def _at_commit(url: str, clients: Clients) -> str:
-    """A Hugging Face file's URL at the commit that its branch is on, which cannot change under a query."""
+def _ftp_range(client: Any, url: str, start: int, stop: int) -> bytes:
+    """fsspec ends a transfer with ABOR, and then waits for a second reply that not every server sends."""
+    import ftplib
 
-    def pinned(client: Any) -> str:
-        from huggingface_hub import HfApi
-
-        place = client.resolve_path(url)
-        if not hasattr(place, "repo_id"):
-            return url  # A bucket has no commits.
-        api = HfApi(endpoint=client.endpoint, token=client.token)
-        commit = api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
-        kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
-        return f"hf://{kind}{place.repo_id}@{commit}/{place.path_in_repo}"
-
-    return clients.request(url, "read", pinned)
+    client.ftp.voidcmd("TYPE I")
+    with (
+        client.ftp.transfercmd(f"RETR {client._strip_protocol(url)}", start) as data,
+        data.makefile("rb") as stream,
+    ):
+        received = bytes(stream.read(stop - start))
+    with suppress(ftplib.error_temp):  # The server says that the transfer was cut short.
+        client.ftp.voidresp()
+    return received
 
 
 def _is_folder(info: dict[str, Any]) -> bool:
@@ -229,4 +252,5 @@ def _is_folder(info: dict[str, Any]) -> bool:
 
 
 def _version(info: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(str(info[key]) for key in _VERSION_KEYS if info.get(key))
+    given = (info[key] for key in _VERSION_KEYS if info.get(key))
+    return tuple(str(value.timestamp() if isinstance(value, datetime) else value) for value in given)

@@ -5,6 +5,17 @@ import re
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?']*)\?[^\s']*")
+_WITH_QUERY = re.compile(r"(https?://[^?]*)(\?.*)|(s3a?://.*)(\?versionId=[^/]+)", re.DOTALL)
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """The path, and any query: a web address's, such as a signature, or the version of an S3 object."""
+    match = _WITH_QUERY.fullmatch(url)
+    return (match[1] or match[3], match[2] or match[4]) if match else (url, "")
+
+
+def names_version(url: str) -> bool:
+    return url.startswith("s3") and bool(split_query(url)[1])
 
 
 def is_url(path: str) -> bool:

@@ -42,11 +42,13 @@ def has_member(archive: Region, head: bytes, wanted: Callable[[str], bool]) -> b
 def _entries(archive: Region) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(archive.stream()) as opened:
-            entries = [entry for entry in opened.infolist() if not entry.filename.endswith("/")]
+            entries = opened.infolist()
     except zipfile.BadZipFile as error:
         raise TensorQLError("it is a zip archive that is truncated or damaged") from error
     check_count(len(entries))
-    return entries
+    if min((entry.header_offset for entry in entries), default=0) > 0:  # zipfile finds the last one only.
+        raise TensorQLError("it holds several archives one after another; save each to a file of its own")
+    return [entry for entry in entries if not entry.filename.endswith("/")]
 
 
 def zip_members(archive: Region, path: str, resources: Resources) -> dict[str, Region]:

@@ -134,6 +134,10 @@ class Pins:
         path = _manifest_path(folder, snapshot_id)
         with self._guard, suppress(OSError):
             self._in_process.add(self)
+            # A script may name more snapshots than a process can open files. The rest are read without a pin.
+            held, limit = sum(len(pins._by_path) for pins in self._in_process), os.sysconf("SC_OPEN_MAX")
+            if path not in self._by_path and 0 < limit <= 2 * held:
+                return None
             pin = self._by_path[path] = self._by_path.get(path) or Pin(path, self)
             return pin if pin.hold() else False
         return None

@@ -26,7 +26,7 @@ def test_every_format_has_a_case():
 
 @every_case
 def test_every_dtype_and_shape_reads_to_the_bit(case, tmp_path):
-    arrays = {f"{dtype}.w": random_array(dtype, (5, 3)) for dtype in case.dtypes}
+    arrays = {f"of_{dtype}.w": random_array(dtype, (5, 3)) for dtype in case.dtypes}
     arrays |= {f"shape.{at}": random_array("float32", shape) for at, shape in enumerate(SHAPES)}
     arrays["special"] = np.array([np.nan, np.inf, -np.inf, -0.0, 1e-45], np.float32)
     path = case.write(tmp_path, arrays)

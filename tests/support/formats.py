@@ -17,6 +17,7 @@ from tensorql.core.boxes import whole
 from tensorql.formats.source import open_source
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+MADE = Path(__file__).parents[1] / "formats" / "made"
 
 
 def values(tensor):
@@ -127,10 +128,14 @@ def write_torch(folder, arrays, **options):
     return folder / "x.pt"
 
 
-def write_distributed(folder, arrays):
+def write_distributed(folder, arrays, mode="TORCH_SAVE"):
     checkpoint = pytest.importorskip("torch.distributed.checkpoint")
     with warnings.catch_warnings(action="ignore"):
-        checkpoint.save({name: to_torch(a) for name, a in arrays.items()}, checkpoint_id=folder, no_dist=True)
+        mode = checkpoint.filesystem.SerializationFormat[mode]
+        writer = checkpoint.FileSystemWriter(folder, serialization_format=mode)
+        checkpoint.save(
+            {name: to_torch(a) for name, a in arrays.items()}, storage_writer=writer, no_dist=True
+        )
     return folder
 
 
@@ -225,6 +230,49 @@ def write_polygraphy(folder, arrays):
     return folder / "x.json"
 
 
+def write_flax(folder, arrays):
+    """As `flax.serialization` packs arrays. tests/formats/made has files from Flax itself."""
+    msgpack = pytest.importorskip("msgpack")
+
+    def packed(array):
+        return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
+
+    (folder / "x.msgpack").write_bytes(msgpack.packb(arrays, default=packed))
+    return folder / "x.msgpack"
+
+
+def write_mindspore_checkpoint(folder, arrays):
+    """By MindSpore's checkpoint.proto. tests/formats/made has files from MindSpore itself."""
+
+    def varint(number):
+        return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+    def field(number, content):
+        return bytes([number << 3 | 2]) + varint(len(content)) + content
+
+    with open(folder / "x.ckpt", "wb") as file:
+        for name, array in arrays.items():
+            type_name = array.dtype.name.title().replace("Uint", "UInt").replace("Bfloat", "BFloat")
+            dims = b"".join(b"\x08" + varint(size) for size in array.shape)
+            tensor = dims + field(2, type_name.encode()) + field(3, array.tobytes())
+            file.write(field(1, field(1, name.encode()) + field(2, tensor)))
+    return folder / "x.ckpt"
+
+
+def write_torch_export(folder, arrays):
+    torch = pytest.importorskip("torch")
+    root = torch.nn.Identity()
+    for name, array in arrays.items():
+        *path, leaf = name.split(".")
+        module = root
+        for part in path:
+            module = module._modules.setdefault(part, torch.nn.Module())
+        module._buffers[leaf] = to_torch(array)
+    with warnings.catch_warnings(action="ignore"):
+        torch.export.save(torch.export.export(root, (torch.ones(1),)), folder / "x.pt2")
+    return folder / "x.pt2"
+
+
 def write_dump_iteration(folder, arrays):
     for name, array in arrays.items():
         np.save(folder / f"Parameter.{name}.0.0.1700000000000000.output.0.DefaultFormat.npy", array)
@@ -268,6 +316,12 @@ CASES = {
     "pytorch-protocol-5": Case("pytorch", write_torch, TORCH, {"pickle_protocol": 5}),
     "pytorch-legacy": Case("pytorch", write_torch, LEGACY, {"_use_new_zipfile_serialization": False}),
     "distributed": Case("distributed", write_distributed, TORCH),
+    "distributed-safetensors": Case(
+        "distributed", write_distributed, [*REAL, "bfloat16"], {"mode": "SAFETENSORS"}
+    ),
+    "torch-export": Case("torch-export", write_torch_export, TORCH),
+    "flax": Case("flax", write_flax, TORCH + SUB_BYTE),
+    "mindspore-ckpt": Case("mindspore-ckpt", write_mindspore_checkpoint, [*REAL, "bfloat16"]),
     "gguf": Case("gguf", write_gguf, GGUF),
     "gguf-split": Case("gguf", write_gguf, GGUF, {"split_max_tensors": 2}),
     "onnx": Case("onnx", write_onnx, TORCH + SUB_BYTE),

@@ -12,6 +12,7 @@ CONSTANTS_FOLDER = "constants"
 ORDER_FOLDER = "execution_order"
 ORDER_HEADER = "NodeExecutionOrder-FullNameWithScope"
 PARAMETER = "Parameter"
+EXPORT_MARKER = ".tensorql-export"
 
 # A node's name may hold dots, so the fields after it are what anchor the match.
 _STAMPED = r"(?P<op>[^.]+)\.(?P<node>.+)\.[0-9]{1,20}\.[0-9]{1,20}\.(?P<time>[0-9]{0,20})"

@@ -19,6 +19,7 @@ from tensorql.formats import npy
 from tensorql.formats.mindspore import dump_names
 from tensorql.formats.mindspore.dump_names import CONSTANTS_FOLDER, MAPPING_FILE, PARAMETER, DumpName
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.side_files import is_litter
 from tensorql.io.limits import check_count
 from tensorql.io.location import Location
 from tensorql.io.region import Region
@@ -35,6 +36,7 @@ _LAYOUTS = (
     (("[^.].*", None), (f"device_{_NUMBER}", "rank"), (f"iteration_{_NUMBER}", "step")),
 )
 _STATISTICS_FILE = "statistic.csv"
+_BOOKKEEPING = (MAPPING_FILE, dump_names.ORDER_FOLDER, dump_names.EXPORT_MARKER, ".dump_metadata", "graphs")
 _SHORTENED = re.compile(r"[0-9]+\.npy")
 _DEVICE_LAYOUT = re.compile(r"NC1|C1HW|NDC1|FRAC", re.IGNORECASE)
 _PROBED_FOLDERS = 8
@@ -107,7 +109,8 @@ def probe(candidate: Candidate) -> bool:
 
 def open_dump(candidate: Candidate) -> Snapshot:
     strays: list[str] = []
-    files = [file for iteration in _iterations(candidate) for file in _files(candidate, iteration, strays)]
+    iterations = list(_iterations(candidate))
+    files = [file for iteration in iterations for file in _files(candidate, iteration, strays)]
     check_count(len(files))
     if not files:
         raise TensorQLError("the dump holds no tensors; a dump of statistics alone has no values to read")
@@ -140,9 +143,24 @@ def open_dump(candidate: Candidate) -> Snapshot:
             file.name for file in files if _DEVICE_LAYOUT.match(file.parsed.layout)
         ],
     }
-    return snapshot.warning(
+    return snapshot.with_unread(_passed_over(candidate, iterations, files)).warning(
         *(f"{note}: {some_of(sorted(set(names)))}" for note, names in notes.items() if names)
     )
+
+
+def _passed_over(candidate: Candidate, iterations: list[_Iteration], files: list[_File]) -> dict[str, str]:
+    """Whatever else lies in the iterations' folders, or on the way to them."""
+    root, folders = candidate.location.path, {candidate.location.path: candidate.location}
+    for folder in (iteration.folder for iteration in iterations):
+        while folder.path not in folders:
+            folders[folder.path], folder = folder, folder.parent
+    used = {*folders, *(file.location.path for file in files)}
+    return {
+        f"{path}/{name}"[len(root) + 1 :]: "it is not a tensor of the dump"
+        for path, folder in folders.items()
+        for name in folder.entries()
+        if f"{path}/{name}" not in used and name not in _BOOKKEEPING and not is_litter(name)
+    }
 
 
 def _lines(candidate: Candidate, location: Location) -> list[str]:
@@ -219,7 +237,10 @@ def _execution_order(candidate: Candidate, files: list[_File]) -> tuple[list[str
     orders = {within: order(within.folder.parent, within.graph) for within in {file.within for file in files}}
     places = [orders[file.within].get(file.parsed.node) for file in files]
     nodes = [place[1] if place else file.parsed.node for file, place in zip(files, places)]
-    if not any(places):
+    if not any(orders.values()):
+        return nodes, None
+    times = _times_where_unlisted(files, places)
+    if not (times or any(places)):
         return nodes, None
 
     def turn(file: _File, place: tuple[int, str] | None) -> int:
@@ -229,11 +250,28 @@ def _execution_order(candidate: Candidate, files: list[_File]) -> tuple[list[str
         return NULL if file.parsed.op == PARAMETER else len(files) + len(orders[file.within])
 
     keys = [
-        (file.within.graph or 0, turn(file, place), name)
+        (file.within.graph or 0, times.get((file.within.graph, file.parsed.node), 0), turn(file, place), name)
         for file, place, name in zip(files, places, natural_keys([file.name for file in files]))
     ]
     position = {key: at for at, key in enumerate(sorted(set(keys)))}
     return nodes, [position[key] for key in keys]
+
+
+def _times_where_unlisted(
+    files: list[_File], places: list[tuple[int, str] | None]
+) -> dict[tuple[int | None, str], int]:
+    """When each node was first dumped, in the graphs whose order file misses some.
+
+    MindSpore can list a node under another number than it dumps it with, so a match proves nothing there.
+    """
+    nodes = [(file, place) for file, place in zip(files, places) if file.parsed.op != PARAMETER]
+    graphs = {file.within.graph for file, place in nodes if place is None}
+    graphs -= {file.within.graph for file, _ in nodes if not file.parsed.time}
+    times: dict[tuple[int | None, str], int] = {}
+    for file, _ in sorted(nodes, key=lambda pair: (pair[0].within.rank or 0, pair[0].parsed.time)):
+        if file.within.graph in graphs:
+            times.setdefault((file.within.graph, file.parsed.node), file.parsed.time)
+    return times
 
 
 FORMAT = Format(

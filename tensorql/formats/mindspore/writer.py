@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from tensorql.core.boxes import Shape
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError, some_of
@@ -21,7 +22,7 @@ _MAX_FILE_NAME = 255
 
 
 class MindSporeWriter(FormatWriter):
-    name, marker = "mindspore", ".tensorql-export"
+    name, marker = "mindspore", dump_names.EXPORT_MARKER
     kept_columns = ("step", "rank", "graph", "seq", "op", "node", "slot", "kind")
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -40,7 +41,7 @@ class MindSporeWriter(FormatWriter):
                 raise TensorQLError(f"two tensors would both be '{key[0]}' in the dump")
             seen.add(key)
 
-    def holds(self, dtype: DType, numel: int) -> bool:
+    def holds(self, dtype: DType, shape: Shape) -> bool:
         return dtype in NPY_CODES and dtype.numeric
 
     def parts(self) -> Iterator[Part]:

@@ -47,7 +47,7 @@ class NpzWriter(FormatWriter):
             self._end += len(member.FileHeader(zip64=True)) + size
             self._members.append(member)
 
-    def holds(self, dtype: DType, numel: int) -> bool:
+    def holds(self, dtype: DType, shape: Shape) -> bool:
         return dtype in NPY_CODES
 
     def parts(self) -> Iterator[Part]:

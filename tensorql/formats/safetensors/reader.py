@@ -18,10 +18,13 @@ from tensorql.formats.packed import tensor_in
 from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import check_count, check_present, check_size, parse_json
+from tensorql.io.region import Region
 
 METADATA = "__metadata__"
 ORDER_KEY = "tensorql.seq"
 """In the metadata: a JSON list of the names in execution order."""
+SLICES_KEY = "DCP_SHARDING_INFO"
+"""In the metadata: JSON that says where in a whole tensor each of the file's slices lies."""
 
 TYPES = {
     code: dtype_named(name)
@@ -57,17 +60,29 @@ class _Header:
     metadata: object
 
 
-def probe(candidate: Candidate) -> bool:
+def is_safetensors(head: bytes) -> bool:
     # The count of tensors in a GGUF file can look like the start of JSON.
-    return _FILE_START.match(candidate.head) is not None and not candidate.head.startswith(b"GGUF")
+    return _FILE_START.match(head) is not None and not head.startswith(b"GGUF")
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    blob = candidate.content
-    length = int.from_bytes(candidate.head[:8], "little")
+    snapshot, metadata = read_header(Region.whole(candidate.content), candidate.head)
+    order, found = metadata.pop(ORDER_KEY, None), PlainValues()
+    found.add("metadata", metadata)
+    snapshot = found.onto(snapshot)
+    if SLICES_KEY in metadata and candidate.location.name.startswith("shard-"):
+        snapshot = snapshot.warning(
+            f"'{candidate.location}' holds one rank's slices; its folder gives whole tensors"
+        )
+    return snapshot if order is None else with_order(snapshot, order, candidate)
+
+
+def read_header(file: Region, head: bytes | None = None) -> tuple[Snapshot, dict[Any, Any]]:
+    """The tensors and the metadata. `head` is the start of the file."""
+    blob, length = file.blob, int.from_bytes((head or file.head(8))[:8], "little")
     check_size(length, "its header")
     try:
-        text = blob.read(8, length).decode().strip(" \t\r\n")
+        text = blob.read(file.part(8, length).offset, length).decode().strip(" \t\r\n")
     except UnicodeDecodeError:
         raise TensorQLError("its header is not UTF-8 text") from None
     header = _compact_header(text) or _any_header(text)
@@ -86,8 +101,8 @@ def open_file(candidate: Candidate) -> Snapshot:
     rows = layouts.take(header.layout)
     catalog = Catalog(objects(header.names), rows.dtype_code, rows.shape, rows.numel, rows.optional)
     bits = catalog.by_dtype(lambda dtype: dtype.bits)
-    _check_offsets(catalog, bits, header.offsets, 8 + length, blob.size)
-    starts = header.offsets[:, 0] + 8 + length
+    _check_offsets(catalog, bits, header.offsets, 8 + length, file.size)
+    starts = header.offsets[:, 0] + file.offset + 8 + length
 
     def tensor(row: int) -> Tensor:
         if not catalog.readable[row]:
@@ -96,11 +111,8 @@ def open_file(candidate: Candidate) -> Snapshot:
 
     plain = (bits >= 8) & catalog.readable if "problem" in catalog.optional else bits >= 8
     extents = Extents([blob], np.where(plain, 0, NULL), starts, np.full(len(catalog), NULL))
-    order = header.metadata.pop(ORDER_KEY, None) if isinstance(header.metadata, dict) else None
-    found = PlainValues()
-    found.add("metadata", {} if header.metadata is None else header.metadata)
-    snapshot = found.onto(Snapshot(catalog, tensor, extents))
-    return snapshot if order is None else with_order(snapshot, order, candidate)
+    metadata = header.metadata if isinstance(header.metadata, dict | None) else {"value": header.metadata}
+    return Snapshot(catalog, tensor, extents), metadata or {}
 
 
 def with_order(snapshot: Snapshot, order: str | bytes, candidate: Candidate) -> Snapshot:
@@ -185,7 +197,7 @@ def _check_offsets(catalog: Catalog, bits: Array, offsets: Array, data_start: in
 FORMAT = Format(
     "safetensors",
     "a safetensors file, of any dtype",
-    probe,
+    lambda candidate: is_safetensors(candidate.head),
     open_file,
     suffixes=(".safetensors",),
     cacheable=True,

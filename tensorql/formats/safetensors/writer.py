@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from math import prod
 
+from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.packed import packed_size
@@ -23,9 +25,10 @@ class SafetensorsWriter(FormatWriter):
         names = self.catalog.name.tolist()
         self.refuse_names([name for name in names if name == METADATA], "it keeps for itself")
         self.refuse_names([name for name in names if not is_unicode(name)], "is not valid Unicode")
-        # transformers refuses a file that has metadata but no format in it.
-        order = {"format": "pt", ORDER_KEY: _compact(names)}
-        entries: dict[str, object] = {METADATA: order} if self.catalog.ordered else {}
+        metadata = {"format": "pt"}  # transformers refuses a file that names no format.
+        if self.catalog.ordered:
+            metadata[ORDER_KEY] = _compact(names)
+        entries: dict[str, object] = {METADATA: metadata}
         self._offsets: dict[int, int] = {}
         end = 0
         for row in sorted(range(len(names)), key=lambda row: -self.dtypes[row].bits):  # Keeps all aligned.
@@ -41,8 +44,10 @@ class SafetensorsWriter(FormatWriter):
         check_size(len(text), "the safetensors header")
         self._header = len(text).to_bytes(8, "little") + text
 
-    def holds(self, dtype: DType, numel: int) -> bool:
-        return dtype in _CODES and numel * dtype.bits % 8 == 0
+    def holds(self, dtype: DType, shape: Shape) -> bool:
+        # torch pairs float4 values along the last axis, and its loader refuses a file where it cannot.
+        packed = prod(shape[-1:] if dtype.bits == 4 else shape)
+        return dtype in _CODES and packed * dtype.bits % 8 == 0
 
     def parts(self) -> Iterator[Part]:
         yield Part("", 0, self._header)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from tensorql.core.blob import Blob, LocalFile
 from tensorql.core.boxes import Box, Shape, box_shape, c_strides
@@ -27,6 +28,7 @@ from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter
 from tensorql.io.limits import blaming, checked_shape, read_json
 from tensorql.io.location import Location
+from tensorql.io.remote import RemoteFile, RemoteFileSystem
 
 V3, _V2_ARRAY, _V2_GROUP = "zarr.json", ".zarray", ".zgroup"
 _V2_ATTRIBUTES = ".zattrs"
@@ -46,23 +48,28 @@ class ChunkFiles:
     folder: Location
     complete: bool
     """Whether every chunk was written, so that an absent one is damage and not the fill value."""
-    newest: int | None
-    """When a local array last changed, as of its opening."""
     blosc: bool
+    stamps: Array = field(compare=False, repr=False)
+    """Sorted hashes: of the key of each file that was there on opening, and of its key and version."""
 
     def get(self, key: str) -> Blob | None:
         location = self.folder.child(key)
-        if not location.is_file():
-            if self.complete or not self.folder.is_folder():
-                raise TensorQLError(f"its chunk '{key}' is missing")
-            return None
-        blob = location.blob()
-        if isinstance(blob, LocalFile) and blob.version and self.newest and blob.version[1] > self.newest:
+        blob = location.blob() if location.is_file() else None
+        if blob is None and (self.complete or not self.folder.is_folder()):
+            raise TensorQLError(f"its chunk '{key}' is missing")
+        # zarr deletes a chunk that comes to hold the fill value.
+        if self._had(key, None) if blob is None else not self._had(key, _stamp(blob)):
             raise TensorQLError(f"'{location}' changed while it was being read")
+        if blob is None:
+            return None
         # blosc trusts the length in its header, and would read past the end of a truncated chunk.
         if self.blosc and int.from_bytes(blob.read(12, 4), "little") != blob.size:
             raise TensorQLError(f"its chunk '{key}' is truncated or damaged")
         return blob
+
+    def _had(self, key: str, stamp: object) -> bool:
+        at = np.searchsorted(self.stamps, wanted := _hashed(key, stamp))
+        return bool(at < len(self.stamps) and self.stamps[at] == wanted)
 
 
 @dataclass(frozen=True)
@@ -192,7 +199,7 @@ def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]
     if len(chunk) != len(shape) or (0 in chunk and 0 not in shape):
         raise TensorQLError(f"its chunks, {list(chunk)}, do not fit its shape")
     blosc = names[-1:] == ["blosc"] and "sharding_indexed" not in names
-    files = ChunkFiles(folder, bool(exported), _newest_change(folder), blosc)
+    files = ChunkFiles(folder, bool(exported), blosc, _stamps(folder))
     library = DecodedArray(
         dtype, shape, files, json.dumps({**metadata, "attributes": {}} if v3 else metadata)
     )
@@ -232,11 +239,25 @@ def _fill_bits(fill: Any, dtype: DType) -> int:
     return int(dtype.encode(np.array(float(fill or 0))))
 
 
-def _newest_change(folder: Location) -> int | None:
-    if folder.remote:
-        return None
-    files = (os.path.join(parent, name) for parent, _, names in os.walk(folder.path) for name in names)
-    return max((os.stat(file).st_ctime_ns for file in files), default=None)
+def _stamps(folder: Location) -> Array:
+    if isinstance(folder.filesystem, RemoteFileSystem):
+        stamps = folder.filesystem.stamps(folder.path)
+    else:
+        walk = os.walk(folder.path, followlinks=True)
+        files = (os.path.join(parent, name) for parent, _, names in walk for name in names)
+        stamps = {os.path.relpath(file, folder.path): _stamp(LocalFile.at(file)) for file in files}
+    return np.sort(np.array([_hashed(key, one) for key in stamps for one in (None, stamps[key])], np.uint64))
+
+
+def _stamp(blob: Blob) -> Hashable:
+    if isinstance(blob, LocalFile):
+        return blob.size, blob.version
+    assert isinstance(blob, RemoteFile)
+    return blob.stamp
+
+
+def _hashed(key: str, stamp: object) -> np.uint64:
+    return np.uint64(xxh3_64_intdigest(ascii((key, stamp)).encode()))
 
 
 FORMAT = Format("zarr", "a plain zarr array or group, v2 or v3", probe, open_folder)
