@@ -17,7 +17,9 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.core.units import counted
+from tensorql.formats.onnx_values import HINT, attribute_value, model_values
 from tensorql.formats.packed import PackedTensor, packed_size, tensor_in
+from tensorql.formats.plain import PlainValues
 from tensorql.formats.protobuf import BYTES, FIXED32, FIXED64, VARINT, Field, Wire
 from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import blaming, checked_shape
@@ -82,9 +84,11 @@ def open_file(candidate: Candidate) -> Snapshot:
     if not _is_model(candidate):
         name, tensor = model.tensor(None)
         return Snapshot.of([name or candidate.stem], [tensor])
-    for graph in model.wire.grouped()[_MODEL_GRAPH]:
+    fields = model.wire.grouped()
+    for graph in fields[_MODEL_GRAPH]:
         model.visit(graph, ())
-    return model.snapshot()
+    model_values(model.wire, fields, model.plain)
+    return model.plain.onto(model.snapshot())
 
 
 class _Model:
@@ -92,7 +96,7 @@ class _Model:
         self.candidate, self.wire = candidate, Wire(Region.whole(candidate.content))
         self.rows: list[_Row] = []
         self.consumers: dict[str, tuple[str, str, int]] = {}
-        self.constants_left_out = 0
+        self.constants_left_out, self.plain = 0, PlainValues()
         self.data_file = cache(lambda location: Region.whole(candidate.file(location)))
 
     def snapshot(self) -> Snapshot:
@@ -127,12 +131,18 @@ class _Model:
         for slot, field in enumerate(node.get(_NODE_INPUT, ())):
             self.consumers.setdefault(text([field]), (name, op, slot))
         for attribute in map(self.wire.grouped, node.get(_NODE_ATTRIBUTE, ())):
+            place = f"{name}.{text(attribute.get(_ATTRIBUTE_NAME))}"
             for graph in (*attribute.get(_GRAPH, ()), *attribute.get(_GRAPHS, ())):
-                self.visit(graph, (*scope, f"{name}.{text(attribute.get(_ATTRIBUTE_NAME))}"))
+                self.visit(graph, (*scope, place))
             if op == "Constant" and self.candidate.setting("onnx_constants"):
                 self.rows.append(_Row(output, prefix, self._constant(attribute), "constant"))
             elif op == "Constant":
                 self.constants_left_out += 1
+                self.plain.unread[prefix + output] = f"it is a Constant node; {HINT}"
+            elif _TENSOR in attribute and self.candidate.setting("onnx_constants"):
+                self.rows.append(_Row(place, prefix, self._constant(attribute), "constant"))
+            else:
+                self.plain.add(prefix + place, attribute_value(self.wire, attribute))
 
     def _constant(self, attribute: dict[int, list[Field]]) -> Tensor:
         if _TENSOR in attribute:
