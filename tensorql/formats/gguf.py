@@ -1,4 +1,4 @@
-"""GGUF files, whole or split. The gguf library dequantises; its reader would map and parse far more."""
+"""GGUF files, whole or split. The gguf library decodes the rarer types; its reader would map far more."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from tensorql.io.limits import (
     checked_shape,
 )
 from tensorql.io.region import Region, RegionReader
+from tensorql.quantization import compiled
 
 MAGIC = b"GGUF"
 _PLAIN = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
@@ -56,15 +57,25 @@ class QuantizedTensor(FlatTensor):
         self.data.blob.read_rows(self.data.offset + firsts * block_bytes, packed)
         blocks = packed.reshape(-1, block_bytes)
         values = np.empty((len(blocks), per_block), np.float32)
-        step = BLOCK // per_block  # The library's temporaries then stay in the processor's cache.
-        with np.errstate(all="ignore"):
-            for at in range(0, len(blocks), step):
-                decoded = gguf.quants.dequantize(blocks[at : at + step].reshape(1, -1), quantization)
-                values[at : at + step] = decoded.reshape(-1, per_block)
+        _decode(blocks, quantization, values)
         rows, skips = values.reshape(len(starts), -1), (starts - firsts * per_block).tolist()
         if len(set(skips)) == 1:
             return rows[:, skips[0] : skips[0] + length]
         return np.stack([row[skip : skip + length] for row, skip in zip(rows, skips)])
+
+
+def _decode(blocks: Array, quantization: Any, values: Array) -> None:
+    if compiled.is_worthwhile(values.size):
+        from tensorql.formats import gguf_kernels
+
+        if quantization.name in gguf_kernels.KERNELS:
+            gguf_kernels.dequantize(quantization.name, blocks.reshape(-1), values.reshape(-1))
+            return
+    step = BLOCK // values.shape[1]  # The library's temporaries then stay in the processor's cache.
+    with np.errstate(all="ignore"):
+        for at in range(0, len(blocks), step):
+            decoded = _library().quants.dequantize(blocks[at : at + step].reshape(1, -1), quantization)
+            values[at : at + step] = decoded.reshape(-1, values.shape[1])
 
 
 def open_file(candidate: Candidate) -> Snapshot:

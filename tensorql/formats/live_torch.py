@@ -11,6 +11,7 @@ from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import DTYPES, FLOAT32, UNKNOWN, Array, DType, dtype_named
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats.packed import PackedTensor
+from tensorql.quantization.torchao import Subclass, decoded_or_not
 
 FLOAT4_PAIRS = "float4_e2m1fn_x2"
 TORCH_DTYPES = {
@@ -74,6 +75,8 @@ def torch_tensor(value: Any) -> Tensor:
         return Undecodable(dtype, shape, f"its type, {value.dtype}, is not supported")
     if value.is_meta:
         return Undecodable(dtype, shape, "it is on the meta device, which holds no values")
+    if _is_torchao(value):
+        return decoded_or_not(_subclass(value))
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return Undecodable(dtype, shape, f"it is a {type(value).__name__}; convert it to a plain tensor")
     tensor = value.detach()
@@ -86,6 +89,21 @@ def torch_tensor(value: Any) -> Tensor:
     else:
         handle = TorchTensor(dtype, shape, tensor)
     return unpaired(handle) if type_name == FLOAT4_PAIRS else handle
+
+
+def _is_torchao(value: Any) -> bool:
+    return type(value).__module__.startswith("torchao.") and hasattr(value, "__tensor_flatten__")
+
+
+def _subclass(value: Any) -> Subclass:
+    def described(attribute: Any) -> Any:
+        if not is_torch_tensor(attribute):
+            return attribute
+        return _subclass(attribute) if _is_torchao(attribute) else torch_tensor(attribute)
+
+    attributes = {key: described(attribute) for key, attribute in vars(value).items()}
+    cpu = sys.modules["torch"].backends.cpu.get_cpu_capability()
+    return Subclass(type(value).__name__, tuple(map(int, value.shape)), attributes, cpu)
 
 
 def unpaired(pairs: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.core.units import counted
+from tensorql.formats.onnx_quantization import OPERATORS, QuantizedNode, descriptions
 from tensorql.formats.onnx_values import HINT, attribute_value, model_values
 from tensorql.formats.packed import PackedTensor, packed_size, tensor_in
 from tensorql.formats.plain import PlainValues
@@ -97,6 +98,7 @@ class _Model:
         self.rows: list[_Row] = []
         self.consumers: dict[str, tuple[str, str, int]] = {}
         self.constants_left_out, self.plain = 0, PlainValues()
+        self.quantized: list[QuantizedNode] = []
         self.data_file = cache(lambda location: Region.whole(candidate.file(location)))
 
     def snapshot(self) -> Snapshot:
@@ -108,6 +110,7 @@ class _Model:
             kind=[row.kind for row in rows],
             **dict(zip(("node", "op", "slot"), zip(*consumers))),
         )
+        snapshot = snapshot.with_values(descriptions(self.quantized, dict.fromkeys(snapshot.catalog.name)))
         if not self.constants_left_out:
             return snapshot
         left_out = f"{counted(self.constants_left_out, 'Constant node')} of '{self.candidate.location.name}'"
@@ -130,6 +133,8 @@ class _Model:
         name = text(node.get(_NODE_NAME)) or output
         for slot, field in enumerate(node.get(_NODE_INPUT, ())):
             self.consumers.setdefault(text([field]), (name, op, slot))
+        if op in OPERATORS:
+            self.quantized.append(self._quantized_node(op, node))
         for attribute in map(self.wire.grouped, node.get(_NODE_ATTRIBUTE, ())):
             place = f"{name}.{text(attribute.get(_ATTRIBUTE_NAME))}"
             for graph in (*attribute.get(_GRAPH, ()), *attribute.get(_GRAPHS, ())):
@@ -143,6 +148,14 @@ class _Model:
                 self.rows.append(_Row(place, prefix, self._constant(attribute), "constant"))
             else:
                 self.plain.add(prefix + place, attribute_value(self.wire, attribute))
+
+    def _quantized_node(self, op: str, node: dict[int, list[Field]]) -> QuantizedNode:
+        integers = {
+            self.wire.text(attribute.get(_ATTRIBUTE_NAME)): int(value)
+            for attribute in map(self.wire.grouped, node.get(_NODE_ATTRIBUTE, ()))
+            for value in self.wire.integers(attribute.get(_INT, []), np.int64)[-1:]
+        }
+        return QuantizedNode(op, [self.wire.text([field]) for field in node.get(_NODE_INPUT, ())], integers)
 
     def _constant(self, attribute: dict[int, list[Field]]) -> Tensor:
         if _TENSOR in attribute:

@@ -1,0 +1,162 @@
+"""torchao's tensor subclasses, from their attributes alone: alive, in a pickle, or in a safetensors file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorql.core.boxes import Box, Shape, box_shape
+from tensorql.core.dtypes import FLOAT32, Array, DType, dtype_named
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
+from tensorql.quantization.codes import UINT8, BitStream, Transposed
+from tensorql.quantization.scaled import ScaledCodes, UnknownLayout, scaled
+
+_SIGNED_NIBBLES = ArrayTensor(dtype_named("int8"), (16,), ((np.arange(16) ^ 8) - 8).astype(np.int8))
+
+
+@dataclass(frozen=True)
+class Subclass:
+    name: str
+    shape: Shape
+    attributes: Mapping[str, Any]
+    """A tensor is a `Tensor` or a `Subclass`, and a type is its name."""
+    cpu: str | None = None
+    """The instruction set that it was packed for, if that is known."""
+
+    def tensor(self, key: str) -> Tensor:
+        value = self.attributes.get(key)
+        if isinstance(value, Undecodable):
+            raise UnknownLayout(value.problem)
+        if isinstance(value, Subclass):
+            raise UnknownLayout(f"its {key} is a {value.name}, a layout of torchao that is not known")
+        if not isinstance(value, Tensor):
+            raise TensorQLError(f"its {key} is absent")
+        return value
+
+    def optional(self, key: str) -> Tensor | None:
+        return None if self.attributes.get(key) is None else self.tensor(key)
+
+    @property
+    def block(self) -> Shape:
+        sides = self.attributes.get("block_size")
+        if not isinstance(sides, list | tuple) or not all(type(side) is int for side in sides):
+            raise TensorQLError("its block_size is not a list of sizes")
+        return tuple(sides)
+
+
+def weight_of(subclass: Subclass) -> ScaledCodes:
+    if subclass.name not in _LAYOUTS:
+        raise UnknownLayout(f"it is a {subclass.name}, a layout of torchao that is not known")
+    weight, form = _LAYOUTS[subclass.name](subclass)
+    if factors := subclass.optional("act_pre_scale"):  # The layer multiplies its inputs by these.
+        weight = scaled(weight, (*weight.shape[:-1], 1 if factors.numel > 1 else weight.shape[-1]), factors)
+    if subclass.shape and weight.shape != subclass.shape:
+        raise TensorQLError(f"its codes give {list(weight.shape)}, but its shape is {list(subclass.shape)}")
+    return replace(weight, storage=f"torchao {form}")
+
+
+def decoded_or_not(subclass: Subclass) -> Tensor:
+    """For a reader, which goes on to the other tensors whatever is wrong with this one."""
+    try:
+        return weight_of(subclass)
+    except (UnknownLayout, TensorQLError) as reason:
+        return Undecodable(FLOAT32, subclass.shape, str(reason))
+
+
+def _unpacked(subclass: Subclass) -> tuple[ScaledCodes, str]:
+    codes, zero = subclass.tensor("qdata"), subclass.optional("zero_point")
+    form = "fp8" if codes.dtype.inexact else str(subclass.attributes.get("target_dtype", "int8"))
+    return scaled(codes, subclass.block, subclass.tensor("scale"), zero or 0.0), form.removeprefix("torch.")
+
+
+def _affine(subclass: Subclass) -> tuple[ScaledCodes, str]:
+    """What releases before the classes for each type made."""
+    inner = subclass.attributes.get("tensor_impl")
+    if not isinstance(inner, Subclass) or inner.name != "PlainAQTTensorImpl":
+        name = inner.name if isinstance(inner, Subclass) else subclass.name
+        raise UnknownLayout(f"it is a {name}, a layout of torchao that is not known")
+    zero = inner.optional("zero_point")
+    if zero is not None and zero.dtype.inexact:
+        raise UnknownLayout("its zero points are floats, a layout of torchao that is not known")
+    return scaled(inner.tensor("int_data"), subclass.block, inner.tensor("scale"), zero or 0.0), "int8"
+
+
+def _with_quantized_activations(subclass: Subclass) -> tuple[ScaledCodes, str]:
+    inner = subclass.attributes.get("original_weight_tensor")
+    if not isinstance(inner, Subclass):
+        raise UnknownLayout(f"it is a {subclass.name} around a weight that is not quantised")
+    weight = weight_of(inner)
+    return weight, str(weight.storage).removeprefix("torchao ")
+
+
+def _int4(subclass: Subclass) -> tuple[ScaledCodes, str]:
+    words, scale, bias = (subclass.tensor(key) for key in ("qdata", "scale", "zero_point"))
+    if words.dtype.itemsize != 1 or min(len(part.shape) for part in (words, scale, bias)) < 2:
+        raise UnknownLayout("its parts are not those of an Int4Tensor")
+    codes = BitStream(UINT8, (*words.shape[:-1], 2 * words.shape[-1]), words, 4)
+    scale, bias = Transposed.of(scale), Transposed.of(bias)
+    return scaled(codes, subclass.block, scale, bias=bias, table=_SIGNED_NIBBLES), "int4"
+
+
+def _int4_for_cpu(subclass: Subclass) -> tuple[ScaledCodes, str]:
+    words, factors = subclass.tensor("qdata"), subclass.tensor("scale_and_zero")
+    if subclass.cpu not in _ROWS_PER_PANEL:
+        raise UnknownLayout("the layout of an Int4OpaqueTensor depends on the processor that packed it")
+    if subclass.optional("qzeros") or len(words.shape) != 2 or factors.shape[2:] != (2,):
+        raise UnknownLayout("it is an Int4OpaqueTensor for int8 activations, a layout that is not known")
+    codes = Panels(UINT8, (words.shape[0], 2 * words.shape[1]), words, _ROWS_PER_PANEL[subclass.cpu])
+    scale, bias = (Transposed.of(Component(factors.dtype, factors.shape[:2], factors, at)) for at in (0, 1))
+    return scaled(codes, subclass.block, scale, 8.0, bias), "int4"
+
+
+@dataclass(frozen=True, eq=False)
+class Panels(Tensor):
+    """4-bit codes as torch's CPU kernel wants them: panels of `height` rows, each stored by columns."""
+
+    dtype: DType
+    shape: Shape
+    words: Tensor
+    height: int
+
+    def read(self, box: Box) -> Array:
+        (rows, columns), codes = box, np.empty(box_shape(box), np.uint8)
+        for top in range(rows.start - rows.start % self.height, rows.stop if codes.size else 0, self.height):
+            half, start = min(self.height, self.shape[0] - top) // 2, top * self.shape[1] // 2
+            data = self.words.read_flat(start + columns.start * half, start + columns.stop * half)
+            # A byte holds a row of each half of a whole panel, and two neighbours of a partial one.
+            nibbles = np.stack([data & 15, data >> 4]).reshape(2, -1, half)
+            panel = nibbles.transpose((0, 2, 1) if 2 * half == self.height else (2, 0, 1)).reshape(
+                2 * half, -1
+            )
+            first, stop = max(top, rows.start), min(top + 2 * half, rows.stop)
+            codes[first - rows.start : stop - rows.start] = panel[first - top : stop - top]
+        return codes
+
+
+@dataclass(frozen=True, eq=False)
+class Component(Tensor):
+    """One position of the source's last axis."""
+
+    dtype: DType
+    shape: Shape
+    source: Tensor
+    position: int
+
+    def read(self, box: Box) -> Array:
+        return self.source.read((*box, slice(self.position, self.position + 1)))[..., 0]
+
+
+_ROWS_PER_PANEL = {"AVX2": 32, "AVX512": 64}
+_LAYOUTS: dict[str, Callable[[Subclass], tuple[ScaledCodes, str]]] = {
+    "Int8Tensor": _unpacked,
+    "IntxUnpackedToInt8Tensor": _unpacked,
+    "Float8Tensor": _unpacked,
+    "Int4Tensor": _int4,
+    "Int4OpaqueTensor": _int4_for_cpu,
+    "AffineQuantizedTensor": _affine,
+    "LinearActivationQuantizedTensor": _with_quantized_activations,
+}

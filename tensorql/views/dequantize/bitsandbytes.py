@@ -1,0 +1,79 @@
+"""bitsandbytes: NF4 and FP4, which describe themselves, and LLM.int8."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.io.limits import checked_shape, parse_json
+from tensorql.quantization.codes import UINT8, BitStream
+from tensorql.quantization.scaled import UnknownLayout, scaled
+from tensorql.views.arithmetic import combined
+from tensorql.views.dequantize.floats import by_tensor_or_row
+from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
+from tensorql.views.reshape import reshaped
+
+_STATES = {form: f".quant_state.bitsandbytes__{form}" for form in ("nf4", "fp4")}
+
+
+def _decode(layer: Layer) -> Decoded:
+    if layer.part("{weight}").dtype.name == "int8" and not layer.has("{weight}.absmax"):
+        return _int8(layer), "bitsandbytes int8"
+    form = "fp4" if layer.has("{weight}" + _STATES["fp4"]) else "nf4"
+    state = parse_json(layer.small_part("{weight}" + _STATES[form], "uint8").tobytes(), "its quant_state")
+    shape = checked_shape(_field(state, "shape", list))
+    words = reshaped(layer.part("{weight}"), (-1,))
+    if words.numel != -(-prod(shape) // (2 * words.dtype.itemsize)):
+        found = f"{words.numel * words.dtype.itemsize:,} bytes"
+        raise TensorQLError(f"it has {found}, which does not fit the shape in its quant_state, {list(shape)}")
+    codes = BitStream(UINT8, (prod(shape),), words, 4, high_first=True)
+    if "nested_blocksize" in state or layer.has("{weight}.nested_absmax"):
+        scales = scaled(
+            layer.part("{weight}.absmax", "uint8"),
+            (_field(state, "nested_blocksize", int),),
+            layer.part("{weight}.nested_absmax"),
+            bias=_field(state, "nested_offset", float, int),
+            table=_table(layer, "nested_quant_map", 256),
+        )
+    else:
+        scales = layer.part("{weight}.absmax", "float32", "float16", "bfloat16")
+    flat = scaled(codes, (_field(state, "blocksize", int),), scales, table=_table(layer, "quant_map", 16))
+    return reshaped(flat, shape), f"bitsandbytes {form}"
+
+
+def _field(state: Any, key: str, *kinds: type) -> Any:
+    if not isinstance(state, dict) or type(state.get(key)) not in kinds:
+        raise TensorQLError(f"its quant_state has no valid {key}")
+    return state[key]
+
+
+def _table(layer: Layer, name: str, size: int) -> Tensor:
+    table = layer.part(f"{{weight}}.{name}")
+    if table.shape != (size,) or table.dtype.kind != "float":
+        raise TensorQLError(f"its {name} is {table.dtype} {list(table.shape)}, not {size} floats")
+    return table
+
+
+def _int8(layer: Layer) -> Tensor:
+    if layer.has("{weight}_format") and layer.small_part("{weight}_format").any():
+        raise UnknownLayout("its weight_format is one of the tiled layouts for a GPU, which are not known")
+    return by_tensor_or_row(layer.part("{weight}"), combined("/", layer.part("{module}SCB"), 127))
+
+
+BITSANDBYTES = Scheme(
+    "bitsandbytes",
+    ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"),
+    # The codes may be stored under a float type, and only the state is then sure to be bytes.
+    {**dict.fromkeys(_STATES.values(), ""), "": ""},
+    ("{weight}.absmax", "{weight}.quant_map", "{module}SCB"),
+    (
+        "{weight}",
+        "{weight}.nested_absmax",
+        "{weight}.nested_quant_map",
+        "{weight}_format",
+        *("{weight}" + state for state in _STATES.values()),
+    ),
+    _decode,
+)

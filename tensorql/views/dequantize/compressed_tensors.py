@@ -1,0 +1,168 @@
+"""compressed-tensors, the format of llm-compressor and vLLM."""
+
+from __future__ import annotations
+
+import re
+
+from tensorql.core.boxes import Shape
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.quantization.codes import UINT8, BitStream, Transposed, WordRows
+from tensorql.quantization.scaled import UnknownLayout, scaled
+from tensorql.views.arithmetic import combined
+from tensorql.views.dequantize import floats
+from tensorql.views.dequantize.config import NO_CONFIG, QuantizationConfig, matches
+from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, require_shape
+from tensorql.views.reshape import reshaped
+
+_UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
+_LAST_PADDED, _FIRST_DENSE = (0, 12), (0, 21)
+
+
+def _decode(layer: Layer) -> Decoded:
+    weight, form = _configured(layer) if layer.config.place else _by_tensors(layer)
+    return weight, f"compressed-tensors {form}"
+
+
+def _configured(layer: Layer) -> Decoded:
+    """A target may be a class, which a checkpoint does not record. Then the group that fits is the one."""
+    config = layer.config
+    if config.has("transform_config"):
+        raise UnknownLayout("its weights were rotated, as transform_config says, and that is not undone")
+    if config.get(str, "sparsity_config.format") not in (None, "dense"):
+        raise UnknownLayout("it is also stored sparsely, as sparsity_config says")
+    found, errors = [], []
+    for group in _groups_of(layer):
+        try:
+            found.append((_of_group(layer, group), group.under("weights").values))
+        except (TensorQLError, UnknownLayout) as error:
+            errors.append(error)
+    if not found:
+        raise errors[0] if errors else TensorQLError(f"no group of {config.place}.config_groups targets it")
+    if any(settings != found[0][1] for _, settings in found):
+        raise UnknownLayout("several config_groups fit it, and only its module's class would tell which")
+    return found[0][0]
+
+
+def _groups_of(layer: Layer) -> list[QuantizationConfig]:
+    every, module = layer.config.under("config_groups"), layer.module
+    groups = [every.under(key) for key in every.keys() if every.has(f"{key}.weights")]  # noqa: SIM118
+    targets = [(target, group) for group in groups for target in group.items("targets", str)]
+    named = [group for target, group in targets if target == module]
+    matched = [group for target, group in targets if target.startswith("re:") and matches(target[3:], module)]
+    return named or matched or [group for target, group in targets if re.fullmatch(r"[A-Z]\w*", target)]
+
+
+def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
+    layout, weights = group.get(str, "format") or layer.config.required(str, "format"), group.under("weights")
+    if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized"):
+        return _float4(layer, layout[:5], weights.size("group_size"))
+    if layout != "pack-quantized" and layout not in _UNPACKED:
+        raise UnknownLayout(f"the {layout} layout of compressed-tensors is not known")
+    bits, scales = weights.size("num_bits"), floats.as_scales(layer.part("{weight}_scale"))
+    asymmetric = weights.get(bool, "symmetric") is False
+    zero: Tensor | float = layer.part("{weight}_zero_point") if asymmetric else 0.0
+    if layout in _UNPACKED:
+        codes = layer.part("{weight}", "int8", *floats.FLOAT8_TYPES)
+    else:
+        codes, zero = _packed(layer, bits, zero, scales)
+    block, groups = _block(weights, codes), layer.optional("{weight}_g_idx")
+    if groups is not None and (layer.small_part("{weight}_g_idx") == -1).any():
+        groups = None
+    if (
+        groups is None
+        and weights.values.get("actorder") in ("group", True)
+        and not layer.has("{weight}_g_idx")
+    ):
+        raise TensorQLError(f"'{layer.name_of('{weight}_g_idx')}' is absent, though actorder is group")
+    form = "fp8" if codes.dtype.inexact else f"int{bits}"
+    return scaled(codes, block, scales, zero, groups=groups), form
+
+
+def _block(weights: QuantizationConfig, codes: Tensor) -> Shape:
+    match weights.required(str, "strategy"):
+        case "tensor":
+            return codes.shape
+        case "channel":
+            return floats.along_rows(codes, codes.shape[-1])
+        case "group" | "tensor_group":
+            return floats.along_rows(codes, weights.size("group_size"))
+        case "block":
+            return floats.along_rows(codes, *weights.items("block_structure", int))
+        case strategy:
+            raise UnknownLayout(f"the {strategy} strategy of compressed-tensors is not known")
+
+
+def _packed(layer: Layer, bits: int, zero: Tensor | float, scales: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The codes and their zero points, both as stored: with 2^(bits - 1) added."""
+    if bits > 8:
+        raise UnknownLayout(f"the layout of compressed-tensors at {bits} bits is not known")
+    words = layer.part("{weight}_packed", "int32")
+    shape = tuple(layer.small_part("{weight}_shape", "int32", "int64").tolist())
+    if len(shape) != len(words.shape) or min(shape) < 0:
+        raise TensorQLError(f"its weight_shape, {list(shape[:8])}, does not fit {list(words.shape)} words")
+    padded = _is_padded(layer.config, shape[-1], words.shape[-1], bits)
+    codes = _unpacked(words, "weight_packed", shape, bits, padded)
+    if not isinstance(zero, Tensor):
+        return codes, float(1 << bits - 1)
+    if zero.dtype.name != "int32" or len(zero.shape) < 2:
+        return codes, combined("+", zero, 1 << bits - 1)
+    across = Transposed.of(scales).shape if len(scales.shape) > 1 else (1, scales.numel)
+    return codes, Transposed.of(_unpacked(Transposed.of(zero), "transposed zero point", across, bits, padded))
+
+
+def _is_padded(config: QuantizationConfig, n_codes: int, n_words: int, bits: int) -> bool:
+    """Earlier releases let no code straddle two words."""
+    if 32 % bits == 0 or n_words != -(-n_codes // (32 // bits)):
+        return False
+    if n_words != -(-n_codes * bits // 32):
+        return True
+    version = tuple(map(int, re.findall(r"[0-9]{1,9}", config.get(str, "version") or "")[:2]))
+    if not version or _LAST_PADDED < version < _FIRST_DENSE:
+        raise UnknownLayout(f"compressed-tensors has two layouts at {bits} bits, and both fit it")
+    return version <= _LAST_PADDED
+
+
+def _unpacked(words: Tensor, role: str, shape: Shape, bits: int, padded: bool) -> Tensor:
+    n_words = -(-shape[-1] // (32 // bits)) if padded else -(-shape[-1] * bits // 32)
+    require_shape(words, role, (*shape[:-1], n_words), f"{list(shape)} at {bits} bits")
+    if not padded:
+        return BitStream(UINT8, shape, words, bits)
+    columns, shifts = Transposed.of(reshaped(words, (-1, n_words))), tuple(range(0, 33 - bits, bits))
+    return reshaped(
+        Transposed.of(WordRows(UINT8, (shape[-1], columns.shape[1]), columns, bits, shifts)), shape
+    )
+
+
+def _float4(layer: Layer, form: str, group_size: int) -> Decoded:
+    codes = floats.float4_codes(layer.part("{weight}_packed", "uint8"))
+    scales = floats.as_scales(layer.part("{weight}_scale"))
+    if form == "nvfp4":
+        scales = floats.with_global_scale(scales, "/", layer.part("{weight}_global_scale"))
+    return scaled(codes, floats.along_rows(codes, group_size), scales), form
+
+
+def _by_tensors(layer: Layer) -> Decoded:
+    """With no config, only the layouts that the types and shapes give away."""
+    scales = layer.part("{weight}_scale")
+    if layer.has("{weight}_global_scale"):
+        return _float4(layer, "nvfp4", floats.NV_BLOCK)
+    if layer.has("{weight}_packed"):
+        if scales.dtype.name == "uint8":
+            return _float4(layer, "mxfp4", floats.MX_BLOCK)
+    else:
+        codes = layer.part("{weight}", "int8", *floats.FLOAT8_TYPES)
+        if scales.numel == 1 or scales.shape == (*codes.shape[:-1], 1):
+            weight = floats.by_tensor_or_row(codes, scales, layer.optional("{weight}_zero_point") or 0.0)
+            return weight, "fp8" if codes.dtype.inexact else "int8"
+    raise UnknownLayout(NO_CONFIG)
+
+
+COMPRESSED_TENSORS = Scheme(
+    "compressed-tensors",
+    ("compressed-tensors", "compressed_tensors", "sparseml"),
+    {"_packed": "", "": ""},
+    ("{weight}_scale", "{weight}_shape"),
+    ("{weight}_zero_point", "{weight}_global_scale", "{weight}_g_idx"),
+    _decode,
+)

@@ -1,0 +1,128 @@
+"""The quantisation settings among a snapshot's plain values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tensorql.core.errors import TensorQLError
+from tensorql.core.snapshot import PlainValue
+from tensorql.quantization.scaled import UnknownLayout
+
+T = TypeVar("T")
+
+# Where each library keeps its settings, and the method if they do not name it.
+_PLACES = {
+    "config.quantization": "mlx",
+    "config.quantization_config": None,
+    "config.text_config.quantization_config": None,
+    "config.compression_config": "compressed-tensors",
+    "quantize_config": "gptq",
+    "quant_config": "awq",
+    "hf_quant_config.quantization": "modelopt",
+}
+_IN_FOLDER = re.compile(rf"((?:[^.]+\.)*?)(?:{'|'.join(map(re.escape, _PLACES))})\.")
+_ONNX_NOTE = re.compile(r"((?:[^.]+\.)*?)quantization\.(.+)\.(\w+)", re.DOTALL)
+CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json")
+NO_CONFIG = "its layout is in the model's config.json; open the folder that holds both"
+_KINDS = {int: "a whole number", str: "text", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """Keys are dotted paths, and the items of a list are numbered."""
+
+    place: str
+    values: Mapping[str, PlainValue]
+    method: str | None = None
+    _sections: dict[str, QuantizationConfig] = field(default_factory=dict)
+
+    def under(self, key: str) -> QuantizationConfig:
+        if key not in self._sections:
+            inner = {k[len(key) + 1 :]: value for k, value in self.values.items() if k.startswith(f"{key}.")}
+            self._sections[key] = QuantizationConfig(self._path(key), inner, self.method)
+        return self._sections[key]
+
+    def updated(self, overrides: QuantizationConfig) -> QuantizationConfig:
+        return QuantizationConfig(self.place, {**self.values, **overrides.values}, self.method)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None or bool(self.under(key).values)
+
+    def keys(self) -> list[str]:
+        """The first part of each path."""
+        return list(dict.fromkeys(name.partition(".")[0] for name in self.values))
+
+    def items(self, key: str, kind: type[T]) -> list[T]:
+        """A list; empty if it is absent."""
+        inner = self.under(key)
+        return [inner.required(kind, number) for number in inner.keys()]  # noqa: SIM118
+
+    def get(self, kind: type[T], *spellings: str) -> T | None:
+        for key in spellings:
+            value: Any = self.values.get(key)
+            if type(value) is kind:
+                return value
+            if value is not None:
+                raise TensorQLError(f"{self._path(key)} is {value!r}, but must be {_KINDS[kind]}")
+        return None
+
+    def required(self, kind: type[T], *spellings: str) -> T:
+        if (value := self.get(kind, *spellings)) is not None:
+            return value
+        if not self.place:
+            raise UnknownLayout(NO_CONFIG)
+        raise TensorQLError(f"{self._path(spellings[0])} is absent")
+
+    def size(self, *spellings: str) -> int:
+        if (value := self.required(int, *spellings)) < 1:
+            raise TensorQLError(f"{self._path(spellings[0])} is {value}, but must be positive")
+        return value
+
+    def _path(self, key: str) -> str:
+        return f"{self.place}.{key}" if self.place else key
+
+
+def configs_by_folder(plain_values: Mapping[str, PlainValue]) -> dict[str, QuantizationConfig]:
+    """By what a subfolder puts before the names of its tensors, the deepest first and "" last."""
+    folders = {found[1] for name in plain_values if (found := _IN_FOLDER.match(name))}
+    everything = QuantizationConfig("", plain_values)
+    return {
+        folder: _config_in(everything, folder) for folder in sorted({"", *folders}, key=len, reverse=True)
+    }
+
+
+def onnx_nodes(plain_values: Mapping[str, PlainValue]) -> dict[str, tuple[str, QuantizationConfig]]:
+    """For each tensor of codes in an ONNX model: its folder, and what the reader noted of its node."""
+    noted: dict[tuple[str, str], dict[str, PlainValue]] = {}
+    for name, value in plain_values.items():
+        if found := _ONNX_NOTE.fullmatch(name):
+            noted.setdefault((found[1], found[2]), {})[found[3]] = value
+    return {
+        folder + name: (folder, QuantizationConfig(f"{folder}quantization.{name}", values, "onnx"))
+        for (folder, name), values in noted.items()
+        if isinstance(values.get("scale"), str)
+    }
+
+
+def _config_in(everything: QuantizationConfig, folder: str) -> QuantizationConfig:
+    for place, implied in _PLACES.items():
+        if (found := everything.under(folder + place)).values:
+            method = found.values.get("quant_method") or implied or _unnamed_method(found)
+            return QuantizationConfig(found.place, found.values, str(method).lower())
+    return QuantizationConfig("", {})
+
+
+def _unnamed_method(config: QuantizationConfig) -> str:
+    if config.has("load_in_8bit") or config.has("load_in_4bit"):
+        return "bitsandbytes"
+    return "modelopt" if config.has("quant_algo") else "unnamed"
+
+
+def matches(pattern: str, module: str) -> bool:
+    try:
+        return re.match(pattern, module) is not None
+    except re.error as error:
+        raise TensorQLError(f"its config has the pattern {pattern!r}, which is damaged: {error}") from None

@@ -1,0 +1,114 @@
+"""GPTQ and AWQ, which keep a layer as `qweight`, `qzeros` and `scales`, with inputs on the first axis."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, Box, tile_shape, tiles
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
+from tensorql.core.tensor import Tensor
+from tensorql.quantization.codes import UINT8, BitStream, Transposed, WordRows
+from tensorql.quantization.scaled import UnknownLayout, scaled
+from tensorql.views.dequantize.config import QuantizationConfig, matches
+from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, require_shape
+from tensorql.views.derived import UnaryView
+
+_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+_OVERRIDE = re.compile(r"(?:\+:)?(.*)\.(?:bits|group_size|desc_act|sym)")
+
+
+@dataclass(frozen=True, eq=False)
+class Incremented(UnaryView):
+    amount: int
+    mask: int
+
+    def read(self, box: Box) -> Array:
+        values = self.source.read(box)
+        return ((values.astype(np.int64) + self.amount) & self.mask).astype(values.dtype)
+
+
+def _gptq(layer: Layer) -> Decoded:
+    config = _with_overrides(layer.config, layer.module)
+    bits, layout = config.size("bits"), (config.get(str, "checkpoint_format", "format") or "gptq").lower()
+    if config.get(bool, "is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise UnknownLayout(f"GPTQ's {layout} layout is not known")
+    if bits not in (2, 3, 4, 8):
+        raise UnknownLayout(f"GPTQ's layout at {bits} bits is not known")
+    words, packed_zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
+    scales, groups = layer.part("{module}scales", ndim=2), layer.optional("{module}g_idx")
+    if groups is None and config.get(bool, "desc_act"):
+        raise TensorQLError(f"'{layer.name_of('{module}g_idx')}' is absent, though desc_act is true")
+    n_out, n_in = words.shape[1], words.shape[0] * 32 // bits if groups is None else groups.numel
+    group_size = _group_size(config, n_in)
+    n_groups, settings = -(-n_in // group_size), f"{n_in:,} inputs at {bits} bits in groups of {group_size}"
+    require_shape(words, "qweight", (-(-n_in * bits // 32), n_out), settings)
+    require_shape(packed_zeros, "qzeros", (n_groups, -(-n_out * bits // 32)), settings)
+    require_shape(scales, "scales", (n_groups, n_out), settings)
+    zeros: Tensor = BitStream(UINT8, scales.shape, packed_zeros, bits)
+    if layout == "gptq":
+        if not config.get(bool, "sym") and _holds(zeros, (1 << bits) - 1):
+            layer.warnings.append("GPTQ v1 cannot store a zero point of 0, so loaders disagree about")
+        zeros = _v1_zeros(zeros, packed_zeros, bits)
+    codes = BitStream(UINT8, (n_out, n_in), Transposed.of(words), bits)
+    weight = scaled(codes, (1, group_size), Transposed.of(scales), Transposed.of(zeros), groups=groups)
+    return weight, f"{layout} int{bits}"
+
+
+def _v1_zeros(stored: Tensor, words: Tensor, bits: int) -> Tensor:
+    """Version 1 stores each less one. As GPTQModel's loader does, whole words get it back where they can."""
+    if 32 % bits:
+        return Incremented(UINT8, stored.shape, stored, 1, (1 << bits) - 1)
+    ones = sum(1 << shift for shift in range(0, 32, bits))
+    return BitStream(UINT8, stored.shape, Incremented(words.dtype, words.shape, words, ones, -1), bits)
+
+
+def _holds(tensor: Tensor, value: int) -> bool:
+    return any(
+        (tensor.read(box) == value).any() for box in tiles(tensor.shape, tile_shape(tensor.shape, BLOCK))
+    )
+
+
+def _with_overrides(config: QuantizationConfig, module: str) -> QuantizationConfig:
+    """The first pattern under `dynamic` that matches the module's path decides."""
+    dynamic = config.under("dynamic")
+    for key in dynamic.values:
+        if (found := _OVERRIDE.fullmatch(key)) and not key.startswith("-:") and matches(found[1], module):
+            return config.updated(dynamic.under(key.rpartition(".")[0]))
+    return config
+
+
+def _group_size(config: QuantizationConfig, n_in: int) -> int:
+    spellings = "group_size", "q_group_size"
+    return max(n_in, 1) if config.required(int, *spellings) == -1 else config.size(*spellings)
+
+
+def _awq(layer: Layer) -> Decoded:
+    config = layer.config
+    bits, layout = config.size("bits", "w_bit"), (config.get(str, "version", "format") or "gemm").lower()
+    if layout != "gemm" or bits != 4 or config.get(str, "backend") == "llm-awq":
+        raise UnknownLayout(
+            f"of AWQ's layouts only AutoAWQ's gemm at 4 bits is known, not {layout} at {bits}"
+        )
+    words, zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
+    scales, n_in, n_out = layer.part("{module}scales", ndim=2), words.shape[0], 8 * words.shape[1]
+    group_size = _group_size(config, n_in)
+    n_groups, settings = -(-n_in // group_size), f"{n_in:,} inputs in groups of {group_size}"
+    require_shape(zeros, "qzeros", (n_groups, n_out // 8), settings)
+    require_shape(scales, "scales", (n_groups, n_out), settings)
+    codes, zeros = (
+        WordRows(UINT8, (n_out, part.shape[0]), Transposed.of(part), 4, _AWQ_SHIFTS)
+        for part in (words, zeros)
+    )
+    return scaled(codes, (1, group_size), Transposed.of(scales), zeros), "awq int4"
+
+
+GPTQ = Scheme(
+    "gptq", ("gptq",), {"qweight": "weight"}, ("{module}g_idx",), ("{module}qzeros", "{module}scales"), _gptq
+)
+AWQ = Scheme("awq", ("awq",), {"qweight": "weight"}, ("{module}qzeros",), ("{module}scales",), _awq)

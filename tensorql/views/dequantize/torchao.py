@@ -1,0 +1,32 @@
+"""torchao in a safetensors file, where a subclass is its tensors and an entry of the metadata."""
+
+from __future__ import annotations
+
+from tensorql.core.errors import TensorQLError
+from tensorql.io.limits import parse_json
+from tensorql.quantization.scaled import UnknownLayout
+from tensorql.quantization.torchao import Subclass, weight_of
+from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
+
+
+def _decode(layer: Layer) -> Decoded:
+    text = layer.values.get(f"{layer.folder}metadata.{layer.name.removeprefix(layer.folder)}")
+    if not isinstance(text, str):
+        raise UnknownLayout("its layout was in the metadata of torchao's file, which is not there")
+    match parse_json(text, "its metadata"):
+        case {"_type": str(name), "_data": dict(attributes), "_tensor_data_names": list(parts)}:
+            tensors = {
+                key: layer.part(f"{{module}}_{{leaf}}_{key}") for key in parts if str(key).isidentifier()
+            }
+        case _:
+            raise TensorQLError("its metadata does not describe a tensor subclass")
+    plain = {
+        key: value.get("_data") if isinstance(value, dict) else value for key, value in attributes.items()
+    }
+    weight = weight_of(Subclass(name, (), plain | tensors))
+    return weight, str(weight.storage)
+
+
+TORCHAO = Scheme(
+    "torchao", ("torchao",), {"_weight_qdata": "weight"}, ("{module}_{leaf}_qdata",), (), _decode
+)

@@ -1,0 +1,240 @@
+"""Writes samples.safetensors: small layers that each scheme's own library packed and decoded.
+
+It needs torch, transformers, bitsandbytes, compressed-tensors, torchao, mlx[cpu], nvidia-modelopt, and
+auto-gptq and autoawq, of which only the packing modules are imported. All of it runs on a CPU.
+"""
+
+import importlib
+import json
+import sys
+import types
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+
+def weight(*shape, dtype=torch.float32):
+    """Rows and columns of unequal size, so that a scale in the wrong place shows."""
+    values = torch.randn(shape) * (0.5 + torch.rand(shape[-1])) * (0.5 + torch.rand(*shape[:-1], 1))
+    return values.to(dtype)
+
+
+def named(tensors):
+    return {f"fc.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def config(method, **settings):
+    return {"quantization_config": {"quant_method": method, **settings}}
+
+
+def module_alone(name):
+    """Without its packages' __init__, which need older releases of transformers."""
+    parts = name.split(".")
+    folder = Path(
+        sys.modules[parts[0]].__path__[0] if parts[0] in sys.modules else find_spec(parts[0]).origin
+    )
+    folder = folder if folder.is_dir() else folder.parent
+    for depth in range(1, len(parts)):
+        package = sys.modules.setdefault(".".join(parts[:depth]), types.ModuleType(parts[depth - 1]))
+        package.__path__ = [str(folder.joinpath(*parts[1:depth]))]
+    return importlib.import_module(name)
+
+
+def min_max(values, groups, bits):
+    """Scales and zero points, [outputs, groups]."""
+    parts = [values[:, groups == group].float() for group in range(int(groups.max()) + 1)]
+    low, high = (torch.stack([f(part, 1) for part in parts], 1) for f in (torch.amin, torch.amax))
+    scales = (high - low) / (2**bits - 2.01)
+    return scales, (-low / scales).round().clamp(1, 2**bits - 1)
+
+
+def linear_of(values):
+    linear = torch.nn.Linear(*reversed(values.shape), bias=False)
+    linear.weight.data = values
+    return linear
+
+
+def gptq():
+    library = module_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
+    for bits, group_size, shuffled in [
+        (2, 32, 0),
+        (3, 64, 1),
+        (4, 64, 0),
+        (4, 32, 1),
+        (4, -1, 0),
+        (8, 64, 1),
+    ]:
+        values, groups = weight(32, 96), (torch.arange(96) // (group_size % 97)).int()
+        groups = groups[torch.randperm(96)] if shuffled else groups
+        scales, zeros = min_max(values, groups, bits)
+        values = values.clamp(-(zeros * scales)[:, groups], ((2**bits - 1 - zeros) * scales)[:, groups])
+        layer = library.QuantLinear(bits, group_size, 96, 32, False, weight_dtype=torch.float32)
+        layer.autogptq_cuda_available = False
+        layer.pack(linear_of(values), scales, zeros, groups)
+        settings = config("gptq", bits=bits, group_size=group_size, desc_act=bool(shuffled), sym=False)
+        name = f"gptq int{bits}/groups of {group_size}{', shuffled' * shuffled}"
+        yield name, settings, named(layer.state_dict()), layer(torch.eye(96)).T
+
+
+def awq():
+    library = module_alone("awq.modules.linear.gemm")
+    values = weight(32, 96)
+    scales, zeros = min_max(values, torch.arange(96) // 32, 4)
+    layer = library.WQLinear_GEMM.from_linear(linear_of(values), 4, 32, False, scales.T, zeros.T)
+    decoded = library.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, 32)
+    settings = config("awq", bits=4, group_size=32, version="GEMM", zero_point=True)
+    yield "awq int4/gemm", settings, named(layer.state_dict()), decoded.T
+
+
+def compressed_tensors():
+    import compressed_tensors as library
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    fp4 = {"num_bits": 4, "type": "float"}
+    cases = {
+        "int4/groups": ("pack", 96, {"num_bits": 4, "group_size": 32}),
+        "int4/asymmetric groups": ("pack", 96, {"num_bits": 4, "group_size": 32, "symmetric": False}),
+        "int3/asymmetric groups": ("pack", 96, {"num_bits": 3, "group_size": 16, "symmetric": False}),
+        "int5/channels": ("pack", 70, {"num_bits": 5, "strategy": "channel"}),
+        "int8/asymmetric channels": ("pack", 70, {"num_bits": 8, "strategy": "channel", "symmetric": False}),
+        "int4/asymmetric tensor": ("pack", 70, {"num_bits": 4, "strategy": "tensor", "symmetric": False}),
+        "int8/unpacked": ("int", 70, {"num_bits": 8, "strategy": "channel", "symmetric": False}),
+        "fp8/tensor": ("float", 70, {"num_bits": 8, "type": "float", "strategy": "tensor"}),
+        "fp8/partial blocks": (
+            "float",
+            70,
+            {"type": "float", "strategy": "block", "block_structure": [8, 32]},
+        ),
+        "nvfp4/groups": (
+            "nvfp4-pack",
+            96,
+            {**fp4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn},
+        ),
+        "mxfp4/groups": ("mxfp4-pack", 96, {**fp4, "group_size": 32, "scale_dtype": torch.uint8}),
+    }
+    for name, (layout, n_in, arguments) in cases.items():
+        values, arguments = weight(11, n_in), QuantizationArgs(**arguments)
+        rows, columns = arguments.block_structure or (1, arguments.group_size or n_in)
+        cells = [values.reshape(1, -1)] if arguments.strategy == "tensor" else values.split(rows)
+        columns = values.numel() if arguments.strategy == "tensor" else columns
+        low, high = (
+            torch.tensor([[f(cell) for cell in row.split(columns, 1)] for row in cells])
+            for f in (torch.min, torch.max)
+        )
+        low, high = (low[0], high[0]) if arguments.strategy == "tensor" else (low, high)
+        whole = generate_gparam(values.min(), values.max()) if layout == "nvfp4-pack" else None
+        scale, zero = calculate_qparams(low, high, arguments, global_scale=whole)
+        state = {"weight": values, "weight_scale": scale, "weight_zero_point": zero}
+        state |= {} if whole is None else {"weight_global_scale": whole}
+        scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+        compressor = BaseCompressor.get_value_from_registry(f"{layout}-quantized")
+        packed = compressor.compress(state, scheme)
+        settings = config(
+            "compressed-tensors",
+            format=f"{layout}-quantized",
+            config_groups={"group_0": json.loads(scheme.model_dump_json())},
+            version=library.__version__,
+        )
+        yield (
+            f"compressed-tensors {name}",
+            settings,
+            named(packed),
+            compressor.decompress(packed, scheme)["weight"],
+        )
+
+
+def bitsandbytes():
+    from bitsandbytes import functional
+    from bitsandbytes.nn import Linear8bitLt
+
+    cases = {
+        "nf4/odd size": ("nf4", False, torch.uint8, (9, 71)),
+        "fp4/plain": ("fp4", False, torch.uint8, (10, 70)),
+        "nf4/double": ("nf4", True, torch.uint8, (130, 130)),
+        "fp4/double, stored as bfloat16": ("fp4", True, torch.bfloat16, (10, 70)),
+    }
+    for name, (form, double, storage, shape) in cases.items():
+        values = weight(*shape, dtype=torch.float32 if shape[0] < 100 else torch.bfloat16)
+        codes, state = functional.quantize_4bit(
+            values, blocksize=64, compress_statistics=double, quant_type=form, quant_storage=storage
+        )
+        parts = {"weight": codes} | {f"weight.{key}": v for key, v in state.as_dict(packed=True).items()}
+        yield f"bitsandbytes {name}", {}, named(parts), functional.dequantize_4bit(codes, state)
+    layer = Linear8bitLt(70, 10, bias=False, has_fp16_weights=False)
+    layer.load_state_dict({"weight": weight(10, 70)})
+    parts = layer.to("cpu").state_dict()
+    decoded = functional.int8_vectorwise_dequant(parts["weight"], parts["SCB"])
+    yield "bitsandbytes int8/rows", {}, named(parts), decoded
+
+
+def transformers():
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    quantizer = types.SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=(8, 32)))
+    parts = Fp8Quantize(quantizer)._quantize_one("fc.weight", weight(16, 96))
+    decode = Fp8Dequantize(quantizer)._dequantize_one
+    decoded, settings = decode(*parts.values(), torch.float32), config("fp8", weight_block_size=[8, 32])
+    yield "fp8/blocks", settings, parts, decoded
+    # It takes whole blocks only, so the partial ones are cut from those.
+    yield (
+        "fp8/partial blocks",
+        settings,
+        parts | {"fc.weight": parts["fc.weight"][:11, :70]},
+        decoded[:11, :70],
+    )
+    codes, powers = torch.randint(-128, 128, (6, 32)).char(), torch.randint(120, 130, (6, 2)).byte()
+    powers = powers.view(torch.float8_e8m0fnu)
+    parts = named({"weight": codes, "weight_scale_inv": powers})
+    yield "fp4/experts", {**settings, "expert_dtype": "fp4"}, parts, decode(codes, powers, torch.float32)
+    blocks, powers = torch.randint(0, 256, (3, 5, 2, 16)).byte(), torch.randint(120, 130, (3, 5, 2)).byte()
+    parts = named({"weight_blocks": blocks, "weight_scales": powers})
+    yield "mxfp4/experts", config("mxfp4"), parts, convert_moe_packed_tensors(blocks, powers)
+
+
+def modelopt():
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    codes, scale, whole = NVFP4QTensor.quantize(weight(11, 96), 16)
+    parts = named({"weight": codes._quantized_data.clone(), "weight_scale": scale, "weight_scale_2": whole})
+    decoded = codes.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16})
+    yield "modelopt nvfp4/groups", config("modelopt", quant_algo="NVFP4"), parts, decoded
+
+
+def mlx():
+    import mlx.core as mx
+    import numpy as np
+
+    cases = [("affine", bits, 32) for bits in (2, 3, 4, 5, 6, 8)]
+    for mode, bits, group_size in [*cases, ("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)]:
+        settings = {"group_size": group_size, "bits": bits, "mode": mode}
+        packed = mx.quantize(mx.array(weight(*(2, 3, 96) if bits == 4 else (5, 96)).numpy()), **settings)
+        decoded = mx.dequantize(*packed, **settings, dtype=mx.float32)
+        *parts, decoded = (torch.from_numpy(np.array(array)) for array in (*packed, decoded))
+        name = f"mlx int{bits}/groups" if mode == "affine" else f"mlx {mode}/groups"
+        yield (
+            name,
+            {"quantization": settings},
+            named(dict(zip(("weight", "scales", "biases"), parts))),
+            decoded,
+        )
+
+
+def main():
+    tensors, configs = {}, {}
+    for maker in (gptq, awq, compressed_tensors, bitsandbytes, transformers, modelopt, mlx):
+        torch.manual_seed(0)
+        for name, settings, parts, decoded in maker():
+            configs[name] = json.dumps(settings)
+            for key, tensor in {**parts, "decoded": decoded}.items():
+                tensors[f"{name}:{key}"] = tensor.detach().contiguous().clone()
+    save_file(tensors, Path(__file__).with_name("samples.safetensors"), configs)
+
+
+if __name__ == "__main__":
+    main()
