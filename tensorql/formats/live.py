@@ -18,6 +18,7 @@ from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats import live_torch
 from tensorql.formats.nested import MAX_DEPTH, leaves
 from tensorql.formats.plain import PlainValues
+from tensorql.quantization.scaled import storage_of
 
 BARE_NAME = "tensor"
 _NUMBER = bool | int | float | complex | np.number | np.bool_
@@ -49,7 +50,7 @@ def from_object(source: object) -> Snapshot:
         elif value is not None:
             left_out.append(name)
             found.add(name, value.value if isinstance(value, Enum) else value)
-    snapshot = found.onto(Snapshot.of(names, tensors, kind=kinds))
+    snapshot = found.onto(Snapshot.of(names, tensors, kind=kinds, storage=list(map(storage_of, tensors))))
     if (rows := snapshot.catalog.collision()) is not None:
         raise TensorQLError(f"two tensors are named '{names[rows[0]]}' once keys are joined with dots")
     return (

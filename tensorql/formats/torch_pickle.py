@@ -20,6 +20,8 @@ from tensorql.formats.pickle_tree import Entry, entries, is_tensor, key_text, le
 from tensorql.formats.pickles import PERSISTENT, Inert
 from tensorql.io.limits import checked_shape
 from tensorql.io.region import Region
+from tensorql.quantization.scaled import storage_of
+from tensorql.quantization.torchao import Subclass, decoded_or_not
 
 _STORAGE_TYPES = {
     "Bool": "bool",
@@ -133,7 +135,7 @@ class Checkpoint:
             tensor = self._tensor(call)
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
             raise TensorQLError(f"the description of the tensor '{name or ''}' is damaged") from error
-        storage = f"q{tensor.codes.dtype}" if isinstance(tensor, Dequantized) else None
+        storage = f"q{tensor.codes.dtype}" if isinstance(tensor, Dequantized) else storage_of(tensor)
         return Found(name, tensor, _KINDS.get(call.name), storage)
 
     def _tensor(self, call: Inert) -> Tensor:
@@ -151,6 +153,8 @@ class Checkpoint:
                 return unpaired(view) if type_name == FLOAT4_PAIRS else view
             case "_rebuild_qtensor", (storage, offset, shape, strides, (_, *parameters), *_):
                 return self._dequantized(self._view(storage, offset, shape, strides), *parameters)
+            case "_rebuild_from_type_v2", _ if _is_torchao(call):
+                return decoded_or_not(self._subclass(call))
             case "_rebuild_from_type" | "_rebuild_from_type_v2", (function, _, tuple(arguments), *_):
                 return self._tensor(Inert(function.name, arguments))
             case (
@@ -180,6 +184,16 @@ class Checkpoint:
             case "persistent id", ((_, _, _, _, count, *_),):
                 return self._view(call, 0, (count,), (1,))
         return Undecodable(UNKNOWN, (), f"it is made by {call.name}, which is not supported")
+
+    def _subclass(self, call: Inert) -> Subclass:
+        def described(value: Any) -> Any:
+            if is_tensor(value):
+                return self._subclass(value) if _is_torchao(value) else self._tensor(value)
+            return value.name if isinstance(value, Inert) else value
+
+        _, subclass, (_, _, shape, *_), state = call.arguments
+        attributes = {key: described(value) for key, value in state.fields().items()}
+        return Subclass(subclass.name.rpartition(".")[2], size_of(shape), attributes)
 
     def _view(
         self, storage: Inert, offset: int, sizes: Any, steps: Any, dtype: DType | None = None
@@ -219,6 +233,13 @@ def strided_tensor(
     c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape)))
     offset, swapped = storage.offset + start * dtype.itemsize, big_endian and dtype.itemsize > 1
     return ByteTensor(dtype, shape, storage.blob, offset, None if c_order else strides, swapped)
+
+
+def _is_torchao(call: Inert) -> bool:
+    match call.arguments:
+        case Inert("torch._utils._rebuild_wrapper_subclass"), Inert(subclass), tuple(), Inert():
+            return subclass.startswith("torchao.")
+    return False
 
 
 def size_of(size: Any) -> Shape:

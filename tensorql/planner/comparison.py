@@ -27,6 +27,7 @@ from tensorql.planner.options import Options
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
 from tensorql.planner.strict import is_value, strict_statuses
+from tensorql.views.dequantize import advice_for
 from tensorql.views.patterns import escaped
 
 _MANY_UNPAIRED = 4
@@ -138,7 +139,9 @@ class Comparison:
             [MISSING, EXTRA, SHAPE]
         ]
         suspects = 2 * min(n_missing, n_extra) + n_shape
-        if join.how == "pair" and len(join) == 2 and n_missing == n_extra == 1:
+        if join.how == "pair" and (advice := advice_for(join.ref, join.act)):
+            found.append(advice)
+        elif join.how == "pair" and len(join) == 2 and n_missing == n_extra == 1:
             ref_name, act_name = (values.quoted(escaped(s.catalog.name[0])) for s in (join.ref, join.act))
             found.append(
                 f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"

@@ -15,6 +15,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.views import expressions, restructure
+from tensorql.views.dequantize import dequantize
 from tensorql.views.draft import Draft, latest_seq, making
 from tensorql.views.expressions import SUBJECT
 from tensorql.views.functions import Reference
@@ -181,5 +182,5 @@ _EDITS: dict[str, Callable[..., None]] = {
     "unstack": restructure.unstack,
     "sort": _sort,
 }
-_REBUILDS: dict[str, Callable[..., Snapshot]] = {"pick": _pick}
+_REBUILDS: dict[str, Callable[..., Snapshot]] = {"pick": _pick, "dequantize": dequantize}
 """The steps that make a new snapshot from the whole of the one before."""
