@@ -74,6 +74,15 @@ class Result:
 
         return to_arrow(self._answer)
 
+    def to_polars(self) -> Any:
+        from tensorql.output.frames import to_polars
+
+        return to_polars(self._answer)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
+        """Arrow's stream interface, by which DuckDB and Polars query a result directly."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(self.rows)
 

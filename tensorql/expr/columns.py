@@ -16,13 +16,14 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
-from tensorql.expr.evaluate import FUNCTIONS, Columns
+from tensorql.expr.evaluate import Columns
+from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.join import Join
 from tensorql.expr.metric_columns import MetricColumns
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import ast as n
 
-AGGREGATES = ("count", "min", "max", "avg", "sum")
+AGGREGATES = ("count", "min", "max", "avg", "sum", "median")
 
 
 def split_side(name: str) -> tuple[SideName | None, str]:
@@ -122,8 +123,10 @@ class TensorColumns(Columns):
         return self.measured.facts.status if self.metrics.one_sided else self.measured.status
 
     def n_seen(self) -> float:
-        counts = n_seen(self.measured, "ref") if self.metrics.one_sided else self.measured["n_compared"]
-        return float(counts.sum())
+        return float(self.elements_seen().sum())
+
+    def elements_seen(self) -> Array:
+        return n_seen(self.measured, "ref") if self.metrics.one_sided else self.measured["n_compared"]
 
     def column(self, node: n.Name | n.Call) -> Vector:
         name = name_of(node)

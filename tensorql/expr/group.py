@@ -12,12 +12,16 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.columns import AGGREGATES, TensorColumns, name_of
 from tensorql.expr.evaluate import Columns, evaluate, numeric
+from tensorql.expr.metric_columns import MetricColumns
 from tensorql.expr.predicates import ranks
+from tensorql.expr.result_columns import tensor_rows
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 
 _SUMMED = ("numel", "nbytes")
+_OF_ALL_ROWS = ("sum", "avg", "median")
+"""One broken row makes these the worst that they can be."""
 
 
 class GroupColumns(Columns):
@@ -38,8 +42,17 @@ class GroupColumns(Columns):
         self.keys = {text: column.take(self.first_rows) for text, column in columns.items()}
         self.order = np.argsort(self.group_of_row, kind="stable")
         self.groups = Segments.of_equal(self.group_of_row[self.order])
-        measured = members.metrics if isinstance(members, TensorColumns) else None
-        self.metrics = measured and measured.pooled(self.group_of_row, self.first_rows)
+        tensors = tensor_rows(members)
+        self.metrics = self._pooled(*tensors) if tensors else None
+
+    def _pooled(self, tensors: TensorColumns, rows: Array) -> MetricColumns:
+        """Tensors that an inner statement left out make one more group, which is never shown."""
+        group_of_tensor = np.full(tensors.n_rows, self.n_rows)
+        group_of_tensor[rows] = self.group_of_row
+        first_left_out = np.flatnonzero(group_of_tensor == self.n_rows)[:1]
+        return tensors.metrics.pooled(
+            group_of_tensor, np.concatenate([rows[self.first_rows], first_left_out])
+        )
 
     def names(self) -> list[str]:
         return [*self.keys, "count", *(self.metrics.names() if self.metrics else ())]
@@ -70,7 +83,7 @@ class GroupColumns(Columns):
                 raise TensorQLError(f"{name}() takes one argument")
             return self._aggregate(name, arguments[0])
         if self.metrics and name in self.metrics.names():
-            return self.metrics.column(name, arguments)
+            return self.metrics.column(name, arguments).take(np.arange(self.n_rows))
         if name in _SUMMED:
             return self._aggregate("sum", node)
         if self.members.column(node).flavour == "status":
@@ -80,7 +93,7 @@ class GroupColumns(Columns):
         )
 
     def _aggregate(self, function: str, argument: n.Node) -> Vector:
-        read = numeric if function in ("sum", "avg") else evaluate
+        read = numeric if function in _OF_ALL_ROWS else evaluate
         column, groups = read(argument, self.members).take(self.order), self.groups
         present = column.state != NULL_VALUE
         if function == "count":
@@ -90,15 +103,47 @@ class GroupColumns(Columns):
             place = ranks(column) * (-1.0 if function == "max" else 1.0)
             place = np.where(present & ~np.isnan(place), place, np.inf)
             result = column.take(_first_where(groups, present & (place == groups.spread(groups.min(place)))))
+        elif function == "median":
+            result = Vector.of("number", _medians(column, present, groups))
         else:
             total = groups.sum(np.where(present, column.values, 0))
             result = Vector.of("number", total / groups.sum(present * 1) if function == "avg" else total)
         undefined = groups.max(column.state == UNKNOWN) | (result.values != result.values)
         state = np.where(~groups.max(present), NULL_VALUE, np.where(undefined, UNKNOWN, KNOWN))
         blank = result.blank | (state == NULL_VALUE)
-        if function in ("sum", "avg"):
+        if function in _OF_ALL_ROWS:
             blank |= groups.max(column.blank & present)
         return replace(result, state=state, blank=blank)
+
+
+class NoRowsColumns(Columns):
+    """The one row of `select count(), max(x)` over nothing: counts are 0, and all else is null."""
+
+    n_rows = 1
+
+    def __init__(self, groups: Columns) -> None:
+        self.groups = groups
+
+    def names(self) -> list[str]:
+        return self.groups.names()
+
+    def labels(self, rows: Array) -> list[str]:
+        return ["all"] * len(rows)
+
+    def n_seen(self) -> float:
+        return 0
+
+    def column(self, node: n.Name | n.Call) -> Vector:
+        return Vector.of_list([0 if name_of(node) == "count" else None], self.groups.column(node).kind)
+
+
+def _medians(column: Vector, present: Array, groups: Segments) -> Array:
+    values, counts = np.where(present, column.values, np.nan), groups.sum(present * 1)
+    ordered = values[np.lexsort([values, np.repeat(groups.starts, groups.lengths)])]
+    low, high = (ordered[groups.starts + at] for at in ((counts - 1).clip(min=0) // 2, counts // 2))
+    broken = present & column.blank
+    worst = groups.sum(np.where(broken, values, 0.0))
+    return np.where(groups.max(broken), worst, np.where(low == high, low, low / 2 + high / 2))
 
 
 def _first_where(groups: Segments, flags: Array) -> Array:

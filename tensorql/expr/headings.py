@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tensorql.expr.evaluate import FUNCTIONS
+from tensorql.expr.functions import FUNCTIONS
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse
@@ -41,3 +41,12 @@ def conjuncts(node: n.Node | None) -> list[n.Node]:
     if isinstance(node, n.Binary) and node.operator == "and":
         return [*conjuncts(node.left), *conjuncts(node.right)]
     return [] if node is None else [node]
+
+
+def all_of(conditions: Sequence[n.Node]) -> n.Node | None:
+    """The reverse of `conjuncts`, as a shallow tree."""
+    if len(conditions) < 2:
+        return conditions[0] if conditions else None
+    left, right = all_of(conditions[: len(conditions) // 2]), all_of(conditions[len(conditions) // 2 :])
+    assert left is not None and right is not None
+    return n.Binary("and", left, right, span=left.span)

@@ -182,7 +182,7 @@ def _check_has_coordinates(catalog: Catalog, other: Catalog, other_name: str) ->
 
 
 def _repeated(ref: Catalog, act: Catalog, keys: list[str]) -> tuple[Array, Catalog]:
-    """The reference once for each place that the actual has along `keys`: its own rows, and their catalog."""
+    """The reference once for each of the actual's places along `keys`: its rows, and their catalog."""
     codes = np.stack([codes_of(act.optional[key]) for key in keys], 1)
     places, first_rows, place_of_row = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     check_count(len(places) * len(ref))

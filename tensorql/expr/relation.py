@@ -15,6 +15,7 @@ from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.gate import judge
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.predicates import sort_keys
+from tensorql.expr.result_columns import ResultColumns
 from tensorql.io.limits import gc_paused
 from tensorql.language import ast as n
 
@@ -26,6 +27,8 @@ class Relation:
     columns: Columns
     rows: Array
     gate: Gate | None = None
+    unprojected: Relation | None = None
+    """After `project`, the same rows with every column that they had before."""
 
     @staticmethod
     def of(columns: Columns) -> Relation:
@@ -33,7 +36,7 @@ class Relation:
 
     def group(self, keys: tuple[n.Node, ...]) -> Relation:
         assert len(self.rows) == self.columns.n_rows, "grouping comes before any filter"
-        return Relation.of(GroupColumns(self.columns, keys))
+        return replace(Relation.of(GroupColumns(self.columns, keys)), gate=self.gate)
 
     def judge(self, expect: n.Node) -> Relation:
         """The rows that fail the gate, with its verdict."""
@@ -63,9 +66,20 @@ class Relation:
                 raise TensorQLError("prefix is a test, not a value", node.span, hints)
             vectors[heading] = column.take(self.rows)
         projected = TableColumns(vectors, self.columns.statuses()[self.rows], len(self.rows))
-        return Relation(projected, np.arange(len(self.rows)), self.gate)
+        return Relation(projected, np.arange(len(self.rows)), self.gate, self)
+
+    def as_result(self, expressions: Mapping[str, n.Node], selected: bool) -> Relation:
+        """The rows that are left as a new whole, which can be grouped and judged again."""
+        by_heading = {heading.lower(): node for heading, node in expressions.items()}
+        return replace(
+            Relation.of(ResultColumns(self.columns, self.rows, by_heading, selected)), gate=self.gate
+        )
 
     def to_table(self) -> Table:
         assert isinstance(self.columns, TableColumns), "a plan ends with its projection"
         with gc_paused():
             return {name: column.take(self.rows).to_list() for name, column in self.columns.vectors.items()}
+
+    def types(self) -> dict[str, type]:
+        assert isinstance(self.columns, TableColumns), "a plan ends with its projection"
+        return {name: column.python_type for name, column in self.columns.vectors.items()}

@@ -78,6 +78,11 @@ class Vector:
         return items
 
     @property
+    def python_type(self) -> type:
+        is_whole = (self.values if self.shown is None else self.shown).dtype.kind == "i"
+        return {"text": str, "truth": bool, "list": list}.get(self.kind, int if is_whole else float)
+
+    @property
     def holds(self) -> Array:
         return self.values & (self.state == KNOWN)  # type: ignore[no-any-return]
 

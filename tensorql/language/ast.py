@@ -55,7 +55,7 @@ class Unary(Node):
 @dataclass(frozen=True)
 class Binary(Node):
     operator: str
-    """One of `+ - * / = != < <= > >= and or like contains matches in`. `between` becomes two comparisons."""
+    """One of `+ - * / % = != < <= > >= and or like contains matches in`. `between` is two comparisons."""
     left: Node
     right: Node
 
@@ -65,6 +65,24 @@ class Call(Node):
     function: str
     """In lower case."""
     arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Subquery(Node):
+    """After `in`: a statement, or the name of a result."""
+
+    source: Node
+
+
+@dataclass(frozen=True)
+class Members(Node):
+    """A subquery once it is answered."""
+
+    text: str
+    kind: str
+    values: frozenset[Any]
+    is_whole: bool
+    """False if some are unknown, so that nothing is surely absent."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +180,8 @@ class Clauses(Node):
     limit: Node | None = None
     select: tuple[Selection, ...] = ()
     into: Node | None = None
+    total: bool = False
+    """Whether the one group comes from aggregates in `select` alone. It then has a row even over no rows."""
     written: dict[str, Span] = field(default_factory=dict, compare=False, repr=False)
     """The place of each clause that is present, by its keywords: `with`, `group by`."""
 
@@ -186,6 +206,9 @@ class Statement(Node):
     value: Node | None = None
     """Of `set`."""
     replace: bool = False
+    source: Node | None = None
+    """What `from` queries: a statement, a result's name or a snapshot. Of `let`, a statement."""
+    plot: bool = False
 
 
 @dataclass(frozen=True)

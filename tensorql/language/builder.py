@@ -74,6 +74,16 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
                 key: value for part in operands if isinstance(part, dict) for key, value in part.items()
             }
             return n.Statement(words[0], snapshots, clauses=operands[-1], **extras)
+        case "from" | "from_verb":
+            return _from(rule, parts)
+        case "plot":
+            return replace(parts[0], plot=True)
+        case "list_alias":
+            if not parts:
+                return n.Statement("show", target=n.Name("snapshots", span=span))
+            return n.Statement("list", (parts[0],), clauses=parts[1])
+        case "let_rows":
+            return n.Statement("let", target=parts[0], source=parts[1])
         case "against" | "across":
             return {rule: parts[0]}
         case "peeked":
@@ -116,6 +126,19 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
     return _expression(rule, parts, operands, words, span)
 
 
+def _from(rule: str, parts: list[Any]) -> n.Statement:
+    leading = parts.pop(0) if isinstance(parts[0], tuple) else None
+    statement = parts[0] if rule == "from_verb" else n.Statement("from", source=parts[0], clauses=parts[1])
+    if leading is None:
+        return statement
+    (_, selections, span), clauses = leading, statement.clauses
+    if "select" in clauses.written:
+        hints = ["join the two with commas"]
+        raise TensorQLError("a statement takes 'select' only once", clauses.written["select"], hints)
+    written = {"select": span, **clauses.written}
+    return replace(statement, clauses=replace(clauses, select=selections, written=written))
+
+
 def _split(parts: list[Any]) -> n.Step:
     pattern, *templates, axis = (part for part in parts if not isinstance(part, n.Option))
     given: dict[str, n.Node] = {}
@@ -141,6 +164,10 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
             return negated_if_asked(n.Binary(words[-1], *operands))
         case "membership":
             return negated_if_asked(n.Binary("in", operands[0], n.ListOf(tuple(operands[1:]), span=span)))
+        case "in_result":
+            return negated_if_asked(
+                n.Binary("in", operands[0], n.Subquery(operands[1], span=operands[1].span))
+            )
         case "between":
             value, low, high = operands
             above, below = n.Binary(">=", value, low, span=span), n.Binary("<=", value, high, span=span)
@@ -191,6 +218,9 @@ def _leaf(rule: str, text: str, span: Span) -> n.Node:
 
 def build_clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
     written: dict[str, Span] = {}
+    if len(allows := [part for part in parts if part[0] == "allow"]) > 1:  # They can only add up.
+        joined = tuple(allowance for _, allowances, _ in allows for allowance in allowances)
+        parts = [*(part for part in parts if part[0] != "allow"), ("allow", joined, allows[0][2])]
     for rule, _, span in parts:
         keywords = "with" if rule == "options" else rule.replace("_", " ")
         if written.setdefault(keywords, span) is not span:

@@ -10,11 +10,12 @@ from typing import Literal
 
 from lark import Token, UnexpectedInput
 
-from tensorql.language.grammar import grammar, keywords
+from tensorql.language.grammar import QUERY_VERBS, grammar, keywords
 
 Role = Literal[
     "snapshot", "path", "tensor", "status", "dtype", "column", "metric", "option", "allowance",
     "coordinate", "condition", "condition parameter", "function", "setting", "listing", "split option",
+    "result", "source",
 ]  # fmt: skip
 
 _CLAUSES = frozenset(
@@ -27,6 +28,7 @@ _AFTER_KEYWORD: dict[str, Role] = {
     "set": "setting",
     "across": "coordinate",
 }
+_ALIASES = {"describe": "list", "ls": "list"}
 _LIST_ITEMS: dict[str, Role] = {"with": "option", "allow": "allowance", "for": "condition"}
 _COMPARED_WITH: dict[str, Role] = {
     "name": "tensor",
@@ -79,11 +81,28 @@ class _Place:
     """For each open bracket, the token before it; `[` for a square one."""
     step_depth: int = 0
     snapshots: list[str] = field(default_factory=list)
+    outer: _Place | None = None
+    """The statement whose parenthesis this one is in."""
+
+    def after(self, token: Token) -> _Place:
+        if token == ";" or token.type in ("_EQUALS_QUERY", "_FROM_VERB"):
+            return _Place(outer=None if token == ";" else self.outer)
+        if token.type == "_OPEN_QUERY":
+            return _Place(outer=self)
+        if token == ")" and not self.callees and self.outer:
+            self.outer.previous = ")"
+            if self.outer.verb == "from":
+                self.outer.verb, self.outer.snapshots = self.verb, self.snapshots
+            return self.outer
+        self.advance(token)
+        return self
 
     def advance(self, token: Token) -> None:
         word = keywords().get(token.type, "")
-        if word and word not in ("explain", "analyze") and not self.verb:
-            self.verb = word
+        if word == "from" and self.verb in ("", "select"):
+            self.verb, self.clause = word, ""
+        elif word and word not in ("explain", "analyze", "plot") and not self.verb:
+            self.verb, self.clause = _ALIASES.get(word, word), word * (word == "select")
         elif word in _CLAUSES and not self.callees and self.step != "split":
             self.clause = word
         elif self.previous == "|":
@@ -102,15 +121,30 @@ class _Place:
     def wants_snapshot(self) -> bool:
         if self.clause not in ("", "against") or self.step or "[" in self.callees:
             return False
-        if self.verb in ("peek", "ingest", "export"):
-            return not self.snapshots
+        if self.verb == "peek":
+            return not self.snapshots or self.previous in ("(", ",")
+        if self.verb in ("ingest", "export"):
+            return not self.snapshots or self.previous == ","
         return self.verb != "set" and self.previous != "let"
+
+    @property
+    def wants_tensor(self) -> bool:
+        return (self.verb, self.clause) == ("peek", "") and not self.wants_snapshot and not self.callees
+
+    @property
+    def may_nest(self) -> bool:
+        """Whether a statement could start here, which the grammar sees only once a snapshot follows."""
+        if self.previous == "(":
+            return self.callees[-1] in ("in", "from")
+        return (self.verb, self.previous) in (("let", "="), ("from", "from"))
 
     def name_role(self) -> Role | None:
         if self.previous in _AFTER_KEYWORD and self.previous in (self.verb, self.clause):
             return _AFTER_KEYWORD[self.previous]
+        if self.previous == "in":
+            return "result"
         if self.wants_snapshot:
-            return "snapshot"
+            return "source" if self.verb == "from" else "snapshot"
         if self.step:
             return "split option" if self.step == "split" else "function"
         if self.clause in ("", "against"):
@@ -123,7 +157,7 @@ class _Place:
             return _LIST_ITEMS[self.clause] if starts_item else None
         if self.previous == "as":
             return None
-        return "column" if self.clause == "where" else "metric"
+        return "column" if self.clause == "where" and self.verb == "list" else "metric"
 
     def string_role(self) -> Role | None:
         if self.step:
@@ -146,25 +180,28 @@ def expected(text: str) -> Expectation:
     if kind in ("comment", "parameter", "number", "string", "name"):
         return Expectation()
     typed = piece if kind in ("word", "open") else ""
-    parser = grammar().parse_interactive(text[: len(text) - len(typed)], start="script")
+    before = text[: len(text) - len(typed)]
+    # The lexer looks past a verb for a snapshot, so a name stands in for what is yet to be typed.
+    parser, place = grammar().parse_interactive(f"{before} _", start="script"), _Place()
     try:
-        tokens = parser.exhaust_lexer()
-    except UnexpectedInput:
-        return Expectation()
-    place = _Place()
-    for token in tokens:
-        if token == ";":
-            place = _Place()
-        else:
-            place.advance(token)
+        for token in parser.lexer_thread.lex(parser.parser_state):
+            if token.start_pos >= len(before):
+                break
+            parser.feed_token(token)
+            place = place.after(token)
+    except UnexpectedInput as error:
+        if (error.pos_in_stream or 0) < len(before):
+            return Expectation()
     accepted = parser.accepts()
     quote = typed[0] if kind == "open" else ""
     takes_text = "STRING" in accepted
-    if quote in ("'", '"') or (takes_text and "NAME" not in accepted):
+    if quote in ("'", '"') or (takes_text and ("NAME" not in accepted or place.wants_tensor)):
         role = place.string_role() if takes_text else None
     else:
         role = place.name_role() if "NAME" in accepted else None
-    words = () if quote else tuple(sorted(word for name, word in keywords().items() if name in accepted))
+    offered = {word for name, word in keywords().items() if name in accepted}
+    offered |= {*QUERY_VERBS} if place.may_nest else set()
+    words = () if quote else tuple(sorted(offered))
     partial = typed[1:].replace(quote * 2, quote) if quote else typed
     callee = place.callees[-1] if place.callees else ""
     return Expectation(partial, quote, words, role, place.verb, tuple(place.snapshots), callee)

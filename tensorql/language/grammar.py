@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -10,13 +11,26 @@ from pathlib import Path
 
 import lark
 
+QUERY_VERBS = ("list", "stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch")
+"""Those that have rows, and so can stand inside another statement."""
+_AFTER_A_NAME = (
+    "across|against|allow|and|as|asc|axis|between|contains|desc|else|end|expect|for|from|group|having|in|into|is|"
+    "label|like|limit|matches|not|or|order|per|replace|select|then|to|when|where|with"
+)
+_LOOKAHEAD_PARTS = {
+    "<GAP>": r"(\s|(#|--(?!\S)).*+)*+",
+    "<VERB>": "|".join(QUERY_VERBS),
+    "<OPERAND>": rf"""(['"`$(]|(?!({_AFTER_A_NAME})\b)[^\W\d])""",
+}
+
 
 @cache
 def grammar() -> lark.Lark:
     shipped = Path(__file__).with_name("tensorql.lark")
     in_checkout = Path(__file__).parents[2] / "grammar" / "tensorql.lark"
+    text = (shipped if shipped.exists() else in_checkout).read_text("utf-8")
     return lark.Lark(
-        (shipped if shipped.exists() else in_checkout).read_text("utf-8"),
+        re.sub("|".join(_LOOKAHEAD_PARTS), lambda part: _LOOKAHEAD_PARTS[part[0]], text),
         start=["script", "lone_clause"],
         parser="lalr",
         propagate_positions=True,
@@ -44,3 +58,8 @@ def keywords() -> dict[str, str]:
         for name, word in spelled.items()
         if grammar().get_terminal(name).pattern.value == rf"{word}\b"
     }
+
+
+def is_name(text: str) -> bool:
+    """Whether it can stand as a name without backticks."""
+    return re.fullmatch(grammar().get_terminal("NAME").pattern.to_regexp(), text) is not None

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lark import UnexpectedInput, UnexpectedToken
+from lark import Token, UnexpectedInput, UnexpectedToken
 
 from tensorql.core.errors import Span, TensorQLError, did_you_mean
 from tensorql.language.ast import Clauses, Statement
 from tensorql.language.builder import build, build_clauses
-from tensorql.language.grammar import grammar, keywords
+from tensorql.language.grammar import grammar, is_name, keywords
 
 MAX_SCRIPT_LENGTH = 1_000_000
 
@@ -60,10 +60,21 @@ def _parsed(rule: str, script: str, origin: str | None) -> Any:
     if len(script) > MAX_SCRIPT_LENGTH:
         raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
     try:
-        tree = grammar().parse(script, start=rule)
+        tree = grammar().parse(script, start=rule, on_error=_take_as_a_name)
     except UnexpectedInput as error:
         raise _syntax_error(error, rule, script, origin) from None
     return build(tree, script, origin)
+
+
+def _take_as_a_name(error: UnexpectedInput) -> bool:
+    """The lexer takes `from` or `desc` for a keyword after any name, even where it cannot be one."""
+    if not isinstance(error, UnexpectedToken) or not is_name(error.token):
+        return False
+    parser = error.interactive_parser
+    if "NAME" not in parser.accepts():
+        return False
+    parser.feed_token(Token.new_borrow_pos("NAME", error.token.value, error.token))
+    return True
 
 
 def _syntax_error(error: UnexpectedInput, rule: str, script: str, origin: str | None) -> TensorQLError:
@@ -99,8 +110,6 @@ def _advice(word: str, script: str, start: int, accepted: set[str]) -> list[str]
     for path in _BARE_PATH.finditer(script, line_start, start + 300):
         if path.start() <= start < path.end() and re.search(r"[^\W\de]", path[0]):
             return [f"a path or a tensor name needs quotes: '{path[0]}'"]
-    if word.lower() == "select" and _starts("script") <= {name.lstrip("_") for name in accepted}:
-        return ["a statement starts with its verb, as in: stats SNAP select name, mean"]
     if nearest := did_you_mean(word, (keywords()[name] for name in accepted & keywords().keys())):
         return nearest
     if word.lower() in keywords().values() and "NAME" in accepted:

@@ -1,12 +1,10 @@
 """Expressions, view steps and sources back to text, for column headings, plans and verdicts."""
 
-import re
-
 from tensorql.language import ast as n
-from tensorql.language.grammar import grammar
+from tensorql.language.grammar import is_name
 from tensorql.language.values import constant, quoted
 
-_LEVELS = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6}
+_LEVELS = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6, "%": 6}
 _COMPARISON, _SIGN = 4, 7
 _STEP_KEYWORDS = {"map": "to", "derive": "from", "gather": "axis"}
 
@@ -21,11 +19,7 @@ def unparse_source(node: n.Node) -> str:
     """A snapshot as a statement names it: a name in its own case, a path, a parameter, pins or a view."""
     match node:
         case n.Name(name):
-            return (
-                name
-                if re.fullmatch(grammar().get_terminal("NAME").pattern.to_regexp(), name)
-                else _backticked(name)
-            )
+            return name if is_name(name) else _backticked(name)
         case n.Runs(members):
             return f"({', '.join(map(unparse_source, members))})"
         case n.Pinned(snapshot, pins):
@@ -118,6 +112,12 @@ def _atom(node: n.Node) -> str:
             return f"case{arms}{f' else {unparse(otherwise)}' if otherwise else ''} end"
         case n.Parameter(name):
             return f"${name}"
+        case n.Members(text):
+            return text
+        case n.Subquery(n.Statement(span=span)) if span:
+            return " ".join(span.text.split())
+        case n.Subquery(name):
+            return unparse_source(name)
         case n.Step():
             return _step(node)
         case n.View() | n.Pinned() | n.Runs():

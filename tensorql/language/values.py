@@ -47,7 +47,8 @@ def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
         if isinstance(child, n.Statement):
             kept = {"snapshots": tuple(map(visit_snapshot, child.snapshots))}
             kept["against"] = child.against and visit_snapshot(child.against)
-            child = replace(child, snapshots=(), against=None)
+            kept["source"] = child.source and visit_snapshot(child.source)
+            child = replace(child, snapshots=(), against=None, source=None)
         elif isinstance(child, n.Runs):
             return n.map_children(child, visit_snapshot)
         elif isinstance(child, n.View | n.Pinned):

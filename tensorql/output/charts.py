@@ -44,10 +44,14 @@ def _histogram(histogram: Histogram, screen: Screen) -> list[str]:
     room = max(8, min(screen.width or 80, _WIDEST) - 2 * edge_width - count_width - 8)
     lines = []
     for (low, high), count in zip(pairwise(edges), histogram.counts):
-        whole, part = divmod(math.ceil(8 * room * count / tallest), 8)  # Up, so that an outlier shows.
-        bar = screen.paint(("█" * whole + _EIGHTHS[part]).rstrip(), "cyan")
+        bar = screen.paint(bar_text(count / tallest, room), "cyan")
         lines.append(f"{low:>{edge_width}} to {high:>{edge_width}}  {count:>{count_width},} {bar}".rstrip())
     return lines
+
+
+def bar_text(share: float, room: int) -> str:
+    whole, part = divmod(math.ceil(8 * room * share), 8)  # Up, so that an outlier shows.
+    return ("█" * whole + _EIGHTHS[part]).rstrip()
 
 
 def _groups(count: int, most: int) -> list[slice]:

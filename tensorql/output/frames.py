@@ -24,7 +24,16 @@ def to_pandas(answer: Answer) -> Any:
 
 def to_arrow(answer: Answer) -> Any:
     arrow = require("pyarrow", "frames", "an Arrow table")
-    return arrow.table({key: _arrow_column(arrow, values) for key, values in answer.table.items()})
+    types = {str: arrow.string(), bool: arrow.bool_(), int: arrow.int64(), list: arrow.list_(arrow.int64())}
+    columns = {key: _arrow_column(arrow, values) for key, values in answer.table.items()}
+    for key, column in columns.items():  # Other engines cannot filter a column that has no type.
+        if key in answer.types and column.type in (arrow.null(), arrow.list_(arrow.null())):
+            columns[key] = column.cast(types.get(answer.types[key], arrow.float64()))
+    return arrow.table(columns)
+
+
+def to_polars(answer: Answer) -> Any:
+    return require("polars", "polars", "to_polars").from_arrow(to_arrow(answer))
 
 
 def _arrow_column(arrow: Any, values: list[Any]) -> Any:

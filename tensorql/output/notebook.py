@@ -8,6 +8,7 @@ from tensorql.core.answer import Answer
 from tensorql.core.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
 from tensorql.output.causes import fixed_diff
+from tensorql.output.chart_svg import charts_to_show, to_svg
 from tensorql.output.formats import render
 from tensorql.output.grid import is_array
 from tensorql.output.screen import STATUS_STYLES
@@ -23,7 +24,8 @@ def to_html(answer: Answer) -> str:
     if answer.message is not None or answer.figures or is_array(answer):
         parts.append(_preformatted(render(answer, "table", width=100).split("\n")))
     else:
-        parts += [html_table(answer)] if answer.n_rows else []
+        charts = [to_svg(chart) for chart in charts_to_show(answer)] if answer.plotted else []
+        parts += charts or ([html_table(answer)] if answer.n_rows else [])
         parts.append(_paragraph(summary_phrases(answer, cost=True)))
         if gate := answer.gate:
             badge = ("PASS", "green") if gate.passed else ("FAIL", "alarm")

@@ -1,4 +1,4 @@
-"""Histograms, heatmaps and error profiles as PNG or SVG."""
+"""Charts, histograms, heatmaps and error profiles as PNG or SVG."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from tensorql.core.answer import Answer, Heatmap, Histogram, Profile
+from tensorql.core.chart import MOST_NAMED_LINES, Chart
 from tensorql.core.errors import TensorQLError, printable, require
+from tensorql.output.chart_svg import charts_to_show, legend_labels, line_color
 from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.names import shortened
+from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 
 MAX_PANELS = 24
 _BLUE, _AMBER, _RED, _GREY = "#3b6fd4", "#d98a00", "#d1242f", "#8c959f"
+_BROKEN_HEIGHT = 1.1
 _LARGEST = 1e290  # Past this, matplotlib's own arithmetic on the axis overflows.
 _STYLE = {
     "text.parse_math": False,
@@ -34,14 +38,14 @@ def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> No
     matplotlib = require("matplotlib", "plots", "drawing a picture")
     from matplotlib.figure import Figure
 
-    panels: list[Answer | Histogram | Heatmap] = []
+    panels: list[Answer | Chart | Histogram | Heatmap] = []
     for answer in answers:
-        panels += answer.figures or ([answer] if answer.profile else [])
+        panels += answer.figures or charts_to_show(answer) or ([answer] if answer.profile else [])
     if not panels:
-        hint = "diff, hist and heatmap draw one, if they select a tensor"
+        hint = "stats, diff, hist and heatmap draw one, if they select a tensor"
         raise TensorQLError("there is no picture to draw", hints=[hint])
     shown = panels[:MAX_PANELS]
-    across = 1 if len(shown) == 1 or any(isinstance(panel, Answer) for panel in shown) else 2
+    across = 1 if len(shown) == 1 or any(isinstance(panel, Answer | Chart) for panel in shown) else 2
     down = math.ceil(len(shown) / across)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -54,6 +58,9 @@ def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> No
             if isinstance(panel, Answer):
                 assert panel.profile is not None
                 _profile(axes, panel.profile(), panel)
+                continue
+            if isinstance(panel, Chart):
+                _chart(axes, panel)
                 continue
             if isinstance(panel, Heatmap):
                 _heatmap(axes, panel)
@@ -100,6 +107,33 @@ def _heatmap(axes: Any, heatmap: Heatmap) -> None:
     axes.set(xlabel="last axis", ylabel="axis before last")
     label = "|error|; red is NaN or inf" if np.isnan(cells).any() else "|error|"
     axes.figure.colorbar(mesh, ax=axes, label=label)
+
+
+def _chart(axes: Any, chart: Chart) -> None:
+    """Heights are shares of the scale, which has room for exact zeros below and broken rows above."""
+    scale, handles = Scale.of(chart), []
+    for number, line in enumerate(chart.lines):
+        heights = [math.nan if y is None else scale.share(y) for y in line.ys]
+        is_named, is_drawn = number < MOST_NAMED_LINES, line.is_joined and chart.categories is None
+        style = {"lw": 1.3, "ms": 3.5 if is_drawn else 5, "zorder": 3} if is_named else {"lw": 0.4, "ms": 1}
+        handles += axes.plot(line.xs, heights, "o-" if is_drawn else "o", color=line_color(number), **style)
+    levels = scale.ticks(7)
+    if broken := [x for line in chart.lines for x, y in zip(line.xs, line.ys) if y is None]:
+        axes.plot(broken, [_BROKEN_HEIGHT] * len(broken), "x", color=_RED, ms=6)
+        levels.append((_BROKEN_HEIGHT, "broken"))
+    axes.set_yticks(*zip(*levels))
+    axes.set_ylim(-0.05, (_BROKEN_HEIGHT if broken else 1) + 0.05)
+    low, high = x_range(chart)
+    axes.set_xlim(low - (high - low) / 50, high + (high - low) / 50)
+    ticks = x_ticks(chart, 12 if chart.categories is None else 40)
+    texts = shortened([printable(text) for _, text in ticks], 32)
+    slant = {"rotation": 45, "ha": "right", "fontsize": 7} if sum(map(len, texts)) > 70 else {}
+    axes.set_xticks([x for x, _ in ticks], texts, **slant)
+    axes.grid(axis="y", color="#e6e8eb")
+    axes.set(xlabel=printable(chart.x_name), ylabel=printable(chart.y_name))
+    axes.set_title(printable(chart_title(chart, scale)))
+    if labels := legend_labels(chart, 40):
+        axes.legend(handles[: len(labels)], labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
 def _profile(axes: Any, profile: Profile, answer: Answer) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorql.core.answer import Answer
 from tensorql.core.errors import printable
 from tensorql.output.causes import draw_causes, fixed_diff, has_causes
+from tensorql.output.chart_text import draw_chart
 from tensorql.output.charts import draw_figure, draw_profile
 from tensorql.output.grid import draw_array, is_array
 from tensorql.output.screen import Screen
@@ -12,6 +13,7 @@ from tensorql.output.summary import cost_phrases, gate_lines, summary_phrases
 from tensorql.output.table import draw_table
 
 _SHORTEST_PROFILE = 8
+_FEWEST_STEPS = 3
 _NOTICEABLE_SECONDS = 0.1
 
 
@@ -40,6 +42,8 @@ def draw_answer(answer: Answer, screen: Screen) -> list[str]:
 def _body(answer: Answer, screen: Screen) -> list[str]:
     if answer.figures:
         return [line for figure in answer.figures for line in (*draw_figure(figure, screen), "")][:-1]
+    if answer.plotted and answer.charts and (charts := answer.charts()):
+        return [line for chart in charts for line in (*draw_chart(chart, screen), "")][:-1]
     if is_array(answer):
         return draw_array(answer, screen)
     if has_causes(answer):
@@ -47,7 +51,12 @@ def _body(answer: Answer, screen: Screen) -> list[str]:
     if not answer.n_rows:
         return []
     lines = draw_table(answer.table, screen, answer.text)
-    if screen.width is not None and answer.profile is not None and answer.summary.get("order") == "execution":
+    over_steps = screen.width is not None and len(set(answer.table.get("step", ()))) >= _FEWEST_STEPS
+    if over_steps and answer.charts and (charts := answer.charts()):
+        lines += ["", *draw_chart(charts[0], screen)]
+    elif (
+        screen.width is not None and answer.profile is not None and answer.summary.get("order") == "execution"
+    ):
         profile = answer.profile()
         lines += draw_profile(answer, profile, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
     return lines

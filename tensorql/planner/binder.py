@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,7 @@ from tensorql.planner.nodes import (
     SnapshotNode,
 )
 from tensorql.planner.options import Options, is_strict, read_options
+from tensorql.planner.results import NamedResult
 from tensorql.planner.series import matching_names, pinned, run_names, series_of
 from tensorql.planner.strict import with_strict_rows
 from tensorql.store.store import Store
@@ -50,6 +52,8 @@ class Let:
     parameters: Mapping[str, object]
     lets: Mapping[str, Let]
     depth: int = 0
+    result: NamedResult | None = None
+    """If it names a statement's rows instead. Those are kept, and never made again."""
 
 
 @dataclass
@@ -100,7 +104,18 @@ class Binder:
         return rows
 
     def names(self) -> list[str]:
-        return sorted({*self.lets, *self.store.names()})
+        """Of the snapshots."""
+        return sorted({*self.lets, *self.store.names()} - set(self.result_names()))
+
+    def result_names(self) -> list[str]:
+        return sorted(name for name, let in self.lets.items() if let.result)
+
+    def result(self, node: n.Node) -> NamedResult | None:
+        """The named result that a node means, if it means one."""
+        name = (
+            self.parameters.get(node.name) if isinstance(node, n.Parameter) else getattr(node, "name", None)
+        )
+        return self.lets[name].result if isinstance(name, str) and name in self.lets else None
 
     def _across(self, source: SnapshotNode, coordinate: n.Name) -> LogicalJoin:
         key, catalog = coordinate.name.lower(), source.snapshot.catalog
@@ -179,6 +194,10 @@ class Binder:
             raise
 
     def _named(self, name: str, scope: Let) -> SnapshotNode:
+        if name in scope.lets and scope.lets[name].result:
+            spelled = unparse_source(n.Name(name))
+            hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
+            raise TensorQLError(f"'{name}' is a result, not a snapshot", hints=hints)
         if name in scope.lets:
             return self._resolve(scope.lets[name].node, scope.lets[name])
         if ("stored", name) not in self.opened:
@@ -192,7 +211,7 @@ class Binder:
     def _snapshot_hints(self, name: str) -> list[str]:
         if os.path.exists(name):
             return [f"a path needs quotes: {values.quoted(name)}"]
-        known = self.names()
+        known = [*self.names(), *self.result_names()]
         if not known:
             return [f"there are none yet: ingest 'PATH' as {name}, or give a path in quotes"]
         return did_you_mean(name, known) or [f"known snapshots: {some_of(known, 8)}"]
@@ -201,9 +220,12 @@ class Binder:
         try:
             return self._source(path)
         except TensorQLError as error:
-            names = replace(self, lets=scope.lets).names()
-            if path in names or matching_names(path, names):
-                error.hints = (f"quotes mean a path; for the snapshot, write {unparse_source(n.Name(path))}",)
+            with suppress(TensorQLError):  # The store's trouble must not hide the path's.
+                names = replace(self, lets=scope.lets).names()
+                if path in names or matching_names(path, names):
+                    error.hints = (
+                        f"quotes mean a path; for the snapshot, write {unparse_source(n.Name(path))}",
+                    )
             raise
 
     def _source(self, source: object) -> SnapshotNode:

@@ -41,7 +41,7 @@ def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
     clauses, limit = resolve_aliases(written), limit_of(written)
     node: RowNode = source
     if clauses.group_by is not None:
-        node = LogicalGroup(node, clauses.group_by)
+        node = LogicalGroup(node, clauses.group_by, clauses.total)
     if clauses.expect:
         node = LogicalGate(node, clauses.expect)
     if clauses.having:
@@ -50,7 +50,7 @@ def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
         node = LogicalSort(node, clauses.order_by)
     if limit is not None:
         node = LogicalLimit(node, limit)
-    root = LogicalProject(node, _projection(source, clauses))
+    root = LogicalProject(node, _projection(source, clauses), bool(clauses.select))
     with np.errstate(all="ignore"):
         root.empty()
     return root

@@ -46,16 +46,18 @@ def plain_aggregations(comparison: Comparison) -> tuple[Aggregation, ...]:
 def _needs(expressions: Iterable[n.Node], comparison: Comparison) -> list[Aggregation]:
     needed: list[Aggregation] = []
     for node in (node for expression in expressions for node in n.walk(expression)):
-        if isinstance(node, n.Name) or (isinstance(node, n.Call) and node.function not in AGGREGATES):
-            needed += _needs_of_column(node, comparison)
+        if isinstance(node, n.Name | n.Call):
+            needed += column_needs(node, comparison)
     return needed
 
 
-def _needs_of_column(node: n.Name | n.Call, comparison: Comparison) -> Iterable[Aggregation]:
+def column_needs(node: n.Name | n.Call, comparison: Comparison) -> Iterable[Aggregation]:
     side, name = ("ref", name_of(node)) if comparison.join.one_sided else split_side(name_of(node))
     metric = (STATS_METRICS if side else DIFF_METRICS).get(name)
-    if metric is None:
+    if metric is None or (isinstance(node, n.Call) and node.function in AGGREGATES):
         return []
     written = node.arguments if isinstance(node, n.Call) else ()
+    if len(written) != len(metric.arguments):
+        return []  # It is an alias, or a mistake that evaluating it names.
     arguments = [float(values.number(value, key)) for value, key in zip(written, metric.arguments)]
     return metric.needs(side or comparison.options.differences, *arguments)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
@@ -12,6 +12,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.columns import CatalogColumns
+from tensorql.expr.group import NoRowsColumns
 from tensorql.expr.headings import names
 from tensorql.expr.join import Join
 from tensorql.expr.relation import Relation
@@ -61,6 +62,9 @@ class LogicalPlan:
     into: str | None = None
     seconds: float = 0.0
     """The time that binding took."""
+    bytes_read: int = 0
+    """By the subqueries that binding ran."""
+    plot: bool = False
 
 
 # Snapshots: the leaves of a plan.
@@ -307,9 +311,14 @@ class ClauseNode(RowNode):
 @dataclass(frozen=True, eq=False)
 class LogicalGroup(ClauseNode):
     keys: tuple[n.Node, ...]
+    total: bool = False
+    """Whether there is a row even if there is nothing to group."""
 
     def apply(self, relation: Relation) -> Relation:
-        return relation.group(self.keys)
+        groups = relation.group(self.keys)
+        if self.total and not len(groups.rows):
+            return replace(Relation.of(NoRowsColumns(groups.columns)), gate=groups.gate)
+        return groups
 
     def expressions(self) -> Sequence[n.Node]:
         return self.keys
@@ -378,6 +387,8 @@ class LogicalLimit(ClauseNode):
 @dataclass(frozen=True, eq=False)
 class LogicalProject(ClauseNode):
     columns: Mapping[str, n.Node]
+    selected: bool = False
+    """Whether `select` chose them."""
 
     def apply(self, relation: Relation) -> Relation:
         return relation.project(self.columns)

@@ -66,7 +66,7 @@ class StatementCompleter(Completer):
             quote = quote or ("" if word.isidentifier() else "`")
             spelling = _spelled(word, quote, close=not is_closed and meaning != "folder")
             yield Completion(spelling, -typed, word, meaning)
-        entries = {**manual.STATEMENTS, **manual.CLAUSES}
+        entries = {**manual.STATEMENTS, **manual.CLAUSES, **manual.OTHER_TOPICS}
         words = list(wanted.keywords)
         if text.strip() == wanted.partial:
             words += ["help", "quit"]
@@ -82,6 +82,11 @@ class StatementCompleter(Completer):
             if role == "snapshot":
                 self._snapshots = self._state.names() if self._snapshots is None else self._snapshots
                 return dict.fromkeys(self._snapshots, "snapshot")
+            if role in ("result", "source"):
+                results = dict.fromkeys(self._state.binder().result_names(), "result")
+                return (
+                    results if role == "result" else results | dict.fromkeys(self._state.names(), "snapshot")
+                )
             if role == "tensor":
                 return {k: v for text in wanted.snapshots for k, v in self._tensors_of(text).items()}
             if role == "path":
@@ -125,6 +130,8 @@ def _spelled(text: str, quote: str, close: bool) -> str:
 
 def _columns(verb: str) -> dict[str, str]:
     statistics = glossary("statistics")
+    if verb in ("from", "select"):  # Any statement may have made the rows.
+        return {**statistics, **_columns("diff")}
     if verb in ("list", "stats"):
         return {**(statistics if verb == "stats" else {}), **glossary("columns")}
     sided = {f"{side}_{word}": text for side in ("ref", "act") for word, text in statistics.items()}

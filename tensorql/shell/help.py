@@ -7,9 +7,23 @@ from collections.abc import Iterable
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.output.screen import Screen, wrapped
 from tensorql.shell import manual
-from tensorql.shell.vocabulary import GLOSSARIES, glossary
+from tensorql.shell.vocabulary import GLOSSARIES, glossary, registry
 
-_ENTRIES = {**manual.STATEMENTS, **manual.CLAUSES, "views": manual.VIEWS}
+_ENTRIES = {**manual.STATEMENTS, **manual.CLAUSES, "views": manual.VIEWS, **manual.OTHER_TOPICS}
+_ALSO_UNDER = {
+    **dict.fromkeys(("in", "results", "result", "subquery"), "from"),
+    **dict.fromkeys(("runs", "steps", "coordinates", "checkpoints"), "series"),
+    **dict.fromkeys(
+        ("like", "contains", "matches", "between", "case", "count", "avg", "median"), "expressions"
+    ),
+    **dict.fromkeys(("round", "floor", "ceil", "ln", "log2", "log10", "operators"), "expressions"),
+    **dict.fromkeys(("chart", "charts", "plots"), "plot"),
+    "ls": "show",
+    "describe": "list",
+    "gate": "expect",
+    "gates": "expect",
+    "quit": "keys",
+}
 _VIEW_STEPS = (
     "view",
     "rename",
@@ -37,13 +51,13 @@ TOPICS = (*_ENTRIES, *GLOSSARIES, "keys")
 
 def help_text(topic: str, screen: Screen) -> str:
     topic = topic.lower().removesuffix(" by").removesuffix(" axis")
-    topic = "views" if topic in _VIEW_STEPS else topic
+    if topic in _VIEW_STEPS and topic in glossary("functions"):
+        return "\n".join([*_word(topic, screen), "", *_entry(manual.VIEWS, screen)])
+    topic = "views" if topic in _VIEW_STEPS else _ALSO_UNDER.get(topic, topic)
     if not topic:
         lines = _definitions(((e.syntax, e.description) for e in manual.STATEMENTS.values()), screen)
-        lines += screen.wrap(
-            "A snapshot is a name, or a file, folder or URL in quotes. For examples and more:"
-        )
-        lines += screen.wrap(f"help diff (any statement), views, {', '.join(GLOSSARIES)}, keys", 2)
+        topics = f"help diff (any statement), views, series, expressions, {', '.join(GLOSSARIES)}, keys"
+        lines += screen.wrap(f"A snapshot is a name, or a path or URL in quotes. For examples: {topics}")
     elif topic in _ENTRIES:
         lines = _entry(_ENTRIES[topic], screen)
     elif topic == "clauses":
@@ -67,7 +81,11 @@ def _word(word: str, screen: Screen) -> list[str]:
     for spelling in (word, bare):
         homes = [name for name in GLOSSARIES if spelling in glossary(name)]
         if homes:
-            return _definitions(((spelling, f"{glossary(n)[spelling]} (help {n})") for n in homes), screen)
+            usage = (
+                [screen.paint(registry("functions")[spelling].usage, "bold")] if "functions" in homes else []
+            )
+            meanings = ((spelling, f"{glossary(home)[spelling]} (help {home})") for home in homes)
+            return usage + _definitions(meanings, screen)
     known = [*TOPICS, *(word for name in GLOSSARIES for word in glossary(name))]
     raise TensorQLError(
         f"no help on '{word}'", hints=did_you_mean(word, known) or ["'help' lists the topics"]

@@ -67,9 +67,32 @@ STATEMENTS = {
         "Files can be queried in place. Once ingested, their statistics and identical blocks cost no reads.",
     ),
     "let": HelpEntry(
-        "let NAME = SNAP",
-        "name a path or a view",
-        ("let port = 'act.safetensors'", "let encoder = ref | keep 'encoder.*'"),
+        "let NAME = SNAP or STATEMENT",
+        "name a path, a view or a result",
+        (
+            "let port = 'act.safetensors'",
+            "let encoder = ref | keep 'encoder.*'",
+            "let bad = diff ref act having rel_l2 > 1e-3",
+        ),
+        "A snapshot is opened anew on each use. A result is made now, and kept. See 'help from'.",
+    ),
+    "from": HelpEntry(
+        "[select ...] from RESULT",
+        "query the rows of a statement again",
+        (
+            "let bad = diff ref act having rel_l2 > 1e-3; from bad group by layer",
+            "from (diff ref act order by rel_l2 desc limit 5) group by pattern",
+            "select name, sqnr from diff ref act where rel_l2 > 0.05",
+            "stats act where name in (diff ref act having status = 'differs')",
+        ),
+        "A result is a name from 'let', or a statement in parentheses. Broken rows stay broken.",
+    ),
+    "plot": HelpEntry(
+        "plot STATEMENT",
+        "draw its metrics over steps or groups",
+        ("plot diff ref act group by layer", "plot stats act select name, absmax"),
+        "Steps run along x if there are any, with a line for each run or other group. 'select' picks the "
+        "metrics, and 'into' a .png, .svg or .html file draws the same chart there.",
     ),
     "export": HelpEntry(
         "export SNAP to 'path'",
@@ -91,9 +114,9 @@ STATEMENTS = {
 CLAUSES = {
     "where": HelpEntry(
         "where COND",
-        "pick tensors before anything is read",
+        "pick tensors",
         ("diff ref act where prefix = 'slat' and ndim = 2", "list ref where name matches 'fc[12]'"),
-        "It may use only what 'help columns' lists. Text has contains, like (with * and ?) and matches.",
+        "A test of what 'help columns' lists saves reads. Text has contains, like (with * and ?) and matches.",
     ),
     "with": HelpEntry(
         "with KEY=VALUE, ...",
@@ -153,6 +176,37 @@ VIEWS = HelpEntry(
     "by PATTERN, dequantize. In a pattern, * captures any text and {n} text without dots. "
     "diff ref['a'] act['b'] pairs two tensors whatever their names. See 'help functions'.",
 )
+
+OTHER_TOPICS = {
+    "across": HelpEntry(
+        "diff SNAP across step|rank|run",
+        "compare a series with itself",
+        ("diff ref, act across run",),
+        "Each step is compared with the one before, and each rank or run with the first. A row has the later "
+        "value, and ref_step the earlier. See 'help series'.",
+    ),
+    "against": HelpEntry(
+        "diff REF ACT against GOOD",
+        "use a run that is known to be good as the noise floor",
+        ("diff ref act against ref order by error_ratio desc limit 3",),
+    ),
+    "series": HelpEntry(
+        "'ckpt-{step}.pt', `ddp-{rank}`, 'runs/{run}/model.pt' or a, b, c",
+        "several files or stored snapshots as one, with coordinates",
+        ("diff ref ref, act group by run", "list (ref, act)[run='act']"),
+        "A reference without a coordinate is compared with each of its values. SNAP[step=3] pins one.",
+    ),
+    "expressions": HelpEntry(
+        "+ - * / %, = != < <= > >=, in, between, is null, and, or, not, case",
+        "what conditions and columns are made of",
+        (
+            "diff ref act where layer % 2 = 1 and name contains 'fc1'",
+            "diff ref act select round(median(rel_l2), 4), count()",
+        ),
+        "Text has contains, like (with * and ?) and matches. The functions are abs, sqrt, exp, ln, log2, "
+        "log10, floor, ceil and round. Over a group's rows run count, min, max, avg, median and sum.",
+    ),
+}
 
 STATUSES = {
     "missing": "only in the reference",

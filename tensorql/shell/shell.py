@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from tensorql.shell.streams import screen_of, warn, write_line
 
 Report = tuple[str, str | None]
 """A path, and the extension that it is taken to have."""
+
+_HELP = re.compile(r"\s*[.\\]?help(?:[ \t]+([\w ]*\w))?[\s;]*", re.IGNORECASE)
 
 
 class Shell:
@@ -66,6 +69,11 @@ class Shell:
         title: str | None = None,
     ) -> int:
         """Run, write the reports, and return the exit code."""
+        if (asked := _HELP.fullmatch(script)) and not reports:
+            from tensorql.shell.help import help_text
+
+            self.print(help_text(asked[1] or "", screen_of(sys.stdout)))
+            return 0
         for path, extension in reports:
             check_report_path(path, extension)
         answers: list[Answer] = []

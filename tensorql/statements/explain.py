@@ -11,6 +11,7 @@ from tensorql.execution.operators import Command, Operator
 from tensorql.execution.physical import CostEstimate, PhysicalAggregate, lower
 from tensorql.execution.session import Session
 from tensorql.planner.nodes import LogicalPlan, PlanNode
+from tensorql.statements.let import LogicalLetResult
 
 _NOTES_COLUMN = 48
 
@@ -18,6 +19,8 @@ _NOTES_COLUMN = 48
 def explain(plan: LogicalPlan, session: Session) -> Answer:
     """Reads no values."""
     scanner = session.scanner()
+    if isinstance(plan.root, LogicalLetResult):
+        plan = plan.root.optimized(session)
     physical, total, lines = lower(plan, scanner), CostEstimate(), []
     for depth, node in _indented(plan.root):
         cost, notes = CostEstimate(), [node.note()]

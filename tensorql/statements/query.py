@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorql.core.answer import Answer
@@ -12,7 +12,8 @@ from tensorql.language import ast as n
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import optimize
 from tensorql.statements.explain import explain
-from tensorql.statements.script import bind
+from tensorql.statements.script import bind, run
+from tensorql.statements.subquery import LogicalResult
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,16 +22,21 @@ class Query:
     statement: n.Statement
     parameters: Mapping[str, object]
 
-    def plan(self) -> LogicalPlan:
-        (plan,) = optimize(
-            [bind(self.statement, self.session.binder(self.parameters))], self.session.settings
-        )
-        return plan
+    def plan(self, runs_subqueries: bool = True) -> LogicalPlan:
+        binder = self.session.binder(self.parameters)
+        bound = bind(self.statement, binder, self.session if runs_subqueries else None)
+        return optimize([bound], self.session.settings)[0]
 
     def explain(self) -> Answer:
-        return explain(self.plan(), self.session)
+        return explain(self.plan(runs_subqueries=False), self.session)
 
     def to_dask(self) -> Any:
+        from dask.delayed import delayed
+
         from tensorql.execution.dask_graph import to_delayed
 
-        return to_delayed(self.plan(), self.session.scanner())
+        plan = self.plan()
+        if any(isinstance(node, LogicalResult) for node in plan.root.walk()):  # There is nothing to read.
+            rows = run(replace(plan, into=None), self.session).rows()
+            return delayed(rows, traverse=False)
+        return to_delayed(plan, self.session.scanner())

@@ -5,23 +5,30 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError, located
-from tensorql.execution.operators import Command, execute
+from tensorql.execution.cache import StateCache
+from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
+from tensorql.expr.relation import Relation
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.language.grammar import QUERY_VERBS
 from tensorql.language.parser import parse
 from tensorql.planner.binder import Binder
-from tensorql.planner.nodes import LogicalPlan
+from tensorql.planner.nodes import LogicalPlan, PlanNode
+from tensorql.planner.results import LogicalFrom
 from tensorql.planner.rules import optimize
 from tensorql.statements.caveats import add_caveats
 from tensorql.statements.explain import analyzed, explain
+from tensorql.statements.let import LogicalLetResult
+from tensorql.statements.plot import add_charts
+from tensorql.statements.subquery import LogicalResult, verb_of
+from tensorql.statements.verbs import bind_verb
 
-_READING_VERBS = ("list", "stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch", "show")
+_READING_VERBS = (*QUERY_VERBS, "from", "show")
 
 
 def run_script(
@@ -31,9 +38,9 @@ def run_script(
     session.cache.trim()
     binder, done, fresh = session.binder(parameters), 0, set[bytes]()
     while done < len(statements):
-        plans = optimize(_bind_until_an_effect(statements, done, binder), session.settings)
+        plans = optimize(_bind_until_an_effect(statements[done:], binder, session), session.settings)
         done += len(plans)
-        session.cache.refresh_for_gates(plans, fresh)
+        session.cache.refresh_for_gates(map(_named_plan, plans), fresh)
         for plan in plans:
             if has_effect(plan) and plan.verb != "let":
                 binder = session.binder(parameters)  # What is open may be out of date after this.
@@ -42,19 +49,24 @@ def run_script(
 
 def run(plan: LogicalPlan, session: Session) -> Answer:
     """A statement that is no part of a script."""
-    session.cache.refresh_for_gates([plan], set())
+    session.cache.refresh_for_gates([_named_plan(plan)], set())
     return _run(plan, session)
 
 
 def _run(plan: LogicalPlan, session: Session) -> Answer:
     started, scanner = time.perf_counter(), session.scanner()
-    answer = (
-        plan.root.run(session) if isinstance(plan.root, Command) else execute(lower(plan, scanner), scanner)
-    )
-    add_caveats(answer, plan)
+    if isinstance(plan.root, Command):
+        answer = plan.root.run(session)
+    else:
+        answer, relation = execute_rows(lower(plan, scanner), scanner)
+        if any(isinstance(node, LogicalFrom) for node in plan.root.walk()):
+            answer.figures = ()  # They show the inner statement's rows, not these.
+        answer.types = relation.types()
+        add_charts(answer, plan, relation)
+    add_caveats(answer, _first_plan(plan))
     answer.text, answer.label = plan.text, plan.label or answer.label
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
-    answer.summary.setdefault("bytes_read", scanner.bytes_read)
+    answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
     answer.summary["seconds"] = plan.seconds + time.perf_counter() - started
     if plan.into is not None:
         from tensorql.output.files import write_report
@@ -62,6 +74,19 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
         write_report([answer], plan.into)
         answer.written = plan.into
     return answer
+
+
+def _named_plan(plan: LogicalPlan) -> LogicalPlan:
+    return plan.root.plan if isinstance(plan.root, LogicalLetResult) else plan
+
+
+def _first_plan(plan: LogicalPlan) -> LogicalPlan:
+    """That of the statement which opened the snapshots, whose caveats hold for every query of its rows."""
+    plan = _named_plan(plan)
+    root = plan.root
+    while named := next((node for node in root.walk() if isinstance(node, LogicalResult)), None):
+        root = named.result.root
+    return replace(plan, root=root, verb=verb_of(plan.root, plan.verb))
 
 
 def statements_of(
@@ -79,37 +104,61 @@ def with_parameters(statement: n.Statement, parameters: Mapping[str, object]) ->
     return statement
 
 
-def bind(statement: n.Statement, script: Binder) -> LogicalPlan:
+def bind(statement: n.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
+    """Subqueries after `in` are run in `session`. Without one, their rows are unknown."""
     started, binder = time.perf_counter(), replace(script, warnings=[])
     text = statement.span.text if statement.span else ""
     if isinstance(statement, n.Explain):
-        inner = bind(statement.explained, binder)
-        root = LogicalExplain(inner, statement.analyze)
+        inner = bind(statement.explained, binder, session if statement.analyze else None)
+        root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
-    clauses = statement.clauses
-    label, into = (values.text(node) if node else None for node in (clauses.label, clauses.into))
-    root = import_module(f"tensorql.statements.{statement.verb}").bind(statement, binder)
+    clauses, scanner = statement.clauses, session and session.scanner()
+    if scanner and clauses.expect:
+        scanner.cache = StateCache()  # A gate trusts nothing that was read before its script.
+
+    def run_subquery(verb: str, root: PlanNode) -> Relation:
+        assert scanner is not None
+        (plan,) = optimize([LogicalPlan(verb, "", root)], binder.settings)
+        answer, relation = execute_rows(lower(plan, scanner), scanner)
+        binder.warnings += answer.warnings
+        return relation
+
+    if any(isinstance(node, n.Subquery) for node in n.walk(statement)):
+        from tensorql.statements.membership import with_members
+
+        statement = with_members(statement, binder, run_subquery if session else None)
+    label, into = (values.text(node) if node else None for node in (_label_of(statement), clauses.into))
+    root = bind_verb(statement, binder)
     if into is not None:
         from tensorql.output.files import check_report_path
 
         with located(clauses.written["into"]):
             check_report_path(into)
-    seconds = time.perf_counter() - started
-    return LogicalPlan(statement.verb, text, root, binder.warnings, label, into, seconds)
+    seconds, n_read = time.perf_counter() - started, scanner.bytes_read if scanner else 0
+    return LogicalPlan(
+        statement.verb, text, root, binder.warnings, label, into, seconds, n_read, statement.plot
+    )
+
+
+def _label_of(statement: n.Statement) -> n.Node | None:
+    inner = statement.source
+    return statement.clauses.label or (_label_of(inner) if isinstance(inner, n.Statement) else None)
 
 
 def has_effect(plan: LogicalPlan) -> bool:
     return plan.into is not None or (isinstance(plan.root, Command) and plan.root.has_effect)
 
 
-def _bind_until_an_effect(statements: Sequence[n.Statement], first: int, binder: Binder) -> list[LogicalPlan]:
+def _bind_until_an_effect(
+    statements: Sequence[n.Statement], binder: Binder, session: Session
+) -> list[LogicalPlan]:
     """One statement, or a run of those that only read: optimised together, they can share their scans."""
-    plans = [bind(statements[first], binder)]
-    for statement in statements[first + 1 :] if statements[first].verb in _READING_VERBS else []:
+    plans = [bind(statements[0], binder, session)]
+    for statement in statements[1:] if statements[0].verb in _READING_VERBS else []:
         if statement.verb not in _READING_VERBS:
             break
         try:
-            plans.append(bind(statement, binder))
+            plans.append(bind(statement, binder, session))
         except TensorQLError:
             break  # It is raised again in its turn, after the statements before it have run.
     return plans

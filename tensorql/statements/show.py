@@ -25,6 +25,7 @@ from tensorql.planner.settings import SETTINGS
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     assert statement.target is not None
     topic = values.text(statement.target).lower()
+    topic = "snapshots" if topic == "tables" else topic
     if topic not in TOPICS:
         hints = did_you_mean(topic, TOPICS) or [f"show {', '.join(TOPICS)}"]
         raise TensorQLError(f"cannot show '{topic}'", statement.target.span, hints)

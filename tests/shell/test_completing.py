@@ -15,7 +15,7 @@ from tensorql.shell import manual
 from tensorql.shell.completer import StatementCompleter
 from tensorql.shell.help import TOPICS, help_text
 
-ENTRIES = [*manual.STATEMENTS.values(), *manual.CLAUSES.values(), manual.VIEWS]
+ENTRIES = [*manual.STATEMENTS.values(), *manual.CLAUSES.values(), manual.VIEWS, *manual.OTHER_TOPICS.values()]
 EXAMPLES = [example for entry in ENTRIES for example in entry.examples]
 
 
@@ -32,7 +32,20 @@ def db():
         ("list ref; explain analyze st", ["stats"]),
         ("diff ref ", ["`my run`", "ref", "across"]),
         ("diff ref ref a", ["against", "allow"]),
-        ("diff ref ref where max_a", []),
+        ("diff ref ref where max_a", ["max_abs"]),
+        ("list ref where max_a", []),
+        ("let x = di", ["diff"]),
+        ("let x = diff re", ["ref"]),
+        ("from ba", ["bad"]),
+        ("select name, sqn", ["sqnr"]),
+        ("select name from (st", ["stats"]),
+        ("from (stats ref) order by kurt", ["kurtosis"]),
+        ("from (list ref) where name = 'fc1", ["'mlp.fc1.weight'"]),
+        ("list ref where name in b", ["bad"]),
+        ("list ref where name in (diff ref re", ["ref"]),
+        ("list ref where name in (diff ref ref) and ndi", ["ndim"]),
+        ("plot diff ref ref, `m", ["`my run`"]),
+        ("diff ref[ru", ["run"]),
         ("diff ref ref having max_a", ["max_abs"]),
         ("diff ref ref having act_n_na", ["act_n_nan"]),
         ("stats ref order by zero_", ["zero_pct"]),
@@ -57,7 +70,7 @@ def db():
 )
 def test_what_is_offered(db, text, offered):
     db.ingest({"mlp.fc1.weight": np.ones(2), "it's": np.ones(1)}, "ref")
-    db.execute("let `my run` = ref")
+    db.execute("let `my run` = ref; let bad = list ref")
     Path("dumps").mkdir()
     np.savez("dumps/a.npz", kernel=np.ones(1))
     found = StatementCompleter(db._state).get_completions(
@@ -86,7 +99,7 @@ def test_every_topic_has_help_that_fits():
 
 
 def test_help_covers_every_statement_and_its_examples_run(db):
-    assert set(manual.STATEMENTS) == set(expected("").keywords)
+    assert {*manual.STATEMENTS, "select", "ls", "describe"} == set(expected("").keywords)
     subprocess.run(
         [sys.executable, Path(__file__).parents[2] / "examples/make_snapshots.py", "."], check=True
     )

@@ -1,0 +1,61 @@
+"""Centred moments up to the fourth, for `kurtosis`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import Fields, RowAggregation
+from tensorql.aggregations.batch import Batch, Segments, SideName, either, without
+from tensorql.aggregations.moments import centre, merge_centres
+from tensorql.aggregations.results import AggregateResults
+from tensorql.aggregations.summary import OneSided
+from tensorql.core.dtypes import Array
+
+
+@dataclass(frozen=True)
+class FourthMoments(OneSided, RowAggregation):
+    """In units of the power of two above `largest`, since fourth powers soon leave float64."""
+
+    FIELDS = ("n", "largest", "shift", "offset", "m2", "m3", "m4")
+
+    def chunk(self, batch: Batch) -> Fields:
+        side, segments = batch.side(self.side), batch.segments
+        left_out = either(batch.masked, side.nonfinite)
+        values = without(side.real, left_out)
+        largest = segments.max(np.abs(values))
+        power = -segments.spread(np.frexp(largest)[1])
+        remainder = None if side.remainder is None else np.ldexp(side.remainder, power)
+        shift, offset, centred = centre(np.ldexp(values, power), remainder, left_out, segments)
+        squares = centred * centred
+        return {
+            "n": segments.lengths - segments.count(left_out),
+            "largest": largest,
+            "shift": shift,
+            "offset": offset,
+            "m2": segments.sum(squares),
+            "m3": segments.sum(squares * centred),
+            "m4": segments.sum(squares * squares),
+        }
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        count, largest = fields["n"], groups.max(fields["largest"])
+        power = np.frexp(fields["largest"])[1] - groups.spread(np.frexp(largest)[1])
+        m2, m3, m4 = (np.ldexp(fields[f"m{degree}"], degree * power) for degree in (2, 3, 4))
+        centres = np.ldexp(fields["shift"], power), np.ldexp(fields["offset"], power)
+        shift, offset, apart = merge_centres(count, *centres, groups)
+        return {
+            "n": groups.sum(count),
+            "largest": largest,
+            "shift": shift,
+            "offset": offset,
+            "m2": groups.sum(m2 + count * apart**2),
+            "m3": groups.sum(m3 + 3 * apart * m2 + count * apart**3),
+            "m4": groups.sum(m4 + 4 * apart * m3 + 6 * apart**2 * m2 + count * apart**4),
+        }
+
+
+def kurtosis(m: AggregateResults, side: SideName) -> Array:
+    fields = m.fields(FourthMoments(side))
+    return np.where(fields["m2"] > 0, fields["n"] * fields["m4"] / fields["m2"] ** 2 - 3, np.nan)

@@ -1,0 +1,80 @@
+"""A statement's rows as the source of further clauses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorql.core.answer import Answer
+from tensorql.expr.relation import Relation
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
+from tensorql.planner.nodes import (
+    ClauseNode,
+    GroupKeys,
+    LogicalGroup,
+    LogicalProject,
+    LogicalSource,
+    RowNode,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class NamedResult:
+    """What `let` keeps of a statement: its rows before `select`, with the states behind their metrics."""
+
+    verb: str
+    root: LogicalProject
+    relation: Relation
+    answer: Answer
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalFrom(ClauseNode, LogicalSource):
+    """`input` gives the inner statement's rows before `select`. Its columns are made when asked for."""
+
+    inner: tuple[LogicalProject]
+    """In a tuple, since it is a description and no input."""
+    where: n.Node | None
+    verb: str
+    """Of the innermost statement."""
+    shows_where_columns = True
+
+    @property
+    def shown(self) -> Mapping[str, n.Node]:
+        return self.inner[0].columns
+
+    def apply(self, relation: Relation) -> Relation:
+        rows = relation.as_result(self.shown, self.inner[0].selected)
+        return rows.filter(self.where).as_result({}, False) if self.where else rows
+
+    def expressions(self) -> Sequence[n.Node]:
+        return [*self.shown.values(), *filter(None, [self.where])]
+
+    def describe(self) -> str:
+        return f"From {', '.join(self.shown)}" + (f" where {unparse(self.where)}" if self.where else "")
+
+    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+        if keys is None:
+            return (
+                [n.Name(heading) for heading in self.shown] if self._selected else list(self.shown.values())
+            )
+        if source := self._ungrouped_source():
+            return source.default_columns(keys)
+        return [*keys, n.Name("count"), *([n.Name("status")] if "status" in self.shown else [])]
+
+    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+        source = self._ungrouped_source()
+        return source.every_column(keys) if source and keys is not None else self.default_columns(keys)
+
+    @property
+    def _selected(self) -> bool:
+        return self.inner[0].selected
+
+    def _ungrouped_source(self) -> LogicalSource | None:
+        """The node that made the rows, if they are still as it made them, so that they pool as its own do."""
+        node: RowNode = self.inner[0]
+        while not isinstance(node, LogicalSource | LogicalGroup):
+            assert isinstance(node, ClauseNode)
+            node = node.input
+        return None if self._selected or isinstance(node, LogicalGroup) else node

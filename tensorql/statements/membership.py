@@ -1,0 +1,74 @@
+"""`name in (STATEMENT)` and `name in bad`. They decide which tensors are read, so they are answered first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tensorql.core.errors import TensorQLError
+from tensorql.expr.evaluate import evaluate
+from tensorql.expr.relation import Relation
+from tensorql.expr.vector import KNOWN, UNKNOWN
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
+from tensorql.planner.binder import Binder
+from tensorql.planner.nodes import LogicalGate, LogicalProject
+from tensorql.statements.subquery import check_nested
+from tensorql.statements.verbs import bind_rows
+
+RunRows = Callable[[str, LogicalProject], Relation]
+"""Runs the plan of a statement with this verb, and gives its projected rows."""
+
+
+def with_members(statement: n.Statement, binder: Binder, run: RunRows | None) -> n.Statement:
+    """With the values of each subquery in its place. Without `run`, only named results are known."""
+
+    def visit(node: n.Node) -> n.Node:
+        node = n.map_children(node, visit)
+        if isinstance(node, n.Binary) and isinstance(node.right, n.Subquery):
+            return replace(node, right=_members(node.left, node.right, binder, run))
+        return node
+
+    return n.map_children(statement, visit)
+
+
+def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows | None) -> n.Members:
+    source, text = subquery.source, unparse(subquery)
+    if named := binder.result(source):
+        root, rows = named.root, named.relation
+    elif isinstance(source, n.Statement):
+        check_nested(source)
+        root = bind_rows(source, binder)
+        if any(isinstance(node, LogicalGate) for node in root.walk()):
+            hint = "name it with 'let', which gives its verdict, or write 'having not (…)'"
+            raise TensorQLError("a gate's verdict would be lost inside 'in'", source.span, [hint])
+        rows = root.input.empty()
+    else:
+        hints = [f"for a snapshot's names, write: in (list {text})"] if text in binder.names() else []
+        raise TensorQLError(
+            f"there is no result named {text}", source.span, hints or [f"let {text} = diff …"]
+        )
+    column = _column_for(subject, root, rows, subquery)
+    if not named and run:
+        assert isinstance(source, n.Statement)
+        rows = run(source.verb, root).unprojected or rows
+    elif not named:
+        binder.warnings.append("explain runs no subquery, so its figures are the most that can be read")
+    result = rows.as_result(root.columns, root.selected)
+    found = evaluate(column, result.columns)
+    is_whole = bool(named or run) and not (found.state == UNKNOWN).any()
+    members = frozenset(found.values[found.state == KNOWN].tolist())
+    return n.Members(text, found.kind, members, is_whole, span=subquery.span)
+
+
+def _column_for(subject: n.Node, root: LogicalProject, rows: Relation, subquery: n.Subquery) -> n.Name:
+    """The only column, else the subject's namesake, else `name`."""
+    if len(root.columns) == 1:
+        return n.Name(next(iter(root.columns)))
+    present = rows.as_result(root.columns, root.selected).columns.names()
+    namesake = unparse(subject)
+    for name in ("name",) if namesake.endswith("_name") else (namesake, "name"):
+        if name in present:
+            return n.Name(name)
+    message = f"{unparse(subquery)} has no 'name' column, and more than one other"
+    raise TensorQLError(message, subquery.span, ["choose one: in (select COLUMN from …)"])

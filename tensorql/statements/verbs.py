@@ -1,0 +1,87 @@
+"""Finds the file that binds a statement, after putting SQL's habits into the language's own terms."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from importlib import import_module
+
+from tensorql.core.errors import TensorQLError
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.expr.columns import AGGREGATES, split_side
+from tensorql.expr.headings import all_of, conjuncts, named_columns
+from tensorql.language import ast as n
+from tensorql.planner.binder import Binder
+from tensorql.planner.nodes import LogicalProject, PlanNode
+
+_MODULES = {"from": "subquery"}
+_WITH_METRICS = ("stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch")
+_OF_THE_SCAN = ("with", "allow", "per axis")
+
+
+def bind_verb(statement: n.Statement, binder: Binder) -> PlanNode:
+    statement = _with_where_split(_with_one_group(statement))
+    module = import_module(f"tensorql.statements.{_MODULES.get(statement.verb, statement.verb)}")
+    root: PlanNode = module.bind(statement, binder)
+    return root
+
+
+def bind_rows(statement: n.Statement, binder: Binder) -> LogicalProject:
+    root = bind_verb(statement, binder)
+    assert isinstance(root, LogicalProject), "the grammar nests only statements that have rows"
+    return root
+
+
+def _with_one_group(statement: n.Statement) -> n.Statement:
+    """`select count(), max(x)` with no `group by` is one row about everything."""
+    clauses = statement.clauses
+    if (
+        clauses.group_by is not None
+        or statement.verb == "peek"
+        or not all(s.expression for s in clauses.select)
+    ):
+        return statement
+    columns = [column for item in clauses.select for column in named_columns(item.expression or item)]
+    if not columns or not all(isinstance(item, n.Call) and item.function in AGGREGATES for item in columns):
+        return statement
+    written = {**clauses.written, "group by": clauses.written["select"]}
+    return replace(statement, clauses=replace(clauses, group_by=(), total=True, written=written))
+
+
+def _with_where_split(statement: n.Statement) -> n.Statement:
+    """What `where` says of the catalog still saves reads. The rest waits for the rows."""
+    clauses = statement.clauses
+    later = [test for test in conjuncts(clauses.where) if not _is_of_catalog(test)]
+    if not later or statement.verb not in _WITH_METRICS:
+        return statement
+    span = clauses.written["where"]
+    early = all_of([test for test in conjuncts(clauses.where) if _is_of_catalog(test)])
+    if clauses.expect:
+        _refuse_in_a_gate(later)
+        return statement
+    if clauses.group_by is None:
+        having = all_of([*later, *conjuncts(clauses.having)])
+        written = {"having": span, **clauses.written}
+        return replace(statement, clauses=replace(clauses, where=early, having=having, written=written))
+    if statement.verb == "hist":  # Its groups pool values, not rows.
+        return statement
+    of_scan = {key: place for key, place in clauses.written.items() if key in ("where", *_OF_THE_SCAN)}
+    inner = n.Clauses(early, clauses.options, clauses.allow, clauses.per_axis, written=of_scan)
+    rest = {key: place for key, place in clauses.written.items() if key not in _OF_THE_SCAN}
+    outer = replace(clauses, where=all_of(later), options=(), allow=(), per_axis=(), written=rest)
+    return n.Statement("from", clauses=outer, source=replace(statement, clauses=inner), span=statement.span)
+
+
+def _is_of_catalog(test: n.Node) -> bool:
+    names = (column.name.lower() if isinstance(column, n.Name) else "" for column in named_columns(test))
+    return all(split_side(name)[1] in CATALOG_COLUMNS for name in names)
+
+
+def _refuse_in_a_gate(tests: list[n.Node]) -> None:
+    from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
+
+    for column in (column for test in tests for column in named_columns(test)):
+        name = column.name.lower() if isinstance(column, n.Name) else ""
+        if name in DIFF_METRICS or split_side(name)[1] in STATS_METRICS or name == "status":
+            message = f"'{name}' is a metric, and a gate's 'where' takes only catalog columns"
+            hint = "a row left out for its values would never be judged; put the test in 'expect' or 'having'"
+            raise TensorQLError(message, column.span, [hint])
