@@ -12,6 +12,7 @@ from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.covariance import Covariance
 from tensorql.aggregations.differences import BytesDiffer, Differences, MaxRelative, MaxUlp
+from tensorql.aggregations.kurtosis import FourthMoments, kurtosis
 from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
 from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
 from tensorql.aggregations.summary import Digest, InRange, Summary
@@ -156,6 +157,12 @@ STATS_METRICS: dict[str, Metric] = {
         arguments=("q",),
         plain=False,
         needs=lambda side, _: [Summary(side), ValueSketch(side)],
+    ),
+    "kurtosis": Metric(
+        "excess kurtosis: 0 for a normal distribution, large with outliers",
+        kurtosis,
+        plain=False,
+        needs=lambda side: [Summary(side), FourthMoments(side)],
     ),
     "n_nan": Metric("NaN elements", s.count("n_nan"), "count"),
     "n_inf": Metric("infinite elements", s.count("n_posinf", "n_neginf"), "count"),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorql.core.chart import Chart
+
 STATUSES = ("missing", "extra", "shape", "unchecked", "nonfinite", "differs", "close", "equal")
 """Worst first."""
 BROKEN_STATUSES = STATUSES[:5]
@@ -105,6 +107,12 @@ class Answer:
     """Figures for a diff's worst tensors. Calling this reads them again."""
     notes: list[str] = field(default_factory=list)
     """What the footer must add. A gate repeats them."""
+    charts: Callable[[], list[Chart]] | None = None
+    """The table's metrics along its steps, layers or groups."""
+    plotted: bool = False
+    """Whether `plot` asked for the charts in place of the table."""
+    types: dict[str, type] = field(default_factory=dict)
+    """What each column holds, where that is known. It matters for a column with no values."""
 
     @property
     def passed(self) -> bool | None:

@@ -73,9 +73,13 @@ class Command(PlanNode):
 
 def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
     """For a plan that has rows."""
+    return execute_rows(plan, scanner)[0]
+
+
+def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation]:
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
     with np.errstate(all="ignore"):
         relation = runtime.rows_of(plan.logical.root)
     answer = runtime.answer
     answer.table, answer.gate = relation.to_table(), relation.gate
-    return answer
+    return answer, relation

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
@@ -13,14 +12,14 @@ import numpy as np
 from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
-from tensorql.expr.predicates import KIND_NAMES, compare, match_text, verdict
+from tensorql.expr.functions import FUNCTIONS
+from tensorql.expr.predicates import KIND_NAMES, compare, is_member, match_text, verdict
 from tensorql.expr.vector import FILLERS, KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse
 
-FUNCTIONS: dict[str, Callable[[Array], Array]] = {"abs": np.abs, "sqrt": np.sqrt, "log10": np.log10}
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "%": np.fmod}
 _EXACT_INTEGERS = 2**53
 
 
@@ -90,6 +89,9 @@ def _evaluate(node: n.Node, columns: Columns) -> Vector:
         case n.ListOf():
             return Vector.constant(values.integers(node, "a size"), columns.n_rows)
         case n.Call(function, arguments) if function in FUNCTIONS:
+            if function == "round" and len(arguments) == 2:
+                digits = values.integer(arguments[1], "the number of digits")
+                return _apply(function, numeric(arguments[0], columns), digits)
             if len(arguments) != 1:
                 raise TensorQLError(f"{function} takes one argument")
             return _apply(function, numeric(arguments[0], columns))
@@ -127,8 +129,8 @@ def _computed(result: Array, *operands: Vector) -> Vector:
     return Vector("number", result, np.where(undefined, UNKNOWN, state), blank | np.isnan(result))
 
 
-def _apply(function: str, operand: Vector) -> Vector:
-    result = _computed(FUNCTIONS[function](operand.values), operand)
+def _apply(function: str, operand: Vector, *constants: int) -> Vector:
+    result = _computed(FUNCTIONS[function](operand.values, *constants), operand)
     # Where less is worse, abs would turn a broken row's -inf into the best value there is.
     return replace(result, state=np.where(operand.blank & (operand.values < 0), UNKNOWN, result.state))
 
@@ -147,8 +149,10 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
         exact = whole and (np.abs(result) < _EXACT_INTEGERS).all()
         column = _computed(result.astype(np.int64) if exact else result, first, second)
         # Dividing by a broken row's worst value, or multiplying two of them, says nothing about the row.
-        lost = second.blank & (second.state == KNOWN) & (symbol == "/" or (symbol == "*" and first.blank))
+        lost = second.blank & (second.state == KNOWN) & (symbol in "/%" or (symbol == "*" and first.blank))
         return replace(column, state=np.where(lost, UNKNOWN, column.state))
+    if isinstance(node.right, n.Members):
+        return is_member(evaluate(node.left, columns), node.right)
     if symbol == "in":
         assert isinstance(node.right, n.ListOf)
         subject = evaluate(node.left, columns)

@@ -19,6 +19,7 @@ from tensorql.expr.evaluate import FUNCTIONS, Columns, condition, evaluate
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
 from tensorql.expr.plain_values import UNREAD_KIND
+from tensorql.expr.result_columns import ResultColumns, tensor_rows
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 
@@ -39,7 +40,7 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
     shown = {
         heading: column for heading, column in shown.items() if heading not in ("prefix", "name", "status")
     }
-    is_diff = isinstance(members, TensorColumns) and not members.metrics.one_sided
+    is_diff = _is_diff(members)
 
     def reasons(rows: Array) -> list[str]:
         cells = {heading: _cells(heading, column.take(rows).to_list()) for heading, column in shown.items()}
@@ -70,15 +71,20 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
             )
             culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
     n_seen, warnings = columns.n_seen(), []
-    if is_diff and isinstance(members, TensorColumns):
-        warnings = blind_warnings(tested, members, ~failed[group_of_row])
+    if is_diff and (found := tensor_rows(members)):
+        passed = np.isin(np.arange(found[0].n_rows), found[1][~failed[group_of_row]])
+        warnings = blind_warnings(tested, found[0], passed)
     gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)
     return replace(gate, warnings=tuple(warnings)), failed
 
 
 def _statuses(members: Columns, tested: set[str]) -> Array:
     """A gate on one snapshot also takes a NaN for broken, unless it asks about NaN or leaves it out."""
+    if isinstance(members, ResultColumns):
+        return _statuses(members.source, tested)[members.rows]
     statuses = members.statuses()
+    if isinstance(members, GroupColumns):
+        np.minimum.at(statuses, members.group_of_row, _statuses(members.members, tested))
     if isinstance(members, CatalogColumns):
         return np.where(members.join.catalog.column("kind")[members.rows] == UNREAD_KIND, UNCHECKED, statuses)
     if not isinstance(members, TensorColumns) or not members.metrics.one_sided:
@@ -90,6 +96,11 @@ def _statuses(members: Columns, tested: set[str]) -> Array:
 
 
 def _is_value(members: Columns) -> Array:
+    if isinstance(members, ResultColumns):
+        return _is_value(members.source)[members.rows]
+    if isinstance(members, GroupColumns):
+        differs = _is_value(members.members) & (members.members.statuses() == DIFFERS)
+        return np.isin(np.arange(members.n_rows), members.group_of_row[differs])
     if isinstance(members, TensorColumns):
         return members.measured.facts.is_value
     if isinstance(members, TableColumns) and members.is_value is not None:
@@ -107,9 +118,14 @@ def _with_unknown_cases(node: n.Node, columns: Columns) -> n.Node:
     return node
 
 
+def _is_diff(columns: Columns) -> bool:
+    tensors = tensor_rows(columns)
+    return tensors is not None and not tensors[0].metrics.one_sided
+
+
 def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Array:
     """The most broken of `rows`, else the one furthest off in the gate's first metric."""
-    if not isinstance(columns, TensorColumns) or columns.metrics.one_sided:
+    if not _is_diff(columns):
         return rows[[np.minimum(status[rows], DIFFERS).argmin()]]
     tested = (
         node for node in n.walk(expect) if isinstance(node, n.Name) and node.name.lower() in DIFF_METRICS

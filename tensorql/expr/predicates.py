@@ -15,6 +15,7 @@ from tensorql.core.catalog import natural_sorted
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
+from tensorql.language.ast import Members
 
 KIND_NAMES = {"number": "a number", "text": "text", "truth": "a condition", "list": "a shape", "null": "null"}
 _COMPARISONS = {
@@ -56,6 +57,16 @@ def compare(symbol: str, left: Vector, right: Vector | str) -> Vector:
     if right.broken is not None:
         result = result | (right.broken & test(left.values, np.inf))
     return _judged(result, left, right)
+
+
+def is_member(subject: Vector, members: Members) -> Vector:
+    if subject.flavour == "prefix":
+        raise TensorQLError("prefix takes only text in quotes", hints=[f"name in {members.text}"])
+    if members.kind not in (subject.kind, "null"):
+        raise TensorQLError(f"cannot look for {KIND_NAMES[subject.kind]} among the rows of {members.text}")
+    found = np.array([value in members.values for value in subject.values.tolist()], bool)
+    undecided = ~found & (subject.state == KNOWN) & (not members.is_whole)
+    return verdict(found & (subject.state == KNOWN), undecided | (subject.state == UNKNOWN))
 
 
 def _canonical(text: str, subject: Vector) -> str:

@@ -76,7 +76,7 @@ def test_names():
     assert public(tql.Connection) == "capture close execute ingest query writer"
     assert (
         public(tql.Result)
-        == "columns explain label passed rows statement summary to_arrow to_dask to_pandas warnings"
+        == "columns explain label passed rows statement summary to_arrow to_dask to_pandas to_polars warnings"
     )
     assert " ".join(tql.compat.__all__) == "compare_models mindspore parity_report reference_inputs"
     assert " ".join(tql.plugin.__all__) == (
