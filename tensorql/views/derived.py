@@ -26,6 +26,11 @@ class Derived(Tensor):
     def sources(self) -> Sequence[Tensor]: ...
 
     @cached_property
+    def known_fast_axis(self) -> int:
+        """Each read asks for it at each level, and finding it walks all the levels below."""
+        return self.fast_axis
+
+    @cached_property
     def depth(self) -> int:
         return 1 + max((source.depth for source in self.sources if isinstance(source, Derived)), default=0)
 
@@ -61,9 +66,8 @@ def checked_axis(axis: int, ndim: int) -> int:
 
 def moving_axis(tensor: Tensor) -> int:
     """The `fast_axis`, or the last axis longer than 1 where that one is not."""
-    if not tensor.shape or tensor.shape[tensor.fast_axis] > 1:
-        return tensor.fast_axis
-    return _last_long_axis(tensor.shape)
+    axis = tensor.known_fast_axis if isinstance(tensor, Derived) else tensor.fast_axis
+    return axis if not tensor.shape or tensor.shape[axis] > 1 else _last_long_axis(tensor.shape)
 
 
 def as_fast_axis(shape: Shape, axis: int) -> int:

@@ -36,7 +36,9 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
         parents.append(resolve(name))
         return Draft(parents[-1])
 
-    edits = {**_EDITS, "map": partial(_map, others), "derive": partial(_derive, others)}
+    edits: dict[str, Callable[..., None]] = dict(
+        _EDITS, map=partial(_map, others), derive=partial(_derive, others)
+    )
     view, draft = snapshot, None
     for step in steps:
         with located(step.span):

@@ -7,6 +7,7 @@ from support.views import Counting, view
 
 from tensorql.core.boxes import SLAB, tile_at, tile_shape
 from tensorql.core.dtypes import FLOAT32
+from tensorql.views import memo
 from tensorql.views.functions import FUNCTIONS
 
 SIDE = 1 << 16
@@ -60,7 +61,43 @@ def test_every_function_is_covered():
 @pytest.mark.parametrize("text", EXPRESSIONS, ids=lambda text: text[:12] + text[-14:])
 def test_a_box_is_read_in_bounded_memory(text):
     source = Counting(FLOAT32, (SIDE, SIDE))
-    tensor = view({"w": source, "scale": Counting(FLOAT32, (512, 512))}, f"map 'w' to {text}").tensor(0)
+    check_bounded(view({"w": source, "scale": Counting(FLOAT32, (512, 512))}, f"map 'w' to {text}"), source)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "split 'w' into 'q', 'k', 'v' sizes [49152, 8192, 8192] groups 8 axis 0",
+        "split 'w' into 'gate', 'up' groups 32768 axis 1",
+        "map 'w' to reshape(x, [4096, -1, 16]) | unstack 'w' to 'w.{n}' axis 2",
+        "split 'w' into 'w.0', 'w.1' axis 0 | stack 'w.{n}' to 'w' axis -1",
+        "derive 'key' from tensor('w')[:, :20] | sort 'w' by 'key'",
+    ],
+)
+def test_a_box_of_a_steps_result_is_read_in_bounded_memory(steps):
+    source = Counting(FLOAT32, (SIDE, SIDE))
+    check_bounded(view({"w": source}, steps), source)
+
+
+@pytest.mark.parametrize("text", ["softmax(x, axis=0)", "x / sum(x, axis=0)", "softmax(reshape(x, [-1]))"])
+def test_a_reduction_is_not_repeated_for_each_box(text):
+    source = Counting(FLOAT32, (1000, 1000))
+    tensor = view({"w": source}, f"map 'w' to {text}").tensor(0)
+    for start in range(0, tensor.numel, 31_250):
+        tensor.read_flat(start, start + 31_250)
+    assert sum(source.reads) < 4 * source.numel  # A softmax takes three passes.
+
+
+def test_remembered_reductions_share_one_budget(monkeypatch):
+    monkeypatch.setattr(memo, "_BUDGET", 100_000)
+    result = view({f"w{at}": Counting(FLOAT32, (2, 2000)) for at in range(100)}, "map '*' to sum(x, 0, true)")
+    tensors = [result.tensor(row) for row in range(100)]
+    assert all(tensor.read_flat(0, 1) == 2 for tensor in tensors)
+    assert 0 < sum(kept.nbytes for tensor in tensors for kept in tensor.memo.results.values()) <= 100_000
+
+
+def check_bounded(result, source):
+    tensor = result.tensor(0)
     elements, last = SLAB // 8, len(tensor.shape) - 1
     for fast_axes in ([last], [0, last]):
         tracemalloc.start()

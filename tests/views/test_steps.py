@@ -28,6 +28,10 @@ def listed(snapshot):
         ("a.1.2", "'a.{n}.{n}' to 'same'", "a.1.2"),
         ("submodule.w", "'module.*' to '*'", "submodule.w"),
         ("a+b[0]\\%", "'a+b[0]\\%' to '\\1'", "\\1"),
+        ("blk12/w", "'blk{n}/w' to 'l.{n}'", "l.12"),
+        ("blk12/attn/w", "'blk{n}/*' to '{n}.*'", "12.attn/w"),
+        ("h_3_attn_q", "'h_{n}_*' to '{n}.*'", "3.attn_q"),
+        ("h_3a_q", "'h_{n}_*' to '{n}.*'", "3a.q"),
         ("a*", "'a{*}' to 'b{*}'", "b*"),
     ],
 )
@@ -62,6 +66,9 @@ def test_keep_and_skip():
         "gather 'wieght' axis 0",
         "derive 'w' from tensor('wieght')",
         "keep '*', 'wieght'",
+        "split 'wieght' into 'a', 'b' axis 0",
+        "unstack 'wieght' to 'w.{n}' axis 0",
+        "sort 'wieght' by 'weight'",
     ],
 )
 def test_a_step_that_matches_nothing_warns(step):
@@ -162,6 +169,16 @@ def test_a_view_may_have_very_many_steps():
         ("map '*.w' to tensor('*.v')", "there is no tensor 'a.v'", "map '*.w' to tensor('*.v')"),
         ("derive 'c' from x", "derive has no x", "x"),
         ("derive 'a.w' from tensor('b.w')", "use map", "derive 'a.w' from tensor('b.w')"),
+        ("map '*' to max(x, x)", "axis must be a number", "x"),
+        ("map '*' to pad(x, -1)", "cannot be negative", "pad(x, -1)"),
+        ("map '*' to pad(x, [1, 2, 3])", "do not fit [2, 3]", "pad(x, [1, 2, 3])"),
+        ("map '*' to pad(x, 1, mode='mean')", "there are constant, edge", "pad(x, 1, mode='mean')"),
+        ("map '*' to flip(x, axis=[0, -2])", "named twice", "flip(x, axis=[0, -2])"),
+        ("map '*' to take(x, x)", "must be integers, not float32", "take(x, x)"),
+        ("map '*' to unpack(x)", "takes integers", "unpack(x)"),
+        ("map '*' to unpack(cast(x, 'i8'), 3)", "do not divide", "unpack(cast(x, 'i8'), 3)"),
+        ("map '*' to unpack(cast(x, 'i8'), order=[0, 0])", "once", "unpack(cast(x, 'i8'), order=[0, 0])"),
+        ("map '*' to max(x[:0], axis=0)", "is empty", "max(x[:0], axis=0)"),
         ("gather '*' axis 0", "has no rank", "gather '*' axis 0"),
         (" | ".join(["map '*' to x + x"] * 20), "too many operations", "x + x"),
     ],
@@ -171,3 +188,17 @@ def test_mistakes_are_explained(steps, message, underlined):
         view({"a.w": ar(2, 3), "b.w": ar(4)}, steps)
     assert message in str(caught.value)
     assert caught.value.span.text == underlined
+
+
+def test_many_patterns_match_as_one_does():
+    """Later patterns go through an index of the names' words, which follows renames."""
+    names = [f"blk{layer}/{part}_{at}.w" for layer in (1, 12, 2) for part in ("a", "ab") for at in (1, 11)]
+    warm_up = " | ".join(f"rename 'x{at}/*' to 'x{at + 1}/*'" for at in range(12))
+    renamed = [f"x12/{name}" for name in names]
+    for text in ["*blk1*", "*k1/*", "x12/blk{n}/a_1*", "*b_1.w", "*/a*1.w", "*2/ab_{i}.w", "x0/*", "x12/*"]:
+        result = view({f"x0/{name}": ar(1) for name in names}, f"{warm_up} | keep '{text}'")
+        assert list(result.catalog.name) == [name for name in renamed if Pattern(text).match(name)]
+
+
+def test_a_deep_expression_is_read_without_repeating_work():
+    assert listed(view({"w": ar(1, 2)}, " | ".join(["map 'w' to flip(x) + 1"] * 40))) == {"w": [[40, 41]]}

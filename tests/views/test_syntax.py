@@ -17,7 +17,7 @@ from tensorql.language.unparse import unparse_source
         "(a | split 'w' into 'q', 'k' sizes $sizes axis 0)",
         "(a | unstack 'w' to 'w.{n}' axis 0 | stack 'w.{n}' to 'w' axis 1 | dequantize)",
         "(a | sort 'boxes', 'labels' by 'scores')",
-        "(a | map '*' to where(x > 0, x, 0))",
+        "(a | map '*' to where(x > 0, x, unpack(x, order = [1, 0])))",
         "a[step=1]['it''s']",
         "'a.npz'[$name][rank=0]",
     ],
