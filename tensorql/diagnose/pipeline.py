@@ -80,7 +80,7 @@ class _Pipeline:
             for row in rows
         ]
         for match, (verdict, candidates) in zip(matches, self.verifier.examine(matches)):
-            row, name = match.ref, self.catalog.name[match.ref]
+            row, name = match.ref, self.join.act.catalog.name[self.join.act_rows[match.ref]]
             self.candidates[row] = candidates
             if verdict is None:
                 continue

@@ -157,6 +157,7 @@ SECTIONS = {
     "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
+    "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
 }
 
