@@ -9,7 +9,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorql.aggregations.batch import Batch, Segments, SideName
+from tensorql.aggregations.batch import Batch, Layout, Segments, SideName
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array, DType
 
@@ -69,6 +70,8 @@ class Aggregation(ABC):
     """Whether an id's state depends on its own values alone, so that it can be cached."""
     NEEDS_BLOCKS: ClassVar[bool] = False
     """Whether segments must be whole blocks rather than tiles."""
+    NEEDS_RUNS: ClassVar[bool] = False
+    """Whether its kernel needs a layout that is `in_runs`."""
 
     @property
     def only_side(self) -> SideName | None:
@@ -83,8 +86,17 @@ class Aggregation(ABC):
     def reduce(self, batch: Batch) -> AggregateState:
         """For a batch of up to one block's worth of elements."""
 
+    def kernel(self, layout: Layout) -> KernelCall | None:
+        """The compiled form of `reduce`, which is its oracle and takes the segments that it refuses."""
+        return None
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        """The state of the segments that were not refused. By default, each has one record."""
+        state = AggregateState(call.layout.ids, call.out)
+        return state.take(~call.refused) if call.refused.any() else state
+
     def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        """`reduce` of a batch of many blocks, if a kernel can do all of it."""
+        """`reduce` of many blocks, for an aggregation that needs the values again after a kernel has run."""
         return None
 
     @abstractmethod
@@ -112,27 +124,13 @@ class RowAggregation(Aggregation):
     """An aggregation with one row of state for each segment. Those merge into one for each id."""
 
     @abstractmethod
-    def chunk(self, batch: Batch) -> Fields:
-        """Handles everything, and is the oracle of `chunk_compiled`."""
-
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        """The common case, faster. A segment that needs `chunk` has NaN in its first field."""
-        return None
+    def chunk(self, batch: Batch) -> Fields: ...
 
     @abstractmethod
     def combine(self, fields: Fields, groups: Segments) -> Fields: ...
 
-    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        data = self.chunk_compiled(batch) if batch.masked is None else None
-        return None if data is None or np.isnan(data[:, 0]).any() else AggregateState(batch.ids, data)
-
     def reduce(self, batch: Batch) -> AggregateState:
-        data = self.chunk_compiled(batch) if batch.compiled and batch.masked is None else None
-        if data is None:
-            return self.state_of(batch.ids, self.chunk(batch))
-        if (redo := np.isnan(data[:, 0])).any():
-            data[redo] = pack(self.FIELDS, len(data), self.chunk(batch))[redo]
-        return AggregateState(batch.ids, data)
+        return self.state_of(batch.ids, self.chunk(batch))
 
     def merge_sorted(self, state: AggregateState) -> AggregateState:
         groups = Segments.of_equal(state.ids)

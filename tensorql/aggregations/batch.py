@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -150,6 +150,39 @@ class Segments:
 
 
 @dataclass(eq=False)
+class Layout:
+    """All that a `Batch` has but its values. One layout may cover many batches."""
+
+    ref: DType
+    act: DType
+    segments: Segments
+    ids: Array
+    planes: Array
+    position: Callable[[Array], Array]
+    rules: Rules = STRICT
+    masked: bool = False
+    in_runs: bool = True
+    """Whether the elements of each segment are neighbours in their tensor."""
+
+    def dtype(self, name: SideName) -> DType:
+        return self.ref if name == "ref" else self.act
+
+    def places(self) -> dict[str, Array]:
+        """What a kernel needs to find the rows of each segment."""
+        n_rows, n_columns = self.planes.T
+        return {"origin": self.position(self.segments.starts), "n_rows": n_rows, "n_columns": n_columns}
+
+    def batch(self, first: int, stop: int, arrays: Sequence[Array], masked: Array | None = None) -> Batch:
+        """Some of the segments, with the values of one side or of both."""
+        sides = [Side(array, dtype) for array, dtype in zip(arrays, (self.ref, self.act))]
+        start = int(self.segments.starts[first])
+        segments = Segments(self.segments.starts[first:stop] - start, len(arrays[0]))
+        ids, planes = self.ids[first:stop], self.planes[first:stop]
+        position = partial(_shifted, self.position, start)
+        return Batch(sides[0], sides[-1], segments, ids, planes, position, self.rules, masked)
+
+
+@dataclass(eq=False)
 class Batch:
     ref: Side
     act: Side
@@ -163,13 +196,22 @@ class Batch:
     """From elements of this batch to C-order positions in their tensors. Rises within a segment."""
     rules: Rules = STRICT
     masked: Array | None = None
-    compiled: bool = False
 
     def side(self, name: SideName) -> Side:
         return self.ref if name == "ref" else self.act
 
+    def layout(self, segments: Segments | None = None) -> Layout:
+        """Its own, or that of finer segments."""
+        segments = segments or self.segments
+        owners = self.segments.containing(segments.starts)
+        where = segments, self.ids[owners], self.planes[owners], self.position
+        return Layout(self.ref.dtype, self.act.dtype, *where, self.rules, self.masked is not None, False)
+
     def parts(self) -> Iterator[Batch]:
         """The same segments, in batches of up to one block's worth, which bounds numpy's temporaries."""
+        if self.segments.size <= BLOCK:
+            yield self
+            return
         ends = [*self.segments.starts.tolist(), self.segments.size]
         for first, stop in pairwise(batches(self.segments.lengths.tolist(), BLOCK)):
             within = slice(ends[first], ends[stop])

@@ -1,68 +1,88 @@
-"""When the numba kernels apply, and how to call them. Importing this does not import numba."""
+"""When the compiled kernels apply, and how to call them. Importing this does not load LLVM."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.aggregations.batch import Segments, Side
-from tensorql.core.dtypes import Array, DType
+from tensorql.aggregations.batch import SIDES, Batch, Layout, SideName
+from tensorql.core.dtypes import Array, DType, dtype_of
 
-_BREAK_EVEN_ELEMENTS = 1 << 25  # numpy gets through about this many while numba loads.
-
-# The kernels tell a type by the integers that carry it.
-_CARRIERS = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
+_BREAK_EVEN_ELEMENTS = 1 << 25  # numpy gets through about this many while a kernel is compiled.
 
 
 def worthwhile(kernel_setting: str, n_elements: int) -> bool:
-    return kernel_setting == "numba" or (kernel_setting == "auto" and n_elements >= _BREAK_EVEN_ELEMENTS)
+    return n_elements >= _BREAK_EVEN_ELEMENTS if kernel_setting == "auto" else kernel_setting != "numpy"
 
 
-@cache
-def encoding(dtype: DType) -> tuple[Any, Array] | None:
-    """The type that carries `dtype` into a kernel, and the table of a one-byte type's values."""
-    if dtype.name in _CARRIERS:
-        return _CARRIERS[dtype.name], np.zeros(0, np.float32)
-    if dtype.itemsize > 1:
-        return None
-    return np.uint8, dtype.decode(np.arange(256, dtype=np.uint8).view(dtype.storage)).astype(np.float32)
+def decodable(dtype: DType) -> bool:
+    """float8_e8m0fnu has no zero to pad a vector with."""
+    return dtype.kind != "complex" and dtype.name != "float8_e8m0fnu"
 
 
-@cache
-def kernel_named(name: str) -> Any:
-    from tensorql.aggregations.kernels import KERNELS
+@dataclass(frozen=True)
+class KernelSignature:
+    """All that a kernel is compiled for."""
 
-    return KERNELS[name]
+    dtypes: tuple[DType, ...]
+    masked: bool
+    fields: tuple[str, ...]
+    arrays: tuple[tuple[str, str], ...]
+    """The name and the type of each."""
+    single: frozenset[str]
+    """The arrays with one value for all segments."""
+    options: tuple[Hashable, ...]
 
 
-@cache
-def _record(fields: tuple[str, ...]) -> np.dtype[np.void]:
-    return np.dtype([(name, np.float64) for name in fields], align=True)
+class KernelCall:
+    """A kernel with the arrays that it reads and fills for one layout. The values come later."""
 
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        arrays: Mapping[str, Array | float] = {},
+        *,
+        sides: Sequence[SideName] = SIDES,
+        fields: tuple[str, ...] = (),
+        records_per_segment: int = 1,
+        options: tuple[Hashable, ...] = (),
+    ) -> None:
+        from tensorql.aggregations.kernels import KERNELS
+        from tensorql.aggregations.kernels.segment import over_segments
 
-def run(
-    name: str,
-    sides: Sequence[Side],
-    segments: Segments,
-    fields: tuple[str, ...] | int,
-    *settings: float | Array,
-) -> Array | None:
-    """A row of fields for each segment, or None if there is no kernel for these types.
+        self.layout, self.sides, segments = layout, sides, layout.segments
+        self.out = np.zeros((len(segments.starts) * records_per_segment, len(fields)))
+        self.refused = np.zeros(len(segments.starts), bool)
+        given = {"start": segments.starts, "length": segments.lengths, **arrays}
+        self.arrays = {name: np.asarray(values, order="C") for name, values in given.items()}
+        self.arrays |= {"out": self.out, "refused": self.refused}
+        self._addresses = np.array([values.ctypes.data for values in self.arrays.values()], np.int64)
+        signature = KernelSignature(
+            tuple(map(layout.dtype, sides)),
+            layout.masked,
+            fields,
+            tuple((name, dtype_of(values.dtype).name) for name, values in self.arrays.items()),
+            frozenset(name for name, values in self.arrays.items() if not values.ndim),
+            options,
+        )
+        self.routine = over_segments(KERNELS[name], signature)
 
-    The kernel sees a row as a record of the named `fields`, or as a plain array if that is a number of bins.
-    """
-    arguments: list[Array] = []
-    for side in sides:
-        if (found := encoding(side.dtype)) is None:
-            return None
-        carrier, table = found
-        carried = (side.stored if side.stored.flags.aligned else side.stored.copy()).view(carrier)
-        carried.flags.writeable = False  # Else numba compiles twice, for read-only and writable arrays.
-        arguments += carried, table
-    out = np.zeros((len(segments.starts), fields if isinstance(fields, int) else len(fields)))
-    rows: Array = out if isinstance(fields, int) else out.view(_record(fields)).reshape(-1)
-    kernel_named(name)(*arguments, segments.starts, rows, *settings)
-    return out
+    def arguments(self, addresses: Mapping[SideName, int], mask: int = 0) -> tuple[int, int, int]:
+        return addresses[self.sides[0]], addresses[self.sides[-1]], mask
+
+    def run(self, batch: Batch, first: int = 0) -> bool:
+        """On the layout's segments from `first` on, which are the batch's. Returns whether it refused any."""
+        values = {side: np.ascontiguousarray(batch.side(side).stored) for side in self.sides}
+        mask = 0 if batch.masked is None else batch.masked.ctypes.data
+        arguments = self.arguments({side: array.ctypes.data for side, array in values.items()}, mask)
+        return bool(self.routine(*arguments, first, first + len(batch.ids), self._addresses.ctypes.data))
+
+    def calls(self, addresses: Mapping[SideName, int], bounds: Array) -> Array:
+        """The rows of a program: one for each range of segments, whose values will lie at `addresses`."""
+        from tensorql.core.machine.program import calls
+
+        ranges = bounds[:-1], bounds[1:]
+        return calls(self.routine, *self.arguments(addresses), *ranges, self._addresses.ctypes.data)

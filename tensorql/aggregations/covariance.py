@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.aggregations import compiled, summary
+from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlocks, RowAggregation
-from tensorql.aggregations.batch import Batch, Segments
+from tensorql.aggregations.batch import Batch, Layout, Segments
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, inner, scaled, times_two_to
 from tensorql.core.dtypes import Array, DType
@@ -24,8 +25,8 @@ class Covariance(RowAggregation):
     def has_shortcut(self, dtype: DType) -> bool:
         return dtype.kind != "complex"  # Stored blocks describe the modulus.
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        return compiled.run("covariance", [batch.ref, batch.act], batch.segments, self.FIELDS)
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall("covariance", layout, fields=self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         segments, centred = batch.segments, {}

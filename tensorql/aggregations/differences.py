@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorql.aggregations import compiled, summary
+from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlocks, RowAggregation
-from tensorql.aggregations.batch import Batch, Segments, either, without
+from tensorql.aggregations.batch import Batch, Layout, Segments, either, without
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.scale import common_units, inner, scaled, scaled_difference
 from tensorql.core.dtypes import Array, DType, narrower_float
 
@@ -40,9 +41,9 @@ class _Tolerant(RowAggregation):
     def tolerance_for(self, ref: DType, act: DType) -> tuple[float, float]:
         return self.tolerance or default_tolerance(ref, act)
 
-    def _run(self, kernel: str, batch: Batch) -> Array | None:
-        tolerance = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
-        return compiled.run(kernel, [batch.ref, batch.act], batch.segments, self.FIELDS, *tolerance)
+    def _call(self, kernel: str, layout: Layout) -> KernelCall:
+        atol, rtol = map(float, self.tolerance_for(layout.ref, layout.act))
+        return KernelCall(kernel, layout, {"atol": atol, "rtol": rtol}, fields=self.FIELDS)
 
     def _n_mismatch(self, batch: Batch) -> Array:
         atol, rtol = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
@@ -60,11 +61,13 @@ class Differences(_Tolerant):
     def details(self) -> Details:
         return Details(self.tolerance)
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        if (data := self._run("differences", batch)) is not None:
-            worst_at = data[:, self.FIELDS.index("worst_at")]
-            worst_at[:] = batch.position(worst_at.astype(np.int64))
-        return data
+    def kernel(self, layout: Layout) -> KernelCall:
+        return self._call("differences", layout)
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        worst_at = self.fields(call.out)["worst_at"]
+        worst_at[:] = call.layout.position(call.layout.segments.starts + worst_at.astype(np.int64))
+        return super().from_kernel(call)
 
     def chunk(self, batch: Batch) -> Fields:
         segments, abs_d = batch.segments, batch.abs_d
@@ -122,8 +125,8 @@ class Details(_Tolerant):
         "quarter_max_d",  # Set only where the largest difference overflows.
     )
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        return self._run("details", batch)
+    def kernel(self, layout: Layout) -> KernelCall:
+        return self._call("details", layout)
 
     def chunk(self, batch: Batch) -> Fields:
         segments = batch.segments
@@ -171,8 +174,8 @@ class MaxRelative(Maximum):
     FIELDS = ("max", "at_zero")
     """The second is 1 if there is an error where the reference is 0, which the first leaves out."""
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        return compiled.run("max_relative", [batch.ref, batch.act], batch.segments, self.FIELDS)
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall("max_relative", layout, fields=self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         relative = batch.abs_d / batch.abs_r
@@ -185,6 +188,9 @@ class MaxRelative(Maximum):
 
 @dataclass(frozen=True)
 class BytesDiffer(Maximum):
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall("bytes_differ", layout, fields=self.FIELDS)
+
     def chunk(self, batch: Batch) -> Fields:
         if batch.ref.dtype is not batch.act.dtype:
             return {"max": np.ones(len(batch.ids))}
@@ -200,14 +206,10 @@ class BytesDiffer(Maximum):
 class MaxUlp(Maximum):
     """Both sides are first rounded to the narrower float type. Integers step by 1."""
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        narrow = narrower_float(batch.ref.dtype, batch.act.dtype)
-        if narrow is None or not narrow.mantissa_bits:  # float8_e8m0fnu reaches below float32's normal range.
-            return None
-        sides = [batch.ref, batch.act]
-        return compiled.run(
-            "max_ulp", sides, batch.segments, self.FIELDS, narrow.mantissa_bits, narrow.min_exponent
-        )
+    def kernel(self, layout: Layout) -> KernelCall:
+        if (narrow := narrower_float(layout.ref, layout.act)) is None:
+            return KernelCall("max_error", layout, fields=self.FIELDS)
+        return KernelCall("max_ulp", layout, fields=self.FIELDS, options=(narrow,))
 
     def chunk(self, batch: Batch) -> Fields:
         if (narrow := narrower_float(batch.ref.dtype, batch.act.dtype)) is None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks, by_cell
-from tensorql.aggregations.batch import Batch, Segments
+from tensorql.aggregations.batch import Batch, Layout, Segments
+from tensorql.aggregations.compiled import KernelCall
 
 
 def cell_edges(size: int, most_cells: int) -> list[int]:
@@ -23,6 +24,24 @@ class Grid(Aggregation):
     width: int
     FIELDS = ("cell", "max_d", "n_nonfinite")
     SHORTCUT = True
+    NEEDS_RUNS = True
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        """Each run of segments with one id has a picture of its own in `cells`."""
+        height, width = np.minimum(layout.planes, (self.height, self.width)).T
+        pictures = Segments.of_equal(layout.ids)
+        sizes = (height * width)[pictures.starts]
+        first_cell = np.repeat(np.cumsum(sizes) - sizes, pictures.lengths)
+        arrays = {"height": height, "width": width, "first_cell": first_cell, "cells": np.zeros(sizes.sum())}
+        return KernelCall("grid", layout, layout.places() | arrays)
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        cells, first_cell = call.arrays["cells"], call.arrays["first_cell"]
+        at = np.flatnonzero(cells)
+        segment = np.searchsorted(first_cell, at, "right") - 1
+        row, column = np.divmod(at - first_cell[segment], call.arrays["width"][segment])
+        fields = {"cell": row * self.width + column, "max_d": cells[at]}
+        return self.state_of(call.layout.ids[segment], fields)
 
     def reduce(self, batch: Batch) -> AggregateState:
         position = batch.position(np.arange(batch.segments.size))

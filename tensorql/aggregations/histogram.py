@@ -6,11 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.aggregations import compiled
 from tensorql.aggregations.aggregation import AggregateState, Tally
-from tensorql.aggregations.batch import SIDES, Batch, SideName, either
+from tensorql.aggregations.batch import SIDES, Batch, Layout, SideName, either
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
+
+BIN_COPIES = 8
+_MOST_COUNTERS = 8 * BLOCK
+_LEAST_STEP_IN_ULPS = 64
 
 
 def bin_edges(low: float, high: float, n_bins: int) -> Array:
@@ -34,17 +38,27 @@ class Bins(Tally):
     def only_side(self) -> SideName | None:
         return self.side
 
-    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        if batch.masked is not None or len(batch.ids) * self.n_bins > BLOCK:
+    def kernel(self, layout: Layout) -> KernelCall | None:
+        if self.n_bins < 2 or max(len(layout.ids), BIN_COPIES) * self.n_bins > _MOST_COUNTERS:
             return None
-        rows, which = np.unique(batch.ids, return_inverse=True)
-        edges = np.array([bin_edges(*self.bounds[row], self.n_bins) for row in rows.tolist()])[which]
-        sides = [batch.side(self.side or name) for name in SIDES]
-        counts = compiled.run("bins", sides, batch.segments, self.n_bins, edges, self.side is None)
-        if counts is None or np.isnan(counts[:, 0]).any():
-            return None
-        segment, cell = np.nonzero(counts)
-        return self.state_of(batch.ids[segment], {"cell": cell, "count": counts[segment, cell]})
+        rows, which = np.unique(layout.ids, return_inverse=True)
+        low, high = np.array([self.bounds[row] for row in rows.tolist()], float)[which].T
+        step = (high - low) / self.n_bins
+        distinct = step > _LEAST_STEP_IN_ULPS * np.spacing(np.maximum(np.abs(low), np.abs(high)))
+        distinct &= np.isfinite(step)
+        arrays: dict[str, Array | float] = {
+            "low": np.where(low == high, -np.inf, low),  # Then every edge is at most the one value.
+            "step": np.where(low == high, 1.0, np.where(distinct, step, 0.0)),
+            "n_bins": self.n_bins,
+            "table": np.zeros((self.n_bins + 1) * BIN_COPIES, np.int32),
+            "counts": np.zeros((len(layout.ids), self.n_bins), np.int32),
+        }
+        return KernelCall("bins", layout, arrays, sides=[self.side] if self.side else SIDES)
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        counts = call.arrays["counts"]
+        segment, cell = np.nonzero(counts * ~call.refused[:, None])
+        return self.state_of(call.layout.ids[segment], {"cell": cell, "count": counts[segment, cell]})
 
     def reduce(self, batch: Batch) -> AggregateState:
         values, left_out = batch.abs_d if self.side is None else batch.side(self.side).real, batch.masked

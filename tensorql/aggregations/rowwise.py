@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, by_cell
-from tensorql.aggregations.batch import Batch, Segments, without
+from tensorql.aggregations.batch import Batch, Layout, Segments, without
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.scale import common_units, exponent, inner, ratio, scaled, scaled_difference
 from tensorql.core.dtypes import Array
 
-_TOTAL = -1
+TOTAL = -1
 """In place of a row number: the totals of the rows that are whole."""
+RECORDS_PER_SEGMENT = 3
 _BOOKKEEPING = ("row", "seen", "length")
 _LARGEST = np.finfo(float).max
 
@@ -23,6 +26,9 @@ KL_UNIT = 2.0**64
 
 class Rowwise(Aggregation):
     """Keeps a state for each unfinished row, and one total for each id."""
+
+    KERNEL: ClassVar[str]
+    NEEDS_RUNS = True
 
     @abstractmethod
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields: ...
@@ -37,6 +43,17 @@ class Rowwise(Aggregation):
     @abstractmethod
     def total(self, scores: Fields, groups: Segments) -> Fields: ...
 
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall(
+            self.KERNEL, layout, layout.places(), fields=self.FIELDS, records_per_segment=RECORDS_PER_SEGMENT
+        )
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        state = AggregateState(np.repeat(call.layout.ids, RECORDS_PER_SEGMENT), call.out)
+        fields = self.fields(call.out)
+        used = (fields["seen"] > 0) | (fields["n_rows"] > 0)
+        return state.take(used & np.repeat(~call.refused, RECORDS_PER_SEGMENT))
+
     def reduce(self, batch: Batch) -> AggregateState:
         lengths = batch.planes[:, 1]
         position = batch.position(np.arange(batch.segments.size))
@@ -48,7 +65,7 @@ class Rowwise(Aggregation):
         return self._fold(state.take(lengths[segment] > 0))
 
     def merge_sorted(self, state: AggregateState) -> AggregateState:
-        is_total = state.data[:, 0] == _TOTAL
+        is_total = state.data[:, 0] == TOTAL
         if is_total.all():
             return self._fold(state)
         pending, rows = by_cell(state.take(~is_total))
@@ -62,15 +79,15 @@ class Rowwise(Aggregation):
     def _fold(self, state: AggregateState) -> AggregateState:
         """Score the rows that are whole, and add them to their id's total."""
         row, seen, length = state.data[:, :3].T
-        whole = (row != _TOTAL) & (seen == length)
+        whole = (row != TOTAL) & (seen == length)
         scored = self.state_of(state.ids[whole], self.score(self.fields(state.data[whole])))
-        scores = _concat(state.take(row == _TOTAL), scored)
+        scores = _concat(state.take(row == TOTAL), scored)
         if not len(scores.ids):
             return state
         groups = Segments.of_equal(scores.ids)
         totals = self.state_of(scores.ids[groups.starts], self.total(self.fields(scores.data), groups))
-        totals.data[:, 0] = _TOTAL
-        return _concat(totals, state.take((row != _TOTAL) & ~whole))
+        totals.data[:, 0] = TOTAL
+        return _concat(totals, state.take((row != TOTAL) & ~whole))
 
 
 def _concat(first: AggregateState, second: AggregateState) -> AggregateState:
@@ -81,6 +98,7 @@ def _concat(first: AggregateState, second: AggregateState) -> AggregateState:
 @dataclass(frozen=True)
 class RowErrors(Rowwise):
     FIELDS = (*_BOOKKEEPING, "max_r", "max_d", "sum_rr", "sum_dd", "n_rows", "worst")
+    KERNEL = "row_errors"
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         max_r, max_d = rows.max(batch.abs_r), rows.max(batch.abs_d)
@@ -111,6 +129,7 @@ class RowErrors(Rowwise):
 @dataclass(frozen=True)
 class Argmaxes(Rowwise):
     FIELDS = (*_BOOKKEEPING, "n", "top_ref", "at_ref", "top_act", "at_act", "n_rows", "n_agree")
+    KERNEL = "argmaxes"
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         states = {"n": rows.lengths - rows.count(batch.excluded)}
@@ -146,6 +165,7 @@ class Divergence(Rowwise):
     """
 
     FIELDS = (*_BOOKKEEPING, "top_ref", "top_act", "mass", "gain", "kl", "n_rows", "sum_kl")
+    KERNEL = "divergence"
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         states = {

@@ -8,13 +8,21 @@ import numpy as np
 
 from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, KnownBlocks, Tally
-from tensorql.aggregations.batch import Batch, Segments, either, without
+from tensorql.aggregations.batch import SIDES, Batch, Layout, Segments, either, without
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 
-_BUCKETS_PER_BINADE = 64  # A bucket's middle is within 0.8% of all of it.
+BUCKET_BITS = 6
+_BUCKETS_PER_BINADE = 1 << BUCKET_BITS  # A bucket's middle is within 0.8% of all of it.
 _EXPONENT_BIAS = 1074
 _LARGEST = np.finfo(float).max
+
+# The kernel's key of a value is the top of its float64 bits, less `FIRST_KEY`. It meets none beyond 2**±360.
+FIRST_KEY = (1023 - 360) * _BUCKETS_PER_BINADE
+N_KEYS = 720 * _BUCKETS_PER_BINADE
+SKETCH_COPIES = 2
+_BUCKET_OF_KEY_ZERO = FIRST_KEY + (_EXPONENT_BIAS - 1021) * _BUCKETS_PER_BINADE
 
 
 def _buckets(values: Array) -> Array:
@@ -52,8 +60,29 @@ def quantiles(sketch: AggregateState, q: float, low: Array, high: Array) -> Arra
     return result
 
 
+class _Sketch(Tally):
+    def kernel(self, layout: Layout) -> KernelCall:
+        runs, side = Segments.of_equal(layout.ids), self.only_side
+        most_cells = runs.sum(layout.segments.lengths).clip(max=2 * N_KEYS).sum()
+        arrays = {
+            "is_last": np.append(layout.ids[1:] != layout.ids[:-1], True),
+            "table": np.zeros(2 * N_KEYS * SKETCH_COPIES, np.int32),
+            "state": np.array(
+                [0, N_KEYS, 0]
+            ),  # The cells listed, and the lowest and highest key in the table.
+            "listed": np.empty((most_cells, 3), np.int32),
+        }
+        finite_only = side is not None or layout.rules.finite_only
+        return KernelCall("sketch", layout, arrays, sides=[side] if side else SIDES, options=(finite_only,))
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        segment, cell, count = call.arrays["listed"][: call.arrays["state"][0]].T
+        bucket = np.where(cell == 1, 0, (cell // 2 + _BUCKET_OF_KEY_ZERO) * (1 - cell % 2 * 2))
+        return self.state_of(call.layout.ids[segment], {"cell": bucket, "count": count})
+
+
 @dataclass(frozen=True)
-class ValueSketch(summary.OneSided, Tally):
+class ValueSketch(summary.OneSided, _Sketch):
     def reduce(self, batch: Batch) -> AggregateState:
         side = batch.side(self.side)
         left_out = either(batch.masked, side.nonfinite)
@@ -61,7 +90,7 @@ class ValueSketch(summary.OneSided, Tally):
 
 
 @dataclass(frozen=True)
-class ErrorSketch(Tally):
+class ErrorSketch(_Sketch):
     SHORTCUT = True
 
     def reduce(self, batch: Batch) -> AggregateState:

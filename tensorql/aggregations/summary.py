@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from tensorql.aggregations import compiled
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, KnownBlocks, RowAggregation
-from tensorql.aggregations.batch import Batch, Segments, Side, SideName, either, without
+from tensorql.aggregations.batch import Batch, Layout, Segments, SideName, either, without
+from tensorql.aggregations.compiled import KernelCall, decodable
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, scaled
 from tensorql.core.boxes import BLOCK
@@ -34,13 +34,21 @@ def n_nonfinite(fields: Fields) -> Array:
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
     """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
-    side, starts = Side(values, dtype), np.asarray(starts, np.int64)
-    batch = Batch(side, side, Segments(starts, len(values)), starts, starts, np.asarray, compiled=compiled)
-    summary = Summary("ref")
-    if compiled and (found := summary.reduce_compiled(batch)):
-        return found.data
+    numbers, summary = np.arange(len(starts)), Summary("ref")
+    segments = Segments(np.asarray(starts, np.int64), len(values))
+    layout = Layout(dtype, dtype, segments, numbers, numbers, np.asarray)
+    batch = layout.batch(0, len(starts), [values])
+    rows, left = np.zeros((len(starts), len(FIELDS))), np.ones(len(starts), bool)
+    if compiled and decodable(dtype):
+        call = summary.kernel(layout)
+        if not call.run(batch):
+            return call.out
+        rows, left = call.out, call.refused
     with np.errstate(all="ignore"):
-        return np.concatenate([summary.reduce(part).data for part in batch.parts()])
+        for part in batch.parts():
+            if (own := left[part.ids]).any():
+                rows[part.ids[own]] = summary.reduce(part).data[own]
+    return rows
 
 
 @dataclass(frozen=True)
@@ -57,9 +65,8 @@ class Summary(OneSided, RowAggregation):
     FIELDS = FIELDS
     SHORTCUT = True
 
-    def chunk_compiled(self, batch: Batch) -> Array | None:
-        side = batch.side(self.side)
-        return compiled.run("summary", [side], batch.segments, FIELDS)
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall("summary", layout, sides=[self.side], fields=FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         side, segments = batch.side(self.side), batch.segments
@@ -107,6 +114,10 @@ class InRange(OneSided, RowAggregation):
     low: float
     high: float
     FIELDS = ("count",)
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        bounds = {"low": float(self.low), "high": float(self.high)}
+        return KernelCall("in_range", layout, bounds, sides=[self.side], fields=self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         values = without(batch.side(self.side).real, batch.masked, np.nan)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorql.aggregations import compiled
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
 from tensorql.aggregations.batch import Batch, Segments, without
-from tensorql.aggregations.differences import Differences
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
 
@@ -27,15 +26,14 @@ class TopK(Aggregation):
 
     def reduce_compiled(self, batch: Batch) -> AggregateState | None:
         """The largest errors lie in the stretches with the largest maxima, so only those are ranked."""
-        if batch.masked is not None or self.count * _STRETCH > BLOCK:
+        if self.count * _STRETCH > BLOCK:
             return None
-        size, fields = batch.segments.size, Differences.FIELDS
+        size = batch.segments.size
         stretches = Segments(np.union1d(batch.segments.starts, np.arange(0, size, _STRETCH)), size)
-        found = compiled.run("differences", [batch.ref, batch.act], stretches, fields, np.inf, 0.0)
-        if found is None or np.isnan(found[:, 0]).any():
+        call = KernelCall("max_error", batch.layout(stretches), fields=("max",))
+        if call.run(replace(batch, segments=stretches, ids=call.layout.ids)):
             return None
-        ids = batch.ids[batch.segments.containing(stretches.starts)]
-        best = np.sort(np.lexsort([ids, -found[:, fields.index("max_d")]])[: self.count])
+        best = np.sort(np.lexsort([call.layout.ids, -call.out[:, 0]])[: self.count])
         return self.reduce(batch.within(stretches.starts[best], stretches.lengths[best]))
 
     def reduce(self, batch: Batch) -> AggregateState:

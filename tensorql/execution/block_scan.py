@@ -10,19 +10,13 @@ import numpy as np
 
 from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import KnownBlocks
-from tensorql.aggregations.batch import Batch, Segments, Side, SideName
+from tensorql.aggregations.batch import Layout, Segments, SideName
 from tensorql.core.boxes import BLOCK, batches
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import BlockRecords
 from tensorql.core.task import check_cancelled
-from tensorql.execution.scan_task import (
-    NUMPY_SCRATCH,
-    Accumulator,
-    ScanResult,
-    ScanSpec,
-    ScanTask,
-    reduce_batch,
-)
+from tensorql.execution.reduction import Reduction, Wanted
+from tensorql.execution.scan_task import NUMPY_SCRATCH, Accumulator, ScanResult, ScanSpec, ScanTask
 from tensorql.io.block_reader import BATCH_BYTES, BlockReader, Blocks, batch_elements
 from tensorql.planner.request import AggregateCall
 
@@ -110,28 +104,38 @@ class BlockScan(ScanTask):
             [accumulator.to_merge_later() for accumulator in accumulators.values()], self._bytes(route)
         )
 
-    def _read(self, route: _Route, wanted: list[tuple[AggregateCall, Accumulator]]) -> None:
-        blocks = route.blocks.take(~route.skipped)
-        bounds = batches(blocks.count.tolist(), self._batch_elements)
-        streams = []
-        for side in route.sides:
-            records = route.records[side]
-            streams.append(
-                self.readers[side].read(blocks, bounds, records.digests[~route.skipped] if records else None)
-            )
-        dtypes = [self.readers[side].dtype for side in route.sides]
-        ids, planes = self.ids[blocks.span], self.planes[blocks.span]
-        begins = np.cumsum(blocks.count) - blocks.count
-        starts = begins - np.repeat(begins[bounds[:-1]], np.diff(bounds))
-        shifts = blocks.position - starts
-        for (first, stop), *arrays in zip(pairwise(bounds), *streams):
-            check_cancelled()
-            sides = [Side(array, dtype) for array, dtype in zip(arrays, dtypes)]
-            segments = Segments(starts[first:stop], len(arrays[0]))
-            position = partial(_position, segments, shifts[first:stop])
-            batch = Batch(sides[0], sides[-1], segments, ids[first:stop], planes[first:stop], position)
-            batch.compiled = self.spec.compiled
-            reduce_batch(batch, wanted)
+    def _read(self, route: _Route, wanted: list[Wanted]) -> None:
+        blocks, readers = (
+            route.blocks.take(~route.skipped),
+            {side: self.readers[side] for side in route.sides},
+        )
+        segments = Segments(np.cumsum(blocks.count) - blocks.count, int(blocks.count.sum()))
+        layout = Layout(
+            readers[route.sides[0]].dtype,
+            readers[route.sides[-1]].dtype,
+            segments,
+            self.ids[blocks.span],
+            self.planes[blocks.span],
+            partial(_position, segments, blocks.position - segments.starts),
+        )
+        reduction = Reduction(layout, wanted, self.spec.compiled)
+        if reduction.without_kernel or not _reduce_files(reduction, readers, blocks):
+            bounds, streams = batches(blocks.count.tolist(), self._batch_elements), []
+            for side, reader in readers.items():
+                records = route.records[side]
+                streams.append(
+                    reader.read(blocks, bounds, records.digests[~route.skipped] if records else None)
+                )
+            for (first, stop), *arrays in zip(pairwise(bounds), *streams):
+                check_cancelled()
+                reduction.add(layout.batch(first, stop, arrays), first)
+        reduction.finish()
+
+
+def _reduce_files(reduction: Reduction, readers: dict[SideName, BlockReader], blocks: Blocks) -> bool:
+    from tensorql.execution.file_program import reduce_files  # It loads LLVM.
+
+    return reduce_files(reduction, readers, blocks)
 
 
 def _position(segments: Segments, shifts: Array, elements: Array) -> Array:

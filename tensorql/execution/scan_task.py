@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
-from tensorql.aggregations.batch import SIDES, Batch, SideName
-from tensorql.core.boxes import BLOCK
+from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.core.task import Task
 from tensorql.core.units import MIB
 from tensorql.planner.request import AggregateCall
 
 NUMPY_SCRATCH = 24 * MIB
-"""The temporaries of the numpy path for one block. The numba path falls back on it too."""
+"""The temporaries of the numpy path for one block. The kernels fall back on it too."""
 
 FAN_IN = 64
 """How many states one merge takes."""
@@ -73,23 +71,6 @@ class Accumulator:
             if 0 < sum(len(part.ids) for part in parts) <= _FEW
             else self.result()
         )
-
-
-def reduce_batch(batch: Batch, wanted: Iterable[tuple[AggregateCall, Accumulator]]) -> None:
-    if batch.segments.size <= BLOCK:
-        for call, accumulator in wanted:
-            if call.rules != batch.rules and call.aggregation.only_side is None:
-                batch = replace(batch, rules=call.rules)
-            accumulator.add(call.aggregation.reduce(batch))
-        return
-    left = []
-    for call, accumulator in wanted:
-        if (state := call.aggregation.reduce_compiled(batch)) is None:
-            left.append((call, accumulator))
-        else:
-            accumulator.add(state)
-    for part in batch.parts() if left else ():
-        reduce_batch(part, left)
 
 
 class ScanTask(Task[ScanResult]):

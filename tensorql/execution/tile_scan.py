@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from tensorql.aggregations.batch import Batch, Segments, Side
+from tensorql.aggregations.batch import Layout, Segments
 from tensorql.core.boxes import (
     BLOCK,
     Box,
@@ -24,18 +24,14 @@ from tensorql.core.boxes import (
 from tensorql.core.dtypes import Array
 from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor, flattened
-from tensorql.execution.scan_task import (
-    NUMPY_SCRATCH,
-    Accumulator,
-    ScanResult,
-    ScanSpec,
-    ScanTask,
-    reduce_batch,
-)
-from tensorql.io.block_reader import slab_elements
+from tensorql.execution.reduction import Reduction, Wanted
+from tensorql.execution.scan_task import NUMPY_SCRATCH, Accumulator, ScanResult, ScanSpec, ScanTask
+from tensorql.io.block_reader import batch_elements, slab_elements
 from tensorql.planner.slices import Mask
 
 _COPIES_PER_TILE = 2
+_LEAST_RUN = 64
+_MOST_SEGMENTS = 1 << 14
 
 
 def plane_of(shape: Shape) -> Shape:
@@ -59,6 +55,9 @@ class TileSpan:
     @property
     def fast_axes(self) -> list[int]:
         axes = {tensor.fast_axis for tensor in self.tensors}
+        others = [axis for axis in range(len(self.shape)) if axis not in self.axes]
+        if others and axes & set(self.axes):  # Else each tile would hold few elements of very many ids.
+            axes.add(max(others, key=self.shape.__getitem__))
         return [] if axes == {len(self.shape) - 1} else sorted(axes)
 
     @property
@@ -74,33 +73,69 @@ class TileSpan:
     def boxes(self) -> list[Box]:
         return [tile_at(self.shape, self.tile, number) for number in self.numbers]
 
-    def batches(self, compiled: bool) -> Iterator[Batch]:
-        order = [*self.axes, *(axis for axis in range(len(self.shape)) if axis not in self.axes)]
-        strides, id_strides = c_strides(self.shape), c_strides(tuple(self.shape[axis] for axis in self.axes))
-        plane = plane_of(self.shape) if len(self.shape) - 1 not in self.axes else (1, 0)
+    def reduce(self, wanted: list[Wanted], compiled: bool) -> None:
         for box in self.boxes():
             arrays = [tensor.read(box) for tensor in self.tensors]
             excluded = self.mask.excluded(box) if self.mask else None
-            for inner in tiles(box_shape(box), tile_shape(box_shape(box), BLOCK, self.fast_axes)):
+            for inner in tiles(box_shape(box), self._inner_tile(box_shape(box), compiled)):
                 check_cancelled()
-                corner = [box[axis].start + inner[axis].start for axis in order]
-                sizes = tuple(inner[axis].stop - inner[axis].start for axis in order)
-                n_segments = prod(sizes[: len(self.axes)])
-                ids = _locate(corner, sizes[: len(self.axes)], id_strides, np.arange(n_segments))
-                sides = [
-                    Side(_flat(a, inner, order), tensor.dtype) for a, tensor in zip(arrays, self.tensors)
-                ]
-                yield Batch(
-                    sides[0],
-                    sides[-1],
-                    Segments(np.arange(n_segments) * (prod(sizes) // n_segments), prod(sizes)),
-                    self.first_id + ids,
-                    np.broadcast_to(plane, (n_segments, 2)),
-                    partial(_locate, corner, sizes, tuple(strides[axis] for axis in order)),
-                    masked=None if excluded is None else _any_or_none(_flat(excluded, inner, order)),
-                    compiled=compiled,
-                )
+                values = [_flat(array, inner, self._order) for array in arrays]
+                masked = None if excluded is None else _any_or_none(_flat(excluded, inner, self._order))
+                corner = [outer.start + part.start for outer, part in zip(box, inner)]
+                for layout, takers in self._layouts(corner, box_shape(inner), masked is not None, wanted):
+                    reduction = Reduction(layout, takers, compiled)
+                    reduction.add(layout.batch(0, len(layout.ids), values, masked))
+                    reduction.finish()
             del arrays
+
+    @property
+    def _order(self) -> list[int]:
+        """The axes in the order in which a batch holds them, so that each id's elements lie together."""
+        return [*self.axes, *(axis for axis in range(len(self.shape)) if axis not in self.axes)]
+
+    def _inner_tile(self, sizes: Shape, compiled: bool) -> Shape:
+        if compiled:
+            elements = min(batch_elements(tensor.dtype) for tensor in self.tensors)
+            tile = tile_shape(sizes, elements, self.fast_axes)
+            if prod(tile[axis] for axis in self.axes) <= _MOST_SEGMENTS:
+                return tile
+        return tile_shape(sizes, BLOCK, self.fast_axes)
+
+    def _layouts(
+        self, corner: list[int], sizes: Shape, masked: bool, wanted: list[Wanted]
+    ) -> Iterator[tuple[Layout, list[Wanted]]]:
+        """Kernels that follow rows get segments of their own where the tile cuts across the tensor's."""
+        per_id = prod(sizes[axis] for axis in self._order[len(self.axes) :])
+        run = per_id
+        if len(self.shape) - 1 not in self.axes:
+            run = 1
+            for axis in reversed(range(len(self.shape))):
+                run *= 1 if axis in self.axes else sizes[axis]
+                if axis in self.axes or sizes[axis] < self.shape[axis]:
+                    break
+        by_runs = [w for w in wanted if w[0].aggregation.NEEDS_RUNS and _LEAST_RUN <= run < per_id]
+        for length, takers in ((per_id, [w for w in wanted if w not in by_runs]), (run, by_runs)):
+            if takers:
+                yield (
+                    replace(self._layout(corner, sizes, length), masked=masked, in_runs=length == run),
+                    takers,
+                )
+
+    def _layout(self, corner: list[int], sizes: Shape, length: int) -> Layout:
+        """The tile at `corner` in segments of `length`, and of no more than a block."""
+        corner, sizes = [corner[axis] for axis in self._order], tuple(sizes[axis] for axis in self._order)
+        strides, id_strides = c_strides(self.shape), c_strides(tuple(self.shape[axis] for axis in self.axes))
+        starts = np.add.outer(np.arange(0, prod(sizes), length), np.arange(0, length, BLOCK)).reshape(-1)
+        ids = _locate(corner, sizes[: len(self.axes)], id_strides, starts // prod(sizes[len(self.axes) :]))
+        plane = plane_of(self.shape) if len(self.shape) - 1 not in self.axes else (1, 0)
+        return Layout(
+            self.tensors[0].dtype,
+            self.tensors[-1].dtype,
+            Segments(starts, prod(sizes)),
+            self.first_id + ids,
+            np.broadcast_to(plane, (len(starts), 2)),
+            partial(_locate, corner, sizes, tuple(strides[axis] for axis in self._order)),
+        )
 
 
 def _flat(array: Array, inner: Box, order: list[int]) -> Array:
@@ -140,6 +175,5 @@ class TileScan(ScanTask):
         wanted = [(call, Accumulator(call.aggregation)) for call in self.spec.calls]
         with np.errstate(all="ignore"):
             for span in self.spans:
-                for batch in span.batches(self.spec.compiled):
-                    reduce_batch(batch, wanted)
+                span.reduce(wanted, self.spec.compiled)
         return ScanResult([accumulator.result() for _, accumulator in wanted], self.nbytes)

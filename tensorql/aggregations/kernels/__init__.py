@@ -1,19 +1,27 @@
-"""The numba kernels, for types whose values all fit float32. Each fills one record of `out` per segment.
+"""The compiled forms of the aggregations. A kernel describes the work on one `Segment`, in symbolic values.
 
-A record has the `FIELDS` of the kernel's aggregation. NaN in its first field asks numpy to redo the segment.
-
-The loops vectorise because sums may be reassociated and maxima are taken on integer bits. Those bits also put
-NaN and inf above every finite value, so one look at a maximum tells whether a segment holds any.
+It is compiled for the types, the mask and the options at hand. A kernel refuses a segment that it cannot do
+exactly, such as one that holds NaN, and numpy then does that segment.
 """
 
-from tensorql.aggregations.kernels import differences, histogram, maxima, moments
+from collections.abc import Callable
 
-KERNELS = {
+from tensorql.aggregations.kernels import differences, maxima, moments, rows, tallies
+
+KERNELS: dict[str, Callable[..., None]] = {
     "differences": differences.differences,
     "details": differences.details,
+    "max_error": maxima.max_error,
     "max_relative": maxima.max_relative,
     "max_ulp": maxima.max_ulp,
+    "bytes_differ": maxima.bytes_differ,
+    "grid": maxima.grid,
     "summary": moments.summary,
+    "in_range": moments.in_range,
     "covariance": moments.covariance,
-    "bins": histogram.bins,
+    "row_errors": rows.row_errors,
+    "argmaxes": rows.argmaxes,
+    "divergence": rows.divergence,
+    "bins": tallies.bins,
+    "sketch": tallies.sketch,
 }

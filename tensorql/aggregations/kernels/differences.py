@@ -1,150 +1,135 @@
 """The kernels of `Differences` and `Details`."""
 
-# mypy: allow-untyped-calls, allow-untyped-decorators, no-warn-return-any
-
 from __future__ import annotations
 
-from typing import Any
-
-import numba
-import numpy as np
-
-from tensorql.aggregations.kernels.primitives import (
-    INF32,
-    INF64,
-    count_if,
-    float32_of_bits,
-    float64_of_bits,
-    kernel,
-    load,
-    magnitude32,
-    magnitude64,
-    segment,
-    subtract,
+from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
+from tensorql.core.machine.values import (
+    BOOL,
+    F64,
+    I64,
+    LANES,
+    Value,
+    Variable,
+    fma,
+    maximum,
+    scalar,
+    when,
+    where,
 )
-from tensorql.core.dtypes import Array
 
-_BELOW_ROUNDING = 1 - 2.0**-20
 _CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
+_BELOW_ROUNDING = 1 - 2.0**-20
+_ALIKE_ENERGY = 16
 
 
-@numba.njit(fastmath=False)
-def _bound(atol: float, rtol: float, magnitude: float) -> float:
-    """Rounded twice, as numpy does, so that both paths count the same mismatches."""
-    return atol + rtol * magnitude
+def mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
+    """The bound is rounded twice, as numpy does, so that both count the same elements."""
+    return lanes.error() > atol + rtol * abs(lanes.r)
 
 
-@kernel
-def _add_sums(r: Array, r_table: Array, a: Array, a_table: Array, row: Any) -> int:
-    """Add one chunk to the sums of `row`, and return the bits of its largest error."""
-    max_d = 0
-    sum_abs_d = sum_dd = sum_rr = sum_aa = sum_ra = 0.0
-    for i in range(len(r)):
-        x, y = np.float64(load(r, r_table, i)), np.float64(load(a, a_table, i))
-        d = y - x
-        max_d = max(max_d, magnitude64(d))
-        sum_abs_d += abs(d)
-        sum_dd += d * d
-        sum_rr += x * x
-        sum_aa += y * y
-        sum_ra += x * y
-    row.sum_abs_d += sum_abs_d
-    row.sum_dd += sum_dd
-    row.sum_rr += sum_rr
-    row.sum_aa += sum_aa
-    row.sum_ra += sum_ra
-    return max_d
+def _chunk_sums(chunk: Segment, rtol: Value | None = None) -> list[Value]:
+    """The loop behind every `diff`. Its time follows its instructions, and it just fits 16 registers."""
+    (dd, rr, aa), (abs_d, largest, excess) = zeros(3), zeros(3, F64, LANES // 2)
+    for lanes in chunk.vectors():
+        aa.add_product(lanes.a, lanes.a)  # In this order, each value is done with before the next is made.
+        rr.add_product(lanes.r, lanes.r)
+        d = lanes.a - lanes.r
+        dd.add_product(d, d)
+        if rtol is not None:
+            excess.raise_to(maximum(*fma(-rtol, abs(lanes.r), abs(d)).halves()))
+        low, high = abs(d).halves()
+        largest.raise_to(maximum(low, high))
+        abs_d += low + high
+    return [
+        abs_d.sum(),
+        dd.sum(),
+        rr.sum(),
+        aa.sum(),
+        largest.max(),
+        (largest if rtol is None else excess).max(),
+    ]
 
 
-@kernel
-def _has_mismatch(r: Array, r_table: Array, a: Array, a_table: Array, atol: float, rtol: float) -> bool:
-    """float32 has twice the lanes, and clears a chunk whose errors are well within the tolerance."""
-    n_near = n_mismatch = np.int32(0)
-    low_atol, low_rtol = np.float32(atol * _BELOW_ROUNDING), np.float32(rtol * _BELOW_ROUNDING)
-    for i in range(len(r)):
-        x, y = load(r, r_table, i), load(a, a_table, i)
-        n_near = count_if(n_near, (x != y) & (not abs(y - x) < low_atol + low_rtol * abs(x)))
-    if not n_near:
-        return False
-    for i in range(len(r)):
-        wide_x, wide_y = np.float64(load(r, r_table, i)), np.float64(load(a, a_table, i))
-        n_mismatch = count_if(n_mismatch, abs(wide_y - wide_x) > _bound(atol, rtol, abs(wide_x)))
-    return bool(n_mismatch)
+class _Sums:
+    def __init__(self) -> None:
+        self.abs_d, self.dd, self.rr, self.aa, self.chunk_max = (Variable(0.0) for _ in range(5))
+
+    def add(self, segment: Segment, start: Value, stop: Value, *rtol: Value) -> Value:
+        """Returns the largest error, each less `rtol` times its reference if that is given."""
+        *parts, largest, excess = segment.apart(_chunk_sums, start, stop, *rtol)
+        for total, part in zip((self.abs_d, self.dd, self.rr, self.aa), parts):
+            total += part
+        self.chunk_max.set(largest)
+        return excess
+
+    def dot_product(self, segment: Segment) -> Value:
+        """It follows from the other sums, unless one side's would drown the other's."""
+        total = Variable((self.rr + self.aa - self.dd) / 2)
+        with when((self.rr > _ALIKE_ENERGY * self.aa) | (self.aa > _ALIKE_ENERGY * self.rr)):
+            (ra,) = zeros(1)
+            for lanes in segment.vectors():
+                ra.add_product(lanes.r, lanes.a)
+            total.set(ra.sum())
+        return total
 
 
-@kernel
-def differences(
-    ref: Array,
-    r_table: Array,
-    act: Array,
-    a_table: Array,
-    starts: Array,
-    out: Array,
-    atol: float,
-    rtol: float,
-) -> None:
-    for number in range(len(starts)):
-        r, a, row = segment(ref, starts, number), segment(act, starts, number), out[number]
-        max_d, worst, mismatched = 0, 0, False
-        for start in range(0, len(r), _CHUNK):
-            r_chunk, a_chunk = r[start : start + _CHUNK], a[start : start + _CHUNK]
-            largest = _add_sums(r_chunk, r_table, a_chunk, a_table, row)
-            if largest > max_d:
-                max_d, worst = largest, start
-            if not mismatched and float64_of_bits(largest) > atol:
-                mismatched = _has_mismatch(r_chunk, r_table, a_chunk, a_table, atol, rtol)
-        if max_d >= INF64:
-            row.n_compared = np.nan
-            continue
-        worst += _first_at(r[worst:], r_table, a[worst:], a_table, max_d)
-        row.n_compared = len(r)
-        row.mismatched = mismatched
-        row.max_d = float64_of_bits(max_d)
-        # A scale only picks the units, and any float32 magnitude picks the same ones.
-        row.scale_r = row.sum_rr > 0
-        row.scale_a = row.sum_aa > 0
-        row.worst_at = starts[number] + worst
-        row.ref_value = load(r, r_table, worst)
-        row.act_value = load(a, a_table, worst)
+def differences(segment: Segment) -> None:
+    """Chunks are screened for a mismatch while there are errors beyond `atol` and none has been found."""
+    atol, rtol, sums = segment["atol"], segment["rtol"], _Sums()
+    max_d, worst_start, worst_stop = Variable(-1.0), Variable(0), Variable(0)
+    mismatched, screens, excess = Variable(scalar(0, BOOL)), Variable(scalar(1, BOOL)), Variable(0.0)
+    for start, stop in segment.chunks(_CHUNK):
+        with when(screens):
+            excess.set(sums.add(segment, start, stop, rtol * _BELOW_ROUNDING))
+        with when(~screens):
+            excess.set(sums.add(segment, start, stop))
+        with when(~mismatched & (excess > atol * _BELOW_ROUNDING)):
+            mismatched.set(segment.first(lambda lanes: mismatches(lanes, atol, rtol), start, stop) < stop)
+        screens.set(~mismatched & (sums.chunk_max > atol))
+        with when(sums.chunk_max > max_d), when(segment.n_kept(start, stop) > 0):
+            max_d.set(sums.chunk_max)
+            worst_start.set(start)
+            worst_stop.set(stop)
+    segment.refuse_unless(is_finite(sums.dd))
+    worst = segment.first(lambda lanes: lanes.error() == max_d, worst_start, worst_stop)
+    worst, n_compared = where(worst < worst_stop, worst, 0), segment.n_kept()
+    segment.write(
+        n_compared=n_compared,
+        n_masked=segment.length - n_compared,
+        mismatched=mismatched,
+        max_d=maximum(max_d, 0),
+        scale_r=sums.rr > 0,  # A scale only picks the units, and any ordinary magnitude picks the same.
+        scale_a=sums.aa > 0,
+        sum_abs_d=sums.abs_d,
+        sum_dd=sums.dd,
+        sum_rr=sums.rr,
+        sum_aa=sums.aa,
+        sum_ra=sums.dot_product(segment),
+        worst_at=worst,
+        ref_value=segment.element(0, worst),
+        act_value=segment.element(1, worst),
+    )
 
 
-@kernel
-def _first_at(r: Array, r_table: Array, a: Array, a_table: Array, error_bits: int) -> int:
-    """The first position of that error in the first chunk. With no early exit, the loop vectorises."""
-    first = _CHUNK
-    for i in range(min(len(r), _CHUNK)):
-        found = magnitude64(subtract(load(a, a_table, i), load(r, r_table, i))) == error_bits
-        first = min(first, i if found else _CHUNK)
-    return first
-
-
-@kernel
-def details(
-    ref: Array,
-    r_table: Array,
-    act: Array,
-    a_table: Array,
-    starts: Array,
-    out: Array,
-    atol: float,
-    rtol: float,
-) -> None:
-    for number in range(len(starts)):
-        r, a, row = segment(ref, starts, number), segment(act, starts, number), out[number]
-        n_diff = n_mismatch = max_r = max_a = np.int32(0)
-        sum_d = sum_abs_r = 0.0
-        for i in range(len(r)):
-            narrow_r, narrow_a = load(r, r_table, i), load(a, a_table, i)
-            max_r, max_a = max(max_r, magnitude32(narrow_r)), max(max_a, magnitude32(narrow_a))
-            n_diff = count_if(n_diff, narrow_r != narrow_a)
-            d, abs_r = subtract(narrow_a, narrow_r), abs(np.float64(narrow_r))
-            n_mismatch = count_if(n_mismatch, abs(d) > _bound(atol, rtol, abs_r))
-            sum_d += d
-            sum_abs_r += abs_r
-        row.n_diff = n_diff if max(max_r, max_a) < INF32 else np.nan
-        row.n_mismatch = n_mismatch
-        row.scale_d = n_diff > 0
-        row.max_r = float32_of_bits(max_r)
-        row.max_a = float32_of_bits(max_a)
-        row.sum_d = sum_d
-        row.sum_abs_r = sum_abs_r
+def details(segment: Segment) -> None:
+    atol, rtol = segment["atol"], segment["rtol"]
+    (n_diff,), (n_mismatch,) = zeros(1, segment.integer), zeros(1, I64)
+    (max_r, max_a), (sum_d, sum_abs_r) = zeros(2, segment.exact), zeros(2)
+    for lanes in segment.vectors():
+        r, a = lanes.r, lanes.a
+        max_r.raise_to(abs(lanes.ref))
+        max_a.raise_to(abs(lanes.act))
+        n_diff += (lanes.ref != lanes.act).to(segment.integer)
+        n_mismatch += mismatches(lanes, atol, rtol).to(I64)
+        sum_d += a - r
+        sum_abs_r += abs(r)
+    segment.refuse_unless(is_finite(sum_d.sum()))
+    segment.write(
+        n_diff=n_diff.sum(),
+        n_mismatch=n_mismatch.sum(),
+        scale_d=n_diff.sum() > 0,
+        max_r=max_r.max(),
+        max_a=max_a.max(),
+        sum_d=sum_d.sum(),
+        sum_abs_r=sum_abs_r.sum(),
+    )

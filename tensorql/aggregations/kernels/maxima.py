@@ -1,59 +1,96 @@
-"""The kernels of `MaxRelative` and `MaxUlp`."""
-
-# mypy: allow-untyped-calls, allow-untyped-decorators, no-warn-return-any
+"""The kernels that keep the largest of something."""
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
-from tensorql.aggregations.kernels.primitives import (
-    INF32,
-    INF64,
-    float64_of_bits,
-    kernel,
-    load,
-    magnitude32,
-    magnitude64,
-    segment,
+from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
+from tensorql.core.dtypes import FLOAT32, FLOAT64, DType
+from tensorql.core.machine.decode import carrier
+from tensorql.core.machine.values import (
+    F32,
+    F64,
+    Value,
+    Variable,
+    full,
+    intrinsic,
+    maximum,
+    minimum,
+    scalar,
+    where,
+    while_,
 )
-from tensorql.core.dtypes import Array
 
 
-@kernel
-def max_relative(ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array) -> None:
-    for number in range(len(starts)):
-        r, a = segment(ref, starts, number), segment(act, starts, number)
-        largest, at_zero = 0, 0
-        for i in range(len(r)):
-            x, y = np.float64(load(r, r_table, i)), np.float64(load(a, a_table, i))
-            largest = max(largest, magnitude64((y - x) / x) if x != 0 else 0)
-            at_zero = max(at_zero, magnitude64(y) if x == 0 else 0)
-        out[number].max = float64_of_bits(largest) if max(largest, at_zero) < INF64 else np.nan
-        out[number].at_zero = at_zero > 0
+def _max_error(segment: Segment, start: Value | int, stop: Value) -> Value:
+    """Zero where the segment is refused."""
+    (largest,), (check,) = zeros(1), zeros(1, segment.exact)
+    for lanes in segment.vectors(start, stop):
+        largest.raise_to(lanes.error())
+        check += lanes.zero_if_finite()
+    finite = ~(check != 0).any()
+    segment.refuse_unless(finite)
+    return where(finite, largest.max(), 0)
 
 
-@numba.njit(inline="always")
-def _signed_steps(value: float, smallest_normal: int, per_bit: float, per_unit: float) -> float:
-    magnitude = magnitude32(value)
-    normal = np.float64(np.int32(magnitude - smallest_normal + (1 << 23))) * per_bit
-    steps = np.rint(normal if magnitude >= smallest_normal else abs(np.float64(value)) * per_unit)
-    return -steps if value < 0 else steps
+def max_error(segment: Segment) -> None:
+    segment.write(max=_max_error(segment, 0, segment.length))
 
 
-@kernel
-def max_ulp(
-    ref: Array, r_table: Array, act: Array, a_table: Array, starts: Array, out: Array, bits: int, lowest: int
-) -> None:
-    smallest_normal, per_bit, per_unit = (lowest + 127) << 23, 2.0 ** (bits - 23), 2.0 ** (bits - lowest)
-    for number in range(len(starts)):
-        r, a = segment(ref, starts, number), segment(act, starts, number)
-        farthest, largest = 0, np.int32(0)
-        for i in range(len(r)):
-            x, y = load(r, r_table, i), load(a, a_table, i)
-            largest = max(largest, max(magnitude32(x), magnitude32(y)))
-            steps_r = _signed_steps(x, smallest_normal, per_bit, per_unit)
-            farthest = max(
-                farthest, magnitude64(_signed_steps(y, smallest_normal, per_bit, per_unit) - steps_r)
-            )
-        out[number].max = float64_of_bits(farthest) if largest < INF32 else np.nan
+def max_relative(segment: Segment) -> None:
+    (largest,), (at_zero, check) = zeros(1), zeros(2, segment.exact)
+    for lanes in segment.vectors():
+        divisor = where(lanes.ref == 0, np.inf, abs(lanes.ref))
+        largest.raise_to(lanes.error() / divisor.to(F64))
+        at_zero.raise_to(where(lanes.ref == 0, abs(lanes.act), 0))
+        check += lanes.zero_if_finite()
+    segment.refuse_unless(is_finite(check.sum()))
+    segment.write(max=largest.max(), at_zero=at_zero.max() > 0)
+
+
+def max_ulp(segment: Segment, narrow: DType) -> None:
+    (farthest,), (check,) = zeros(1, segment.integer), zeros(1, segment.exact)
+    for lanes in segment.vectors():
+        r, a = _steps_from_zero(lanes.ref, narrow), _steps_from_zero(lanes.act, narrow)
+        steps = where((lanes.ref.bits ^ lanes.act.bits) < 0, a + r, abs(a - r))
+        farthest.set(intrinsic("umax", farthest, steps))
+        check += lanes.zero_if_finite()
+    segment.refuse_unless(is_finite(check.sum()))
+    segment.write(max=farthest.fold(lambda x, y: intrinsic("umax", x, y)).to(F64, signed=False))
+
+
+def _steps_from_zero(value: Value, narrow: DType) -> Value:
+    """The bits of the magnitude, once it is rounded to `narrow`."""
+    wide, size = FLOAT32 if value.element == F32 else FLOAT64, abs(value)
+    steps = size.bits - (narrow.min_exponent - wide.min_exponent << wide.mantissa_bits)
+    if dropped := wide.mantissa_bits - narrow.mantissa_bits:
+        steps = (steps + ((1 << dropped - 1) - 1) + ((steps >> dropped) & 1)) >> dropped  # Ties go to even.
+    if narrow.min_exponent == wide.min_exponent:
+        return steps
+    rounder = scalar(2.0 ** (narrow.min_exponent + dropped), value.element)
+    return where(size < 2.0**narrow.min_exponent, (size + rounder).bits - rounder.bits, steps)
+
+
+def bytes_differ(segment: Segment) -> None:
+    if segment.dtypes[0] is not segment.dtypes[1]:
+        segment.write(max=1)
+        return
+    changed = Variable(full(0, carrier(segment.dtypes[0])).bits)
+    for _, _, ref, act in segment.stored():
+        changed.set(changed | (ref.bits ^ act.bits))
+    segment.write(max=(changed != 0).any())
+
+
+def grid(segment: Segment) -> None:
+    """Raises the cells of the segment's picture. Those that numpy raises again stay the same."""
+    n_rows, n_columns, height, width = (segment[name] for name in ("n_rows", "n_columns", "height", "width"))
+    picture = segment.arrays["cells"].from_on(segment["first_cell"])
+    for row, column, start, stop in segment.rows():
+        cells = picture.from_on(row % n_rows * height // n_rows * width)
+        cell, at = Variable(column * width // n_columns), Variable(start)
+        for _ in while_(lambda: at < stop):  # noqa: B023
+            edge = ((cell + 1) * n_columns + width - 1) // width
+            end = minimum(start + edge - column, stop)
+            cells[cell] = maximum(_max_error(segment, at, end), cells[cell])
+            at.set(end)
+            cell += 1

@@ -1,0 +1,145 @@
+"""The kernels of the metrics over last-axis rows.
+
+A segment has three records: the end of a row that began earlier, the totals of its whole rows, and the
+start of a row that goes on.
+"""
+
+from __future__ import annotations
+
+from math import factorial, log
+
+import numpy as np
+
+from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
+from tensorql.aggregations.rowwise import KL_UNIT, RECORDS_PER_SEGMENT, TOTAL
+from tensorql.core.machine.decode import ROUNDER
+from tensorql.core.machine.values import (
+    F64,
+    I64,
+    Operand,
+    Value,
+    Variable,
+    call,
+    fma,
+    full,
+    intrinsic,
+    maximum,
+    when,
+    where,
+)
+
+_LN2_HIGH = float(np.float32(log(2)))  # Short, so that its multiples are exact.
+_LN2_LOW = -1.904654299957768e-09
+_LEAST_EXPONENT = -700.0
+_SERIES_REACH = log(2) / 2
+_LOST_DIGITS = 1e-4
+
+
+def _is_whole(segment: Segment, row: Value, start: Value, stop: Value, **state: Operand) -> Value:
+    """If it is not, its state is recorded."""
+    whole = stop - start == segment["n_columns"]
+    with when(~whole):
+        bookkeeping = {"row": row, "seen": stop - start, "length": segment["n_columns"]}
+        segment.write((start > 0).to(I64) * 2, RECORDS_PER_SEGMENT, **bookkeeping, **state)
+    return whole
+
+
+def _write_totals(segment: Segment, **totals: Operand) -> None:
+    segment.write(1, RECORDS_PER_SEGMENT, row=TOTAL, **totals)
+
+
+def row_errors(segment: Segment) -> None:
+    worst, n_rows = Variable(0.0), Variable(0)
+    for row, _, start, stop in segment.rows():
+        sum_rr, sum_dd = zeros(2)
+        for lanes in segment.vectors(start, stop):
+            r, a = lanes.r, lanes.a
+            sum_rr.add_product(r, r)
+            sum_dd.add_product(a - r, a - r)
+        rr, dd = sum_rr.sum(), sum_dd.sum()
+        segment.refuse_unless(is_finite(dd))
+        with when(_is_whole(segment, row, start, stop, max_r=rr > 0, max_d=dd > 0, sum_rr=rr, sum_dd=dd)):
+            worst.raise_to(where(dd > 0, intrinsic("sqrt", dd) / intrinsic("sqrt", rr), 0))
+            n_rows += 1
+    _write_totals(segment, worst=worst, n_rows=n_rows)
+
+
+def _tops(segment: Segment, start: Value, stop: Value) -> tuple[Value, Value]:
+    """Each side's largest kept value, or -inf."""
+    ref, act = (Variable(full(-np.inf, segment.exact)) for _ in range(2))
+    (check,) = zeros(1, segment.exact)
+    for lanes in segment.vectors(start, stop):
+        ref.raise_to(where(lanes.kept, lanes.ref, -np.inf))
+        act.raise_to(where(lanes.kept, lanes.act, -np.inf))
+        check += lanes.zero_if_finite()
+    segment.refuse_unless(is_finite(check.sum()))
+    return ref.max(), act.max()
+
+
+def argmaxes(segment: Segment) -> None:
+    n_rows, n_agree = Variable(0), Variable(0)
+    for row, column, start, stop in segment.rows():
+        (top_ref, top_act), count = _tops(segment, start, stop), segment.n_kept(start, stop)
+        at_ref = segment.first(lambda lanes, top=top_ref: lanes.ref == top, start, stop) + column - start  # type: ignore[misc]
+        at_act = segment.first(lambda lanes, top=top_act: lanes.act == top, start, stop) + column - start  # type: ignore[misc]
+        state = {"n": count, "top_ref": top_ref, "at_ref": at_ref, "top_act": top_act, "at_act": at_act}
+        with when(_is_whole(segment, row, start, stop, **state) & (count > 0)):
+            n_rows += 1
+            n_agree += (at_ref == at_act).to(I64)
+    _write_totals(segment, n_rows=n_rows, n_agree=n_agree)
+
+
+def divergence(segment: Segment) -> None:
+    """With x the log ratio of the unnormalised weights, KL = log E[exp(x)] - E[x] under the reference."""
+    n_rows, sum_kl = Variable(0), Variable(0.0)
+    for row, _, start, stop in segment.rows():
+        top_ref, top_act = (maximum(top.to(F64), -np.finfo(float).max) for top in _tops(segment, start, stop))
+        top_gap, top_rest = _exact_difference(top_act, top_ref)
+        sum_p, sum_q, sum_x, sum_excess = zeros(4)
+        for lanes in segment.vectors(start, stop):
+            r, a = lanes.r, lanes.a
+            p, q = (where(lanes.kept, _exp(below), 0) for below in (r - top_ref, a - top_act))
+            gap, rest = _exact_difference(a, r)
+            x = (gap - top_gap) + (rest - top_rest)
+            sum_p += p
+            sum_q += q
+            sum_x.add_product(p, x)
+            sum_excess += where(abs(x) < _SERIES_REACH, p * _expm1_less_x(x), fma(-p, x, q - p))
+        mass = sum_p.sum()
+        ratio, mean, excess = (total.sum() / maximum(mass, 1) for total in (sum_q, sum_x, sum_excess))
+        near = abs(mean) + excess < _SERIES_REACH / 2
+        gain = where(near, call("log1p", F64, mean + excess), call("log", F64, ratio))
+        kl = where(near, excess - _expm1_less_x(gain), gain - mean)
+        segment.refuse_unless(kl >= _LOST_DIGITS * where(near, excess, abs(mean)))
+        state = {"top_ref": top_ref, "top_act": top_act, "mass": mass, "gain": gain, "kl": kl / KL_UNIT}
+        with when(_is_whole(segment, row, start, stop, **state) & (mass > 0)):
+            n_rows += 1
+            sum_kl += kl
+    _write_totals(segment, n_rows=n_rows.to(F64) / KL_UNIT, sum_kl=sum_kl / KL_UNIT)
+
+
+def _exact_difference(first: Value, second: Value) -> tuple[Value, Value]:
+    rounded = first - second
+    taken = first - rounded
+    return rounded, (first - (rounded + taken)) + (taken - second)
+
+
+def _expm1_less_x(x: Value) -> Value:
+    """Taylor's series, good to 1e-14 within `_SERIES_REACH`. Its even and odd terms run side by side."""
+    square = x * x
+    even: Operand = 1 / factorial(12)
+    odd: Operand = 1 / factorial(11)
+    for degree in (10, 8, 6, 4, 2):
+        even = fma(square, even, 1 / factorial(degree))
+        if degree > 2:
+            odd = fma(square, odd, 1 / factorial(degree - 1))
+    return square * fma(x, odd, even)
+
+
+def _exp(x: Value) -> Value:
+    """For x <= 0."""
+    shifted = fma(x, 1 / log(2), ROUNDER)
+    power = shifted - ROUNDER
+    rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
+    scaled = ((_expm1_less_x(rest) + rest + 1).bits + (shifted.bits << 52)).view(F64)
+    return where(x > _LEAST_EXPONENT, scaled, 0)

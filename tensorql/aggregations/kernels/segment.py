@@ -1,0 +1,208 @@
+"""What a kernel sees of one segment, and the loop over segments around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.compiled import KernelSignature
+from tensorql.core.dtypes import dtype_named
+from tensorql.core.machine.decode import carrier, decode, decode_wide, exact_type
+from tensorql.core.machine.routine import routine
+from tensorql.core.machine.values import (
+    BOOL,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    LANES,
+    Memory,
+    Operand,
+    Type,
+    Value,
+    Variable,
+    fma,
+    full,
+    lane_numbers,
+    loop,
+    lowest_bit,
+    minimum,
+    scalar,
+    subroutine,
+    when,
+    where,
+    while_,
+)
+
+_MOST_RESULTS = 16
+ORDINARY_EXPONENT = 300
+"""Within 2**±300, elements and their differences are summed in units of 1. numpy takes the rest."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Some neighbouring elements of each side. Lanes that are masked, or lie past the end, hold zeros."""
+
+    at: Value
+    ref: Value
+    act: Value
+    """Both in the segment's `exact` type."""
+    r: Value
+    a: Value
+    """The same as float64. What a kernel does not use is not computed."""
+    kept: Value
+
+    def error(self) -> Value:
+        return abs(self.a - self.r)
+
+    def zero_if_finite(self) -> Value:
+        """And NaN otherwise."""
+        return fma(self.ref, 0, self.act * 0)
+
+
+def zeros(count: int, element: Type = F64, n_lanes: int = LANES) -> list[Variable]:
+    return [Variable(full(0, element, n_lanes)) for _ in range(count)]
+
+
+def is_finite(value: Value) -> Value:
+    return abs(value) < np.inf
+
+
+class Segment:
+    def __init__(self, arguments: Memory, number: Value, signature: KernelSignature) -> None:
+        self.number, self.dtypes, self._fields = number, signature.dtypes, signature.fields
+        self.exact = F64 if any(exact_type(dtype) == F64 for dtype in self.dtypes) else F32
+        self.integer = I64 if self.exact == F64 else I32
+        addresses, self._single = Memory(arguments[5], I64), signature.single
+        self.arrays = {
+            name: Memory(addresses[at], carrier(dtype_named(dtype)))
+            for at, (name, dtype) in enumerate(signature.arrays)
+        }
+        self.length = self["length"]
+        start = self["start"] - self.arrays["start"][arguments[3]]
+        self._sides = [Memory(arguments[at], carrier(d)).from_on(start) for at, d in enumerate(self.dtypes)]
+        self._mask = Memory(arguments[2], I8).from_on(start) if signature.masked else None
+
+    def __getitem__(self, name: str) -> Value:
+        """This segment's element of an array of the call."""
+        return self.arrays[name][0 if name in self._single else self.number]
+
+    def write(self, slot: Value | int = 0, n_slots: int = 1, /, **fields: Operand) -> None:
+        """Fill one of this segment's `n_slots` records. Fields that are not given stay zero."""
+        record = self.arrays["out"].from_on((self.number * n_slots + slot) * len(self._fields))
+        for name, value in fields.items():
+            assert not (isinstance(value, Value) and value.n_lanes), name
+            record[self._fields.index(name)] = value
+
+    def refuse_unless(self, condition: Value) -> None:
+        """Leave the segment to numpy. Its records are then ignored."""
+        with when(~condition):
+            self.arrays["refused"][self.number] = 1
+
+    def apart(
+        self, work: Callable[..., Sequence[Value]], start: Value, stop: Value, *more: Value
+    ) -> list[Value]:
+        """`work(part, *more)` as a `subroutine` that gives floats. It may use only the values of `part`."""
+        memories = [*self._sides, *([self._mask] if self._mask else [])]
+        results, part = Memory.on_stack(F64, _MOST_RESULTS), copy(self)
+        addresses = [memory.from_on(start).address for memory in memories]
+        with subroutine(results.address, stop - start, *addresses, *more) as (out, part.length, *passed):
+            own = [Memory(address, memory.element) for address, memory in zip(passed, memories)]
+            part._sides, part._mask = own[: len(self._sides)], self._mask and own[-1]
+            found = work(part, *passed[len(own) :])
+            for at, value in enumerate(found):
+                Memory(out, F64)[at] = value
+        return [results[at] for at in range(len(found))]
+
+    def chunks(self, size: int) -> Iterator[tuple[Value, Value]]:
+        for start in loop(0, self.length, size):
+            yield start, minimum(start + size, self.length)
+
+    def stored(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[tuple[Value, ...]]:
+        """A position, the kept lanes and each side's bits: of whole vectors, and then of the rest.
+
+        A `stop` that is a `Variable` may be lowered to end the loop early.
+        """
+        stop = self.length if stop is None else stop
+        rest = Variable(start)
+        for _ in while_(lambda: rest <= stop - LANES):
+            at = Value(rest.raw)
+            kept = full(1, BOOL) if self._mask is None else self._mask.vector(at) == 0
+            yield at, kept, *(side.vector(at) for side in self._sides)
+            rest.set(at + LANES)
+        with when(rest < stop):
+            count = stop - rest
+            kept = lane_numbers(I32) < count.to(I32)
+            if self._mask is not None:
+                kept &= self._mask.partial_vector(rest, count) == 0
+            yield rest, kept, *(side.partial_vector(rest, count) for side in self._sides)
+
+    def vectors(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[Lanes]:
+        for at, kept, *stored in self.stored(start, stop):
+            ends = [(stored[side], self.dtypes[side]) for side in (0, -1)]
+            values = [*(decode(*end).to(self.exact) for end in ends), *(decode_wide(*end) for end in ends)]
+            ref, act, r, a = values if self._mask is None else (where(kept, value, 0) for value in values)
+            yield Lanes(at, ref, act, r, a, kept)
+
+    def element(self, side: int, at: Value | int) -> Value:
+        return decode(self._sides[side][at], self.dtypes[side]).to(F64)
+
+    def n_kept(self, start: Value | int = 0, stop: Value | None = None) -> Value:
+        if self._mask is None:
+            return (self.length if stop is None else stop) - start
+        (count,) = zeros(1, I32)
+        for _, kept, *_ in self.stored(start, stop):
+            count += kept.to(I32)
+        return count.sum().to(I64)
+
+    def first(self, test: Callable[[Lanes], Value], start: Value, stop: Value) -> Value:
+        """The first kept position that passes the test, or `stop`."""
+        found = Variable(stop)
+        for lanes in self.vectors(start, found):
+            flags = (test(lanes) & lanes.kept).flags()
+            with when(flags != 0):
+                found.set(lanes.at + lowest_bit(flags))
+        return found
+
+    def rows(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Each last-axis row, or part of one: its number, its first column, and its start and stop."""
+        width = self["n_columns"]
+        with when(width > 0):
+            first_row, first_column = self["origin"] // width, self["origin"] % width
+            n_rows = where(self.length > 0, (first_column + self.length + width - 1) // width, 0)
+            for number in loop(0, n_rows):
+                begin = number * width - first_column
+                start = where(number > 0, begin, 0)
+                yield first_row + number, start - begin, start, minimum(begin + width, self.length)
+
+    def empty_unless_ordinary(self) -> None:
+        """Only 64-bit types hold values whose squares leave float64, or that float64 rounds."""
+        if all(dtype.itemsize < 8 for dtype in self.dtypes):
+            return
+        (odd,) = zeros(1, I64)
+        for lanes in self.vectors():
+            for size in map(abs, (lanes.ref, lanes.act)):
+                within = (size > 2.0**-ORDINARY_EXPONENT) & (size < 2.0**ORDINARY_EXPONENT)
+                odd += (~within & (size != 0)).to(I64)
+        ordinary = odd.sum() == 0
+        self.refuse_unless(ordinary)
+        self.length = where(ordinary, self.length, 0)
+
+
+@routine
+def over_segments(arguments: Memory, kernel: Callable[..., None], signature: KernelSignature) -> Value:
+    """Takes the addresses of both sides and the mask, a range of segments, and the arrays' addresses.
+
+    It fails if it refused any of the segments.
+    """
+    refused = Variable(scalar(0, I8))
+    for number in loop(arguments[3], arguments[4]):
+        segment = Segment(arguments, number, signature)
+        segment.empty_unless_ordinary()
+        kernel(segment, *signature.options)
+        refused.raise_to(segment["refused"])
+    return refused

@@ -1,0 +1,112 @@
+"""The kernels that count elements in cells: the bins of a histogram, and the buckets of a sketch.
+
+Vectors work out the cells of a chunk, and a scalar loop then counts them. Neighbours count in different
+copies of the table, since an increment must wait for the previous one of the same counter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorql.aggregations.histogram import BIN_COPIES
+from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
+from tensorql.aggregations.sketches import BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
+from tensorql.core.machine.decode import ROUNDER
+from tensorql.core.machine.values import (
+    F64,
+    I32,
+    I64,
+    LANES,
+    Memory,
+    Value,
+    Variable,
+    full,
+    lane_numbers,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
+)
+
+_CHUNK = 1024
+
+
+def _count(segment: Segment, table: Memory, n_copies: int, cell_of: Callable[[Lanes], Value]) -> None:
+    """Cell 0 takes the lanes that do not count."""
+    places = Memory.on_stack(I32, _CHUNK)
+    for start, stop in segment.chunks(_CHUNK):
+        for lanes in segment.vectors(start, stop):
+            cell = where(lanes.kept, cell_of(lanes), 0)
+            places[lanes.at - start] = cell * n_copies + (lane_numbers(I32) & (n_copies - 1))
+        for at in loop(0, stop - start, LANES):
+            for lane in range(LANES):
+                place = places[at + lane].to(I64, signed=False)
+                table[place] = table[place] + 1
+
+
+def _take(table: Memory, cell: Value, n_copies: int) -> Value:
+    """A cell's count, which starts again from zero."""
+    total, copies = Variable(0), table.from_on(cell * n_copies)
+    for copy in range(n_copies):
+        total += copies[copy].to(I64)
+        copies[copy] = 0
+    return total
+
+
+def _quantity(segment: Segment, lanes: Lanes) -> Value:
+    return lanes.error() if len(segment.dtypes) == 2 else lanes.r
+
+
+def bins(segment: Segment) -> None:
+    """Finds the nearest edge, works it out as `numpy.linspace` does, and compares the value with it."""
+    low, step, n_bins, table = segment["low"], segment["step"], segment["n_bins"], segment.arrays["table"]
+    per_step, last_edge, (check,) = 1 / step, (n_bins - 1).to(F64), zeros(1, segment.exact)
+
+    def cell_of(lanes: Lanes) -> Value:
+        check.set(check + lanes.zero_if_finite())
+        x = _quantity(segment, lanes)
+        nearest = (minimum(maximum((x - low) * per_step, 1), last_edge) + ROUNDER) - ROUNDER
+        return (nearest + where(x < nearest * step + low, full(0, F64), 1)).to(I32)
+
+    _count(segment, table, BIN_COPIES, cell_of)
+    segment.refuse_unless(is_finite(check.sum()) & (step > 0))
+    counts = segment.arrays["counts"].from_on(segment.number * n_bins)
+    for cell in loop(0, n_bins):
+        counts[cell] = _take(table, cell + 1, BIN_COPIES)
+
+
+def sketch(segment: Segment, finite_only: bool) -> None:
+    """The table fills until the last segment of an id, which appends the cells in use to the call's list.
+
+    A value's key is the top of its float64 bits. Its cell is twice its key, plus 1 if it is negative.
+    """
+    table, state = segment.arrays["table"], segment.arrays["state"]
+    lowest, highest = Variable(full(N_KEYS, I32)), Variable(full(0, I32))
+
+    def cell_of(lanes: Lanes) -> Value:
+        top = (_quantity(segment, lanes).bits >> 32).to(I32)
+        key = ((top & 0x7FFFFFFF) >> 20 - BUCKET_BITS) - FIRST_KEY
+        finite = key < N_KEYS
+        nonzero = finite & (key > 0)
+        lowest.lower_to(where(nonzero, key, N_KEYS))
+        highest.raise_to(where(nonzero, key, 0))
+        cell = 2 * key + (top >> 31) if len(segment.dtypes) == 1 else 2 * key
+        return where(nonzero, cell, finite.to(I32) if finite_only else 1)
+
+    _count(segment, table, SKETCH_COPIES, cell_of)
+    n_listed = Variable(state[0])
+    state[1], state[2] = minimum(lowest.min().to(I64), state[1]), maximum(highest.max().to(I64), state[2])
+
+    def list_cell(cell: Value) -> None:
+        count = _take(table, cell, SKETCH_COPIES)
+        with when(count > 0):
+            listed = segment.arrays["listed"].from_on(3 * n_listed)
+            listed[0], listed[1], listed[2] = segment.number, cell, count
+            n_listed.set(n_listed + 1)
+
+    with when(segment["is_last"] != 0):
+        list_cell(Variable(1))
+        for cell in loop(2 * state[1], 2 * state[2] + 2):
+            list_cell(cell)
+        state[0], state[1], state[2] = n_listed, N_KEYS, 0

@@ -1,0 +1,351 @@
+"""Symbolic numbers, memory and control flow. Using them appends instructions to the routine being compiled.
+
+A `Value` is a scalar or a vector of `LANES` elements, and broadcasts as in numpy. Arithmetic is IEEE's, in
+the order written: the compiler neither reorders a sum nor assumes away NaN. Integers are signed and wrap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from llvmlite import ir
+
+LANES = 8
+"""The same on every CPU, so that sums are taken in the same order."""
+
+Type = Any
+BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
+
+builder: ContextVar[Any] = ContextVar("builder")
+
+
+def _operator(on_integers: str, on_floats: str = "", reflected: bool = False) -> Callable[..., Value]:
+    def operate(self: Value, other: Operand) -> Value:
+        operands = _alike(other, self) if reflected else _alike(self, other)
+        return Value(getattr(builder.get(), on_floats if self.is_float else on_integers)(*operands))
+
+    return operate
+
+
+def _comparison(symbol: str) -> Callable[..., Value]:
+    def compare(self: Value, other: Operand) -> Value:
+        emit = builder.get()
+        on_floats = emit.fcmp_unordered if symbol == "!=" else emit.fcmp_ordered
+        return Value((on_floats if self.is_float else emit.icmp_signed)(symbol, *_alike(self, other)))
+
+    return compare
+
+
+class Value:
+    def __init__(self, raw: Any) -> None:
+        self._raw, self._type = raw, raw.type
+
+    @property
+    def raw(self) -> Any:
+        return self._raw
+
+    @property
+    def n_lanes(self) -> int:
+        """0 for a scalar."""
+        return int(self._type.count) if isinstance(self._type, ir.VectorType) else 0
+
+    @property
+    def element(self) -> Type:
+        return self._type.element if self.n_lanes else self._type
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # For integers that are not negative.
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__: Callable[..., Value] = _comparison("==")  # type: ignore[assignment]
+    __ne__: Callable[..., Value] = _comparison("!=")  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is not known until the routine runs: use when() or where()")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        return Value(builder.get().fneg(self.raw)) if self.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return intrinsic("fabs", self) if self.is_float else maximum(self, -self)
+
+    def __getitem__(self, lane: Value | int) -> Value:
+        return Value(builder.get().extract_element(self.raw, _as_value(lane, I64).raw))
+
+    def to(self, element: Type, signed: bool = True) -> Value:
+        """The same number in another type. A float becomes an integer by truncation, and must fit."""
+        if element == self.element:
+            return Value(self.raw)
+        signed, widens = signed and self.element != BOOL, bits_of(element) > bits_of(self.element)
+        if element in _FLOAT_BITS and self.is_float:
+            how = "fpext" if widens else "fptrunc"
+        elif element in _FLOAT_BITS:
+            how = "sitofp" if signed else "uitofp"
+        elif self.is_float:
+            how = "fptosi"
+        else:
+            how = ("sext" if signed else "zext") if widens else "trunc"
+        return Value(getattr(builder.get(), how)(self.raw, _shaped(element, self.n_lanes)))
+
+    def view(self, element: Type) -> Value:
+        """The same bits, as in numpy."""
+        n_lanes = self.n_lanes * bits_of(self.element) // bits_of(element)
+        return Value(builder.get().bitcast(self.raw, _shaped(element, n_lanes)))
+
+    @property
+    def bits(self) -> Value:
+        return self.view(ir.IntType(bits_of(self.element)))
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.n_lanes // 2
+        return shuffle(self, self, range(half)), shuffle(self, self, range(half, 2 * half))
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """The lanes combined into a scalar, by halves."""
+        return combine(self[0], self[1]) if self.n_lanes == 2 else combine(*self.halves()).fold(combine)
+
+    def sum(self) -> Value:
+        return self.fold(Value.__add__)
+
+    def max(self) -> Value:
+        return self.fold(maximum)
+
+    def min(self) -> Value:
+        return self.fold(minimum)
+
+    def flags(self) -> Value:
+        """A vector of booleans as an integer, with lane 0 in its lowest bit."""
+        return Value(builder.get().bitcast(self.raw, ir.IntType(LANES))).to(I64, signed=False)
+
+    def any(self) -> Value:
+        return self.flags() != 0
+
+
+Operand = Value | float
+
+
+class Variable(Value):
+    """A value that loops and branches may change, by `set` or `+=`."""
+
+    def __init__(self, initial: Operand) -> None:
+        initial = _as_value(initial, I64 if isinstance(initial, int) else F64)
+        self._type = initial._type
+        self._place = _allocate(self._type, 1)
+        self.set(initial)
+
+    @property
+    def raw(self) -> Any:
+        return builder.get().load(self._place)
+
+    def set(self, value: Operand) -> None:
+        builder.get().store(_alike(self, value)[1], self._place)
+
+    def __iadd__(self, other: Operand) -> Variable:
+        self.set(self + other)
+        return self
+
+    def add_product(self, first: Value, second: Operand) -> None:
+        self.set(fma(first, second, self))
+
+    def raise_to(self, value: Operand) -> None:
+        self.set(maximum(value, self))
+
+    def lower_to(self, value: Operand) -> None:
+        self.set(minimum(value, self))
+
+
+class Memory:
+    """Elements of one type, from an address on. Nothing checks an index, and nothing need be aligned."""
+
+    def __init__(self, address: Value, element: Type) -> None:
+        self.address, self.element = address, element
+        self._first = builder.get().inttoptr(address.raw, element.as_pointer())
+
+    @staticmethod
+    def on_stack(element: Type, count: int) -> Memory:
+        return Memory(Value(builder.get().ptrtoint(_allocate(element, count), I64)), element)
+
+    def _pointer(self, at: Value | int, n_lanes: int) -> Any:
+        pointer = builder.get().gep(self._first, [_as_value(at, I64).raw])
+        return builder.get().bitcast(pointer, _shaped(self.element, n_lanes).as_pointer())
+
+    def __getitem__(self, at: Value | int) -> Value:
+        return Value(builder.get().load(self._pointer(at, 0), align=1))
+
+    def vector(self, at: Value | int) -> Value:
+        return Value(builder.get().load(self._pointer(at, LANES), align=1))
+
+    def partial_vector(self, at: Value, count: Value) -> Value:
+        """Only `count` elements are read. The other lanes are zero."""
+        padded = Memory.on_stack(self.element, LANES)
+        padded[0] = full(0, self.element)
+        for lane in loop(0, count):
+            padded[lane] = self[at + lane]
+        return padded.vector(0)
+
+    def __setitem__(self, at: Value | int, value: Operand) -> None:
+        value = _as_value(value, self.element).to(self.element)
+        builder.get().store(value.raw, self._pointer(at, value.n_lanes), align=1)
+
+    def from_on(self, at: Value | int) -> Memory:
+        return Memory(self.address + at * (bits_of(self.element) // 8), self.element)
+
+
+def bits_of(element: Type) -> int:
+    return _FLOAT_BITS.get(element) or int(element.width)
+
+
+def scalar(number: float, element: Type) -> Value:
+    return Value(element(float(number) if element in _FLOAT_BITS else int(number)))
+
+
+def full(number: float, element: Type, n_lanes: int = LANES) -> Value:
+    return Value(ir.VectorType(element, n_lanes)([scalar(number, element).raw] * n_lanes))
+
+
+def lane_numbers(element: Type) -> Value:
+    return Value(ir.VectorType(element, LANES)(list(range(LANES))))
+
+
+def shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    """The chosen lanes of two vectors, counted through both."""
+    return Value(builder.get().shuffle_vector(first.raw, second.raw, _shaped(I32, len(lanes))(list(lanes))))
+
+
+def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    return Value(builder.get().select(condition.raw, *_alike(chosen, otherwise, n_lanes=condition.n_lanes)))
+
+
+def maximum(first: Operand, second: Operand) -> Value:
+    """The second if either is NaN."""
+    return where(first > second, first, second)  # type: ignore[arg-type]
+
+
+def minimum(first: Operand, second: Operand) -> Value:
+    return where(first < second, first, second)  # type: ignore[arg-type]
+
+
+def fma(first: Operand, second: Operand, addend: Operand) -> Value:
+    """first * second + addend, rounded once on a CPU that can."""
+    return intrinsic("fmuladd", first, second, addend)
+
+
+def lowest_bit(flags: Value) -> Value:
+    return call("llvm.cttz.i64", I64, flags, scalar(0, BOOL))
+
+
+def intrinsic(name: str, *operands: Operand) -> Value:
+    """One of LLVM's functions whose operands and result have one type."""
+    values = [Value(raw) for raw in _alike(*operands)]
+    first = values[0]
+    suffix = f"v{first.n_lanes}" if first.n_lanes else ""
+    return call(f"llvm.{name}.{suffix}{first.element.intrinsic_name}", first.raw.type, *values)
+
+
+def call(name: str, result: Type, *arguments: Value) -> Value:
+    """A function of LLVM or of the C library."""
+    module, raws = builder.get().module, [argument.raw for argument in arguments]
+    if name not in module.globals:
+        ir.Function(module, ir.FunctionType(result, [raw.type for raw in raws]), name)
+    return Value(builder.get().call(module.globals[name], raws))
+
+
+@contextmanager
+def writing(function: Any) -> Iterator[list[Value]]:
+    """Appends instructions to an empty function, whose arguments it gives."""
+    variables, body = function.append_basic_block("variables"), function.append_basic_block("body")
+    ir.IRBuilder(variables).branch(body)
+    token = builder.set(ir.IRBuilder(body))
+    try:
+        yield [Value(argument) for argument in function.args]
+    finally:
+        builder.reset(token)
+
+
+@contextmanager
+def subroutine(*passed: Value) -> Iterator[list[Value]]:
+    """The body becomes a function that is called here, and may use only the copies of `passed` that it gets.
+
+    Around an inner loop, that keeps the outer loop's values from taking its registers.
+    """
+    module, raws = builder.get().module, [value.raw for value in passed]
+    signature = ir.FunctionType(ir.VoidType(), [raw.type for raw in raws])
+    function = ir.Function(module, signature, module.get_unique_name("subroutine"))
+    function.attributes.add("noinline")
+    with writing(function) as arguments:
+        yield arguments
+        builder.get().ret_void()
+    builder.get().call(function, raws)
+
+
+def when(condition: Value) -> AbstractContextManager[Any]:
+    """`with when(c):` is the routine's `if c:`."""
+    branch: AbstractContextManager[Any] = builder.get().if_then(condition.raw)
+    return branch
+
+
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    """`for _ in while_(lambda: c):` is the routine's `while c:`. Python passes through the body once."""
+    emit = builder.get()
+    test, body, after = (emit.append_basic_block(name) for name in ("test", "body", "after"))
+    emit.branch(test)
+    emit.position_at_end(test)
+    emit.cbranch(condition().raw, body, after)
+    emit.position_at_end(body)
+    yield
+    emit.branch(test)
+    emit.position_at_end(after)
+
+
+def loop(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    """The routine's `range`. A `stop` that is a `Variable` may be lowered to end the loop early."""
+    counter = Variable(start)
+    for _ in while_(lambda: counter < stop):
+        yield Value(counter.raw)
+        counter.set(counter + step)
+
+
+def _allocate(element: Type, count: int) -> Any:
+    """In the routine's first block, where LLVM keeps it in registers if it can."""
+    entry = ir.IRBuilder(builder.get().function.entry_basic_block)
+    entry.position_before(entry.block.terminator)
+    return entry.alloca(element, count)
+
+
+def _shaped(element: Type, n_lanes: int) -> Type:
+    return ir.VectorType(element, n_lanes) if n_lanes else element
+
+
+def _as_value(operand: Operand, element: Type) -> Value:
+    return operand if isinstance(operand, Value) else scalar(operand, element)
+
+
+def _alike(*operands: Operand, n_lanes: int = 0) -> list[Any]:
+    """Python's numbers take the type of the values, and scalars fill the lanes if any is a vector."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    element, n_lanes = values[0].element, max(n_lanes, *(value.n_lanes for value in values))
+    raws = []
+    for operand in operands:
+        if not isinstance(operand, Value):
+            operand = full(operand, element, n_lanes) if n_lanes else scalar(operand, element)
+        elif n_lanes and not operand.n_lanes:
+            single = Value(builder.get().insert_element(full(0, element).raw, operand.raw, I32(0)))
+            operand = shuffle(single, single, [0] * n_lanes)
+        raws.append(operand.raw)
+    return raws

@@ -1,0 +1,140 @@
+"""A whole task as one program, which reads local files and reduces them without returning to Python.
+
+Each *step* reads a block's worth of each side into a buffer that stays in the CPU's cache, works out any
+arithmetic views, and calls the kernels. Python takes over for a step in which any of that fails.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tensorql.aggregations.batch import SideName
+from tensorql.core.blob import LocalFile
+from tensorql.core.boxes import BLOCK, batches
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.errors import os_errors
+from tensorql.core.machine import program
+from tensorql.core.machine.values import LANES
+from tensorql.core.task import check_cancelled
+from tensorql.execution.elementwise import Formula, Leaf, NeedsPython, Operation, formula_of, operate, type_of
+from tensorql.execution.reduction import Reduction
+from tensorql.io.block_reader import BlockReader, Blocks
+
+_MOST_FILES = 16
+_ALIGNMENT = 64
+
+
+def reduce_files(reduction: Reduction, readers: Mapping[SideName, BlockReader], blocks: Blocks) -> bool:
+    """Returns False, with nothing reduced, if the task is not one for a program."""
+    with ExitStack() as open_files:
+        built = _FileProgram(blocks, open_files)
+        try:
+            buffers = {side: built.fill_from(reader) for side, reader in readers.items()}
+        except NeedsPython:
+            return False
+        n_fills, addresses = len(built.parts), {side: buffer.ctypes.data for side, buffer in buffers.items()}
+        for _, kernel in reduction.kernels:
+            built.parts.append((np.arange(len(built.bounds) - 1), kernel.calls(addresses, built.bounds)))
+        for step, part in built.failures():
+            first, stop = built.bounds[step : step + 2].tolist()
+            own = blocks.take(np.arange(first, stop))
+            if part < n_fills:
+                arrays = [next(reader.read(own, [0, stop - first], None)) for reader in readers.values()]
+            else:
+                arrays = [buffer[: own.count.sum()] for buffer in buffers.values()]
+            reduction.add(reduction.layout.batch(first, stop, arrays), first, max(0, part + 1 - n_fills))
+    return True
+
+
+class _FileProgram:
+    def __init__(self, blocks: Blocks, open_files: ExitStack) -> None:
+        self.blocks, self.bounds = blocks, np.array(batches(blocks.count.tolist(), BLOCK))
+        self.parts: list[tuple[Array, Array]] = []
+        """Rows of the program, with the step of each. Within a step, the parts run in order."""
+        self._step = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        begins = np.cumsum(blocks.count) - blocks.count
+        self._within = begins - begins[self.bounds[self._step]]
+        self._open_files, self._descriptors = open_files, dict[LocalFile, int]()
+        self._buffers: list[Array] = []
+
+    def failures(self) -> Iterator[tuple[int, int]]:
+        """Runs the program. Yields each step that fails, with the part that did, and skips its rest."""
+        steps = np.concatenate([own for own, _ in self.parts])
+        order = np.argsort(steps, kind="stable")
+        rows, steps = np.concatenate([rows for _, rows in self.parts])[order], steps[order]
+        ends, at = np.cumsum([len(own) for own, _ in self.parts]), 0
+        while (at := program.run(rows, at)) < len(rows):
+            check_cancelled()
+            yield int(steps[at]), int(np.searchsorted(ends, order[at], "right"))
+            at = int(np.searchsorted(steps, steps[at], "right"))
+
+    def fill_from(self, reader: BlockReader) -> Array:
+        """The buffer in which each step finds this side's values."""
+        if not reader.tensors:
+            descriptors = np.array([self._descriptor(blob) for blob in reader.blobs])
+            return self._read(reader.dtype, descriptors[reader.blob], reader.offset)
+        leaves: list[list[Leaf]] = [[] for _ in reader.tensors]
+        formulas = {formula_of(tensor, tensor.numel, own) for tensor, own in zip(reader.tensors, leaves)}
+        if len(formulas) > 1:
+            raise NeedsPython
+        return self._work_out(formulas.pop(), zip(*leaves))
+
+    def _work_out(self, formula: Formula, leaves: Iterator[Sequence[Any]]) -> Array:
+        """A buffer, or for a constant its value in each block. `leaves` gives each leaf in every span."""
+        if formula is None:
+            return np.array(next(leaves))[self.blocks.span]
+        if not isinstance(formula, Operation):
+            tensors = next(leaves)
+            places = np.array([(self._descriptor(tensor.blob), tensor.offset) for tensor in tensors])
+            return self._read(formula, *places.T)
+        operands = []
+        for operand in (formula.left, formula.right):
+            values = self._work_out(operand, leaves)
+            operands.append(values.view(np.int64) if operand is None else self._addresses(values))
+        result = self._buffer(formula.dtype)
+        called = operate(formula.dtype, formula.symbol, type_of(formula.left), type_of(formula.right))
+        self.parts.append(
+            (self._step, program.calls(called, self._addresses(result), self.blocks.count, *operands))
+        )
+        return result
+
+    def _read(self, dtype: DType, descriptors: Array, offsets: Array) -> Array:
+        """Takes a descriptor and an offset for each span. Neighbours in a file are read by one call."""
+        blocks, buffer = self.blocks, self._buffer(dtype)
+        descriptors, sizes = descriptors[blocks.span], blocks.count * dtype.itemsize
+        offsets = offsets[blocks.span] + blocks.position * dtype.itemsize
+        apart = self._within == 0
+        apart[1:] |= (np.diff(descriptors) != 0) | (np.diff(offsets) != sizes[:-1])
+        at = np.flatnonzero(apart)
+        reads = program.reads(
+            descriptors[at], offsets[at], self._addresses(buffer)[at], np.add.reduceat(sizes, at)
+        )
+        self.parts.append((self._step[at], reads))
+        return buffer
+
+    def _buffer(self, dtype: DType) -> Array:
+        size = (BLOCK + LANES) * dtype.itemsize
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        self._buffers.append(raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype.storage))
+        return self._buffers[-1]
+
+    def _addresses(self, buffer: Array) -> Array:
+        found: Array = buffer.ctypes.data + self._within * buffer.itemsize
+        return found
+
+    def _descriptor(self, file: object) -> int:
+        if not isinstance(file, LocalFile):
+            raise NeedsPython
+        if file not in self._descriptors:
+            if len(self._descriptors) == _MOST_FILES:
+                raise NeedsPython
+            with os_errors(f"read '{file.path}'"):
+                self._descriptors[file] = os.dup(file.descriptor())
+            self._open_files.callback(os.close, self._descriptors[file])
+            self._open_files.callback(file.descriptor)  # So that the task's end checks it for changes.
+        return self._descriptors[file]

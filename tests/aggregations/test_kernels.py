@@ -1,0 +1,154 @@
+"""Every kernel against numpy, its oracle: from files and from memory, masked, tiled and through views."""
+
+import os
+import platform
+from math import isclose, isnan
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tensorql as tql
+from tensorql.aggregations.aggregation import RowAggregation
+from tensorql.aggregations.compiled import decodable
+from tensorql.aggregations.summary import FIELDS, summarise
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import DTYPES
+from tensorql.core.machine import program, routine
+from tensorql.io.block_reader import BlockReader
+
+BF16 = ml_dtypes.bfloat16
+EVERY_METRIC = (
+    "select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99), "
+    "act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_min, act_n_neg, act_n_zero"
+)
+SHAPES = {"one": (1,), "odd": (3, 7), "conv": (5, 4, 3, 3), "rows": (3, 50, 1001), "long": (2, BLOCK + 11)}
+
+
+def random_pair(ref_dtype, act_dtype, shapes=SHAPES):
+    random, ref, act = np.random.default_rng(0), {}, {}
+    for name, shape in shapes.items():
+        values = random.normal(0, 9, shape)
+        ref[name] = values.astype(ref_dtype)
+        act[name] = (values + random.normal(size=shape) * (random.random(shape) < 0.7)).astype(act_dtype)
+    return ref, act
+
+
+def saved(ref, act):
+    save_file(ref, "ref.safetensors")
+    save_file(act, "act.safetensors")
+    return "ref.safetensors", "act.safetensors"
+
+
+def rows(kernel, script, ref, act):
+    results = tql.connect().execute(f"set kernel = {kernel}; {script}", r=ref, a=act)[1:]
+    return [row for result in results for row in result.rows]
+
+
+def assert_agree(script, ref, act):
+    by_kernels, by_numpy = (rows(kernel, script, ref, act) for kernel in ("numba", "numpy"))
+    assert len(by_kernels) == len(by_numpy) > 0
+    for found, wanted in zip(by_kernels, by_numpy):
+        for column, value in wanted.items():
+            if isinstance(value, float):
+                assert isclose(found[column], value, rel_tol=1e-10, abs_tol=1e-13) or (
+                    isnan(value) and isnan(found[column])
+                ), (column, found)
+            else:
+                assert found[column] == value, (column, found)
+    return by_kernels
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (np.float64, np.float32), (np.int64, np.int16)], ids=str)
+def test_every_metric_and_picture(dtypes):
+    ref, act = random_pair(*dtypes)
+    script = f"diff $r $a {EVERY_METRIC}; hist $r $a; hist $a with bins=7; heatmap $r $a with bins=6"
+    from_files = assert_agree(script, *saved(ref, act))
+    in_memory = rows("numba", script, *(dict(sorted(side.items())) for side in (ref, act)))
+    assert sorted(map(repr, from_files)) == sorted(map(repr, in_memory))
+
+
+@pytest.mark.parametrize("options", ["equal_nan=true", "finite_only=true"])
+@pytest.mark.parametrize("dtype", [BF16, np.float64])
+def test_blocks_that_the_kernels_refuse(dtype, options):
+    ref, act = random_pair(dtype, dtype if dtype is BF16 else np.float32)
+    for name, value in (("odd", np.nan), ("rows", -np.inf), ("long", np.inf)):
+        ref[name].flat[-1] = act[name].flat[-1] = value
+    ref["conv"].flat[9] = np.nan
+    ref["rows"].flat[5] = 1e-200
+    script = f"diff $r $a with {options} {EVERY_METRIC}; hist $r $a; hist $r; heatmap $r $a with bins=3"
+    statuses = {row["name"]: row.get("status") for row in assert_agree(script, *saved(ref, act))[:5]}
+    assert (statuses["conv"] == "nonfinite") == (options == "equal_nan=true")
+
+
+@pytest.mark.parametrize("axes", ["", "per axis 0", "per axis 1", "per axis 2"])
+def test_masks_and_axes(axes):
+    ref, act = random_pair(BF16, BF16, {"small": (2, 37, 5), "large": (3, 37, 1300)})
+    ref["mask"] = act["mask"] = (np.arange(37) % 5 > 1).astype(BF16)
+    act["large"][1, 0, 3] = act["small"][0, 5, 4] = np.nan  # Both are masked.
+    found = assert_agree(f"diff $r $a with mask='mask' {axes} {EVERY_METRIC}", ref, act)
+    assert "nonfinite" not in {row["status"] for row in found}
+
+
+def test_tiles_that_cut_across_rows():
+    ref, act = random_pair(BF16, BF16, {"w": (1100, 1030)})
+    act["w"] = np.asfortranarray(act["w"])
+    assert_agree(
+        "diff $r $a select max_row_rel_l2, kl, top1, worst_index; heatmap $r $a with bins=5", ref, act
+    )
+
+
+@pytest.mark.parametrize("view", ["x * 2", "(1 - x) / 3 + x * x", "cast(x, 'float64') * 0.1", "1 / (x - x)"])
+def test_arithmetic_views_give_the_bits_of_numpy(view):
+    files = saved(*random_pair(BF16, BF16))
+    columns = "select status, max_abs, n_diff, worst_index, act_value, act_max"
+    script = f"diff $r ($a | map '*' to {view}) {columns}"
+    assert repr(rows("numba", script, *files)) == repr(rows("numpy", script, *files))
+
+
+def test_an_overflow_in_a_view_is_still_an_error():
+    ref, act = random_pair(BF16, BF16)
+    act["long"][1, 77] = 3e38
+    with pytest.raises(tql.TensorQLError, match="does not fit in float32"):
+        rows("numba", "diff $r ($a | map '*' to x * 2)", *saved(ref, act))
+
+
+def test_finite_local_files_are_neither_read_nor_reduced_by_python(monkeypatch):
+    files = saved(*random_pair(BF16, BF16))
+    monkeypatch.delattr(BlockReader, "read")
+    monkeypatch.delattr(RowAggregation, "reduce")
+    found = rows("numba", "diff $r $a select *; diff $r ($a | map '*' to x * 2)", *files)
+    assert len(found) == 2 * len(SHAPES)
+
+
+@pytest.mark.parametrize("change", ["truncated", "rewritten"])
+def test_a_file_that_changes_under_the_compiled_loop_is_an_error(monkeypatch, change):
+    files, run = saved(*random_pair(BF16, BF16)), program.run
+
+    def change_then_run(*arguments):
+        os.truncate(files[1], 1000) if change == "truncated" else os.utime(files[1], ns=(1, 1))
+        return run(*arguments)
+
+    monkeypatch.setattr(program, "run", change_then_run)
+    with pytest.raises(tql.TensorQLError, match="changed while it was being read"):
+        rows("numba", "diff $r $a", *files)
+
+
+def assert_decodes_every_code(dtype):
+    codes = np.arange(1 << dtype.bits, dtype=f"u{dtype.itemsize}").view(dtype.storage)
+    found, wanted = (summarise(codes, dtype, np.arange(len(codes)), compiled) for compiled in (True, False))
+    columns = [at for at, name in enumerate(FIELDS) if name not in ("shift", "offset")]
+    np.testing.assert_array_equal(found[:, columns], wanted[:, columns])
+
+
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if d.inexact and d.bits <= 16 and decodable(d)], ids=str)
+def test_every_code_of_a_small_float(dtype):
+    assert_decodes_every_code(dtype)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for the first x86-64 CPUs")
+def test_a_cpu_without_f16c_avx_or_fma(monkeypatch):
+    monkeypatch.setattr(routine, "host", lambda: ("x86-64", ""))
+    assert_decodes_every_code(next(dtype for dtype in DTYPES if dtype.name == "float16"))
+    assert_agree("diff $r $a select max_abs, rmse, kl", *saved(*random_pair(np.float16, np.float16)))
