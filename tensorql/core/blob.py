@@ -112,7 +112,7 @@ class LocalFile(Blob):
         done = 0
         with reading():
             if self.resources.get(_RowMeter).pays_to_compile(len(offsets)):
-                from tensorql.core.compiled_rows import read_rows
+                from tensorql.core.machine.program import read_rows
 
                 done = read_rows(self.descriptor(), offsets, rows)
             if done < len(offsets):
@@ -134,7 +134,7 @@ class LocalFile(Blob):
 
 
 class _RowMeter:
-    """Python reads rows until that has cost about as much as loading numba, or until that is loaded."""
+    """Python reads rows until that has cost about as much as loading LLVM, or until that is loaded."""
 
     allowance = 50_000
 
@@ -142,7 +142,7 @@ class _RowMeter:
         if n_rows < _MANY_ROWS:
             return False
         self.allowance -= n_rows
-        return self.allowance < 0 or "tensorql.core.compiled_rows" in sys.modules
+        return self.allowance < 0 or "tensorql.core.machine.program" in sys.modules
 
 
 class _Scope(threading.local):

@@ -11,7 +11,7 @@ from tensorql.language import values
 from tensorql.language.ast import Node
 
 MAX_WORKERS = 1024
-KERNELS = ("auto", "numpy", "numba")
+KERNELS = ("auto", "numpy", "compiled", "numba")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ SETTINGS = {
     "shortcuts": Setting(
         True, values.boolean, "use stored statistics and digests, and states already computed"
     ),
-    "kernel": Setting("auto", _kernel, "'numba', 'numpy', or 'auto' for numba on large jobs"),
+    "kernel": Setting("auto", _kernel, "'compiled', 'numpy', or 'auto' to compile for large jobs"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),
     "strict": Setting(False, values.boolean, "make rows of plain values and of what was not read"),
     "onnx_constants": Setting(False, values.boolean, "read the Constant nodes of an ONNX model as tensors"),

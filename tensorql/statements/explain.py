@@ -75,7 +75,7 @@ def _indented(node: PlanNode, depth: int = 0) -> Iterator[tuple[int, PlanNode]]:
 
 def _scan_note(aggregate: PhysicalAggregate) -> str:
     gathered = ", ".join(dict.fromkeys(type(one).__name__ for one in aggregate.node.aggregations))
-    kernels = sorted({"numba" if stage.spec.compiled else "numpy" for stage in aggregate.stages})
+    kernels = sorted({"kernels" if stage.spec.compiled else "numpy" for stage in aggregate.stages})
     if not gathered:
         return "needs no values"
     return f"scan for {gathered} with {' and '.join(kernels)}" if kernels else f"reuse {gathered}"
