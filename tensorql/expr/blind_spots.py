@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations.differences import MaxRelative
 from tensorql.aggregations.results import MAX_CLOSE_REL_L2, AggregateResults
+from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
 from tensorql.expr.columns import TensorColumns
@@ -81,6 +82,8 @@ BLIND_SPOTS = (
 def blind_warnings(metrics: Iterable[str], columns: TensorColumns, passed: Array) -> list[str]:
     """For a gate on these metrics, which passed these rows."""
     warnings, named = [], set(metrics)
+    if columns.metrics.one_sided:
+        return _unasked_infinities(named, columns, passed)
     for spot in BLIND_SPOTS:
         for metric in (metric for metric in spot.metrics if metric in named):
             if len(rows := np.flatnonzero(passed & spot.rows(columns.measured))):
@@ -89,3 +92,13 @@ def blind_warnings(metrics: Iterable[str], columns: TensorColumns, passed: Array
                     f"also gate on {spot.remedy}"
                 )
     return warnings
+
+
+def _unasked_infinities(named: set[str], columns: TensorColumns, passed: Array) -> list[str]:
+    """They do not fail a gate as NaN does, since attention masks hold them on purpose."""
+    if columns.metrics.finite_only or named & {"n_inf", "n_posinf", "n_neginf"}:
+        return []
+    fields = columns.measured.fields(Summary("ref"))
+    if not len(rows := np.flatnonzero(passed & (fields["n_posinf"] + fields["n_neginf"] > 0))):
+        return []
+    return [f"the gate does not see the infinities in {some_of(columns.labels(rows))}; also gate on n_inf"]

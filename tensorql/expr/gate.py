@@ -71,7 +71,7 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
             )
             culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
     n_seen, warnings = columns.n_seen(), []
-    if is_diff and (found := tensor_rows(members)):
+    if found := tensor_rows(members):
         passed = np.isin(np.arange(found[0].n_rows), found[1][~failed[group_of_row]])
         warnings = blind_warnings(tested, found[0], passed)
     gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)

@@ -144,6 +144,13 @@ def test_a_nan_fails_a_stats_gate_that_does_not_ask_about_it(gate, group):
     assert db.query(f"stats $a {group} with finite_only = true expect {gate}", a=tensors).passed
 
 
+def test_an_infinity_passes_a_stats_gate_only_with_a_warning():
+    db, mask = tql.connect(), np.append(W, -np.inf)
+    result = db.query("stats $a expect zero_pct < 50", a=mask)
+    assert result.passed and "infinities" in result.warnings[0]
+    assert not db.query("stats $a expect n_posinf = 0", a=mask).warnings
+
+
 BIAS_ONLY = "case when name like '*.bias' then 1e-3 end"
 
 

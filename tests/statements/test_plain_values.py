@@ -57,6 +57,8 @@ def test_every_way_into_strict_mode():
     db, _, _ = tql.connect(), model("a"), model("b", lr=1e-8)
     assert tql.diff("a", "b", expect="bitwise").passed
     assert not tql.diff("a", "b", expect="bitwise", strict=True).passed
+    with pytest.warns(UserWarning, match="config.lr"):
+        tql.assert_close("b", "a")
     with pytest.raises(AssertionError, match="config.lr"):
         tql.assert_close("b", "a", strict=True)
     gate = "diff 'a' 'b' expect bitwise"
