@@ -55,8 +55,8 @@ COLUMNS = {
 }
 SUMMARIES = {
     "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first origin "
-    "order complete",
-    "stats s": "selected complete",
+    "order complete values_differ unread",
+    "stats s": "selected complete values_differ unread",
     "explain stats s": "tasks workers bytes_to_read bytes_skipped memory",
 }
 
