@@ -57,7 +57,10 @@ def tensor_record(tensor: LazyTensor) -> dict[str, Any]:
         raise TensorQLError('tensor_record takes a lazy tensor, such as db["run[step=3]"]["NAME"]')
     catalog, data = tensor._catalog, np.asarray(tensor).tobytes()
     numbers = {key: int(catalog.column(key)[0]) for key in ("step", "rank", "graph", "slot")}
-    known = {**catalog.pinned, **{key: number for key, number in numbers.items() if number != NULL}}
+    known: dict[str, Any] = {
+        **catalog.pinned,
+        **{key: number for key, number in numbers.items() if number != NULL},
+    }
     match = TENSOR_NAME.fullmatch(tensor.name)
     direction = match["direction"] if match else catalog.column("kind")[0]
     return {

@@ -61,10 +61,21 @@ def printable(text: str) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> list[str]:
-    """A hint that names the nearest known word, or no hint."""
-    by_lower = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
-    return [f"did you mean '{by_lower[match]}'?" for match in matches]
+    """A hint that names the known word of which this is a misspelling or a part, or no hint."""
+    by_lower, typed = {candidate.lower(): candidate for candidate in known}, word.lower()[:200]
+    matches = [match for match in difflib.get_close_matches(typed, by_lower, n=5) if _is_slip(typed, match)]
+    return [f"did you mean '{by_lower[match]}'?" for match in matches[:1]]
+
+
+def _is_slip(typed: str, known: str) -> bool:
+    """Merely similar is not enough: `plot` is no slip for `export`, nor `effective_rank` for `ref_rank`."""
+    if sorted(typed) == sorted(known) or (len(typed) > 2 and known.startswith(typed)):
+        return True
+    if known.endswith((f".{typed}", f"_{typed}")) or typed.endswith(f".{known}"):
+        return True
+    edits = difflib.SequenceMatcher(None, typed, known).get_opcodes()
+    cost = sum(max(end - start, to - at) for tag, start, end, at, to in edits if tag != "equal")
+    return cost <= max(1, min(len(typed), len(known)) // 4 + (len(typed) > 5 and typed[:3] == known[:3]))
 
 
 def some_of(names: Sequence[str], shown: int = 3) -> str:

@@ -14,12 +14,13 @@ from tensorql.aggregations.stats_metrics import n_seen
 from tensorql.core.answer import Table
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
-from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.errors import TensorQLError, did_you_mean, some_of
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns
 from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.join import Join
 from tensorql.expr.metric_columns import MetricColumns
+from tensorql.expr.synonyms import synonym_hints
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import ast as n
 
@@ -38,12 +39,17 @@ def name_of(node: n.Name | n.Call) -> str:
 
 def unknown_column(node: n.Name | n.Call, known: Iterable[str]) -> TensorQLError:
     name = name_of(node)
+    known = list(known)
     if isinstance(node, n.Call) and name in AGGREGATES:
         return TensorQLError(
             f"{name}() needs 'group by'", node.span, ["'group by ()' gives one row for everything"]
         )
     what = "function" if isinstance(node, n.Call) else "column"
-    return TensorQLError(f"unknown {what} '{name}'", node.span, did_you_mean(name, [*known, *FUNCTIONS]))
+    lists = "'help expressions' lists them" if what == "function" else f"there are {some_of(known, 12)}"
+    if len(known) > 12 and what == "column":
+        lists = "'help columns', 'help metrics' and 'help statistics' list them"
+    hints = synonym_hints(node, known) or did_you_mean(name, [*known, *FUNCTIONS]) or [lists]
+    return TensorQLError(f"unknown {what} '{name}'", node.span, hints)
 
 
 @dataclass(eq=False)
@@ -141,7 +147,8 @@ class TensorColumns(Columns):
                 f"in a diff, '{name}' needs a side", node.span, [f"write ref_{name} or act_{name}"]
             )
         if name in DIFF_METRICS or name == "status":
-            raise TensorQLError(f"'{name}' compares two snapshots", node.span, ["use it in a diff"])
+            hints = [*synonym_hints(node, self.names()), "use it in a diff"]
+            raise TensorQLError(f"'{name}' compares two snapshots", node.span, hints)
         raise unknown_column(node, self.names())
 
 

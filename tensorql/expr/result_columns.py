@@ -67,7 +67,7 @@ class ResultColumns(Columns):
         return self.source.labels(self.rows[rows])
 
     def statuses(self) -> Array:
-        return self.source.statuses()[self.rows]  # type: ignore[no-any-return]
+        return self.source.statuses()[self.rows]
 
     def n_seen(self) -> float:
         if self.n_rows == self.source.n_rows:

@@ -14,6 +14,7 @@ from tensorql.language.builder import build, build_clauses
 from tensorql.language.grammar import grammar, is_name, keywords
 
 MAX_SCRIPT_LENGTH = 1_000_000
+_LONGEST_FOLLOW_UP = 1000
 
 _DESCRIPTIONS = {
     "NAME": "a name",
@@ -26,6 +27,7 @@ _DESCRIPTIONS = {
     "RPAR": "')'",
     "RSQB": "']'",
 }
+_IN_OTHER_ENGINES = "hand the result to DuckDB or Polars for that, in Python: duckdb.sql('… from result …')"
 _WORD = re.compile(r"\w+|\S")
 _BARE_PATH = re.compile(r"[\w~./\\:-]*[./\\][\w~./\\-]+")
 
@@ -60,10 +62,40 @@ def _parsed(rule: str, script: str, origin: str | None) -> Any:
     if len(script) > MAX_SCRIPT_LENGTH:
         raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
     try:
-        tree = grammar().parse(script, start=rule, on_error=_take_as_a_name)
+        return build(grammar().parse(script, start=rule, on_error=_take_as_a_name), script, origin)
+    except UnexpectedInput as unexpected:
+        error = _syntax_error(unexpected, rule, script, origin)
+    except TensorQLError as refused:
+        error = refused
+    if rule == "script" and error.span:
+        from tensorql.language.guesses import guess_hints
+
+        if hints := guess_hints(script, error.span.start, _unparsed):
+            raise TensorQLError(error.message, error.span, hints)
+        if error.span.start == 0 and (hints := follow_up_hints("diff REF ACT", script)):
+            error.hints = (hints[0].replace("try:", "this belongs at the end of a statement, as in:", 1),)
+    raise error
+
+
+def _unparsed(script: str) -> int | None:
+    try:
+        build(grammar().parse(script, start="script", on_error=_take_as_a_name), script, None)
     except UnexpectedInput as error:
-        raise _syntax_error(error, rule, script, origin) from None
-    return build(tree, script, origin)
+        is_at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+        return 0 if is_at_end else len(script) - (error.pos_in_stream or 0)
+    except TensorQLError:
+        return 0
+    return None
+
+
+def follow_up_hints(previous: str, fragment: str) -> list[str]:
+    """For clauses that were typed alone, as if to refine the statement before."""
+    from tensorql.language.guesses import guess_hints
+
+    joined = f"{previous} {fragment.strip().rstrip(';')}"
+    if not joined.isprintable() or len(joined) > _LONGEST_FOLLOW_UP:
+        return []
+    return [f"try: {joined}"] if _unparsed(joined) is None else guess_hints(joined, len(previous), _unparsed)
 
 
 def _take_as_a_name(error: UnexpectedInput) -> bool:
@@ -110,7 +142,12 @@ def _advice(word: str, script: str, start: int, accepted: set[str]) -> list[str]
     for path in _BARE_PATH.finditer(script, line_start, start + 300):
         if path.start() <= start < path.end() and re.search(r"[^\W\de]", path[0]):
             return [f"a path or a tensor name needs quotes: '{path[0]}'"]
-    if nearest := did_you_mean(word, (keywords()[name] for name in accepted & keywords().keys())):
+    if re.search(r"\bplot\s+$", script[:start], re.IGNORECASE):
+        return ["plot takes a whole statement, as in: plot diff REF ACT group by step"]
+    if word.lower() in ("join", "union", "over", "offset"):
+        return [_IN_OTHER_ENGINES]
+    nearest = did_you_mean(word, (keywords()[name] for name in accepted & keywords().keys()))
+    if nearest and len(word) > 1:
         return nearest
     if word.lower() in keywords().values() and "NAME" in accepted:
         return [*_expected(accepted), f"'{word}' is a reserved word; as a name it needs backticks: `{word}`"]

@@ -33,7 +33,9 @@ def x_range(chart: Chart) -> tuple[float, float]:
 
 def x_ticks(chart: Chart, most: int) -> list[tuple[float, str]]:
     if chart.categories is not None:
-        return list(enumerate(chart.categories))[:: math.ceil(len(chart.categories) / most)]
+        return [(float(at), text) for at, text in enumerate(chart.categories)][
+            :: math.ceil(len(chart.categories) / most)
+        ]
     whole = all(x == int(x) for line in chart.lines for x in line.xs)
     return [(x, f"{x:.0f}" if whole else rounded(x)) for x in round_ticks(*x_range(chart), most, whole)]
 

@@ -38,6 +38,7 @@ from tensorql.planner.nodes import (
 from tensorql.planner.options import Options, is_strict, read_options
 from tensorql.planner.results import NamedResult
 from tensorql.planner.series import matching_names, pinned, run_names, series_of
+from tensorql.planner.source_hints import series_hints, series_warnings
 from tensorql.planner.strict import with_strict_rows
 from tensorql.store.store import Store
 
@@ -212,6 +213,8 @@ class Binder:
         if os.path.exists(name):
             return [f"a path needs quotes: {values.quoted(name)}"]
         known = [*self.names(), *self.result_names()]
+        if name.lower() in ("tables", "snapshots"):
+            return ["try: show snapshots"]
         if not known:
             return [f"there are none yet: ingest 'PATH' as {name}, or give a path in quotes"]
         return did_you_mean(name, known) or [f"known snapshots: {some_of(known, 8)}"]
@@ -222,7 +225,7 @@ class Binder:
         except TensorQLError as error:
             with suppress(TensorQLError):  # The store's trouble must not hide the path's.
                 names = replace(self, lets=scope.lets).names()
-                if path in names or matching_names(path, names):
+                if (path in names or matching_names(path, names)) and not os.path.exists(path):
                     error.hints = (
                         f"quotes mean a path; for the snapshot, write {unparse_source(n.Name(path))}",
                     )
@@ -232,7 +235,14 @@ class Binder:
         path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
         key = id(source) if path is None else path
         if key not in self.opened:
-            snapshot = open_source(source, self.settings, self.store.resources)
+            try:
+                snapshot = open_source(source, self.settings, self.store.resources)
+            except TensorQLError as error:
+                if path and ("*" in path or " is in both " in error.message):
+                    error.hints = tuple(series_hints(path, self.store.resources)) or error.hints
+                raise
+            if path:
+                snapshot = snapshot.warning(*series_warnings(path, snapshot.catalog, self.store.resources))
             # A live object can change between scripts, so its identity lasts for this one only.
             self.opened[key] = replace(snapshot, identity=snapshot.identity or object())
         if path is None:

@@ -9,6 +9,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.columns import CatalogColumns, split_side
 from tensorql.expr.evaluate import condition
 from tensorql.expr.join import Join, alone
@@ -58,6 +59,12 @@ def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) 
 def _near_misses(where: n.Node, names: list[str]) -> list[str]:
     hints = []
     for test in n.walk(where):
+        if (
+            isinstance(test, n.Binary)
+            and isinstance(test.left, n.Literal)
+            and test.left.value in CATALOG_COLUMNS
+        ):
+            hints.append(f"quotes make text, so write {test.left.value} without them")
         if isinstance(test, n.Binary) and isinstance(test.left, n.Name):
             column = split_side(test.left.name.lower())[1]
             if column in ("name", "prefix", "pattern"):

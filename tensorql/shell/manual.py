@@ -46,9 +46,12 @@ STATEMENTS = {
         ("heatmap ref act where name like '*.1.mlp.fc1.weight'",),
     ),
     "peek": HelpEntry(
-        "peek SNAP 'name'[SLICE]",
+        "peek SNAP [ACT] 'name'[SLICE]",
         "print values, reading only those",
-        ("peek act 'slat.blocks.1.mlp.fc1.weight'[0, :8]",),
+        (
+            "peek act 'slat.blocks.1.mlp.fc1.weight'[0, :8]",
+            "peek ref act 'slat.blocks.1.mlp.fc1.weight'[17, :8]",
+        ),
     ),
     "stats": HelpEntry(
         "stats SNAP", "statistics, one row per tensor", ("stats ref", "stats act expect n_nan + n_inf = 0")
@@ -116,7 +119,7 @@ CLAUSES = {
         "where COND",
         "pick tensors",
         ("diff ref act where prefix = 'slat' and ndim = 2", "list ref where name matches 'fc[12]'"),
-        "A test of what 'help columns' lists saves reads. Text has contains, like (with * and ?) and matches.",
+        "Testing what 'help columns' lists saves reads. Text has contains, like (with * and ?) and matches.",
     ),
     "with": HelpEntry(
         "with KEY=VALUE, ...",

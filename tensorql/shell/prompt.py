@@ -42,7 +42,11 @@ def open_history() -> History:
 
 def is_unfinished(text: str) -> bool:
     """Enter on a blank last line gives up waiting, so that the error can be seen."""
-    if SHELL_COMMAND.fullmatch(text) or not text.rpartition("\n")[2].strip():
+    if (
+        SHELL_COMMAND.fullmatch(text)
+        or text.strip().lower() == "plot"
+        or not text.rpartition("\n")[2].strip()
+    ):
         return False
     try:
         parse(text)

@@ -12,6 +12,8 @@ import click
 
 from tensorql import __version__
 from tensorql.core.errors import TensorQLError, printable, some_of
+from tensorql.language.grammar import QUERY_VERBS
+from tensorql.language.parser import follow_up_hints
 from tensorql.shell.completer import StatementCompleter
 from tensorql.shell.help import help_text
 from tensorql.shell.interrupts import imports_finishing
@@ -24,6 +26,7 @@ class Repl:
     def __init__(self, session: Shell, parameters: Mapping[str, object]) -> None:
         self._session = session
         self._parameters = parameters
+        self._last_query = ""
         self._completer = StatementCompleter(session.db._state)
         self._editor = line_editor(self._completer, screen_of(sys.stdout).color)
         session.print = page
@@ -64,14 +67,24 @@ class Repl:
     def _obey(self, text: str) -> None:
         command = SHELL_COMMAND.fullmatch(text)
         if command is None:
-            for _ in self._session.run(text, self._parameters):
-                pass
+            self._run(text)
         elif command[1].lower() in ("help", "?"):
             page(help_text(command[2] or "", screen_of(sys.stdout)))
         elif command[1].lower() == "clear":
             click.clear()
         else:
             raise click.exceptions.Exit
+
+    def _run(self, text: str) -> None:
+        try:
+            for answer in self._session.run(text, self._parameters):
+                is_query = answer.statement in (*QUERY_VERBS, "from") and "\n" not in answer.text
+                self._last_query = answer.text if is_query else self._last_query
+        except TensorQLError as error:
+            starts_badly = error.span and (error.span.start == 0 or text.lower().startswith("plot"))
+            if self._last_query and starts_badly and not any(h.startswith("try:") for h in error.hints):
+                error.hints = tuple(follow_up_hints(self._last_query, text)) or error.hints
+            raise
 
 
 def page(text: str) -> None:

@@ -11,6 +11,7 @@ from tensorql.aggregations.histogram import Bins
 from tensorql.aggregations.summary import Summary
 from tensorql.core.answer import Table
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
 from tensorql.core.units import counted
 from tensorql.execution.figures import DEFAULT_BINS, check_cell_count, histograms
 from tensorql.execution.operators import Operator, Runtime
@@ -22,6 +23,7 @@ from tensorql.expr.group import GroupColumns
 from tensorql.expr.relation import Relation
 from tensorql.expr.vector import Kind
 from tensorql.language import ast as n
+from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -39,6 +41,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     of_errors, clauses = len(statement.snapshots) == 2, statement.clauses
     allow = ["allow"] if of_errors else []
     accept_only(statement, ("where", "with", *allow, "group by", *TABLE_CLAUSES))
+    _check_is_no_tensor(statement, binder)
     rows = binder.comparison(statement, (*(DIFF_OPTIONS if of_errors else STATS_OPTIONS), "bins"))
     whole = rows.comparison
     drawable = whole.rows[whole.comparable[whole.rows]]
@@ -59,6 +62,20 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
         complete=bool(drawn.all()),
     )
     return add_clauses(source, replace(clauses, group_by=None, limit=None))
+
+
+def _check_is_no_tensor(statement: n.Statement, binder: Binder) -> None:
+    """In `hist ref 'lm_head'` the text is taken for the path of a second snapshot."""
+    first, last = statement.snapshots[0], statement.snapshots[-1]
+    if last is first or not isinstance(last, n.Literal):
+        return
+    names = binder.snapshot(first).snapshot.catalog.name
+    try:
+        binder.snapshot(last)
+    except TensorQLError as error:
+        if any(last.value in name for name in names):
+            error.hints = (f"try: hist {unparse_source(first)} where name contains {unparse_source(last)}",)
+        raise
 
 
 @dataclass(frozen=True, eq=False)

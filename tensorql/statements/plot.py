@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -86,7 +87,7 @@ def _charts(columns: TableColumns, keys: Mapping[str, str], metrics: Sequence[st
     if not columns.n_rows:
         return []
     x_name, is_number = _along_x(varying or list(keys)[:1], keys, columns.vectors)
-    places = (
+    places: list[Any] = (
         cells[x_name] if x_name else ["all" if columns.n_rows == 1 else row for row in range(columns.n_rows)]
     )
     categories = None if is_number else list(dict.fromkeys(map(cell, places)))

@@ -112,7 +112,7 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
         inner = bind(statement.explained, binder, session if statement.analyze else None)
         root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
-    clauses, scanner = statement.clauses, session and session.scanner()
+    clauses, scanner = statement.clauses, session.scanner() if session else None
     if scanner and clauses.expect:
         scanner.cache = StateCache()  # A gate trusts nothing that was read before its script.
 

@@ -16,12 +16,16 @@ from tensorql.planner.nodes import (
 )
 from tensorql.planner.settings import SETTINGS
 
+_IN_DUCKDB = {"threads": "workers", "memory_limit": "memory", "max_memory": "memory"}
+
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     assert statement.target is not None and statement.value is not None
     key = values.text(statement.target).lower()
     if key not in SETTINGS:
-        hints = did_you_mean(key, SETTINGS) or [f"the settings are {', '.join(SETTINGS)}"]
+        hints = did_you_mean(_IN_DUCKDB.get(key, key), SETTINGS) or [
+            f"the settings are {', '.join(SETTINGS)}"
+        ]
         raise TensorQLError(f"unknown setting '{key}'", statement.target.span, hints)
     with located(statement.value.span):
         return LogicalSet(key, SETTINGS[key].read(statement.value))

@@ -15,6 +15,7 @@ from tensorql.execution.session import Session
 from tensorql.formats.registry import formats
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import (
     PlanNode,
@@ -28,6 +29,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     topic = "snapshots" if topic == "tables" else topic
     if topic not in TOPICS:
         hints = did_you_mean(topic, TOPICS) or [f"show {', '.join(TOPICS)}"]
+        if topic in binder.lets or topic in binder.store:
+            hints = [f"try: from {unparse_source(statement.target)}"]
         raise TensorQLError(f"cannot show '{topic}'", statement.target.span, hints)
     return LogicalShow(topic)
 

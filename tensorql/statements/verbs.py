@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from importlib import import_module
 
+from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.columns import AGGREGATES, split_side
 from tensorql.expr.headings import all_of, conjuncts, named_columns
 from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalProject, PlanNode
 
@@ -19,7 +21,9 @@ _OF_THE_SCAN = ("with", "allow", "per axis")
 
 
 def bind_verb(statement: n.Statement, binder: Binder) -> PlanNode:
-    statement = _with_where_split(_with_one_group(statement))
+    statement = _with_where_split(
+        _with_groups(replace(statement, clauses=n.map_children(statement.clauses, _with_avg)))
+    )
     module = import_module(f"tensorql.statements.{_MODULES.get(statement.verb, statement.verb)}")
     root: PlanNode = module.bind(statement, binder)
     return root
@@ -29,6 +33,33 @@ def bind_rows(statement: n.Statement, binder: Binder) -> LogicalProject:
     root = bind_verb(statement, binder)
     assert isinstance(root, LogicalProject), "the grammar nests only statements that have rows"
     return root
+
+
+def _with_avg(node: n.Node) -> n.Node:
+    """`mean` is a statistic, but `mean(x)` can only be the aggregate."""
+    if isinstance(node, n.Call) and node.function == "mean" and len(node.arguments) == 1:
+        return replace(node, function="avg")
+    return n.map_children(node, _with_avg)
+
+
+def _with_groups(statement: n.Statement) -> n.Statement:
+    """`group by all` groups by what `select` names, apart from aggregates and metrics, which are pooled."""
+    clauses = statement.clauses
+    if [unparse(key) for key in clauses.group_by or ()] != ["all"] or not clauses.select:
+        return _with_one_group(statement)
+    expressions = [item.expression for item in clauses.select if item.expression]
+    keys = [node for node in expressions if not any(map(_is_pooled, named_columns(node)))]
+    return replace(
+        statement, clauses=replace(clauses, group_by=tuple(key for key in keys if any(named_columns(key))))
+    )
+
+
+def _is_pooled(column: n.Node) -> bool:
+    return not isinstance(column, n.Name) or _is_metric(column.name.lower())
+
+
+def _is_metric(name: str) -> bool:
+    return name in DIFF_METRICS or split_side(name)[1] in STATS_METRICS
 
 
 def _with_one_group(statement: n.Statement) -> n.Statement:
@@ -77,11 +108,9 @@ def _is_of_catalog(test: n.Node) -> bool:
 
 
 def _refuse_in_a_gate(tests: list[n.Node]) -> None:
-    from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
-
     for column in (column for test in tests for column in named_columns(test)):
         name = column.name.lower() if isinstance(column, n.Name) else ""
-        if name in DIFF_METRICS or split_side(name)[1] in STATS_METRICS or name == "status":
+        if _is_metric(name) or name == "status":
             message = f"'{name}' is a metric, and a gate's 'where' takes only catalog columns"
             hint = "a row left out for its values would never be judged; put the test in 'expect' or 'having'"
             raise TensorQLError(message, column.span, [hint])
