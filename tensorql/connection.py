@@ -15,9 +15,9 @@ from tensorql.core.units import parse_size
 from tensorql.execution.executor import Executor
 from tensorql.execution.session import Session
 from tensorql.language import ast as n
-from tensorql.language.parser import parse_clauses
 from tensorql.planner.settings import checked_workers
 from tensorql.result import Result
+from tensorql.statements.call import statement_of_call
 from tensorql.statements.query import Query
 from tensorql.statements.script import has_effect, run, run_script, statements_of, with_parameters
 from tensorql.store.store import Store
@@ -206,12 +206,12 @@ def diff(
     expect: str | None = None,
     **options: object,
 ) -> Result:
-    """Compare any two sources now, with no store. `options` are those of `with`, such as `atol`."""
-    given = {key: value for key, value in options.items() if value is not None}
-    texts = {"where": where, "allow": allow, "expect": expect}
-    written = tuple(n.Option(key.lower(), n.Parameter(key)) for key in given)
-    clauses = dataclasses.replace(parse_clauses(texts), options=written)
-    statement = n.Statement("diff", (n.Parameter("ref"), n.Parameter("act")), clauses=clauses)
-    ref, act = (_Path(side) if isinstance(side, str) else side for side in (ref, act))
-    heading = ["diff $ref $act", *(f"{key} {text}" for key, text in texts.items() if text is not None)]
-    return connect(os.devnull)._built(statement, {"ref": ref, "act": act, **given}, "\n".join(heading))
+    """Compare any two sources now, with no store.
+
+    `options` are those of `with`, such as `atol`, other clauses such as `order_by`, and `against`.
+    """
+    keywords = {"where": where, "allow": allow, "expect": expect, **options}
+    statement, text = statement_of_call("diff", keywords)
+    sources = {"ref": ref, "act": act, "against": options.get("against")}
+    paths = {key: _Path(source) for key, source in sources.items() if isinstance(source, str)}
+    return connect(os.devnull)._built(statement, {**options, **sources, **paths}, text)

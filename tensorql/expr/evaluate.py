@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
@@ -19,7 +20,13 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse
 
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "%": np.fmod}
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "%": np.fmod,
+}
 _EXACT_INTEGERS = 2**53
 
 

@@ -15,7 +15,8 @@ from tensorql.core.cells import column_cells
 from tensorql.core.dtypes import Array
 from tensorql.expr.blind_spots import blind_warnings
 from tensorql.expr.columns import CatalogColumns, TableColumns, TensorColumns
-from tensorql.expr.evaluate import FUNCTIONS, Columns, condition, evaluate
+from tensorql.expr.evaluate import Columns, condition, evaluate
+from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
 from tensorql.expr.plain_values import UNREAD_KIND
