@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations import stats_metrics as s
 from tensorql.aggregations.aggregation import Aggregation
@@ -13,6 +15,7 @@ from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.covariance import Covariance
 from tensorql.aggregations.differences import BytesDiffer, Differences, MaxRelative, MaxUlp
 from tensorql.aggregations.kurtosis import FourthMoments, kurtosis
+from tensorql.aggregations.results import AggregateResults, PooledResults
 from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
 from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
 from tensorql.aggregations.summary import Digest, InRange, Summary
@@ -41,8 +44,9 @@ class Metric:
     description: str
     finalize: Callable[..., Array]
     """Takes an `AggregateResults`, then for a statistic the side, then the metric's own arguments."""
-    kind: Literal["value", "count", "share", "truth", "index", "element", "text"] = "value"
-    """A `value` has none in a broken row. The rest are known wherever the values were read."""
+    kind: Literal["value", "count", "share", "truth", "finding", "index", "element", "text"] = "value"
+    """A `value` has none in a broken row. A `finding` is true, false or unknown. The rest are known wherever
+    the values were read."""
     worst: float | None = _INF
     """What a broken row compares and sorts as: NaN if both directions are bad, None if neither is."""
     arguments: tuple[str, ...] = ()
@@ -50,6 +54,23 @@ class Metric:
     """Part of `select *`."""
     needs: Needs = _plain_sums
     """The aggregations that `finalize` may read. A diff always gathers `Differences` as well."""
+
+
+TRACED_METRICS = ("excess", "born")
+"""These depend on earlier rows. `execution/origins.py` works them out, once the scan is done."""
+
+
+def _excess(m: AggregateResults) -> Array:
+    if isinstance(m, PooledResults):
+        return m.over_members(np.maximum, _excess(m.members), 0.0)
+    return m.traced.get("excess", np.full(m.n_rows, np.nan))
+
+
+def _born(m: AggregateResults) -> Array:
+    if isinstance(m, PooledResults):
+        members = _born(m.members)
+        return np.where(m.over_members(np.fmax, members, 0.0), 1.0, m.over_members(np.maximum, members, 0.0))
+    return m.traced.get("born", np.full(m.n_rows, np.nan))
 
 
 DIFF_METRICS: dict[str, Metric] = {
@@ -131,8 +152,19 @@ DIFF_METRICS: dict[str, Metric] = {
         plain=False,
         needs=_only(Argmaxes()),
     ),
-    "growth": Metric(
-        "rel_l2 over the largest rel_l2 before it: where error is born", d.growth, needs=_DIFFERENCES_ALONE
+    "growth": Metric("rel_l2 over the largest rel_l2 before it", d.growth, needs=_DIFFERENCES_ALONE),
+    "excess": Metric(
+        "rel_l2 over what the errors of the tensor's inputs and rounding explain",
+        _excess,
+        plain=False,
+        needs=_DIFFERENCES_ALONE,
+    ),
+    "born": Metric(
+        "whether a fault starts here; unknown where an earlier one hides the answer",
+        _born,
+        "finding",
+        plain=False,
+        needs=_DIFFERENCES_ALONE,
     ),
     "error_ratio": Metric(
         "rmse over the rmse of the snapshot after 'against'",

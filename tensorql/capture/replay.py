@@ -15,7 +15,7 @@ from tensorql.core.dtypes import FLOAT32, Array, DType
 from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
-from tensorql.execution.origins import replay_mark
+from tensorql.execution.lineage import replay_mark
 from tensorql.formats.live import tensor_of
 from tensorql.formats.live_torch import is_torch_tensor
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from tensorql.aggregations.batch import Segments
-from tensorql.aggregations.diff_metrics import ORIGIN_GROWTH, growth
 from tensorql.aggregations.results import CLOSE, EQUAL, NONFINITE, AggregateResults, is_broken
 from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.core.answer import BROKEN_STATUSES, STATUSES, Answer, Profile
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
 from tensorql.core.units import counted
+from tensorql.execution.origins import Evidence, Origins, find_origins
+from tensorql.execution.verdict import verdict_of
 from tensorql.planner.comparison import Comparison
 
 
@@ -23,8 +27,22 @@ def by_tensor(part: Comparison, measured: AggregateResults) -> AggregateResults:
     return measured.pooled(np.repeat(np.arange(len(part.rows)), tensors.lengths), tensors.starts)
 
 
+def origins_of(whole: Comparison, scans: Sequence[tuple[Comparison, AggregateResults]]) -> Origins | None:
+    """From the rows that these scans read. None without execution order."""
+    if whole.join.one_sided or not whole.join.ref.catalog.ordered:
+        return None
+    return find_origins(
+        whole.join, Evidence.of(whole, [(part.rows, by_tensor(part, m)) for part, m in scans])
+    )
+
+
 def summarise(
-    answer: Answer, whole: Comparison, part: Comparison, measured: AggregateResults, n_counted: int
+    answer: Answer,
+    whole: Comparison,
+    part: Comparison,
+    measured: AggregateResults,
+    n_counted: int,
+    origins: Origins | None = None,
 ) -> None:
     """Value statuses count through the first `n_counted` result rows of `part`."""
     judged = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
@@ -33,26 +51,30 @@ def summarise(
     answer.summary = {"selected": len(whole.selected)}
     if not whole.join.one_sided:
         tensors = by_tensor(part, measured)
-        answer.summary |= _of_diff(whole, judged, tensors, len(uncounted) * complete)
+        origins = origins or origins_of(whole, [(part, measured)])
+        answer.summary |= _of_diff(whole, judged, tensors, len(uncounted) * complete, origins)
         answer.profile = lambda: _profile(part, tensors)
     answer.summary["complete"] = complete
 
 
-def _of_diff(whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int) -> dict[str, object]:
+def _of_diff(
+    whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int, origins: Origins | None
+) -> dict[str, Any]:
     catalog, ordered = whole.join.catalog, whole.join.ref.catalog.ordered
-    status, growths = tensors.status[: len(judged)], growth(tensors)[: len(judged)]
     statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
-    statuses[judged] = status
+    statuses[judged] = tensors.status[: len(judged)]
     counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
     judged = whole.rows[: len(judged) + n_after]
     first = judged[statuses[judged] < CLOSE][:1]
-    growths = np.where(is_broken(status), np.inf, growths)
-    origin = judged[[growths.argmax()]] if ordered and growths.max(initial=0) > ORIGIN_GROWTH else judged[:0]
+    verdict = verdict_of(whole.join, origins, judged)
+    if len(judged) < len(whole.rows) and verdict["verdict"] in ("equal", "rounding"):
+        verdict |= {"verdict": "undecided", "reason": "the rows after the limit were not judged"}
     return {
         **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
         "first": next(iter(catalog.name[first]), None),
-        "origin": next(iter(catalog.name[origin]), None),
+        "origin": next(iter(verdict["origins"]), None),
         "order": "execution" if ordered else "name",
+        **verdict,
     }
 
 

@@ -19,10 +19,22 @@ def status_counts(answer: Answer) -> dict[str, int]:
     return {status: count for status, count in counts.items() if isinstance(count, int) and count}
 
 
+def verdict_phrases(answer: Answer) -> list[tuple[str, str | None]]:
+    """What a comparison of two traces comes to; nothing for any other answer."""
+    summary = answer.summary
+    if summary.get("origin") is not None:
+        n_more = len(summary.get("origins") or [None]) - 1
+        more = f", and in {counted(n_more, 'more place')}" if n_more else ""
+        return [(f"fault: error is born at {cell(summary['origin'])}{more}", "bold")]
+    if summary.get("verdict") == "undecided":
+        return [(f"undecided: {cell(summary['reason'])}", "yellow")]
+    return [(summary["verdict"], "green")] if summary.get("verdict") else []
+
+
 def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str | None]]:
     """Each with its style. `cost` adds bytes and seconds, which vary from run to run."""
     summary = answer.summary
-    phrases: list[tuple[str, str | None]] = []
+    phrases = verdict_phrases(answer)
     selected = summary.get("selected")
     if answer.gate is None and answer.n_rows != selected and not answer.figures:
         phrases.append((counted(answer.n_rows, "value" if answer.statement == "peek" else "row"), None))
@@ -31,9 +43,9 @@ def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str |
     phrases += [(f"{n:,} {status}", STATUS_STYLES[status]) for status, n in status_counts(answer).items()]
     if summary.get("complete") is False:
         phrases.append(("stopped early at the limit", None))
-    if summary.get("origin") is not None:
-        phrases.append((f"error is born at {cell(summary['origin'])}", "bold"))
-    elif summary.get("first") is not None and summary.get("order") == "execution":
+    if summary.get("replayed"):
+        phrases.append(("replayed", None))
+    if summary.get("first") is not None and summary.get("verdict") == "undecided":
         phrases.append((f"first to differ: {cell(summary['first'])}", None))
     if answer.gate is None:
         phrases += [(note, "yellow") for note in answer.notes]

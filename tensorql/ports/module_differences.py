@@ -15,7 +15,7 @@ from tensorql.core.errors import some_of
 from tensorql.formats.live import tensor_of
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
-_IRRELEVANT = ("dtype", "torch_dtype", "name_or_path", "transformers_version", "inplace")
+_IRRELEVANT = ("dtype", "torch_dtype", "name_or_path", "transformers_version", "inplace", "training")
 
 
 def module_differences(reference: Any, port: Any) -> list[str]:
@@ -26,6 +26,8 @@ def module_differences(reference: Any, port: Any) -> list[str]:
         found = list(_code(reference, port))
     found += _attributes(vars(reference), vars(port))
     found += _tensors(reference, port)
+    if not found and reference.training != port.training:
+        found.append(f"training is {port.training}, not {reference.training}")
     if not found and all(
         hasattr(getattr(module, "config", None), "__dict__") for module in (reference, port)
     ):

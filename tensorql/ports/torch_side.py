@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorql.capture.names import Path, with_parts
+from tensorql.capture.names import ROOT, Path, is_output, with_parts
 from tensorql.capture.selection import Selection
 from tensorql.capture.torch_recorder import TorchRecorder, module_paths, uncompiled
 from tensorql.capture.writer import Writer, warn
@@ -38,8 +38,10 @@ class TorchSide(Side):
         casts = {id(tensors[name]): dtype for name, dtype in (self.dtypes or {}).items()}
         precision = _Casts(casts) if casts else nullcontext()
         with _unchanged(self.model), torch.no_grad(), recorder.attached(), precision:
-            self.call(*args, **kwargs)
+            returned = self.call(*args, **kwargs)
         recorder.check_recorded()
+        if not any(is_output(row.name) for row in writer._rows):  # A method that never calls the root.
+            writer.tap(ROOT, returned, kind="output", step=0)
         for message in recorder.unhooked_warnings():
             warn(message)
         if any(isinstance(m, _RANDOM_IN_TRAINING) and m.training and m.p for m in self.model.modules()):

@@ -1,0 +1,62 @@
+"""The rows of `locate`: each origin, with the cause of its own error and what differs in its definition."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from tensorql.aggregations.results import NONFINITE
+from tensorql.connection import connect
+from tensorql.core.answer import STATUSES, Table
+from tensorql.core.catalog import NULL
+from tensorql.core.tensor import Tensor
+from tensorql.execution.origins import Blame, Origins
+from tensorql.expr.join import Join
+from tensorql.ports.side import Side
+from tensorql.views.reshape import reshaped
+
+
+def origin_rows(join: Join, origins: Origins) -> list[int]:
+    """A fault that is born again at each step is listed at its first."""
+    first: dict[str, int] = {}
+    for row in np.flatnonzero(origins.blame == Blame.BORN).tolist():
+        first.setdefault(join.catalog.name[row], row)
+    return list(first.values())
+
+
+def describe(join: Join, origins: Origins, rows: list[int], reference: Side | None, port: Side) -> Table:
+    evidence, at = origins.evidence, np.array(rows, np.int64)
+    compared = evidence.status[at] > NONFINITE
+    causes = [_cause(join, row) for row in rows]
+    return {
+        **join.identifiers(at),
+        "op": join.catalog.column("op")[at].tolist(),
+        "status": [STATUSES[code] for code in evidence.status[at].tolist()],
+        "rel_l2": np.where(compared, evidence.error[at], np.array(None)).tolist(),
+        "excess": np.where(compared, origins.excess[at], np.array(None)).tolist(),
+        "cause": [cause["cause"] for cause in causes],
+        "detail": [cause["detail"] for cause in causes],
+        "change": [_change(join, row, reference, port) for row in rows],
+    }
+
+
+def _cause(join: Join, row: int) -> dict[str, Any]:
+    """`why` sees this pair alone, so that it explains the step's own error."""
+    ref: Tensor = join.ref.tensor(int(join.ref_rows[row]))
+    act: Tensor = join.act.tensor(int(join.act_rows[row]))
+    act, name = reshaped(act, ref.shape) if act.numel == ref.numel else act, join.catalog.name[row]
+    with connect(os.devnull) as db:
+        found = db.query("why $ref $act with atol = 0", ref={name: ref}, act={name: act}).rows
+    return found[0] if found else {"cause": "unknown", "detail": None}
+
+
+def _change(join: Join, row: int, reference: Side | None, port: Side) -> str | None:
+    node = join.ref.catalog.column("node")[join.ref_rows[row]]
+    port_node = join.act.catalog.column("node")[join.act_rows[row]] if join.act_rows[row] != NULL else None
+    found = reference.differences(node, port, port_node) if reference and node and port_node else []
+    if not join.catalog.name[row].endswith(":input") or not node:
+        return "; ".join(found) or None
+    owner = f"in the code of {'the model' if node == 'output' else node} itself"
+    return f"{owner}: {'; '.join(found)}" if found else owner

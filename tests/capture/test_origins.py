@@ -1,0 +1,132 @@
+"""`excess`, `born` and the verdict, on traces whose errors are set by hand."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorql as tql
+
+VALUES = np.random.default_rng(0).standard_normal(256).astype(np.float32)
+BRANCHES = {"x": [], "a.0": ["x"], "a.1": ["a.0"], "b.0": ["x"], "b.1": ["b.0"], "sum": ["a.1", "b.1"]}
+
+
+@pytest.fixture
+def db():
+    db = tql.connect()
+    write(db, "ref", {})
+    return db
+
+
+def write(db, name, errors, graph=BRANCHES, dtype=np.float32, **options):
+    with db.writer(name, replace=True, **options) as writer:
+        for tensor, inputs in graph.items():
+            writer.tap(tensor, (VALUES * (1 + errors.get(tensor, 0))).astype(dtype), inputs=inputs)
+
+
+def born(db, statement="diff ref act"):
+    return {row["name"]: row["born"] for row in db.query(f"{statement} select name, born").rows}
+
+
+def test_the_first_fault_on_each_independent_path(db):
+    write(db, "act", {"a.0": 0.5, "a.1": 0.6, "b.1": 0.01, "sum": 0.3})
+    assert born(db) == {"x": False, "a.0": True, "a.1": None, "b.0": False, "b.1": True, "sum": None}
+    result = db.query("diff ref act")
+    assert (result.summary["verdict"], result.summary["origins"]) == ("fault", ["a.0", "b.1"])
+    assert str(result).splitlines()[-1].startswith("fault: error is born at a.0, and in 1 more place · ")
+    assert db.query("diff ref act where name = 'a.1' select excess").rows == [{"excess": pytest.approx(1.2)}]
+    assert db.query("diff ref act group by layer order by layer select born").rows == [
+        {"born": found} for found in (True, True, None)
+    ]
+
+
+def test_without_inputs_any_earlier_tensor_may_be_to_blame(db):
+    for name, errors in (("ref", {}), ("act", {"a.0": 0.5, "b.1": 0.01})):
+        write(db, name, errors, dict.fromkeys(BRANCHES))
+    assert born(db) == {"x": False, "a.0": True, "a.1": False, "b.0": False, "b.1": None, "sum": False}
+
+
+def test_a_replayed_tensor_hides_nothing_from_its_own_reference(db):
+    write(db, "act", {"a.0": 0.5, "a.1": 0.01}, replay="ref")
+    summary = db.query("diff ref act").summary
+    assert (summary["origins"], summary["replayed"]) == (["a.0", "a.1"], True)
+    write(db, "other", {})
+    summary = db.query("diff other act").summary
+    assert (summary["origins"], summary["replayed"]) == (["a.0"], False)
+
+
+@pytest.mark.parametrize("clauses", ["", "per axis 0", "limit 1"])
+def test_where_does_not_move_the_origin(db, clauses):
+    write(db, "act", {"a.0": 0.5, "a.1": 0.6, "b.1": 0.01})
+    assert born(db, f"diff ref act where name = 'a.1' {clauses}") == {"a.1": None}
+    assert born(db, f"diff ref act where name = 'b.1' {clauses}") == {"b.1": True}
+
+
+def test_a_fault_outside_the_selection_leaves_it_undecided(db):
+    write(db, "act", {"a.0": 0.5, "a.1": 0.6})
+    gate = db.query("diff ref act where name = 'a.1' expect not born")
+    assert not gate.passed and "inherit the fault at a.0" in gate.summary["reason"]
+    plain = db.query("diff ref act where name = 'a.1'").summary
+    assert (plain["verdict"], plain["origin"]) == ("undecided", None) and "was not read" in plain["reason"]
+
+
+def test_a_tensor_that_one_side_lacks_is_never_an_origin(db):
+    write(db, "act", {"a.1": 0.5, "new": 9}, {"new": [], **{k: v for k, v in BRANCHES.items() if k != "a.0"}})
+    assert db.query("diff ref act").summary["origins"] == ["a.1"]
+    write(db, "act", {}, {"new": []})
+    assert db.query("diff ref act").summary["verdict"] == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("errors", "dtype", "verdict"),
+    [
+        ({}, np.float32, "equal"),
+        ({"a.0": 1e-6, "a.1": 2e-6}, np.float32, "rounding"),
+        ({"a.0": 0.008, "a.1": 0.02, "sum": 0.05}, ml_dtypes.bfloat16, "rounding"),
+        ({"a.0": 0.017}, ml_dtypes.bfloat16, "undecided"),
+        ({"a.0": 0.017}, np.float16, "fault"),
+        ({"a.0": np.nan}, np.float32, "fault"),
+        ({"x": -0.3}, ml_dtypes.float8_e4m3fn, "undecided"),
+        ({"x": -1}, ml_dtypes.float4_e2m1fn, "undecided"),
+    ],
+)
+def test_verdicts(db, errors, dtype, verdict):
+    write(db, "act", errors, dtype=dtype)
+    result = db.query("diff ref act expect not born")
+    assert (result.summary["verdict"], result.passed) == (verdict, verdict in ("equal", "rounding"))
+    assert verdict != "undecided" or "would tell" in result.summary["reason"]
+
+
+def test_error_that_creeps_up_is_not_called_rounding(db):
+    chain = dict.fromkeys(map(str, range(20)))
+    write(db, "ref", {}, chain)
+    write(db, "act", {name: 1e-6 * 2 ** int(name) for name in chain}, chain)
+    assert db.query("diff ref act").summary["verdict"] == "undecided"
+
+
+def test_a_known_good_run_sets_the_floor(db):
+    write(db, "good", {"a.0": 0.1, "b.0": 1e-5})
+    write(db, "act", {"a.0": 0.2, "b.0": 1e-4})
+    rows = db.query("diff ref act against good where layer = 0 select excess, born").rows
+    assert rows == [
+        {"excess": pytest.approx(2), "born": False},
+        {"excess": pytest.approx(10, 0.01), "born": True},
+    ]
+    write(db, "act", {"a.0": 0.2}, replay="ref")
+    result = db.query("diff ref act against good")
+    assert result.summary["origins"] == ["a.0"] and "estimated from the types" in result.warnings[0]
+
+
+def test_rounding_may_flip_an_integer_or_be_all_that_a_tensor_holds(db):
+    for name, error, index, noise in (("ref", 0, 3, 1e-9), ("act", 1e-6, 4, -1e-9)):
+        with db.writer(name, replace=True) as writer:
+            writer.add("scores", VALUES * np.float32(1 + error))
+            writer.add("cancelled", VALUES * np.float32(noise), inputs=["scores"])
+            writer.add("argmax", index, inputs=["scores"])
+            writer.add("position", index, inputs=[])
+    assert born(db) == {"scores": False, "cancelled": None, "argmax": None, "position": True}
+
+
+def test_no_verdict_without_execution_order(db):
+    result = db.query("diff $r $a expect not born", r={"w": VALUES}, a={"w": VALUES})
+    assert (result.summary["verdict"], result.passed) == (None, False)
+    assert "no execution order" in result.warnings[0]
