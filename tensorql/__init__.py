@@ -9,16 +9,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorql.connection import Connection, connect, diff
     from tensorql.core.errors import TensorQLError
+    from tensorql.ports.locate import locate
     from tensorql.result import Result
     from tensorql.testing import assert_close
 
 __version__ = "0.1.0"
-__all__ = ["Connection", "Result", "TensorQLError", "__version__", "assert_close", "connect", "diff"]
+__all__ = [
+    "Connection",
+    "Result",
+    "TensorQLError",
+    "__version__",
+    "assert_close",
+    "connect",
+    "diff",
+    "locate",
+]
 
 _HOMES = {
     "Connection": "connection",
     "connect": "connection",
     "diff": "connection",
+    "locate": "ports.locate",
     "Result": "result",
     "TensorQLError": "core.errors",
     "assert_close": "testing",

@@ -30,7 +30,7 @@ class LazySnapshot(Mapping[str, "LazyTensor"]):
     """The tensors of a snapshot by name, in default order."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot.take(snapshot.catalog.default_order)
+        self._snapshot = snapshot.take(snapshot.catalog.default_order).derived_from([snapshot], "in order")
         self._rows = rows_by_name(self._snapshot.catalog)
 
     def __len__(self) -> int:

@@ -51,6 +51,8 @@ class AggregateResults:
     differences: Differences = field(default_factory=Differences)
     baseline: AggregateResults | None = None
     """The same rows, compared with the snapshot after `against`."""
+    traced: dict[str, Array] = field(default_factory=dict, kw_only=True)
+    """`excess` and `born`, which depend on other rows. NaN stands for unknown."""
     dense: dict[Aggregation, Fields] = field(default_factory=dict)
 
     @property

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState
-from tensorql.aggregations.diff_metrics import growth
 from tensorql.aggregations.grid import Grid, cell_edges
 from tensorql.aggregations.histogram import Bins, bin_edges
+from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.aggregations.results import CLOSE, NONFINITE, AggregateResults
 from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.core.answer import Heatmap, Histogram
@@ -89,8 +89,8 @@ def worst_tensors_drawn(
         tensors = by_tensor(comparison, measured)
         faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
         ranked = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])]
-        if comparison.join.ref.catalog.ordered and len(faulty):
-            ranked = np.append(faulty[growth(tensors)[faulty].argmax()], ranked)
+        born = DIFF_METRICS["born"].finalize(tensors)
+        ranked = np.append(faulty[born[faulty] == 1], ranked)
     # A module and its last child have one output, which is worth drawing once.
     errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)[
         ranked

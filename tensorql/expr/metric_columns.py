@@ -82,6 +82,8 @@ class MetricColumns:
         computed, broken = metric.finalize(measured, *arguments), is_broken(measured.status)
         if metric.kind == "truth":
             return Vector.of("truth", computed & ~self._unread())
+        if metric.kind == "finding":
+            return Vector.of("truth", computed == 1, np.isnan(computed), UNKNOWN)
         if metric.kind == "value":
             column = _column(metric, computed, broken | measured.meaningless)
             state = np.where(broken, UNKNOWN if np.isnan(metric.worst or 0) else KNOWN, column.state)

@@ -8,6 +8,7 @@ from tensorql.output.causes import draw_causes, fixed_diff, has_causes
 from tensorql.output.chart_text import draw_chart
 from tensorql.output.charts import draw_figure, draw_profile
 from tensorql.output.grid import draw_array, is_array
+from tensorql.output.located import draw_located
 from tensorql.output.screen import Screen
 from tensorql.output.summary import cost_phrases, gate_lines, summary_phrases
 from tensorql.output.table import draw_table
@@ -19,6 +20,8 @@ _NOTICEABLE_SECONDS = 0.1
 
 def draw_answer(answer: Answer, screen: Screen) -> list[str]:
     """The rows or figures, then what is said of them. A pager takes each part by itself."""
+    if answer.statement == "locate":
+        return draw_located(answer, screen)
     on_terminal = screen.width is not None
     body: list[str] = []
     if answer.message is not None:

@@ -286,6 +286,7 @@ class LogicalMetrics(LogicalSource):
 
     input: LogicalAggregate
     shows_where_columns = True
+    can_stop_early: ClassVar[bool] = True
 
     def empty(self) -> Relation:
         return self.input.empty()

@@ -45,7 +45,8 @@ def push_limit(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
         for node in plan.root.walk():
             if isinstance(node, LogicalLimit):
                 having = node.input if isinstance(node.input, LogicalFilter) else None
-                if isinstance(having.input if having else node.input, LogicalMetrics):
+                source = having.input if having else node.input
+                if isinstance(source, LogicalMetrics) and source.can_stop_early:
                     stop = EarlyStop(node.count, having.predicate if having else None)
                     plan = with_aggregate(plan, early_stop=stop)
         optimized.append(plan)

@@ -20,7 +20,7 @@ STATEMENTS = {
         (
             "diff 'ref.safetensors' 'act.safetensors'",
             "diff ref act having max_abs > 1e-3 order by rel_l2 desc limit 5",
-            "diff ref act allow missing having growth > 3 limit 1",
+            "diff ref act allow missing having born limit 1",
             "diff ref act group by pattern",
         ),
         "'against' names a run known to be good, as the noise floor for error_ratio. 'diff RUN across step' "

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tensorql.core.answer import Heatmap, Histogram
+from tensorql.core.units import counted
 from tensorql.execution.aggregate import AggregateOutput
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.scanner import Scanner
@@ -24,6 +26,7 @@ from tensorql.planner.nodes import (
 )
 from tensorql.planner.options import DIFF_OPTIONS
 from tensorql.statements.metrics import METRIC_CLAUSES, add_metric_clauses, metric_columns
+from tensorql.statements.traces import earlier_rows, names_origins, trace
 
 _SHOWN = ("max_abs", "mean_abs", "rmse", "rel_l2", "cosine")
 
@@ -33,7 +36,10 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     rows = binder.comparison(statement, DIFF_OPTIONS)
     against = binder.snapshot(statement.against) if statement.against else None
     baseline = rows.comparison.against(against.snapshot, binder.warnings) if against else None
-    root = add_metric_clauses(LogicalDiff(LogicalAggregate(rows, (), against, baseline)), statement.clauses)
+    scan = LogicalAggregate(rows, (), against, baseline)
+    traced = names_origins(statement.clauses)
+    source = LogicalTracedDiff(scan, earlier_rows(scan, binder.warnings)) if traced else LogicalDiff(scan)
+    root = add_metric_clauses(source, statement.clauses)
     _warn_if_unordered(rows.comparison, statement.clauses, binder.warnings)
     return root
 
@@ -56,9 +62,32 @@ class LogicalDiff(LogicalMetrics, Operator):
 
     def produce(self, runtime: Runtime) -> Relation:
         output = runtime.aggregate()
-        summarise(runtime.answer, self.input.comparison, output.scanned, output.results, output.n_needed)
+        whole, origins = self.input.comparison, trace(self.input, output, self._earlier(), runtime)
+        summarise(runtime.answer, whole, output.scanned, output.results, output.n_needed, origins)
         runtime.answer.details = partial(_details, runtime.scanner, output)
         return output.relation()
+
+    def _earlier(self) -> Comparison | None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalTracedDiff(LogicalDiff):
+    """A diff that names `excess` or `born`."""
+
+    earlier: Comparison | None
+    """The rows that it must read as well, although `where` leaves them out."""
+    can_stop_early = False
+
+    @property
+    def reads_values(self) -> bool:  # type: ignore[override]
+        return self.earlier is not None
+
+    def note(self) -> str:
+        return f"also reads {counted(len(self.earlier.rows), 'earlier tensor')}" if self.earlier else ""
+
+    def _earlier(self) -> Comparison | None:
+        return self.earlier
 
 
 def _details(scanner: Scanner, output: AggregateOutput) -> Sequence[Histogram | Heatmap]:

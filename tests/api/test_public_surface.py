@@ -12,6 +12,7 @@ import tensorql as tql
 SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
     "diff": "(ref, act, *, where=None, allow=None, expect=None, **options)",
+    "locate": "(reference, port, args=(), kwargs=None, *, ops=False, store=None)",
     "assert_close": "(actual, expected, *, expect=None, **options)",
     "Connection.query": "(self, text, /, **parameters)",
     "Connection.execute": "(self, text, /, **parameters)",
@@ -55,7 +56,7 @@ COLUMNS = {
 }
 SUMMARIES = {
     "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first origin "
-    "order complete values_differ unread",
+    "order verdict origins replayed reason complete values_differ unread",
     "stats s": "selected complete values_differ unread",
     "explain stats s": "tasks workers bytes_to_read bytes_skipped memory",
 }
@@ -71,7 +72,7 @@ def printed(statement):
 
 
 def test_names():
-    assert " ".join(tql.__all__) == "Connection Result TensorQLError __version__ assert_close connect diff"
+    assert " ".join(tql.__all__) == "Connection Result TensorQLError __version__ assert_close connect diff locate"
     assert all(hasattr(tql, name) for name in tql.__all__)
     assert public(tql.Connection) == "capture close execute ingest query writer"
     assert (
