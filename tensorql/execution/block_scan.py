@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -49,10 +50,6 @@ class BlockScan(ScanTask):
         self.nbytes = int((self.stops - self.starts).sum()) * sum(reader.dtype.itemsize for reader in readers)
         buffers = (o.read_elements * o.dtype.itemsize * (3 if o.tensors else 1) for o in readers)
         self.memory = NUMPY_SCRATCH + sum(buffers) + 2 * BATCH_BYTES * self.spec.compiled
-
-    @property
-    def _batch_elements(self) -> int:
-        return min(batch_elements(o.dtype) for o in self.readers.values()) if self.spec.compiled else BLOCK
 
     def bytes_to_read(self) -> int:
         return self._bytes(self._route())
@@ -109,30 +106,35 @@ class BlockScan(ScanTask):
             route.blocks.take(~route.skipped),
             {side: self.readers[side] for side in route.sides},
         )
-        segments = Segments(np.cumsum(blocks.count) - blocks.count, int(blocks.count.sum()))
-        layout = Layout(
-            readers[route.sides[0]].dtype,
-            readers[route.sides[-1]].dtype,
-            segments,
-            self.ids[blocks.span],
-            self.planes[blocks.span],
-            partial(_position, segments, blocks.position - segments.starts),
-        )
-        reduction = Reduction(layout, wanted, self.spec.compiled)
-        if reduction.without_kernel or not _reduce_files(reduction, readers, blocks):
-            bounds, streams = batches(blocks.count.tolist(), self._batch_elements), []
-            for side, reader in readers.items():
-                records = route.records[side]
-                streams.append(
-                    reader.read(blocks, bounds, records.digests[~route.skipped] if records else None)
-                )
-            for (first, stop), *arrays in zip(pairwise(bounds), *streams):
-                check_cancelled()
-                reduction.add(layout.batch(first, stop, arrays), first)
-        reduction.finish()
+        digests = {side: own.digests[~route.skipped] for side, own in route.records.items() if own}
+        ids, planes = self.ids[blocks.span], self.planes[blocks.span]
+        reduce_blocks(readers, blocks, ids, planes, wanted, self.spec.compiled, digests)
 
 
-def _reduce_files(reduction: Reduction, readers: dict[SideName, BlockReader], blocks: Blocks) -> bool:
+def reduce_blocks(
+    readers: Mapping[SideName, BlockReader],
+    blocks: Blocks,
+    ids: Array,
+    planes: Array,
+    wanted: list[Wanted],
+    compiled: bool,
+    digests: Mapping[SideName, Array] = {},
+) -> None:
+    """Reads the blocks into the accumulators. Those of a stored side are checked against their `digests`."""
+    segments = Segments(np.cumsum(blocks.count) - blocks.count, int(blocks.count.sum()))
+    position = partial(_position, segments, blocks.position - segments.starts)
+    dtypes = [reader.dtype for reader in readers.values()]
+    reduction = Reduction(Layout(dtypes[0], dtypes[-1], segments, ids, planes, position), wanted, compiled)
+    if reduction.without_kernel or not _reduce_files(reduction, readers, blocks):
+        bounds = batches(blocks.count.tolist(), min(map(batch_elements, dtypes)) if compiled else BLOCK)
+        streams = [reader.read(blocks, bounds, digests.get(side)) for side, reader in readers.items()]
+        for (first, stop), *arrays in zip(pairwise(bounds), *streams):
+            check_cancelled()
+            reduction.add(reduction.layout.batch(first, stop, arrays), first)
+    reduction.finish()
+
+
+def _reduce_files(reduction: Reduction, readers: Mapping[SideName, BlockReader], blocks: Blocks) -> bool:
     from tensorql.execution.file_program import reduce_files  # It loads LLVM.
 
     return reduce_files(reduction, readers, blocks)

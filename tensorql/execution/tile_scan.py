@@ -24,9 +24,10 @@ from tensorql.core.boxes import (
 from tensorql.core.dtypes import Array
 from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor, flattened
+from tensorql.execution.block_scan import reduce_blocks
 from tensorql.execution.reduction import Reduction, Wanted
 from tensorql.execution.scan_task import NUMPY_SCRATCH, Accumulator, ScanResult, ScanSpec, ScanTask
-from tensorql.io.block_reader import batch_elements, slab_elements
+from tensorql.io.block_reader import BlockReader, Blocks, batch_elements, slab_elements
 from tensorql.planner.slices import Mask
 
 _COPIES_PER_TILE = 2
@@ -73,14 +74,37 @@ class TileSpan:
     def boxes(self) -> list[Box]:
         return [tile_at(self.shape, self.tile, number) for number in self.numbers]
 
-    def reduce(self, wanted: list[Wanted], compiled: bool) -> None:
+    def reduce(self, wanted: list[Wanted], spec: ScanSpec) -> None:
+        per_id = prod(self.shape[len(self.axes) :])
+        in_order = not self.mask and not self.fast_axes and self._order == sorted(self._order)
+        if spec.compiled and in_order and per_id >= _LEAST_RUN:
+            self._reduce_in_order(wanted, spec, per_id)
+        else:
+            self._reduce_tiles(wanted, spec.compiled)
+
+    def _reduce_in_order(self, wanted: list[Wanted], spec: ScanSpec, per_id: int) -> None:
+        """Along leading axes, the tiles are one flat range, and each id's elements a part of it."""
+        boxes, strides = self.boxes(), c_strides(self.shape)
+        start = sum(part.start * stride for part, stride in zip(boxes[0], strides))
+        stop = start + sum(prod(box_shape(box)) for box in boxes)
+        edges = np.arange(start // per_id * per_id, stop + per_id, per_id).clip(start, stop)
+        blocks = Blocks.of_spans(edges[:-1], edges[1:])
+        blocks = replace(blocks, span=np.zeros_like(blocks.span))
+        readers = {side: BlockReader.behind([tensor]) for side, tensor in zip(spec.sides, self.tensors)}
+        planes = np.broadcast_to(plane_of(self.shape), (len(blocks.span), 2))
+        reduce_blocks(readers, blocks, self.first_id + blocks.position // per_id, planes, wanted, True)
+
+    def _reduce_tiles(self, wanted: list[Wanted], compiled: bool) -> None:
+        flatten = _flattened_by_kernel if compiled else flattened
         for box in self.boxes():
             arrays = [tensor.read(box) for tensor in self.tensors]
             excluded = self.mask.excluded(box) if self.mask else None
             for inner in tiles(box_shape(box), self._inner_tile(box_shape(box), compiled)):
                 check_cancelled()
-                values = [_flat(array, inner, self._order) for array in arrays]
-                masked = None if excluded is None else _any_or_none(_flat(excluded, inner, self._order))
+                values = [flatten(np.transpose(array[inner], self._order)) for array in arrays]
+                masked = None
+                if excluded is not None and excluded[inner].any():
+                    masked = flatten(np.transpose(excluded[inner], self._order))
                 corner = [outer.start + part.start for outer, part in zip(box, inner)]
                 for layout, takers in self._layouts(corner, box_shape(inner), masked is not None, wanted):
                     reduction = Reduction(layout, takers, compiled)
@@ -138,12 +162,10 @@ class TileSpan:
         )
 
 
-def _flat(array: Array, inner: Box, order: list[int]) -> Array:
-    return flattened(np.transpose(array[inner], order))
+def _flattened_by_kernel(array: Array) -> Array:
+    from tensorql.core.machine.transpose import flattened_by_kernel  # It loads LLVM.
 
-
-def _any_or_none(flags: Array) -> Array | None:
-    return flags if flags.any() else None
+    return flattened_by_kernel(array)
 
 
 def _locate(corner: list[int], sizes: Shape, strides: Shape, elements: Array) -> Array:
@@ -175,5 +197,5 @@ class TileScan(ScanTask):
         wanted = [(call, Accumulator(call.aggregation)) for call in self.spec.calls]
         with np.errstate(all="ignore"):
             for span in self.spans:
-                span.reduce(wanted, self.spec.compiled)
+                span.reduce(wanted, self.spec)
         return ScanResult([accumulator.result() for _, accumulator in wanted], self.nbytes)

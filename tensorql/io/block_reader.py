@@ -64,12 +64,16 @@ class BlockReader:
         """For rows of one dtype that are alike in `route`."""
         extents, dtype = snapshot.extents.take(rows), snapshot.catalog.dtype(rows[0])
         if extents.blob[0] == NULL:
-            tensors = [snapshot.tensor(row) for row in rows.tolist()]
-            return BlockReader(dtype, (), extents.blob, extents.offset, extents.first_block, tensors)
+            return BlockReader.behind([snapshot.tensor(row) for row in rows.tolist()])
         used, blob = np.unique(extents.blob, return_inverse=True)
         return BlockReader(
             dtype, [extents.blobs[n] for n in used.tolist()], blob, extents.offset, extents.first_block
         )
+
+    @staticmethod
+    def behind(tensors: Sequence[Tensor]) -> BlockReader:
+        nowhere = np.full(len(tensors), NULL)
+        return BlockReader(tensors[0].dtype, (), nowhere, nowhere, nowhere, tensors)
 
     @staticmethod
     def route(snapshot: Snapshot, rows: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from itertools import permutations
 from math import isclose, isnan
 
 import ml_dtypes
@@ -11,17 +12,21 @@ from safetensors.numpy import save_file
 
 import tensorql as tql
 from tensorql.aggregations.aggregation import RowAggregation
+from tensorql.aggregations.batch import Layout, Segments
 from tensorql.aggregations.compiled import decodable
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.boxes import BLOCK
-from tensorql.core.dtypes import DTYPES
+from tensorql.core.dtypes import DTYPES, dtype_named
 from tensorql.core.machine import program, routine
+from tensorql.core.machine.transpose import flattened_by_kernel
+from tensorql.diagnose.localization import OutlierCriteria, Outliers
 from tensorql.io.block_reader import BlockReader
 
 BF16 = ml_dtypes.bfloat16
 EVERY_METRIC = (
     "select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99), "
     "act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_min, act_n_neg, act_n_zero"
+    ", act_kurtosis"
 )
 SHAPES = {"one": (1,), "odd": (3, 7), "conv": (5, 4, 3, 3), "rows": (3, 50, 1001), "long": (2, BLOCK + 11)}
 
@@ -89,6 +94,38 @@ def test_masks_and_axes(axes):
     act["large"][1, 0, 3] = act["small"][0, 5, 4] = np.nan  # Both are masked.
     found = assert_agree(f"diff $r $a with mask='mask' {axes} {EVERY_METRIC}", ref, act)
     assert "nonfinite" not in {row["status"] for row in found}
+
+
+@pytest.mark.parametrize("axes", ["0", "0, 1", "-1"])
+def test_axes_of_files(axes):
+    files = saved(*random_pair(BF16, BF16, {"rows": (3, 9, 70), "long": (2, 1100, 130)}))
+    assert_agree(f"diff $r $a per axis {axes} select index, rmse, worst_index, max_row_rel_l2", *files)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8", "c16"])
+def test_the_compiled_transposition(dtype):
+    values = np.random.default_rng(0).integers(0, 250, (3, 45, 2, 67)).astype(dtype)
+    for order in permutations(range(4)):
+        for array in (values.transpose(order), values[:, 5:, ::-1, :40].transpose(order)):
+            np.testing.assert_array_equal(flattened_by_kernel(array), array.reshape(-1))
+
+
+@pytest.mark.parametrize("density", [0, 1e-5, 1e-3, 0.5])
+def test_where_the_outliers_lie(density):
+    random, dtype = np.random.default_rng(0), dtype_named("float32")
+    for shape in [(), (9,), (2 * BLOCK + 3,), (5, 4, 3, 3), (3, 50, 1001), (2, BLOCK + 11)]:
+        ref = random.normal(size=shape).astype("f4").reshape(-1)
+        act = np.where(random.random(ref.shape) < density, ref + 1, ref * 1.01 * bool(density))
+        outliers, starts = (
+            Outliers({0: OutlierCriteria(shape, 1e-3, 1e-3, 0.1, 1e9, 4.0)}),
+            np.arange(0, ref.size, BLOCK),
+        )
+        planes = np.ones((len(starts), 2), int)
+        layout = Layout(dtype, dtype, Segments(starts, ref.size), starts * 0, planes, np.asarray)
+        batch, call = layout.batch(0, len(starts), [ref, act]), outliers.kernel(layout)
+        assert not call.run(batch)
+        found, wanted = outliers.from_kernel(call), outliers.merge([outliers.reduce(batch)])
+        np.testing.assert_allclose(found.data, wanted.data, rtol=1e-10)
 
 
 def test_tiles_that_cut_across_rows():

@@ -16,7 +16,6 @@ class Cost:
     seconds: float
     cpu_seconds: float
     peak_mib: float
-    best_seconds: float
 
 
 def timed(command, codes=(0,)):
@@ -28,7 +27,7 @@ def timed(command, codes=(0,)):
     seconds = time.perf_counter() - started
     assert os.waitstatus_to_exitcode(status) in codes, command
     peak = usage.ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak, seconds)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
 
 
 def warm(command):
@@ -55,7 +54,7 @@ def _typical(costs):
     seconds, cpu_seconds = (
         statistics.median(getattr(c, clock) for c in costs) for clock in ("seconds", "cpu_seconds")
     )
-    return Cost(seconds, cpu_seconds, max(c.peak_mib for c in costs), min(c.seconds for c in costs))
+    return Cost(seconds, cpu_seconds, max(c.peak_mib for c in costs))
 
 
 def evict(*paths):

@@ -31,15 +31,9 @@ def compare(dtype, mib, rounds):
         "copy": ["sh", "-c", "cp ref.safetensors out/copy && sync out/copy"],
         "ingest": [*RUN, "ingest 'ref.safetensors' as ref"],
     }
-    # A virtual machine that hands freed pages to its host stalls whichever run follows a short one, by up to
-    # four times. So each command runs twice in a row, and the best runs are compared.
-    twice = {(name, turn): command for name, command in commands.items() for turn in (0, 1)}
-    costs = interleaved(twice, rounds, start_afresh)
-    copy, ingest = (min(costs[name, turn].best_seconds for turn in (0, 1)) for name in commands)
-    peak = max(costs["ingest", turn].peak_mib for turn in (0, 1))
-    medians = ", ".join(f"{name} {cost.seconds:.2f} s" for (name, _), cost in costs.items())
+    costs = interleaved(commands, rounds, start_afresh)
+    copy, ingest, peak = costs["copy"].seconds, costs["ingest"].seconds, costs["ingest"].peak_mib
     print(f"{dtype}: ingest {ingest:.2f} s / copy {copy:.2f} s = {ingest / copy:.2f}, peak {peak:.0f} MiB")
-    print(f"  medians, in running order: {medians}")
     return ingest / copy <= 2.5 and peak <= 300
 
 
@@ -58,7 +52,7 @@ def one_tensor_differs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to write four times that much")
     options = parser.parse_args()
     with TemporaryDirectory(dir=options.folder) as folder:

@@ -7,7 +7,7 @@ from math import prod
 import ml_dtypes
 import numpy as np
 
-CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
 POOL = 1 << 24
 
 
@@ -36,6 +36,17 @@ def pair(dtype, *groups):
     named = {f"layers.{number}.w": shape for number, shape in enumerate(shapes)}
     write_safetensors("ref.safetensors", dtype, named)
     write_safetensors("act.safetensors", dtype, named, noise=0.01)
+
+
+def close(dtype):
+    """close.safetensors: ref.safetensors with about half its values moved by one step of their type."""
+    word = np.dtype(f"u{np.dtype(getattr(ml_dtypes, dtype, dtype)).itemsize}")
+    steps = np.random.default_rng(1).integers(0, 2, POOL, word)
+    with open("ref.safetensors", "rb") as source, open("close.safetensors", "wb") as target:
+        length = source.read(8)
+        target.write(length + source.read(int.from_bytes(length, "little")))
+        while len(values := np.frombuffer(source.read(steps.nbytes), word)):
+            target.write((values ^ steps[: len(values)]).data)
 
 
 def as_pt(*stems):

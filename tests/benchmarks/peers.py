@@ -1,20 +1,16 @@
 """What people run instead of TensorQL: python peers.py FUNCTION REF ACT
 
-The loops compute the default columns of `diff` in float64, and look for the mismatch behind `status`.
+The loops compute the default columns of `diff`, and look for the mismatch behind `status`. All but
+`compiled_float32` sum in float64, as `diff` does.
 """
 
 import os
 import sys
-import time
 from contextlib import suppress
+from functools import cache
 
 BLOCK = 256 * 1024
 ATOL, RTOL = 1e-5, 1.6e-2
-SCANS = {
-    "scan": "",
-    "scan, all close": "with atol=1e-5, rtol=1e9",
-    "scan with counts": "having n_mismatch > 0",
-}
 
 
 def tensors(ref, act, framework):
@@ -67,6 +63,35 @@ def torch_in_blocks(ref, act):
         report(name, len(whole_r), partials)
 
 
+@cache
+def fused_pass(sum_type):
+    """One pass over both sides, with no temporaries. It needs a C++ compiler."""
+    import torch
+
+    def sums(x, y):
+        r, a = x.to(sum_type), y.to(sum_type)
+        error = (a - r).abs()
+        products = ((error * error).sum(), (r * r).sum(), (a * a).sum(), (r * a).sum())
+        return error.amax(), error.sum(), *products, (error - RTOL * r.abs()).amax() > ATOL
+
+    return torch.compile(sums, dynamic=False)
+
+
+def torch_compiled(ref, act, sum_type):
+    import torch
+
+    for name, r, a in tensors(ref, act, "pt"):
+        report(name, len(r), [[float(value) for value in fused_pass(getattr(torch, sum_type))(r, a)]])
+
+
+def compiled_float32(ref, act):
+    torch_compiled(ref, act, "float32")
+
+
+def compiled_float64(ref, act):
+    torch_compiled(ref, act, "float64")
+
+
 def torch_assert_close(ref, act):
     import torch
 
@@ -111,25 +136,6 @@ def read_floor(*paths):
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(read, range(0, max(map(os.path.getsize, paths)), span)))
-
-
-def scan_against_floor(ref, act, rounds):
-    """Prints median seconds, in a process that has started up: of the read floor, then of each of `SCANS`."""
-    import statistics
-
-    import tensorql as tql
-
-    def seconds(work):
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
-
-    def scan(clauses):
-        return lambda: tql.connect().execute(f"diff $ref $act {clauses}", ref=ref, act=act)
-
-    works = [lambda: read_floor(ref, act), *map(scan, SCANS.values())]
-    runs = [[seconds(work) for work in works] for _ in range(int(rounds) + 1)]
-    print(*map(statistics.median, zip(*runs[1:])))
 
 
 if __name__ == "__main__":

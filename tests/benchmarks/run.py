@@ -6,18 +6,25 @@ It exits 1 if a target is missed. The `huge` section writes 32 GiB.
 """
 
 import argparse
+import json
 import operator
 import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 
-from harness import TENSORQL, evict, interleaved, script
-from peers import SCANS
+from harness import TENSORQL, evict, interleaved, script, warm
 
 FILES = ("ref.safetensors", "act.safetensors")
-TWO_GIB = {"bfloat16": "32x4096x8192", "float16": "32x4096x8192", "float32": "16x4096x8192"}
+TWO_GIB = {
+    "bfloat16": "32x4096x8192",
+    "float16": "32x4096x8192",
+    "float32": "16x4096x8192",
+    "float64": "8x4096x8192",
+}
+CLOSE = "diff of close tensors"
 missed = []
 
 
@@ -57,12 +64,68 @@ def peak(costs, name, target=""):
     row(f"{name}, peak RSS in MiB", costs[name].peak_mib, target)
 
 
+def warm_seconds(rounds, *works):
+    os.sync()
+    return json.loads(subprocess.check_output(script("warm.py", rounds, *works)).splitlines()[-1])
+
+
+def warm_ratio(seconds, top, bottom, target="", prefix=""):
+    times = f"{seconds[top]:.2f} s; {seconds[bottom]:.2f} s"
+    row(f"{prefix}{top} / {bottom}", seconds[top] / seconds[bottom], target, times)
+
+
 def peers(rounds):
-    """two 2 GiB bfloat16 files in place"""
+    """two 2 GiB bfloat16 files in place, in a warm process"""
     make("pair", "bfloat16", TWO_GIB["bfloat16"])
-    costs = interleaved({"diff": tensorql(), "torch_in_blocks": peer("torch_in_blocks")}, 3 * rounds)
-    ratio(costs, "torch_in_blocks", "diff", ">= 3")
+    make("close", "bfloat16")
+    targets = {"compiled_float32": ">= 1.15", "compiled_float64": ">= 3", "torch_in_blocks": ""}
+    seconds = warm_seconds(3 * rounds, "diff", CLOSE, *targets)
+    for name, target in targets.items():
+        for ours in ("diff", CLOSE):
+            warm_ratio(seconds, name, ours, target)
+
+
+def processes(rounds):
+    """the same files, as whole processes"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    targets = {"compiled_float32": "", "compiled_float64": "", "torch_in_blocks": ">= 3"}
+    costs = interleaved({"diff": tensorql(), **{name: peer(name) for name in targets}}, rounds)
+    for name, target in targets.items():
+        ratio(costs, name, "diff", target)
     peak(costs, "diff", "<= 300")
+
+
+def first(rounds):
+    """the first diff of those files after an install, which finds no bytecode and no cache"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    package = os.path.dirname(find_spec("tensorql").origin)
+    installed = ["env", "PYTHONPATH=site", f"XDG_CACHE_HOME={os.getcwd()}/site/cache", *tensorql()]
+    commands = {"first": installed, "later": list(installed)}
+
+    def before(command):
+        warm(command)
+        if command is commands["first"]:
+            shutil.rmtree("site", ignore_errors=True)
+            shutil.copytree(package, "site/tensorql", ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(f"{package}/../grammar", "site/grammar")
+
+    ratio(interleaved(commands, rounds, before), "first", "later", "<= 2.5")
+
+
+def metrics(rounds):
+    """other statements on those files, in a warm process"""
+    make("pair", "bfloat16", TWO_GIB["bfloat16"])
+    targets = {
+        **dict.fromkeys(("n_mismatch", "top1", "per axis -1", "worst"), ""),
+        "max_row_rel_l2": "<= 2",
+        **dict.fromkeys(("quantile_abs", "per axis 0", "hist", "heatmap", "x * 2"), "<= 3"),
+        "select *": "<= 4",
+        "why": "<= 5",
+        "kl": "<= 8",
+    }
+    seconds = warm_seconds(rounds, "diff", *targets)
+    for name, target in targets.items():
+        warm_ratio(seconds, name, "diff", target)
 
 
 def scripts(rounds):
@@ -75,15 +138,18 @@ def scripts(rounds):
 
 
 def floor(rounds):
-    """the scan of two 2 GiB files, without start-up"""
-    for dtype, target in (("bfloat16", 2.5), ("float16", 2.5), ("float32", 1.7)):
+    """the scan of two 2 GiB files, in a warm process"""
+    for dtype, target in (
+        ("bfloat16", "<= 1.9"),
+        ("float16", "<= 2.5"),
+        ("float32", "<= 1.7"),
+        ("float64", ""),
+    ):
         make("pair", dtype, TWO_GIB[dtype])
-        os.sync()
-        printed = subprocess.check_output([*peer("scan_against_floor"), str(3 * rounds)])
-        read, *scans = map(float, printed.split())
-        for name, scan in zip(SCANS, scans):
-            wanted = f"<= {target}" if name == "scan" else ""
-            row(f"{dtype} {name} / read floor", scan / read, wanted, f"{scan:.3f} s; {read:.3f} s")
+        make("close", dtype)
+        seconds = warm_seconds(3 * rounds, "read_floor", "diff", CLOSE)
+        for name in ("diff", CLOSE):
+            warm_ratio(seconds, name, "read_floor", target, f"{dtype} ")
 
 
 def model(rounds):
@@ -153,7 +219,8 @@ def elsewhere(name, description):
 
 
 SECTIONS = {
-    **{run.__name__: run for run in (peers, scripts, floor, model, formats, transposed, many, huge)},
+    **{run.__name__: run for run in (peers, processes, scripts, floor, metrics, first)},
+    **{run.__name__: run for run in (model, formats, transposed, many, huge)},
     "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),

@@ -6,7 +6,7 @@ exactly, such as one that holds NaN, and numpy then does that segment.
 
 from collections.abc import Callable
 
-from tensorql.aggregations.kernels import differences, maxima, moments, rows, tallies
+from tensorql.aggregations.kernels import differences, maxima, moments, outliers, rows, tallies
 
 KERNELS: dict[str, Callable[..., None]] = {
     "differences": differences.differences,
@@ -18,10 +18,12 @@ KERNELS: dict[str, Callable[..., None]] = {
     "grid": maxima.grid,
     "summary": moments.summary,
     "in_range": moments.in_range,
+    "fourth_moments": moments.fourth_moments,
     "covariance": moments.covariance,
     "row_errors": rows.row_errors,
     "argmaxes": rows.argmaxes,
     "divergence": rows.divergence,
+    "outliers": outliers.outliers,
     "bins": tallies.bins,
     "sketch": tallies.sketch,
 }

@@ -1,4 +1,4 @@
-"""The kernels of `Summary`, `InRange` and `Covariance`."""
+"""The kernels of `Summary`, `InRange`, `FourthMoments` and `Covariance`."""
 
 from __future__ import annotations
 
@@ -73,6 +73,33 @@ def in_range(segment: Segment) -> None:
         x = lanes.r
         count += (lanes.kept & (x >= low) & (x <= high)).to(I64)
     segment.write(count=count.sum())
+
+
+def fourth_moments(segment: Segment) -> None:
+    (total,), (sizes,) = zeros(1), zeros(1, segment.exact)
+    for lanes in segment.vectors():
+        total += lanes.r
+        sizes.raise_to(abs(lanes.ref))
+    segment.refuse_unless(is_finite(total.sum()))
+    count, largest, centre = segment.n_kept().to(F64), sizes.max().to(F64), _Centre()
+    unit = where(largest > 0, ((largest.bits >> 52) + 1 << 52).view(F64), 1)
+    per_unit, m3, m4, n_rounds = 1 / unit, Variable(0.0), Variable(0.0), Variable(1)
+    centre.offset.set(total.sum() / maximum(count, 1) * per_unit)
+    for done in loop(0, n_rounds):
+        centre.move_to_mean()
+        powers = zeros(4)
+        for lanes in segment.vectors():
+            u = where(lanes.kept, lanes.r * per_unit - centre.shift, 0)
+            for power, term in zip(powers, (u, u * u, u * u * u, (u * u) * (u * u))):
+                power += term
+        s1, s2, s3, s4 = (power.sum() for power in powers)
+        n_rounds += (centre.settle(s1, s2, count) & (done + 1 < _MOST_ROUNDS)).to(I64)
+        mean = centre.offset
+        m3.set(s3 - mean * (3 * s2 - 2 * mean * s1))
+        m4.set(s4 - mean * (4 * s3 - mean * (6 * s2 - 3 * mean * s1)))
+    segment.write(
+        n=count, largest=largest, shift=centre.shift, offset=centre.offset, m2=centre.m2, m3=m3, m4=m4
+    )
 
 
 def covariance(segment: Segment) -> None:

@@ -27,12 +27,12 @@ ROUNDER = 1.5 * 2.0**52
 """Added to a float64 below 2**51, it leaves the nearest integer in the lowest bits."""
 ROUNDER_BITS = int(np.float64(ROUNDER).view(np.int64))
 
-_INTEGERS = {1: I8, 2: I16, 4: I32, 8: I64}
+INTEGERS = {1: I8, 2: I16, 4: I32, 8: I64}
 
 
 def carrier(dtype: DType) -> Type:
     """The type of an element in memory."""
-    return {"float32": F32, "float64": F64}.get(dtype.name) or _INTEGERS[dtype.itemsize]
+    return {"float32": F32, "float64": F64}.get(dtype.name) or INTEGERS[dtype.itemsize]
 
 
 def exact_type(dtype: DType) -> Type:
