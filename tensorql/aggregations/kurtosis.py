@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.aggregations.aggregation import Fields, RowAggregation
-from tensorql.aggregations.batch import Batch, Segments, SideName, either, without
+from tensorql.aggregations.batch import Batch, Layout, Segments, SideName, either, without
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import OneSided
@@ -19,6 +20,9 @@ class FourthMoments(OneSided, RowAggregation):
     """In units of the power of two above `largest`, since fourth powers soon leave float64."""
 
     FIELDS = ("n", "largest", "shift", "offset", "m2", "m3", "m4")
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        return KernelCall("fourth_moments", layout, sides=[self.side], fields=self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
         side, segments = batch.side(self.side), batch.segments

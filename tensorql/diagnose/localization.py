@@ -9,7 +9,8 @@ from math import ldexp
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields
-from tensorql.aggregations.batch import Batch, Segments, without
+from tensorql.aggregations.batch import Batch, Layout, Segments, without
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.boxes import Shape, c_strides
 from tensorql.core.dtypes import Array, DType, value_table
 
@@ -17,7 +18,8 @@ MAX_LISTED = 8
 
 _TOTALS = -1
 """In place of an axis: the row that holds an id's counts and sums."""
-_COUNTS = ("n_outliers", "n_other_mismatches", "n_nonfinite", "n_too_large")
+_BEYOND = 1 << 62
+_COUNTS = ("n_outliers", "n_other_mismatches", "n_unequal", "n_nonfinite", "n_too_large")
 _SUMS = ("outlier_error", "other_error", "too_large_error", "outlier_signal", "other_signal")
 
 
@@ -66,6 +68,8 @@ class ErrorProfile:
 
     n_outliers: int
     n_other_mismatches: int
+    n_unequal: int
+    """Finite elements that differ at all."""
     n_nonfinite: int
     n_too_large: int
     """Outliers where the reference is beyond the actual's range."""
@@ -89,6 +93,29 @@ class Outliers(Aggregation):
 
     FIELDS = ("axis", "index", *_COUNTS, *_SUMS, "varies", "first_real", "first_imag")
     SHAREABLE = False
+    NEEDS_RUNS = True
+
+    def kernel(self, layout: Layout) -> KernelCall | None:
+        if layout.masked:
+            return None
+        rows, which = np.unique(layout.ids, return_inverse=True)
+        criteria = [self.criteria[row] for row in rows.tolist()]
+        n_axes = max(1, *(len(own.shape) for own in criteria))
+        sizes = np.array([(*own.shape[::-1], *[1] * n_axes)[:n_axes] for own in criteria])[which]
+        arrays = layout.places() | {"sizes": sizes, "n_columns": sizes[:, 0], "n_axes": np.array(n_axes)}
+        arrays["ndim"] = np.array([len(own.shape) for own in criteria])[which]
+        arrays["extents"] = np.tile([_BEYOND] * MAX_LISTED + [-1], (len(which), n_axes, 1))
+        for name in ("atol", "rtol", "background", "limit", "unit"):
+            arrays[name] = np.array([getattr(own, name) for own in criteria], float)[which]
+        return KernelCall("outliers", layout, arrays, fields=self.FIELDS, options=(MAX_LISTED,))
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        self.fields(call.out)["axis"][:] = _TOTALS
+        extents = call.arrays["extents"]
+        segment, from_last, place = np.nonzero((extents >= 0) & (extents < _BEYOND))
+        axis, index = call.arrays["ndim"][segment] - 1 - from_last, extents[segment, from_last, place]
+        places = self.state_of(call.layout.ids[segment], {"axis": axis, "index": index})
+        return self.merge([super().from_kernel(call), places.take((axis >= 0) & ~call.refused[segment])])
 
     def reduce(self, batch: Batch) -> AggregateState:
         segments, criteria = batch.segments, [self.criteria[row] for row in batch.ids.tolist()]
@@ -101,6 +128,7 @@ class Outliers(Aggregation):
             outlier |= batch.unmatched
         error, signal = np.square(batch.abs_d / unit), np.square(batch.abs_r / unit)
         totals = {"n_other_mismatches": n_other_mismatches, "n_nonfinite": segments.count(batch.unmatched)}
+        totals["n_unequal"] = segments.count(batch.abs_d > 0)
         places = []
         if len(at := np.flatnonzero(outlier)):
             magnitude, segment = np.abs(batch.ref.wide[at]), segments.containing(at)
