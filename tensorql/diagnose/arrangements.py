@@ -14,6 +14,7 @@ _MAX_AXES_IN_ANY_ORDER = 5
 _MAX_HEAD_SIZE = 1024
 _MAX_PADDED_AXES = 3
 _MAX_SLIDE = 16
+_MAX_KERNEL = 32
 
 
 def _long_sizes(shape: Sequence[int]) -> list[int]:
@@ -47,6 +48,20 @@ def _permute(text: str, order: list[int]) -> str:
     return f"transpose({text})" if is_transpose else f"permute({text}, {order})"
 
 
+def _reshape(text: str, source: Sequence[int], target: Sequence[int]) -> str:
+    """Without the size that is likeliest to be an input's length, so that it holds for other inputs."""
+    for axis in (0, 1):
+        if list(target) == [*source[:axis], 1, *source[axis:]]:
+            return f"stack({text}, axis={axis})"
+        if list(source) == [*target[:axis], 1, *target[axis:]]:
+            return f"squeeze({text}, axis={axis})"
+    sizes = list(target)
+    kept = [axis for axis, size in enumerate(sizes[:-1]) if size > 1 and size in source[:-1]]
+    if kept or len(sizes) > 1:
+        sizes[kept[0] if kept else int(len(sizes) > 2)] = -1
+    return f"reshape({text}, {sizes})"
+
+
 def _inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
@@ -67,7 +82,7 @@ def permuted_axes(ref: Shape, act: Shape) -> Iterator[Repair]:
 def reshaped(ref: Shape, act: Shape) -> Iterator[Repair]:
     if ref != act and prod(ref) == prod(act):
         squeezes = list(ref) == _long_sizes(act)
-        template = "squeeze({x})" if squeezes else f"reshape({{x}}, {list(ref)})"
+        template = "squeeze({x})" if squeezes else _reshape("{x}", act, ref)
         yield Repair(template, f"the same values in shape {list(act)}, not {list(ref)}")
 
 
@@ -78,13 +93,40 @@ def layout(ref: Shape, act: Shape) -> Iterator[Repair]:
     for order in _orders(ref):
         if (stored := [ref[axis] for axis in order]) != list(act):
             detail = f"stored with its axes in the order {order}, under the shape {list(act)}"
-            yield Repair(_permute(f"reshape({{x}}, {stored})", _inverse(order)), detail)
+            yield Repair(_permute(_reshape("{x}", act, stored), _inverse(order)), detail)
     for order in _orders(act):
         if (read := [act[axis] for axis in order]) != list(ref):
             detail = (
                 f"the reference's memory was read as {read}, with its axes in the order {_inverse(order)}"
             )
-            yield Repair(f"reshape({_permute('{x}', order)}, {list(ref)})", detail)
+            yield Repair(_reshape(_permute("{x}", order), read, ref), detail)
+
+
+def flipped(ref: Shape, act: Shape) -> Iterator[Repair]:
+    """The axes of a kernel come first or last. One reversed axis is a row order."""
+    if sorted(ref) != sorted(act) or not 2 <= len(act) <= _MAX_AXES_IN_ANY_ORDER:
+        return
+    axes, count = list(range(len(act))), max(2, len(act) - 2)
+    for order in (order for order in [axes, *_orders(act)] if tuple(act[axis] for axis in order) == ref):
+        for mirrored in dict.fromkeys([tuple(axes[:count]), tuple(axes[-count:])]):
+            if min(act[axis] for axis in mirrored) > 1 and (
+                len(act) == 2 or max(act[a] for a in mirrored) <= _MAX_KERNEL
+            ):
+                key = f"{'..., ' * bool(mirrored[0])}{', '.join(['::-1'] * count)}"
+                text, detail = f"{{x}}[{key}]", f"the actual is mirrored along its axes {list(mirrored)}"
+                if order != axes:
+                    text = _permute(text, order)
+                    detail += f", and has the reference's axes in the order {_inverse(order)}"
+                yield Repair(text, detail)
+
+
+def swapped_halves(ref: Shape, act: Shape) -> Iterator[Repair]:
+    for axis, size in enumerate(ref if ref == act else ()):
+        if size % 2 == 0 and size > _MAX_SLIDE and axis in (0, len(ref) - 1):
+            halves = (f"{{x}}[{':, ' * axis}{key}]" for key in (f"{size // 2}:{size}", f"0:{size // 2}"))
+            yield Repair(
+                f"concat({', '.join(halves)}, axis={axis})", f"the two halves of axis {axis} are swapped"
+            )
 
 
 def padded(ref: Shape, act: Shape) -> Iterator[Repair]:

@@ -111,6 +111,15 @@ def _fit(sample: Sample, scale: float | None, shift: float | None, freedom: int)
         yield Fit(Repair(template, words, freedom=freedom), error, scale, n_constants)
 
 
+def roundest_scale(ref: Array, act: Array) -> float:
+    """The factor with the fewest digits that fits about as well as any. Both sides may be noisy."""
+    if not ref.any() or not act.any():
+        return 0.0
+    best = _slope(ref, act)
+    bound = norm(act - best * ref) * _ROUNDER_IS_WORTH + 4 * FLOAT32.epsilon * norm(act)
+    return _roundest(best, lambda scale: norm(act - scale * ref) <= bound)
+
+
 def _roundest(value: float, good: Callable[[float], bool]) -> float:
     rounded = (float(f"{value:.{digits}e}") for digits in range(16))
     return 0.0 if good(0.0) else next(filter(good, rounded), value)

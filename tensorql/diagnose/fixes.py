@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorql.core.boxes import Shape
 from tensorql.core.errors import some_of
 from tensorql.diagnose import rules
 from tensorql.diagnose.rules import literal
+from tensorql.diagnose.terms import Term, X
 from tensorql.expr.join import Join
 from tensorql.language.parser import MAX_SCRIPT_LENGTH
+from tensorql.language.values import quoted
 
 _MAX_LENGTH = MAX_SCRIPT_LENGTH * 9 // 10
 
@@ -22,7 +24,7 @@ class Change:
     source: str
     target: str | None
     """Its name afterwards; None to skip it."""
-    expression: str = "x"
+    expression: Term = X
     displaces: bool = False
     """Whether another tensor has the target's name, and moves too."""
 
@@ -34,22 +36,17 @@ class Change:
             steps.append(f"map {literal(self.target)} to tensor({literal(self.source)})")
         elif self.target != self.source:
             steps.append(rules.rename_step(self.source, self.target))
-        return (
-            steps if self.expression == "x" else [*steps, f"map {literal(self.target)} to {self.expression}"]
-        )
+        if self.expression != X:
+            steps.append(f"map {literal(self.target)} to {self.expression.text()}")
+        return steps
 
 
 @dataclass(frozen=True)
 class Copy:
-    """A tensor to add, made from `original` once that has been changed."""
+    """A tensor to add, made from another once that has been changed."""
 
     name: str
-    original: str
-    expression: str
-
-    def step(self) -> str:
-        source = self.expression.replace("x", f"tensor({literal(self.original)})")
-        return f"derive {literal(self.name)} from {source}"
+    expression: Term
 
 
 @dataclass(frozen=True)
@@ -59,17 +56,54 @@ class Fix:
     change: Change
     copy: Copy | None = None
 
-    @property
-    def text(self) -> str:
-        steps = list(self.change.steps())
-        if self.copy:
-            steps.append(self.copy.step())
-        return " | ".join(steps)
+    def steps(self) -> list[str]:
+        copies = {self.copy.name: self.copy.expression} if self.copy else {}
+        return [*self.change.steps(), *derive_steps(copies, [])]
 
 
-def joined_fix(join: Join, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]) -> str | None:
+def map_steps(expressions: Mapping[str, Term], names: list[str]) -> list[str]:
+    """Steps that change each of these tensors, and no other of `names`."""
+    plain: dict[Term, list[str]] = {}
+    for name, term in expressions.items():
+        if term != X and not term.names:
+            plain.setdefault(term, []).append(name)
+    steps = [
+        f"map {pattern} to {term.text()}"
+        for term, targets in plain.items()
+        for pattern in rules.covering(targets, names)
+    ]
+    wishes = {name: (term.form, term.names) for name, term in expressions.items() if term.names}
+    for pattern, templates, name in rules.generalised(wishes, names):
+        term = expressions[name]
+        steps.append(f"map {quoted(pattern)} to {term.text(dict(zip(term.names, templates)))}")
+    return steps
+
+
+def derive_steps(expressions: Mapping[str, Term], names: Sequence[str]) -> list[str]:
+    """Steps that add these tensors and no others. The first input of each decides what a pattern makes."""
+    steps, pending = [], dict(expressions)
+    while pending:
+        made = {term.names[0]: name for name, term in reversed(pending.items())}
+        terms = {first: pending.pop(name) for first, name in reversed(made.items())}
+        wishes = {first: (term.form, (made[first], *term.names[1:])) for first, term in terms.items()}
+        for pattern, (target, *others), first in rules.generalised(wishes, names):
+            templates = dict(zip(terms[first].names, (pattern, *others)))
+            steps.append(f"derive {quoted(target)} from {terms[first].text(templates)}")
+    return steps
+
+
+def joined_text(steps: Sequence[str], warnings: list[str]) -> str | None:
+    text = " | ".join(steps)
+    if len(text) > _MAX_LENGTH:
+        warnings.append("the fixes are too long to join in one statement; narrow it with 'where'")
+    return text if 0 < len(text) <= _MAX_LENGTH else None
+
+
+def joined_steps(join: Join, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]) -> list[str]:
     """One view for all `fixes`. `sound` are the rows that match as they are, which it must leave alone."""
     fixes = list(fixes)
+    if not fixes:
+        return []
     changes = _agreed_changes(join, fixes, sound, warnings)
     _drop_longest(changes, warnings)
     names, reserved = (
@@ -80,23 +114,20 @@ def joined_fix(join: Join, fixes: Iterable[Fix], sound: Collection[int], warning
     steps = [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
     names = [name for name in names if name not in skipped]
     renames = {name: change.target for name, change in changes.items() if change.target not in (None, name)}
-    renaming, names = rules.rename_steps(renames, names, set(names) - reserved - renames.keys(), reserved)
+    operands = {name for change in changes.values() for name in change.expression.names}
+    loose = set(names) - reserved - renames.keys() - operands
+    renaming, names = rules.rename_steps(renames, names, loose, reserved)
     steps += renaming
-    by_expression: dict[str, list[str]] = {}
-    for change in changes.values():
-        if change.target is not None and change.expression != "x":
-            by_expression.setdefault(change.expression, []).append(change.target)
-    for expression, targets in by_expression.items():
-        steps += [f"map {pattern} to {expression}" for pattern in rules.covering(targets, names)]
+    steps += map_steps(
+        {change.target: change.expression for change in changes.values() if change.target}, names
+    )
     present = set(names)
-    for fix in fixes:
-        if fix.copy and fix.copy.name not in present and changes.get(fix.change.source) == fix.change:
-            steps.append(fix.copy.step())
-            present.add(fix.copy.name)
-    text = " | ".join(steps)
-    if len(text) > _MAX_LENGTH:
-        warnings.append("the fixes are too long to join in one statement; narrow it with 'where'")
-    return text if 0 < len(text) <= _MAX_LENGTH else None
+    copies = {
+        fix.copy.name: fix.copy.expression
+        for fix in fixes
+        if fix.copy and fix.copy.name not in present and changes.get(fix.change.source) == fix.change
+    }
+    return steps + derive_steps(copies, names)
 
 
 def _agreed_changes(
@@ -116,7 +147,7 @@ def _agreed_changes(
             shapes.setdefault(name, set()).add(shape)
     changes = {name: next(iter(wanted)) for name, wanted in wishes.items() if len(wanted) == 1}
     changes = {
-        name: change for name, change in changes.items() if change.expression == "x" or name not in shapes
+        name: change for name, change in changes.items() if change.expression == X or name not in shapes
     }
     names = set(catalog.name.tolist())
     while blocked := _blocked(changes, names):
@@ -141,9 +172,9 @@ def _blocked(changes: dict[str, Change], names: set[str]) -> set[str]:
 
 def _drop_longest(changes: dict[str, Change], warnings: list[str]) -> None:
     """Lists of thousands of positions can outgrow a script."""
-    lengths = {change.expression: len(change.expression) for change in changes.values()}
+    lengths = {change.expression: len(change.expression.text()) for change in changes.values()}
     dropped = set()
-    for expression in sorted(lengths, key=len, reverse=True):
+    for expression in sorted(lengths, key=lengths.__getitem__, reverse=True):
         if sum(lengths.values()) <= _MAX_LENGTH // 2:
             break
         dropped.add(expression)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import takewhile
 
 from tensorql.aggregations.results import CLOSE, DIFFERS, EQUAL
-from tensorql.core.tensor import Tensor
-from tensorql.language import ast as n
-from tensorql.language.parser import parse
-from tensorql.views import expressions
+from tensorql.diagnose.terms import Named, Term, X
+
+MOVES_VALUES = ("transposed", "permuted_axes", "reshaped", "layout", "rotary", "permuted_rows", "flipped")
 
 # The share of the error that may remain after a fix.
 _WITHIN_ROUNDING = 1 / 3
@@ -19,15 +18,13 @@ _UNDER_A_RELATED_NAME = 1 / 2
 _BY_LUCK = 1e-6
 """The most that the chance may be of unrelated values coming as close. It matters for tiny tensors."""
 
-_LONGEST_CACHED_TEXT = 500
-
 
 @dataclass(frozen=True)
 class Repair:
     """One step towards a fix."""
 
     template: str
-    """A tensor expression with `{x}` for its input."""
+    """A tensor expression with `{x}` for its input, and `{1}`, `{2}` for its operands."""
     detail: str
     cause: str = ""
     """The search sets this from the registry."""
@@ -37,6 +34,7 @@ class Repair:
     """Whether nothing but rounding may remain, as with a search that could bring any values close."""
     freedom: int | None = None
     """Of a fit: how many values agree with it beyond those that decide its constants."""
+    operands: tuple[Term | Named, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,17 @@ class Hypothesis:
     chance: float
     """What unrelated values with the reference's mean and spread would score."""
 
-    def expression(self, on_reference: bool = False) -> str:
+    def expression(self, on_reference: bool = False) -> Term:
         return composed(*(repair for repair in self.repairs if repair.on_reference == on_reference))
 
     @property
     def fixes(self) -> bool:
         return not any(repair.on_reference for repair in self.repairs)
+
+    @property
+    def layout(self) -> tuple[Repair, ...]:
+        """The leading repairs that only move values."""
+        return tuple(takewhile(lambda repair: repair.cause in MOVES_VALUES, self.repairs))
 
     @property
     def causes(self) -> list[str]:
@@ -65,26 +68,11 @@ class Hypothesis:
         return [cause for cause in named if cause != "rounded"] or named
 
 
-def composed(*repairs: Repair) -> str:
-    text = "x"
+def composed(*repairs: Repair) -> Term:
+    term = X
     for repair in repairs:
-        text = repair.template.replace("{x}", text)
-    return text
-
-
-def applied(text: str, tensor: Tensor) -> Tensor:
-    """Built from the very text that the user gets, so that what is verified is what is pasted."""
-    bound = _bound(text) if len(text) <= _LONGEST_CACHED_TEXT else _bound.__wrapped__(text)
-    return expressions.build(bound, {expressions.SUBJECT: tensor})
-
-
-@lru_cache(maxsize=4096)
-def _bound(text: str) -> expressions.Expression:
-    if text == "x":
-        return expressions.SUBJECT
-    view = parse(f"let v = s | map '' to {text}")[0].snapshots[0]
-    assert isinstance(view, n.View)
-    return expressions.bind(view.steps[0].arguments[1])
+        term = Term(repair.template.replace("{x}", "{0}"), (term, *repair.operands))
+    return term
 
 
 @dataclass(frozen=True)
@@ -101,6 +89,7 @@ class Outcome:
     act_l2: float
     ref_absmax: float
     act_absmax: float
+    max_abs: float
 
     @property
     def matches(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -14,6 +14,7 @@ import numpy as np
 from tensorql.aggregations.batch import SideName
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array
+from tensorql.diagnose.families import trigrams
 from tensorql.diagnose.hypothesis import Verdict
 from tensorql.diagnose.rules import Rule, rename_rules
 from tensorql.diagnose.verifier import Match, Verifier
@@ -45,6 +46,7 @@ class Unmatched:
     statistics: Array
     """As `Verifier.statistics` gives them."""
     has_namesake: bool
+    family: str
 
     @property
     def constant(self) -> bool:
@@ -60,7 +62,7 @@ class Unmatched:
 
     @cached_property
     def trigrams(self) -> frozenset[str]:
-        return frozenset(word[at : at + 3] for word in self.words for at in range(max(1, len(word) - 2)))
+        return trigrams(self.name)
 
     def affinity(self, other: Unmatched) -> tuple[bool, int]:
         return self.numbers == other.numbers, len(self.trigrams & other.trigrams)
@@ -74,11 +76,12 @@ def unmatched_tensors(verifier: Verifier, side: SideName, rows: Sequence[int]) -
         Unmatched(
             row,
             catalog.name[own[row]],
-            tuple(column.item(row) for column in join.coordinates.values()),
+            verifier.place(row),
             catalog.shape[own[row]],
             int(catalog.numel[own[row]]),
             statistics,
             bool(other[row] >= 0),
+            _NUMBER.sub("0", catalog.name[own[row]]),
         )
         for row, statistics in zip(rows, verifier.statistics(side, rows))
     ]
@@ -239,14 +242,16 @@ class Matcher:
             named += index.by_prefix(wanted)
         if (offered := next(filter(untried, named), None)) is not None:
             tried.add(offered.row)
-            return RenamedPair(wanted, offered, None, True), Match(wanted.row, offered.row)
+            return RenamedPair(wanted, offered, None, True), Match(
+                wanted.row, offered.row, family=wanted.family
+            )
         alike = [(item, tight) for item, tight in index.by_content(wanted) if untried(item)]
         if not alike:
             return None
         offered, tight = alike[0]
         tried.add(offered.row)
         n_alike = sum(np.array_equal(item.statistics, offered.statistics) for item, _ in alike[1:])
-        match = Match(wanted.row, offered.row, related=False, promising=tight)
+        match = Match(wanted.row, offered.row, related=False, promising=tight, family=wanted.family)
         return RenamedPair(wanted, offered, None, False, n_alike), match
 
 
@@ -256,13 +261,21 @@ def _strength(pair: RenamedPair) -> tuple[float, bool, tuple[bool, int]]:
 
 
 def find_renames(
-    verifier: Verifier, wanted: list[Unmatched], offered: list[Unmatched], errors: Mapping[int, float | None]
+    verifier: Verifier,
+    wanted: list[Unmatched],
+    offered: list[Unmatched],
+    errors: Mapping[int, float | None],
+    known: Iterable[tuple[str, str]],
 ) -> list[RenamedPair]:
-    """`errors` has the `rel_l2` of each wanted tensor against its namesake, where it has one."""
+    """`errors` has the `rel_l2` of each wanted tensor against its namesake, where it has one.
+
+    `known` are the names of pairs that are already proven, the actual's first.
+    """
     places: dict[Hashable, list[Unmatched]] = {}
     for item in offered:
         places.setdefault(item.place, []).append(item)
     matcher = Matcher(verifier, {place: CandidateIndex(items) for place, items in places.items()}, errors)
+    matcher.support.update(rule for names in known for rule in rename_rules(*names))
     matcher.match_all([item for item in wanted if not item.constant])
     matcher.match_all([item for item in wanted if item.constant])
     confirmed = matcher.by_rule(2)

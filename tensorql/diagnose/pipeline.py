@@ -1,292 +1,213 @@
-"""From the rows that differ to a cause for each: repairs, then renames, then ties, then symptoms."""
+"""From two snapshots to a link for each tensor, its pattern's convention, and the exceptions."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
-from math import isclose, sqrt
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorql.aggregations.batch import SideName
-from tensorql.aggregations.diff_metrics import ORIGIN_GROWTH
-from tensorql.aggregations.results import DIFFERS, EXTRA, MISSING, NONFINITE, SHAPE
-from tensorql.core.catalog import NULL
-from tensorql.core.dtypes import Array, DType
-from tensorql.diagnose.causes import CAUSES
-from tensorql.diagnose.fixes import Change, Copy, Fix
-from tensorql.diagnose.hypothesis import Outcome, Verdict
-from tensorql.diagnose.localization import OutlierCriteria, largest_value
-from tensorql.diagnose.matching import RenamedPair, Unmatched, find_renames, unmatched_tensors
-from tensorql.diagnose.sample import FLOAT16
-from tensorql.diagnose.search import Candidates
-from tensorql.diagnose.symptoms import Discrepancy
-from tensorql.diagnose.ties import Tie, find_ties
-from tensorql.diagnose.verifier import Match, Verifier
+from tensorql.aggregations.results import DIFFERS, NONFINITE
+from tensorql.diagnose.conventions import Conventions
+from tensorql.diagnose.exceptions import FAR_ABOVE, Exceptions
+from tensorql.diagnose.hypothesis import Outcome
+from tensorql.diagnose.links import Link, Linker
+from tensorql.diagnose.pairing import items_of
+from tensorql.diagnose.propagation import Propagation, propagation
+from tensorql.diagnose.residuals import Residuals
+from tensorql.diagnose.structure import Structure
+from tensorql.diagnose.updates import Base, explain_updates
+from tensorql.diagnose.verifier import Verifier
 
-_OUTLIER_FACTOR = 10
-"""How many times the background an error must be to count as part of a local fault."""
-_NOT_COMPUTED = ("param", "buffer", "constant")
-_CHANGES_VALUES = ("scaled", "offset", "rounded")
+_CHANGES_VALUES = ("scaled", "offset", "rounded", "mapped", "channel_scaled")
+_ROUNDINGS_OF_A_RUN = 8
+_LEAST_FAULT_OF_A_RUN = 1e-4
 
 
 @dataclass(frozen=True)
-class Finding:
-    cause: str
-    detail: str
-    fix: Fix | None = None
-    residual: float | None = None
+class Context:
+    """What a statement gives beside the two sides."""
+
+    reference: str | None = None
+    """What a step can call the reference, if anything."""
+    base: Base | None = None
+    floors: Mapping[int, float] = field(default_factory=dict)
+    """For rows of the statement's join, the `rel_l2` of a run that is known to be good."""
+    is_run: bool = False
+    """Whether error flows from tensor to tensor, also where the reference records no order."""
 
 
-def find_causes(verifier: Verifier, outcomes: Mapping[int, Outcome]) -> dict[int, Finding]:
-    """`outcomes` has the selected rows of the join, in order. Each that does not match gets a finding."""
-    pipeline = _Pipeline(verifier, outcomes)
-    pipeline.repair()
-    pipeline.match_names()
-    pipeline.check_symptoms()
-    return {row: pipeline.findings.get(row) or pipeline.unknown(row) for row in pipeline.faulty}
+class Pipeline:
+    """Its rows are those of `verifier`'s join, which pairs the two sides after the steps of `structure`."""
 
+    def __init__(self, given: Verifier, outcomes: Mapping[int, Outcome], context: Context) -> None:
+        """`outcomes` has the selected rows of the given join, in order."""
+        self.given, self.given_outcomes, self.context = given, outcomes, context
+        self.is_run = context.is_run or given.join.ref.catalog.ordered
+        self.structure = Structure(given, {given.join.catalog.name[row] for row in outcomes}, self.is_run)
+        self.structure.find(outcomes, context.reference)
+        self.verifier = self.structure.verifier
+        self.given_rows = self._given_rows()
+        self.outcomes = self._outcomes()
+        self.floors = {row: context.floors[at] for row, at in self.given_rows.items() if at in context.floors}
+        self.linker = Linker(self.verifier, self.outcomes, self.is_run)
+        self.linker.link(self.structure.partners, self.structure.strays)
+        self.links = self.linker.links
+        usable = self.verifier.usable("ref")
+        rows = [row for row in sorted({*self.outcomes, *self.links}) if usable[row]]
+        self.copies = {tie.copy.row for tie in self.linker.missing_copies}
+        self.items = items_of(self.verifier, "ref", [row for row in rows if row not in self.copies])
+        self.usual = self._conventions()
+        self.flow = Propagation()
+        self.exceptions: dict[int, str] = {}
 
-@dataclass
-class _Pipeline:
-    verifier: Verifier
-    outcomes: Mapping[int, Outcome]
-    findings: dict[int, Finding] = field(default_factory=dict)
-    candidates: dict[int, Candidates] = field(default_factory=dict)
-    origins: set[int] = field(default_factory=set)
-    """The rows at which error first grows, in execution order."""
+    def _given_rows(self) -> dict[int, int]:
+        if self.verifier is self.given:
+            return {row: row for row in range(len(self.given.join))}
+        given = {_key(self.given, row): row for row in range(len(self.given.join))}
+        keys = (_key(self.verifier, row) for row in range(len(self.verifier.join)))
+        return {row: given[key] for row, key in enumerate(keys) if key in given}
 
-    def __post_init__(self) -> None:
-        self.join, self.catalog = self.verifier.join, self.verifier.join.catalog
-        self.faulty = [row for row, outcome in self.outcomes.items() if not outcome.matches]
-        self.usable = {side: self._usable(side) for side in ("ref", "act")}
-
-    def _usable(self, side: SideName) -> Array:
-        catalog = self.join.side(side)[0].catalog
-        numbers = catalog.readable & catalog.by_dtype(lambda dtype: dtype.numeric) & (catalog.numel > 0)
-        return self.join.of_side(side, numbers, False)
-
-    def _open(self, *statuses: int) -> list[int]:
-        """The rows with no finding yet and one of these statuses, whose two sides hold numbers."""
-        rows = (
-            row for row in self.faulty if row not in self.findings and self.outcomes[row].status in statuses
+    def _outcomes(self) -> dict[int, Outcome]:
+        if self.verifier is self.given:
+            return dict(self.given_outcomes)
+        structure, names = self.structure, self.verifier.join.catalog.name
+        changed = {*structure.origins, *structure.decoded.values(), *structure.folded}
+        places, statuses = (
+            {self.given.place(row) for row in self.given_outcomes},
+            self.verifier.comparison.statuses,
         )
-        return [row for row in rows if self.usable["ref"][row] and self.usable["act"][row]]
+        found: dict[int, Outcome | None] = {}
+        for row, name in enumerate(names.tolist()):
+            at = self.given_rows.get(row)
+            if at is not None and at in self.given_outcomes:
+                is_same = name not in changed and statuses[row] == self.given.comparison.statuses[at]
+                found[row] = self.given_outcomes[at] if is_same else None
+            elif at is None and name in structure.selected and self.verifier.place(row) in places:
+                found[row] = None
+        fresh = iter(self.verifier.outcomes(np.array([row for row in found if not found[row]], np.int64)))
+        return {row: outcome or next(fresh) for row, outcome in found.items()}
 
-    def repair(self) -> None:
-        rows = self._open(SHAPE, NONFINITE, DIFFERS)
-        matches = [
-            Match(row, row, None if self.outcomes[row].status == SHAPE else self.outcomes[row])
-            for row in rows
+    def _conventions(self) -> dict[int, Link]:
+        return Conventions(self.verifier, self.items, self.links).find()
+
+    def explain(self) -> None:
+        """Looks further into what the links leave, and then settles the exceptions."""
+        self._adopt_conventions()
+        links, quantised = self.links, self.storage()
+        for row, link in links.items():
+            if self.is_noise(row) and not link.proven:
+                links[row] = replace(link, proven=True)
+        # Quantisation explains an error of the usual size, so only the others are looked into.
+        suspects = self._exceptions() if any(quantised.values()) else {}
+        rows = [
+            row
+            for row, link in links.items()
+            if link.outcome.status in (NONFINITE, DIFFERS)
+            and link.verdict.hypothesis.fixes
+            and (link.error or not link.proven)
+            and not self.is_noise(row)
+            and (not quantised.get(row) or row in suspects or link.error > 0.3)
+            and row not in self.structure.strays
         ]
-        for match, (verdict, candidates) in zip(matches, self.verifier.examine(matches)):
-            row, name = match.ref, self.join.act.catalog.name[self.join.act_rows[match.ref]]
-            self.candidates[row] = candidates
-            if verdict is None:
+        before = dict(links)
+        if rows:
+            residuals = Residuals(self.verifier, links, rows, self.linker.candidates)
+            residuals.search(thorough=not self.is_run)
+            if self.context.base:
+                explain_updates(residuals, self.context.base)
+            self.flow = propagation(self.verifier, self._passed_on())
+            residuals.check_symptoms(self.flow)
+            residuals.survey(self.context.reference, {row for row in rows if quantised.get(row)})
+            self.linker.share_repairs()
+        for row in [row for row, link in links.items() if link.tentative]:
+            del links[row]
+        if links != before:
+            self.usual = self._conventions()
+        self.exceptions = self._exceptions()
+
+    def _adopt_conventions(self) -> None:
+        """A tensor that proves nothing itself is judged as its pattern would have it."""
+        holders = {link.act: row for row, link in self.links.items()}
+        for row, usual in self.usual.items():
+            own, holder = self.links.get(row), holders.get(usual.act, row)
+            if (own and own.proven) or (holder != row and holder in self.links and self.links[holder].proven):
                 continue
-            # Under shapes='flat' or 'squeeze', a reshape is only the way to the fault.
-            causes = [cause for cause in verdict.hypothesis.causes if cause != "reshaped" or not match.before]
-            fix = (
-                Fix(row, Change(name, name, verdict.hypothesis.expression()))
-                if verdict.hypothesis.fixes
-                else None
-            )
-            residual = verdict.outcome.residual if fix else None
-            self.findings[row] = Finding(
-                (causes or ["reshaped"])[0], "; ".join(_details(verdict)), fix, residual
-            )
+            if holder != row and holder in self.links and self.links[holder].act == usual.act:
+                del self.links[holder]
+            if not own or own.tentative or own.act != usual.act or usual.error <= 2 * own.error:
+                self.links[row] = usual
 
-    def match_names(self) -> None:
-        selected = {self.outcomes[row].status for row in self.faulty}
-        far_off = [row for row in self._open(SHAPE, DIFFERS) if self.candidates[row].displaced]
-        no_ref, no_act = self.join.ref_rows == NULL, self.join.act_rows == NULL
-        missing = np.flatnonzero(no_act & self.usable["ref"]).tolist()
-        missing = missing if EXTRA in selected else [row for row in missing if row in self.outcomes]
-        extra = np.flatnonzero(no_ref & self.usable["act"]).tolist()
-        extra = extra if missing or far_off else [row for row in extra if row in self.outcomes]
-        if not missing and not extra and len(far_off) < 2:
-            return
-        wanted, offered = (
-            unmatched_tensors(self.verifier, "ref", missing + far_off),
-            unmatched_tensors(self.verifier, "act", extra + far_off),
-        )
-        pairs = find_renames(
-            self.verifier, wanted, offered, {row: self.outcomes[row].residual for row in far_off}
-        )
-        self._note_renames(pairs)
-        both = np.flatnonzero(~no_ref & ~no_act & self.usable["ref"] & self.usable["act"]).tolist()
-        renamed = [pair.wanted.row for pair in pairs]
-        self._note_missing_copies(find_ties(self.verifier, "ref", self._left(wanted), both + renamed))
-        for tie in find_ties(
-            self.verifier, "act", self._left(offered), both + [pair.offered.row for pair in pairs]
-        ):
-            detail = f"a copy of '{tie.original.name}' that the reference does not store"
-            self.findings[tie.copy.row] = Finding(
-                "tied", detail, Fix(tie.copy.row, Change(tie.copy.name, None))
-            )
+    def is_noise(self, row: int) -> bool:
+        link = self.links.get(row)
+        return bool(link and row in self.floors and link.error <= FAR_ABOVE * self.floors[row])
 
-    def _left(self, items: list[Unmatched]) -> list[Unmatched]:
-        return [
-            i for i in items if not i.has_namesake and i.row not in self.findings and i.row in self.outcomes
-        ]
+    def storage(self) -> dict[int, str | None]:
+        """For each link, the quantisation scheme of one side, if the other is not stored so."""
+        join, found = self.verifier.join, {}
+        ours, theirs = (snapshot.catalog.column("storage") for snapshot in (join.ref, join.act))
+        for row, link in self.links.items():
+            sides = theirs[join.act_rows[link.act]], ours[join.ref_rows[row]]
+            narrow = (s for s in sides if s and s.lower() not in ("f32", "f16", "bf16", "f64"))
+            found[row] = next(narrow, None) if sides[0] != sides[1] else None
+        return found
 
-    def _note_renames(self, pairs: list[RenamedPair]) -> None:
-        unproven = [pair for pair in pairs if pair.verdict is None]
-        measured = iter(
-            self.verifier.compare(
-                [(p.wanted.row, self.verifier.tensor("act", p.offered.row)) for p in unproven]
-            )
-        )
-        for pair in pairs:
-            wanted, offered, verdict = pair.wanted, pair.offered, pair.verdict
-            if verdict is None:
-                notes = ["its name follows the others' rule, but its values differ too"]
-                residual = next(measured).residual
-            else:
-                notes, residual = _details(verdict), verdict.outcome.residual
-            if pair.n_alike:
-                notes.append(f"{pair.n_alike:,} more may fit as well")
-            expression = verdict.hypothesis.expression() if verdict else "x"
-            fix = Fix(offered.row, Change(offered.name, wanted.name, expression, wanted.has_namesake))
-            detail = "; ".join([f"it is '{offered.name}' in the actual", *notes])
-            self.findings[wanted.row] = Finding("renamed", detail, fix, residual)
-            if not offered.has_namesake:
-                detail = "; ".join([f"it is '{wanted.name}' in the reference", *notes])
-                self.findings[offered.row] = Finding("renamed", detail, fix, residual)
-
-    def _note_missing_copies(self, ties: list[Tie]) -> None:
-        unseen = [
-            tie.original.row
-            for tie in ties
-            if tie.original.row not in self.outcomes and tie.original.has_namesake
-        ]
-        outcomes = dict(
-            zip(unseen, self.verifier.compare([(row, self.verifier.tensor("act", row)) for row in unseen]))
-        )
-        for tie in ties:
-            original = tie.original
-            found, outcome = (
-                self.findings.get(original.row),
-                self.outcomes.get(original.row) or outcomes.get(original.row),
-            )
-            fix, residual = (found.fix, found.residual) if found else (None, None)
-            if outcome is not None and outcome.matches:
-                fix, residual = Fix(original.row, Change(original.name, original.name)), outcome.residual
-            fix = fix and Fix(fix.act_row, fix.change, Copy(tie.copy.name, original.name, tie.expression))
-            copy = "a copy" if tie.expression == "x" else "the transpose"
-            detail = f"{copy} of '{original.name}' that the actual does not store"
-            self.findings[tie.copy.row] = Finding("tied", detail, fix, residual)
-
-    def check_symptoms(self) -> None:
-        rows = self._open(NONFINITE, DIFFERS)
-        profiles = self.verifier.profiles(
-            {row: self._criteria(row) for row in rows if self._may_have_outliers(row)}
-        )
-        inherited_from, inputs = self._inherited_from(), self._model_inputs()
-        for row in rows:
-            facts = self.catalog.shape[row], self.outcomes[row], profiles.get(row), self._range_type(row)
-            pair = Discrepancy(*facts, row in inputs, inherited_from.get(row))
-            details = ((name, cause.symptom(pair)) for name, cause in CAUSES.items() if cause.symptom)
-            if fitting := [(name, detail) for name, detail in details if detail is not None]:
-                rivals = [f"{name} fits too: {detail}" for name, detail in fitting[1:]]
-                self.findings[row] = Finding(fitting[0][0], "; ".join([fitting[0][1], *rivals]))
-
-    def _range_type(self, row: int) -> DType:
-        """A float16 run that was saved as float32 overflowed at float16's limit."""
-        stated, outcome = self.verifier.tensor("act", row).dtype, self.outcomes[row]
-        half = self.candidates[row].precision is FLOAT16 and outcome.act_absmax <= largest_value(FLOAT16)
-        return FLOAT16 if half and stated.bits > 16 and stated.inexact else stated
-
-    def _may_have_outliers(self, row: int) -> bool:
-        outcome = self.outcomes[row]
-        return (
-            outcome.status == NONFINITE
-            or outcome.ref_absmax > largest_value(self._range_type(row))
-            or isclose(outcome.act_l2, outcome.act_absmax * sqrt(outcome.n_compared), rel_tol=1e-6)
-            or 2 * outcome.n_mismatch <= outcome.n_compared
-            or outcome.rmse * 2 >= _OUTLIER_FACTOR * self.candidates[row].background
-        )
-
-    def _criteria(self, row: int) -> OutlierCriteria:
-        outcome, candidates, options = (
-            self.outcomes[row],
-            self.candidates[row],
-            self.verifier.comparison.options,
-        )
-        ref, act = self.verifier.tensor("ref", row), self.verifier.tensor("act", row)
-        atol, rtol = options.differences.tolerance_for(ref.dtype, act.dtype)
-        if ref.dtype.inexact and act.dtype.inexact:
-            rtol = max(rtol, candidates.precision.epsilon)
-        limit, unit = largest_value(self._range_type(row)), max(outcome.ref_absmax, outcome.act_absmax) or 1.0
-        # A sample that lies wholly inside the fault overstates the background.
-        background = min(_OUTLIER_FACTOR * candidates.background, outcome.rmse)
-        return OutlierCriteria(ref.shape, atol, rtol, background, limit, unit)
-
-    def _run_of(self, row: int) -> Hashable:
-        return tuple(column.item(row) for column in self.join.coordinates.values())
-
-    def _computed(self) -> list[int]:
-        """The selected rows that a run produced, in the order in which it did."""
-        kinds = self.catalog.column("kind")
-        return (
-            [row for row in self.outcomes if kinds[row] not in _NOT_COMPUTED]
-            if self.join.ref.catalog.ordered
-            else []
-        )
-
-    def _model_inputs(self) -> set[int]:
-        """A dump marks every operator's arguments as inputs; only those before any output are the model's."""
-        kinds, begun = self.catalog.column("kind"), set()
-        inputs = {row for row in self.faulty if self.catalog.name[row].startswith("input:")}
-        for row in self._computed():
-            if kinds[row] != "input":
-                begun.add(self._run_of(row))
-            elif self._run_of(row) not in begun:
-                inputs.add(row)
-        return inputs
-
-    def _inherited_from(self) -> dict[int, str]:
-        """For rows whose error has not grown, the earlier row at which the error last did."""
-        inherited_from: dict[int, str] = {}
-        worst: dict[Hashable, tuple[float, str]] = {}
-        for row in self._computed():
-            outcome, found = self.outcomes[row], self.findings.get(row)
+    def _passed_on(self) -> dict[int, float]:
+        errors = {}
+        for row, link in self.links.items():
+            causes, standing = link.verdict.hypothesis.causes, self.outcomes.get(row)
+            # A port may store a tensor in its own order, and compute the same.
+            changed = link.proven and link.act == row and causes and causes[0] in _CHANGES_VALUES
+            outcome = standing if changed and standing else link.outcome
             error = float("inf") if outcome.status == NONFINITE else outcome.residual or 0.0
-            if found and found.cause not in _CHANGES_VALUES:
-                # A port may store a tensor in its own order, and compute the same.
-                error = found.residual or 0.0
-            level, origin = worst.get(self._run_of(row), (0.0, ""))
-            if level and error <= ORIGIN_GROWTH * level:
-                inherited_from[row] = origin
-            elif error:
-                self.origins.add(row)
-            worst[self._run_of(row)] = max(level, error), inherited_from.get(row, self.catalog.name[row])
-        return inherited_from
+            errors[row] = 0.0 if self.is_noise(row) or link.tentative else error
+        return errors
 
-    def unknown(self, row: int) -> Finding:
-        outcome = self.outcomes[row]
-        if outcome.status in (MISSING, EXTRA):
-            side = "actual" if outcome.status == MISSING else "reference"
-            return Finding("unknown", f"no tensor of the {side} was found to hold its values")
-        ref, act = self.verifier.tensor("ref", row), self.verifier.tensor("act", row)
-        if outcome.status == SHAPE:
-            return Finding(
-                "unknown", f"shape {list(act.shape)}, not {list(ref.shape)}, and no rearrangement fits"
-            )
-        born = "; the error is born here" if row in self.origins else ""
-        if outcome.status == NONFINITE:
-            return Finding("unknown", f"NaN or inf in many places{born}")
-        if outcome.status == DIFFERS and ref.dtype.numeric:
-            return Finding("unknown", f"rel_l2 {outcome.rel_l2:.2g}, in no pattern that was tested{born}")
-        return Finding("unknown", "its values could not be compared")
+    def _exceptions(self) -> dict[int, str]:
+        absorbed = self.absorbed()
+        items = [item for item in self.items if item.name not in absorbed and item.row in self.outcomes]
+        judge = Exceptions(self.verifier, items, self.links, self.usual)
+        if self.is_run and self.verifier.join.ref.catalog.ordered:
+            found = {row: "" for row, level in self.flow.origins.items() if self._is_fault(row, level)}
+        else:
+            found = judge.by_residual(self.storage())
+        found = {row: reason for row, reason in found.items() if not self.is_noise(row)}
+        for row in self.floors.keys() & self.usual.keys() - self.flow.inherited_from.keys():
+            if self.usual[row].error > FAR_ABOVE * self.floors[row]:
+                found[row] = f"the known-good run has rel_l2 {self.floors[row]:.2g}"
+        found |= dict.fromkeys(self.structure.strays, "") | judge.by_convention()
+        return dict(sorted(found.items()))
 
-
-def _details(verdict: Verdict) -> list[str]:
-    own = " and ".join(verdict.hypothesis.causes)
-    notes = [repair.detail for repair in verdict.hypothesis.repairs]
-    if not verdict.outcome.matches:
-        notes.append(
-            "what remains is rounding" if verdict.exact else "a smaller, unexplained difference remains"
+    def _is_fault(self, row: int, level: float) -> bool:
+        if row not in self.usual:
+            return False
+        dtypes = (
+            self.verifier.tensor("ref", row).dtype,
+            self.verifier.tensor("act", self.usual[row].act).dtype,
         )
-    rivals = ("another such fix" if rival == own else rival for rival in verdict.rivals)
-    return [*notes, *(f"{rival} fits as well" for rival in rivals)]
+        precision = self.linker.candidates[row].precision if row in self.linker.candidates else dtypes[1]
+        epsilon = max((dtype.epsilon for dtype in (*dtypes, precision) if dtype.inexact), default=0.0)
+        return self.usual[row].error > max(
+            _ROUNDINGS_OF_A_RUN * epsilon, _LEAST_FAULT_OF_A_RUN, FAR_ABOVE * level
+        )
+
+    def absorbed(self) -> dict[str, str]:
+        """The reference's tensors that the actual has multiplied into another, each with that one's name."""
+        join, found = self.verifier.join, dict[str, str]()
+        for row, link in self.links.items():
+            for repair in (
+                repair for repair in link.repairs if link.proven and repair.cause == "channel_scaled"
+            ):
+                named = (leaf for operand in repair.operands for leaf in operand.leaves() if leaf.snapshot)
+                found |= {leaf.name: join.catalog.name[row] for leaf in named}
+
+        def is_gone(row: int) -> bool:
+            link = self.links.get(row)
+            return link is None or (link.symptom or ("",))[0] == "constant"
+
+        gone = {item.name for item in self.items if item.name in found and is_gone(item.row)}
+        return {name: holder for name, holder in found.items() if name in gone}
+
+
+def _key(verifier: Verifier, row: int) -> Hashable:
+    return verifier.join.catalog.name[row], verifier.place(row)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import TypeVar
 
+from tensorql.diagnose.families import DIGITS, LETTERS
 from tensorql.language.values import quoted
 from tensorql.views.patterns import Pattern, escaped
 
@@ -16,14 +17,14 @@ T = TypeVar("T", bound=Hashable)
 
 _NUMBER = re.compile(r"(?<![^\W_])([0-9]+)(?![^\W_])")
 _PART = re.compile(r"(?<=[./])")
-_LETTERS = "nmkji"
 _MAX_TRIES = 2000
+_MAX_WILDCARDS = 3
 
 
 def _with_wildcards(text: str) -> str:
     """`text` as a pattern with a wildcard for each of its numbers."""
     parts = _NUMBER.split(text)
-    letters = iter(_LETTERS)
+    letters = iter(LETTERS)
     return "".join(
         f"{{{letter}}}" if at % 2 and (letter := next(letters, None)) else escaped(part)
         for at, part in enumerate(parts)
@@ -50,7 +51,55 @@ def rename_rules(source: str, target: str) -> list[Rule]:
             )
         if before or after:
             rules.append((before + escaped(pattern) + after, before + escaped(template) + after))
-    return sorted(rules, key=lambda rule: len(rule[0]))
+    rules += [(pattern, template) for pattern, template in _abstractions(source, [target])]
+    return sorted(dict.fromkeys(rules), key=lambda rule: len(rule[0]))
+
+
+def _abstractions(name: str, others: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """A pattern for `name` with wildcards for some of its numbers, and templates for `others` to match."""
+    parts, others_parts = DIGITS.split(name), [DIGITS.split(other) for other in others]
+    shared = [at for at in range(1, len(parts), 2) if all(parts[at] in own[1::2] for own in others_parts)]
+    for count in range(1, _MAX_WILDCARDS + 1):
+        for chosen in combinations(shared[: len(LETTERS)], count):
+            texts = [_filled(parts, chosen)]
+            for own in others_parts:
+                free, places = list(range(1, len(own), 2)), []
+                for at in chosen:
+                    places += [place for place in free if own[place] == parts[at]][:1]
+                    free = [place for place in free if place not in places]
+                texts += [_filled(own, places)] if len(places) == count else []
+            if len(texts) > len(others):
+                yield tuple(texts)
+
+
+def _filled(parts: Sequence[str], places: Sequence[int]) -> str:
+    letters = dict(zip(places, LETTERS))
+    return "".join(f"{{{letters[at]}}}" if at in letters else escaped(part) for at, part in enumerate(parts))
+
+
+def generalised(
+    wishes: Mapping[str, tuple[T, Sequence[str]]], names: Sequence[str]
+) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """Patterns that cover the keys of `wishes` and no other of `names`, each with templates and one key.
+
+    A key wishes for something and names other tensors. Keys share a pattern if they wish for the same,
+    and the templates give the names of each.
+    """
+    pending = dict(wishes)
+    choices = {
+        name: [(wish, texts) for texts in _abstractions(name, others)]
+        for name, (wish, others) in wishes.items()
+    }
+    for wish, (text, *templates) in _still_wanted(choices, pending):
+        pattern = Pattern(text)
+        fills = [pattern.filler(template) for template in templates]
+        made = {names[row]: (wish, [fill(found) for fill in fills]) for row, found in pattern.matches(names)}
+        if all(name in pending and (pending[name][0], [*pending[name][1]]) == made[name] for name in made):
+            yield text, tuple(templates), next(iter(made))
+            for name in made:
+                del pending[name]
+    for name, (_, others) in pending.items():
+        yield escaped(name), tuple(map(escaped, others)), name
 
 
 def _patterns(name: str) -> list[str]:
@@ -60,12 +109,18 @@ def _patterns(name: str) -> list[str]:
     patterns = [_with_wildcards(name), *tails]
     if word := re.search(r"[^\W_]+\.[^.]+$", name):
         patterns.append(f"*{escaped(word[0])}")
-    return list(dict.fromkeys([*patterns, "*"]))
+    return list(dict.fromkeys([*patterns, "*", *(pattern for (pattern,) in _abstractions(name, []))]))
 
 
-def _widest_first(choices: Iterable[Iterable[T]]) -> list[T]:
-    counts = Counter(choice for listed in choices for choice in dict.fromkeys(listed))
-    return [choice for choice, count in counts.most_common(_MAX_TRIES) if count > 1]
+def _still_wanted(choices: Mapping[str, Iterable[T]], pending: Collection[str]) -> Iterator[T]:
+    """The choices that suit most names first, as long as two of those names are still `pending`."""
+    wanting: dict[T, list[str]] = {}
+    for name, listed in choices.items():
+        for choice in dict.fromkeys(listed):
+            wanting.setdefault(choice, []).append(name)
+    for choice in sorted(wanting, key=lambda choice: -len(wanting[choice]))[:_MAX_TRIES]:
+        if sum(name in pending for name in wanting[choice]) > 1:
+            yield choice
 
 
 def rename_steps(
@@ -79,7 +134,8 @@ def rename_steps(
     # Where tensors swap names, each goes by a free name until all have moved.
     pending = {old: parked + new if new in current else new for old, new in renames.items()}
     uses_parking = any(new in current for new in renames.values())
-    for pattern_text, template in _widest_first(rename_rules(*pair) for pair in pending.items()):
+    choices = {old: rename_rules(old, new) for old, new in pending.items()}
+    for pattern_text, template in _still_wanted(choices, pending):
         pattern, listed = Pattern(pattern_text), list(current)
         fill = pattern.filler(template)
         moves = {listed[row]: fill(found) for row, found in pattern.matches(listed)}
@@ -89,9 +145,8 @@ def rename_steps(
         if len(wanted) > 1 and len(wanted) + len(harmless) == len(moves) and len(after) == len(current):
             steps.append(f"rename {quoted(pattern_text)} to {quoted(template)}")
             current = after
-            pending = {old: new for old, new in pending.items() if old not in moves}
-        if not pending:
-            break
+            for old in wanted:
+                del pending[old]
     steps += [rename_step(old, new) for old, new in pending.items()]
     current = current - pending.keys() | set(pending.values())
     if uses_parking:
@@ -110,12 +165,10 @@ def literal(name: str) -> str:
 def covering(chosen: Collection[str], names: list[str]) -> Iterator[str]:
     """Quoted patterns that match each chosen name once, and no other of `names`."""
     pending = dict.fromkeys(chosen)
-    for pattern in _widest_first(map(_patterns, chosen)):
+    for pattern in _still_wanted({name: _patterns(name) for name in chosen}, pending):
         matched = [names[row] for row, _ in Pattern(pattern).matches(names)]
         if len(matched) > 1 and all(name in pending for name in matched):
             yield quoted(pattern)
             for name in matched:
                 del pending[name]
-        if len(pending) < 2:
-            break
     yield from map(literal, pending)

@@ -129,3 +129,16 @@ class Sample:
             * self.precision.epsilon
             * max(1.0, self.relative(norm(self.act) / abs(scale)))
         )
+
+
+def distances(ref: Array, act: Array) -> Array:
+    """From each row of `ref` to each of `act`: 0 if equal, about 1.4 if unrelated, inf from a constant.
+
+    Square roots keep a few huge values, which many tensors of a model share, from deciding it.
+    """
+    ours, theirs = (np.nan_to_num(np.sign(v) * np.sqrt(np.abs(v)), posinf=0, neginf=0) for v in (ref, act))
+    middle = ours.mean()
+    ours, theirs = ours - middle, theirs - middle
+    squares = np.square(ours).sum(1)[:, None] + np.square(theirs).sum(1) - 2 * ours @ theirs.T
+    spreads = np.where(np.ptp(ours, axis=1) > 0, ours.var(1) * ours.shape[1], np.nan)[:, None]
+    return np.asarray(np.nan_to_num(np.sqrt(squares.clip(0) / spreads), nan=np.inf, posinf=np.inf))

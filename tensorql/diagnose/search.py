@@ -17,7 +17,7 @@ from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.core.units import MIB
 from tensorql.diagnose.causes import CAUSES
 from tensorql.diagnose.fits import Fit
-from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Repair, applied, composed
+from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Repair, composed
 from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, read_boxes, sample_boxes
 from tensorql.execution.scan_task import NUMPY_SCRATCH
 from tensorql.planner.slices import Mask
@@ -96,7 +96,7 @@ class _MeteredTensor(Tensor):
 
 
 @lru_cache(maxsize=1024)
-def _rearrangements(ref: Shape, act: Shape) -> list[Repair]:
+def rearrangements(ref: Shape, act: Shape) -> list[Repair]:
     return [
         replace(repair, cause=name)
         for name, cause in CAUSES.items()
@@ -167,23 +167,23 @@ class _Search:
         )
 
     def _short_chains(self) -> Iterator[Chain]:
-        return ((repair,) for repair in _rearrangements(self.ref.shape, self.act.shape))
+        return ((repair,) for repair in rearrangements(self.ref.shape, self.act.shape))
 
     def _long_chains(self) -> Iterator[Chain]:
         ref, act = self.ref.shape, self.act.shape
-        firsts = [r for r in _rearrangements(ref, act) if r.cause in _FIRST_OF_TWO and not r.on_reference]
+        firsts = [r for r in rearrangements(ref, act) if r.cause in _FIRST_OF_TWO and not r.on_reference]
         starts: list[Chain] = [(first,) for first in firsts[:_KEPT]]
         for start in starts:
-            yield from ((*start, second) for second in _rearrangements(ref, ref) if second.cause == "rotary")
+            yield from ((*start, second) for second in rearrangements(ref, ref) if second.cause == "rotary")
         if prod(act) > prod(ref):
             swapped = (*act[:-2], *act[-2:][::-1])
-            for transpose in _rearrangements(swapped, act)[:1]:
-                turned = applied(composed(transpose), self.act).shape
-                yield from ((transpose, crop) for crop in _rearrangements(ref, turned))
+            for transpose in rearrangements(swapped, act)[:1]:
+                turned = composed(transpose).applied(self.act).shape
+                yield from ((transpose, crop) for crop in rearrangements(ref, turned))
         if ref == act:
             starts.insert(0, ())
         for start in starts:
-            repaired = applied(composed(*start), self.act)
+            repaired = composed(*start).applied(self.act)
             for name, cause in CAUSES.items():
                 repairs = cause.from_tensors(self.ref, repaired) if cause.from_tensors else ()
                 yield from ((*start, replace(repair, cause=name)) for repair in repairs)
@@ -192,10 +192,10 @@ class _Search:
         if chain[0].on_reference:
             boxes = sample_boxes(self.act.shape, None)
             return self._sample(
-                read_boxes(applied(composed(*chain), self.ref), boxes), read_boxes(self.act, boxes)
+                read_boxes(composed(*chain).applied(self.ref), boxes), read_boxes(self.act, boxes)
             )
         try:
-            repaired = applied(composed(*chain), self.act)
+            repaired = composed(*chain).applied(self.act)
         except TensorQLError:  # It went past a limit on scripts or views.
             return None
         first = read_boxes(repaired, self.boxes[:1])

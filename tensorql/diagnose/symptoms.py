@@ -72,14 +72,22 @@ def localized(pair: Discrepancy) -> str | None:
     profile, numel = pair.profile, prod(pair.shape)
     if profile is None or not profile.n_outliers or not _stands_out(profile, numel):
         return None
-    count = f"{profile.n_outliers:,} of {counted(numel, 'element')}"
-    count += " are NaN or inf" if profile.n_nonfinite == profile.n_outliers > 1 else ""
-    if profile.n_outliers == 1 and numel > 2:
-        return f"only the element at {[extent.low for extent in profile.extents]}"
+    count, n_differ = profile.n_outliers, profile.n_unequal + profile.n_nonfinite
     places = [_place(extent, axis, pair.shape[axis]) for axis, extent in enumerate(profile.extents)]
-    if any(places):
-        return f"{count}, all at {' and '.join(filter(None, places))}"
-    return f"only {count}" if profile.n_outliers <= max(_FEW * numel, min(MAX_LISTED, numel / 3)) else None
+    where = f", all at {' and '.join(filter(None, places))}" if any(places) else ""
+    if count == 1 and numel > 2:
+        where = f" at {[extent.low for extent in profile.extents]}"
+    elif not where and count > max(_FEW * numel, min(MAX_LISTED, numel / 3)):
+        return None
+    broken = "NaN or inf" if profile.n_nonfinite == count else ""
+    if n_differ > count:
+        kind = broken or ("far worse than the rest" if profile.n_other_mismatches else "beyond the tolerance")
+        which = f"{count:,} are {kind}" if count > 1 else f"1 is {kind}{',' * where.startswith(' ')}"
+        return f"{n_differ:,} of {counted(numel, 'element')} differ; {which}{where}"
+    if where.startswith(" "):
+        return f"only the element{where}"
+    share = f"{count:,} of {counted(numel, 'element')}{f' are {broken}' if broken and count > 1 else ''}"
+    return share + where if where else f"only {share}"
 
 
 def _stands_out(profile: ErrorProfile, numel: int) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.results import EQUAL
-from tensorql.diagnose.hypothesis import applied
 from tensorql.diagnose.matching import Unmatched, unmatched_tensors
+from tensorql.diagnose.terms import Term, X
 from tensorql.diagnose.verifier import Verifier
 
 _MAX_ORIGINALS = 4
@@ -18,8 +18,8 @@ _MAX_ORIGINALS = 4
 class Tie:
     copy: Unmatched
     original: Unmatched
-    expression: str
-    """Makes the copy from the original."""
+    template: str
+    """Makes the copy from the original, `{0}`."""
 
 
 def find_ties(
@@ -36,14 +36,18 @@ def find_ties(
     for original in unmatched_tensors(verifier, side, rows):
         originals.setdefault(_key(original), []).append(original)
     ties = [
-        Tie(copy, original, expression)
+        Tie(copy, original, template)
         for copy in copies
         for original in originals.get(_key(copy), [])[:_MAX_ORIGINALS]
-        for expression, shape in (("x", original.shape), ("transpose(x)", original.shape[::-1]))
-        if shape == copy.shape and (expression == "x" or len(shape) == 2)
+        if original.row != copy.row
+        for template, shape in (("{0}", original.shape), ("transpose({0})", original.shape[::-1]))
+        if shape == copy.shape and (template == "{0}" or len(shape) == 2)
     ]
     pairs = [
-        (verifier.tensor(side, t.copy.row), applied(t.expression, verifier.tensor(side, t.original.row)))
+        (
+            verifier.tensor(side, t.copy.row),
+            Term(t.template, (X,)).applied(verifier.tensor(side, t.original.row)),
+        )
         for t in ties
     ]
     verified: dict[int, Tie] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -13,13 +13,14 @@ from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.results import EQUAL, AggregateResults
 from tensorql.aggregations.summary import Summary
-from tensorql.core.boxes import SLAB, Shape
+from tensorql.core.boxes import SLAB, Box, Shape
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Verdict, applied
+from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Verdict
 from tensorql.diagnose.localization import ErrorProfile, OutlierCriteria, Outliers
+from tensorql.diagnose.sample import read_boxes
 from tensorql.diagnose.search import Candidates, Probe, SearchTask
 from tensorql.execution.scanner import Scanner
 from tensorql.expr.join import Join
@@ -32,6 +33,8 @@ T = TypeVar("T")
 _PROBES_PER_TASK = 64
 _SMALL = 1 << 14
 _RIVAL_IS_WITHIN = 2
+_LEADERS = 3
+"""How many of a family are searched one at a time, in the hope of a repair that suits the rest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +48,15 @@ class Match:
     """Whether their names say that they belong together."""
     promising: bool = True
     """Whether a search that reads both tensors whole is worth its cost."""
+    family: Hashable = None
+    """Matches of one family are likely to need the same repair."""
 
 
 def outcomes_of(measured: AggregateResults) -> list[Outcome]:
     norms = (np.ldexp(np.sqrt(measured[f"sum_{side}{side}"]), measured.power(side)) for side in "ra")
     counts = (measured[name].astype(np.int64) for name in ("n_compared", "n_mismatch", "worst_at"))
     columns = [measured.status, measured.rel_l2, diff_metrics.rmse(measured), *counts, *norms]
-    columns += measured["max_r"], measured["max_a"]
+    columns += measured["max_r"], measured["max_a"], measured["max_d"]
     return [Outcome(*fields) for fields in zip(*(column.tolist() for column in columns))]
 
 
@@ -84,9 +89,29 @@ class Verifier:
         snapshot, rows = self.join.side(side)
         return snapshot.tensor(int(rows[row]))
 
-    def _shape(self, side: SideName, row: int) -> Shape:
+    def shape(self, side: SideName, row: int) -> Shape:
         snapshot, rows = self.join.side(side)
         return tuple(snapshot.catalog.shape[rows[row]])
+
+    def name(self, side: SideName, row: int) -> str:
+        snapshot, rows = self.join.side(side)
+        return str(snapshot.catalog.name[rows[row]])
+
+    def place(self, row: int) -> Hashable:
+        """Its coordinates."""
+        return tuple(column.item(row) for column in self.join.coordinates.values())
+
+    def usable(self, side: SideName) -> Array:
+        """For each row, whether that side has a tensor that holds numbers."""
+        catalog = self.join.side(side)[0].catalog
+        numbers = catalog.readable & catalog.by_dtype(lambda dtype: dtype.numeric) & (catalog.numel > 0)
+        return self.join.of_side(side, numbers, False)
+
+    def read(self, tensor: Tensor, boxes: Sequence[Box]) -> Array:
+        """A row of float64 for each of a few small boxes."""
+        values = read_boxes(tensor, boxes)
+        self.scanner.bytes_read += values.size * tensor.dtype.itemsize
+        return values
 
     def statistics(self, side: SideName, rows: Sequence[int]) -> Array:
         """The mean, standard deviation, minimum and maximum of each row: what no reordering changes."""
@@ -110,10 +135,11 @@ class Verifier:
             for row, start, stop in zip(rows, bounds, bounds[1:])
         }
 
-    def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
-        """A first item that is a row of the join stands for its reference, with its mask."""
-        if not pairs:
-            return []
+    def of_join(self, join: Join) -> Verifier:
+        return replace(self, comparison=Comparison.bind(join, Clauses(), self.comparison.options, []))
+
+    def of_pairs(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> Verifier:
+        """With a row for each pair. A first item that is a row stands for its reference, with its mask."""
         ref, names = self.join.ref, [str(number) for number in range(len(pairs))]
         made = [first for first, _ in pairs if isinstance(first, Tensor)]
         places = iter(range(len(ref.catalog), len(ref.catalog) + len(made)))
@@ -122,15 +148,26 @@ class Verifier:
         ]
         ref = Snapshot.concat([ref, Snapshot.of(names[: len(made)], made)]) if made else ref
         rows, act = np.arange(len(pairs)), Snapshot.of(names, [second for _, second in pairs])
-        join = Join(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired")
-        repaired = Comparison.bind(join, Clauses(), self.comparison.options, [])
-        return outcomes_of(self.measure(repaired, self.aggregations))
+        return self.of_join(Join(ref, act, np.array(ref_rows, np.int64), rows, {}, rows, "repaired"))
+
+    def outcomes(self, rows: Array) -> list[Outcome]:
+        return outcomes_of(self.measure(self.comparison.only(rows), self.aggregations)) if len(rows) else []
+
+    def compare(self, pairs: Sequence[tuple[int | Tensor, Tensor]]) -> list[Outcome]:
+        return self.of_pairs(pairs).outcomes(np.arange(len(pairs))) if pairs else []
+
+    def repaired(self, ref: int, act: int, hypothesis: Hypothesis) -> tuple[int | Tensor, Tensor]:
+        """The pair to compare, for the reference of one row and the actual of another."""
+        theirs = hypothesis.expression().applied(self.tensor("act", act))
+        return ref if hypothesis.fixes else hypothesis.expression(True).applied(
+            self.tensor("ref", ref)
+        ), theirs
 
     def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
         """The best proven repair of each match, if it has one."""
         # Small tensors are compared in bulk far faster than they are sampled, and most only changed name.
         small = [
-            m for m in matches if m.ref != m.act and self._shape("ref", m.ref) == self._shape("act", m.act)
+            m for m in matches if m.ref != m.act and self.shape("ref", m.ref) == self.shape("act", m.act)
         ]
         small = [m for m in small if self.join.catalog.numel[m.ref] <= _SMALL]
         compared = zip(small, self.compare([(match.ref, self.tensor("act", match.act)) for match in small]))
@@ -140,9 +177,34 @@ class Verifier:
             for match, outcome in compared
             if outcome.status == EQUAL
         }
+        for _ in range(_LEADERS):
+            results |= self._follow_leaders([match for match in matches if match not in results])
         rest = [match for match in matches if match not in results]
         results.update(zip(rest, self._repair(rest)))
         return [results[match] for match in matches]
+
+    def _follow_leaders(self, matches: Sequence[Match]) -> dict[Match, tuple[Verdict | None, Candidates]]:
+        """Searches one match of each family, and measures its repair on the others."""
+        groups: dict[Hashable, list[Match]] = {}
+        for match in (match for match in matches if match.family is not None):
+            sides = self.tensor("ref", match.ref), self.tensor("act", match.act)
+            groups.setdefault((match.family, *((t.shape, t.dtype) for t in sides)), []).append(match)
+        leaders = {group[0]: group[1:] for group in groups.values() if len(group) > 1}
+        results = dict(zip(leaders, self._repair(list(leaders))))
+        trials = [
+            (match, led)
+            for leader, (led, _) in results.items()
+            if led and led.hypothesis.fixes and "rounded" not in (r.cause for r in led.hypothesis.repairs)
+            for match in leaders[leader]
+        ]
+        pairs = [self.repaired(match.ref, match.act, led.hypothesis) for match, led in trials]
+        for (match, led), outcome in zip(trials, self.compare(pairs)):
+            verdict = Verdict(led.hypothesis, outcome)
+            # The leader's yardsticks carry over only between tensors that are spread around zero.
+            as_good = led.hypothesis.chance > 1 and outcome.rel_l2 <= _RIVAL_IS_WITHIN * led.outcome.rel_l2
+            if (verdict.exact or as_good) and verdict.proven(_before(match), match.related):
+                results[match] = verdict, Candidates()
+        return results
 
     def _repair(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
         candidates = self._search(matches, thorough=False)
@@ -169,23 +231,17 @@ class Verifier:
 
     def _verify(self, matches: Sequence[Match], candidates: Sequence[Candidates]) -> list[Verdict | None]:
         tried = [(at, hypothesis) for at, found in enumerate(candidates) for hypothesis in found.hypotheses]
-        pairs: list[tuple[int | Tensor, Tensor]] = []
-        for at, hypothesis in tried:
-            row, act = matches[at].ref, applied(hypothesis.expression(), self.tensor("act", matches[at].act))
-            pairs.append(
-                (
-                    row
-                    if hypothesis.fixes
-                    else applied(hypothesis.expression(True), self.tensor("ref", row)),
-                    act,
-                )
-            )
+        pairs = [self.repaired(matches[at].ref, matches[at].act, hypothesis) for at, hypothesis in tried]
         proven: list[list[Verdict]] = [[] for _ in matches]
         for (at, hypothesis), outcome in zip(tried, self.compare(pairs)):
-            verdict, before = Verdict(hypothesis, outcome), matches[at].before
-            if verdict.proven(before.residual if before else None, matches[at].related):
+            verdict = Verdict(hypothesis, outcome)
+            if verdict.proven(_before(matches[at]), matches[at].related):
                 proven[at].append(verdict)
         return [_best(verdicts) if verdicts else None for verdicts in proven]
+
+
+def _before(match: Match) -> float | None:
+    return match.before.residual if match.before else None
 
 
 def _batches(probes: Sequence[Probe], elements: int) -> Iterator[Sequence[Probe]]:

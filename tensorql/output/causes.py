@@ -1,75 +1,224 @@
-"""The answer of `why`: tensors grouped by cause, and the statement that applies the fix."""
+"""The answer of `why`: the verdict and the exceptions, a line for each pattern, and the view to paste."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tensorql.core.answer import Answer
 from tensorql.core.cells import cell
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
-from tensorql.language.ast import View
 from tensorql.language.parser import parse
 from tensorql.output.names import shortened
 from tensorql.output.screen import STATUS_STYLES, Screen, padded, width_of
 
-_SHOWN_PER_CAUSE = 6
-_LAST = {"unknown": 1, "inherited": 2}
+Row = dict[str, Any]
+
+_SCREEN = 56
+_EXCEPTION_LINES = 18
+_PATTERN_LINES = 18
+_FEWEST_STEPS = 8
 _STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|`[^`]*`|[^|])+""")
+_NAMES = re.compile(r"it is '[^']*' in the actual(; )?|(?<!\w)'[^']*'")
 
 
 def has_causes(answer: Answer) -> bool:
     """False once `select` has picked the columns."""
-    needed = {"name", "status", "cause", "detail", "fix", "residual"}
+    needed = {"name", "status", "cause", "detail", "fix", "residual", "exception"}
     return answer.statement == "why" and answer.n_rows > 0 and needed <= answer.table.keys()
 
 
 def draw_causes(answer: Answer, screen: Screen) -> list[str]:
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for row in answer.rows():
-        groups.setdefault(cell(row["cause"]), []).append(row)
-    lines: list[str] = []
-    for cause, rows in sorted(groups.items(), key=lambda group: _LAST.get(group[0], 0)):
-        lines.append(f"{screen.paint(cause, 'bold')}  {screen.paint(counted(len(rows), 'tensor'), 'dim')}")
-        is_long = screen.width is not None and len(rows) > _SHOWN_PER_CAUSE + 1
-        lines += _members(rows[:_SHOWN_PER_CAUSE] if is_long else rows, screen)
-        if is_long:
-            rest = f"and {len(rows) - _SHOWN_PER_CAUSE:,} more; 'select name, cause, detail' lists all"
-            lines += [screen.paint(line, "dim") for line in screen.wrap(rest, 2)]
-        lines.append("")
+    rows = answer.rows()
+    exceptions, shown = [row for row in rows if row["exception"]], {row["name"] for row in rows}
+    patterns = [
+        p | {"names": names}
+        for p in answer.summary["patterns"]
+        if (names := [n for n in p["names"] if n in shown])
+    ]
+    if len(rows) < sum(answer.summary["causes"].values()) or answer.summary.get("strict"):
+        # A clause chose the rows, so each is wanted, also the second of a renamed tensor.
+        folded = {name for pattern in patterns for name in pattern["names"]}
+        patterns += [_alone(row) for row in rows if not row["exception"] and row["name"] not in folded]
+    conventions = [pattern for pattern in patterns if pattern["convention"]]
+    others = [pattern for pattern in patterns if not pattern["convention"]]
+    lines = [
+        *(screen.paint(line, "bold") for line in screen.wrap(_verdict(exceptions, conventions, others))),
+        "",
+    ]
+    if exceptions:
+        lines += [screen.paint("Exceptions", "alarm"), *_exceptions(exceptions, screen), ""]
+    for title, own, other in (
+        ("Other differences", others, conventions),
+        ("Conventions", conventions, others),
+    ):
+        if own:
+            room = _PATTERN_LINES - min(len(other), _PATTERN_LINES // 2)
+            lines += [screen.paint(title, "bold"), *_patterns(own, room, screen), ""]
     return lines
 
 
-def _members(rows: list[dict[str, Any]], screen: Screen) -> list[str]:
+def _alone(row: Row) -> Row:
+    return row | {"pattern": row["name"], "names": [row["name"]], "convention": False, "max_rel_l2": None}
+
+
+def _verdict(exceptions: Sequence[Row], conventions: Sequence[Row], others: Sequence[Row]) -> str:
+    def differ(patterns: Sequence[Row], how: str) -> list[str]:
+        count = sum(len(pattern["names"]) for pattern in patterns)
+        return [f"{counted(count, 'tensor')} {'differs' if count == 1 else 'differ'} {how}."] if count else []
+
+    likely = "the likely bug" if len(exceptions) == 1 else "the likely bugs"
+    found = [f"{counted(len(exceptions), 'exception')}, {likely}."] if exceptions else []
+    rest = [*differ(others, "in a way that no view undoes"), *differ(conventions, "by a convention")]
+    return " ".join([*found, *rest] if exceptions or others else ["No exceptions.", *rest])
+
+
+def _exceptions(rows: Sequence[Row], screen: Screen) -> list[str]:
     names = [cell(row["name"]) + _coordinates(row) for row in rows]
-    notes = ["" if row["residual"] is None else f"rel_l2 {cell(row['residual'])} once fixed" for row in rows]
-    status_width = max(len(cell(row["status"])) for row in rows)
     if screen.width is not None:
-        names = shortened(names, max(12, screen.width - status_width - max(map(len, notes)) - 6))
-    name_width = max(map(width_of, names))
-    lines = []
-    for row, following, name, note in zip(rows, [*rows[1:], None], names, notes):
-        status = screen.paint(cell(row["status"]).ljust(status_width), STATUS_STYLES.get(row["status"]))
-        lines.append(f"  {padded(name, name_width)}  {status}  {screen.paint(note, 'dim')}".rstrip())
-        if row["detail"] and (following is None or following["detail"] != row["detail"]):
-            lines += screen.wrap(cell(row["detail"]), 4)
+        names = shortened(names, max(12, screen.width - 20))
+    lines: list[str] = []
+    for count, (row, name) in enumerate(zip(rows, names)):
+        own = [
+            f"  {name}  {screen.paint(cell(row['cause']), 'yellow')}",
+            *screen.wrap(cell(row["detail"]), 4),
+        ]
+        if count and len(lines) + len(own) > _EXCEPTION_LINES:
+            return [*lines, *_more(len(rows) - count, "having exception select name, detail", screen)]
+        lines += own
     return lines
 
 
-def _coordinates(row: dict[str, Any]) -> str:
+def _more(count: int, clauses: str, screen: Screen) -> list[str]:
+    return [
+        screen.paint(line, "dim") for line in screen.wrap(f"and {count:,} more; '{clauses}' lists all", 2)
+    ]
+
+
+def _patterns(patterns: Sequence[Row], room: int, screen: Screen) -> list[str]:
+    """A line for each; failing that, for each set that differs only in names, or for each cause."""
+    for keys in (None, ("cause", "status", "detail"), ("cause",)):
+        groups = patterns if keys is None else _merged(patterns, keys)
+        blocks = _blocks(groups, screen)
+        if sum(map(len, blocks)) <= room:
+            break
+    lines: list[str] = []
+    for count, block in enumerate(blocks):
+        if count and len(lines) + len(block) > room:
+            return [*lines, *_more(len(blocks) - count, "select name, cause, detail", screen)]
+        lines += block
+    return lines
+
+
+def _merged(patterns: Sequence[Row], keys: Sequence[str]) -> list[Row]:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for pattern in patterns:
+        general = pattern | {"detail": _NAMES.sub(_nameless, pattern["detail"])}
+        groups.setdefault(tuple(general[key] for key in keys), []).append(
+            pattern | {"general": general["detail"]}
+        )
+    return [
+        own[0]
+        if len(own) == 1
+        else own[0]
+        | {
+            "pattern": f"{own[0]['pattern']} and {len(own) - 1:,} more",
+            "names": [name for pattern in own for name in pattern["names"]],
+            "detail": own[0]["general"] if len({pattern["general"] for pattern in own}) == 1 else "",
+            "status": own[0]["status"] if len({pattern["status"] for pattern in own}) == 1 else None,
+            "max_rel_l2": max((p["max_rel_l2"] or 0 for p in own), default=0),
+        }
+        for own in groups.values()
+    ]
+
+
+def _nameless(found: re.Match[str]) -> str:
+    return "" if found[0].startswith("it is") else "another tensor"
+
+
+def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
+    names = [cell(pattern["pattern"]) for pattern in patterns]
+    counts = [f"×{len(pattern['names']):,}" if len(pattern["names"]) > 1 else "" for pattern in patterns]
+    if screen.width is not None:
+        names = shortened(names, max(12, screen.width - 26))
+    name_width, count_width = max(map(width_of, names)), max(map(len, counts))
+    blocks = []
+    for pattern, name, count in zip(patterns, names, counts):
+        cause, detail, error = pattern["cause"], printable(pattern["detail"]), pattern["max_rel_l2"]
+        style = None if pattern["convention"] else "yellow"
+        if cause == "unknown" and pattern["status"] not in (None, "differs"):
+            cause, style = pattern["status"], STATUS_STYLES.get(pattern["status"])
+        if error and "rel_l2" not in detail:
+            detail = "; ".join(filter(None, [detail, f"rel_l2 {'up to ' * bool(count)}{error:.2g}"]))
+        head = f"  {padded(name, name_width)}  {f'{count:>{count_width}}  ' if count_width else ''}"
+        line = head + screen.paint(cause, style) + (":" if detail else "")
+        if screen.width is None or width_of(f"{head}{cause}: {detail}") <= screen.width:
+            blocks.append([f"{line} {detail}".rstrip()])
+        else:
+            blocks.append([line, *(screen.wrap(detail, 4) if detail else [])])
+    return blocks
+
+
+def _coordinates(row: Row) -> str:
     pins = [f"{key}={row[key]}" for key in ("run", "step", "rank", "graph") if row.get(key) is not None]
     return f" [{', '.join(pins)}]" if pins else ""
 
 
+def _steps(view: str) -> list[str]:
+    return [printable(step.strip()) for step in _STEP.findall(view)]
+
+
 def fixed_diff(answer: Answer) -> list[str]:
-    """The lines of a `diff` with the fix applied, a step on each; none if there is no fix."""
-    if answer.statement != "why" or not answer.summary.get("fix"):
+    """The lines of a `diff` with the conventions applied, or the fix if there are none; a step on each."""
+    summary = answer.summary
+    if answer.statement != "why" or summary.get("aligned") or not (summary.get("view") or summary.get("fix")):
         return []
-    statement = parse(answer.text or "why ref act")[0]
-    ref, act = (node.span.text for node in statement.snapshots if node.span)
-    act = act[1:-1] if isinstance(statement.snapshots[1], View) else act
-    kept = [span.text for key, span in statement.clauses.written.items() if key in ("where", "with")]
-    steps = [f"  | {printable(step.strip())}" for step in _STEP.findall(answer.summary["fix"])]
-    text = "\n".join([f"diff {ref} ({act}", *steps]) + " ".join([")", *kept])
+    ref, act = summary["snapshots"]
+    steps = [f"  | {step}" for step in _steps(summary["view"] or summary["fix"])]
+    act = act[1:-1] if act.startswith("(") and act.endswith(")") else act
+    text = "\n".join([f"diff {ref} ({act}", *steps]) + " ".join([")", *_kept_clauses(answer)])
     return [printable(line) for line in text.split("\n")]
+
+
+def _kept_clauses(answer: Answer) -> list[str]:
+    clauses = parse(answer.text or "why ref act")[0].clauses
+    options = [
+        option.span.text for option in clauses.options if option.span and option.key not in ("base", "align")
+    ]
+    where = [span.text for key, span in clauses.written.items() if key == "where"]
+    return [*where, *([f"with {', '.join(options)}"] if options else [])]
+
+
+def paste_lines(answer: Answer, screen: Screen, used: int) -> list[str]:
+    """What follows the answer of `why`, of which `used` lines are drawn."""
+    if not (lines := fixed_diff(answer)):
+        return []
+    summary = answer.summary
+    is_fix = summary["view"] in (None, summary["fix"])
+    title = "To apply the fix, paste:" if is_fix else "To apply the fix but for the exceptions, paste:"
+    height = sum(-(-width_of(line) // screen.width) if screen.width else 1 for line in lines)
+    if height > max(_SCREEN - used - 2, _FEWEST_STEPS):
+        if screen.width is None:
+            lines = [" ".join(line.strip() for line in lines)]
+        else:
+            key = "fix" if is_fix else "view"
+            title = f"The {len(lines) - 1:,} steps of the fix are in summary.{key} of --format json. "
+            title += "To apply the names and layouts, paste:"
+            lines = ["diff {} {} with align = true".format(*map(printable, summary["snapshots"]))]
+    return ["", *screen.wrap(title), *(screen.paint(line, "green") for line in lines)]
+
+
+def alignment_lines(answer: Answer, screen: Screen) -> list[str]:
+    """What `with align = true` applied."""
+    if "aligned" not in answer.summary:
+        return []
+    if not (view := answer.summary["aligned"]):
+        return [screen.paint("align found no convention to apply", "dim")]
+    steps = [f"  | {step}" for step in _steps(view)]
+    if screen.width is not None and len(steps) > _PATTERN_LINES:
+        steps[_PATTERN_LINES - 1 :] = [
+            f"  and {len(steps) - _PATTERN_LINES + 1:,} more steps, in summary.view"
+        ]
+    return [*(screen.paint(line, "dim") for line in ("The actual is aligned by:", *steps)), ""]

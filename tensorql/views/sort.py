@@ -30,6 +30,9 @@ def sorted_rows(tensor: Tensor, order: RowOrder) -> Tensor:
         if not key.shape or source.shape[:1] != key.shape[:1]:
             shapes = f"{list(source.shape)} and its key {list(key.shape)}"
             raise TensorQLError(f"cannot sort: {shapes} must have the same number of rows")
+        if order.like and order.like.key.shape != key.shape:
+            shapes = f"{list(key.shape)} and {list(order.like.key.shape)}"
+            raise TensorQLError(f"cannot sort like another snapshot: the two keys have the shapes {shapes}")
         if key.shape[0] > MAX_ROWS:
             raise TensorQLError(f"cannot sort {key.shape[0]:,} rows; the limit is {MAX_ROWS:,}")
         return picked(source, 0, key.shape[0], order)
@@ -43,10 +46,12 @@ class RowOrder(Positions):
 
     key: Tensor
     memo: Memo = field(default_factory=Memo)
+    like: RowOrder | None = None
+    """Another key's order. The smallest row then goes where that key has its smallest, and so on."""
 
     @property
     def sources(self) -> Sequence[Tensor]:
-        return (self.key,)
+        return (self.key, *(self.like.sources if self.like else ()))
 
     def between(self, start: int, stop: int) -> Array:
         return self.memo.get((), self._order)[start:stop].astype(np.int64)
@@ -65,6 +70,8 @@ class RowOrder(Positions):
             ties[1:] = np.cumsum(differs | (np.diff(ties) > 0))  # Rows that are equal so far share a number.
             if ties[-1] == n_rows - 1:
                 break
+        if self.like:
+            order[self.like.between(0, n_rows)] = order.copy()
         return order
 
 

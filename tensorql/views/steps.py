@@ -37,7 +37,10 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
         return Draft(parents[-1])
 
     edits: dict[str, Callable[..., None]] = dict(
-        _EDITS, map=partial(_map, others), derive=partial(_derive, others)
+        _EDITS,
+        map=partial(_map, others),
+        derive=partial(_derive, others),
+        sort_like=partial(_sort_like, others),
     )
     view, draft = snapshot, None
     for step in steps:
@@ -151,10 +154,21 @@ def _derive(others: Others, draft: Draft, template: n.Node, node: n.Node) -> Non
         draft.add(name, tensor, columns, hint)
 
 
-def _sort(draft: Draft, *nodes: n.Node) -> None:
+def _sort_like(others: Callable[[str], Draft], draft: Draft, *nodes: n.Node) -> None:
+    _sort(draft, *nodes[:-1], like=others(values.text(nodes[-1], "a snapshot")))
+
+
+def _sort(draft: Draft, *nodes: n.Node, like: Draft | None = None) -> None:
     """Every match takes the order that its key had before this step, even if the key is sorted too."""
     *patterns, key_node = nodes
-    order_of = cache(lambda key: RowOrder(draft.tensor(key)))
+
+    @cache
+    def order_of(key: int) -> RowOrder:
+        if like is None:
+            return RowOrder(draft.tensor(key))
+        model = like.tensor(like.find(draft.names[key], draft.coordinates_at(key)))
+        return RowOrder(draft.tensor(key), like=RowOrder(model))
+
     changed: dict[int, Tensor] = {}
     for pattern in map(pattern_of, patterns):
         fill = pattern.filler(values.text(key_node, "the key"))

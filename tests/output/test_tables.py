@@ -141,21 +141,10 @@ def test_close_histogram_edges_get_the_digits_that_part_them():
     assert "10000.01 to 10000.02" in render(Answer("hist", figures=[figure]), "table")
 
 
-def test_why_groups_by_cause_and_ends_with_a_statement_that_parses():
-    table = {
-        "name": ["a", "b", "c"],
-        "status": ["differs", "shape", "shape"],
-        "cause": ["unknown", "transposed", "transposed"],
-        "detail": [None, "axes swapped", "axes swapped"],
-        "fix": [None, "x", "x"],
-        "residual": [None, 0.0, 0.0],
-    }
+def test_why_ends_with_a_statement_that_parses():
     fix = "map 'a|b' to transpose(x) | rename 'it''s' to 'b'"
-    text = render(
-        Answer("why", table, {"fix": fix}, text="why 'r.npz' (act | skip 'x') where ndim=2"), "table"
-    )
-    assert text.index("transposed  2 tensors") < text.index("unknown  1 tensor")
-    assert text.count("axes swapped") == 1
+    summary = {"fix": fix, "view": fix, "snapshots": ["'r.npz'", "(act | skip 'x')"]}
+    text = render(Answer("why", {}, summary, text="why 'r.npz' (act | skip 'x') where ndim=2"), "table")
     assert parse(text.partition("paste:\n")[2]) == parse(
         f"diff 'r.npz' (act | skip 'x' | {fix}) where ndim=2"
     )

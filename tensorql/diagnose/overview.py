@@ -1,0 +1,48 @@
+"""The findings of `why` folded by name pattern, as plain data for the summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tensorql.aggregations.results import EXTRA
+from tensorql.core.answer import STATUSES
+from tensorql.diagnose.families import families
+from tensorql.diagnose.findings import Finding
+from tensorql.diagnose.hypothesis import Outcome
+from tensorql.expr.join import Join
+
+_QUOTED = re.compile(r"(?<!\w)'([^']*)'")
+_SYMPTOMS = ("unknown", "inherited", "localized", "constant", "overflow", "inputs_differ")
+
+
+def patterns(
+    join: Join, outcomes: Mapping[int, Outcome], findings: Mapping[int, Finding]
+) -> list[dict[str, Any]]:
+    """Leaves out the exceptions, and the second row of a tensor that has a name on each side."""
+    members = families(join.act.catalog.name.tolist()) | families(join.ref.catalog.name.tolist())
+    groups: dict[tuple[str, str, str, str], list[int]] = {}
+    for row, finding in findings.items():
+        status, name = outcomes[row].status, join.catalog.name[row]
+        if not finding.exception and (status != EXTRA or finding.cause in ("unknown", "tied")):
+            gist = _QUOTED.sub(
+                lambda q: f"'{members[q[1]].pattern}'" if q[1] in members else q[0], finding.gist
+            )
+            groups.setdefault((members[name].pattern, finding.cause, gist, STATUSES[status]), []).append(row)
+    found = []
+    for (pattern, cause, gist, status), rows in groups.items():
+        names, details = join.catalog.name[rows].tolist(), {findings[row].detail for row in rows}
+        errors = [error for row in rows if (error := findings[row].remains) is not None]
+        found.append(
+            {
+                "pattern": pattern if len(set(names)) > 1 else names[0],
+                "status": status,
+                "cause": cause,
+                "convention": cause not in _SYMPTOMS and bool(gist),
+                "detail": details.pop() if len(details) == 1 else gist,
+                "max_rel_l2": max(errors, default=None),
+                "names": names,
+            }
+        )
+    return found
