@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorql.connection import Connection, connect, diff
+    from tensorql.connection import Connection, connect, diff, why
     from tensorql.core.errors import TensorQLError
     from tensorql.ports.locate import locate
     from tensorql.result import Result
@@ -23,12 +23,14 @@ __all__ = [
     "connect",
     "diff",
     "locate",
+    "why",
 ]
 
 _HOMES = {
     "Connection": "connection",
     "connect": "connection",
     "diff": "connection",
+    "why": "connection",
     "locate": "ports.locate",
     "Result": "result",
     "TensorQLError": "core.errors",

@@ -210,8 +210,26 @@ def diff(
 
     `options` are those of `with`, such as `atol`, other clauses such as `order_by`, and `against`.
     """
-    keywords = {"where": where, "allow": allow, "expect": expect, **options}
-    statement, text = statement_of_call("diff", keywords)
+    return _compared("diff", ref, act, {"where": where, "allow": allow, "expect": expect}, options)
+
+
+def why(
+    ref: object,
+    act: object,
+    *,
+    where: str | None = None,
+    allow: str | None = None,
+    expect: str | None = None,
+    **options: object,
+) -> Result:
+    """Name the cause of each difference between two sources now. `options` are as in `diff`, and `base`."""
+    return _compared("why", ref, act, {"where": where, "allow": allow, "expect": expect}, options)
+
+
+def _compared(
+    verb: str, ref: object, act: object, clauses: Mapping[str, object], options: Mapping[str, object]
+) -> Result:
+    statement, text = statement_of_call(verb, {**clauses, **options})
     sources = {"ref": ref, "act": act, "against": options.get("against")}
     paths = {key: _Path(source) for key, source in sources.items() if isinstance(source, str)}
     return connect(os.devnull)._built(statement, {**options, **sources, **paths}, text)

@@ -31,7 +31,7 @@ class Session:
         return self.binder().names()
 
     def binder(self, parameters: Mapping[str, object] | None = None) -> Binder:
-        return Binder(self.store, self.lets, self.settings, parameters or {})
+        return Binder(self.store, self.lets, self.settings, parameters or {}, scanner=self.scanner)
 
     def scanner(self) -> Scanner:
         """Each statement has its own, which counts the bytes that it reads."""

@@ -15,7 +15,7 @@ _MAX_DIGITS = 400
 _OPERATORS = {"==": "=", "<>": "!="}
 _STEPS = (
     "rename", "rename_by_node", "keep", "skip", "map", "derive", "gather", "unstack", "stack", "sort",
-    "dequantize",
+    "sort_like", "dequantize",
 )  # fmt: skip
 _SINGLE_CLAUSES = ("where", "expect", "label", "having", "limit", "into")
 _LIST_CLAUSES = ("options", "allow", "per_axis", "group_by", "order_by", "select")
@@ -60,7 +60,7 @@ def _balanced(operator: str, operands: list[Any]) -> Any:
 
 def _node(rule: str, parts: list[Any], span: Span) -> Any:
     if rule in _STEPS:
-        return n.Step(rule, tuple(parts))
+        return n.Step(rule, tuple(part for part in parts if not isinstance(part, Token)))
     if rule in _SINGLE_CLAUSES or rule in _LIST_CLAUSES:
         return rule, parts[0] if rule in _SINGLE_CLAUSES else tuple(parts), span
     operands = [part for part in parts if not isinstance(part, Token)]

@@ -43,6 +43,8 @@ def _step(step: n.Step) -> str:
             return step.verb
         case "sort", (*sorted_patterns, key):
             return f"sort {', '.join(map(_text, sorted_patterns))} by {_text(key)}"
+        case "sort_like", (*sorting, other):
+            return f"{_step(n.Step('sort', tuple(sorting)))} like {_text(other)}"
         case "stack" | "unstack", (source, template, axis):
             return f"{step.verb} {_text(source)} to {_text(template)} axis {unparse(axis)}"
         case "split", (source, n.ListOf(templates), *numbers):

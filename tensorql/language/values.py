@@ -43,6 +43,10 @@ def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
     def visit(child: n.Node) -> n.Node:
         if isinstance(child, n.Parameter):
             return _literal(parameter_value(child, parameters), child)
+        if isinstance(child, n.Option) and child.key == "base" and isinstance(child.value, n.Parameter):
+            given = parameter_value(child.value, parameters)
+            if not isinstance(given, str | os.PathLike):  # A Python object, which steps call '$name'.
+                return replace(child, value=n.Literal(f"${child.value.name}", span=child.value.span))
         kept: dict[str, Any] = {}
         if isinstance(child, n.Statement):
             kept = {"snapshots": tuple(map(visit_snapshot, child.snapshots))}

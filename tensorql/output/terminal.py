@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import printable
-from tensorql.output.causes import draw_causes, fixed_diff, has_causes
+from tensorql.output.causes import alignment_lines, draw_causes, has_causes, paste_lines
 from tensorql.output.chart_text import draw_chart
 from tensorql.output.charts import draw_figure, draw_profile
 from tensorql.output.grid import draw_array, is_array
@@ -37,8 +37,8 @@ def draw_answer(answer: Answer, screen: Screen) -> list[str]:
         body.insert(0, screen.paint(printable(answer.label), "bold"))
     if answer.written is not None:
         lines.append(f"wrote {printable(answer.written)}")
-    if fix := fixed_diff(answer):
-        lines += ["", "To apply the fix, paste:", *(screen.paint(line, "green") for line in fix)]
+    body[:0] = alignment_lines(answer, screen)
+    lines += paste_lines(answer, screen, len(body) + len(lines))
     return ["\n".join(part) for part in (body, lines) if part]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,6 +70,10 @@ class Binder:
     strict: bool = False
     """Whether the statement in hand takes plain values and unread parts as rows."""
     with_text: bool = True
+    scanner: Callable[[], object] = object
+    """Makes a scanner, for `align`, which must read values before a statement can be bound."""
+    summary: dict[str, object] = field(default_factory=dict)
+    """What binding adds to the summary of the statement in hand."""
 
     def snapshot(self, node: n.Node) -> SnapshotNode:
         """What a syntax node means. The snapshot's warnings become the statement's."""
@@ -78,6 +82,14 @@ class Binder:
         if self.strict:
             return LogicalStrict(with_strict_rows(source.snapshot, self.with_text), source)
         return source
+
+    def other_snapshot(self, text: str) -> Snapshot:
+        return self._other(text, Let(n.Node(), self.parameters, self.lets))
+
+    def _other(self, text: str, scope: Let) -> Snapshot:
+        """What text means where a step or an option names a snapshot: a name, a path, or `$parameter`."""
+        given = scope.parameters.get(text[1:], text) if text.startswith("$") else text
+        return self._name_or_source(given, scope).snapshot
 
     def subset(self, source: SnapshotNode, where: n.Node | None) -> SnapshotNode:
         if where is None:
@@ -154,9 +166,7 @@ class Binder:
             from tensorql.views.steps import apply_steps
 
             source = self._resolve(node.snapshot, scope)
-            viewed = apply_steps(
-                source.snapshot, node.steps, lambda other: self._name_or_source(other, scope).snapshot
-            )
+            viewed = apply_steps(source.snapshot, node.steps, lambda other: self._other(other, scope))
             return LogicalView(viewed, source, node.steps)
 
     def _runs(self, members: tuple[n.Node, ...], scope: Let) -> SnapshotNode:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
@@ -65,6 +65,8 @@ class LogicalPlan:
     bytes_read: int = 0
     """By the subqueries that binding ran."""
     plot: bool = False
+    summary: Mapping[str, object] = field(default_factory=dict)
+    """What binding found, such as the view that `align` applied."""
 
 
 # Snapshots: the leaves of a plan.

@@ -53,6 +53,10 @@ OPTIONS = {
     "mask": OptionKind("a tensor of the reference; positions where it is zero are left out", values.text),
     "mask_axes": OptionKind("the axes that the mask lies along, such as [0, 2]", values.integers),
     "strict": OptionKind("make rows of plain values and of what was not read", values.boolean),
+    "align": OptionKind(
+        "find the actual's names, layouts, fusion and quantisation, and undo them", values.boolean
+    ),
+    "base": OptionKind("for why: the snapshot that both sides were tuned or merged from", values.text),
     "bins": OptionKind("bars of a hist, or cells along each side of a heatmap", _bins),
 }
 STATS_OPTIONS = ("finite_only", "mask", "mask_axes", "strict")
@@ -69,6 +73,7 @@ class Options:
     mask: str | None = None
     mask_axes: tuple[int, ...] | None = None
     bins: int | None = None
+    base: str | None = None
     strict: bool | None = None
     """None leaves it to the setting."""
 

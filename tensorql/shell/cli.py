@@ -189,7 +189,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
 
     \b
       tensorql diff ref.safetensors act.safetensors
-      tensorql -c "why 'ref.safetensors' 'act.gguf'"
+      tensorql why ref.safetensors act.gguf
       tensorql run audit.tql --param tol=1e-3 --report audit.html
     """
     if context.invoked_subcommand is not None:
@@ -243,6 +243,7 @@ def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
 @click.option("--expect", metavar="COND", multiple=True, help="The gate, as in 'rel_l2<=1e-3'. Repeatable.")
 @click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
 @click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
+@click.option("--align", is_flag=True, help="Find and undo renames, layouts, fusion and quantisation first.")
 @report_options
 @strict_option
 @shared_options
@@ -255,6 +256,7 @@ def diff(
     expect: tuple[str, ...],
     allow: tuple[str, ...],
     options: tuple[str, ...],
+    align: bool,
 ) -> None:
     """Compare two snapshots, given as names or paths.
 
@@ -262,18 +264,50 @@ def diff(
     """
     from tensorql.testing import DEFAULT_GATE
 
+    clauses = _clauses(where, [*options, *["align = true"] * align], allow, expect or [DEFAULT_GATE])
+    _run(context, f"diff $ref $act{clauses}", {"ref": ref, "act": act}, title=f"{ref} against {act}")
+
+
+def _clauses(
+    where: Sequence[str], options: Sequence[str], allow: Sequence[str], expect: Sequence[str]
+) -> str:
     clauses = {
         "where": _all_of("where", [condition for condition in where if condition]),
         "with": "\n, ".join(options),
         "allow": "\n, ".join(allow),
     }
     # A line each, so that a comment in one clause cannot swallow the gate.
-    lines = [
-        "diff $ref $act",
-        *(f"{key} {text}" for key, text in clauses.items() if text),
-        f"expect {_all_of('expect', expect or [DEFAULT_GATE])}",
-    ]
-    _run(context, "\n".join(lines), {"ref": ref, "act": act}, title=f"{ref} against {act}")
+    gate = f"\nexpect {_all_of('expect', expect)}" if expect else ""
+    return "".join(f"\n{key} {text}" for key, text in clauses.items() if text) + gate
+
+
+@tensorql.command(short_help="Say why two snapshots differ, and which tensors are the likely bugs.")
+@click.argument("ref", type=click.Path(readable=False))
+@click.argument("act", type=click.Path(readable=False))
+@click.option("--against", metavar="GOOD", help="A run that is known to be good, as the noise floor.")
+@click.option("--base", metavar="SNAP", help="The model that both sides were tuned or merged from.")
+@click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
+@click.option("--expect", metavar="COND", multiple=True, help="A gate, as in 'not exception'. Repeatable.")
+@click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
+@click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
+@click.option("--align", is_flag=True, help="Apply the conventions, and explain only what remains.")
+@report_options
+@strict_option
+@shared_options
+@click.pass_context
+def why(
+    context: click.Context, /, ref: str, act: str, against: str | None, base: str | None, **flags: Any
+) -> None:
+    """Say why two snapshots differ, given as names or paths. There is no gate unless you give one."""
+    options = [*flags["options"], *["align = true"] * flags["align"], *["base = $base"] * (base is not None)]
+    clauses = _clauses(flags["where"], options, flags["allow"], flags["expect"])
+    statement = f"why $ref $act{' against $good' * (against is not None)}{clauses}"
+    _run(
+        context,
+        statement,
+        {"ref": ref, "act": act, "good": against, "base": base},
+        title=f"{ref} against {act}",
+    )
 
 
 def _limit(context: click.Context, option: click.Parameter, values: tuple[float, ...]) -> float | None:

@@ -27,10 +27,12 @@ STATEMENTS = {
         "compares each step with the one before, and 'across rank' each rank with the lowest.",
     ),
     "why": HelpEntry(
-        "why REF ACT",
+        "why REF ACT [against GOOD]",
         "name the cause of each difference, and its fix",
         ("why ref act", "why ref act where prefix = 'slat'"),
-        "A cause is named only once it is verified on the whole tensor. See 'help causes'.",
+        "It shows the exceptions, which are the likely bugs, then the conventions of each name pattern, then "
+        "the view that undoes those. 'against' names a noise floor, and base='SNAP' the model that both "
+        "sides come from. A cause is named only once it is verified on the whole tensor. See 'help causes'.",
     ),
     "worst": HelpEntry(
         "worst REF ACT", "the elements with the largest error", ("worst ref act", "worst ref act limit 3")

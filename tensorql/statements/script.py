@@ -67,6 +67,7 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.text, answer.label = plan.text, plan.label or answer.label
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
     answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
+    answer.summary |= plan.summary
     answer.summary["seconds"] = plan.seconds + time.perf_counter() - started
     if plan.into is not None:
         from tensorql.output.files import write_report
@@ -106,7 +107,7 @@ def with_parameters(statement: n.Statement, parameters: Mapping[str, object]) ->
 
 def bind(statement: n.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
     """Subqueries after `in` are run in `session`. Without one, their rows are unknown."""
-    started, binder = time.perf_counter(), replace(script, warnings=[])
+    started, binder = time.perf_counter(), replace(script, warnings=[], summary={})
     text = statement.span.text if statement.span else ""
     if isinstance(statement, n.Explain):
         inner = bind(statement.explained, binder, session if statement.analyze else None)
@@ -136,7 +137,16 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
             check_report_path(into)
     seconds, n_read = time.perf_counter() - started, scanner.bytes_read if scanner else 0
     return LogicalPlan(
-        statement.verb, text, root, binder.warnings, label, into, seconds, n_read, statement.plot
+        statement.verb,
+        text,
+        root,
+        binder.warnings,
+        label,
+        into,
+        seconds,
+        n_read,
+        statement.plot,
+        binder.summary,
     )
 
 

@@ -14,6 +14,7 @@ from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalProject, PlanNode
+from tensorql.statements.alignment import aligned
 
 _MODULES = {"from": "subquery"}
 _WITH_METRICS = ("stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch")
@@ -21,6 +22,7 @@ _OF_THE_SCAN = ("with", "allow", "per axis")
 
 
 def bind_verb(statement: n.Statement, binder: Binder) -> PlanNode:
+    statement = aligned(statement, binder)
     statement = _with_where_split(
         _with_groups(replace(statement, clauses=n.map_children(statement.clauses, _with_avg)))
     )

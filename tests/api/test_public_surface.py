@@ -12,6 +12,7 @@ import tensorql as tql
 SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
     "diff": "(ref, act, *, where=None, allow=None, expect=None, **options)",
+    "why": "(ref, act, *, where=None, allow=None, expect=None, **options)",
     "locate": "(reference, port, args=(), kwargs=None, *, ops=False, store=None)",
     "assert_close": "(actual, expected, *, expect=None, **options)",
     "Connection.query": "(self, text, /, **parameters)",
@@ -41,7 +42,7 @@ COLUMNS = {
     "diff s s select *": f"{CATALOG} status max_abs mean_abs rmse bias rel_err max_rel rel_l2 sqnr "
     "rel_rms nmse psnr cosine pearson update_ratio max_ulp n_compared n_masked n_diff n_mismatch "
     "mismatch_pct n_nonfinite bitwise worst_index ref_value act_value growth",
-    "why s s": "name status cause detail fix residual",
+    "why s s": "name status cause detail fix residual exception",
     "worst s s": "name index ref_value act_value abs_err",
     "hist s": "name lo hi count",
     "heatmap s s": "name row col max_abs",
@@ -72,7 +73,10 @@ def printed(statement):
 
 
 def test_names():
-    assert " ".join(tql.__all__) == "Connection Result TensorQLError __version__ assert_close connect diff locate"
+    assert (
+        " ".join(tql.__all__)
+        == "Connection Result TensorQLError __version__ assert_close connect diff locate why"
+    )
     assert all(hasattr(tql, name) for name in tql.__all__)
     assert public(tql.Connection) == "capture close execute ingest query writer"
     assert (

@@ -125,7 +125,7 @@ def test_an_error_stops_the_script_and_replaces_an_old_report():
         (["-c", "vacuum", "--memory", "lots"], "not a size"),
         (["-c", "vacuum", "--workers", "0"], "workers must be"),
         (["-c", "vacuum", "run", "audit.tql"], "-c does not go with"),
-        (["why", "ref.safetensors", "act.safetensors"], 'tensorql -c "why ref act"'),
+        (["worst", "ref.safetensors", "act.safetensors"], 'tensorql -c "worst ref act"'),
         (["audit.tql"], "tensorql run audit.tql"),
         (["help", "metrix"], "did you mean 'metrics'?"),
     ],
