@@ -68,9 +68,9 @@ def _taken(reader: RegionReader, length: int) -> Region:
 
 
 def _long_numbers(data: Region, dtype: np.dtype[np.generic]) -> object:
-    broken: dict[int, object] = {}
+    broken: dict[int | str, object] = {}
     for start in range(0, data.size if dtype.kind == "f" else 0, MIB):
         values = np.frombuffer(data.part(start, data.size - start).head(MIB), dtype)
         for at in np.flatnonzero(~np.isfinite(values))[: MAX_LISTED - len(broken)].tolist():
             broken[start // dtype.itemsize + at] = values[at].item()
-    return {"digest": digest_of(data), **broken}
+    return broken | {"digest": digest_of(data)}

@@ -36,6 +36,15 @@ def is_tensor(value: Any) -> bool:
     return module.startswith("torch.") and function.startswith(("_rebuild_", "_load_from_bytes"))
 
 
+def attributes_of(tensor: Inert) -> Any:
+    """What was set on a tensor or a parameter, such as Megatron's `main_grad`. None if nothing was."""
+    carriers = ("_rebuild_parameter_with_state", "_rebuild_from_type", "_rebuild_from_type_v2")
+    if len(tensor.arguments) != 4 or tensor.name.rpartition(".")[2] not in carriers:
+        return None
+    function = tensor.arguments[0]  # A wrapper's state is the inside of a tensor that is `unchecked` anyway.
+    return None if getattr(function, "name", "").endswith("_wrapper_subclass") else tensor.arguments[3]
+
+
 def entries(value: Any) -> Iterator[Entry]:
     if isinstance(value, list | tuple):
         yield from (Entry(*pair) for pair in enumerate(value))
@@ -48,7 +57,10 @@ def entries(value: Any) -> Iterator[Entry]:
             yield Entry(None, fields)
         case "collections.defaultdict", _:
             pass  # Its argument makes the missing values.
-        case name, arguments if name != _COMPILED_MODULE:  # Its state holds the module again.
+        case name, (module, *_) if name == _COMPILED_MODULE:
+            if "_modules" not in _keys(value.state):
+                yield Entry("_orig_mod", module)
+        case _, arguments:
             yield from entries(arguments)
     yield from _fields(value) if value.name == DICT else _items(value)
     # A state dict's only attribute, `_metadata`, says which version of each class wrote it.

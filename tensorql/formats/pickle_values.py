@@ -6,11 +6,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorql.core.errors import TensorQLError
-from tensorql.formats.pickle_tree import DERIVED, entries, is_tensor, key_text
-from tensorql.formats.pickles import Inert
+from tensorql.formats.pickle_tree import (
+    DERIVED,
+    attributes_of,
+    entries,
+    is_tensor,
+    key_text,
+    leading_to_tensors,
+)
+from tensorql.formats.pickles import SET, Inert
 from tensorql.formats.plain import Skipped, listed
 from tensorql.formats.torch_pickle import numpy_array
 
+_SETS = ("builtins.set", "builtins.frozenset", "__builtin__.set", "__builtin__.frozenset")
 _EMPTY_CONTAINERS = ("dict", "Dict", "Counter", "deque")
 
 
@@ -21,7 +29,7 @@ def plain_children(value: Any) -> Iterable[tuple[object, Any]] | None:
     if not isinstance(value, Inert):
         return None
     if is_tensor(value):
-        return ()
+        return _tensor_attributes(value)
     if value is DERIVED:
         return [(None, Skipped("the module works it out from its parameters at each call"))]
     match value.name.replace("._core.", ".core."), value.arguments:
@@ -31,16 +39,34 @@ def plain_children(value: Any) -> Iterable[tuple[object, Any]] | None:
             return [(None, text)]
         case "builtins.complex" | "__builtin__.complex", (float(real), float(imaginary)):
             return [(None, complex(real, imaginary))]
-        case "builtins.set" | "__builtin__.set" | "builtins.frozenset" | "__builtin__.frozenset", (
-            list(items),
-        ):
+        case name, (list(items),) if name in _SETS:
             return listed(sorted(items, key=key_text))
+        case name, () if name == SET:
+            return listed(sorted((item for _, item in value.items), key=key_text))
     if (data := held_bytes(value)) is not None:
         return [(None, data)]
-    inside = [(key, child) for key, child, _ in entries(value) if not is_tensor(child)]
+    inside = [(key, child) for key, child, _ in entries(value) if not _is_bare_tensor(child)]
+    # As in a table of the best checkpoints by their loss.
+    inside += [(f"{at}.key", key) for at, (key, _) in enumerate(value.items) if key != key]
     if value.arguments or value.items or value.state is not None or value.name.endswith(_EMPTY_CONTAINERS):
         return inside
     return [(None, value.name)]  # A class, a function or a dtype.
+
+
+def _is_bare_tensor(value: Any) -> bool:
+    return is_tensor(value) and attributes_of(value) is None
+
+
+def _tensor_attributes(tensor: Inert) -> list[tuple[object, Any]]:
+    """Its flags, such as `_is_hf_initialized`, are left out: no state dict has them."""
+    state, found = attributes_of(tensor), list[tuple[object, Any]]()
+    for part in state if isinstance(state, tuple) else [state]:
+        for key, child in part.fields().items() if isinstance(part, Inert) else ():
+            if leading_to_tensors(child)[0]:
+                found.append((key, Skipped("it is an attribute of a tensor, and holds tensors itself")))
+            elif not isinstance(child, bool):
+                found.append((key, child))
+    return found
 
 
 def held_bytes(value: Any) -> bytes | None:

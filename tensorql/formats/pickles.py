@@ -32,7 +32,7 @@ class Inert:
         return {key: value for key, value in pairs if isinstance(key, str)}
 
 
-DICT, PERSISTENT = "dict", "persistent id"
+DICT, SET, PERSISTENT = "dict", "set", "persistent id"
 _RECONSTRUCTORS = ("copy_reg._reconstructor", "copyreg._reconstructor")
 
 
@@ -182,9 +182,9 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     b"\x87": lambda u: u._pop(3),
     b"t": lambda u: tuple(u._marked()),
     b"]": lambda u: [],
-    b"\x8f": lambda u: [],
+    b"\x8f": lambda u: Inert(SET),
     b"l": Unpickler._marked,
-    b"\x91": Unpickler._marked,
+    b"\x91": lambda u: Inert(SET, items=list(enumerate(u._marked()))),
     b"}": lambda u: Inert(DICT),
     b"d": lambda u: _dict(u._marked()),
     b"2": lambda u: u._stack[-1],

@@ -122,7 +122,7 @@ def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
         raise TensorQLError(f"it has no {_PICKLE}")
     big_endian = f"{root}byteorder" in members and members[f"{root}byteorder"].head(3) == b"big"
 
-    used = set()
+    used: set[str] = set()
 
     def record(name: str) -> tuple[Any, list[Found]]:
         def storage(key: str) -> Region:

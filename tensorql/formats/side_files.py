@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB
 from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.formats.registry import Candidate
+from tensorql.io.limits import check_size
 from tensorql.io.region import Region
 
 _LITTER = re.compile(
@@ -73,11 +75,13 @@ def side_files(folder: Candidate, names: Iterable[str], reason: str) -> Snapshot
         if passed_over or not known or not location.is_file():
             found.unread[name] = passed_over or reason
             continue
-        file = Region.whole(folder.file(location))
-        if _SETTINGS.fullmatch(name):
-            found.add_json(location.stem, file, name)
-        elif file.size <= _MAX_TEXT_BYTES:
-            found.add(name, digest_of(file))
-        else:
-            found.unread[name] = reason
+        try:
+            file = Region.whole(folder.file(location))
+            if _SETTINGS.fullmatch(name):
+                found.add_json(location.stem, file, name)
+            else:
+                check_size(file.size, "it", _MAX_TEXT_BYTES)
+                found.add(name, digest_of(file))
+        except TensorQLError as error:  # The tensors can be compared all the same.
+            found.unread[name] = error.message
     return found.onto(Snapshot.of([], []))

@@ -80,6 +80,8 @@ class FormatWriter(ABC):
             types = ", ".join(sorted({f"{self.catalog.dtype(row)} as {self.dtypes[row]}" for row in widened}))
             names = some_of(self.catalog.name[widened].tolist())
             self.warnings.append(f"{self.name} gets {types}, with the same values: {names}")
+        if left_out := [name for name in snapshot.plain_values if not name.startswith("metadata.format")]:
+            self.warnings.append(f"plain values are not exported: {some_of(left_out)}")
 
     @abstractmethod
     def holds(self, dtype: DType, shape: Shape) -> bool: ...

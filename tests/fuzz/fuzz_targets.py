@@ -148,6 +148,8 @@ def headers(root):
         "gguf-split",
         "onnx-external",
         "polygraphy",
+        "flax",
+        "mindspore-ckpt",
     ]
     writers = {name: CASES[name].write for name in names} | {
         "gguf": lambda folder, arrays: write_gguf(folder, arrays, lambda array: array.size == 64 and "Q4_0"),

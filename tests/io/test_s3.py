@@ -1,3 +1,4 @@
+import io
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -178,3 +179,34 @@ def test_a_server_that_stops_mid_query_is_an_error(relay, tmp_path, monkeypatch)
     with pytest.raises(tql.TensorQLError, match=f"cannot read '{BUCKET}/(ref|act).safetensors'"):
         diff_rows(tql.connect(tmp_path / "store"), f"{BUCKET}/ref.safetensors", f"{BUCKET}/act.safetensors")
     assert relay.limit is None
+
+
+def test_a_version_of_an_object_is_that_version(server):
+    server.fs.mkdir(bucket := f"versions-{os.urandom(4).hex()}")
+    server.fs.call_s3("put_bucket_versioning", Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    urls = {}
+    for value in (1, 5):
+        np.save(stream := io.BytesIO(), np.full(2, value))
+        version = server.fs.call_s3("put_object", Bucket=bucket, Key="w.npy", Body=stream.getvalue())[
+            "VersionId"
+        ]
+        urls[f"s3://{bucket}/w.npy?versionId={version}"] = value
+    db = tql.connect()
+    for url, value in {f"s3://{bucket}/w.npy": 5, **urls}.items():
+        assert db.query("stats $url select name, max", url=url).rows == [{"name": "w", "max": value}]
+
+
+def test_a_zarr_array_overwritten_while_it_is_read(server, url, tmp_path):
+    import zarr
+
+    def upload(value):
+        zarr.create_array(tmp_path / "z", data=np.full(4, value), chunks=(2,), overwrite=True)
+        for file in filter(lambda path: path.is_file(), (tmp_path / "z").rglob("*")):
+            server.fs.put_file(file, f"{url}/{file.relative_to(tmp_path)}")
+
+    upload(1)
+    tensor = tql.connect()[f"{url}/z"]["z"]
+    assert tensor[:2].tolist() == [1, 1]
+    upload(2)
+    with pytest.raises(tql.TensorQLError, match="changed while it was being read"):
+        tensor[2:]

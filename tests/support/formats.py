@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import subprocess
 import sys
 import warnings
@@ -13,67 +12,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorql.core.boxes import whole
 from tensorql.formats.source import open_source
+from tensorql.plugin.conformance import Sample
+from tensorql.plugin.samples import assert_reads_as, assert_same, random_array, read_all, values  # noqa: F401
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 MADE = Path(__file__).parents[1] / "formats" / "made"
 
 
-def values(tensor):
-    return tensor.dtype.to_numpy(np.asarray(tensor.read(whole(tensor.shape))))
-
-
-def read_all(source, **settings):
-    """Each tensor by its label; for one that cannot be decoded, the reason."""
-    snapshot = open_source(source, settings)
-    catalog = snapshot.catalog
-    return {
-        catalog.label(row): values(snapshot.tensor(row))
-        if catalog.readable[row]
-        else catalog.column("problem")[row]
-        for row in range(len(catalog))
-    }
-
-
 def column(source, key, **settings):
     catalog = open_source(source, settings).catalog
     return dict(zip(map(catalog.label, range(len(catalog))), catalog.column(key).tolist()))
-
-
-def assert_same(actual, expected, name=""):
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    expected = expected.astype(expected.dtype.newbyteorder("=")) if not expected.dtype.isnative else expected
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
-    assert actual.tobytes() == expected.tobytes(), name
-
-
-def assert_reads_as(source, expected, **settings):
-    """The same names, types, shapes and bits, by every way of reading: whole, boxes, ranges and extents."""
-    snapshot, rng = open_source(source, settings), np.random.default_rng(0)
-    catalog, extents = snapshot.catalog, snapshot.extents
-    assert sorted(map(catalog.label, range(len(catalog)))) == sorted(expected)
-    for row in range(len(catalog)):
-        tensor, name = pickle.loads(pickle.dumps(snapshot.tensor(row))), catalog.label(row)
-        array, to_numpy = np.asarray(expected[name]), tensor.dtype.to_numpy
-        assert (catalog.dtype(row), catalog.shape[row]) == (tensor.dtype, tensor.shape)
-        assert_same(values(tensor), array, name)
-        for _ in range(3):
-            box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in array.shape)
-            assert_same(to_numpy(np.asarray(tensor.read(box))), array[box], name)
-            start, stop = sorted(rng.integers(0, array.size + 1, 2).tolist())
-            assert_same(to_numpy(tensor.read_flat(start, stop)), array.reshape(-1)[start:stop], name)
-        if extents.blob[row] >= 0 and array.size:
-            data = extents.blobs[extents.blob[row]].read(int(extents.offset[row]), int(catalog.nbytes[row]))
-            assert_same(to_numpy(np.frombuffer(data, tensor.dtype.storage)), array.reshape(-1), name)
-
-
-def random_array(dtype, shape, seed=0):
-    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
-    if dtype.kind in "biu" or "int" in dtype.name:
-        return rng.integers(-100, 100, shape).astype(np.int64).astype(dtype)
-    parts = rng.standard_normal((2, *shape)) * 2
-    return np.asarray(parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
 
 
 def to_torch(array):
@@ -109,6 +58,11 @@ def write_sharded(folder, arrays):
         write_safetensors(folder, {name: arrays[name] for name in arrays if files[name] == file}, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
+
+
+def write_npy(folder, arrays):
+    np.save(folder / "x.npy", list(arrays.values())[-1])
+    return folder / "x.npy"
 
 
 def write_npy_folder(folder, arrays):
@@ -302,6 +256,12 @@ class Case:
         folder.mkdir(exist_ok=True, parents=True)
         return self.writer(folder, arrays, **(self.options or {}))
 
+    def sample(self):
+        """For the conformance suite."""
+        bare, split = self.format == "npy", "split" in str(self.options)
+        traits = {"one_tensor": bare, "named_by_path": bare or split, "remote": self.format != "orbax"}
+        return Sample(self.format, self.write, self.dtypes, name=self.name, **traits)
+
     def named(self, arrays):
         return {self.name.format(name): array for name, array in arrays.items()}
 
@@ -309,6 +269,7 @@ class Case:
 CASES = {
     "safetensors": Case("safetensors", write_safetensors, [*REAL, "complex64", "bfloat16"]),
     "sharded": Case("sharded", write_sharded, REAL),
+    "npy": Case("npy", write_npy, NUMPY, name="x"),
     "npy-folder": Case("folder", write_npy_folder, NUMPY),
     "npz": Case("npz", write_npz, NUMPY),
     "npz-deflated": Case("npz", write_npz, NUMPY, {"save": np.savez_compressed}),
