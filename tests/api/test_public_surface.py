@@ -8,6 +8,7 @@ import pytest
 from support.commands import tensorql
 
 import tensorql as tql
+from tensorql.plugin import conformance
 
 SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
@@ -87,6 +88,7 @@ def test_names():
     assert " ".join(tql.plugin.__all__) == (
         "Blob ByteTensor Candidate DType Format Location Snapshot Tensor Undecodable dtype_named"
     )
+    assert " ".join(conformance.__all__) == "CHECKS Sample check_place"
     db = tql.connect()
     with db.writer("s") as writer:
         assert public(writer) == "add tap"
