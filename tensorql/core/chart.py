@@ -32,6 +32,8 @@ class Chart:
     """What stands along x, if that is not a number."""
     left_out: str = ""
     """Which rows have no place along x, in words, if there are any."""
+    gap_name: str = "broken"
+    """What the points without a y are."""
 
 
 MOST_NAMED_LINES = 8

@@ -180,6 +180,8 @@ class Clauses(Node):
     limit: Node | None = None
     select: tuple[Selection, ...] = ()
     into: Node | None = None
+    named_outside: tuple[Name, ...] = ()
+    """The columns that an enclosing statement names, for which a verb may have to read more."""
     total: bool = False
     """Whether the one group comes from aggregates in `select` alone. It then has a row even over no rows."""
     written: dict[str, Span] = field(default_factory=dict, compare=False, repr=False)

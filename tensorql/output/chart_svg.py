@@ -14,7 +14,7 @@ from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 
 LINE_COLORS = ("#3b6fd4", "#d98a00", "#2da44e", "#a855c7", "#14a3b8", "#8c6d3f", "#e06aa3", "#7a8a1e")
 GREY, RED = "#8c959f", "#d1242f"
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _BROKEN = 760, 70, 730, 56, 280, 38
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _BROKEN = 760, 110, 730, 56, 280, 38
 _MOST_MARKED_POINTS = 3000
 
 
@@ -23,6 +23,14 @@ def charts_to_show(answer: Answer) -> list[Chart]:
     charts = answer.charts() if answer.charts else []
     repeats_profile = answer.profile is not None and not answer.plotted
     return [chart for chart in charts if not (repeats_profile and _is_a_profile(chart))]
+
+
+def charts_beside_table(answer: Answer) -> list[Chart]:
+    """A dot for each tensor's name would only repeat the table, so it takes `plot` to get that."""
+    if answer.plotted:
+        return charts_to_show(answer)
+    is_by_name = "name" in answer.table and answer.table.keys().isdisjoint(("step", "index"))
+    return [] if is_by_name else [chart for chart in charts_to_show(answer) if chart.x_name != "name"]
 
 
 def _is_a_profile(chart: Chart) -> bool:
@@ -39,7 +47,7 @@ def to_svg(chart: Chart) -> str:
     title = chart_title(chart, scale)
     parts = [_text(title, 0, 14, "start")]
     levels = [(_BOTTOM - share * (_BOTTOM - _TOP), text) for share, text in scale.ticks(6)]
-    levels += [(_BROKEN, "broken")] if any(None in line.ys for line in chart.lines) else []
+    levels += [(_BROKEN, chart.gap_name)] if any(None in line.ys for line in chart.lines) else []
     for down, text in levels:
         parts.append(f'<path d="M{_LEFT} {down:.1f}H{_RIGHT}" stroke="{GREY}" opacity="0.3"/>')
         parts.append(_text(text, _LEFT - 8, down + 4, "end"))
@@ -56,7 +64,7 @@ def to_svg(chart: Chart) -> str:
         for x, y, (across, down) in zip(line.xs, line.ys, points):
             if y is None or not is_drawn or n_points <= _MOST_MARKED_POINTS:
                 at = cell(x) if chart.categories is None else chart.categories[int(x)]
-                tip = f"{line.label} {chart.x_name}={at}: {'broken' if y is None else cell(y)}".strip()
+                tip = f"{line.label} {chart.x_name}={at}: {chart.gap_name if y is None else cell(y)}".strip()
                 circle = f'<circle cx="{across}" cy="{down}" r="3" fill="{RED if y is None else color}">'
                 parts.append(f"{circle}<title>{escape(printable(tip))}</title></circle>")
     legend = legend_labels(chart, 100)

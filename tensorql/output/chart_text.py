@@ -28,7 +28,7 @@ def draw_chart(chart: Chart, screen: Screen) -> list[str]:
 def _lines(chart: Chart, scale: Scale, screen: Screen, width: int) -> list[str]:
     labels = {round(share * (_HEIGHT - 1)): text for share, text in scale.ticks(6)}
     broken = {x for line in chart.lines for x, y in zip(line.xs, line.ys) if y is None}
-    labels |= {_HEIGHT: "broken"} if broken else {}
+    labels |= {_HEIGHT: chart.gap_name} if broken else {}
     margin = max(map(len, labels.values()), default=0)
     room, (low, high) = max(width - margin - 3, 8), x_range(chart)
 
@@ -92,7 +92,7 @@ def _bars(chart: Chart, scale: Scale, screen: Screen, width: int) -> list[str]:
     room, lines = max(width - name_width - number_width - 4, 8), []
     largest = max((abs(y) for *_, y in points if y), default=1.0)
     for name, number, (*_, y) in zip(names, numbers, points):
-        bar = screen.paint("! broken", "alarm")
+        bar = screen.paint(f"! {chart.gap_name}", "alarm")
         if y is not None:
             bar = screen.paint(bar_text(scale.share(y) if scale.is_log else abs(y) / largest, room), "cyan")
         lines.append(f"{padded(name, name_width)}  {number:>{number_width}} {bar}".rstrip())

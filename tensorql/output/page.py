@@ -16,7 +16,7 @@ from tensorql.core.answer import BROKEN_STATUSES, STATUSES, Answer, Heatmap, His
 from tensorql.core.cells import column_cells, is_numeric, rounded
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.causes import fixed_diff
-from tensorql.output.chart_svg import charts_to_show, to_svg
+from tensorql.output.chart_svg import charts_beside_table, to_svg
 from tensorql.output.charts import figure_caption, landmark, order_name
 from tensorql.output.notebook import html_table
 from tensorql.output.records import jsonable
@@ -101,7 +101,7 @@ def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> st
         parts.append(f"<pre>{_lines(answer.message)}</pre>")
     if fix := fixed_diff(answer):
         parts += ["<h3>The fix, to paste</h3><pre>", escape("\n".join(fix)), "</pre>"]
-    parts += [to_svg(chart) for chart in charts_to_show(answer) if answer.plotted or chart.x_name != "name"]
+    parts += map(to_svg, charts_beside_table(answer))
     if answer.n_rows:
         parts.append(f"<noscript>{html_table(answer)}</noscript>")
     heading = f'{_badge(answer)}<h2>{escape(title)}</h2><span class="facts">{escape(facts)}</span>'

@@ -120,7 +120,7 @@ def _chart(axes: Any, chart: Chart) -> None:
     levels = scale.ticks(7)
     if broken := [x for line in chart.lines for x, y in zip(line.xs, line.ys) if y is None]:
         axes.plot(broken, [_BROKEN_HEIGHT] * len(broken), "x", color=_RED, ms=6)
-        levels.append((_BROKEN_HEIGHT, "broken"))
+        levels.append((_BROKEN_HEIGHT, chart.gap_name))
     axes.set_yticks(*zip(*levels))
     axes.set_ylim(-0.05, (_BROKEN_HEIGHT if broken else 1) + 0.05)
     low, high = x_range(chart)

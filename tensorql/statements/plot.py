@@ -20,7 +20,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.columns import TableColumns, split_side
 from tensorql.expr.headings import heading_of
 from tensorql.expr.relation import Relation
-from tensorql.expr.vector import KNOWN, NULL_VALUE, Vector
+from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.planner.nodes import LogicalFilter, LogicalGroup, LogicalPlan, LogicalProject, LogicalSort
 from tensorql.planner.results import LogicalFrom
@@ -104,29 +104,39 @@ def _charts(columns: TableColumns, keys: Mapping[str, str], metrics: Sequence[st
     broken, charts = is_broken(columns.statuses()), []
     unplaced, left_out = [row for row, place in enumerate(places) if place is None], ""
     if unplaced:
-        left_out = (
-            f"without {counted(len(unplaced), 'row')} with no {x_name} ({broken[unplaced].sum():,} broken)"
-        )
+        n_broken = int(broken[unplaced].sum())
+        left_out = f"leaving out {counted(len(unplaced), 'row')} with no {x_name} ({n_broken:,} broken)"
     for metric in metrics:
         column = columns.vectors[metric]
         lines = [_line(label, np.array(rows), places, column, broken) for label, rows in rows_of_line.items()]
         if lines := [line for line in lines if line.xs]:
-            charts.append(_worst_first(Chart(x_name or "row", metric, lines, categories, left_out)))
+            charts.append(
+                _worst_first(
+                    Chart(x_name or "row", metric, lines, categories, left_out, _gap_name(column, broken))
+                )
+            )
     return charts
 
 
 def _along_x(
     varying: Sequence[str], keys: Mapping[str, str], vectors: Mapping[str, Vector]
 ) -> tuple[str | None, bool]:
-    """Its heading, and whether it is a number. If a row has no layer, layers are categories."""
-    numbers = [heading for heading in varying if vectors[heading].kind == "number"]
-    for wanted in _ALONG_X:
-        for heading in numbers:
-            if keys[heading] == wanted:
-                return heading, not vectors[heading].blank.any() or wanted == "step"
+    """Its heading, and whether it is a number."""
+    numbers = [key for key in varying if vectors[key].kind == "number" and not vectors[key].blank.all()]
+    if preferred := [key for wanted in _ALONG_X for key in numbers if keys[key] == wanted]:
+        return preferred[0], True
     if "name" in varying or not numbers:
         return ("name" if "name" in varying else next(iter(varying), None)), False
-    return numbers[0], not vectors[numbers[0]].blank.any()
+    return numbers[0], True
+
+
+def _gap_name(column: Vector, broken: Array) -> str:
+    """A statistic of a tensor with a NaN is shown but unknown, and counts as broken."""
+    is_lacking = (column.state == UNKNOWN) & column.blank & ~broken
+    is_spoiled = broken | ((column.state == UNKNOWN) & ~column.blank)
+    return (
+        " or ".join(["broken"] * bool(is_spoiled.any()) + ["no value"] * bool(is_lacking.any())) or "infinite"
+    )
 
 
 def _line(label: str, rows: Array, places: Sequence[float], column: Vector, broken: Array) -> Line:

@@ -45,6 +45,9 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     else:
         assert isinstance(source, n.Statement)
         check_nested(source)
+        outside = tuple(part for part in n.walk(clauses) if isinstance(part, n.Name))
+        if not source.clauses.select:
+            source = replace(source, clauses=replace(source.clauses, named_outside=outside))
         inner = bind_rows(source, binder)
         rows = LogicalFrom(inner.input, (inner,), clauses.where, verb_of(inner, source.verb))
     if clauses.expect:

@@ -71,6 +71,12 @@ def test_a_broken_line_is_among_those_named(db):
         assert (chart.lines[0].label, chart.lines[0].ys[-1]) == ("h.3.w", None)
 
 
+def test_a_chart_says_what_it_could_not_place(db):
+    (chart,) = charts(db, "diff base runs[step=40] group by run, layer")
+    assert (len(chart.lines), chart.left_out) == (2, "leaving out 2 rows with no layer (0 broken)")
+    assert charts(db, "stats base select name, kurtosis")[0].gap_name == "no value"
+
+
 def test_plot_draws_with_characters(db):
     drawn = render(db.query("plot diff base runs group by run, step")._answer, "table", width=40)
     lines = drawn.split("\n")

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import tensorql as tql
+from tensorql.formats.source import open_source
 from tensorql.language.parser import parse
 
 RNG = np.random.default_rng(16)
@@ -80,14 +81,15 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("statement", STATEMENTS)
-def test_clauses_mean_the_same_over_a_result(db, statement):
-    rng, verdicts, n_rows = random.Random(statement), set(), 0
+@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_clauses_mean_the_same_over_a_result(db, statement, thorough):
+    rng, verdicts, n_rows = random.Random(f"{statement}{thorough}"), set(), 0
     db.execute(f"let kept = {statement}")
-    for _ in range(5 if statement.startswith("why") else 20):
+    for _ in range(25 if thorough else 7):
         clauses = random_clauses(rng, statement)
         direct = db.query(f"{statement} {clauses}")
         sources = [f"({statement})", f"(from ({statement}))", *["kept"] * ("kurtosis" not in clauses)]
-        for source in sources:
+        for source in sources if thorough else [rng.choice(sources)]:
             assert outcome(db.query(f"from {source} {clauses}")) == outcome(direct), (source, clauses)
         verdicts.add(direct.passed)
         n_rows += len(direct)
@@ -158,6 +160,14 @@ def test_in_chooses_what_is_read(db):
     assert [row["name"] for row in layers] == ["h.2.k", "h.2.q", "h.2.v"]
     assert "12 of 12 tensors" in inline.explain()
     db.execute("set shortcuts = true")
+
+
+def test_an_outer_clause_gets_the_earlier_rows_that_born_needs(db):
+    sound = {name: np.full(8, 2.0, "f4") for name in "abc"}
+    sides = {"r": open_source(sound).with_columns(seq=range(3)), "a": sound | {"b": sound["b"] * 2}}
+    inner = "diff $r $a where name = 'b'"
+    for text in (f"{inner} select born", f"from (from ({inner})) select born"):
+        assert db.query(text, **sides).rows == [{"born": True}]
 
 
 def test_an_inner_gate_keeps_its_verdict(db):

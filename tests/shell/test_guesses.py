@@ -69,6 +69,7 @@ IN_THE_SHELL = [
 ]
 
 
+@pytest.mark.heavy
 def test_every_guess_in_a_real_terminal(home):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORQL")}
     env = {**inherited, "TENSORQL_HISTORY": str(home / "history"), "TERM": "xterm-256color"}
