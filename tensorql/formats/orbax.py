@@ -109,7 +109,13 @@ def _contents(folder: Candidate, depth: int) -> Snapshot:
 def _item(item: Candidate, found: PlainValues) -> Snapshot:
     path, manifest = item.location.path, item.child(_MANIFEST if _MANIFEST in item.entries else _TREE).content
     tree = read_json(item.child(_TREE).content, _TREE) if _TREE in item.entries else {}
-    if tree.get("use_ocdbt") and _MANIFEST not in item.entries:
+    listed = [
+        ".".join(str(part["key"]) for part in entry["key_metadata"])
+        for entry in tree.get("tree_metadata", {}).values()
+        if entry["value_metadata"]["value_type"] in ("jax.Array", "np.ndarray", "scalar")
+    ]
+    # An item of text alone has no store.
+    if tree.get("use_ocdbt") and _MANIFEST not in item.entries and (listed or "tree_metadata" not in tree):
         raise TensorQLError(f"'{path}' has no {_MANIFEST}, so its save did not finish")
     files = {"driver": "file", "path": f"{path}/"}
     kvstore: dict[str, Any] = {"driver": "ocdbt", "base": files} if _MANIFEST in item.entries else files
@@ -130,12 +136,9 @@ def _item(item: Candidate, found: PlainValues) -> Snapshot:
         tensors = {name: aggregate.tensor(row) for row, name in enumerate(aggregate.catalog.name)} | tensors
         found.values |= {name: value for name, value in aggregate.plain_values.items() if name not in tensors}
         found.unread |= aggregate.unread
-    for entry in tree.get("tree_metadata", {}).values():
-        value = entry["value_metadata"]
-        if value["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
-            name = ".".join(str(part["key"]) for part in entry["key_metadata"])
-            if name not in tensors and not isinstance(found.values.get(name, ""), int | float | complex):
-                tensors[name] = Undecodable(UNKNOWN, (), "the checkpoint lists it, but has no array for it")
+    for name in listed:
+        if name not in tensors and not isinstance(found.values.get(name, ""), int | float | complex):
+            tensors[name] = Undecodable(UNKNOWN, (), "the checkpoint lists it, but has no array for it")
     return Snapshot.of(list(tensors), list(tensors.values()))
 
 

@@ -6,10 +6,11 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes  # noqa: F401  It gives numpy the names of bfloat16 and float8.
 import numpy as np
 
 from tensorql.core.boxes import Shape, whole
-from tensorql.core.dtypes import Array, dtype_named
+from tensorql.core.dtypes import Array
 from tensorql.core.tensor import Tensor
 from tensorql.formats.source import open_source
 
@@ -23,8 +24,7 @@ def require(condition: object, failure: str) -> None:
 
 
 def random_array(dtype: Any, shape: Shape, seed: int = 0) -> Array:
-    rng = np.random.default_rng(seed)
-    dtype = dtype_named(dtype).numpy if isinstance(dtype, str) and dtype.isidentifier() else np.dtype(dtype)
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind in "biu" or "int" in dtype.name:
         return rng.integers(-100, 100, shape).astype(np.int64).astype(dtype)
     parts = rng.standard_normal((2, *shape)) * 2

@@ -68,6 +68,18 @@ def test_orbax_random_keys_text_and_json():
     assert not snapshot.unread
 
 
+def test_an_orbax_item_of_text_alone_is_not_called_unfinished(tmp_path):
+    pytest.importorskip("tensorstore")
+    shutil.copytree(MADE / "orbax/clean", step := tmp_path / "step")
+    tree = json.loads((step / "state/_METADATA").read_text())
+    (step / "state/manifest.ocdbt").unlink()
+    with pytest.raises(tql.TensorQLError, match="its save did not finish"):
+        open_source(step)
+    tree["tree_metadata"] = {"('note',)": tree["tree_metadata"]["('note',)"]}
+    (step / "state/_METADATA").write_text(json.dumps(tree))
+    assert open_source(step).plain_values["state.note"] == "text"
+
+
 def test_megatron():
     saved, path = loaded("megatron"), MADE / "megatron/clean"
     arrays = {
