@@ -76,9 +76,14 @@ class KernelCall:
     def run(self, batch: Batch, first: int = 0) -> bool:
         """On the layout's segments from `first` on, which are the batch's. Returns whether it refused any."""
         values = {side: np.ascontiguousarray(batch.side(side).stored) for side in self.sides}
+        last = first + len(batch.ids) - 1
+        size = int(self.arrays["start"][last] + self.arrays["length"][last] - self.arrays["start"][first])
+        for side, array in values.items():  # A plugin's mistake must not become a read beyond its array.
+            if (array.size, array.itemsize) != (size, self.layout.dtype(side).itemsize):
+                raise RuntimeError(f"a read of {size:,} elements gave {array.size:,} of {array.dtype}")
         mask = 0 if batch.masked is None else batch.masked.ctypes.data
         arguments = self.arguments({side: array.ctypes.data for side, array in values.items()}, mask)
-        return bool(self.routine(*arguments, first, first + len(batch.ids), self._addresses.ctypes.data))
+        return bool(self.routine(*arguments, first, last + 1, self._addresses.ctypes.data))
 
     def calls(self, addresses: Mapping[SideName, int], bounds: Array) -> Array:
         """The rows of a program: one for each range of segments, whose values will lie at `addresses`."""

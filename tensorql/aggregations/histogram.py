@@ -27,7 +27,7 @@ def bin_edges(low: float, high: float, n_bins: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Bins(Tally):
-    """Counts of one side's values, or of |d|, in equal bins between each id's bounds."""
+    """Counts of one side's values, or of |d| from 0 up, in equal bins between each id's bounds."""
 
     side: SideName | None
     n_bins: int
@@ -39,7 +39,7 @@ class Bins(Tally):
         return self.side
 
     def kernel(self, layout: Layout) -> KernelCall | None:
-        if self.n_bins < 2 or max(len(layout.ids), BIN_COPIES) * self.n_bins > _MOST_COUNTERS:
+        if max(len(layout.ids), BIN_COPIES) * self.n_bins > _MOST_COUNTERS:
             return None
         rows, which = np.unique(layout.ids, return_inverse=True)
         low, high = np.array([self.bounds[row] for row in rows.tolist()], float)[which].T
@@ -47,8 +47,8 @@ class Bins(Tally):
         distinct = step > _LEAST_STEP_IN_ULPS * np.spacing(np.maximum(np.abs(low), np.abs(high)))
         distinct &= np.isfinite(step)
         arrays: dict[str, Array | float] = {
-            "low": np.where(low == high, -np.inf, low),  # Then every edge is at most the one value.
-            "step": np.where(low == high, 1.0, np.where(distinct, step, 0.0)),
+            "low": low,
+            "step": np.where(low == high, 1.0, np.where(distinct, step, 0.0)),  # 0 leaves it to numpy.
             "n_bins": self.n_bins,
             "table": np.zeros((self.n_bins + 1) * BIN_COPIES, np.int32),
             "counts": np.zeros((len(layout.ids), self.n_bins), np.int32),

@@ -9,7 +9,7 @@ import numpy as np
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
 from tensorql.aggregations.batch import Batch, Segments, without
 from tensorql.aggregations.compiled import KernelCall
-from tensorql.core.boxes import BLOCK
+from tensorql.core.boxes import BLOCK, ragged
 from tensorql.core.dtypes import Array
 
 _STRETCH = 512
@@ -28,8 +28,8 @@ class TopK(Aggregation):
         """The largest errors lie in the stretches with the largest maxima, so only those are ranked."""
         if self.count * _STRETCH > BLOCK:
             return None
-        size = batch.segments.size
-        stretches = Segments(np.union1d(batch.segments.starts, np.arange(0, size, _STRETCH)), size)
+        segment, within = ragged(-(-batch.segments.lengths // _STRETCH))
+        stretches = Segments(batch.segments.starts[segment] + within * _STRETCH, batch.segments.size)
         call = KernelCall("max_error", batch.layout(stretches), fields=("max",))
         if call.run(replace(batch, segments=stretches, ids=call.layout.ids)):
             return None

@@ -109,7 +109,7 @@ class _FileProgram:
         descriptors, sizes = descriptors[blocks.span], blocks.count * dtype.itemsize
         offsets = offsets[blocks.span] + blocks.position * dtype.itemsize
         apart = self._within == 0
-        apart[1:] |= (np.diff(descriptors) != 0) | (np.diff(offsets) != sizes[:-1])
+        apart[1:] |= (descriptors[1:] != descriptors[:-1]) | (offsets[1:] != (offsets + sizes)[:-1])
         at = np.flatnonzero(apart)
         reads = program.reads(
             descriptors[at], offsets[at], self._addresses(buffer)[at], np.add.reduceat(sizes, at)

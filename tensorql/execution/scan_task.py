@@ -17,7 +17,7 @@ NUMPY_SCRATCH = 24 * MIB
 FAN_IN = 64
 """How many states one merge takes."""
 
-_FEW = 128
+_FEW = 256
 
 
 @dataclass(frozen=True)

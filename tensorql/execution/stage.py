@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState
 from tensorql.aggregations.batch import Segments, SideName
+from tensorql.core.blob import LocalFile
 from tensorql.core.boxes import BLOCK, Shape, batches
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
@@ -24,6 +25,7 @@ from tensorql.planner.request import Request
 from tensorql.views.reshape import reshaped
 
 TASK_ELEMENTS = 128 * BLOCK
+_IN_PLACE_FACTOR = 2  # Kernels get through local files so fast that setting up a task would take a tenth.
 _LEAST_WEIGHT = 512  # However small a tensor is, its bookkeeping costs about as much as this many elements.
 _LEAST_TILED_WEIGHT = BLOCK // 4
 
@@ -98,15 +100,18 @@ class Stage:
         order = np.lexsort([first.extents.offset[own], first.extents.blob[own], *kinds])
         for group in np.split(order, Segments.of_equal(*(key[order] for key in kinds)).starts[1:]):
             numel = first.catalog.numel[own[group]]
-            for low, high in pairwise(batches(numel.clip(min=_LEAST_WEIGHT).tolist(), TASK_ELEMENTS)):
+            in_place = all(_in_local_files(s, theirs[group[:1]]) for s, theirs in located)
+            factor = _IN_PLACE_FACTOR if in_place and self.spec.compiled else 1
+            size, weights = factor * TASK_ELEMENTS, numel.clip(min=factor * _LEAST_WEIGHT)
+            for low, high in pairwise(batches(weights.tolist(), size)):
                 part = group[low:high]
                 readers = {
                     side: BlockReader.of(s, theirs[part])
                     for side, (s, theirs) in zip(self.spec.sides, located)
                 }
                 planes = _planes(first.catalog.shape[own[part]].tolist())
-                for start in range(0, int(numel[low]), TASK_ELEMENTS):
-                    starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + TASK_ELEMENTS)
+                for start in range(0, int(numel[low]), size):
+                    starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + size)
                     yield BlockScan(
                         self.spec, readers, self.request.first_ids[rows[part]], starts, stops, planes
                     )
@@ -125,6 +130,11 @@ def needs_tiles(request: Request, rows: Array, sides: Iterable[SideName]) -> Arr
             tensor = snapshot.tensor(int(own[at]))
             tiled[at] |= tensor.fast_axis != len(tensor.shape) - 1
     return tiled
+
+
+def _in_local_files(snapshot: Snapshot, rows: Array) -> bool:
+    extents = snapshot.extents
+    return all(at != NULL and isinstance(extents.blobs[at], LocalFile) for at in extents.blob[rows].tolist())
 
 
 def _planes(shapes: list[Shape]) -> Array:

@@ -187,5 +187,6 @@ def test_every_code_of_a_small_float(dtype):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for the first x86-64 CPUs")
 def test_a_cpu_without_f16c_avx_or_fma(monkeypatch):
     monkeypatch.setattr(routine, "host", lambda: ("x86-64", ""))
-    assert_decodes_every_code(next(dtype for dtype in DTYPES if dtype.name == "float16"))
+    assert_decodes_every_code(dtype_named("float16"))
+    assert_decodes_every_code(dtype_named("float8_e4m3fn"))
     assert_agree("diff $r $a select max_abs, rmse, kl", *saved(*random_pair(np.float16, np.float16)))

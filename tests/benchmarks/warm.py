@@ -1,6 +1,6 @@
 """Times work inside one process that has started up: python warm.py ROUNDS WORK...
 
-Each WORK is a function of peers.py or a key of `STATEMENTS`, run on the files of the current folder. They take
+Each WORK is a function of peers.py or a key of `STATEMENTS`, run on the current folder. They take
 turns, after one uncounted round that imports and compiles. It prints the median seconds of each, as JSON.
 """
 
@@ -14,6 +14,7 @@ import peers
 from harness import warm
 
 REF, ACT, CLOSE = "ref.safetensors", "act.safetensors", "close.safetensors"
+FILES = {"ref": REF, "act": ACT, "close": CLOSE}
 STATEMENTS = {
     "diff": "diff $ref $act",
     "diff of close tensors": "diff $ref $close",
@@ -38,11 +39,7 @@ def statement(name):
     """On a new connection, which has nothing cached."""
     import tensorql as tql
 
-    files = {
-        key: path
-        for key, path in dict(ref=REF, act=ACT, close=CLOSE).items()
-        if f"${key}" in STATEMENTS[name]
-    }
+    files = {key: path for key, path in FILES.items() if f"${key}" in STATEMENTS[name]}
     with tql.connect() as db:
         (result,) = db.execute(STATEMENTS[name], **files)
         if "close" in files:

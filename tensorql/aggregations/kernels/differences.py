@@ -22,7 +22,7 @@ _BELOW_ROUNDING = 1 - 2.0**-20
 _ALIKE_ENERGY = 16
 
 
-def mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
+def _mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
     """The bound is rounded twice, as numpy does, so that both count the same elements."""
     return lanes.error() > atol + rtol * abs(lanes.r)
 
@@ -36,10 +36,9 @@ def _chunk_sums(chunk: Segment, rtol: Value | None = None) -> list[Value]:
         d = lanes.a - lanes.r
         dd.add_product(d, d)
         if rtol is not None:
-            excess.raise_to(maximum(*fma(-rtol, abs(lanes.r), abs(d)).halves()))
-        low, high = abs(d).halves()
-        largest.raise_to(maximum(low, high))
-        abs_d += low + high
+            excess.raise_to(fma(-rtol, abs(lanes.r), abs(d)).pairs(maximum))
+        largest.raise_to(abs(d).pairs(maximum))
+        abs_d += abs(d).pairs()
     return [
         abs_d.sum(),
         dd.sum(),
@@ -84,7 +83,7 @@ def differences(segment: Segment) -> None:
         with when(~screens):
             excess.set(sums.add(segment, start, stop))
         with when(~mismatched & (excess > atol * _BELOW_ROUNDING)):
-            mismatched.set(segment.first(lambda lanes: mismatches(lanes, atol, rtol), start, stop) < stop)
+            mismatched.set(segment.first(lambda lanes: _mismatches(lanes, atol, rtol), start, stop) < stop)
         screens.set(~mismatched & (sums.chunk_max > atol))
         with when(sums.chunk_max > max_d), when(segment.n_kept(start, stop) > 0):
             max_d.set(sums.chunk_max)
@@ -111,25 +110,23 @@ def differences(segment: Segment) -> None:
     )
 
 
-def details(segment: Segment) -> None:
-    atol, rtol = segment["atol"], segment["rtol"]
-    (n_diff,), (n_mismatch,) = zeros(1, segment.integer), zeros(1, I64)
-    (max_r, max_a), (sum_d, sum_abs_r) = zeros(2, segment.exact), zeros(2)
-    for lanes in segment.vectors():
-        r, a = lanes.r, lanes.a
-        max_r.raise_to(abs(lanes.ref))
+def _detail_sums(part: Segment, atol: Value, rtol: Value) -> list[Value]:
+    (n_diff,), (n_mismatch,) = zeros(1, part.integer), zeros(1, I64, LANES // 2)
+    (max_r, max_a), (sum_d, sum_abs_r) = zeros(2, part.exact), zeros(2, F64, LANES // 2)
+    for lanes in part.vectors():
+        n_diff += (lanes.ref != lanes.act).to(part.integer)
         max_a.raise_to(abs(lanes.act))
-        n_diff += (lanes.ref != lanes.act).to(segment.integer)
-        n_mismatch += mismatches(lanes, atol, rtol).to(I64)
-        sum_d += a - r
-        sum_abs_r += abs(r)
-    segment.refuse_unless(is_finite(sum_d.sum()))
-    segment.write(
-        n_diff=n_diff.sum(),
-        n_mismatch=n_mismatch.sum(),
-        scale_d=n_diff.sum() > 0,
-        max_r=max_r.max(),
-        max_a=max_a.max(),
-        sum_d=sum_d.sum(),
-        sum_abs_r=sum_abs_r.sum(),
-    )
+        max_r.raise_to(abs(lanes.ref))
+        r = lanes.ref.to(F64)
+        d, size = lanes.act.to(F64) - r, abs(r)
+        sum_d += d.pairs()
+        sum_abs_r += size.pairs()
+        n_mismatch += (abs(d) > atol + rtol * size).to(I64).pairs()
+    return [n_diff.sum(), n_mismatch.sum(), max_r.max(), max_a.max(), sum_d.sum(), sum_abs_r.sum()]
+
+
+def details(segment: Segment) -> None:
+    found = segment.apart(_detail_sums, Variable(0), segment.length, segment["atol"], segment["rtol"])
+    fields = dict(zip(("n_diff", "n_mismatch", "max_r", "max_a", "sum_d", "sum_abs_r"), found))
+    segment.refuse_unless(is_finite(fields["sum_d"]))
+    segment.write(scale_d=fields["n_diff"] > 0, **fields)

@@ -38,11 +38,11 @@ def _count_and_sum(part: Segment, *criteria: Value) -> list[Value]:
     for lanes in part.vectors():
         mismatched, outlier = (lanes.error() > bound for bound in _bounds(lanes, *criteria))
         for count, flags in ((n_mismatches, mismatched), (n_outliers, outlier)):
-            count += Value.__add__(*flags.to(I64).halves())
+            count += flags.to(I64).pairs()
         for value, outliers, others in ((lanes.a - lanes.r, *sums[:2]), (lanes.r, *sums[2:])):
             square = value * value
-            outliers += Value.__add__(*where(outlier, square, 0).halves())
-            others += Value.__add__(*where(outlier, 0, square).halves())
+            outliers += where(outlier, square, 0).pairs()
+            others += where(outlier, 0, square).pairs()
     return [total.sum() for total in (n_mismatches, n_outliers, *sums)]
 
 

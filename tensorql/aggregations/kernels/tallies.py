@@ -20,6 +20,7 @@ from tensorql.core.machine.values import (
     Memory,
     Value,
     Variable,
+    fma,
     full,
     lane_numbers,
     loop,
@@ -61,13 +62,15 @@ def _quantity(segment: Segment, lanes: Lanes) -> Value:
 def bins(segment: Segment) -> None:
     """Finds the nearest edge, works it out as `numpy.linspace` does, and compares the value with it."""
     low, step, n_bins, table = segment["low"], segment["step"], segment["n_bins"], segment.arrays["table"]
-    per_step, last_edge, (check,) = 1 / step, (n_bins - 1).to(F64), zeros(1, segment.exact)
+    of_errors, per_step, (check,) = len(segment.dtypes) == 2, 1 / step, zeros(1, F64, LANES // 2)
 
     def cell_of(lanes: Lanes) -> Value:
-        check.set(check + lanes.zero_if_finite())
         x = _quantity(segment, lanes)
-        nearest = (minimum(maximum((x - low) * per_step, 1), last_edge) + ROUNDER) - ROUNDER
-        return (nearest + where(x < nearest * step + low, full(0, F64), 1)).to(I32)
+        check.set(check + x.pairs())
+        nearest = fma(x if of_errors else x - low, per_step, ROUNDER)  # Errors are counted from 0.
+        offset = (nearest - ROUNDER) * step
+        below = x < (offset if of_errors else offset + low)
+        return minimum(maximum((nearest.bits - below.to(I64)).to(I32) + 1, 1), n_bins.to(I32))
 
     _count(segment, table, BIN_COPIES, cell_of)
     segment.refuse_unless(is_finite(check.sum()) & (step > 0))

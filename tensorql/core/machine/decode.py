@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorql.core.dtypes import Array, DType
+from tensorql.core.dtypes import DType, value_table
 from tensorql.core.machine.routine import converts_float16
 from tensorql.core.machine.values import (
     F16,
@@ -18,6 +18,7 @@ from tensorql.core.machine.values import (
     Type,
     Value,
     full,
+    intrinsic,
     scalar,
     shuffle,
     where,
@@ -27,6 +28,7 @@ ROUNDER = 1.5 * 2.0**52
 """Added to a float64 below 2**51, it leaves the nearest integer in the lowest bits."""
 ROUNDER_BITS = int(np.float64(ROUNDER).view(np.int64))
 
+_HALF_INF, _HALF_NAN = 0x7C00, 0x7E00
 INTEGERS = {1: I8, 2: I16, 4: I32, 8: I64}
 
 
@@ -45,10 +47,10 @@ def decode(stored: Value, dtype: DType) -> Value:
         return stored
     if dtype.name == "bfloat16":
         return (stored.to(I32, signed=False) << 16).view(F32)
-    if dtype.name == "float16" and converts_float16():
-        return stored.view(F16).to(F32)
+    if dtype.name == "float16":
+        return _float16(stored)
     if dtype.kind == "float":
-        return _small_float(stored.to(I32, signed=False), dtype)
+        return _one_byte_float(stored.to(I16, signed=False), dtype)
     if dtype.kind == "bool":
         return (stored != 0).to(F32)
     signed = dtype.storage.kind == "i"
@@ -70,16 +72,28 @@ def decode_wide(stored: Value, dtype: DType) -> Value:
     return shuffle(low, high, range(LANES))
 
 
-def _small_float(code: Value, dtype: DType) -> Value:
-    n_codes, mantissa = 1 << dtype.bits - 1, dtype.mantissa_bits
-    table: Array = dtype.decode(np.arange(n_codes + 1, dtype=f"u{dtype.itemsize}").view(dtype.storage))
-    magnitude = code & (n_codes - 1)
-    normal = ((magnitude << 23 - mantissa) + (126 + dtype.min_exponent << 23)).view(F32)
-    subnormal = magnitude.to(F32) * 2.0 ** (dtype.min_exponent - mantissa)
-    value = where(magnitude < 1 << mantissa, subnormal, normal)
-    if len(special := np.flatnonzero(~np.isfinite(table[:n_codes]))):
+def _float16(code: Value) -> Value:
+    if converts_float16():
+        # The fence keeps LLVM from comparing in float16, which it would do lane by lane.
+        return intrinsic("arithmetic.fence", code.view(F16).to(F32))
+    magnitude = (code & 0x7FFF).to(I32)
+    rebiased = ((magnitude << 13) + where(magnitude < 0x7C00, scalar(112 << 23, I32), 224 << 23)).view(F32)
+    value = where(magnitude < 0x400, magnitude.to(F32) * 2.0**-24, rebiased)
+    return where(code < 0, -value, value)
+
+
+def _one_byte_float(code: Value, dtype: DType) -> Value:
+    """Its bits are moved to their places in a float16, whose value is then scaled for the other bias."""
+    n_magnitudes, table = 1 << dtype.bits - 1, value_table(dtype.name)
+    magnitude, sign = code & (n_magnitudes - 1), code >> dtype.bits - 1 << 15
+    half, scale = magnitude << 10 - dtype.mantissa_bits, scalar(2.0 ** (dtype.min_exponent + 14), F32)
+    if len(special := np.flatnonzero(~np.isfinite(table[:n_magnitudes]))):
         first = int(special[0])
-        value = where(magnitude < first, value, where(magnitude == first, scalar(table[first], F32), np.nan))
-    if np.isnan(table[n_codes]):  # The type has NaN in place of -0.
-        value = where(code == n_codes, np.nan, value)
-    return where(code >= n_codes, -value, value)
+        infinite = where(magnitude == first, scalar(_HALF_INF, I16), _HALF_NAN)
+        half = where(magnitude < first, half, infinite if np.isinf(table[first]) else _HALF_NAN)
+    elif n_magnitudes << 10 - dtype.mantissa_bits > _HALF_INF:  # Its top exponent holds numbers.
+        top = half >= _HALF_INF
+        half, scale = where(top, half - 0x400, half), where(top, scale * 2, scale)
+    if np.isnan(table[n_magnitudes]):  # It has NaN in place of -0.
+        half = where(code == n_magnitudes, _HALF_NAN, half)
+    return _float16(half | sign) * scale

@@ -22,7 +22,10 @@ _compiling = threading.Lock()
 @cache
 def host() -> tuple[str, str]:
     """The name and the features of the CPU to compile for."""
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    try:
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system, such as macOS on ARM.
+        return "", ""
 
 
 def converts_float16() -> bool:

@@ -6,6 +6,7 @@ the order written: the compiler neither reorders a sum nor assumes away NaN. Int
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -112,16 +113,17 @@ class Value:
     def bits(self) -> Value:
         return self.view(ir.IntType(bits_of(self.element)))
 
-    def halves(self) -> tuple[Value, Value]:
+    def pairs(self, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+        """The two halves of the lanes combined. A running total of that takes half the registers."""
         half = self.n_lanes // 2
-        return shuffle(self, self, range(half)), shuffle(self, self, range(half, 2 * half))
+        return combine(shuffle(self, self, range(half)), shuffle(self, self, range(half, 2 * half)))
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The lanes combined into a scalar, by halves."""
-        return combine(self[0], self[1]) if self.n_lanes == 2 else combine(*self.halves()).fold(combine)
+        return combine(self[0], self[1]) if self.n_lanes == 2 else self.pairs(combine).fold(combine)
 
     def sum(self) -> Value:
-        return self.fold(Value.__add__)
+        return self.fold(operator.add)
 
     def max(self) -> Value:
         return self.fold(maximum)
