@@ -210,7 +210,8 @@ class CutSearch:
             return None
         axis = alike[0].axis
         count, first = whole.shape[axis], self._first_value(self.side, whole)
-        siblings = {module_of(c.parts[0]) for c in alike if module_of(c.whole) == module_of(whole.name)}
+        beside = [cut for cut in alike if module_of(cut.whole) == module_of(whole.name)]
+        siblings = {module_of(cut.parts[0]) for cut in beside}
         free = [part for part in self.parts if part.name not in self.claimed]
         options, could_hold = [], False
         for members in (members for members in by_family(free) if len(members) == count):
@@ -218,7 +219,7 @@ class CutSearch:
             could_hold |= whole.numel % (count * part.numel) == 0
             is_sibling = module_of(part.name) in siblings
             if part.numel * count == whole.numel and part.member.index == (0,):
-                same = self._first_value("ref" if self.side == "act" else "act", part) == first
+                same = not beside and self._first_value("ref" if self.side == "act" else "act", part) == first
                 options += [((is_sibling, same, affinity(part.name, whole.name)), part)] * (
                     is_sibling or same
                 )

@@ -158,7 +158,7 @@ class Findings:
         if origin:
             place = f"{'it is' if proven else 'its place is'} {origin.place}" if origin.place else ""
             notes += filter(None, [place, *origin.notes])
-        if link.act != row and not (origin and origin.place):
+        if link.act != row and not (origin and (origin.place or origin.cause == "split")):
             notes.append(f"it is '{source}' in the actual")
         notes += [self._worded(name, repair.detail) for repair in link.repairs if proven]
         notes += [fold.repair(name).detail] if fold and proven else []

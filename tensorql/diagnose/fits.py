@@ -85,7 +85,9 @@ def _fit(sample: Sample, scale: float | None, shift: float | None, freedom: int)
         return norm(found) <= bound or bool((np.abs(found) <= half_steps).all())
 
     def good_scale(scale: float) -> bool:
-        return scale != 0 and good(scale, best_shift(scale))
+        """A factor is usually applied as a float32."""
+        forms = scale, float(np.float32(scale))
+        return any(0 < abs(form) < np.inf and good(form, best_shift(form)) for form in forms)
 
     divisor, factor = (
         _roundest(scale, good_scale),

@@ -107,9 +107,10 @@ class Linker:
         if not any(outcome.status == EXTRA for outcome in self.outcomes.values()):
             missing = [row for row in missing if row in self.outcomes]
         self._link_partners({row: partners[row] for row in missing if row in partners})
-        self._link_by_content(missing)
+        twins = self._twins([row for row in missing if row not in self.links]) if self.is_run else set()
+        self._link_by_content([row for row in missing if row not in twins])
         self._drop_false_pairs()
-        self._link_siblings([row for row in missing if row not in self.links])
+        self._link_siblings([row for row in missing if row not in self.links and row not in twins])
         self._find_ties([row for row in missing if row not in self.links and row in self.outcomes])
         self._assume_layouts()
         self.share_repairs()
@@ -137,6 +138,12 @@ class Linker:
             )
         rest = [(row, p.row, assumed(p.layout)) for row, p in partners.items() if row not in self.links]
         self.links.update(zip((row for row, *_ in rest), measured(self.verifier, rest)))
+
+    def _twins(self, rows: list[int]) -> set[int]:
+        """Those that equal a tensor which already has a partner under another name, and can share it."""
+        renamed = [row for row, link in self.links.items() if link.act != row]
+        copies = unmatched_tensors(self.verifier, "ref", rows if renamed else [])
+        return {tie.copy.row for tie in find_ties(self.verifier, "ref", copies, renamed)}
 
     def _free_extras(self, released: Iterable[int] = ()) -> list[int]:
         taken = {link.act for link in self.links.values()}.difference(released)

@@ -186,12 +186,19 @@ class _Pairer:
                 found = [partner.distance or 0.0 for partner in tried.values()]
                 if min(found) < _CLOSE or median(found) < self._limit(anchors[0]):
                     found += [_UNRELATED] * (len(anchors) - len(found))
-                    score = round(float(np.log(np.add(found, 1e-6)).mean()), 1)
+                    score = float(np.log(np.clip(found, 1e-5, _UNRELATED if self.is_run else 1)).mean())
+                    score = round(score, 6 if self.is_run else 1)
                     likeness = affinity(anchors[0].name, spelling.of(anchors[0].member.index))
                     options.append(((score, -likeness), members, spelling, tried))
-        for _, members, spelling, tried in sorted(options, key=lambda option: option[0]):
+        best: dict[bytes, float] = {}
+        for (score, _), members, spelling, tried in sorted(options, key=lambda option: option[0]):
+            # Of two families that are equal, each can only be a copy of the other's partner.
+            values = b"".join(self._sample("ref", anchor, anchor.shape).tobytes() for anchor in tried)
+            if best.get(values, score) < score:
+                self.paired.update(member.row for member in members)
             n_free = sum(partner.row not in self.paired for partner in tried.values())
             if 2 * n_free > len(tried) and not any(member.row in self.paired for member in members):
+                best[values] = score
                 yield self._settled(self._whole_family(members, spelling, tried))
 
     def _whole_family(

@@ -147,7 +147,8 @@ class Pipeline:
         join, found = self.verifier.join, {}
         ours, theirs = (snapshot.catalog.column("storage") for snapshot in (join.ref, join.act))
         for row, link in self.links.items():
-            sides = theirs[join.act_rows[link.act]], ours[join.ref_rows[row]]
+            origin = self.structure.origins.get(self.verifier.name("act", link.act))
+            sides = (origin and origin.storage) or theirs[join.act_rows[link.act]], ours[join.ref_rows[row]]
             narrow = (s for s in sides if s and s.lower() not in ("f32", "f16", "bf16", "f64"))
             found[row] = next(narrow, None) if sides[0] != sides[1] else None
         return found

@@ -10,8 +10,10 @@ import numpy as np
 
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.results import EXTRA, MISSING, SHAPE
+from tensorql.core.catalog import Catalog
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.diagnose.codes import find_readings
 from tensorql.diagnose.cut_search import CutSearch
 from tensorql.diagnose.cuts import Cut, cutting_steps, joining_steps
 from tensorql.diagnose.families import families, spread
@@ -20,7 +22,7 @@ from tensorql.diagnose.folding import Fold, find_folds
 from tensorql.diagnose.hypothesis import Outcome, composed
 from tensorql.diagnose.pairing import Item, Partner, items_of, likely_layout, pair_by_samples, real_rows
 from tensorql.diagnose.point_sets import find_point_sets
-from tensorql.diagnose.rules import literal
+from tensorql.diagnose.rules import covering, literal
 from tensorql.diagnose.terms import Term, X, viewed
 from tensorql.diagnose.verifier import Match, Verifier
 from tensorql.expr.join import pair
@@ -42,6 +44,7 @@ class Origin:
     notes: tuple[str, ...]
     steps: tuple[str, ...]
     sources: tuple[str, ...]
+    storage: str | None = None
 
 
 @dataclass
@@ -122,16 +125,40 @@ class Structure:
         notes = (note, *dict.fromkeys(note for origin in earlier[:1] for note in origin.notes))
         steps = (*dict.fromkeys(step for origin in earlier for step in origin.steps), *steps)
         roots = [r for s in sources for r in (self.origins[s].sources if s in self.origins else [s])]
-        self.origins[name] = Origin(cause, "", notes, steps, tuple(roots))
+        self.origins[name] = Origin(
+            cause, "", notes, steps, tuple(roots), earlier[0].storage if earlier else None
+        )
         self.selected |= {name} if self.selected.intersection(sources) else set()
 
     def _dequantize(self) -> None:
         sides: list[SideName] = [side for side in ("ref", "act") if looks_quantized(self._snapshot(side))]
-        if len(sides) != 1:
+        start = self.verifier
+        if len(sides) == 1 and self._apply(sides[0], ["dequantize"]):
+            if self._snapshot(sides[0]).catalog.readable.all() or not find_readings(start):
+                self._note_layers(sides[0], start.join.side(sides[0])[0].catalog)
+                return
+            self.verifier = start
+        if "ref" not in sides:
+            self._read_codes()
+
+    def _read_codes(self) -> None:
+        readings, names = find_readings(self.verifier), self._names("act")
+        parts = [part for reading in readings.values() for part in reading.term.names]
+        steps = map_steps({name: reading.term for name, reading in readings.items()}, names)
+        steps.append(f"skip {', '.join(covering(parts, names))}")
+        if not readings or not self._apply("act", steps):
             return
-        side, before = sides[0], self._snapshot(sides[0]).catalog
-        if not self._apply(side, ["dequantize"]):
-            return
+        self.steps += steps
+        for name, reading in readings.items():
+            self._note_quantised(
+                name, reading.scheme, map_steps({name: reading.term}, []), [name, *reading.term.names]
+            )
+
+    def _note_quantised(self, name: str, storage: str, steps: Sequence[str], sources: Sequence[str]) -> None:
+        self._note(name, "quantized", f"the actual is quantised as {storage}", steps, sources)
+        self.origins[name] = replace(self.origins[name], storage=storage)
+
+    def _note_layers(self, side: SideName, before: Catalog) -> None:
         after = self._snapshot(side).catalog
         stored = dict(zip(before.name.tolist(), before.column("storage").tolist()))
         weights = {
@@ -149,9 +176,7 @@ class Structure:
             return
         self.steps.append("dequantize")
         for name, storage in weights.items():
-            self._note(
-                name, "quantized", f"the actual is quantised as {storage}", ["dequantize"], sources[name]
-            )
+            self._note_quantised(name, storage, ["dequantize"], sources[name])
 
     def _fold(self, reference: str | None) -> None:
         self.folds = [] if self.is_run else find_folds(self.verifier, reference)

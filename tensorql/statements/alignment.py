@@ -59,7 +59,7 @@ def name_in_steps(node: n.Node, binder: Binder) -> str | None:
     match node:
         case n.Name(name):
             return name
-        case n.Literal(str() as path) if path not in binder.names() and without_secrets(path) == path:
+        case n.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
             return path
         case n.Parameter(name):
             return _text_of(node, binder) or f"${name}"
@@ -69,8 +69,13 @@ def name_in_steps(node: n.Node, binder: Binder) -> str | None:
 def spelled_source(node: n.Node, binder: Binder) -> str:
     """As a statement to paste would write it, with a path or a name in place of a parameter."""
     if isinstance(node, n.Parameter) and (text := _text_of(node, binder)):
-        return unparse_source(n.Name(text) if text in binder.names() else n.Literal(text))
+        is_name = isinstance(binder.parameters[node.name], str) and _is_name(text, binder)
+        return unparse_source(n.Name(text) if is_name else n.Literal(text))
     return node.span.text if node.span and not isinstance(node, n.View) else unparse_source(node)
+
+
+def _is_name(text: str, binder: Binder) -> bool:
+    return text in binder.lets or text in binder.store
 
 
 def _text_of(node: n.Parameter, binder: Binder) -> str | None:
