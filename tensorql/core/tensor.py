@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -37,6 +38,11 @@ class Tensor(ABC):
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts) if parts else np.empty(0, self.dtype.storage)
+
+    def read_pieces(self, edges: Sequence[int]) -> Iterator[Array]:
+        """One `read_flat`, cut at these positions."""
+        values = self.read_flat(edges[0], edges[-1])
+        return (values[low - edges[0] : high - edges[0]] for low, high in pairwise(edges))
 
     @property
     def fast_axis(self) -> int:

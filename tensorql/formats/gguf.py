@@ -69,7 +69,8 @@ def _decode(blocks: Array, quantization: Any, values: Array) -> None:
         from tensorql.formats import gguf_kernels
 
         if quantization.name in gguf_kernels.KERNELS:
-            gguf_kernels.dequantize(quantization.name, blocks.reshape(-1), values.reshape(-1))
+            kernel = gguf_kernels.decode_blocks(quantization.name, blocks.shape[1], values.shape[1])
+            compiled.run(kernel, blocks, values, len(blocks))
             return
     step = BLOCK // values.shape[1]  # The library's temporaries then stay in the processor's cache.
     with np.errstate(all="ignore"):

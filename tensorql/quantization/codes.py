@@ -47,10 +47,7 @@ def _split(data: Array, bits: int, high_first: bool) -> Array:
     if compiled.is_worthwhile(len(codes)):
         from tensorql.quantization import kernels
 
-        if bits == 4:
-            kernels.split_nibbles(compiled.frozen(data), 4 * high_first, codes.view(np.uint16))
-        else:
-            kernels.split_bits(compiled.frozen(data), bits, codes.view(np.uint64))
+        compiled.run(kernels.split_bits(bits, high_first), data, codes, len(codes))
     elif bits == 4:
         codes[high_first::2], codes[1 - high_first :: 2] = data & 15, data >> 4
     else:
@@ -76,12 +73,12 @@ class WordRows(Tensor):
         rows, columns = box
         first, last = rows.start // len(self.shifts), -(-rows.stop // len(self.shifts))
         words = flattened(self.words.read((slice(first, last), columns))).reshape(last - first, -1)
-        words, shifts = words.view(np.uint32), np.array(self.shifts, np.uint32)
+        words, shifts = words.view(np.uint32), self.shifts
         codes = np.empty((len(words) * len(shifts), words.shape[1]), np.uint8)
         if compiled.is_worthwhile(codes.size):
             from tensorql.quantization import kernels
 
-            kernels.split_word_rows(compiled.frozen(words), shifts, (1 << self.bits) - 1, codes)
+            compiled.run(kernels.split_word_rows(self.bits, shifts), words, codes, *words.shape)
         else:
             for position, shift in enumerate(shifts):
                 codes[position :: len(shifts)] = words >> shift & (1 << self.bits) - 1

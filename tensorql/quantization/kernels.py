@@ -1,70 +1,82 @@
-"""The compiled loops that unpack and scale codes. Each fills `out`. Importing this imports numba."""
-
-# mypy: allow-untyped-calls, allow-untyped-decorators, no-warn-return-any
+"""The compiled loops that unpack and scale codes. Importing this loads LLVM."""
 
 from __future__ import annotations
 
-import numba
-import numpy as np
+from collections.abc import Callable, Iterator, Sequence
 
-from tensorql.core.dtypes import Array
-from tensorql.core.jit import jit
+from llvmlite import ir
 
-
-@numba.njit(fastmath=False)
-def _affine(value: float, zero: float, scale: float, bias: float) -> float:
-    """Rounded at each operation, as numpy does."""
-    return (value - zero) * scale + bias
+from tensorql.core.dtypes import DType
+from tensorql.core.machine.decode import decode
+from tensorql.core.machine.routine import routine
+from tensorql.core.machine.values import F32, I8, I32, I64, LANES, Memory, Value, loop, scalar
 
 
-@jit
-def split_nibbles(data: Array, first_shift: int, out: Array) -> None:
-    """`out` is uint16, an element for each byte."""
-    for i in range(len(data)):
-        out[i] = (data[i] >> first_shift) & 15 | ((data[i] >> (4 - first_shift)) & 15) << 8
+def _positions(start: Value, stop: Value) -> Iterator[tuple[Value, Callable[[Memory, Value], Value]]]:
+    """Whole vectors and then single elements, each with the way to load one."""
+    middle = stop - (stop - start) % LANES
+    yield from ((at, Memory.vector) for at in loop(start, middle, LANES))
+    yield from ((at, Memory.__getitem__) for at in loop(middle, stop))
 
 
-@jit
-def split_bits(data: Array, bits: int, out: Array) -> None:
-    """`out` is uint64: an element for each 8 codes, which take `bits` bytes."""
-    for i in range(len(out)):
-        packed = codes = 0
-        for byte in range(bits):
-            packed |= np.int64(data[np.uintp(i * bits + byte)]) << 8 * byte
-        for code in range(8):
-            codes |= (packed >> code * bits & (1 << bits) - 1) << 8 * code
-        out[i] = codes
+@routine
+def split_bits(arguments: Memory, bits: int, high_first: bool) -> Value:
+    """Eight codes take `bits` bytes."""
+    data, codes, n_codes = Memory(arguments[0], I8), Memory(arguments[1], I8), arguments[2]
+    word = I32 if bits <= 4 else I64
+    shifts = Value(ir.VectorType(word, LANES)([(lane ^ high_first) * bits for lane in range(LANES)]))
+    for number in loop(0, n_codes // LANES):
+        packed = Memory(data.from_on(number * bits).address, ir.IntType(8 * bits))[0]
+        codes[number * LANES] = packed.to(word, signed=False) >> shifts & (1 << bits) - 1
+    return scalar(0, I64)
 
 
-@jit
-def split_word_rows(words: Array, shifts: Array, mask: int, out: Array) -> None:
-    for row in range(len(out)):
-        source, target, shift = words[row // len(shifts)], out[row], shifts[row % len(shifts)]
-        for i in range(len(target)):
-            target[i] = source[i] >> shift & mask
+@routine
+def split_word_rows(arguments: Memory, bits: int, shifts: Sequence[int]) -> Value:
+    words, codes, n_rows, width = (
+        Memory(arguments[0], I32),
+        Memory(arguments[1], I8),
+        arguments[2],
+        arguments[3],
+    )
+    for row in loop(0, n_rows):
+        source = words.from_on(row * width)
+        for position, shift in enumerate(shifts):
+            target = codes.from_on((row * len(shifts) + position) * width)
+            for at, load in _positions(scalar(0, I64), width):
+                target[at] = load(source, at) >> shift & (1 << bits) - 1
+    return scalar(0, I64)
 
 
-@jit
-def scale_runs(
-    codes: Array, table: Array, zero: Array, scale: Array, bias: Array, rows: Array, edges: Array, out: Array
-) -> None:
-    """The factors of group g hold from column `edges[g]` to the next edge."""
-    for row in range(len(codes)):
-        source, target, at = codes[row], out[row], rows[row]
-        for group in range(len(edges) - 1):
-            z, s, b = zero[at, group], scale[at, group], bias[at, group]
-            for i in range(np.uintp(edges[group]), np.uintp(edges[group + 1])):
-                target[i] = _affine(table[source[i]], z, s, b)
+@routine
+def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
+    """Codes of no `dtype` are looked up in the table.
 
+    In runs, the factors of block b hold from column `blocks[b]` to the next such edge. Otherwise column c has
+    those of `blocks[c]`. `rows` gives each row of codes its row of the factors.
+    """
+    codes, rows, blocks = Memory(arguments[0], I8), Memory(arguments[1], I64), Memory(arguments[2], I64)
+    values, table, *factors = (Memory(arguments[number], F32) for number in range(3, 8))
+    n_rows, width, n_blocks = (arguments[number] for number in range(8, 11))
 
-@jit
-def scale_columns(
-    codes: Array, table: Array, zero: Array, scale: Array, bias: Array, rows: Array, groups: Array, out: Array
-) -> None:
-    """Column i has the factors of `groups[i]`."""
-    for row in range(len(codes)):
-        source, target = codes[row], out[row]
-        z, s, b = zero[rows[row]], scale[rows[row]], bias[rows[row]]
-        for i in range(len(target)):
-            group = np.uintp(groups[i])
-            target[i] = _affine(table[source[i]], z[group], s[group], b[group])
+    def scaled(code: Value, zero: Value, scale: Value, bias: Value) -> Value:
+        value = table[code.to(I64, signed=False)] if dtype is None else decode(code, dtype)
+        return (value - zero) * scale + bias
+
+    for row in loop(0, n_rows):
+        source, target = codes.from_on(row * width), values.from_on(row * width)
+        own = [factor.from_on(rows[row] * n_blocks) for factor in factors]
+        if not in_runs:
+            for at in loop(0, width):
+                block = blocks[at]
+                target[at] = scaled(source[at], *(factor[block] for factor in own))
+            continue
+        for block in loop(0, n_blocks):
+            shared, start, stop = [factor[block] for factor in own], blocks[block], blocks[block + 1]
+            if dtype is None:
+                for at in loop(start, stop):
+                    target[at] = scaled(source[at], *shared)
+            else:
+                for at, load in _positions(start, stop):
+                    target[at] = scaled(load(source, at), *shared)
+    return scalar(0, I64)

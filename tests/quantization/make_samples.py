@@ -1,7 +1,10 @@
-"""Writes samples.safetensors: small layers that each scheme's own library packed and decoded.
+"""Updates samples.safetensors: small layers that each scheme's own library packed and decoded.
 
-It needs torch, transformers, bitsandbytes, compressed-tensors, torchao, mlx[cpu], nvidia-modelopt, and
-auto-gptq and autoawq, of which only the packing modules are imported. All of it runs on a CPU.
+    python make_samples.py FUNCTION ...
+
+Each function needs the library that it is named after, and runs on a CPU. The samples came from auto-gptq
+0.7.1, gptqmodel 7.7, autoawq 0.2.9, compressed-tensors 0.21 and 0.12.2, bitsandbytes 0.50, transformers 5.27,
+nvidia-modelopt 0.49, mlx 0.32, and torchao 0.18 (with fbgemm-gpu-genai) and 0.13.
 """
 
 import importlib
@@ -10,9 +13,13 @@ import sys
 import types
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
+
+SAMPLES = Path(__file__).with_name("samples.safetensors")
 
 
 def weight(*shape, dtype=torch.float32):
@@ -56,7 +63,7 @@ def linear_of(values):
     return linear
 
 
-def gptq():
+def auto_gptq():
     library = module_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
     for bits, group_size, shuffled in [
         (2, 32, 0),
@@ -78,7 +85,23 @@ def gptq():
         yield name, settings, named(layer.state_dict()), layer(torch.eye(96)).T
 
 
-def awq():
+def gptqmodel():
+    library = importlib.import_module("gptqmodel.nn_modules.qlinear.torch")
+    for bits in (3, 4):
+        values, groups = weight(32, 96), (torch.randperm(96) // 32).int()
+        values[::5] = values[::5].abs()  # Which gives zero points of 0.
+        scales, zeros = min_max(values, groups, bits)
+        zeros[::5] = 0
+        values = values.clamp(-(zeros * scales)[:, groups], ((2**bits - 1 - zeros) * scales)[:, groups])
+        settings = {"bits": bits, "group_size": 32, "sym": False, "desc_act": True}
+        layer = library.TorchLinear(**settings, in_features=96, out_features=32, register_buffers=True)
+        layer.pack_original(linear_of(values), scales, zeros, groups)
+        parts = named({key: getattr(layer, key) for key in ("qweight", "qzeros", "scales", "g_idx")})
+        decoded = library.PackableQuantLinear.dequantize_weight(layer).T
+        yield f"gptq_v2 int{bits}/shuffled", config("gptq", **settings, format="gptq_v2"), parts, decoded
+
+
+def autoawq():
     library = module_alone("awq.modules.linear.gemm")
     values = weight(32, 96)
     scales, zeros = min_max(values, torch.arange(96) // 32, 4)
@@ -145,6 +168,24 @@ def compressed_tensors():
             named(packed),
             compressor.decompress(packed, scheme)["weight"],
         )
+
+
+def compressed_tensors_0_12():
+    """It pads each word, and can order the columns by activation."""
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationArgs
+
+    for bits, n_in in ((4, 96), (3, 96), (3, 48)):
+        values, groups = weight(5, n_in), (torch.randperm(n_in) // 16).int()
+        arguments = QuantizationArgs(num_bits=bits, group_size=16, actorder="group")
+        scales, compressor = min_max(values, groups, bits)[0], PackedQuantizationCompressor()
+        parts = {"weight_scale": scales, "weight_g_idx": groups}
+        parts |= compressor.compress_weight(values, scales, arguments, g_idx=groups)
+        group = {"targets": ["Linear"], "weights": json.loads(arguments.model_dump_json())}
+        settings = {"format": "pack-quantized", "config_groups": {"group_0": group}, "version": "0.12.2"}
+        name = f"compressed-tensors int{bits}/{n_in} shuffled columns"
+        decoded = compressor.decompress_weight(parts, arguments)
+        yield name, config("compressed-tensors", **settings), named(parts), decoded
 
 
 def bitsandbytes():
@@ -225,16 +266,62 @@ def mlx():
         )
 
 
-def main():
+def torchao():
+    from torchao import quantization as q
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    groups = {"weight_dtype": torch.int4, "granularity": q.PerGroup(32)}
+    cases = {
+        "int8/rows": q.Int8WeightOnlyConfig(),
+        "int8/groups": q.Int8WeightOnlyConfig(granularity=q.PerGroup(32)),
+        "int4/unpacked": q.IntxWeightOnlyConfig(**groups, mapping_type=q.MappingType.ASYMMETRIC),
+        "fp8/rows": q.Float8WeightOnlyConfig(),
+    }
+    for name, settings in cases.items():
+        q.quantize_(layer := linear_of(weight(6, 96)), settings)
+        parts, metadata = flatten_tensor_state_dict({"fc.weight": layer.weight})
+        yield f"torchao {name}", {"metadata": metadata}, parts, layer.weight.dequantize()
+    # Only a GPU kernel reads an Int4Tensor, so the weight is worked out from the unpacked codes.
+    sys.modules["fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm"] = Mock()
+    library = module_alone("fbgemm_gpu.experimental.gen_ai.quantize")
+    codes, scale, zero = library.int4_row_quantize_zp(values := weight(6, 96), 32)
+    decoded = codes * scale.T.repeat_interleave(32, 1) + zero.T.repeat_interleave(32, 1)
+    assert ((decoded - values).abs() <= 0.501 * scale.T.repeat_interleave(32, 1)).all()
+    packed = q.Int4Tensor(library.pack_int4(codes), scale, zero, [1, 32], values.shape)
+    parts, metadata = flatten_tensor_state_dict({"fc.weight": packed})
+    yield "torchao int4/packed", {"metadata": metadata}, parts, decoded
+
+
+def torchao_0_13():
+    """Its subclasses can only be pickled."""
+    from torchao import quantization as q
+
+    saved = {}
+    for name, settings in {
+        "groups": q.Int8WeightOnlyConfig(group_size=32),
+        "rows": q.Int8WeightOnlyConfig(),
+        "dynamic": q.Int8DynamicActivationInt8WeightConfig(),
+    }.items():
+        q.quantize_(layer := linear_of(weight(4, 64)), settings)
+        saved[name] = layer.weight.detach()
+        saved[f"{name}.decoded"] = getattr(saved[name], "original_weight_tensor", saved[name]).dequantize()
+    torch.save(saved, SAMPLES.with_name("torchao-0.13.pt"))
+    return ()
+
+
+def main(*makers):
     tensors, configs = {}, {}
-    for maker in (gptq, awq, compressed_tensors, bitsandbytes, transformers, modelopt, mlx):
+    if SAMPLES.exists():
+        with safe_open(SAMPLES, "pt") as file:
+            tensors, configs = {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata()  # noqa: SIM118
+    for maker in makers:
         torch.manual_seed(0)
-        for name, settings, parts, decoded in maker():
+        for name, settings, parts, decoded in globals()[maker]():
             configs[name] = json.dumps(settings)
             for key, tensor in {**parts, "decoded": decoded}.items():
                 tensors[f"{name}:{key}"] = tensor.detach().contiguous().clone()
-    save_file(tensors, Path(__file__).with_name("samples.safetensors"), configs)
+    save_file(tensors, SAMPLES, configs)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -30,3 +30,7 @@ def test_any_box_has_the_bits_of_the_whole(case, with_kernels, monkeypatch):
     for _ in range(12):
         box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in tensor.shape)
         np.testing.assert_array_equal(tensor.read(box), everything[box], strict=True)
+        start, stop = sorted(rng.integers(0, tensor.numel + 1, 2).tolist())
+        np.testing.assert_array_equal(tensor.read_flat(start, stop), everything.reshape(-1)[start:stop])
+    edges = [1, tensor.numel // 3, tensor.numel - 2]
+    np.testing.assert_array_equal(np.concatenate([*tensor.read_pieces(edges)]), everything.reshape(-1)[1:-2])

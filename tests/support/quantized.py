@@ -31,7 +31,8 @@ def sample(case):
 
 def checkpoint(tensors, config, **columns):
     values = PlainValues()
-    values.add("config", config)
+    values.add("config", {key: value for key, value in config.items() if key != "metadata"})
+    values.add("metadata", config.get("metadata", {}))
     return values.onto(snapshot_of(tensors, **columns))
 
 

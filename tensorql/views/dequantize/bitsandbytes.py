@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import lcm, prod
 from typing import Any
 
 from tensorql.core.errors import TensorQLError
@@ -11,7 +11,7 @@ from tensorql.io.limits import checked_shape, parse_json
 from tensorql.quantization.codes import UINT8, BitStream
 from tensorql.quantization.scaled import UnknownLayout, scaled
 from tensorql.views.arithmetic import combined
-from tensorql.views.dequantize.floats import by_tensor_or_row
+from tensorql.views.dequantize.floats import along_rows, by_tensor_or_row
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
 from tensorql.views.reshape import reshaped
 
@@ -28,7 +28,6 @@ def _decode(layer: Layer) -> Decoded:
     if words.numel != -(-prod(shape) // (2 * words.dtype.itemsize)):
         found = f"{words.numel * words.dtype.itemsize:,} bytes"
         raise TensorQLError(f"it has {found}, which does not fit the shape in its quant_state, {list(shape)}")
-    codes = BitStream(UINT8, (prod(shape),), words, 4, high_first=True)
     if "nested_blocksize" in state or layer.has("{weight}.nested_absmax"):
         scales = scaled(
             layer.part("{weight}.absmax", "uint8"),
@@ -39,8 +38,18 @@ def _decode(layer: Layer) -> Decoded:
         )
     else:
         scales = layer.part("{weight}.absmax", "float32", "float16", "bfloat16")
-    flat = scaled(codes, (_field(state, "blocksize", int),), scales, table=_table(layer, "quant_map", 16))
-    return reshaped(flat, shape), f"bitsandbytes {form}"
+    block, per_word = _field(state, "blocksize", int), 2 * words.dtype.itemsize
+    if scales.numel * block == prod(shape) > 0 and shape and shape[-1] % lcm(block, per_word) == 0:
+        # No block crosses a row, as is usual, so a tile can be read without the rest of its rows.
+        words, scales = (
+            reshaped(words, (-1, shape[-1] // per_word)),
+            reshaped(scales, (-1, shape[-1] // block)),
+        )
+        codes = BitStream(UINT8, (words.shape[0], shape[-1]), words, 4, high_first=True)
+    else:
+        codes = BitStream(UINT8, (prod(shape),), words, 4, high_first=True)
+    weight = scaled(codes, along_rows(codes, block), scales, table=_table(layer, "quant_map", 16))
+    return reshaped(weight, shape), f"bitsandbytes {form}"
 
 
 def _field(state: Any, key: str, *kinds: type) -> Any:

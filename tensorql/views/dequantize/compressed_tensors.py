@@ -60,7 +60,7 @@ def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
     if layout != "pack-quantized" and layout not in _UNPACKED:
         raise UnknownLayout(f"the {layout} layout of compressed-tensors is not known")
     bits, scales = weights.size("num_bits"), floats.as_scales(layer.part("{weight}_scale"))
-    asymmetric = weights.get(bool, "symmetric") is False
+    asymmetric = weights.get(bool, "symmetric") is False or layer.has("{weight}_zero_point")
     zero: Tensor | float = layer.part("{weight}_zero_point") if asymmetric else 0.0
     if layout in _UNPACKED:
         codes = layer.part("{weight}", "int8", *floats.FLOAT8_TYPES)

@@ -57,6 +57,8 @@ class QuantizationConfig:
 
     def items(self, key: str, kind: type[T]) -> list[T]:
         """A list; empty if it is absent."""
+        if (value := self.values.get(key)) is not None:
+            raise TensorQLError(f"{self._path(key)} is {value!r}, but must be a list")
         inner = self.under(key)
         return [inner.required(kind, number) for number in inner.keys()]  # noqa: SIM118
 

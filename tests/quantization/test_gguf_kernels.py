@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+from tensorql.formats import gguf_kernels
+from tensorql.quantization import compiled
+
+gguf = pytest.importorskip("gguf")
+
+
+@pytest.mark.parametrize("name", gguf_kernels.KERNELS)
+def test_a_kernel_gives_the_bits_of_the_library(name):
+    """Random bytes, so that some scales are NaN, infinite or subnormal."""
+    kind = gguf.GGMLQuantizationType[name]
+    per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    data = np.random.default_rng(0).integers(256, size=300 * block_bytes, dtype=np.uint8)
+    values = np.empty(300 * per_block, np.float32)
+    compiled.run(gguf_kernels.decode_blocks(name, block_bytes, per_block), data, values, 300)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(data, kind)
+    np.testing.assert_array_equal(values, expected)
+    assert (np.signbit(values) == np.signbit(expected))[~np.isnan(values)].all()
