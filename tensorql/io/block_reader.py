@@ -117,12 +117,16 @@ class BlockReader:
             first, stop = bounds[first_batch], bounds[stop_batch]
             base, slab = ends[first], buffer
             joined = list(pairwise([first, *(n for n in range(first + 1, stop) if breaks[n]), stop]))
+            if self.tensors and len(joined) == 1:
+                edges = [places[first] + ends[n] - base for n in bounds[first_batch : stop_batch + 1]]
+                yield from self.tensors[owners[first]].read_pieces(edges)
+                continue
             if self.tensors:
                 parts = [
                     self.tensors[owners[n]].read_flat(places[n], places[n] + ends[m] - ends[n])
                     for n, m in joined
                 ]
-                slab = parts[0] if len(parts) == 1 else np.concatenate(parts, out=buffer[: ends[stop] - base])
+                slab = np.concatenate(parts, out=buffer[: ends[stop] - base])
             elif len(joined) == 1:
                 self.blobs[owners[first]].read_into(places[first], raw[: (ends[stop] - base) * size])
             else:

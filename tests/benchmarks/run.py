@@ -221,6 +221,7 @@ def elsewhere(name, description):
 SECTIONS = {
     **{run.__name__: run for run in (peers, processes, scripts, floor, metrics, first)},
     **{run.__name__: run for run in (model, formats, transposed, many, huge)},
+    "quantized": elsewhere("quantized.py", "a 2 GiB bfloat16 model against its quantised forms"),
     "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
