@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tensorql.core.answer import Answer
+from tensorql.core.chart import Chart
 from tensorql.core.errors import printable
 from tensorql.output.causes import alignment_lines, draw_causes, has_causes, paste_lines
-from tensorql.output.chart_text import draw_chart
 from tensorql.output.charts import draw_figure, draw_profile
 from tensorql.output.grid import draw_array, is_array
 from tensorql.output.located import draw_located
@@ -46,7 +46,7 @@ def _body(answer: Answer, screen: Screen) -> list[str]:
     if answer.figures:
         return [line for figure in answer.figures for line in (*draw_figure(figure, screen), "")][:-1]
     if answer.plotted and answer.charts and (charts := answer.charts()):
-        return [line for chart in charts for line in (*draw_chart(chart, screen), "")][:-1]
+        return [line for chart in charts for line in (*_chart(chart, screen), "")][:-1]
     if is_array(answer):
         return draw_array(answer, screen)
     if has_causes(answer):
@@ -56,10 +56,16 @@ def _body(answer: Answer, screen: Screen) -> list[str]:
     lines = draw_table(answer.table, screen, answer.text)
     over_steps = screen.width is not None and len(set(answer.table.get("step", ()))) >= _FEWEST_STEPS
     if over_steps and answer.charts and (charts := answer.charts()):
-        lines += ["", *draw_chart(charts[0], screen)]
+        lines += ["", *_chart(charts[0], screen)]
     elif (
         screen.width is not None and answer.profile is not None and answer.summary.get("order") == "execution"
     ):
         profile = answer.profile()
         lines += draw_profile(answer, profile, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
     return lines
+
+
+def _chart(chart: Chart, screen: Screen) -> list[str]:
+    from tensorql.output.chart_text import draw_chart  # Most answers have none, and start-up counts.
+
+    return draw_chart(chart, screen)
