@@ -45,6 +45,11 @@ class Tensor(ABC):
         return (values[low - edges[0] : high - edges[0]] for low, high in pairwise(edges))
 
     @property
+    def wants_long_reads(self) -> bool:
+        """Whether `read_pieces` gains from a whole task's range, and can take it in the memory of a slab."""
+        return False
+
+    @property
     def fast_axis(self) -> int:
         """The axis whose neighbours are stored side by side. Scans make their tiles long on it."""
         return len(self.shape) - 1

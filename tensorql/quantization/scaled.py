@@ -14,6 +14,7 @@ from tensorql.core.dtypes import FLOAT32, Array, DType
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
 from tensorql.quantization import compiled
+from tensorql.quantization.codes import WordRows
 
 Factor = Tensor | float
 """A tensor has one value, or one for each block."""
@@ -65,6 +66,11 @@ class ScaledCodes(Tensor):
         for low, high in pairwise(edges):
             values = operands.values(slice(low // width - top, -(-high // width) - top))
             yield values.reshape(-1)[low % width :][: high - low]
+
+    @property
+    def wants_long_reads(self) -> bool:
+        """Rows of such codes lie across every row of their file, so few cost as many reads as many."""
+        return isinstance(self.codes, WordRows) and self.shape[-1] <= BLOCK
 
     @property
     def _grid(self) -> Shape:

@@ -56,7 +56,8 @@ def test_bitsandbytes(base, form):
 
 def test_compressed_tensors_and_a_doubled_scale(base):
     pytest.importorskip("compressed_tensors")
-    from compressed_tensors import ModelCompressor, QuantizationConfig, apply_quantization_config
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams
 
     model, group = load(base), {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 64}}

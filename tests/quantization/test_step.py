@@ -227,3 +227,13 @@ def test_the_pickled_subclasses_of_an_earlier_torchao():
     assert snapshot.catalog.column("storage").tolist().count("torchao int8") == 3
     for name in ("groups", "rows", "dynamic"):
         assert_decodes_to(arrays[name], arrays[f"{name}.decoded"])
+
+
+@pytest.mark.parametrize("case", [AWQ, GPTQ])
+def test_a_scan_of_a_layer_longer_than_a_slab(case):
+    """The sample's outputs are repeated, and blocks start within rows."""
+    parts, config, _ = sample(case)
+    weight = values_of(view(checkpoint(parts, config), "dequantize").tensor(0))
+    parts = {name: np.tile(part, (1, 1500)) if part.ndim == 2 else part for name, part in parts.items()}
+    large = {"fc.weight": view(checkpoint(parts, config), "dequantize").tensor(0)}
+    assert tql.diff({"fc.weight": np.tile(weight, (1500, 1))}, large, expect="max_abs = 0").passed

@@ -28,6 +28,7 @@ def _decode(layer: Layer) -> Decoded:
     if words.numel != -(-prod(shape) // (2 * words.dtype.itemsize)):
         found = f"{words.numel * words.dtype.itemsize:,} bytes"
         raise TensorQLError(f"it has {found}, which does not fit the shape in its quant_state, {list(shape)}")
+    scales: Tensor
     if "nested_blocksize" in state or layer.has("{weight}.nested_absmax"):
         scales = scaled(
             layer.part("{weight}.absmax", "uint8"),

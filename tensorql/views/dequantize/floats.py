@@ -80,6 +80,7 @@ def _gpt_oss(layer: Layer) -> Decoded:
 def _modelopt(layer: Layer) -> Decoded:
     config, codes = layer.config, layer.part("{weight}")
     algorithm = config.get(str, f"quantized_layers.{layer.module}.quant_algo", "quant_algo") or "NVFP4"
+    weight: Tensor
     if "NVFP4" in algorithm.upper() and codes.dtype.name == "uint8":
         scales = layer.part("{weight}_scale", "float8_e4m3fn")
         scales = with_global_scale(scales, "*", layer.part("{weight}_scale_2"))

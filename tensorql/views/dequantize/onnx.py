@@ -48,7 +48,7 @@ def _n_bits(
     node: QuantizationConfig, words: Tensor, scale: Tensor, zero: Tensor | None, groups: Tensor | None
 ) -> Tensor:
     n_out, n_in, bits, block_size = (node.size(key) for key in ("N", "K", "bits", "block_size"))
-    if bits not in (2, 4, 8) or words.dtype is not UINT8 or node.get(int, "weight_prepacked"):
+    if bits not in (2, 4, 8) or words.dtype is not UINT8 or node.values.get("weight_prepacked"):
         raise UnknownLayout(f"this layout of MatMulNBits, {words.dtype} at {bits} bits, is not known")
     grid = n_out, -(-n_in // block_size)
     codes = BitStream(UINT8, (n_out, n_in), reshaped(words, (n_out, grid[1] * block_size * bits // 8)), bits)

@@ -97,10 +97,13 @@ def _activation_parts(snapshot: Snapshot, layers: Sequence[Layer]) -> Iterator[i
         for module in (own, own.rpartition(".")[0]):  # Attention holds the scales of its cache.
             names = (f"{module}.{part}".lstrip(".") for part in _ACTIVATION_PARTS)
             yield from (layer.rows[name] for name in names if name in layer.rows)
-    ops, slots = snapshot.catalog.column("op"), snapshot.catalog.column("slot")
-    yield from np.flatnonzero(
-        ((ops == "QuantizeLinear") | (ops == "DequantizeLinear")) & (slots > 0)
-    ).tolist()
+    catalog = snapshot.catalog
+    for row, (name, op) in enumerate(zip(catalog.name, catalog.optional.get("op", ()))):
+        if op in ("QuantizeLinear", "DequantizeLinear"):
+            if catalog.optional["slot"][row] > 0:
+                yield row
+        elif op and op.startswith(("QLinear", "QGemm")) and name.endswith(("_scale", "_zero_point")):
+            yield row
 
 
 def _other_values(snapshot: Snapshot, layers: Sequence[Layer]) -> dict[str, PlainValue]:
