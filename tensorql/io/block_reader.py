@@ -113,6 +113,8 @@ class BlockReader:
         )
         owners, places, breaks = owner.tolist(), place.tolist(), apart.tolist()
         stored, wanted = self.stored, [] if digests is None else digests.tolist()
+        if self.tensors and not any(breaks[1:]) and self.tensors[owners[0]].wants_long_reads:
+            slabs = [0, len(sizes)]
         for first_batch, stop_batch in pairwise(slabs):
             first, stop = bounds[first_batch], bounds[stop_batch]
             base, slab = ends[first], buffer
