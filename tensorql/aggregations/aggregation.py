@@ -95,10 +95,6 @@ class Aggregation(ABC):
         state = AggregateState(call.layout.ids, call.out)
         return state.take(~call.refused) if call.refused.any() else state
 
-    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        """`reduce` of many blocks, for an aggregation that needs the values again after a kernel has run."""
-        return None
-
     @abstractmethod
     def merge_sorted(self, state: AggregateState) -> AggregateState:
         """Merge what belongs together. The input and the output are sorted by id."""

@@ -200,13 +200,6 @@ class Batch:
     def side(self, name: SideName) -> Side:
         return self.ref if name == "ref" else self.act
 
-    def layout(self, segments: Segments | None = None) -> Layout:
-        """Its own, or that of finer segments."""
-        segments = segments or self.segments
-        owners = self.segments.containing(segments.starts)
-        where = segments, self.ids[owners], self.planes[owners], self.position
-        return Layout(self.ref.dtype, self.act.dtype, *where, self.rules, self.masked is not None, False)
-
     def parts(self) -> Iterator[Batch]:
         """The same segments, in batches of up to one block's worth, which bounds numpy's temporaries."""
         if self.segments.size <= BLOCK:

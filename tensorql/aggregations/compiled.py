@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from tensorql.aggregations.batch import SIDES, Batch, Layout, SideName
 from tensorql.core.dtypes import Array, DType, dtype_of
+
+if TYPE_CHECKING:
+    from tensorql.core.machine.routine import Routine
 
 _BREAK_EVEN_ELEMENTS = 1 << 25  # numpy gets through about this many while a kernel is compiled.
 
@@ -34,10 +38,18 @@ class KernelSignature:
     single: frozenset[str]
     """The arrays with one value for all segments."""
     options: tuple[Hashable, ...]
+    zeroed: Literal["nothing", "equal inf", "equal inf or NaN", "inf or NaN"] = "nothing"
+    """The positions that the kernel sees as zeros."""
+    skips_zeroed: bool = False
+    """Whether they also count as masked."""
 
 
 class KernelCall:
-    """A kernel with the arrays that it reads and fills for one layout. The values come later."""
+    """A kernel with the arrays that it reads and fills for one layout. The values come later.
+
+    The first NaN or inf that it meets has a slower form compiled, in which those that break no rule count as
+    zeros or are skipped, as `nonfinite` says. Under `finite_only`, and on one side alone, all are skipped.
+    """
 
     def __init__(
         self,
@@ -49,10 +61,8 @@ class KernelCall:
         fields: tuple[str, ...] = (),
         records_per_segment: int = 1,
         options: tuple[Hashable, ...] = (),
+        nonfinite: Literal["zero", "skip", "refuse"] = "zero",
     ) -> None:
-        from tensorql.aggregations.kernels import KERNELS
-        from tensorql.aggregations.kernels.segment import over_segments
-
         self.layout, self.sides, segments = layout, sides, layout.segments
         self.out = np.zeros((len(segments.starts) * records_per_segment, len(fields)))
         self.refused = np.zeros(len(segments.starts), bool)
@@ -68,26 +78,56 @@ class KernelCall:
             frozenset(name for name, values in self.arrays.items() if not values.ndim),
             options,
         )
-        self.routine = over_segments(KERNELS[name], signature)
+        self._name, self._for_nonfinite = name, None
+        self.routine = _compiled(name, signature)
+        if nonfinite != "refuse" and all(dtype.inexact for dtype in signature.dtypes):
+            if layout.rules.finite_only or len(sides) == 1:
+                self._for_nonfinite = replace(signature, zeroed="inf or NaN", skips_zeroed=True)
+            else:
+                self._for_nonfinite = replace(
+                    signature,
+                    zeroed="equal inf or NaN" if layout.rules.equal_nan else "equal inf",
+                    skips_zeroed=nonfinite == "skip",
+                )
 
-    def arguments(self, addresses: Mapping[SideName, int], mask: int = 0) -> tuple[int, int, int]:
-        return addresses[self.sides[0]], addresses[self.sides[-1]], mask
+    def run(self, batch: Batch, first: int = 0, again: bool = False) -> bool:
+        """On the layout's segments from `first` on, which are the batch's. Returns whether it refused any.
 
-    def run(self, batch: Batch, first: int = 0) -> bool:
-        """On the layout's segments from `first` on, which are the batch's. Returns whether it refused any."""
-        values = {side: np.ascontiguousarray(batch.side(side).stored) for side in self.sides}
-        last = first + len(batch.ids) - 1
-        size = int(self.arrays["start"][last] + self.arrays["length"][last] - self.arrays["start"][first])
-        for side, array in values.items():  # A plugin's mistake must not become a read beyond its array.
+        `again` says that a program has already called the routine on them.
+        """
+        sides = [np.ascontiguousarray(batch.side(side).stored) for side in (self.sides[0], self.sides[-1])]
+        stop, starts = first + len(batch.ids), self.arrays["start"]
+        size = int(starts[stop - 1] + self.arrays["length"][stop - 1] - starts[first])
+        for side, array in zip(
+            self.sides, sides
+        ):  # A plugin's mistake must not become a read beyond its array.
             if (array.size, array.itemsize) != (size, self.layout.dtype(side).itemsize):
                 raise RuntimeError(f"a read of {size:,} elements gave {array.size:,} of {array.dtype}")
-        mask = 0 if batch.masked is None else batch.masked.ctypes.data
-        arguments = self.arguments({side: array.ctypes.data for side, array in values.items()}, mask)
-        return bool(self.routine(*arguments, first, last + 1, self._addresses.ctypes.data))
+
+        def call(low: int, high: int) -> None:
+            skipped = starts[low] - starts[first]
+            addresses = [0 if own is None else own[skipped:].ctypes.data for own in (*sides, batch.masked)]
+            self.routine(*addresses, low, high, self._addresses.ctypes.data)
+
+        if not again:
+            call(first, stop)
+        if self._for_nonfinite and self.refused[first:stop].any():
+            self.routine, self._for_nonfinite = _compiled(self._name, self._for_nonfinite), None
+            for number in (first + np.flatnonzero(self.refused[first:stop])).tolist():
+                self.refused[number] = False
+                call(number, number + 1)
+        return bool(self.refused[first:stop].any())
 
     def calls(self, addresses: Mapping[SideName, int], bounds: Array) -> Array:
         """The rows of a program: one for each range of segments, whose values will lie at `addresses`."""
         from tensorql.core.machine.program import calls
 
-        ranges = bounds[:-1], bounds[1:]
-        return calls(self.routine, *self.arguments(addresses), *ranges, self._addresses.ctypes.data)
+        sides = addresses[self.sides[0]], addresses[self.sides[-1]]
+        return calls(self.routine, *sides, 0, bounds[:-1], bounds[1:], self._addresses.ctypes.data)
+
+
+def _compiled(name: str, signature: KernelSignature) -> Routine:
+    from tensorql.aggregations.kernels import KERNELS
+    from tensorql.aggregations.kernels.segment import over_segments
+
+    return over_segments(KERNELS[name], signature)

@@ -26,7 +26,7 @@ class Covariance(RowAggregation):
         return dtype.kind != "complex"  # Stored blocks describe the modulus.
 
     def kernel(self, layout: Layout) -> KernelCall:
-        return KernelCall("covariance", layout, fields=self.FIELDS)
+        return KernelCall("covariance", layout, fields=self.FIELDS, nonfinite="skip")
 
     def chunk(self, batch: Batch) -> Fields:
         segments, centred = batch.segments, {}

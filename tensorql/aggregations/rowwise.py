@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,6 @@ KL_UNIT = 2.0**64
 class Rowwise(Aggregation):
     """Keeps a state for each unfinished row, and one total for each id."""
 
-    KERNEL: ClassVar[str]
     NEEDS_RUNS = True
 
     @abstractmethod
@@ -43,10 +42,9 @@ class Rowwise(Aggregation):
     @abstractmethod
     def total(self, scores: Fields, groups: Segments) -> Fields: ...
 
-    def kernel(self, layout: Layout) -> KernelCall:
-        return KernelCall(
-            self.KERNEL, layout, layout.places(), fields=self.FIELDS, records_per_segment=RECORDS_PER_SEGMENT
-        )
+    def _call(self, kernel: str, layout: Layout, **choices: Any) -> KernelCall:
+        records: dict[str, Any] = {"fields": self.FIELDS, "records_per_segment": RECORDS_PER_SEGMENT}
+        return KernelCall(kernel, layout, layout.places(), **records, **choices)
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
         state = AggregateState(np.repeat(call.layout.ids, RECORDS_PER_SEGMENT), call.out)
@@ -98,7 +96,9 @@ def _concat(first: AggregateState, second: AggregateState) -> AggregateState:
 @dataclass(frozen=True)
 class RowErrors(Rowwise):
     FIELDS = (*_BOOKKEEPING, "max_r", "max_d", "sum_rr", "sum_dd", "n_rows", "worst")
-    KERNEL = "row_errors"
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        return self._call("row_errors", layout)
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         max_r, max_d = rows.max(batch.abs_r), rows.max(batch.abs_d)
@@ -129,7 +129,12 @@ class RowErrors(Rowwise):
 @dataclass(frozen=True)
 class Argmaxes(Rowwise):
     FIELDS = (*_BOOKKEEPING, "n", "top_ref", "at_ref", "top_act", "at_act", "n_rows", "n_agree")
-    KERNEL = "argmaxes"
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        takes_inf = not layout.rules.finite_only
+        return self._call(
+            "argmaxes", layout, options=(takes_inf,), nonfinite="refuse" if takes_inf else "skip"
+        )
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         states = {"n": rows.lengths - rows.count(batch.excluded)}
@@ -165,7 +170,9 @@ class Divergence(Rowwise):
     """
 
     FIELDS = (*_BOOKKEEPING, "top_ref", "top_act", "mass", "gain", "kl", "n_rows", "sum_kl")
-    KERNEL = "divergence"
+
+    def kernel(self, layout: Layout) -> KernelCall:
+        return self._call("divergence", layout, nonfinite="skip")
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
         states = {

@@ -73,7 +73,14 @@ class _Sketch(Tally):
             "listed": np.empty((most_cells, 3), np.int32),
         }
         finite_only = side is not None or layout.rules.finite_only
-        return KernelCall("sketch", layout, arrays, sides=[side] if side else SIDES, options=(finite_only,))
+        return KernelCall(
+            "sketch",
+            layout,
+            arrays,
+            sides=[side] if side else SIDES,
+            options=(finite_only,),
+            nonfinite="refuse",
+        )
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
         segment, cell, count = call.arrays["listed"][: call.arrays["state"][0]].T

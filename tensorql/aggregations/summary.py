@@ -117,7 +117,9 @@ class InRange(OneSided, RowAggregation):
 
     def kernel(self, layout: Layout) -> KernelCall:
         bounds = {"low": float(self.low), "high": float(self.high)}
-        return KernelCall("in_range", layout, bounds, sides=[self.side], fields=self.FIELDS)
+        return KernelCall(
+            "in_range", layout, bounds, sides=[self.side], fields=self.FIELDS, nonfinite="refuse"
+        )
 
     def chunk(self, batch: Batch) -> Fields:
         values = without(batch.side(self.side).real, batch.masked, np.nan)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
-from tensorql.aggregations.batch import Batch, Segments, without
+from tensorql.aggregations.batch import Batch, Layout, without
 from tensorql.aggregations.compiled import KernelCall
-from tensorql.core.boxes import BLOCK, ragged
 from tensorql.core.dtypes import Array
 
-_STRETCH = 512
+ENTRY = ("abs_err", "id", "element", "ref_value", "act_value")
+"""What the kernel lists of an element."""
+_MOST_INSERTED = 256  # The kernel's time for each element that it lists grows with the list.
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,20 @@ class TopK(Aggregation):
     SHAREABLE = False
     SHORTCUT = True
 
-    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        """The largest errors lie in the stretches with the largest maxima, so only those are ranked."""
-        if self.count * _STRETCH > BLOCK:
+    def kernel(self, layout: Layout, wanted: Array | bool = True) -> KernelCall | None:
+        """`wanted` flags the segments whose elements may be listed."""
+        if self.count > _MOST_INSERTED:
             return None
-        segment, within = ragged(-(-batch.segments.lengths // _STRETCH))
-        stretches = Segments(batch.segments.starts[segment] + within * _STRETCH, batch.segments.size)
-        call = KernelCall("max_error", batch.layout(stretches), fields=("max",))
-        if call.run(replace(batch, segments=stretches, ids=call.layout.ids)):
-            return None
-        best = np.sort(np.lexsort([call.layout.ids, -call.out[:, 0]])[: self.count])
-        return self.reduce(batch.within(stretches.starts[best], stretches.lengths[best]))
+        best = np.zeros((self.count, len(ENTRY)))
+        return KernelCall(
+            "top_errors", layout, {"id": layout.ids, "wanted": wanted, "count": self.count, "best": best}
+        )
+
+    def from_kernel(self, call: KernelCall) -> AggregateState:
+        best = call.arrays["best"]
+        fields = dict(zip(ENTRY, best[best[:, 0] > 0].T))
+        ids, elements = fields.pop("id").astype(np.int64), fields.pop("element").astype(np.int64)
+        return self.state_of(ids, fields | {"position": call.layout.position(elements)})
 
     def reduce(self, batch: Batch) -> AggregateState:
         error = without(np.minimum(batch.abs_d, np.finfo(float).max), batch.unmatched, np.inf)

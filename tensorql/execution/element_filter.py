@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState
-from tensorql.aggregations.batch import Batch
+from tensorql.aggregations.batch import Batch, Layout
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.topk import TopK
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import objects
@@ -29,11 +30,11 @@ class FilteredTopK(TopK):
     """The name and coordinates of each row of the join."""
     shapes: Array | None = None
 
-    def reduce_compiled(self, batch: Batch) -> AggregateState | None:
-        wanted = self.wanted[batch.ids]
-        if not wanted.any():
-            return self.merge([])
-        return super().reduce_compiled(batch) if wanted.all() and not self.predicates else None
+    def kernel(self, layout: Layout, wanted: Array | bool = True) -> KernelCall | None:
+        return None if self.predicates else super().kernel(layout, wanted & self.wanted[layout.ids])
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        return super().reduce(batch) if self.wanted[batch.ids].any() else self.merge([])
 
     def eligible(self, batch: Batch, differing: Array) -> Array:
         if not self.predicates and self.wanted[batch.ids].all():

@@ -62,6 +62,8 @@ def formula_of(operand: Tensor | float, numel: int, leaves: list[Leaf]) -> Formu
         return operand.dtype
     if operand.dtype not in (FLOAT32, FLOAT64):
         raise NeedsPython
+    left: Tensor | float
+    right: Tensor | float
     if type(operand) is Cast:
         symbol, left, right = "*", operand.source, 1.0
     elif type(operand) is Arithmetic and operand.symbol in _OPERATORS:

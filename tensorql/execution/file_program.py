@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.compiled import KernelCall
 from tensorql.core.blob import LocalFile
 from tensorql.core.boxes import BLOCK, batches
 from tensorql.core.dtypes import Array, DType
@@ -40,7 +41,7 @@ def reduce_files(reduction: Reduction, readers: Mapping[SideName, BlockReader], 
         n_fills, addresses = len(built.parts), {side: buffer.ctypes.data for side, buffer in buffers.items()}
         for _, kernel in reduction.kernels:
             built.parts.append((np.arange(len(built.bounds) - 1), kernel.calls(addresses, built.bounds)))
-        for step, part in built.failures():
+        for step, part in built.failures([kernel for _, kernel in reduction.kernels]):
             first, stop = built.bounds[step : step + 2].tolist()
             own = blocks.take(np.arange(first, stop))
             if part < n_fills:
@@ -62,15 +63,20 @@ class _FileProgram:
         self._open_files, self._descriptors = open_files, dict[LocalFile, int]()
         self._buffers: list[Array] = []
 
-    def failures(self) -> Iterator[tuple[int, int]]:
-        """Runs the program. Yields each step that fails, with the part that did, and skips its rest."""
+    def failures(self, kernels: Sequence[KernelCall]) -> Iterator[tuple[int, int]]:
+        """Runs the program, whose last parts call `kernels`.
+
+        Yields each step that fails, with the part that did, and skips its rest.
+        """
         steps = np.concatenate([own for own, _ in self.parts])
         order = np.argsort(steps, kind="stable")
         rows, steps = np.concatenate([rows for _, rows in self.parts])[order], steps[order]
-        ends, at = np.cumsum([len(own) for own, _ in self.parts]), 0
+        parts, at = np.repeat(np.arange(len(self.parts)), [len(own) for own, _ in self.parts])[order], 0
         while (at := program.run(rows, at)) < len(rows):
             check_cancelled()
-            yield int(steps[at]), int(np.searchsorted(ends, order[at], "right"))
+            yield int(steps[at]), int(parts[at])
+            for part, kernel in enumerate(kernels, len(self.parts) - len(kernels)):
+                rows[parts == part, 0] = kernel.routine.address  # It may now have its form for NaN and inf.
             at = int(np.searchsorted(steps, steps[at], "right"))
 
     def fill_from(self, reader: BlockReader) -> Array:

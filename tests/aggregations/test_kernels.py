@@ -14,6 +14,7 @@ import tensorql as tql
 from tensorql.aggregations.aggregation import RowAggregation
 from tensorql.aggregations.batch import Layout, Segments
 from tensorql.aggregations.compiled import decodable
+from tensorql.aggregations.rowwise import Rowwise
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import DTYPES, dtype_named
@@ -23,12 +24,15 @@ from tensorql.diagnose.localization import OutlierCriteria, Outliers
 from tensorql.io.block_reader import BlockReader
 
 BF16 = ml_dtypes.bfloat16
-EVERY_METRIC = (
-    "select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99), "
-    "act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_min, act_n_neg, act_n_zero"
-    ", act_kurtosis"
-)
+EVERY_METRIC = """select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99),
+    act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_kurtosis, act_min,
+    act_n_neg, act_n_zero, act_n_nan, act_n_neginf"""
 SHAPES = {"one": (1,), "odd": (3, 7), "conv": (5, 4, 3, 3), "rows": (3, 50, 1001), "long": (2, BLOCK + 11)}
+
+
+def heavy(*values):
+    """Each pair of types, and each rule, has every kernel compiled anew."""
+    return pytest.param(*values, marks=pytest.mark.heavy)
 
 
 def random_pair(ref_dtype, act_dtype, shapes=SHAPES):
@@ -40,10 +44,10 @@ def random_pair(ref_dtype, act_dtype, shapes=SHAPES):
     return ref, act
 
 
-def saved(ref, act):
-    save_file(ref, "ref.safetensors")
-    save_file(act, "act.safetensors")
-    return "ref.safetensors", "act.safetensors"
+def saved(ref, act, prefix=""):
+    save_file(ref, f"{prefix}ref.safetensors")
+    save_file(act, f"{prefix}act.safetensors")
+    return f"{prefix}ref.safetensors", f"{prefix}act.safetensors"
 
 
 def rows(kernel, script, ref, act):
@@ -52,7 +56,7 @@ def rows(kernel, script, ref, act):
 
 
 def assert_agree(script, ref, act):
-    by_kernels, by_numpy = (rows(kernel, script, ref, act) for kernel in ("numba", "numpy"))
+    by_kernels, by_numpy = (rows(kernel, script, ref, act) for kernel in ("compiled", "numpy"))
     assert len(by_kernels) == len(by_numpy) > 0
     for found, wanted in zip(by_kernels, by_numpy):
         for column, value in wanted.items():
@@ -65,29 +69,36 @@ def assert_agree(script, ref, act):
     return by_kernels
 
 
-@pytest.mark.parametrize("dtypes", [(BF16, BF16), (np.float64, np.float32), (np.int64, np.int16)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(BF16, BF16), heavy((np.float64, np.float32)), heavy((np.int64, np.int16))], ids=str
+)
 def test_every_metric_and_picture(dtypes):
     ref, act = random_pair(*dtypes)
     script = f"diff $r $a {EVERY_METRIC}; hist $r $a; hist $a with bins=7; heatmap $r $a with bins=6"
+    script += "; worst $r $a limit 40"
     from_files = assert_agree(script, *saved(ref, act))
-    in_memory = rows("numba", script, *(dict(sorted(side.items())) for side in (ref, act)))
+    in_memory = rows("compiled", script, *(dict(sorted(side.items())) for side in (ref, act)))
     assert sorted(map(repr, from_files)) == sorted(map(repr, in_memory))
 
 
-@pytest.mark.parametrize("options", ["equal_nan=true", "finite_only=true"])
-@pytest.mark.parametrize("dtype", [BF16, np.float64])
-def test_blocks_that_the_kernels_refuse(dtype, options):
+@pytest.mark.parametrize(
+    "dtype, options",
+    [(BF16, "equal_nan=true"), heavy(BF16, "finite_only=true"), heavy(np.float64, "equal_nan=true")],
+)
+def test_nan_inf_and_values_beyond_the_kernels(dtype, options):
     ref, act = random_pair(dtype, dtype if dtype is BF16 else np.float32)
     for name, value in (("odd", np.nan), ("rows", -np.inf), ("long", np.inf)):
         ref[name].flat[-1] = act[name].flat[-1] = value
+    ref["long"][0, 5:99] = act["long"][0, 5:99] = -np.inf
     ref["conv"].flat[9] = np.nan
     ref["rows"].flat[5] = 1e-200
     script = f"diff $r $a with {options} {EVERY_METRIC}; hist $r $a; hist $r; heatmap $r $a with bins=3"
+    script += "; worst $r $a"
     statuses = {row["name"]: row.get("status") for row in assert_agree(script, *saved(ref, act))[:5]}
     assert (statuses["conv"] == "nonfinite") == (options == "equal_nan=true")
 
 
-@pytest.mark.parametrize("axes", ["", "per axis 0", "per axis 1", "per axis 2"])
+@pytest.mark.parametrize("axes", ["", "per axis 0", heavy("per axis 1"), heavy("per axis 2")])
 def test_masks_and_axes(axes):
     ref, act = random_pair(BF16, BF16, {"small": (2, 37, 5), "large": (3, 37, 1300)})
     ref["mask"] = act["mask"] = (np.arange(37) % 5 > 1).astype(BF16)
@@ -128,11 +139,20 @@ def test_where_the_outliers_lie(density):
         np.testing.assert_allclose(found.data, wanted.data, rtol=1e-10)
 
 
+@pytest.mark.parametrize("errors", [np.arange(1, BLOCK + 999), np.ones(BLOCK + 999), np.arange(3000) == 1024])
+def test_worst_on_a_ramp_a_plateau_and_a_lone_error(errors):
+    act = {"b": errors.astype("f4"), "a": errors.astype("f4"), "c": errors[::-1].astype("f4")}
+    ref = {name: np.zeros_like(values) for name, values in act.items()}
+    assert_agree("worst $r $a limit 200; worst $r $a having name != 'b'", ref, act)
+
+
 def test_tiles_that_cut_across_rows():
     ref, act = random_pair(BF16, BF16, {"w": (1100, 1030)})
     act["w"] = np.asfortranarray(act["w"])
     assert_agree(
-        "diff $r $a select max_row_rel_l2, kl, top1, worst_index; heatmap $r $a with bins=5", ref, act
+        "diff $r $a select max_row_rel_l2, kl, top1, worst_index; heatmap $r $a with bins=5; worst $r $a",
+        ref,
+        act,
     )
 
 
@@ -141,21 +161,26 @@ def test_arithmetic_views_give_the_bits_of_numpy(view):
     files = saved(*random_pair(BF16, BF16))
     columns = "select status, max_abs, n_diff, worst_index, act_value, act_max"
     script = f"diff $r ($a | map '*' to {view}) {columns}"
-    assert repr(rows("numba", script, *files)) == repr(rows("numpy", script, *files))
+    assert repr(rows("compiled", script, *files)) == repr(rows("numpy", script, *files))
 
 
 def test_an_overflow_in_a_view_is_still_an_error():
     ref, act = random_pair(BF16, BF16)
     act["long"][1, 77] = 3e38
     with pytest.raises(tql.TensorQLError, match="does not fit in float32"):
-        rows("numba", "diff $r ($a | map '*' to x * 2)", *saved(ref, act))
+        rows("compiled", "diff $r ($a | map '*' to x * 2)", *saved(ref, act))
 
 
-def test_finite_local_files_are_neither_read_nor_reduced_by_python(monkeypatch):
-    files = saved(*random_pair(BF16, BF16))
+def test_local_files_are_neither_read_nor_reduced_by_python_even_with_masked_logits(monkeypatch):
+    ref, act = random_pair(BF16, BF16)
+    finite = saved(ref, act, "finite.")
+    ref["rows"][..., 900:] = act["rows"][..., 900:] = -np.inf
+    files = saved(ref, act)
     monkeypatch.delattr(BlockReader, "read")
     monkeypatch.delattr(RowAggregation, "reduce")
-    found = rows("numba", "diff $r $a select *; diff $r ($a | map '*' to x * 2)", *files)
+    monkeypatch.delattr(Rowwise, "reduce")
+    found = rows("compiled", "diff $r $a select *, kl, top1, act_n_inf", *files)
+    found += rows("compiled", "diff $r ($a | map '*' to x * 2)", *finite)
     assert len(found) == 2 * len(SHAPES)
 
 
@@ -169,7 +194,7 @@ def test_a_file_that_changes_under_the_compiled_loop_is_an_error(monkeypatch, ch
 
     monkeypatch.setattr(program, "run", change_then_run)
     with pytest.raises(tql.TensorQLError, match="changed while it was being read"):
-        rows("numba", "diff $r $a", *files)
+        rows("compiled", "diff $r $a", *files)
 
 
 def assert_decodes_every_code(dtype):

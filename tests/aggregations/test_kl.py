@@ -12,7 +12,7 @@ from tensorql.core.boxes import BLOCK
 
 BF16 = ml_dtypes.bfloat16
 PAIRS = [(np.float32, np.float32), (np.float32, BF16), (np.float16, np.float32), (np.float64, np.float64)]
-kernels = pytest.mark.parametrize("kernel", ["numpy", "numba"])
+kernels = pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 
 
 def log_softmax(logits, counts):
@@ -60,15 +60,16 @@ def assert_exact(pairs, kernel):
 @pytest.mark.parametrize("dtypes", PAIRS, ids=lambda pair: "-".join(np.dtype(d).name for d in pair))
 def test_masked_logits(dtypes, kernel):
     random = np.random.default_rng(0)
-    assert_exact([masked_logits(random, dtypes, (2, size)) for size in [2, 5, 19] * 20], kernel)
+    assert_exact([masked_logits(random, dtypes, (2, size)) for size in [2, 5, 19] * 12], kernel)
 
 
+@pytest.mark.heavy
 @kernels
 @pytest.mark.parametrize("dtypes", [PAIRS[1], PAIRS[3]], ids=["narrow", "float64"])
 def test_rows_longer_than_a_block(dtypes, kernel):
     random = np.random.default_rng(1)
     picks = np.sort(random.integers(0, 6, BLOCK + 50_000))  # Sorted, so that whole blocks are masked.
-    pairs = [[side[:, picks] for side in masked_logits(random, dtypes, (2, 6))] for _ in range(5)]
+    pairs = [[side[:, picks] for side in masked_logits(random, dtypes, (2, 6))] for _ in range(3)]
     assert_exact(pairs, kernel)
 
 

@@ -6,7 +6,7 @@ exactly, such as one that holds NaN, and numpy then does that segment.
 
 from collections.abc import Callable
 
-from tensorql.aggregations.kernels import differences, maxima, moments, outliers, rows, tallies
+from tensorql.aggregations.kernels import differences, maxima, moments, outliers, rows, tallies, topk
 
 KERNELS: dict[str, Callable[..., None]] = {
     "differences": differences.differences,
@@ -24,6 +24,7 @@ KERNELS: dict[str, Callable[..., None]] = {
     "argmaxes": rows.argmaxes,
     "divergence": rows.divergence,
     "outliers": outliers.outliers,
+    "top_errors": topk.top_errors,
     "bins": tallies.bins,
     "sketch": tallies.sketch,
 }

@@ -22,7 +22,7 @@ from tensorql.core.machine.values import (
 )
 
 
-def _max_error(segment: Segment, start: Value | int, stop: Value) -> Value:
+def largest_error(segment: Segment, start: Value | int, stop: Value) -> Value:
     """Zero where the segment is refused."""
     (largest,), (check,) = zeros(1), zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
@@ -34,7 +34,7 @@ def _max_error(segment: Segment, start: Value | int, stop: Value) -> Value:
 
 
 def max_error(segment: Segment) -> None:
-    segment.write(max=_max_error(segment, 0, segment.length))
+    segment.write(max=largest_error(segment, 0, segment.length))
 
 
 def max_relative(segment: Segment) -> None:
@@ -91,6 +91,6 @@ def grid(segment: Segment) -> None:
         for _ in while_(lambda: at < stop):  # noqa: B023
             edge = ((cell + 1) * n_columns + width - 1) // width
             end = minimum(start + edge - column, stop)
-            cells[cell] = maximum(_max_error(segment, at, end), cells[cell])
+            cells[cell] = maximum(largest_error(segment, at, end), cells[cell])
             at.set(end)
             cell += 1

@@ -51,6 +51,13 @@ def summary(segment: Segment) -> None:
                 sum_u += u
                 sum_uu.add_product(u, u)
             cancels.set(centre.settle(sum_u.sum(), sum_uu.sum(), count))
+    if segment.zeroed != "nothing":
+        n_nan, n_posinf, n_neginf = zeros(3, segment.integer)
+        for lanes in segment.vectors(as_stored=True):
+            n_nan += (lanes.ref != lanes.ref).to(segment.integer)
+            n_posinf += (lanes.ref == np.inf).to(segment.integer)
+            n_neginf += (lanes.ref == -np.inf).to(segment.integer)
+        segment.write(n_nan=n_nan.sum(), n_posinf=n_posinf.sum(), n_neginf=n_neginf.sum())
     segment.write(
         n_finite=count,
         n_zero=count - n_nonzero.sum().to(F64),

@@ -64,22 +64,22 @@ def row_errors(segment: Segment) -> None:
     _write_totals(segment, worst=worst, n_rows=n_rows)
 
 
-def _tops(segment: Segment, start: Value, stop: Value) -> tuple[Value, Value]:
+def _tops(segment: Segment, start: Value, stop: Value, takes_inf: bool = False) -> tuple[Value, Value]:
     """Each side's largest kept value, or -inf."""
     ref, act = (Variable(full(-np.inf, segment.exact)) for _ in range(2))
     (check,) = zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
         ref.raise_to(where(lanes.kept, lanes.ref, -np.inf))
         act.raise_to(where(lanes.kept, lanes.act, -np.inf))
-        check += lanes.zero_if_finite()
-    segment.refuse_unless(is_finite(check.sum()))
+        check += abs(lanes.ref) + abs(lanes.act) if takes_inf else lanes.zero_if_finite()
+    segment.refuse_unless(check.sum() >= 0)
     return ref.max(), act.max()
 
 
-def argmaxes(segment: Segment) -> None:
+def argmaxes(segment: Segment, takes_inf: bool) -> None:
     n_rows, n_agree = Variable(0), Variable(0)
     for row, column, start, stop in segment.rows():
-        (top_ref, top_act), count = _tops(segment, start, stop), segment.n_kept(start, stop)
+        (top_ref, top_act), count = _tops(segment, start, stop, takes_inf), segment.n_kept(start, stop)
         at_ref = segment.first(lambda lanes, top=top_ref: lanes.ref == top, start, stop) + column - start  # type: ignore[misc]
         at_act = segment.first(lambda lanes, top=top_act: lanes.act == top, start, stop) + column - start  # type: ignore[misc]
         state = {"n": count, "top_ref": top_ref, "at_ref": at_ref, "top_act": top_act, "at_act": at_act}

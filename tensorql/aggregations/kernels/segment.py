@@ -75,6 +75,7 @@ def is_finite(value: Value) -> Value:
 class Segment:
     def __init__(self, arguments: Memory, number: Value, signature: KernelSignature) -> None:
         self.number, self.dtypes, self._fields = number, signature.dtypes, signature.fields
+        self.zeroed, self._skips_zeroed = signature.zeroed, signature.skips_zeroed
         self.exact = F64 if any(exact_type(dtype) == F64 for dtype in self.dtypes) else F32
         self.integer = I64 if self.exact == F64 else I32
         addresses, self._single = Memory(arguments[5], I64), signature.single
@@ -141,22 +142,38 @@ class Segment:
                 kept &= self._mask.partial_vector(rest, count) == 0
             yield rest, kept, *(side.partial_vector(rest, count) for side in self._sides)
 
-    def vectors(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[Lanes]:
+    def vectors(
+        self, start: Value | int = 0, stop: Value | None = None, as_stored: bool = False
+    ) -> Iterator[Lanes]:
+        """With `as_stored`, no NaN or inf is zeroed."""
         for at, kept, *stored in self.stored(start, stop):
             ends = [(stored[side], self.dtypes[side]) for side in (0, -1)]
-            values = [*(decode(*end).to(self.exact) for end in ends), *(decode_wide(*end) for end in ends)]
-            ref, act, r, a = values if self._mask is None else (where(kept, value, 0) for value in values)
-            yield Lanes(at, ref, act, r, a, kept)
+            ref, act = (decode(*end).to(self.exact) for end in ends)
+            if self.zeroed == "nothing" or as_stored:
+                if self._mask is None:
+                    yield Lanes(at, ref, act, decode_wide(*ends[0]), decode_wide(*ends[1]), kept)
+                    continue
+                shown = kept
+            else:
+                shown = kept & ~self._is_zeroed(ref, act)
+            ref, act = where(shown, ref, 0), where(shown, act, 0)
+            yield Lanes(at, ref, act, ref.to(F64), act.to(F64), shown if self._skips_zeroed else kept)
+
+    def _is_zeroed(self, ref: Value, act: Value) -> Value:
+        if self.zeroed == "inf or NaN":
+            return ~(is_finite(ref) & is_finite(act))
+        equal = (ref == act) & (abs(ref) == np.inf)
+        return equal if self.zeroed == "equal inf" else equal | ((ref != ref) & (act != act))
 
     def element(self, side: int, at: Value | int) -> Value:
         return decode(self._sides[side][at], self.dtypes[side]).to(F64)
 
     def n_kept(self, start: Value | int = 0, stop: Value | None = None) -> Value:
-        if self._mask is None:
+        if self._mask is None and not self._skips_zeroed:
             return (self.length if stop is None else stop) - start
         (count,) = zeros(1, I32)
-        for _, kept, *_ in self.stored(start, stop):
-            count += kept.to(I32)
+        for lanes in self.vectors(start, stop):
+            count += lanes.kept.to(I32)
         return count.sum().to(I64)
 
     def first(self, test: Callable[[Lanes], Value], start: Value, stop: Value) -> Value:

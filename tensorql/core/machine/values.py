@@ -158,7 +158,7 @@ class Variable(Value):
     def set(self, value: Operand) -> None:
         builder.get().store(_alike(self, value)[1], self._place)
 
-    def __iadd__(self, other: Operand) -> Variable:
+    def __iadd__(self, other: Operand) -> Variable:  # type: ignore[misc]
         self.set(self + other)
         return self
 
