@@ -107,7 +107,9 @@ class Outliers(Aggregation):
         arrays["extents"] = np.tile([_BEYOND] * MAX_LISTED + [-1], (len(which), n_axes, 1))
         for name in ("atol", "rtol", "background", "limit", "unit"):
             arrays[name] = np.array([getattr(own, name) for own in criteria], float)[which]
-        return KernelCall("outliers", layout, arrays, fields=self.FIELDS, options=(MAX_LISTED,))
+        return KernelCall(
+            "outliers", layout, arrays, fields=self.FIELDS, options=(MAX_LISTED,), nonfinite="refuse"
+        )
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
         self.fields(call.out)["axis"][:] = _TOTALS
