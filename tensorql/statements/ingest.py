@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from tensorql.core.answer import Answer
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
 from tensorql.core.snapshot import Snapshot
-from tensorql.core.units import counted, format_size
+from tensorql.core.units import MIB, counted, format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session, check_not_let
+from tensorql.execution.unchanged import find_sharing
 from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
@@ -27,6 +28,8 @@ from tensorql.store.ingest import Plan, ingest
 from tensorql.store.layout import checked_codec
 
 _MAX_SOURCE_LENGTH = 1000
+_OLDER_SNAPSHOTS = 16
+_LEAST_LINKED_BYTES = MIB
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
@@ -68,10 +71,22 @@ class LogicalIngest(Command):
         with located(self.span):
             draft = session.store.draft(self.name, self.replaces, self.codec)
         with closing(draft):
-            record = ingest(self.plan, draft, session.executor, session.settings["kernel"], self.origin)
+            plan = self._without_unchanged(session)
+            record = ingest(plan, draft, session.executor, session.settings["kernel"], self.origin)
         what = f"{counted(record.tensors, 'tensor')} ({format_size(record.nbytes)})"
         row = {"name": self.name, "tensors": record.tensors, "nbytes": record.nbytes}
-        return one_row("ingest", row, f"ingested {what} as {self.name}", bytes_read=self.plan.nbytes)
+        message = f"ingested {what} as {self.name}"
+        if shared := int(plan.snapshot.catalog.nbytes[plan.sharing.rows].sum()):
+            message += f"; {format_size(shared)} of it is unchanged, and takes no more space"
+        return one_row("ingest", row, message, bytes_read=plan.nbytes)
+
+    def _without_unchanged(self, session: Session) -> Plan:
+        snapshot, store = self.input.snapshot, session.store
+        can_link = not store.remote and self.plan.nbytes >= _LEAST_LINKED_BYTES
+        older = list(store.newest(_OLDER_SNAPSHOTS, self.codec, _LEAST_LINKED_BYTES)) if can_link else []
+        if not older and not snapshot.catalog.coordinates:
+            return self.plan
+        return Plan(snapshot, self.codec, store.remote, find_sharing(snapshot, older, session.scanner()))
 
 
 def _codec(options: tuple[n.Option, ...]) -> str | None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
+import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import os_errors
 from tensorql.core.resources import Resources
 from tensorql.core.units import MIB
+from tensorql.io.atomic import replacing
 from tensorql.io.filesystem import FileSystem, NewFile
 
 MAX_METADATA = 4 * MIB
@@ -53,6 +56,21 @@ class Folder:
         """The key and size of every file under a folder."""
         found = self.filesystem.files(self.at(key))
         return {posixpath.join(key, inside): size for inside, size in found.items()}
+
+    def link(self, source: str, key: str) -> None:
+        """Give a file of a local store a second name."""
+        with self.writing():
+            try:
+                os.link(self.at(source), self.at(key))
+            except PermissionError:  # Linux may refuse to link a file that another user owns.
+                with replacing(self.at(key)) as draft:
+                    shutil.copyfile(self.at(source), draft)
+
+    def is_linked(self, key: str) -> bool:
+        """Whether removing the file would free nothing, because it has another name."""
+        with suppress(OSError):
+            return not self.remote and os.stat(self.at(key)).st_nlink > 1
+        return False
 
     def create(self, key: str) -> NewFile:
         return self.filesystem.create(self.at(key), self._write_action)

@@ -1,6 +1,8 @@
-"""Copying a snapshot into the store in one pass, with a task for each chunk; and reading it all again."""
+"""Copying a snapshot into the store, with a task for each chunk; and reading it all again."""
 
 from __future__ import annotations
+
+import numpy as np
 
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
@@ -10,6 +12,7 @@ from tensorql.store.columns import encode_notes
 from tensorql.store.feed import Feed, Placement, feeds, rows_by_dtype
 from tensorql.store.layout import place
 from tensorql.store.names import NameRecord
+from tensorql.store.sharing import NOTHING_SHARED, Sharing
 from tensorql.store.transaction import Transaction
 from tensorql.store.writer import SnapshotWriter
 
@@ -17,12 +20,19 @@ from tensorql.store.writer import SnapshotWriter
 class Plan:
     """The chunks that a snapshot's values fill."""
 
-    def __init__(self, snapshot: Snapshot, codec: str | None = None, remote: bool = False) -> None:
-        self.snapshot, self._remote, catalog = snapshot, remote, snapshot.catalog
-        self.arrays: dict[DType, Placement] = {
-            dtype: Placement(rows, *place(catalog.numel[rows], dtype, codec, remote))
-            for dtype, rows in rows_by_dtype(snapshot).items()
-        }
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        codec: str | None = None,
+        remote: bool = False,
+        sharing: Sharing = NOTHING_SHARED,
+    ) -> None:
+        self.snapshot, self.sharing, self._remote, catalog = snapshot, sharing, remote, snapshot.catalog
+        self.arrays: dict[DType, Placement] = {}
+        for dtype, every in rows_by_dtype(snapshot).items():
+            if len(rows := every[~np.isin(every, sharing.rows)]):
+                chunk = sharing.links[dtype].chunk if dtype in sharing.links else None
+                self.arrays[dtype] = Placement(rows, *place(catalog.numel[rows], dtype, codec, remote, chunk))
         self.nbytes = int(catalog.nbytes[catalog.readable].sum())
         self.n_tasks = sum(array.spec.n_chunks for array in self.arrays.values())
 
@@ -49,7 +59,7 @@ def ingest(
     plan: Plan, transaction: Transaction, runner: TaskRunner, kernel: str, source: str | None
 ) -> NameRecord:
     writer, transaction.notes = SnapshotWriter(transaction), encode_notes(plan.snapshot)
-    writer.copy(plan.snapshot, plan.arrays, runner, kernel)
+    writer.copy(plan.snapshot, plan.arrays, plan.sharing, runner, kernel)
     return writer.commit(plan.snapshot.catalog, source)
 
 

@@ -123,11 +123,15 @@ def start_of(numel: int, end: int, chunk: int) -> int:
     return end if end % chunk + numel <= chunk else int(count_blocks(end)) * BLOCK
 
 
-def place(numel: Array, dtype: DType, codec: str | None, remote: bool) -> tuple[ArraySpec, Array]:
+def place(
+    numel: Array, dtype: DType, codec: str | None, remote: bool, fixed_chunk: int | None = None
+) -> tuple[ArraySpec, Array]:
     """An array for tensors of these sizes, none empty, and the offset of each in it."""
     ends = np.cumsum(numel)
     total, chunk = int(ends[-1]), longest_chunk(dtype, remote)
-    if total <= chunk:
+    if fixed_chunk:
+        chunk = fixed_chunk
+    elif total <= chunk:
         chunk = count_blocks(total) * BLOCK if codec else total
     else:  # The last chunk is stored at full size, so share the values evenly.
         chunk = min(chunk, (count_blocks(total // -(-total // chunk)) + 1) * BLOCK)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +76,16 @@ class Store:
             with suppress(GoneError):  # Replaced just now, so there is a newer one to open.
                 return self._open(name, thorough)
         return self._open(name, thorough)
+
+    def newest(self, count: int, codec: str | None, least_bytes: int) -> Iterator[Snapshot]:
+        """The latest sound snapshots that have this codec and at least this size."""
+        rows = [row for name in self.names() if (row := self._description(name)) and row.get("nbytes")]
+        rows = [row for row in rows if row["codec"] == codec and row["nbytes"] >= least_bytes]
+        # Names break a tie, since `created` counts whole seconds and a series is often numbered.
+        latest = sorted(rows, key=lambda row: (row["created"], len(row["name"]), row["name"]), reverse=True)
+        for row in latest[:count]:
+            with suppress(TensorQLError):
+                yield self.open(row["name"])
 
     def check_free(self, name: str, replace: bool) -> None:
         """Raise the error that `draft` would, but create nothing."""

@@ -29,11 +29,12 @@ def delete_snapshot(folder: Folder, snapshot_id: str, cleared: Cleared) -> None:
             return
         found = folder.files(group)
         ours = [key for key in found if SNAPSHOT_FILE.fullmatch(key.removeprefix(f"{group}/"))]
+        freed = sum(found[key] for key in ours if not folder.is_linked(key))
         # The manifest goes first, so that nobody opens what is half deleted.
         folder.remove(sorted(ours, key=lambda key: key != f"{group}/{METADATA}"))
     folder.prune(group)
     cleared.removed += bool(ours)
-    cleared.nbytes += sum(found[key] for key in ours)
+    cleared.nbytes += freed
 
 
 def vacuum(folder: Folder) -> Cleared:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
+from xxhash import xxh3_128, xxh3_128_digest
 
 from tensorql.aggregations.compiled import worthwhile
 from tensorql.core.catalog import Catalog
@@ -19,8 +21,11 @@ from tensorql.store.feed import Feed, Placement, Slab, feeds, slabs_of
 from tensorql.store.folder import Folder
 from tensorql.store.layout import ArraySpec, count_blocks, longest_chunk, start_of, values_key
 from tensorql.store.names import NameRecord
-from tensorql.store.records import describe_blocks
+from tensorql.store.records import DIGEST_WORDS, describe_blocks
+from tensorql.store.sharing import LinkedChunks, Sharing
 from tensorql.store.transaction import Transaction
+
+_GLIMPSE = 16
 
 
 class SnapshotWriter:
@@ -33,45 +38,88 @@ class SnapshotWriter:
         self._copied: dict[DType, ArraySpec] = {}
         self._growing: dict[DType, Appender] = {}
         self._elements = 0
+        self._appended: dict[Hashable, dict[bytes, tuple[int, int]]] = {}
+        """By a glimpse of a tensor and then by its digest: its offset and its first block."""
 
     def copy(
-        self, snapshot: Snapshot, arrays: Mapping[DType, Placement], runner: TaskRunner, kernel: str
+        self,
+        snapshot: Snapshot,
+        arrays: Mapping[DType, Placement],
+        sharing: Sharing,
+        runner: TaskRunner,
+        kernel: str,
     ) -> None:
-        """Every tensor's place is known beforehand, so each chunk is a task."""
+        """Every tensor's place is known beforehand, so each chunk is a task. Linked chunks come first."""
         transaction, catalog = self._transaction, snapshot.catalog
+        offsets, first_blocks = np.zeros((2, len(catalog)), np.int64)
+        for dtype, link in sharing.links.items():
+            offsets[link.rows] = link.offsets
+            first_blocks[link.rows] = _first_blocks(catalog.numel[link.rows], transaction.n_blocks)
+            self._link(dtype, link)
+        n_linked, n_blocks = (
+            {dtype: spec.n_chunks for dtype, spec in self._copied.items()},
+            transaction.n_blocks,
+        )
+        for dtype, array in arrays.items():
+            start = n_linked.get(dtype, 0) * array.spec.chunk
+            offsets[array.rows] = start + array.offsets
+            first_blocks[array.rows] = _first_blocks(catalog.numel[array.rows], n_blocks)
+            n_blocks += int(count_blocks(catalog.numel[array.rows]).sum())
+            self._copied[dtype] = replace(array.spec, length=start + array.spec.length)
+        for row, original in sharing.repeats.items():
+            offsets[row], first_blocks[row] = offsets[original], first_blocks[original]
+        self._offsets, self._first_blocks = offsets.tolist(), first_blocks.tolist()
+
         compiled = worthwhile(kernel, int(catalog.numel[catalog.readable].sum()))
         keys = {dtype: transaction.array(values_key(dtype)) for dtype in arrays}
         tasks = (
             WriteChunk(feed, transaction.folder, keys[dtype], array.spec, number, compiled)
             for dtype, array in arrays.items()
-            for number, feed in enumerate(feeds(snapshot, array))
+            for number, feed in enumerate(feeds(snapshot, array), n_linked.get(dtype, 0))
         )
-        nbytes = int(catalog.nbytes[catalog.readable].sum())
+        nbytes = sum(int(catalog.nbytes[array.rows].sum()) for array in arrays.values())
         with closing(runner.run(tasks, f"ingesting {transaction.name}", nbytes)) as results:
             for records in results:
                 transaction.add_records(records)
-        offsets, first_blocks = np.zeros((2, len(catalog)), np.int64)
-        n_blocks = 0
-        for dtype, array in arrays.items():
-            counts = count_blocks(catalog.numel[array.rows])
-            offsets[array.rows] = array.offsets
-            first_blocks[array.rows] = n_blocks + np.cumsum(counts) - counts
-            n_blocks += int(counts.sum())
-            self._copied[dtype] = array.spec
-        self._offsets, self._first_blocks = offsets.tolist(), first_blocks.tolist()
 
     def append(self, tensor: Tensor, kernel: str) -> None:
-        """Write the next row's values now, in this thread."""
-        first_block, offset = self._transaction.n_blocks, 0
+        """Write the next row's values now, in this thread, unless an earlier row has the same."""
+        offset, first_block = 0, self._transaction.n_blocks
         if tensor.numel and not isinstance(tensor, Undecodable):
-            array = self._growing_array(tensor.dtype)
-            offset = start_of(tensor.numel, array.length, array.chunk)
-            self._elements += tensor.numel
-            slabs, compiled = slabs_of(tensor, offset), worthwhile(kernel, self._elements)
-            for records in _write(array, array.length, slabs, tensor.dtype, compiled):
-                self._transaction.add_records(records)
+            offset, first_block = self._place_of_twin(tensor) or self._append(tensor, kernel)
         self._offsets.append(offset)
         self._first_blocks.append(first_block)
+
+    def _append(self, tensor: Tensor, kernel: str) -> tuple[int, int]:
+        array, digest = self._growing_array(tensor.dtype), xxh3_128()
+        place = start_of(tensor.numel, array.length, array.chunk), self._transaction.n_blocks
+        self._elements += tensor.numel
+        slabs, compiled = slabs_of(tensor, place[0]), worthwhile(kernel, self._elements)
+        for records in _write(array, array.length, slabs, tensor.dtype, compiled):
+            self._transaction.add_records(records)
+            digest.update(records[:, :DIGEST_WORDS].astype(">u8").tobytes())
+        self._appended.setdefault(_glimpse(tensor), {})[digest.digest()] = place
+        return place
+
+    def _place_of_twin(self, tensor: Tensor) -> tuple[int, int] | None:
+        if not (alike := self._appended.get(_glimpse(tensor))):
+            return None
+        digest = xxh3_128()
+        for slab in slabs_of(tensor, 0):
+            for block in np.split(slab.values, slab.starts[1:]):
+                digest.update(xxh3_128_digest(block.view(np.uint8).data))
+        return alike.get(digest.digest())
+
+    def _link(self, dtype: DType, link: LinkedChunks) -> None:
+        older, key = link.values.values, self._transaction.array(values_key(dtype))
+        spec, folder = replace(older.spec, length=len(link.numbers) * link.chunk), self._transaction.folder
+        for number, older_number in enumerate(link.numbers.tolist()):
+            source = older.home.key(f"{older.key}/{spec.chunk_name(older_number)}")
+            folder.link(source, f"{key}/{spec.chunk_name(number)}")
+        folder.sync(key)
+        for records in link.records():
+            self._transaction.add_records(records)
+        self._copied[dtype] = spec
 
     def commit(self, catalog: Catalog, source: str | None) -> NameRecord:
         """`catalog` has a row for each tensor that was written, in their order."""
@@ -85,6 +133,16 @@ class SnapshotWriter:
             spec = ArraySpec(dtype.storage.name, 0, chunk, codec=self._transaction.codec)
             self._growing[dtype] = self._transaction.appender(values_key(dtype), spec)
         return self._growing[dtype]
+
+
+def _first_blocks(numel: Array, start: int) -> Array:
+    counts = count_blocks(numel)
+    return start + np.cumsum(counts) - counts  # type: ignore[no-any-return]
+
+
+def _glimpse(tensor: Tensor) -> Hashable:
+    """Enough to tell most tensors apart without hashing them."""
+    return tensor.dtype, tensor.numel, tensor.read_flat(0, min(tensor.numel, _GLIMPSE)).tobytes()
 
 
 class WriteChunk(Task[Array]):

@@ -1,0 +1,108 @@
+"""Values that a new snapshot need not write, because it or an older snapshot already holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, ragged
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.snapshot import Snapshot
+from tensorql.store.layout import CHUNK_BYTES, count_blocks
+from tensorql.store.records import RECORDS_PER_CHUNK
+from tensorql.store.values import StoredValues
+
+_LEAST_SHARE_OF_A_CHUNK = 1 / 8
+"""A linked chunk outlives its snapshot whole, so a few small tensors are not worth it."""
+_MOST_SHORT_CHUNKS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class LinkedChunks:
+    """Chunks of an older snapshot that become the first chunks of a new snapshot's array, as hard links."""
+
+    older: Snapshot
+    rows: Array
+    """The rows of the new snapshot whose values these chunks hold."""
+    older_rows: Array
+
+    @staticmethod
+    def worth_making(older: Snapshot, rows: Array, older_rows: Array, n_elements: int) -> LinkedChunks | None:
+        """The rows have one dtype, of which the new snapshot has `n_elements` to store."""
+        every = LinkedChunks(older, rows, older_rows)
+        first, last = every._starts // every.chunk, every._ends // every.chunk
+        in_use = np.bincount(first, every._numel)[first] + every._numel * (last > first)
+        worth = in_use >= _LEAST_SHARE_OF_A_CHUNK * every.chunk
+        n_left, spec = n_elements - int(every._numel[worth].sum()), every.values.values.spec
+        # The rest is written in chunks of the same length. Unless that is whole blocks, one must hold it all.
+        most_chunks = 1 if spec.chunk % BLOCK else _MOST_SHORT_CHUNKS
+        fits = n_left <= most_chunks * spec.chunk or (most_chunks > 1 and 2 * spec.chunk_bytes >= CHUNK_BYTES)
+        return LinkedChunks(older, rows[worth], older_rows[worth]) if worth.any() and fits else None
+
+    @property
+    def values(self) -> StoredValues:
+        blob = self.older.extents.blobs[self.older.extents.blob[self.older_rows[0]]]
+        assert isinstance(blob, StoredValues)
+        return blob
+
+    @property
+    def chunk(self) -> int:
+        return self.values.values.spec.chunk
+
+    @property
+    def numbers(self) -> Array:
+        """The chunks' numbers in the older array. In the new one they count from 0."""
+        first = self._starts // self.chunk
+        tensor, within = ragged(self._ends // self.chunk - first + 1)
+        return np.unique(first[tensor] + within)
+
+    @property
+    def offsets(self) -> Array:
+        """Where each row starts in the new array."""
+        number, within = np.divmod(self._starts, self.chunk)
+        offsets: Array = np.searchsorted(self.numbers, number) * self.chunk + within
+        return offsets
+
+    def records(self) -> Iterator[Array]:
+        """Those of the rows' blocks, in order, still without their checksums."""
+        counts = count_blocks(self._numel)
+        ends, first_blocks = np.cumsum(counts), self.older.extents.first_block[self.older_rows]
+        for start in range(0, int(ends[-1]), RECORDS_PER_CHUNK):
+            places = np.arange(start, min(start + RECORDS_PER_CHUNK, ends[-1]))
+            tensor = np.searchsorted(ends, places, "right")
+            found = self.values.records(first_blocks[tensor] + places - (ends - counts)[tensor])
+            yield np.hstack(
+                [found.digests, found.summaries.view(np.uint64), np.zeros((len(places), 1), "u8")]
+            )
+
+    @property
+    def _numel(self) -> Array:
+        return self.older.catalog.numel[self.older_rows]  # type: ignore[no-any-return]
+
+    @property
+    def _starts(self) -> Array:
+        return self.older.extents.offset[self.older_rows] // self.values.values.spec.row_bytes  # type: ignore[no-any-return]
+
+    @property
+    def _ends(self) -> Array:
+        """The place of each row's last element."""
+        return self._starts + self._numel - 1  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Sharing:
+    repeats: Mapping[int, int] = field(default_factory=dict)
+    """For each row that repeats another of the same snapshot, that row. They share one offset."""
+    links: Mapping[DType, LinkedChunks] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Array:
+        """Those that are not written."""
+        return np.concatenate(
+            [np.array(list(self.repeats), np.int64), *(link.rows for link in self.links.values())]
+        )
+
+
+NOTHING_SHARED = Sharing()
