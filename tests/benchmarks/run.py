@@ -223,6 +223,7 @@ SECTIONS = {
     **{run.__name__: run for run in (model, formats, transposed, many, huge)},
     "quantized": elsewhere("quantized.py", "a 2 GiB bfloat16 model against its quantised forms"),
     "ingest": elsewhere("ingest.py", "ingest of 2 GiB against cp and sync"),
+    "sharing": elsewhere("sharing.py", "the disk that unchanged tensors take"),
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
     "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
