@@ -14,26 +14,26 @@ from support.formats import MADE, write_dump_iteration, write_hdf5, write_onnx, 
 
 from tensorql.plugin.conformance import check_place
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 W = {"w": np.ones(2, "float32")}
 PLACES = {}
 
 
-def place(name, *marks):
+def place(name):
     """Registers a writer under the name that its NaN must be reported by."""
 
     def register(write):
-        PLACES[f"{write.__name__}:{name}"] = pytest.param(name, write, marks=marks)
+        PLACES[f"{write.__name__}:{name}"] = name, write
         return write
 
     return register
 
 
-def places(write, variants, *marks):
+def places(write, variants):
     for name, variant in variants.items():
         writer = lambda folder, number, variant=variant: write(folder, variant, number)  # noqa: E731
-        PLACES[f"{write.__name__}:{name}"] = pytest.param(name, writer, marks=marks)
+        PLACES[f"{write.__name__}:{name}"] = name, writer
 
 
 def one(number):
@@ -109,8 +109,8 @@ places(pytorch_legacy, {name: IN_A_PICKLE[name] for name in ("loss", "set", "byt
 places(distributed, {name: IN_A_PICKLE[name] for name in ("loss", "moments.0", "numpy_array", "stream.amax")})
 
 
-@place("code", pytest.mark.heavy)
-@place("extra/note", pytest.mark.heavy)
+@place("code")
+@place("extra/note")
 def torchscript(folder, number):
     class Scaled(torch().nn.Module):
         def forward(self, x):
@@ -146,7 +146,7 @@ EXPORTED = {
     "sample_inputs": "input",
     "note": "extra",
 }
-places(torch_export, EXPORTED, pytest.mark.heavy)
+places(torch_export, EXPORTED)
 
 
 @place("metadata.loss")
