@@ -37,7 +37,7 @@ class Cut:
 
     def place_of(self, number: int) -> str:
         if not self.sizes:
-            return f"one of the {self.shape[self.axis]:,} slices along axis {self.axis}"
+            return f"slice {number} along axis {self.axis}"
         edges = [edge // self.groups for edge in accumulate(self.sizes, initial=0)]
         within = f" in each of {self.groups:,} groups" if self.groups > 1 else ""
         return f"{edges[number]}:{edges[number + 1]}{within} along axis {self.axis}"

@@ -69,10 +69,6 @@ class Exceptions:
                     continue
                 if len(members) == 1:
                     found[row] = "no other tensor differs in this way"
-                elif own.act != usual.act:
-                    found[row] = (
-                        f"that breaks its pattern, which puts it at '{self.verifier.name('act', usual.act)}'"
-                    )
                 elif usual.repairs:
                     found[row] = f"that breaks its pattern, which takes {usual.expression.text()[:120]}"
                 else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, product
 from typing import TypeVar
 
@@ -30,7 +31,12 @@ class Member:
     """Which of the name's numbers those are."""
 
 
-def families(names: Iterable[str]) -> dict[str, Member]:
+def families(names: Iterable[str]) -> Mapping[str, Member]:
+    return _families(tuple(names))
+
+
+@lru_cache(maxsize=4)  # Each stage asks again about the same two catalogs.
+def _families(names: tuple[str, ...]) -> Mapping[str, Member]:
     parts = {name: DIGITS.split(name) for name in names}
     found = {name: Member(escaped(own[0]), (), ()) for name, own in parts.items()}
     run = 0

@@ -33,6 +33,8 @@ class Finding:
     """The part of the detail that its pattern may share."""
     remains: float | None = None
     """The `rel_l2` after whatever was done to it, also where that is no fix."""
+    unsettled: str | None = None
+    """Where `cause` only says which tensor it is, the cause of its error."""
 
 
 class Findings:
@@ -140,10 +142,18 @@ class Findings:
                 continue
             finding = of_name.get((name, given.place(at))) or of_ref.get(row) or self._unpaired(at)
             if is_exception:
-                detail = "; ".join(filter(None, [finding.detail, pipeline.exceptions[row]]))
+                detail = "; ".join(filter(None, [finding.detail, self._reason(row)]))
                 finding = replace(finding, exception=True, detail=detail)
             found[at] = finding
         return found
+
+    def _reason(self, row: int) -> str:
+        own, usual = self.pipeline.links.get(row), self.pipeline.usual.get(row)
+        if not own or not usual or own.act == usual.act:
+            return self.pipeline.exceptions[row]
+        origin = self.structure.origins.get(name := self.verifier.name("act", usual.act))
+        place = origin.place.partition(" of '")[0] if origin and origin.place else f"'{name}'"
+        return f"it should be {place}"
 
     def _of_link(self, row: int, link: Link, fix: Fix) -> Finding:
         name, source = self.verifier.name("ref", row), self.verifier.name("act", link.act)
@@ -195,7 +205,9 @@ class Findings:
             works = works and after is not link and after.outcome.rel_l2 <= allowed
         residual = after.outcome.residual if steps and (works or link.act != row) else None
         text = " | ".join(steps) if steps and works else None
-        return Finding(leading[0], "; ".join(notes), text, residual, False, gist, link.outcome.residual)
+        unsettled = None if proven else (link.symptom or ("unknown",))[0]
+        remains = link.outcome.residual if link.error else None
+        return Finding(leading[0], "; ".join(notes), text, residual, False, gist, remains, unsettled)
 
     def _causes(self, row: int, link: Link) -> list[str]:
         causes = link.verdict.hypothesis.causes

@@ -46,7 +46,8 @@ class Fold:
     @property
     def names(self) -> set[str]:
         """Of the norm's tensors."""
-        return {named.name for named in (self.gain, self.shift, self.mean, self.variance)}
+        used = {named.name for named in (self.gain, self.shift, self.mean, self.variance)}
+        return used | {f"{self.prefix}num_batches_tracked"}
 
     @property
     def _factor(self) -> Term:

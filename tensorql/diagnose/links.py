@@ -16,7 +16,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.diagnose.families import families, module_of
 from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Repair, Verdict
 from tensorql.diagnose.matching import Unmatched, find_renames, unmatched_tensors
-from tensorql.diagnose.pairing import Partner, likely_layout
+from tensorql.diagnose.pairing import Partner, changed_places, closed, likely_layout
 from tensorql.diagnose.search import Candidates
 from tensorql.diagnose.terms import Term
 from tensorql.diagnose.ties import Tie, find_ties
@@ -102,11 +102,12 @@ class Linker:
         return self.members[self.verifier.name("ref", row)].pattern, len(self.verifier.shape("ref", row))
 
     def link(self, partners: Mapping[int, Partner], unsearched: Collection[int]) -> None:
-        self._link_namesakes(unsearched)
         missing = np.flatnonzero((self.join.act_rows == NULL) & self.usable["ref"]).tolist()
         if not any(outcome.status == EXTRA for outcome in self.outcomes.values()):
             missing = [row for row in missing if row in self.outcomes]
-        self._link_partners({row: partners[row] for row in missing if row in partners})
+        self._link_pairs(
+            self._namesakes(unsearched), {row: partners[row] for row in missing if row in partners}
+        )
         twins = self._twins([row for row in missing if row not in self.links]) if self.is_run else set()
         self._link_by_content([row for row in missing if row not in twins])
         self._drop_false_pairs()
@@ -115,7 +116,7 @@ class Linker:
         self._assume_layouts()
         self.share_repairs()
 
-    def _link_namesakes(self, unsearched: Collection[int]) -> None:
+    def _namesakes(self, unsearched: Collection[int]) -> list[Match]:
         matches = []
         for row, outcome in self.outcomes.items():
             if self.usable["ref"][row] and self.usable["act"][row]:
@@ -123,21 +124,34 @@ class Linker:
                 if outcome.status in (SHAPE, NONFINITE, DIFFERS) and row not in unsearched:
                     before = None if outcome.status == SHAPE else outcome
                     matches.append(Match(row, row, before, family=self.family(row)))
-        for match, (verdict, candidates) in zip(matches, self.verifier.examine(matches)):
-            self.candidates[match.ref] = candidates
-            self.links |= {match.ref: Link(match.ref, verdict, True)} if verdict else {}
+        return matches
 
-    def _link_partners(self, partners: Mapping[int, Partner]) -> None:
-        matches = [
-            Match(row, p.row, promising=not self.is_run, family=self.family(row))
-            for row, p in partners.items()
+    def _link_pairs(self, namesakes: list[Match], partners: Mapping[int, Partner]) -> None:
+        verifier, thorough = self.verifier, not self.is_run
+        matches = namesakes + [
+            Match(r, p.row, None, True, thorough, self.family(r)) for r, p in partners.items()
         ]
-        for match, (verdict, _) in zip(matches, self.verifier.examine(matches)):
-            self.links |= (
-                {match.ref: Link(match.act, verdict, True)} if verdict and verdict.hypothesis.fixes else {}
-            )
-        rest = [(row, p.row, assumed(p.layout)) for row, p in partners.items() if row not in self.links]
-        self.links.update(zip((row for row, *_ in rest), measured(self.verifier, rest)))
+        results = verifier.examine_in_bulk(matches)
+        self._keep(results)
+        unsettled = [m for m in matches if m.ref not in self.links or self.links[m.ref].error]
+        errors = {m.ref: m.before.rel_l2 for m in unsettled if m.before}
+        moves = changed_places(verifier, {m.ref: m.act for m in unsettled}, errors)
+        moved = [Match(row, act, related=False, family=self.family(row)) for row, act in moves.items()]
+        found = dict(zip(moved, verifier.examine(moved)))
+        proven = {m.ref: m.act for m, (verdict, _) in found.items() if verdict and verdict.hypothesis.fixes}
+        settled = closed(proven, {m.ref: m.act for m in unsettled})
+        self._keep({match: result for match, result in found.items() if match.ref in settled})
+        rest = [match for match in matches if match not in results and match.ref not in settled]
+        self._keep(dict(zip(rest, verifier.examine_each(rest))))
+        trials = [(row, p.row, assumed(p.layout)) for row, p in partners.items() if row not in self.links]
+        self.links.update(zip((row for row, *_ in trials), measured(verifier, trials)))
+
+    def _keep(self, results: Mapping[Match, tuple[Verdict | None, Candidates]]) -> None:
+        for match, (verdict, candidates) in results.items():
+            if match.ref == match.act:
+                self.candidates[match.ref] = candidates
+            if verdict and (verdict.hypothesis.fixes or match.ref == match.act):
+                self.links[match.ref] = Link(match.act, verdict, True)
 
     def _twins(self, rows: list[int]) -> set[int]:
         """Those that equal a tensor which already has a partner under another name, and can share it."""

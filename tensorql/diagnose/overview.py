@@ -14,6 +14,7 @@ from tensorql.diagnose.hypothesis import Outcome
 from tensorql.expr.join import Join
 
 _QUOTED = re.compile(r"(?<!\w)'([^']*)'")
+_SLICE = re.compile(r"slice \d+ along")
 _SYMPTOMS = ("unknown", "inherited", "localized", "constant", "overflow", "inputs_differ")
 
 
@@ -21,15 +22,20 @@ def patterns(
     join: Join, outcomes: Mapping[int, Outcome], findings: Mapping[int, Finding]
 ) -> list[dict[str, Any]]:
     """Leaves out the exceptions, and the second row of a tensor that has a name on each side."""
-    members = families(join.act.catalog.name.tolist()) | families(join.ref.catalog.name.tolist())
+    members = {**families(join.act.catalog.name.tolist()), **families(join.ref.catalog.name.tolist())}
+    general = {name: member.pattern for name, member in members.items()}
+    general |= {
+        name.rpartition(".")[0]: pattern.rpartition(".")[0] for name, pattern in general.items()
+    } | general
     groups: dict[tuple[str, str, str, str], list[int]] = {}
     for row, finding in findings.items():
         status, name = outcomes[row].status, join.catalog.name[row]
         if not finding.exception and (status != EXTRA or finding.cause in ("unknown", "tied")):
-            gist = _QUOTED.sub(
-                lambda q: f"'{members[q[1]].pattern}'" if q[1] in members else q[0], finding.gist
+            gist = _SLICE.sub(
+                "a slice along", _QUOTED.sub(lambda q: f"'{general.get(q[1], q[1])}'", finding.gist)
             )
-            groups.setdefault((members[name].pattern, finding.cause, gist, STATUSES[status]), []).append(row)
+            key = general[name], finding.unsettled or finding.cause, gist, STATUSES[status]
+            groups.setdefault(key, []).append(row)
     found = []
     for (pattern, cause, gist, status), rows in groups.items():
         names, details = join.catalog.name[rows].tolist(), {findings[row].detail for row in rows}

@@ -7,7 +7,7 @@ of the other side more than any other does. What the values then are is for the 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from statistics import median
@@ -36,6 +36,7 @@ _RESEMBLES = 0.9
 _CLOSE = 0.1
 """For vectors of weights, since the norms of one model all resemble each other."""
 _MARGIN = 1.25
+_MOVE_GAIN = 3
 _ERROR_PERSISTS = 30
 """In a run, the most by which a real error shrinks on its way to the next few tensors."""
 _FOLLOWING = 6
@@ -111,12 +112,56 @@ def pair_by_samples(verifier: Verifier, is_run: bool) -> dict[int, Partner]:
     return {row: partner for group in groups for row, partner in group.items()}
 
 
+def _nameless(verifier: Verifier, side: SideName, row: int) -> Item:
+    return Item(row, "", verifier.place(row), verifier.shape(side, row), Member("", (), ()))
+
+
+def changed_places(
+    verifier: Verifier, pairs: Mapping[int, int], errors: Mapping[int, float]
+) -> dict[int, int]:
+    """Of these pairs of rows, the references that are far nearer to the actual of another pair.
+
+    `errors` has the `rel_l2` of those that were compared. Only vectors can be close to the wrong tensor.
+    """
+    real, groups = (
+        {side: real_rows(verifier, side) for side in SIDES},
+        dict[Hashable, list[tuple[Item, Item]]](),
+    )
+    for row, act in pairs.items():
+        wanted, offered = _nameless(verifier, "ref", row), _nameless(verifier, "act", act)
+        is_far = wanted.is_vector or errors.get(row, 1) > _RESEMBLES / 2
+        if (
+            is_far
+            and real["ref"][row]
+            and real["act"][act]
+            and wanted.numel == offered.numel >= _LEAST_VALUES
+        ):
+            groups.setdefault((wanted.place, wanted.shape), []).append((wanted, offered))
+    moves = {}
+    for group in (group for group in groups.values() if 1 < len(group) <= 4 * _MAX_CANDIDATES):
+        found = _Pairer(verifier, [], [], False).matrix(*zip(*group))
+        for at, (own, (wanted, _)) in enumerate(zip(found, group)):
+            if _MOVE_GAIN * own.min() < min(own[at], _UNRELATED) and own[at] > _NOISE:
+                moves[wanted.row] = group[own.argmin()][1].row
+    return closed(moves, pairs)
+
+
+def closed(moves: Mapping[int, int], pairs: Mapping[int, int]) -> dict[int, int]:
+    """Those moves that only exchange partners among themselves."""
+    kept = dict(moves)
+    while True:
+        freed, wanted = {pairs[row] for row in kept}, Counter(kept.values())
+        left = {
+            row: act for row, act in kept.items() if act in freed and wanted[act] == wanted[pairs[row]] == 1
+        }
+        if len(left) == len(kept):
+            return kept
+        kept = left
+
+
 def likely_layout(verifier: Verifier, ref: int, act: int) -> Layout:
     """What makes the actual of one row resemble the reference of another, if anything simple does."""
-    wanted, offered = (
-        Item(row, "", None, verifier.shape(side, row), Member("", (), ()))
-        for side, row in zip(SIDES, (ref, act))
-    )
+    wanted, offered = _nameless(verifier, "ref", ref), _nameless(verifier, "act", act)
     kinds = verifier.tensor("ref", ref).dtype.kind, verifier.tensor("act", act).dtype.kind
     if wanted.numel != offered.numel or wanted.numel < 4 * _LEAST_VALUES or "complex" in kinds:
         return ()
@@ -156,6 +201,15 @@ class _Pairer:
             self._sample("ref", wanted, wanted.shape), self._sample("act", offered, wanted.shape)
         )[0]
         return Partner(offered.row, _layouts(wanted.shape, offered.shape)[found.argmin()], float(found.min()))
+
+    def matrix(self, wanted: Sequence[Item], offered: Sequence[Item]) -> Array:
+        """The distance of each of `wanted`, which have one shape, to each of `offered` in its best layout."""
+        shape = wanted[0].shape
+        theirs = [self._sample("act", item, shape) for item in offered]
+        found = distances(
+            np.concatenate([self._sample("ref", item, shape) for item in wanted]), np.concatenate(theirs)
+        )
+        return np.minimum.reduceat(found, np.cumsum([0, *map(len, theirs[:-1])]), axis=1)
 
     def _limit(self, item: Item) -> float:
         return (
@@ -235,10 +289,7 @@ class _Pairer:
             others = [o for o in offered.get((first.place, first.numel), []) if o.row not in self.paired]
             if not others or first.numel < _LEAST_VALUES or max(len(items), len(others)) > _MAX_CANDIDATES:
                 continue
-            ours = np.concatenate([self._sample("ref", item, first.shape) for item in items])
-            found = np.column_stack(
-                [distances(ours, self._sample("act", o, first.shape)).min(1) for o in others]
-            )
+            found = self.matrix(items, others)
             for item, own in zip(items, found):
                 at, best = int(own.argmin()), own.min()
                 rivals = np.flatnonzero(own <= _MARGIN * best + 1e-6)

@@ -99,16 +99,16 @@ class SurveyTask(Task[tuple[Survey, int]]):
                 tuple(slice(0, _GROUP) if at == axis else slice(i, i + 1) for at, i in enumerate(start))
                 for start in starts
             ]
-            runs = zip(read_boxes(self.ref, boxes), read_boxes(self.act, boxes))
+            runs = ([read_boxes(tensor, [box])[0] for tensor in (self.ref, self.act)] for box in boxes)
             bits = floor(log2(1.1 * outcome.ref_absmax / outcome.max_abs + 2))
-            if all(_is_on_a_grid(*run) for run in runs) and 2 <= bits <= 12:
+            if 2 <= bits <= 12 and all(_is_on_a_grid(*run) for run in runs):
                 return [f"no error is more than half a step of {bits}-bit quantisation"]
         return []
 
 
 def _is_on_a_grid(ref: Array, act: Array) -> bool:
     gaps = np.diff(np.unique(act))
-    if not len(gaps) or len(np.unique(ref)) < _GROUP // 2:
+    if not len(gaps) or len(fine := np.unique(ref)) < _GROUP // 2 or gaps.min() < 3 * np.diff(fine).min():
         return False
     steps = gaps / gaps.min()
     even = np.abs(steps - steps.round()).mean() < 0.1 or len(gaps) < _GROUP // 2

@@ -24,6 +24,7 @@ _ROUNDINGS = 4
 """A function can magnify the rounding of its argument."""
 _FUNCTION_GAIN = 16
 _LEAST_DISTINCT = 4
+_SMOOTH = 0.3
 _SHIFTS = (1, -1, 2, -2)
 _SHIFT_GAIN = 8
 _SHORTEST_SHIFTED = 8
@@ -31,10 +32,11 @@ _SHORTEST_SHIFTED = 8
 
 def mapped(ref: Tensor, act: Tensor, sample: Sample) -> Iterator[Hypothesis]:
     """A function of the actual is a fix. One of the reference, such as `abs`, only names the cause."""
-    if len(np.unique(sample.ref)) < _LEAST_DISTINCT or len(np.unique(sample.act)) < 2:
+    # Unlike noise, the error of a function changes little from one value to the next larger.
+    errors = (sample.act - sample.ref)[np.argsort(sample.ref, kind="stable")]
+    if not np.abs(np.diff(errors)).sum() < max(_SMOOTH, 8 / max(1, len(errors))) * np.abs(errors).sum():
         return
-    along = sample.act[np.lexsort([sample.act, sample.ref])]
-    if np.abs(np.diff(along)).sum() > 6 * np.ptp(along):  # Not a smooth curve.
+    if len(np.unique(sample.ref)) < _LEAST_DISTINCT or len(np.unique(sample.act)) < 2:
         return
     allowed = _ROUNDINGS * sample.precision.epsilon
     low, high = (repr(float(value)) for value in (sample.act.min(), sample.act.max()))
@@ -56,7 +58,7 @@ def _values(repair: Repair, values: Array) -> Array:
 
 def shifted(ref: Tensor, act: Tensor, sample: Sample) -> Iterator[Hypothesis]:
     """Proven where the two overlap. Rolling the actual back is a fix only if the edge then fits too."""
-    if sample.error < sample.chance / _SHIFT_GAIN:
+    if sample.error < sample.chance / 4:
         return
     for axis in (axis for axis, size in enumerate(ref.shape) if size >= _SHORTEST_SHIFTED):
         for shift in _SHIFTS:

@@ -165,6 +165,13 @@ class Verifier:
 
     def examine(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
         """The best proven repair of each match, if it has one."""
+        results = self.examine_in_bulk(matches)
+        rest = [match for match in matches if match not in results]
+        results.update(zip(rest, self.examine_each(rest)))
+        return [results[match] for match in matches]
+
+    def examine_in_bulk(self, matches: Sequence[Match]) -> dict[Match, tuple[Verdict | None, Candidates]]:
+        """Those that need no search of their own, and the few that were searched for the others."""
         # Small tensors are compared in bulk far faster than they are sampled, and most only changed name.
         small = [
             m for m in matches if m.ref != m.act and self.shape("ref", m.ref) == self.shape("act", m.act)
@@ -179,9 +186,7 @@ class Verifier:
         }
         for _ in range(_LEADERS):
             results |= self._follow_leaders([match for match in matches if match not in results])
-        rest = [match for match in matches if match not in results]
-        results.update(zip(rest, self._repair(rest)))
-        return [results[match] for match in matches]
+        return results
 
     def _follow_leaders(self, matches: Sequence[Match]) -> dict[Match, tuple[Verdict | None, Candidates]]:
         """Searches one match of each family, and measures its repair on the others."""
@@ -190,7 +195,7 @@ class Verifier:
             sides = self.tensor("ref", match.ref), self.tensor("act", match.act)
             groups.setdefault((match.family, *((t.shape, t.dtype) for t in sides)), []).append(match)
         leaders = {group[0]: group[1:] for group in groups.values() if len(group) > 1}
-        results = dict(zip(leaders, self._repair(list(leaders))))
+        results = dict(zip(leaders, self.examine_each(list(leaders))))
         trials = [
             (match, led)
             for leader, (led, _) in results.items()
@@ -206,7 +211,7 @@ class Verifier:
                 results[match] = verdict, Candidates()
         return results
 
-    def _repair(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
+    def examine_each(self, matches: Sequence[Match]) -> list[tuple[Verdict | None, Candidates]]:
         candidates = self._search(matches, thorough=False)
         verdicts = self._verify(matches, candidates)
         again = [

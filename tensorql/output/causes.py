@@ -21,7 +21,7 @@ _EXCEPTION_LINES = 18
 _PATTERN_LINES = 18
 _FEWEST_STEPS = 8
 _STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|`[^`]*`|[^|])+""")
-_NAMES = re.compile(r"it is '[^']*' in the actual(; )?|(?<!\w)'[^']*'")
+_PARTICULARS = re.compile(r"(?<!\w)'[^']*'|[0-9][0-9.,:e-]*")
 
 
 def has_causes(answer: Answer) -> bool:
@@ -65,14 +65,18 @@ def _alone(row: Row) -> Row:
 
 
 def _verdict(exceptions: Sequence[Row], conventions: Sequence[Row], others: Sequence[Row]) -> str:
-    def differ(patterns: Sequence[Row], how: str) -> list[str]:
-        count = sum(len(pattern["names"]) for pattern in patterns)
-        return [f"{counted(count, 'tensor')} {'differs' if count == 1 else 'differ'} {how}."] if count else []
-
+    n_others, n_usual = (sum(len(pattern["names"]) for pattern in own) for own in (others, conventions))
     likely = "the likely bug" if len(exceptions) == 1 else "the likely bugs"
-    found = [f"{counted(len(exceptions), 'exception')}, {likely}."] if exceptions else []
-    rest = [*differ(others, "in a way that no view undoes"), *differ(conventions, "by a convention")]
-    return " ".join([*found, *rest] if exceptions or others else ["No exceptions.", *rest])
+    sentences = [f"{counted(len(exceptions), 'exception')}, {likely}."] if exceptions else []
+    if n_others:
+        how = " otherwise" if exceptions or conventions else ", and none stands out" if n_others > 1 else ""
+        sentences.append(f"{counted(n_others, 'tensor')} differ{'s' * (n_others == 1)}{how}.")
+    if n_usual:
+        left = max(pattern["max_rel_l2"] or 0 for pattern in conventions)
+        remains = f", which leaves rel_l2 {'up to ' * (n_usual > 1)}{left:.2g}" if left else ""
+        sentence = f"{counted(n_usual, 'tensor')} differ{'s' * (n_usual == 1)} by a convention{remains}."
+        sentences.insert(bool(exceptions), sentence)
+    return " ".join(sentences if exceptions or others else ["No exceptions.", *sentences])
 
 
 def _exceptions(rows: Sequence[Row], screen: Screen) -> list[str]:
@@ -115,27 +119,21 @@ def _patterns(patterns: Sequence[Row], room: int, screen: Screen) -> list[str]:
 def _merged(patterns: Sequence[Row], keys: Sequence[str]) -> list[Row]:
     groups: dict[tuple[str, ...], list[Row]] = {}
     for pattern in patterns:
-        general = pattern | {"detail": _NAMES.sub(_nameless, pattern["detail"])}
-        groups.setdefault(tuple(general[key] for key in keys), []).append(
-            pattern | {"general": general["detail"]}
-        )
-    return [
-        own[0]
-        if len(own) == 1
-        else own[0]
-        | {
-            "pattern": f"{own[0]['pattern']} and {len(own) - 1:,} more",
-            "names": [name for pattern in own for name in pattern["names"]],
-            "detail": own[0]["general"] if len({pattern["general"] for pattern in own}) == 1 else "",
-            "status": own[0]["status"] if len({pattern["status"] for pattern in own}) == 1 else None,
-            "max_rel_l2": max((p["max_rel_l2"] or 0 for p in own), default=0),
-        }
-        for own in groups.values()
-    ]
+        general = pattern | {"detail": _PARTICULARS.sub("", pattern["detail"])}
+        groups.setdefault(tuple(general[key] for key in keys), []).append(pattern)
+    return [own[0] if len(own) == 1 else _together(own) for own in groups.values()]
 
 
-def _nameless(found: re.Match[str]) -> str:
-    return "" if found[0].startswith("it is") else "another tensor"
+def _together(patterns: Sequence[Row]) -> Row:
+    first = max(patterns, key=lambda pattern: len(pattern["names"]))
+    alike = {key: len({pattern[key] for pattern in patterns}) == 1 for key in ("detail", "status")}
+    return first | {
+        "pattern": f"{first['pattern']} and {len(patterns) - 1:,} more",
+        "names": [name for pattern in patterns for name in pattern["names"]],
+        "detail": first["detail"] if alike["detail"] or not first["detail"] else f"e.g. {first['detail']}",
+        "status": first["status"] if alike["status"] else None,
+        "max_rel_l2": max(pattern["max_rel_l2"] or 0 for pattern in patterns),
+    }
 
 
 def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
@@ -148,7 +146,7 @@ def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
     for pattern, name, count in zip(patterns, names, counts):
         cause, detail, error = pattern["cause"], printable(pattern["detail"]), pattern["max_rel_l2"]
         style = None if pattern["convention"] else "yellow"
-        if cause == "unknown" and pattern["status"] not in (None, "differs"):
+        if cause == "unknown" and pattern["status"] not in (None, "differs") and not error:
             cause, style = pattern["status"], STATUS_STYLES.get(pattern["status"])
         if error and "rel_l2" not in detail:
             detail = "; ".join(filter(None, [detail, f"rel_l2 {'up to ' * bool(count)}{error:.2g}"]))

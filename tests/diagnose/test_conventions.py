@@ -96,6 +96,8 @@ def test_parts_that_change_places_in_one_layer_are_the_exceptions():
 
 def test_layers_stacked_in_text_order_are_misplaced_though_they_are_the_majority():
     ref = {key: w for key, w in decoder(12).items() if "o_proj" in key or "norm" in key}
+    alike = np.linspace(0, 9, 64, dtype=np.float32)  # As trained norms are, from layer to layer.
+    ref = {key: w + alike if "norm" in key else w for key, w in ref.items()}
     assert set(causes(sound(ref, c.stacked(c.channels_last(ref)))[0]).values()) == {"fused"}
     act = c.stacked(c.channels_last(ref), lambda layers: sorted(layers, key=str))
     misplaced = {key for key in ref if key.split(".")[2] not in ("0", "1")}
