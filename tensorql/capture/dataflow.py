@@ -70,8 +70,11 @@ class Dataflow:
         return own if of_whole is whole else whole
 
     def is_recorded(self, tensor: Any) -> bool:
+        """As a module's input or output. A function's row does not count: the other side may lack it."""
         value = self.value_of(tensor)
-        return value is not None and value.row is not None and value.view == _view(tensor)
+        if value is None or value.row is None or value.view != _view(tensor):
+            return False
+        return "slot" in value.row.columns or value.row.columns["kind"] == "input"
 
     def called(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Any]:
         """Note a function's call, and give the tensors that it wrote."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from tensorql.core.blob import reading
 from tensorql.core.boxes import BLOCK, Shape
@@ -18,6 +19,8 @@ from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.execution.lineage import replay_mark
 from tensorql.formats.live import tensor_of
 from tensorql.formats.live_torch import is_torch_tensor
+from tensorql.store.layout import count_blocks
+from tensorql.store.values import StoredTensor
 
 _PIECE = 8 * BLOCK
 
@@ -49,9 +52,7 @@ class Replay:
 
     def array(self, name: str, columns: Mapping[str, Any], dtype: DType, shape: Shape) -> Array | None:
         """As a new numpy array of this type and shape. `columns` has the tensor's coordinates."""
-        coordinates = (NULL if columns.get(key) is None else columns[key] for key in self._coordinates)
-        row = self._rows.get((name, *coordinates) if self._coordinates else name)
-        if row is None or any(columns.get(key) not in (None, only) for key, only in self._fixed.items()):
+        if (row := self._row(name, columns)) is None:
             return None
         source = self._reference.tensor(row)
         if isinstance(source, Undecodable) or not source.dtype.numeric:
@@ -62,6 +63,29 @@ class Replay:
             return self.refuse(name, "the reference has another kind of type")
         self._used = True
         return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
+
+    def equal_row(self, name: str, columns: Mapping[str, Any], tensor: Tensor) -> int | None:
+        """The reference's row, if its stored digests show that it holds these very bytes."""
+        row = self._row(name, columns)
+        source = None if row is None or isinstance(tensor, Undecodable) else self._reference.tensor(row)
+        if not isinstance(source, StoredTensor) or (source.dtype, source.shape) != (
+            tensor.dtype,
+            tensor.shape,
+        ):
+            return None
+        digests = source.blob.records(source.first_block + np.arange(count_blocks(source.numel))).digests
+        for start, digest in zip(range(0, source.numel, BLOCK), digests.astype(">u8")):
+            block = tensor.read_flat(start, min(source.numel, start + BLOCK))
+            if xxh3_128_digest(block.view(np.uint8).data) != digest.tobytes():
+                return None
+        self._used = True
+        return row
+
+    def _row(self, name: str, columns: Mapping[str, Any]) -> int | None:
+        if any(columns.get(key) not in (None, only) for key, only in self._fixed.items()):
+            return None
+        coordinates = (NULL if columns.get(key) is None else columns[key] for key in self._coordinates)
+        return self._rows.get((name, *coordinates) if self._coordinates else name)
 
     def refuse(self, name: str, reason: str) -> Any:
         self._refused.setdefault(reason, {})[name] = None

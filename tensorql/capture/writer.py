@@ -50,6 +50,8 @@ class Row:
     columns: dict[str, Any]
     place: tuple[float, ...]
     """Execution order follows it. It starts as the number of rows that were recorded before."""
+    equal_to: int | None = None
+    """The row of the replayed snapshot that holds its values, if they were not stored for that reason."""
 
 
 class Writer:
@@ -67,7 +69,9 @@ class Writer:
         keeps: Callable[[str], bool] | None = None,
         partners: Collection[str] = (),
     ) -> None:
-        """`keeps` chooses by name whose values are stored. `partners` are the other side's names."""
+        """The last two serve `locate`. `partners` are the other side's names. With `keeps`, values are stored
+        only for the names that it accepts, and only if they are not the replayed snapshot's.
+        """
         self._state, self._name, self._replace, self._source = state, name, replace, source
         self._codec = checked_codec(codec)
         self._replay = None if replay is None else Replay(replay)
@@ -161,8 +165,11 @@ class Writer:
         key = _text("a tensor's name", name), *(columns.get(key) for key in COORDINATES)
         _check_not_transformed(name, value)
         tensor = tensor_of(value)
-        if self._keeps and not self._keeps(name):
-            tensor = Undecodable(tensor.dtype, tensor.shape, NOT_KEPT)
+        equal_to = None
+        if self._keeps:
+            equal_to = self._replay.equal_row(name, columns, tensor) if self._replay else None
+            if equal_to is not None or not self._keeps(name):
+                tensor = Undecodable(tensor.dtype, tensor.shape, NOT_KEPT)
         with self._lock:
             if self._transaction is None:
                 raise TensorQLError("the writer is not open", hints=["use it as: with db.writer(NAME) as w:"])
@@ -175,7 +182,7 @@ class Writer:
             self._torn = True
             self._writer.append(tensor, self._state.settings["kernel"])
             columns["problem"] = tensor.problem if isinstance(tensor, Undecodable) else None
-            row = Row(name, tensor.dtype, tensor.shape, columns, (len(self._rows),))
+            row = Row(name, tensor.dtype, tensor.shape, columns, (len(self._rows),), equal_to)
             self._rows.append(row)
             self._keys.add(key)
             self._torn = False
@@ -185,7 +192,8 @@ class Writer:
         """What follows the recording of `value` as `row`: the reference's value if it can, else `value`."""
         if row is None or self._replay is None:
             return value
-        replacement = self._replay.replacement(row.name, row.columns, value)
+        is_equal = row.equal_to is not None
+        replacement = value if is_equal else self._replay.replacement(row.name, row.columns, value)
         if replacement is None:
             return value
         row.columns["replayed"] = self._replay.mark

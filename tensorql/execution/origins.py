@@ -13,7 +13,7 @@ import numpy as np
 from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, NONFINITE, SHAPE, UNCHECKED, AggregateResults
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DTYPES, Array
-from tensorql.execution.lineage import Lineage
+from tensorql.execution.lineage import Lineage, replayed_rows
 from tensorql.expr.join import Join
 from tensorql.planner.comparison import Comparison
 
@@ -26,8 +26,10 @@ _FAULT_EXCESS_OF_ESTIMATE = 6
 """Types alone may put the floor too low, so between the two the answer is unknown."""
 _NARROW = 1e-4
 """Types with a larger epsilon are for storage: kernels sum in float32, and round once."""
-_LEAST_FLOOR, _ESTIMATED_FLOOR = (0.25, 4), (0.5, 32)
+_LEAST_FLOOR, _ESTIMATED_FLOOR = (0.25, 1), (0.5, 32)
 """In epsilons, of a narrow type and of a wide one. One rounding to nearest has a rel_l2 of 0.21."""
+_OF_OTHER_KERNELS = 4
+"""In epsilons of a wide type, what another library's sums and approximations may add to a measured floor."""
 _OF_SEVERAL_INPUTS = 3
 """Attention and residual sums round more than a step with one input does, since their terms cancel."""
 _MOST_BUILD_UP, _MOST_ROUNDING = 256, 0.25
@@ -78,7 +80,7 @@ class Evidence:
                     (good.status > NONFINITE) & (_errors(good) < np.inf), good.rel_l2, np.nan
                 )
         error[status == SHAPE] = np.inf
-        return Evidence(status, error, size, floor)
+        return Evidence(status, error, size, for_other_kernels(floor, epsilons_of(whole.join)))
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Origins:
     excess: Array
     source: Array
     """For a `HIDDEN` row, the row that hides it; else NULL."""
+    inherited_from: Array
+    """For a row whose inputs' errors explain its own, the row where those began; else NULL."""
     evidence: Evidence
     replayed: bool
 
@@ -103,13 +107,15 @@ class _Inflow(NamedTuple):
 
     blame: Blame = Blame.CLEAN
     source: int = NULL
+    """The row that has that blame; among clean rows, the one with the largest error."""
     error: float = 0.0
     """The largest on the way. A tensor with outliers has a small rel_l2, and the next norm restores it."""
     epsilon: float = 0.0
     size: float = math.inf
 
     def merged(self, other: _Inflow) -> _Inflow:
-        worse = other if other.blame > self.blame else self
+        is_worse = other.blame > self.blame if self.blame else other.blame or other.error > self.error
+        worse = other if is_worse else self
         errors, epsilons = (self.error, other.error), (self.epsilon, other.epsilon)
         return _Inflow(worse.blame, worse.source, max(errors), max(epsilons), min(self.size, other.size))
 
@@ -133,6 +139,11 @@ def least_floor(epsilon: float) -> float:
     return epsilon * _LEAST_FLOOR[epsilon < _NARROW]
 
 
+def for_other_kernels(floors: Array, epsilons: Array) -> Array:
+    """Floors that were measured with one implementation, as they hold for any."""
+    return np.maximum(floors, np.where(epsilons < _NARROW, _OF_OTHER_KERNELS * epsilons, 0))  # type: ignore[no-any-return]
+
+
 def estimated_floor(epsilon: float) -> float:
     return epsilon * _ESTIMATED_FLOOR[epsilon < _NARROW]
 
@@ -142,14 +153,24 @@ def most_rounding(epsilon: float) -> float:
     return min(_MOST_BUILD_UP * estimated_floor(epsilon), _MOST_ROUNDING)
 
 
-def find_origins(join: Join, evidence: Evidence) -> Origins:
-    """A row's answer depends on the rows before it alone."""
-    n_rows = len(join)
+def find_origins(join: Join, evidence: Evidence, epsilons: Array | None = None) -> Origins:
+    """A row's answer depends on the rows before it alone. `epsilons` stand in for those of the join."""
+    n_rows, status = len(join), evidence.status
+    if not (evidence.error > 0).any():  # Long equal traces are common, and need no walk.
+        tests = [np.isin(status, (MISSING, EXTRA)), np.isin(status, (UNCHECKED, UNREAD))]
+        found, none = np.select(tests, [Blame.ONE_SIDED, Blame.UNSEEN], Blame.CLEAN), np.full(n_rows, NULL)
+        return Origins(
+            found, np.where(found, np.nan, 0), none, none, evidence, bool(replayed_rows(join).any())
+        )
     blames, excess, sources = [Blame.CLEAN] * n_rows, [0.0] * n_rows, [NULL] * n_rows
-    lineage = Lineage.of(join)
+    lineage, inherited_from = Lineage.of(join), np.full(n_rows, NULL)
     replayed = bool(lineage.replayed.any())
     sizes = [join.of_side(side, join.side(side)[0].catalog.numel, NULL) for side in join.sides]
-    columns = *vars(evidence).values(), epsilons_of(join), sizes[0] == sizes[1]
+    columns = (
+        *vars(evidence).values(),
+        epsilons_of(join) if epsilons is None else epsilons,
+        sizes[0] == sizes[1],
+    )
     by_name: dict[tuple[object, str], _Inflow] = {}
     so_far: dict[object, _Inflow] = {}
     steps = map(_Step._make, zip(*(column.tolist() for column in columns)))
@@ -163,6 +184,8 @@ def find_origins(join: Join, evidence: Evidence) -> Origins:
                 inflow = inflow.merged(by_name.get((lane, feeding), earlier))
         several = replayed if inputs is None else len(inputs) > 1
         blame, excess[row] = _judge(step, inflow, _OF_SEVERAL_INPUTS if several else 1)
+        if blame != Blame.BORN and 0 < step.error <= FAULT_EXCESS * inflow.error:
+            inherited_from[row] = inflow.source
         source, sibling = inflow.source, lineage.sibling[row]
         if blame == Blame.BORN and sibling != NULL and blames[sibling] >= Blame.BORN:
             blame, source = Blame.HIDDEN, sibling if blames[sibling] == Blame.BORN else sources[sibling]
@@ -177,6 +200,7 @@ def find_origins(join: Join, evidence: Evidence) -> Origins:
         np.array(blames, int),
         np.array(excess),
         np.array(sources, int),
+        inherited_from,
         evidence,
         replayed,
     )
@@ -226,9 +250,8 @@ def _outflow(row: int, step: _Step, blame: Blame, inflow: _Inflow) -> _Inflow:
     size = step.size if step.epsilon and step.size > 0 else math.inf
     if step.status == EQUAL:
         return _Inflow(epsilon=step.epsilon, size=size)
-    own = _Inflow(error=0.0 if math.isnan(step.error) else step.error, epsilon=step.epsilon, size=size)
-    if blame in (Blame.UNSURE, Blame.UNSEEN, Blame.BORN):
-        own = own._replace(blame=blame, source=row)
+    own_blame = Blame.CLEAN if blame == Blame.HIDDEN else blame
+    own = _Inflow(own_blame, row, 0.0 if math.isnan(step.error) else step.error, step.epsilon, size)
     return inflow._replace(epsilon=0.0, size=math.inf).merged(own)
 
 

@@ -51,7 +51,7 @@ def _doubt(join: Join, origins: Origins, rows: Array) -> str | None:
     if evidence.status[row] == UNCHECKED:
         return f"{label} cannot be checked"
     if origins.blame[row] == Blame.UNSEEN:
-        return f"{label} was not read; 'select name, born' reads the rows that it needs"
+        return "earlier tensors were not read, as they are for 'select born'"
     if evidence.status[row] == SHAPE:
         return f"{label} has another layout; 'why' looks for the view that undoes it"
     runs = ["a run with replay="] * (not origins.replayed)

@@ -20,10 +20,13 @@ class FunctionSide(Side):
 
     def run(self, writer: Writer, arguments: Arguments) -> None:
         args, kwargs = with_parts((arguments.args, dict(arguments.kwargs)), own_copy)
-        returned = self.function(*args, **kwargs, tap=writer.tap)
-        if any(is_tensor(part) for _, part in parts_of(returned)):
-            last_step = max((row.columns.get("step", -1) for row in writer._rows), default=-1)
-            writer.tap(ROOT, returned, kind="output", step=None if last_step < 0 else last_step)
+        tap_returned(writer, self.function(*args, **kwargs, tap=writer.tap))
+
+
+def tap_returned(writer: Writer, returned: Any) -> None:
+    if any(is_tensor(part) for _, part in parts_of(returned)):
+        last_step = max((row.columns.get("step", -1) for row in writer._rows), default=-1)
+        writer.tap(ROOT, returned, kind="output", step=None if last_step < 0 else last_step)
 
 
 def own_copy(keys: Path, argument: Any) -> Any:

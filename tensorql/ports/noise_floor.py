@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,14 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
-from tensorql.execution.origins import FAULT_EXCESS, Evidence, epsilons_of, estimated_floor, least_floor
+from tensorql.execution.origins import (
+    FAULT_EXCESS,
+    Evidence,
+    epsilons_of,
+    estimated_floor,
+    for_other_kernels,
+    least_floor,
+)
 from tensorql.expr.join import Join
 from tensorql.ports.alignment import Alignment
 from tensorql.ports.runs import Runs, rows_where
@@ -22,6 +29,8 @@ from tensorql.ports.side import Side
 
 _PLAINLY_A_FAULT = 2**13
 """In epsilons, and so only for wide types: no measurement is needed to tell 1e-3 from float32's rounding."""
+_MOST_OF_PORT = 12
+"""In floors of the reference. A port that rounds worse than this is at fault for it."""
 
 
 def precision_of(trace: Snapshot) -> DType | None:
@@ -45,32 +54,49 @@ class NoiseFloor:
 
     def of_steps(self, join: Join, evidence: Evidence) -> Array:
         """For each row of the join; NaN where it was not measured, or need not be."""
-        epsilons = epsilons_of(join)
-        doubtful = evidence.error > FAULT_EXCESS * np.array([least_floor(e) for e in epsilons.tolist()])
-        doubtful &= evidence.status > NONFINITE
+        epsilons, unmeasured = epsilons_of(join), np.full(len(join), np.nan)
+        least = np.array([least_floor(epsilon) for epsilon in epsilons.tolist()])
+        if not self._port_is_measurable():
+            least = for_other_kernels(least, epsilons)
+        doubtful = (evidence.status > NONFINITE) & (evidence.error > FAULT_EXCESS * least)
         doubtful &= (evidence.error < _PLAINLY_A_FAULT * epsilons) | (epsilons == 0)
         if not doubtful.any() and not (self.runs.kept and (evidence.error > 0).any()):
-            return np.full(len(join), np.nan)
-        wanted = set(join.catalog.name[doubtful].tolist())
+            return unmeasured
         # Only where the port was replayed, so that each error has built up over the same stretch.
         paired = np.isin(np.arange(len(self.ref_trace.catalog)), join.ref_rows[evidence.status >= NONFINITE])
-        replay = rows_where(self.ref_trace, paired)
-        if trace := self._rerun(self.reference, "floor", replay, wanted.__contains__):
-            return self._errors(join, self.ref_trace, trace)
-        if trace := self._rerun(self.port, "floor", self.alignment.replay, None):
-            # This misses the rounding of the port's weights, so it can only raise the estimate.
-            errors = self._errors(join, self.alignment.as_reference(trace), self.port_trace)
-            return np.maximum(errors, [estimated_floor(epsilon) for epsilon in epsilons.tolist()])
-        return np.full(len(join), np.nan)
+        wanted = set(join.catalog.name[doubtful].tolist())
+        trace = self._rerun(self.reference, "floor", rows_where(self.ref_trace, paired), wanted)
+        if trace is None:
+            # The port alone cannot show the rounding of its weights, so this only raises the estimate.
+            estimates = [estimated_floor(epsilon) for epsilon in epsilons.tolist()]
+            return np.maximum(self._of_port(join), estimates)  # type: ignore[no-any-return]
+        floors = np.maximum(self._errors(join, self.ref_trace, trace), least)
+        near = (evidence.error > FAULT_EXCESS * floors) & (evidence.error < _MOST_OF_PORT * floors)
+        if near.any() and self._port_is_measurable():
+            floors = np.fmax(floors, np.minimum(self._of_port(join), _MOST_OF_PORT / FAULT_EXCESS * floors))
+        return floors  # type: ignore[no-any-return]
+
+    def _port_is_measurable(self) -> bool:
+        """Between two runs in one precision, the port's kernels round as much as the reference's."""
+        dtype = precision_of(self.port_trace)
+        same = dtype is precision_of(self.ref_trace) and dtype is not FLOAT64
+        return same and self.port.in_precision(FLOAT32, self.port) is not None
+
+    def _of_port(self, join: Join) -> Array:
+        """The port's own rounding. A fault is in both of its runs, and so cancels."""
+        trace = self._rerun(self.port, "floor_of_port", self.alignment.replay, None)
+        if trace is None:
+            return np.full(len(join), np.nan)
+        return self._errors(join, self.alignment.as_reference(trace), self.port_trace)
 
     def of_outputs(self, join: Join) -> Array:
         """For each row of a join of outputs, what rounding builds up from end to end; else NaN."""
         wanted = set(join.catalog.name.tolist())
-        trace = self._rerun(self.reference, "floor_outputs", None, wanted.__contains__)
+        trace = self._rerun(self.reference, "floor_outputs", None, wanted)
         return self._errors(join, self.ref_trace, trace) if trace else np.full(len(join), np.nan)
 
     def _rerun(
-        self, side: Side | None, role: str, replay: Snapshot | None, keeps: Callable[[str], bool] | None
+        self, side: Side | None, role: str, replay: Snapshot | None, wanted: set[str] | None
     ) -> Snapshot | None:
         """`side` in the other side's precision, or in a wider one if theirs is the same."""
         of_ref, of_port = precision_of(self.ref_trace), precision_of(self.port_trace)
@@ -83,8 +109,11 @@ class NoiseFloor:
             return None
         if (other := side.in_precision(dtype, self.port)) is None:
             return None
+        partners = self.ref_trace.catalog.name.tolist()
         try:
-            trace = self.runs.record(role, other, replay, keeps, self.ref_trace.catalog.name.tolist())
+            trace = self.runs.record(
+                role, other, replay, lambda name: wanted is None or name in wanted, partners
+            )
         except (RuntimeError, TypeError, ValueError, AssertionError, TensorQLError) as error:
             del self.runs.names[role]
             cause = str(error).partition("\n")[0]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tensorql.aggregations.compiled import worthwhile
 from tensorql.aggregations.results import AggregateResults
 from tensorql.capture.writer import Writer
 from tensorql.core.snapshot import Snapshot
@@ -33,20 +34,19 @@ class Runs:
         role: str,
         side: Side,
         replay: Snapshot | None = None,
-        keeps: Callable[[str], bool] | None = None,
+        keeps: Callable[[str], bool] = lambda name: True,
         partners: Collection[str] = (),
     ) -> Snapshot:
         name = self.names[role] = f"locate_{role}"
-        keeps = None if self.kept else keeps
-        options = {
-            "replay": replay,
-            "keeps": keeps,
-            "partners": partners,
-            "source": f"a run of locate: {role}",
-        }
-        with Writer(self.state, name, replace=True, **options) as writer:  # type: ignore[arg-type]
+        chosen, source = None if self.kept else keeps, f"a run of locate: {role}"
+        writer = Writer(self.state, name, True, replay=replay, source=source, keeps=chosen, partners=partners)
+        with writer:
             side.run(writer, self.arguments)
-        return self.state.store.open(name)
+        trace = self.state.store.open(name)
+        if not self.kept and worthwhile("auto", int(trace.catalog.numel.sum())):
+            self.state.change("kernel", "compiled")  # More runs of this size will follow.
+        equal = {row: found.equal_to for row, found in enumerate(writer._rows) if found.equal_to is not None}
+        return _filled_in(trace, replay, equal) if replay and equal else trace
 
     def compare(
         self, ref: Snapshot, act: Snapshot, equal_nan: bool = True
@@ -61,3 +61,12 @@ class Runs:
 
 def rows_where(trace: Snapshot, flags: Collection[bool]) -> Snapshot:
     return trace.take(np.flatnonzero(np.fromiter(flags, bool, len(flags)))).derived_from([trace], object())
+
+
+def _filled_in(trace: Snapshot, source: Snapshot, source_rows: dict[int, int]) -> Snapshot:
+    """`trace`, with the values of some rows taken from `source`."""
+    rows, problems = np.arange(len(trace.catalog)), trace.catalog.column("problem").copy()
+    rows[list(source_rows)] = len(rows) + np.array(list(source_rows.values()))
+    problems[list(source_rows)] = None
+    filled = Snapshot.concat([trace, source]).take(rows)
+    return replace(filled, catalog=trace.catalog.with_columns(problem=problems), identity=trace.identity)

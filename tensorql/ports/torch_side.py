@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorql.capture.names import ROOT, Path, is_output, with_parts
+from tensorql.capture.names import Path, is_output, with_parts
 from tensorql.capture.selection import Selection
 from tensorql.capture.torch_recorder import TorchRecorder, module_paths, uncompiled
 from tensorql.capture.writer import Writer, warn
 from tensorql.core.dtypes import DType
-from tensorql.ports.function_side import own_copy
+from tensorql.ports.function_side import own_copy, tap_returned
 from tensorql.ports.side import Arguments, Side
 
 _RANDOM_IN_TRAINING = torch.nn.modules.dropout._DropoutNd
@@ -27,21 +28,23 @@ class TorchSide(Side):
     model: Any
     call: Callable[..., Any]
     ops: bool = False
-    dtypes: Mapping[str, Any] | None = None
-    """The types that parameters and buffers take for the run, by name."""
+    precision: Any = None
+    """The type of float to run in, if it is not the model's own."""
+    dtypes: Mapping[str, Any] = field(default_factory=dict)
+    """The types that parameters and buffers then take, by name."""
 
     def run(self, writer: Writer, arguments: Arguments) -> None:
         everything, nothing = Selection("include", None), Selection("exclude", None)
         recorder = TorchRecorder(writer, self.model, everything, nothing, ops=self.ops, module_inputs=True)
         args, kwargs = with_parts((arguments.args, dict(arguments.kwargs)), self._argument)
-        tensors = self._floats()
-        casts = {id(tensors[name]): dtype for name, dtype in (self.dtypes or {}).items()}
-        precision = _Casts(casts) if casts else nullcontext()
+        tensors = self._floats
+        casts = {id(tensors[name]): dtype for name, dtype in self.dtypes.items()}
+        precision = _Casts(casts, self.precision is torch.float64) if self.precision else nullcontext()
         with _unchanged(self.model), torch.no_grad(), recorder.attached(), precision:
             returned = self.call(*args, **kwargs)
         recorder.check_recorded()
         if not any(is_output(row.name) for row in writer._rows):  # A method that never calls the root.
-            writer.tap(ROOT, returned, kind="output", step=0)
+            tap_returned(writer, returned)
         for message in recorder.unhooked_warnings():
             warn(message)
         if any(isinstance(m, _RANDOM_IN_TRAINING) and m.training and m.p for m in self.model.modules()):
@@ -50,21 +53,26 @@ class TorchSide(Side):
     def in_precision(self, dtype: DType, like: Side) -> Side | None:
         if dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             return None
-        target, theirs = getattr(torch, dtype.name), like._floats() if isinstance(like, TorchSide) else {}
+        target, theirs = getattr(torch, dtype.name), like._floats if isinstance(like, TorchSide) else {}
         if not any(tensor.dtype == target for tensor in theirs.values()):
             theirs = {}
         # A narrow model often keeps a few tensors wide, such as its rotary frequencies.
-        dtypes = {name: theirs[name].dtype if name in theirs else target for name in self._floats()}
-        return replace(self, dtypes=dtypes)
+        dtypes = {name: theirs[name].dtype if name in theirs else target for name in self._floats}
+        return replace(self, precision=target, dtypes=dtypes)
 
     def differences(self, node: str, port: Side, port_node: str) -> list[str]:
         from tensorql.ports.module_differences import module_differences
 
         if not isinstance(port, TorchSide):
             return []
-        ours, theirs = dict(module_paths(self.model)).get(node), dict(module_paths(port.model)).get(port_node)
+        ours, theirs = self._modules.get(node), port._modules.get(port_node)
         return [] if ours is None or theirs is None else module_differences(ours, theirs)
 
+    @cached_property
+    def _modules(self) -> dict[str, Any]:
+        return dict(module_paths(self.model))
+
+    @cached_property
     def _floats(self) -> dict[str, Any]:
         model = uncompiled(self.model)
         named = (*model.named_parameters(), *model.named_buffers())
@@ -74,19 +82,23 @@ class TorchSide(Side):
         """A copy, on the model's device and with its type of float."""
         if isinstance(given, np.ndarray):
             given = torch.from_numpy(given.copy())
-        name, first = next(iter(self._floats().items()), ("", None))
-        if first is None or not torch.is_tensor(given):
+        name, first = next(iter(self._floats.items()), ("", None))
+        if not torch.is_tensor(given):
             return own_copy(keys, given)
-        dtype = (self.dtypes or {}).get(name, first.dtype) if given.is_floating_point() else given.dtype
+        first = given if first is None else first
+        dtype = (
+            self.dtypes.get(name, self.precision or first.dtype) if given.is_floating_point() else given.dtype
+        )
         return given.detach().to(given.device if first.is_meta else first.device, dtype, copy=True)
 
 
 class _Casts(TorchFunctionMode):  # type: ignore[misc]
     """Casts each parameter as a function takes it, so another precision needs no copy of the model."""
 
-    def __init__(self, dtypes: Mapping[int, Any]) -> None:
+    def __init__(self, dtypes: Mapping[int, Any], widens_float32: bool) -> None:
+        """Code that asks for float32, as norms do, would hide its rounding from a run in float64."""
         super().__init__()
-        self._dtypes = dtypes
+        self._dtypes, self._widens_float32 = dtypes, widens_float32
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
@@ -94,9 +106,13 @@ class _Casts(TorchFunctionMode):  # type: ignore[misc]
             return self._dtypes[id(args[0])]
         if attribute in ("device", "shape", "ndim", "requires_grad"):
             return func(*args)
+        if self._widens_float32 and func is torch.Tensor.float:
+            func = torch.Tensor.double
         return func(*map(self._cast, args), **{key: self._cast(item) for key, item in (kwargs or {}).items()})
 
     def _cast(self, item: Any) -> Any:
+        if self._widens_float32 and item is torch.float32:
+            return torch.float64
         if type(item) in (list, tuple):
             return type(item)(map(self._cast, item))
         return item.to(self._dtypes[id(item)]) if id(item) in self._dtypes else item

@@ -39,11 +39,13 @@ def test_a_swapped_activation_is_named(tmp_path, reference, dtypes):
     assert [row["name"] for row in db.query(FIRST_JUMP).rows] == [FAULTY]
     summary = db.query("diff ref act").summary
     assert (summary["origin"], summary["order"]) == (FAULTY, "execution")
+    later = db.query("diff ref act where layer = 5 select born")
+    assert later.summary["origins"] == [] and not any(row["born"] for row in later.rows)
 
 
 def test_a_correct_bfloat16_run_is_not_blamed(tmp_path, reference):
     db = compare(tmp_path / "store", reference, "float32", "bfloat16", fault=False)
     assert db.query(FIRST_JUMP).rows == []
     summary = db.query("diff ref act").summary
-    assert summary["origin"] is None
+    assert (summary["verdict"], summary["origin"]) == ("rounding", None)
     assert summary["differs"] > 0

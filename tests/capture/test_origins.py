@@ -66,7 +66,7 @@ def test_a_fault_outside_the_selection_leaves_it_undecided(db):
     gate = db.query("diff ref act where name = 'a.1' expect not born")
     assert not gate.passed and "inherit the fault at a.0" in gate.summary["reason"]
     plain = db.query("diff ref act where name = 'a.1'").summary
-    assert (plain["verdict"], plain["origin"]) == ("undecided", None) and "was not read" in plain["reason"]
+    assert (plain["verdict"], plain["origin"]) == ("undecided", None) and "were not read" in plain["reason"]
 
 
 def test_a_tensor_that_one_side_lacks_is_never_an_origin(db):
@@ -130,3 +130,18 @@ def test_no_verdict_without_execution_order(db):
     result = db.query("diff $r $a expect not born", r={"w": VALUES}, a={"w": VALUES})
     assert (result.summary["verdict"], result.passed) == (None, False)
     assert "no execution order" in result.warnings[0]
+
+
+def test_why_explains_a_tensor_only_by_what_feeds_it(db):
+    rng = np.random.default_rng(1)
+    values = {name: rng.standard_normal(256).astype(np.float32) for name in BRANCHES}
+    for snapshot, errors in (("ref", {}), ("act", {"a.0": 0.041, "a.1": 0.845, "b.0": 0.03, "b.1": 0.04})):
+        with db.writer(snapshot, replace=True) as writer:
+            for name, inputs in BRANCHES.items():
+                noise = rng.standard_normal(256).astype(np.float32)
+                writer.add(name, values[name] + errors.get(name, 0) * noise, inputs=inputs)
+    rows = db.query("why ref act").rows
+    assert [row["name"] for row in rows if "born here" in row["detail"]] == ["a.0", "b.0"]
+    assert [(row["name"], "'b.0'" in row["detail"]) for row in rows if row["cause"] == "inherited"] == [
+        ("b.1", True)
+    ]

@@ -22,6 +22,7 @@ OUTCOMES = {
         1,
         ["layers.1.weight: renamed: it is 'onnx::MatMul_790'", "2.bias: constant", "FAILED: layers.2.bias\n"],
     ),
+    "locate_port_bugs": ("torch", 1, ["blocks.1.norm  rel_l2", "born in 2 places", "once mended: rounding"]),
     "quantisation_budget": ("numpy", 1, ["over budget: layers.2.weight\n"]),
     "lora_merge_check": (
         "numpy",
