@@ -18,9 +18,6 @@ from tensorql.core.catalog import objects
 from tensorql.core.dtypes import DTYPES, FLOAT64, Array, narrower_float
 from tensorql.core.errors import TensorQLError
 
-ORIGIN_GROWTH = 3
-"""Clean transformer runs peak near a growth of 2."""
-
 _DECIBELS_PER_DOUBLING = 20 * np.log10(2)
 _UPDATE_RATIO_FLOOR = 1e-9
 

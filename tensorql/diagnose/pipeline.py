@@ -116,7 +116,8 @@ class Pipeline:
             residuals.search(thorough=not self.is_run)
             if self.context.base:
                 explain_updates(residuals, self.context.base)
-            self.flow = propagation(self.verifier, self._passed_on())
+            epsilons = {row: self._epsilon(row) for row in self.usual if self.is_run}
+            self.flow = propagation(self.verifier, self._passed_on(), epsilons)
             residuals.check_symptoms(self.flow)
             residuals.survey(self.context.reference, {row for row in rows if quantised.get(row)})
             self.linker.share_repairs()
@@ -169,7 +170,7 @@ class Pipeline:
         items = [item for item in self.items if item.name not in absorbed and item.row in self.outcomes]
         judge = Exceptions(self.verifier, items, self.links, self.usual)
         if self.is_run and self.verifier.join.ref.catalog.ordered:
-            found = {row: "" for row, level in self.flow.origins.items() if self._is_fault(row, level)}
+            found = {row: "" for row in self.flow.origins if self._is_fault(row)}
         else:
             found = judge.by_residual(self.storage())
         found = {row: reason for row, reason in found.items() if not self.is_noise(row)}
@@ -179,18 +180,18 @@ class Pipeline:
         found |= dict.fromkeys(self.structure.strays, "") | judge.by_convention()
         return dict(sorted(found.items()))
 
-    def _is_fault(self, row: int, level: float) -> bool:
+    def _is_fault(self, row: int) -> bool:
         if row not in self.usual:
             return False
+        return self.usual[row].error > max(_ROUNDINGS_OF_A_RUN * self._epsilon(row), _LEAST_FAULT_OF_A_RUN)
+
+    def _epsilon(self, row: int) -> float:
         dtypes = (
             self.verifier.tensor("ref", row).dtype,
             self.verifier.tensor("act", self.usual[row].act).dtype,
         )
         precision = self.linker.candidates[row].precision if row in self.linker.candidates else dtypes[1]
-        epsilon = max((dtype.epsilon for dtype in (*dtypes, precision) if dtype.inexact), default=0.0)
-        return self.usual[row].error > max(
-            _ROUNDINGS_OF_A_RUN * epsilon, _LEAST_FAULT_OF_A_RUN, FAR_ABOVE * level
-        )
+        return max((dtype.epsilon for dtype in (*dtypes, precision) if dtype.inexact), default=0.0)
 
     def absorbed(self) -> dict[str, str]:
         """The reference's tensors that the actual has multiplied into another, each with that one's name."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorql.aggregations.diff_metrics import ORIGIN_GROWTH
+import numpy as np
+
+from tensorql.aggregations.results import DIFFERS, EQUAL, NONFINITE
+from tensorql.core.catalog import NULL
 from tensorql.diagnose.verifier import Verifier
+from tensorql.execution.origins import Blame, Evidence, epsilons_of, find_origins
 
 _NOT_COMPUTED = ("param", "buffer", "constant")
 
@@ -14,31 +18,36 @@ _NOT_COMPUTED = ("param", "buffer", "constant")
 @dataclass
 class Propagation:
     inherited_from: dict[int, str] = field(default_factory=dict)
-    """For rows whose error has not grown, the earlier row at which the error last did."""
-    origins: dict[int, float] = field(default_factory=dict)
-    """For the other rows that have error, the largest before them."""
+    """For rows whose inputs' errors explain their own, the row at which those began."""
+    origins: set[int] = field(default_factory=set)
+    """The rows where error is born."""
     inputs: set[int] = field(default_factory=set)
     """The model's inputs."""
 
 
-def propagation(verifier: Verifier, errors: Mapping[int, float]) -> Propagation:
-    """`errors` has the `rel_l2` that each row passes on."""
-    catalog, found = verifier.join.catalog, Propagation()
-    found.inputs = {row for row in errors if catalog.name[row].startswith("input:")}
-    kinds, begun, worst = catalog.column("kind"), set(), dict[Hashable, tuple[float, str]]()
-    for row in sorted(errors) if verifier.join.ref.catalog.ordered else ():
+def propagation(
+    verifier: Verifier, errors: Mapping[int, float], epsilons: Mapping[int, float]
+) -> Propagation:
+    """`errors` has the `rel_l2` that each row passes on, and `epsilons` the precision of its pair."""
+    join, found = verifier.join, Propagation()
+    found.inputs = {row for row in errors if join.catalog.name[row].startswith("input:")}
+    if not join.ref.catalog.ordered:
+        return found
+    kinds, begun = join.catalog.column("kind"), set()
+    evidence, all_epsilons = Evidence.of(verifier.comparison, []), epsilons_of(join)
+    for row in sorted(errors):
         run, error = verifier.place(row), errors[row]
-        if kinds[row] in _NOT_COMPUTED:
-            continue
+        evidence.status[row] = NONFINITE if error == np.inf else DIFFERS if error else EQUAL
+        evidence.error[row], all_epsilons[row] = error, epsilons.get(row, all_epsilons[row])
         # A dump marks every operator's arguments as inputs; only those before any output are the model's.
-        if kinds[row] != "input":
+        if kinds[row] not in ("input", *_NOT_COMPUTED):
             begun.add(run)
-        elif run not in begun:
+        elif kinds[row] == "input" and run not in begun:
             found.inputs.add(row)
-        level, origin = worst.get(run, (0.0, ""))
-        if level and error <= ORIGIN_GROWTH * level:
-            found.inherited_from[row] = origin
-        elif error:
-            found.origins[row] = level
-        worst[run] = max(level, error), found.inherited_from.get(row, catalog.name[row])
+    origins = find_origins(join, evidence, all_epsilons)
+    for row in (row for row in errors if kinds[row] not in _NOT_COMPUTED):
+        if origins.blame[row] == Blame.BORN:
+            found.origins.add(row)
+        elif origins.inherited_from[row] != NULL:
+            found.inherited_from[row] = join.catalog.name[origins.inherited_from[row]]
     return found

@@ -63,9 +63,7 @@ def constant(pair: Discrepancy) -> str | None:
 
 
 def inherited(pair: Discrepancy) -> str | None:
-    return (
-        None if pair.inherited_from is None else f"no worse than '{pair.inherited_from}', which ran earlier"
-    )
+    return None if pair.inherited_from is None else f"the error at '{pair.inherited_from}' can explain it"
 
 
 def localized(pair: Discrepancy) -> str | None:

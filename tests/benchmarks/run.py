@@ -228,6 +228,8 @@ SECTIONS = {
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
     "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
+    "ports": elsewhere("locate_accuracy.py", "locate, on faults planted in six models and on correct ports"),
+    "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
 }
 
 
