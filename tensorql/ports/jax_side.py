@@ -1,0 +1,44 @@
+"""A JAX function: as it is, or compiled and taking `tap=`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from tensorql.capture.jax_recorder import JaxProgram, as_jax
+from tensorql.capture.writer import Writer
+from tensorql.core.errors import TensorQLError
+from tensorql.ports.function_side import FunctionSide
+from tensorql.ports.side import Arguments, Side
+
+
+@dataclass
+class JaxSide(Side):
+    function: Callable[..., Any]
+    _program: JaxProgram | None = None
+
+    def run(self, writer: Writer, arguments: Arguments) -> None:
+        self._program = self._program or self._traced(arguments)
+        self._program.record(writer, weights=False)
+
+    def _traced(self, arguments: Arguments) -> JaxProgram:
+        try:
+            return JaxProgram(self.function, arguments.args, arguments.kwargs)
+        except (TypeError, IndexError) as error:
+            cause = str(error).partition("\n")[0]
+            raise TensorQLError(
+                f"a function that is given to locate must take tap=, unless JAX can trace it: {cause}",
+                hints=["write it as def port(x, tap), and pass each step through it: h = tap('name', h)"],
+            ) from error
+
+
+def jitted_side(function: Callable[..., Any]) -> Side:
+    """`jax.jit` takes neither torch's tensors nor a plain function as an argument."""
+
+    def call(*args: Any, tap: Callable[..., Any], **kwargs: Any) -> Any:
+        return function(*as_jax(args), **as_jax(kwargs), tap=jax.tree_util.Partial(tap))
+
+    return FunctionSide(call)

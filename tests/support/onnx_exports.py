@@ -1,0 +1,47 @@
+"""ONNX exports of torch models, and faults to plant in them."""
+
+import warnings
+
+import numpy as np
+import onnx
+import torch
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *values):
+        returned = self.model(**dict(zip(self.names, values)))
+        return returned if torch.is_tensor(returned) else returned[0]
+
+
+def exported(model, inputs, path):
+    """`inputs` maps the model's keyword arguments to tensors."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        wrapped, names = _FirstOutput(model, list(inputs)).eval(), list(inputs)
+        torch.onnx.export(
+            wrapped, tuple(inputs.values()), path, input_names=names, output_names=["result"], dynamo=False
+        )
+    return path
+
+
+def altered(source, path, change):
+    """A copy of the model after `change(graph)`."""
+    model = onnx.load(source)
+    change(model.graph)
+    onnx.save(model, path)
+    return path
+
+
+def node_named(graph, ending):
+    (node,) = (node for node in graph.node if node.name.endswith(ending))
+    return node
+
+
+def set_operand(graph, node, position, value):
+    name = f"{node.name}_planted"
+    graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value, np.float32), name))
+    node.input[position] = name
