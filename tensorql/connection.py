@@ -98,6 +98,32 @@ class Connection:
             replay=self._snapshot(replay),
         )
 
+    def capture_onnx(
+        self, model: Any, name: str, inputs: Any, replay: object = None, *, replace: bool = False
+    ) -> dict[str, Any]:
+        """Run an ONNX model on `inputs`, store each node's output, and return the model's outputs."""
+        from tensorql.capture.onnx_recorder import OnnxModel
+
+        loaded = OnnxModel(model)
+        with self.writer(name, replace=replace, replay=replay) as writer:
+            return loaded.record(writer, loaded.feeds_of(inputs))
+
+    def capture_jax(
+        self,
+        function: Any,
+        name: str,
+        /,
+        *args: Any,
+        replay: object = None,
+        replace: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Call a JAX function, store each equation's output, and return what the function returns."""
+        from tensorql.capture.jax_recorder import JaxProgram
+
+        with self.writer(name, replace=replace, replay=replay) as writer:
+            return JaxProgram(function, args, kwargs).record(writer)
+
     def writer(
         self, name: str, *, replace: bool = False, codec: str | None = None, replay: object = None
     ) -> Writer:

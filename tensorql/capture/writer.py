@@ -15,7 +15,7 @@ from itertools import takewhile
 from numbers import Integral
 from traceback import walk_stack
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -89,6 +89,7 @@ class Writer:
         self._keys: set[tuple[object, ...]] = set()
         self._taps: Counter[tuple[object, ...]] = Counter()
         self._torn = False
+        self._traced: Any = None
         self._process = os.getpid()
         self._used_in_child = mmap.mmap(-1, 1)  # Shared with forked processes.
         self._transaction = self._state.store.draft(self._name, self._replace, self._codec)
@@ -100,10 +101,13 @@ class Writer:
     ) -> None:
         if os.getpid() != self._process:
             return  # The files are the parent's, to commit or to delete.
+        self._await_traced()
         with self._lock:
             transaction, self._transaction = self._transaction, None
             assert transaction is not None
             try:
+                if kind is None and self._traced and self._traced.error:
+                    raise self._traced.error
                 if kind is None:
                     self._commit()
             finally:
@@ -144,6 +148,13 @@ class Writer:
         """
         if self._in_child():
             return value
+        if "jax" in sys.modules and self._transaction:
+            from tensorql.capture.jax_tap import TracedTaps, is_traced
+
+            if is_traced(value):
+                self._traced = self._traced or TracedTaps()
+                return cast(T, self._traced.tap(value, lambda known: self.tap(name, known, **columns)))
+        self._await_traced()
         with self._lock:
             coordinates = tuple(columns.get(key) for key in COORDINATES)
             base = numbered(_text("a tensor's name", name), self._taps, coordinates)
@@ -161,6 +172,7 @@ class Writer:
         """`add`, for adapters. None in a forked process."""
         if self._in_child():
             return None
+        self._await_traced()
         columns = {key: _checked(key, item) for key, item in given.items() if item is not None}
         key = _text("a tensor's name", name), *(columns.get(key) for key in COORDINATES)
         _check_not_transformed(name, value)
@@ -198,6 +210,10 @@ class Writer:
             return value
         row.columns["replayed"] = self._replay.mark
         return replacement
+
+    def _await_traced(self) -> None:
+        if self._traced:
+            self._traced.wait()
 
     def _in_child(self) -> bool:
         """A forked process shares the open files, so a write from it would damage them."""

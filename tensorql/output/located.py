@@ -55,5 +55,8 @@ def _origin(row: dict[str, Any], screen: Screen) -> list[str]:
     cause = row["detail"] if row["cause"] == "unknown" else f"{row['cause']}: {row['detail']}"
     # What differs in the code says more than an error that fits no pattern.
     texts = [row["change"], None if row["change"] and row["cause"] == "unknown" else cause]
+    if row["port_name"] != row["name"]:
+        node = row["port_node"] if row["port_node"] and row["port_node"] not in row["port_name"] else None
+        texts.append(f"in the port: {row['port_name']}" + (f", at {node}" if node else ""))
     explanation = [line for text in texts if text for line in screen.wrap(cell(text), 4)]
     return [*screen.flow([(name, "bold"), (size, "dim")], "  "), *explanation]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import os
+import sys
 from typing import Any
 
 from tensorql.core.errors import TensorQLError
@@ -13,13 +15,26 @@ from tensorql.ports.side import Side
 
 def side_of(given: Any, ops: bool) -> Side | None:
     """None for what cannot be run, and so may be a recorded snapshot."""
+    is_path = isinstance(given, str | os.PathLike)
+    if (is_path and os.fspath(given).lower().endswith(".onnx")) or type(given).__name__ == "ModelProto":
+        from tensorql.ports.onnx_side import OnnxSide
+
+        return OnnxSide(given)
     module = given if is_module(given) else getattr(given, "__self__", None)
     if callable(given) and _takes_tap(given.forward if given is module else given):
+        if "jax" in sys.modules and isinstance(given, sys.modules["jax"].stages.Wrapped):
+            from tensorql.ports.jax_side import jitted_side
+
+            return jitted_side(given)
         return FunctionSide(given)
     if is_module(module):
         from tensorql.ports.torch_side import TorchSide
 
         return TorchSide(module, given, ops)
+    if callable(given) and "jax" in sys.modules:
+        from tensorql.ports.jax_side import JaxSide
+
+        return JaxSide(given)
     if callable(given):
         hint = "write it as def port(x, tap), and pass each step through it: h = tap('name', h)"
         raise TensorQLError("a function that is given to locate must take tap=", hints=[hint])

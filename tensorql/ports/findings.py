@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,13 @@ def describe(join: Join, origins: Origins, rows: list[int], reference: Side | No
         "cause": [cause["cause"] for cause in causes],
         "detail": [cause["detail"] for cause in causes],
         "change": [_change(join, row, reference, port) for row in rows],
+    }
+
+
+def places_in_port(join: Join, rows: list[int], port_names: Mapping[str, str]) -> Table:
+    return {
+        "port_name": [port_names.get(name, name) for name in join.catalog.name[rows].tolist()],
+        "port_node": join.act.catalog.column("node")[join.act_rows[rows]].tolist(),
     }
 
 

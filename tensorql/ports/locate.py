@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from tensorql.execution.summary import summarise
 from tensorql.execution.verdict import too_little_paired
 from tensorql.ports.adapters import side_of
 from tensorql.ports.alignment import align
-from tensorql.ports.findings import describe, origin_rows
+from tensorql.ports.findings import describe, origin_rows, places_in_port
 from tensorql.ports.noise_floor import NoiseFloor
 from tensorql.ports.outputs import Outputs, output_names
 from tensorql.ports.runs import Runs, rows_where
@@ -79,10 +78,11 @@ def _located(runs: Runs, reference: Side | Snapshot, port: Side) -> Answer:
     free = runs.record("port", port, keeps=lambda name: is_output(name) or name in named)
     if isinstance(reference, Side):
         reference = runs.record("reference", reference, partners=free.catalog.name.tolist())
-    reference, trials = shared_steps(reference, free), count()
+    reference = shared_steps(reference, free)
 
     def trial(replay: Snapshot | None) -> Snapshot:
-        return runs.record(f"trial_{next(trials)}", port, replay)
+        alike = set(free.catalog.name[np.isin(free.catalog.numel, reference.catalog.numel)].tolist())
+        return runs.record("trial", port, replay, alike.__contains__)
 
     alignment = align(runs.state, reference, free, trial)
     alignment = replace(alignment, replay=alignment.replay.derived_from([reference], object()))
@@ -107,6 +107,7 @@ def _located(runs: Runs, reference: Side | Snapshot, port: Side) -> Answer:
     summary["paired"], summary["output_rel_l2"] = int((evidence.status > EXTRA).sum()), outputs.rel_l2
     summary["floor"], summary["view"] = floor.measured_in and floor.measured_in.name, alignment.view
     answer.table = describe(join, origins, rows, ref_side, port)
+    answer.table |= places_in_port(join, rows, alignment.port_names)
     answer.gate = _gate(answer, list(dict.fromkeys(join.catalog.name[evidence.status > EXTRA].tolist())))
     return answer
 

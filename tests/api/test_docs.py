@@ -45,7 +45,7 @@ def test_examples_run(page, db):
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":
             for library in re.findall(
-                r"^(?:import|from) (torch|transformers|gguf|onnx|distributed)\b", code, re.M
+                r"^(?:import|from) (torch|transformers|gguf|onnx|jax|distributed)\b", code, re.M
             ):
                 pytest.importorskip(library)
             exec(compile(code, page.name, "exec"), names)

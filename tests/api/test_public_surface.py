@@ -23,6 +23,8 @@ SIGNATURES = {
         "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, "
         "codec=None, ops=False, replay=None)"
     ),
+    "Connection.capture_onnx": "(self, model, name, inputs, replay=None, *, replace=False)",
+    "Connection.capture_jax": "(self, function, name, /, *args, replay=None, replace=False, **kwargs)",
     "Connection.writer": "(self, name, *, replace=False, codec=None, replay=None)",
     "compat.compare_models": "(model1, model2, verbose=True)",
     "compat.parity_report": "(outputs, reference, cosine_threshold=0.999, max_abs_threshold=0.01)",
@@ -79,7 +81,7 @@ def test_names():
         == "Connection Result TensorQLError __version__ assert_close connect diff locate why"
     )
     assert all(hasattr(tql, name) for name in tql.__all__)
-    assert public(tql.Connection) == "capture close execute ingest query writer"
+    assert public(tql.Connection) == "capture capture_jax capture_onnx close execute ingest query writer"
     assert (
         public(tql.Result)
         == "columns explain label passed rows statement summary to_arrow to_dask to_pandas to_polars warnings"
