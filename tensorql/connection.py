@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError
@@ -74,12 +74,14 @@ class Connection:
         *,
         include: Choice = None,
         exclude: Choice = None,
-        grads: bool = False,
+        grads: bool | Literal["final"] = False,
         cache: bool = False,
         replace: bool = False,
         codec: str | None = None,
         ops: bool = False,
         replay: object = None,
+        optimizer: Any = None,
+        first_step: int = 0,
     ) -> AbstractContextManager[Writer]:
         """Inside this context, store the output of each module of a torch model, in execution order."""
         from tensorql.capture.hooks import capture
@@ -95,6 +97,8 @@ class Connection:
             replace=replace,
             codec=codec,
             ops=ops,
+            optimizer=optimizer,
+            first_step=first_step,
             replay=self._snapshot(replay),
         )
 

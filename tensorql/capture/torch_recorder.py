@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from tensorql.capture.dataflow import Dataflow, FunctionHook, Value, changes_in_place, tensors_in
+from tensorql.capture.distributed import is_dtensor
 from tensorql.capture.names import (
     ROOT,
     Path,
@@ -43,6 +44,11 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, _COMPILED, model)
 
 
+def plain_path(path: str) -> str:
+    """A parameter's name, as if nothing were compiled or wrapped for sharding."""
+    return ".".join(part for part in path.split(".") if part not in (_COMPILED, "_fsdp_wrapped_module"))
+
+
 def module_paths(model: Any) -> Iterator[tuple[str, Any]]:
     """Each module with its path, as if nothing were compiled."""
     for full_path, module in model.named_modules():
@@ -60,6 +66,8 @@ class _Call:
     """The path, numbered if the module was called before in this step."""
     given: Sequence[tuple[Any, Any, Value | None]] = ()
     """Each tensor that the caller passed, what the module got for it, and what that held at first."""
+    dtensor: Any = None
+    """Its output before tensor parallelism cut that down to this rank's shard."""
 
 
 class _Calls(threading.local):
@@ -80,13 +88,14 @@ class TorchRecorder:
         cache: bool = False,
         ops: bool = False,
         module_inputs: bool = False,
+        first_step: int = 0,
     ) -> None:
         """`module_inputs` adds each module's first argument, where its parent's own code computed it."""
         self._writer, self._model, self._include, self._exclude = writer, uncompiled(model), include, exclude
         self._grads, self._cache, self._ops, self._module_inputs = grads, cache, ops, module_inputs
         self._flow = Dataflow(lambda: len(writer._rows), [*model.parameters(), *model.buffers()])
         self._calls, self._lock = _Calls(), threading.RLock()
-        self._forwards = 0
+        self._forwards, self._first_step = 0, first_step
         self._call_counts: Counter[Any] = Counter()
         self._name_counts: Counter[Any] = Counter()
         self._seen: set[str] = set()
@@ -112,9 +121,33 @@ class TorchRecorder:
                 hooks.enter_context(closing(before))
                 after = ModuleHook(module, self._leave, module.register_forward_hook, always_call=True)
                 hooks.enter_context(closing(after))
+                if any(map(is_dtensor, module.parameters(recurse=False))):
+                    early = ModuleHook(module, self._note_dtensor, module.register_forward_hook, prepend=True)
+                    hooks.enter_context(closing(early))
             if self._grads:
                 self._hook_gradients(hooks)
             yield
+
+    @property
+    def n_forwards(self) -> int:
+        return self._forwards
+
+    def record_at(self, step: int, parameter: str, name: str, value: Any, kind: str) -> None:
+        """Record something that belongs to a parameter, outside any forward call."""
+        self._seen.add(kind)
+        path = parameter.rpartition(".")[0]
+        module = self._model.get_submodule(path)
+        if not self._is_chosen(name, path or ROOT, module):
+            return
+        if not is_tensor(value):
+            self._left_out[f"{name} ({type(value).__name__})"] = None
+            return
+        op, step = type(module).__name__, self._first_step + step
+        self._writer._record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
+        self._recorded = True
+
+    def has_recorded(self, kind: str) -> bool:
+        return kind in self._seen
 
     def check_recorded(self) -> None:
         if not self._recorded and not self._writer._in_child():
@@ -197,6 +230,10 @@ class TorchRecorder:
             return []
         return [(first, self._record(name, first, "argument", self._calls.open[-2]))]
 
+    def _note_dtensor(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if self._calls.open and self._calls.open[-1].module is module and is_dtensor(output):
+            self._calls.open[-1].dtensor = output
+
     def _leave(self, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
         calls = self._calls.open
         if self._passes_over() or not calls or calls[-1].module is not module:
@@ -222,6 +259,9 @@ class TorchRecorder:
             if self._cache and (cached := legacy_cache_name(keys)):
                 return self._record(cached, part, "cache", call) if is_root else part
             name = base if keys == (0,) and isinstance(output, list | tuple) else name_at(base, keys)
+            if not keys and call.dtensor is not None and call.dtensor.shape != part.shape:
+                self._record(name, call.dtensor, "output", call, 0)
+                return part
             in_place = any(part is new for _, new in changed)
             return self._record(name, part, "output", call, n_parts - 1, in_place=in_place)
 
@@ -268,8 +308,7 @@ class TorchRecorder:
     ) -> Any:
         """Gives what the run goes on with. With `in_place`, others hold `value` and must see it too."""
         self._seen.add(role)
-        included = self._include.matches(name, call.path, call.module) or not self._include.given
-        if self._exclude.matches(name, call.path, call.module) or not included:
+        if not self._is_chosen(name, call.path, call.module):
             return value
         if not is_tensor(value):
             if not (is_cache := cache_tensors(value) is not None) or not self._cache:
@@ -279,7 +318,7 @@ class TorchRecorder:
         row = self._writer._record(
             numbered(name, self._name_counts),
             value,
-            step=max(0, self._forwards - 1),
+            step=self._first_step + max(0, self._forwards - 1),
             kind={"cache": "buffer", "argument": "input"}.get(role, role),
             op=op or type(call.module).__name__,
             node=call.path,
@@ -300,6 +339,10 @@ class TorchRecorder:
             replacement = value
         self._flow.recorded(row, value, replacement, is_source=role == "input")
         return replacement
+
+    def _is_chosen(self, name: str, path: str, module: Any) -> bool:
+        included = self._include.matches(name, path, module) or not self._include.given
+        return not self._exclude.matches(name, path, module) and included
 
     def _passes_over(self) -> bool:
         """Gradient checkpointing runs modules again during backward; those are not further calls."""

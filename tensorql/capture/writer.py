@@ -19,6 +19,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tensorql.capture.distributed import whole
 from tensorql.capture.names import Path, name_at, numbered, with_parts
 from tensorql.capture.replay import Replay
 from tensorql.core.boxes import Shape
@@ -176,7 +177,7 @@ class Writer:
         columns = {key: _checked(key, item) for key, item in given.items() if item is not None}
         key = _text("a tensor's name", name), *(columns.get(key) for key in COORDINATES)
         _check_not_transformed(name, value)
-        tensor = tensor_of(value)
+        tensor = tensor_of(whole(value))
         equal_to = None
         if self._keeps:
             equal_to = self._replay.equal_row(name, columns, tensor) if self._replay else None

@@ -21,7 +21,7 @@ SIGNATURES = {
     "Connection.ingest": "(self, source, name, *, replace=False, codec=None)",
     "Connection.capture": (
         "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, "
-        "codec=None, ops=False, replay=None)"
+        "codec=None, ops=False, replay=None, optimizer=None, first_step=0)"
     ),
     "Connection.capture_onnx": "(self, model, name, inputs, replay=None, *, replace=False)",
     "Connection.capture_jax": "(self, function, name, /, *args, replay=None, replace=False, **kwargs)",
