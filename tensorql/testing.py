@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from tensorql.connection import diff
+from tensorql.core.answer import Answer
 from tensorql.output.formats import render
 
 __all__ = ["assert_close"]
@@ -24,8 +25,16 @@ def assert_close(actual: object, expected: object, *, expect: str | None = None,
     __tracebackhide__ = True
     result = diff(expected, actual, expect=DEFAULT_GATE if expect is None else expect, **options)
     if not result.passed:
-        lines = ["actual is not close to expected", "", render(result._answer, "table")]
-        raise AssertionError("\n".join(lines + [f"warning: {warning}" for warning in result.warnings]))
-    answer = result._answer
-    for unseen in (*answer.notes, *(answer.gate.warnings if answer.gate else ())):
-        warnings.warn(unseen, stacklevel=2)
+        raise AssertionError(failure_text("actual is not close to expected", result._answer))
+    warn_of_unseen(result._answer)
+
+
+def failure_text(heading: str, answer: Answer) -> str:
+    return "\n".join(
+        [heading, "", render(answer, "table"), *(f"warning: {text}" for text in answer.warnings)]
+    )
+
+
+def warn_of_unseen(passed: Answer) -> None:
+    for unseen in (*passed.notes, *(passed.gate.warnings if passed.gate else ())):
+        warnings.warn(unseen, stacklevel=3)

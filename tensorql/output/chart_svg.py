@@ -61,11 +61,12 @@ def to_svg(chart: Chart) -> str:
         color, points = line_color(number), list(map(place, line.xs, line.ys))
         is_drawn = line.is_joined and chart.categories is None
         parts += _strokes(line, points, color) if is_drawn else []
-        for x, y, (across, down) in zip(line.xs, line.ys, points):
+        for x, y, row, (across, down) in zip(line.xs, line.ys, line.rows, points):
             if y is None or not is_drawn or n_points <= _MOST_MARKED_POINTS:
                 at = cell(x) if chart.categories is None else chart.categories[int(x)]
                 tip = f"{line.label} {chart.x_name}={at}: {chart.gap_name if y is None else cell(y)}".strip()
-                circle = f'<circle cx="{across}" cy="{down}" r="3" fill="{RED if y is None else color}">'
+                fill = RED if y is None else color
+                circle = f'<circle cx="{across}" cy="{down}" r="3" fill="{fill}" data-row="{row}">'
                 parts.append(f"{circle}<title>{escape(printable(tip))}</title></circle>")
     legend = legend_labels(chart, 100)
     for number, label in enumerate(legend):

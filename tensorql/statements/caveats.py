@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import floor
 
 from tensorql.core.answer import Answer, Gate
@@ -38,6 +39,8 @@ def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
             gate = _with_share(gate, rows.comparison, answer)
         answer.gate = replace(gate, notes=(*gate.notes, *answer.notes))
         answer.warnings += gate.warnings
+        if answer.details:
+            answer.details = partial(answer.details, () if gate.passed else gate.failed_rows)
         if gate.vacuous:
             answer.warnings.append("the gate fails because nothing was compared")
 

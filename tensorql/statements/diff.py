@@ -90,10 +90,12 @@ class LogicalTracedDiff(LogicalDiff):
         return self.earlier
 
 
-def _details(scanner: Scanner, output: AggregateOutput) -> Sequence[Histogram | Heatmap]:
+def _details(
+    scanner: Scanner, output: AggregateOutput, among: Sequence[int] | None = None
+) -> Sequence[Histogram | Heatmap]:
     from tensorql.execution.figures import worst_tensors_drawn
 
-    return worst_tensors_drawn(scanner, output.scanned, output.results)
+    return worst_tensors_drawn(scanner, output.scanned, output.results, among)
 
 
 def _warn_if_unordered(comparison: Comparison, clauses: n.Clauses, warnings: list[str]) -> None:

@@ -1,52 +1,19 @@
 """The HTML report, in a real browser."""
 
-import shutil
-
 import pytest
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.files import write_report
 
-QUIET_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api", reason="the report's tests need playwright")
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None:
-        pytest.skip("the report's tests need chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=QUIET_FLAGS)
-
 
 @pytest.fixture
-def open_report(browser, tmp_path):
-    """Also checks that the page logged nothing, opened no dialog and fetched nothing but itself."""
-    page, path = browser.new_page(), tmp_path / "report.html"
-    complaints, requests = [], []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: requests.append(request.url))
-
+def open_report(visit, tmp_path):
     def open_it(answers, **options):
-        write_report(answers, path, **options)
-        page.goto(path.as_uri())
-        return page
+        write_report(answers, tmp_path / "report.html", **options)
+        return visit(tmp_path / "report.html")
 
-    yield open_it
-    page.close()
-    assert complaints == []
-    assert requests == [path.as_uri()]
+    return open_it
 
 
 def names(page):

@@ -33,3 +33,9 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
     ]
     run("-m", "tensorql", "-c", "diff ref act into 'report.html'", env=installed)
     assert "slat.blocks.1.mlp.fc1.weight" in Path("report.html").read_text("utf-8")
+    Path("test_golden.py").write_text("def test_it(tensor_regression):\n    tensor_regression.check([1.5])\n")
+    (entry_points,) = Path("site").glob("tensorql-*/entry_points.txt")
+    assert "[pytest11]\ntensorql = tensorql.regression.hooks\n" in entry_points.read_text()
+    only_ours = installed | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run("-m", "pytest", "-p", "tensorql", "--tensorql-update", "test_golden.py", env=only_ours)
+    assert Path("__tensors__/test_golden/test_it.safetensors").exists()

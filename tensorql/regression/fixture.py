@@ -1,0 +1,166 @@
+"""What the `tensor_regression` fixture gives a test."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytest
+
+from tensorql.connection import diff, why
+from tensorql.core.answer import Answer
+from tensorql.core.catalog import objects
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.resources import Resources
+from tensorql.core.snapshot import Snapshot
+from tensorql.formats.source import open_source
+from tensorql.io.location import Location, locate
+from tensorql.language.values import quoted
+from tensorql.output.formats import render
+from tensorql.planner.options import DIFF_OPTIONS
+from tensorql.regression.baseline import Baseline, CompactBaseline, read_baseline, write_baseline
+from tensorql.regression.compact import check_options, compact_diff
+from tensorql.regression.names import SUFFIX, BaselineFolders, shown
+from tensorql.regression.stale import Usage
+from tensorql.testing import DEFAULT_GATE, failure_text, warn_of_unseen
+
+_MOST_DIAGNOSED = 200
+_TO_UPDATE = "If the change is intended, run pytest with --tensorql-update."
+
+
+class TensorRegression:
+    def __init__(
+        self, item: pytest.Item, folders: BaselineFolders, usage: Usage, temporary: pytest.TempPathFactory
+    ) -> None:
+        self._item, self._folders, self._usage, self._temporary = item, folders, usage, temporary
+        self._paths: set[str] = set()
+        self._n_unnamed = 0
+
+    def check(
+        self,
+        actual: object,
+        *,
+        name: str | None = None,
+        expect: str | None = None,
+        against: object = None,
+        compact: bool = False,
+        **options: Any,
+    ) -> None:
+        """Fail unless `actual` matches this test's baseline, as `assert_close` judges it.
+
+        `name` tells one test's checks apart. `against` is a run that is known to be good, for `error_ratio`.
+        A `compact` baseline keeps 4 KiB of each tensor, from which `rel_l2` is estimated.
+        """
+        __tracebackhide__ = True
+        path = self._claim(name)
+        options = {key: value for key, value in {**options, "against": against}.items() if value is not None}
+        with closing(Resources()) as resources:
+            values = _named_once(open_source(actual, resources=resources))
+            if against is not None:
+                options["against"] = _named_once(open_source(against, resources=resources))
+            comparison = _Comparison(values, DEFAULT_GATE if expect is None else expect, compact, options)
+            failure = self._failure(comparison, locate(path, resources), path)
+        if failure is not None:
+            raise AssertionError(failure)
+
+    def _claim(self, name: str | None) -> str:
+        """The path of this check's baseline. Checks with no name are numbered from the second on."""
+        if name is None:
+            self._n_unnamed += 1
+            name = str(self._n_unnamed) if self._n_unnamed > 1 else None
+        path = self._folders.baseline(self._item, None if name is None else str(name))
+        if path in self._paths:
+            raise TensorQLError(f"this test has two checks named '{name}'", hints=["give each its own name"])
+        self._paths.add(path)
+        self._usage.used.add(path)
+        return path
+
+    def _failure(self, comparison: _Comparison, location: Location, path: str) -> str | None:
+        config = self._item.config
+        update, title = config.getoption("tensorql_update"), shown(path, config)
+        if not location.is_file():
+            if update or config.getoption("tensorql_update_new"):
+                return self._record(comparison, location, path)
+            return f"there is no baseline at {title}\nTo record it, run pytest with --tensorql-update-new."
+        try:
+            baseline = comparison.read(location)
+        except TensorQLError as error:
+            if update:
+                return self._record(comparison, location, path)
+            return f"{error}\nTo record it anew, run pytest with --tensorql-update."
+        answer = comparison.with_baseline(baseline)
+        if update and (not answer.passed or answer.summary["values_differ"]):
+            return self._record(comparison, location, path)
+        if answer.passed:
+            warn_of_unseen(answer)
+            return None
+        parts = [failure_text(f"the tensors differ from their baseline, {title}", answer)]
+        parts += comparison.causes(baseline, answer)
+        return "\n\n".join([*parts, f"{self._keep(comparison.values, location)}\n{_TO_UPDATE}"])
+
+    def _record(self, comparison: _Comparison, location: Location, path: str) -> str | None:
+        answer = comparison.with_baseline(comparison.actual)
+        if not answer.passed:
+            return failure_text("nothing was recorded, since these tensors fail against themselves", answer)
+        write_baseline(comparison.actual, location)
+        self._usage.written.add(path)
+        warn_of_unseen(answer)
+        return None
+
+    def _keep(self, values: Snapshot, baseline: Location) -> str:
+        path = self._temporary.mktemp("tensorql") / f"{baseline.stem}.obtained{SUFFIX}"
+        try:
+            write_baseline(values, Location(str(path)))
+        except TensorQLError as error:
+            return f"The obtained values could not be kept: {error.message}"
+        return f"The obtained values are in {path}"
+
+
+class _Comparison:
+    """One check's values and conditions."""
+
+    def __init__(self, values: Snapshot, expect: str, compact: bool, options: dict[str, Any]) -> None:
+        self.values, self._expect, self._options = values, expect, options
+        if compact:
+            check_options(options)
+            if "against" in options:
+                options["against"] = CompactBaseline.of(options["against"])
+        self.actual: Baseline = CompactBaseline.of(values) if compact else values
+
+    def read(self, location: Location) -> Baseline:
+        baseline = read_baseline(location)
+        if type(baseline) is not type(self.actual):
+            is_compact = isinstance(baseline, CompactBaseline)
+            raise TensorQLError(f"the baseline '{location}' was recorded with compact={is_compact}")
+        return baseline
+
+    def with_baseline(self, baseline: Baseline) -> Answer:
+        if isinstance(baseline, CompactBaseline) and isinstance(self.actual, CompactBaseline):
+            return compact_diff(baseline, self.actual, self._expect, **self._options)
+        return diff(baseline, self.values, expect=self._expect, **self._options)._answer
+
+    def causes(self, baseline: Baseline, failed: Answer) -> list[str]:
+        """What `why` finds in the tensors that failed."""
+        if isinstance(baseline, CompactBaseline):
+            return ["The figures are estimates. To learn the cause, record a baseline without compact=True."]
+        names = list(dict.fromkeys(failed.table.get("name", ())))
+        options = {key: value for key, value in self._options.items() if key in DIFF_OPTIONS}
+        where = f"name in ({', '.join(map(quoted, names[:_MOST_DIAGNOSED]))})" if names else None
+        answer = why(baseline, self.values, where=where, **options)._answer
+        scope = f" in the first {_MOST_DIAGNOSED}" if len(names) > _MOST_DIAGNOSED else ""
+        return [f"What `why` found{scope}:\n{render(answer, 'table')}"] if answer.n_rows else []
+
+
+def _named_once(snapshot: Snapshot) -> Snapshot:
+    """With any step or rank as part of the name, since a baseline has no coordinates."""
+    catalog = snapshot.catalog
+    if broken := np.flatnonzero(~catalog.readable).tolist():
+        names, problem = some_of([catalog.label(row) for row in broken]), catalog.column("problem")[broken[0]]
+        raise TensorQLError(f"cannot check {names}: {problem}")
+    if not catalog.coordinates:
+        return snapshot
+    labels = objects([catalog.label(row) for row in range(len(catalog))])
+    flat = replace(catalog, name=labels).with_columns(**dict.fromkeys([*catalog.coordinates, "seq"]))
+    return replace(snapshot, catalog=flat, identity=None)
