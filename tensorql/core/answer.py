@@ -37,6 +37,16 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """One comparison in a gate's condition. Its lists follow the judgements."""
+
+    quantity: str
+    values: list[float | None]
+    bounds: list[float | None]
+    statuses: list[str]
+
+
+@dataclass(frozen=True)
 class Gate:
     condition: str
     n_judged: int
@@ -50,6 +60,9 @@ class Gate:
     notes: tuple[str, ...] = ()
     """What the verdict must add, such as the plain values that differ."""
     warnings: tuple[str, ...] = ()
+    limits: Callable[[], list[Limit]] = list
+    failed_rows: Sequence[int] | None = None
+    """Which of the measured tensors or slices failed, alone or in a group, where that is known."""
 
     @property
     def passed(self) -> bool:
@@ -85,6 +98,14 @@ class Profile:
     rel_l2: list[float | None]
 
 
+@dataclass(frozen=True)
+class Sides:
+    names: tuple[str, ...]
+    """Of the snapshots, without their views. The reference is first."""
+    statement_tail: str = ""
+    """What another verb needs to read them in the same way: `ref act with atol = 0`."""
+
+
 @dataclass
 class Answer:
     statement: str
@@ -103,14 +124,15 @@ class Answer:
     profile: Callable[[], Profile] | None = None
     figures: Sequence[Histogram | Heatmap] = ()
     """What `hist` and `heatmap` draw."""
-    details: Callable[[], Sequence[Histogram | Heatmap]] | None = None
-    """Figures for a diff's worst tensors. Calling this reads them again."""
+    details: Callable[..., Sequence[Histogram | Heatmap]] | None = None
+    """Figures for a diff's worst tensors, among any rows given. Calling this reads them again."""
     notes: list[str] = field(default_factory=list)
     """What the footer must add. A gate repeats them."""
     charts: Callable[[], list[Chart]] | None = None
     """The table's metrics along its steps, layers or groups."""
     plotted: bool = False
     """Whether `plot` asked for the charts in place of the table."""
+    sides: Sides | None = None
     types: dict[str, type] = field(default_factory=dict)
     """What each column holds, where that is known. It matters for a column with no values."""
 

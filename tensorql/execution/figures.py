@@ -82,12 +82,14 @@ def heatmaps(part: Comparison, found: AggregateState, grid: Grid) -> list[Heatma
 
 
 def worst_tensors_drawn(
-    scanner: Scanner, comparison: Comparison, measured: AggregateResults
+    scanner: Scanner, comparison: Comparison, measured: AggregateResults, among: Sequence[int] | None
 ) -> list[Histogram | Heatmap]:
     """A histogram and a heatmap of the error in each of a diff's worst tensors, for its report."""
     with np.errstate(all="ignore"):
         tensors = by_tensor(comparison, measured)
         faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
+        if among is not None:
+            faulty = faulty[np.isin(comparison.rows[faulty], comparison.result_rows[list(among)])]
         ranked = faulty[np.lexsort([-tensors.rel_l2[faulty], tensors.status[faulty]])]
         born = DIFF_METRICS["born"].finalize(tensors)
         ranked = np.append(faulty[born[faulty] == 1], ranked)

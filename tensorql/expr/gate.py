@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
+from tensorql.expr.limits import limits_of
 from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.expr.result_columns import ResultColumns, tensor_rows
 from tensorql.language import ast as n
@@ -76,7 +78,9 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
         passed = np.isin(np.arange(found[0].n_rows), found[1][~failed[group_of_row]])
         warnings = blind_warnings(tested, found[0], passed)
     gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)
-    return replace(gate, warnings=tuple(warnings)), failed
+    failed_rows = found[1][failed[group_of_row]].tolist() if found else None
+    limits = partial(limits_of, expect, columns, worst_status)
+    return replace(gate, warnings=tuple(warnings), limits=limits, failed_rows=failed_rows), failed
 
 
 def _statuses(members: Columns, tested: set[str]) -> Array:

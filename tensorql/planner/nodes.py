@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
+from tensorql.core.answer import Sides
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
@@ -67,6 +68,7 @@ class LogicalPlan:
     plot: bool = False
     summary: Mapping[str, object] = field(default_factory=dict)
     """What binding found, such as the view that `align` applied."""
+    sides: Sides | None = None
 
 
 # Snapshots: the leaves of a plan.

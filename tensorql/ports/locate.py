@@ -15,7 +15,7 @@ import numpy as np
 from tensorql.aggregations.results import EXTRA
 from tensorql.capture.names import is_output
 from tensorql.connection import Connection, connect
-from tensorql.core.answer import Answer, Culprit, Gate, Judgement
+from tensorql.core.answer import Answer, Culprit, Gate, Judgement, Sides
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.executor import Executor
@@ -23,6 +23,8 @@ from tensorql.execution.origins import Evidence, epsilons_of, find_origins
 from tensorql.execution.session import Session
 from tensorql.execution.summary import summarise
 from tensorql.execution.verdict import too_little_paired
+from tensorql.io.urls import without_secrets
+from tensorql.output.files import check_report_path, write_report
 from tensorql.ports.adapters import side_of
 from tensorql.ports.alignment import align
 from tensorql.ports.findings import describe, origin_rows, places_in_port
@@ -43,14 +45,18 @@ def locate(
     *,
     ops: bool = False,
     store: str | os.PathLike[str] | Connection | None = None,
+    into: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Find every step at which `port` computes something other than `reference` does, beyond rounding.
 
     Each is a torch module, an ONNX model's path, or a function that takes `tap=`, and is called with `args`
     and `kwargs`. `reference` may also be a recorded snapshot. The rows are the steps where error is born.
     `ops` also judges the torch functions between modules. `store` keeps the runs for further queries.
+    `into` writes a report, such as `locate.html`.
     """
     started = time.perf_counter()
+    if into is not None:
+        check_report_path(into)
     ref_side, port_side = side_of(reference, ops), side_of(port, ops)
     if port_side is None:
         hints = ["give a torch module, an ONNX model's path, or a function that takes tap="]
@@ -69,7 +75,16 @@ def locate(
     )
     answer.summary["snapshots"] = runs.names if runs.kept else {}
     answer.summary |= {"bytes_read": runs.bytes_read, "seconds": time.perf_counter() - started}
+    answer.sides = Sides((_title("the reference", reference), _title("the port", port)))
+    if into is not None:
+        write_report([answer], into)
     return Result(_NoQuery(), answer)  # type: ignore[arg-type]
+
+
+def _title(role: str, side: object) -> str:
+    if isinstance(side, str | os.PathLike):
+        return f"{role} ({without_secrets(os.fspath(side))})"
+    return f"{role} ({getattr(side, '__name__', type(side).__name__)})"
 
 
 def _located(runs: Runs, reference: Side | Snapshot, port: Side) -> Answer:

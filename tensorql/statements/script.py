@@ -25,6 +25,7 @@ from tensorql.statements.caveats import add_caveats
 from tensorql.statements.explain import analyzed, explain
 from tensorql.statements.let import LogicalLetResult
 from tensorql.statements.plot import add_charts
+from tensorql.statements.sides import sides_of
 from tensorql.statements.subquery import LogicalResult, verb_of
 from tensorql.statements.verbs import bind_verb
 
@@ -64,7 +65,7 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
         answer.types = relation.types()
         add_charts(answer, plan, relation)
     add_caveats(answer, _first_plan(plan))
-    answer.text, answer.label = plan.text, plan.label or answer.label
+    answer.text, answer.label, answer.sides = plan.text, plan.label or answer.label, plan.sides
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
     answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
     answer.summary |= plan.summary
@@ -147,6 +148,7 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
         n_read,
         statement.plot,
         binder.summary,
+        sides_of(statement, binder),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 
 from tensorql.core.boxes import Shape
@@ -20,12 +20,12 @@ _CODES = {dtype: code for code, dtype in TYPES.items()}
 class SafetensorsWriter(FormatWriter):
     name, suffix, kept_columns = "safetensors", ".safetensors", ("seq",)
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, notes: Mapping[str, str] | None = None) -> None:
         super().__init__(snapshot)
         names = self.catalog.name.tolist()
         self.refuse_names([name for name in names if name == METADATA], "it keeps for itself")
         self.refuse_names([name for name in names if not is_unicode(name)], "is not valid Unicode")
-        metadata = {"format": "pt"}  # transformers refuses a file that names no format.
+        metadata = {"format": "pt", **(notes or {})}  # transformers refuses a file that names no format.
         if self.catalog.ordered:
             metadata[ORDER_KEY] = _compact(names)
         entries: dict[str, object] = {METADATA: metadata}
