@@ -1,4 +1,4 @@
-"""numba, numpy, stored statistics and `shortcuts = false` all give the exact answer, to 1e-9."""
+"""The kernels, numpy, stored statistics and `shortcuts = false` all give the exact answer, to 1e-9."""
 
 import ml_dtypes
 import numpy as np
@@ -26,8 +26,8 @@ SMALL = [(), (1,), (2,), (7,), (3, 5), (2, 1, 33), (4097,)]
 AT_BOUNDARIES = [(BLOCK - 1,), (BLOCK,), (BLOCK + 1,), (3, BLOCK - 7)]
 ROUTES = {
     "numpy": "set kernel = numpy; let r = $ref; let a = $act",
-    "numba": "set kernel = numba; let r = $ref; let a = $act",
-    "stored by numba": "set kernel = numba; ingest $ref as r; ingest $act as a",
+    "compiled": "set kernel = compiled; let r = $ref; let a = $act",
+    "stored by kernels": "set kernel = compiled; ingest $ref as r; ingest $act as a",
     "stored by numpy": "set kernel = numpy; ingest $ref as r; ingest $act as a",
     "stored, read whole": "set shortcuts = false; ingest $ref as r; ingest $act as a",
 }
@@ -187,7 +187,7 @@ def test_complex_values(stored):
 def test_one_element_at_the_edge_of_the_tolerance_decides_the_status(dtype):
     """The kernel screens for mismatches in float32, which must never hide one."""
     random, limits, db = np.random.default_rng(3), ml_dtypes.finfo(dtype), tql.connect()
-    db.execute("set kernel = numba")
+    db.execute("set kernel = compiled")
     for scale in [1.0, float(limits.smallest_subnormal) * 30, float(limits.max)] * 12:
         r, a = (random.uniform(0.1, 1, 2) * [1, random.choice([-1, 1])] * scale).astype(dtype)
         ref = np.zeros(9000, dtype)

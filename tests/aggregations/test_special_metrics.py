@@ -57,7 +57,7 @@ def test_logits_masked_with_minus_infinity():
     assert one("kl, top1", r, a) == pytest.approx([(np.exp(p) * (p - q)).sum(), 0])
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "numba"])
+@pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_max_ulp_counts_the_representable_values_between(kernel, dtype):
     width = np.dtype(dtype).itemsize
@@ -72,7 +72,7 @@ def test_max_ulp_counts_the_representable_values_between(kernel, dtype):
     assert [row["max_ulp"] for row in result] == np.abs(first - second).tolist()
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "numba"])
+@pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 def test_max_ulp_of_wide_and_mixed_types(kernel):
     setup, x = f"set kernel = {kernel}", np.random.default_rng(0).normal(size=99).astype(np.float32)
     assert one("max_ulp", x, np.nextafter(np.nextafter(x, 9), 9), setup) == [2]
@@ -125,12 +125,12 @@ def test_the_kernels_of_worst_and_hist_agree_with_numpy_on_ties_edges_and_nan(se
     ref["same"] = act["same"] = np.full(200_000, 2, np.float32)
     script = """set kernel = $kernel; worst $r $a limit 30;
         hist $r $a with bins=13; hist $a; hist $r $a group by ()"""
-    by_numba, by_numpy = (
+    by_kernels, by_numpy = (
         [repr(result.rows) for result in tql.connect().execute(script, kernel=kernel, r=ref, a=act)[1:]]
-        for kernel in ("numba", "numpy")
+        for kernel in ("compiled", "numpy")
     )
-    assert by_numba == by_numpy
+    assert by_kernels == by_numpy
     counts = [
-        row["count"] for row in tql.connect().execute("set kernel = numba; hist $r", r=ref["t9"])[1].rows
+        row["count"] for row in tql.connect().execute("set kernel = compiled; hist $r", r=ref["t9"])[1].rows
     ]
     assert counts == np.histogram(ref["t9"].astype(float), 20)[0].tolist()

@@ -93,7 +93,7 @@ def test_a_deleted_working_folder_is_named(tmp_path):
 
 def test_a_small_query_imports_nothing_heavy():
     save_file(ONES, "a.safetensors")
-    heavy = {"numba", "dask", "zarr", "ml_dtypes", "torch", "fsspec", "rich"}
+    heavy = {"llvmlite", "dask", "zarr", "ml_dtypes", "torch", "fsspec", "rich"}
     script = "ingest 'a.safetensors' as a; diff a 'a.safetensors' select *"
     code = f"import sys, tensorql; tensorql.connect().execute({script!r}); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -238,7 +238,7 @@ def imported_by(*arguments):
 
 
 def test_small_jobs_load_no_heavy_library():
-    heavy = {"rich", "prompt_toolkit", "numba", "zarr", "dask", "ml_dtypes", "torch", "fsspec"}
+    heavy = {"rich", "prompt_toolkit", "llvmlite", "zarr", "dask", "ml_dtypes", "torch", "fsspec"}
     assert not imported_by("--help") & {"numpy", "lark", *heavy}
     assert imported_by("diff", "ref.safetensors", "ref.safetensors") & {"numpy", *heavy} == {"numpy"}
 
