@@ -9,7 +9,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.units import MIB, format_size
 
 PROCESS_MEMORY = 180 * MIB
-"""Python with numpy, dask and a loaded numba kernel."""
+"""Python with numpy, dask and LLVM."""
 
 _CGROUP = Path("/sys/fs/cgroup")
 

@@ -46,7 +46,7 @@ class Request:
     """For each row of the join, whether its two sides can be compared."""
     calls: tuple[AggregateCall, ...]
     n_elements: int
-    """Of the whole statement, of which this may be a part. It decides between numpy and numba."""
+    """Of the whole statement, of which this may be a part. It decides between numpy and the kernels."""
     slices: Slices | None = None
 
     @cached_property
