@@ -1,5 +1,6 @@
 """Every kernel against numpy, its oracle: from files and from memory, masked, tiled and through views."""
 
+import gc
 import os
 import platform
 from itertools import permutations
@@ -195,6 +196,12 @@ def test_a_file_that_changes_under_the_compiled_loop_is_an_error(monkeypatch, ch
     monkeypatch.setattr(program, "run", change_then_run)
     with pytest.raises(tql.TensorQLError, match="changed while it was being read"):
         rows("compiled", "diff $r $a", *files)
+
+
+def test_a_routine_outlives_the_function_that_wrote_it():
+    calls = program.calls(routine.routine(lambda arguments: arguments[0] == 7)(), np.arange(9))
+    gc.collect()
+    assert program.run(calls) == 7
 
 
 def assert_decodes_every_code(dtype):

@@ -17,6 +17,8 @@ SIGNATURE = ir.FunctionType(I64, [I64])
 """Every routine takes the address of its integer arguments, and returns an integer."""
 
 _compiling = threading.Lock()
+_compiled: dict[Hashable, Routine] = {}
+"""Never emptied: programs hold bare addresses, and LLVM crashes if a context is freed before its code."""
 
 
 @cache
@@ -61,16 +63,15 @@ class Routine:
 
 def routine(write: Callable[..., Value]) -> Callable[..., Routine]:
     """`write` takes the arguments as `Memory`, then any options. Each set of options is compiled once."""
-    compiled: dict[Hashable, Routine] = {}
 
     @wraps(write)
     def specialised(*options: Hashable) -> Routine:
-        key = host(), options
-        if key not in compiled:
+        key = write, host(), options
+        if key not in _compiled:
             with _compiling:
-                if key not in compiled:
-                    compiled[key] = Routine(_source(write, options))
-        return compiled[key]
+                if key not in _compiled:
+                    _compiled[key] = Routine(_source(write, options))
+        return _compiled[key]
 
     return specialised
 
