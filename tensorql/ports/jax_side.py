@@ -26,13 +26,19 @@ class JaxSide(Side):
 
     def _traced(self, arguments: Arguments) -> JaxProgram:
         try:
-            return JaxProgram(self.function, arguments.args, arguments.kwargs)
-        except (TypeError, IndexError) as error:
-            cause = str(error).partition("\n")[0]
-            raise TensorQLError(
-                f"a function that is given to locate must take tap=, unless JAX can trace it: {cause}",
-                hints=["write it as def port(x, tap), and pass each step through it: h = tap('name', h)"],
-            ) from error
+            program = JaxProgram(self.function, arguments.args, arguments.kwargs)
+        except Exception as error:  # Another library's code fails on JAX's tracers in any number of ways.
+            raise _not_jax(str(error).partition("\n")[0]) from error
+        if not program.jaxpr.eqns:
+            raise _not_jax("it computes nothing in JAX")
+        return program
+
+
+def _not_jax(cause: str) -> TensorQLError:
+    return TensorQLError(
+        f"a function that is given to locate must take tap=, unless JAX can trace it: {cause}",
+        hints=["write it as def port(x, tap), and pass each step through it: h = tap('name', h)"],
+    )
 
 
 def jitted_side(function: Callable[..., Any]) -> Side:

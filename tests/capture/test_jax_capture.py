@@ -105,8 +105,9 @@ def test_jax_functions_are_sides_of_locate():
     assert tql.locate(reference, jax.jit(lambda x: port(x, jnp.sin)), X).summary["origins"] == ["act"]
     jitted = jax.jit(lambda x, tap: tap("out", tap("act", jnp.sin(tap("in", x @ W))) @ W))
     assert tql.locate(reference, jitted, X).summary["origins"] == ["act"]
-    with pytest.raises(tql.TensorQLError, match="must take tap=, unless JAX can trace it"):
-        tql.locate(reference, lambda x: np.tanh(x), X)
+    for other in (lambda x: np.tanh(x), lambda x: x.numpy(), lambda x: x):
+        with pytest.raises(tql.TensorQLError, match="must take tap=, unless JAX can trace it"):
+            tql.locate(reference, other, X)
 
 
 @pytest.mark.heavy

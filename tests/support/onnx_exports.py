@@ -13,19 +13,23 @@ class _FirstOutput(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *values):
-        returned = self.model(**dict(zip(self.names, values)))
-        return returned if torch.is_tensor(returned) else returned[0]
+        return self.model(**dict(zip(self.names, values)))[0]
 
 
-def exported(model, inputs, path):
-    """`inputs` maps the model's keyword arguments to tensors."""
+def export(model, inputs, path):
+    """Of a transformers model. Gives the inputs with the masks without which it cannot be exported."""
+    model.config.use_cache = False
+    ids = {"input_ids", "decoder_input_ids"} & inputs.keys()
+    inputs = {
+        key.replace("input_ids", "attention_mask"): torch.ones_like(inputs[key]) for key in ids
+    } | inputs
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         wrapped, names = _FirstOutput(model, list(inputs)).eval(), list(inputs)
         torch.onnx.export(
             wrapped, tuple(inputs.values()), path, input_names=names, output_names=["result"], dynamo=False
         )
-    return path
+    return inputs
 
 
 def altered(source, path, change):
