@@ -12,6 +12,7 @@ import copy
 import sys
 from collections import Counter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Whisper
 import tensorql as tql
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.onnx_exports import export
 from support.port_faults import blamed_module, draw_faults, port_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -140,10 +142,17 @@ def pairs_without_faults(reference):
     yield "float32 against a bfloat16 reference", narrow, rewritten(reference, torch.float32)
 
 
+def results_without_faults(reference, inputs):
+    for label, first, second in pairs_without_faults(reference):
+        yield label, tql.locate(first, second, kwargs=inputs)
+    with TemporaryDirectory() as folder:
+        inputs = export(reference, inputs, f"{folder}/model.onnx")
+        yield "its ONNX export", tql.locate(reference, f"{folder}/model.onnx", kwargs=inputs)
+
+
 def correct_ports(reference, inputs):
     counts = Counter()
-    for label, first, second in pairs_without_faults(reference):
-        result = tql.locate(first, second, kwargs=inputs)
+    for label, result in results_without_faults(reference, inputs):
         counts.update(correct=1, passed=result.passed)
         if not result.passed:
             print(f"  a correct port fails, {label}:\n{result}")

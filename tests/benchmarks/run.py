@@ -229,6 +229,7 @@ SECTIONS = {
     "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
     "ports": elsewhere("locate_accuracy.py", "locate, on faults planted in six models and on correct ports"),
+    "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),
     "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
 }
 
