@@ -46,7 +46,8 @@ class Replay:
         if isinstance(tensor, Undecodable) or not tensor.dtype.numeric:
             return None
         if is_torch_tensor(value) and not _is_dense(value):
-            return self.refuse(name, "they are sparse or quantised")
+            self.refuse(name, "they are sparse or quantised")
+            return None
         array = self.array(name, columns, tensor.dtype, tensor.shape)
         return None if array is None else cast(T, _like(value, array))
 
@@ -56,11 +57,14 @@ class Replay:
             return None
         source = self._reference.tensor(row)
         if isinstance(source, Undecodable) or not source.dtype.numeric:
-            return self.refuse(name, "the reference's values cannot be read")
+            self.refuse(name, "the reference's values cannot be read")
+            return None
         if [size for size in source.shape if size != 1] != [size for size in shape if size != 1]:
-            return self.refuse(name, "the reference has another shape")
+            self.refuse(name, "the reference has another shape")
+            return None
         if source.dtype.kind != dtype.kind and (source.dtype.inexact or dtype.inexact):
-            return self.refuse(name, "the reference has another kind of type")
+            self.refuse(name, "the reference has another kind of type")
+            return None
         self._used = True
         return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
 
@@ -87,7 +91,7 @@ class Replay:
         coordinates = (NULL if columns.get(key) is None else columns[key] for key in self._coordinates)
         return self._rows.get((name, *coordinates) if self._coordinates else name)
 
-    def refuse(self, name: str, reason: str) -> Any:
+    def refuse(self, name: str, reason: str) -> None:
         self._refused.setdefault(reason, {})[name] = None
 
     def warnings(self) -> Iterator[str]:

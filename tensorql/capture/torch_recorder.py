@@ -221,7 +221,7 @@ class TorchRecorder:
 
     def _input(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
         """A fault in the code between two modules shows in this row, and not in the module that follows."""
-        name = name_at(call.name, ["input"])
+        name = name_at(call.name, ("input",))
         wanted = name in self._writer._partners
         if len(self._calls.open) < 2 or not (wanted or self._module_inputs):
             return []
@@ -286,7 +286,7 @@ class TorchRecorder:
             if not (self._ops and written) or _COPYING.fullmatch(op) or _is_one_function(call.module):
                 return result
             in_place = changes_in_place(function, kwargs)
-            base = name_at("forward" if call.module is self._model else call.name, [op])
+            base = name_at("forward" if call.module is self._model else call.name, (op,))
 
             def recorded(keys: Path, part: Any) -> Any:
                 if not any(part is tensor for tensor in written) or not part.is_floating_point():

@@ -32,7 +32,7 @@ _OF_OTHER_KERNELS = 4
 """In epsilons of a wide type, what another library's sums and approximations may add to a measured floor."""
 _OF_SEVERAL_INPUTS = 3
 """Attention and residual sums round more than a step with one input does, since their terms cancel."""
-_MOST_BUILD_UP, _MOST_ROUNDING = 256, 0.25
+_MOST_BUILD_UP, MOST_ROUNDING = 256, 0.25
 """An error above this many estimated floors, or above this rel_l2, is never put down to rounding."""
 _CANCELLED = 1e-5
 """A tensor this much smaller than its inputs may be nothing but their rounding."""
@@ -150,7 +150,7 @@ def estimated_floor(epsilon: float) -> float:
 
 def most_rounding(epsilon: float) -> float:
     """The largest error that a whole run may build up, going by its type alone."""
-    return min(_MOST_BUILD_UP * estimated_floor(epsilon), _MOST_ROUNDING)
+    return min(_MOST_BUILD_UP * estimated_floor(epsilon), MOST_ROUNDING)
 
 
 def find_origins(join: Join, evidence: Evidence, epsilons: Array | None = None) -> Origins:
@@ -241,7 +241,7 @@ def _may_be_sound(step: _Step, inflow: _Inflow) -> bool:
 
 
 def _is_cancelled(step: _Step, inflow: _Inflow) -> bool:
-    return step.error > _MOST_ROUNDING and step.size < _CANCELLED * inflow.size < math.inf
+    return step.error > MOST_ROUNDING and step.size < _CANCELLED * inflow.size < math.inf
 
 
 def _outflow(row: int, step: _Step, blame: Blame, inflow: _Inflow) -> _Inflow:

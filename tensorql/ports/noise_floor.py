@@ -16,6 +16,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.origins import (
     FAULT_EXCESS,
+    MOST_ROUNDING,
     Evidence,
     epsilons_of,
     estimated_floor,
@@ -29,8 +30,6 @@ from tensorql.ports.side import Side
 
 _PLAINLY_A_FAULT = 2**13
 """In epsilons, and so only for wide types: no measurement is needed to tell 1e-3 from float32's rounding."""
-_MOST_OF_PORT = 12
-"""In floors of the reference. A port that rounds worse than this is at fault for it."""
 
 
 def precision_of(trace: Snapshot) -> DType | None:
@@ -56,7 +55,7 @@ class NoiseFloor:
         """For each row of the join; NaN where it was not measured, or need not be."""
         epsilons, unmeasured = epsilons_of(join), np.full(len(join), np.nan)
         least = np.array([least_floor(epsilon) for epsilon in epsilons.tolist()])
-        if not self._port_is_measurable():
+        if not self._shares_precision():
             least = for_other_kernels(least, epsilons)
         doubtful = (evidence.status > NONFINITE) & (evidence.error > FAULT_EXCESS * least)
         doubtful &= (evidence.error < _PLAINLY_A_FAULT * epsilons) | (epsilons == 0)
@@ -69,22 +68,23 @@ class NoiseFloor:
         if trace is None:
             # The port alone cannot show the rounding of its weights, so this only raises the estimate.
             estimates = [estimated_floor(epsilon) for epsilon in epsilons.tolist()]
-            return np.maximum(self._of_port(join), estimates)  # type: ignore[no-any-return]
+            return np.maximum(self._of_port(join, wanted), estimates)
         floors = np.maximum(self._errors(join, self.ref_trace, trace), least)
-        near = (evidence.error > FAULT_EXCESS * floors) & (evidence.error < _MOST_OF_PORT * floors)
-        if near.any() and self._port_is_measurable():
-            floors = np.fmax(floors, np.minimum(self._of_port(join), _MOST_OF_PORT / FAULT_EXCESS * floors))
+        above = doubtful & (evidence.error > FAULT_EXCESS * floors) & (evidence.error < MOST_ROUNDING)
+        if above.any():  # Sound kernels differ: eager attention rounds its scores, and a fused one does not.
+            of_port = self._of_port(join, set(join.catalog.name[above].tolist()))
+            floors = np.where(above, np.fmax(floors, of_port), floors)
         return floors  # type: ignore[no-any-return]
 
-    def _port_is_measurable(self) -> bool:
-        """Between two runs in one precision, the port's kernels round as much as the reference's."""
+    def _shares_precision(self) -> bool:
+        """Whether both sides have one precision, and the port's own rounding in it can be measured."""
         dtype = precision_of(self.port_trace)
         same = dtype is precision_of(self.ref_trace) and dtype is not FLOAT64
         return same and self.port.in_precision(FLOAT32, self.port) is not None
 
-    def _of_port(self, join: Join) -> Array:
+    def _of_port(self, join: Join, wanted: set[str]) -> Array:
         """The port's own rounding. A fault is in both of its runs, and so cancels."""
-        trace = self._rerun(self.port, "floor_of_port", self.alignment.replay, None)
+        trace = self._rerun(self.port, "floor_of_port", self.alignment.replay, wanted)
         if trace is None:
             return np.full(len(join), np.nan)
         return self._errors(join, self.alignment.as_reference(trace), self.port_trace)
@@ -96,7 +96,7 @@ class NoiseFloor:
         return self._errors(join, self.ref_trace, trace) if trace else np.full(len(join), np.nan)
 
     def _rerun(
-        self, side: Side | None, role: str, replay: Snapshot | None, wanted: set[str] | None
+        self, side: Side | None, role: str, replay: Snapshot | None, wanted: set[str]
     ) -> Snapshot | None:
         """`side` in the other side's precision, or in a wider one if theirs is the same."""
         of_ref, of_port = precision_of(self.ref_trace), precision_of(self.port_trace)
@@ -109,11 +109,10 @@ class NoiseFloor:
             return None
         if (other := side.in_precision(dtype, self.port)) is None:
             return None
-        partners = self.ref_trace.catalog.name.tolist()
+        partners = set(self.ref_trace.catalog.name.tolist())
+        unwanted = partners - wanted
         try:
-            trace = self.runs.record(
-                role, other, replay, lambda name: wanted is None or name in wanted, partners
-            )
+            trace = self.runs.record(role, other, replay, lambda name: name not in unwanted, partners)
         except (RuntimeError, TypeError, ValueError, AssertionError, TensorQLError) as error:
             del self.runs.names[role]
             cause = str(error).partition("\n")[0]

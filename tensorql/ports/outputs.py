@@ -46,7 +46,7 @@ class Outputs:
             steps = chosen.catalog.column("step")
             first = rows_where(chosen, steps == (steps.min() if len(steps) else 0))
             sides.append(first.with_columns(step=None))
-        comparison, results = runs.compare(*sides, equal_nan=False)
+        comparison, results = runs.compare(sides[0], sides[1], equal_nan=False)
         return Outputs(comparison.join, results.status, results.rel_l2)
 
     @property

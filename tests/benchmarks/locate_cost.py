@@ -1,7 +1,7 @@
 """What `locate` costs on SmolLM2-135M at 512 tokens, with five faults: python tests/benchmarks/locate_cost.py
 
 Targets: at most 12 times one forward pass, and no more memory than one copy of the model and 400 MiB.
-The forward pass is that of the slower side, since a CPU without bfloat16 instructions is slow in that type.
+Arguments name other types for the port. The forward pass is then that of the slower side.
 """
 
 import re
@@ -60,4 +60,4 @@ def main(dtypes):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["float32", "bfloat16"]))
+    sys.exit(main(sys.argv[1:] or ["float32"]))

@@ -88,6 +88,20 @@ def test_an_ill_conditioned_step_is_not_blamed():
     assert (result.summary["verdict"], result.summary["floor"]) == ("rounding", "float64")
 
 
+def test_a_kernel_that_rounds_more_is_still_rounding():
+    class Eager(nn.Module):
+        def forward(self, x):
+            return (x @ x.flip(-1).T).softmax(-1)
+
+    class Fused(Eager):
+        def forward(self, x):
+            return super().forward(x.float()).to(x.dtype)
+
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    result = tql.locate(Fused(), Eager(), (x,))
+    assert result.summary["output_rel_l2"] > 3 * 2**-9 and result.summary["verdict"] == "rounding"
+
+
 def test_neither_model_nor_argument_is_changed(x):
     reference = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(16), nn.Dropout(0.5))
     port = copy.deepcopy(reference).to(torch.bfloat16)
