@@ -128,10 +128,9 @@ class Conventions:
         if len(members) == 1 and members[0].row in votes and self._is_odd(members[0]):
             layout = self.links[members[0].row].verdict.hypothesis.layout
             shared = [repair for repair in layout if self.n_families[repair.cause] > 1]
-            needed = (
-                layout if self.verifier.shape("act", sources[members[0].row]) != members[0].shape else shared
-            )
-            return {members[0].row: assumed(needed)}
+            same_shape = self.verifier.shape("act", sources[members[0].row]) == members[0].shape
+            options = [assumed(shared if same_shape else layout)]
+            return {members[0].row: self._first_that_suits(options, members[0], sources[members[0].row])}
         by_shapes: dict[Hashable, list[Hypothesis]] = {}
         for item in (item for item in members if votes.get(item.row) == causes):
             link = self.links[item.row]
@@ -141,33 +140,24 @@ class Conventions:
         usual = {shapes: _usual(hypotheses) for shapes, hypotheses in by_shapes.items()}
         chosen = {}
         for item in members:
-            act, own = (
-                sources[item.row],
-                self.links[item.row].verdict.hypothesis if item.row in votes else None,
-            )
+            act = sources[item.row]
+            own = self.links[item.row].verdict.hypothesis if item.row in votes else None
             shapes = item.shape, self.verifier.shape("act", act)
-            if shapes in usual:
-                options = [usual[shapes]]
-            else:
-                options = [
-                    *([assumed(own.layout)] if own and shapes[0] != shapes[1] else []),
-                    *usual.values(),
-                ]
-            if own and votes[item.row] == causes and (own.expression().names or not own.fixes):
+            if own and votes[item.row] == causes and _is_particular(own) and self.links[item.row].act == act:
                 chosen[item.row] = own
                 continue
-            options = [
-                option if option.fixes and not option.expression().names else assumed(option.layout)
-                for option in options
-            ]
-            fitting = (
-                h
-                for h in options
-                if (own and own.repairs == h.repairs and self.links[item.row].act == act)
-                or suits(h, self.verifier, item.row, act)
-            )
-            chosen[item.row] = next(fitting, assumed())
+            options = [usual[shapes]] if shapes in usual else [*usual.values()]
+            if own and shapes not in usual and shapes[0] != shapes[1]:
+                options.insert(0, assumed(own.layout))
+            options = [assumed(option.layout) if _is_particular(option) else option for option in options]
+            chosen[item.row] = self._first_that_suits(options, item, act)
         return chosen
+
+    def _first_that_suits(self, options: list[Hypothesis], item: Item, act: int) -> Hypothesis:
+        link = self.links.get(item.row)
+        known = link.repairs if link and link.act == act else None
+        suiting = (h for h in options if h.repairs == known or suits(h, self.verifier, item.row, act))
+        return next(suiting, assumed())
 
     def _is_odd(self, item: Item) -> bool:
         """Whether a tensor with no family has a change that nothing else in a sizeable model has."""
@@ -180,6 +170,11 @@ class Conventions:
             return len(self.items) > _PEERS and not hypothesis.expression().names
         peers = (own for own in self.families if len(own) > 1 and len(own[0].shape) == len(item.shape))
         return same_shape and bool({*MOVES_VALUES}.intersection(unique)) and sum(map(len, peers)) > _PEERS
+
+
+def _is_particular(hypothesis: Hypothesis) -> bool:
+    """Whether it names other tensors or changes the reference, and so cannot serve another tensor."""
+    return bool(hypothesis.expression().names) or not hypothesis.fixes
 
 
 def _usual(hypotheses: list[Hypothesis]) -> Hypothesis:

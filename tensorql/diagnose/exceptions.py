@@ -15,6 +15,8 @@ from tensorql.diagnose.verifier import Verifier
 FAR_ABOVE = 3
 _QUANTISED = 0.3
 """The `rel_l2` that a quantised tensor may have when no other is stored as it is."""
+_HALF_A_STEP = 1 / 250
+"""Of 8-bit quantisation, which may be all of the error where its peers err as much at their worst."""
 _LEAST_FOLLOWERS = 3
 """How many must follow a convention before a tensor that equals its reference counts as breaking it."""
 
@@ -36,6 +38,8 @@ class Errors:
         return Errors(link.error, outcome.rmse / unit, outcome.max_abs / unit)
 
     def exceeds(self, peers: Errors) -> bool:
+        if self.peak <= min(_HALF_A_STEP, 2 * peers.peak):
+            return False
         spread = self.rel_l2 > FAR_ABOVE * peers.rel_l2 and self.rmse > FAR_ABOVE * peers.rmse
         return spread or (self.peak > 2 * FAR_ABOVE * peers.peak and self.rel_l2 > peers.rel_l2)
 
@@ -133,13 +137,9 @@ class Exceptions:
             return max(patterns, key=lambda errors: errors.rel_l2)
         if others:
             return _typical([errors for _, errors in others])
-        return (
-            Errors(_QUANTISED / FAR_ABOVE, 0.0, inf)
-            if stored
-            else Errors(0.0, 0.0, 0.0)
-            if len(groups) > 1
-            else Errors(inf, inf, inf)
-        )
+        if stored:
+            return Errors(_QUANTISED / FAR_ABOVE, 0.0, inf)
+        return Errors(0.0, 0.0, 0.0) if len(groups) > 1 else Errors(inf, inf, inf)
 
     def _absent_modules(self) -> Collection[str]:
         """A converter may leave out a whole head, such as a pooler."""

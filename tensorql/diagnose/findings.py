@@ -199,6 +199,10 @@ class Findings:
             leading, notes = usual.verdict.hypothesis.causes, ["it matches the reference as it stands"]
         steps, after = [*(origin.steps if origin else ()), *fix.steps()], link
         works = proven and link.verdict.hypothesis.fixes and name not in self.structure.decoded.values()
+        # Steps that its whole pattern takes do not mend an exception.
+        is_usual = usual and (usual.act, usual.expression) == (link.act, link.expression)
+        works = works and not (link.error and is_usual and row in self.pipeline.exceptions)
+        works = works and link.error < FAR_OFF
         if fold:
             after = self.unfolded[row] or link
             allowed = max(_UNFOLDED * link.outcome.rel_l2, _UNFOLDED_ROUNDING)

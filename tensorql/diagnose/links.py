@@ -101,12 +101,15 @@ class Linker:
     def family(self, row: int) -> Hashable:
         return self.members[self.verifier.name("ref", row)].pattern, len(self.verifier.shape("ref", row))
 
-    def link(self, partners: Mapping[int, Partner], unsearched: Collection[int]) -> None:
+    def link(
+        self, partners: Mapping[int, Partner], unsearched: Collection[int], made: Collection[str]
+    ) -> None:
+        """A tensor that a step has `made` has to prove its name, as a renamed one does."""
         missing = np.flatnonzero((self.join.act_rows == NULL) & self.usable["ref"]).tolist()
         if not any(outcome.status == EXTRA for outcome in self.outcomes.values()):
             missing = [row for row in missing if row in self.outcomes]
         self._link_pairs(
-            self._namesakes(unsearched), {row: partners[row] for row in missing if row in partners}
+            self._namesakes(unsearched, made), {row: partners[row] for row in missing if row in partners}
         )
         twins = self._twins([row for row in missing if row not in self.links]) if self.is_run else set()
         self._link_by_content([row for row in missing if row not in twins])
@@ -116,13 +119,14 @@ class Linker:
         self._assume_layouts()
         self.share_repairs()
 
-    def _namesakes(self, unsearched: Collection[int]) -> list[Match]:
+    def _namesakes(self, unsearched: Collection[int], made: Collection[str]) -> list[Match]:
         matches = []
         for row, outcome in self.outcomes.items():
             if self.usable["ref"][row] and self.usable["act"][row]:
                 self.links[row] = Link(row, Verdict(assumed(), outcome), outcome.matches)
                 if outcome.status in (SHAPE, NONFINITE, DIFFERS) and row not in unsearched:
-                    before = None if outcome.status == SHAPE else outcome
+                    is_new = outcome.status == SHAPE or self.verifier.name("act", row) in made
+                    before = None if is_new else outcome
                     matches.append(Match(row, row, before, family=self.family(row)))
         return matches
 

@@ -51,7 +51,8 @@ class Pipeline:
         self.outcomes = self._outcomes()
         self.floors = {row: context.floors[at] for row, at in self.given_rows.items() if at in context.floors}
         self.linker = Linker(self.verifier, self.outcomes, self.is_run)
-        self.linker.link(self.structure.partners, self.structure.strays)
+        made = {name for name, origin in self.structure.origins.items() if origin.cause in ("fused", "split")}
+        self.linker.link(self.structure.partners, self.structure.strays, made)
         self.links = self.linker.links
         usable = self.verifier.usable("ref")
         rows = [row for row in sorted({*self.outcomes, *self.links}) if usable[row]]

@@ -1,8 +1,8 @@
 """Converts three real models at random, plants faults in half, and scores `why`. Exits 1 on a missed target.
 
-    python tests/benchmarks/why_conversions.py [--conversions 102] [--seed 1000] [--layers 4] [--words 2048]
+    python tests/benchmarks/why_conversions.py [--conversions 102] [--seed 2000] [--layers 4] [--words 512]
 
-Each conversion has a seed of its own, counted from `--seed`. Seeds below 1000 were used for tuning.
+Each conversion has a seed of its own, counted from `--seed`. Seeds below 2000 were used for tuning.
 A row's fix works if the joined fix, pasted into `diff`, leaves the residual that the row states, and that is
 below 0.5.
 """
@@ -66,7 +66,7 @@ def most_steps(view):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"conversions": 102, "seed": 1000, "layers": 4, "words": 2048}.items():
+    for flag, default in {"conversions": 102, "seed": 2000, "layers": 4, "words": 512}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     arguments = parser.parse_args()
     models = [(load(name, arguments.layers, arguments.words), heads) for name, heads in MODELS.items()]
@@ -77,13 +77,8 @@ def main():
         result = tql.why(case.ref, case.act)
         named, failed = set(result.summary["exceptions"]), failed_fixes(case, result)
         lines = max(render(result._answer, "table", width).count("\n") + 1 for width in (None, WIDTH))
-        unexplained = [
-            p["pattern"]
-            for p in result.summary["patterns"]
-            if p["status"] in ("missing", "shape")
-            and p["cause"] == "unknown"
-            and "num_batches" not in p["pattern"]
-        ]
+        unknown = [row for row in result.rows if row["cause"] == "unknown" and not row["exception"]]
+        unexplained = [row["name"] for row in unknown if row["status"] in ("missing", "shape")]
         longest, steps = max(longest, lines), max(steps, n_steps := most_steps(result.summary["view"]))
         kind = "faulty" if case.faults else "correct"
         totals.update([kind, *[f"{kind} exact"] * (named == set(case.faults))])
@@ -96,8 +91,9 @@ def main():
             "lines": lines * (lines > MAX_LINES),
             "steps": n_steps * (n_steps > MAX_STEPS),
         }
-        if problems := {key: value for key, value in problems.items() if value}:
-            print(f"seed {seed}, {case.changes}, {list(case.faults.values())}: {problems}", flush=True)
+        problems = {key: value for key, value in problems.items() if value}
+        about = f"seed {seed}, {case.changes}, {list(case.faults.values())}, {lines} lines, {n_steps} steps"
+        print(f"{about}: {problems or 'right'}", flush=True)
     n_exact, n_alarms = (
         totals["faulty exact"] + totals["correct exact"],
         totals["correct"] - totals["correct exact"],

@@ -122,7 +122,9 @@ def test_a_tensor_that_missed_the_conversion_is_an_exception_though_it_is_equal(
 def test_each_kind_of_fault_stands_out_of_a_conversion(kind):
     ref, rng, faulty = decoder(), np.random.default_rng(0), name(0, "q_proj")
     act = c.fused(ref | {faulty: c.FAULTS[kind](ref[faulty].copy(), rng)}, 2)[0]
-    assert tql.why(ref, c.renamed(c.channels_last(act), "words", rng)).summary["exceptions"] == [faulty]
+    rows = tql.why(ref, c.renamed(c.channels_last(act), "words", rng)).rows
+    [row] = [row for row in rows if row["exception"]]
+    assert row["name"] == faulty and (row["fix"] is None or row["residual"] < 1e-6)
 
 
 @pytest.mark.parametrize("scheme", [c.int8, c.float8, c.awq])
@@ -135,6 +137,12 @@ def test_quantised_layers_without_a_config(scheme):
     assert [key for key, row in rows.items() if row["exception"]] == [faulty]
     assert rows[name(0, "o_proj")]["cause"] == "quantized" and rows[name(0, "o_proj")]["residual"] < 0.11
     assert "unknown" not in causes(rows).values()
+
+
+def test_fusion_is_proven_under_4_bit_noise():
+    ref = {key: w for key, w in decoder(2).items() if "mlp" in key}
+    rows, _ = why(ref, {key: c.rounded_to_4_bits(key, w)[key] for key, w in c.fused(ref, 1)[0].items()})
+    assert all(row["cause"] == "fused" and row["fix"] and not row["exception"] for row in rows.values())
 
 
 def test_align_never_applies_a_scale_or_an_offset():

@@ -185,7 +185,7 @@ FAULTS = {
 def plant(tensors, faults, rng, may_drop, finite):
     names = [name for name, w in tensors.items() if w.dtype.kind == "f" and w.size > 8 and w.std() > 0]
     while True:
-        kind = rng.choice([*FAULTS, "swapped", "swapped", "dropped"])
+        kind = str(rng.choice([*FAULTS, "swapped", "swapped", "dropped"]))
         name = names[rng.integers(len(names))]
         if name in faults or (kind == "NaN" and finite) or (kind == "dropped" and not may_drop):
             continue
