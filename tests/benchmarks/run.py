@@ -231,6 +231,8 @@ SECTIONS = {
     "ports": elsewhere("locate_accuracy.py", "locate, on faults planted in six models and on correct ports"),
     "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),
     "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
+    "conversions": elsewhere("why_conversions.py", "why, on whole conversions of three real models"),
+    "why": elsewhere("why_speed.py", "why on a fused and renamed model, and on ten times as many tensors"),
 }
 
 
