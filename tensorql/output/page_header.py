@@ -74,6 +74,8 @@ def _verdict(run: ScriptRun) -> tuple[str, str]:
     summary, counts = compared[0].summary, status_counts(compared[0])
     if summary.get("exceptions"):
         return "fail", f"{counted(len(summary['exceptions']), 'exception')} found"
+    if summary.get("origins") and not summary.get("replayed"):  # Without replay, one fault can hide others.
+        return "fail", f"Fault: error is first born at {summary['origins'][0]}"
     if summary.get("origins"):
         return "fail", f"Fault: error is born in {counted(len(summary['origins']), 'place')}"
     if summary.get("verdict") in _VERDICTS and (run.gates or not _broken(counts)):
@@ -172,7 +174,9 @@ def _finding_list(heading: str, findings: list[tuple[int, _Finding]]) -> str:
     items = []
     for number, finding in findings:
         address = f"#section-{number}&amp;row.{number}={quote(printable(finding.row), safe='')}"
-        cause = f"<b>{as_text(finding.cause)}{':' * bool(finding.detail)}</b> " if finding.cause else ""
+        cause = (
+            f"<strong>{as_text(finding.cause)}{':' * bool(finding.detail)}</strong> " if finding.cause else ""
+        )
         link = f'<a href="{address}"><code>{as_text(finding.title)}</code></a>'
         items.append(f"<li>{link} {cause}{as_text(finding.detail)}</li>")
     shown, rest = "".join(items[:_MOST_FINDINGS]), items[_MOST_FINDINGS:]

@@ -53,6 +53,7 @@ class BaselineTracker:
         self.config, self.folders, self.usage = config, BaselineFolders.of(config), Usage()
         self._targets = [Path(os.path.abspath(config.invocation_params.dir / arg)) for arg in config.args]
         self._modules: dict[Path, str] = {}
+        self._stopped_early = False
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         path = collector.path
@@ -79,7 +80,9 @@ class BaselineTracker:
         elif outcome.get_result().when == "call":
             self.usage.passed.add(self._test(item))
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        is_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
+        self._stopped_early = bool(is_interrupted or session.shouldfail or session.shouldstop)
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput[_NAME] = vars(self.usage)
 
@@ -109,7 +112,7 @@ class BaselineTracker:
 
     def _is_whole_run(self) -> bool:
         is_narrowed = any(self.config.getoption(option, None) for option in _PARTIAL_RUN_OPTIONS)
-        return not is_narrowed and not any("::" in arg for arg in self.config.args)
+        return not (is_narrowed or self._stopped_early or any("::" in arg for arg in self.config.args))
 
     def _test(self, item: pytest.Item) -> str:
         return f"{self._modules.get(item.path)}/{stem_of(item)}"

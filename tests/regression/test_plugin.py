@@ -136,7 +136,9 @@ def test_only_what_is_certainly_unused_is_stale(flags):
     for path in [*stale, *kept, *(f"__tensors__/test_states/test_{x}" for x in tests)]:
         write(f"{path}.safetensors", "")
     assert listed("stale", run(*flags, "-m", "not slow", "--ignore=test_ignored.py")[1]) == sorted(stale)
-    for narrowed in (["-k", "passes"], ["test_states.py::test_passes"], ["--lf"])[: 1 if flags else 3]:
+    for narrowed in (["-k", "passes"], ["test_states.py::test_passes"], ["--lf"], ["-x"])[
+        : 1 if flags else 4
+    ]:
         output = run(*flags, *narrowed)[1]
         assert "stale" not in output and re.search(r"1 (passed|failed)", output)
 
