@@ -117,3 +117,11 @@ def test_json_columns(statement):
 @pytest.mark.parametrize("statement", SUMMARIES)
 def test_json_summaries(statement):
     assert list(printed(statement)["summary"]) == [*SUMMARIES[statement].split(), "bytes_read", "seconds"]
+
+
+def test_the_pytest_fixture():
+    from tensorql.regression.fixture import TensorRegression
+
+    assert public(TensorRegression) == "check"
+    parameters = inspect.signature(TensorRegression.check).parameters
+    assert " ".join(parameters) == "self actual name expect against compact options"
