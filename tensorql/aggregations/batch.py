@@ -115,6 +115,12 @@ class Segments:
             begins[1:] |= key[1:] != key[:-1]
         return Segments(np.flatnonzero(begins), len(begins))
 
+    def cut_by(self, key: Array) -> Segments:
+        """These runs, cut further wherever `key` changes."""
+        begins = np.append(True, key[1:] != key[:-1])
+        begins[self.starts] = True
+        return Segments(np.flatnonzero(begins), self.size)
+
     @once
     def lengths(self) -> Array:
         return np.diff(self.starts, append=self.size)

@@ -49,13 +49,17 @@ class Grid(Aggregation):
         row, column = np.divmod(position, n_columns)
         cell = row % n_rows * np.minimum(n_rows, self.height) // n_rows * self.width
         cell += column * np.minimum(n_columns, self.width) // n_columns
-        runs = Segments(np.union1d(Segments.of_equal(cell).starts, batch.segments.starts), len(cell))
-        fields = {
-            "cell": cell[runs.starts],
-            "max_d": runs.max(batch.abs_d),
-            "n_nonfinite": runs.count(batch.unmatched),
-        }
-        found = self.state_of(batch.ids[batch.segments.containing(runs.starts)], fields)
+        span = int(cell.max()) + 1
+        keys = batch.segments.spread(np.arange(len(batch.ids)) * span) + cell
+        used = np.arange(min(len(batch.ids) * span, len(keys)))
+        if len(batch.ids) * span > len(keys):  # Most cells are not in this batch.
+            used, keys = np.unique(keys, return_inverse=True)
+        max_d = np.zeros(len(used))
+        np.maximum.at(max_d, keys, batch.abs_d)
+        fields = {"cell": used % span, "max_d": max_d}
+        if batch.unmatched is not None:
+            fields["n_nonfinite"] = np.bincount(keys, batch.unmatched, len(used))
+        found = self.state_of(batch.ids[used // span], fields)
         return self.merge([found.take(np.flatnonzero(found.data[:, 1:].any(1)))])
 
     def from_blocks(self, blocks: KnownBlocks) -> AggregateState:

@@ -56,9 +56,9 @@ class Rowwise(Aggregation):
         lengths = batch.planes[:, 1]
         position = batch.position(np.arange(batch.segments.size))
         row, column = np.divmod(position, batch.segments.spread(lengths.clip(min=1)))
-        starts = np.union1d(Segments.of_equal(row).starts, batch.segments.starts)
-        rows, segment = Segments(starts, len(row)), batch.segments.containing(starts)
-        fields = {"row": row[starts], "seen": rows.lengths, "length": lengths[segment]}
+        rows = batch.segments.cut_by(row)
+        segment = batch.segments.containing(rows.starts)
+        fields = {"row": row[rows.starts], "seen": rows.lengths, "length": lengths[segment]}
         state = self.state_of(batch.ids[segment], fields | self.states(batch, rows, column))
         return self._fold(state.take(lengths[segment] > 0))
 

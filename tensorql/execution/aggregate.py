@@ -1,9 +1,9 @@
-"""Runs the scan of a plan, whole or until `limit` has its rows."""
+"""Runs the scan of a plan, whole, or in strides where `limit` needs only some rows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,11 +12,16 @@ from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import Summary
 from tensorql.core.boxes import BLOCK
 from tensorql.core.errors import TensorQLError
+from tensorql.execution.best_rows import best_of, joined_columns, joined_sums
+from tensorql.execution.cache import StateCache
 from tensorql.execution.physical import PhysicalAggregate, lower_aggregate
 from tensorql.execution.scanner import PhysicalScan, Scanner, States, source_of
+from tensorql.execution.summary import by_tensor
+from tensorql.expr.columns import TensorColumns
 from tensorql.expr.relation import Relation
 from tensorql.planner.comparison import Comparison
-from tensorql.planner.nodes import EarlyStop, LogicalAggregate
+from tensorql.planner.footprint import strides
+from tensorql.planner.nodes import BestRows, EarlyStop, LogicalAggregate
 
 _FIRST_STRIDE, _LONGEST_STRIDE = BLOCK // 2, 2048 * BLOCK
 
@@ -28,9 +33,11 @@ class AggregateOutput:
     results: AggregateResults
     n_needed: int
     """How many of the result rows the answer rests on."""
+    best: TensorColumns | None = None
+    """Under `keep_best`, the rows that are left. The other fields then have one row for each tensor."""
 
     def relation(self) -> Relation:
-        return Relation.of(self.scanned.columns(self.results))
+        return Relation.of(self.best or self.scanned.columns(self.results))
 
 
 def run_aggregate(physical: PhysicalAggregate, scanner: Scanner) -> AggregateOutput:
@@ -39,6 +46,8 @@ def run_aggregate(physical: PhysicalAggregate, scanner: Scanner) -> AggregateOut
         _check_masks(physical.masks, scanner)
     if node.early_stop:
         return _run_until(node, node.early_stop, scanner)
+    if node.best:
+        return _run_for_best(node, node.best, scanner)
     return _output(node, node.comparison, [scanner.run(scan) for scan in physical.scans])
 
 
@@ -73,6 +82,29 @@ def _run_until(node: LogicalAggregate, stop_at: EarlyStop, scanner: Scanner) -> 
                 shifted = AggregateState(state.ids + output.results.n_rows, state.data)
                 so_far[aggregation] = AggregateState.joined([so_far[aggregation], shifted])
         done, stride = min(stop, len(rows)), min(2 * stride, _LONGEST_STRIDE)
+
+
+def _run_for_best(node: LogicalAggregate, best: BestRows, scanner: Scanner) -> AggregateOutput:
+    """Scan the tensors in strides, past the cache, and keep the states of the best rows so far."""
+    whole, kept, sums = node.comparison, list[TensorColumns](), []
+    for stride in strides(node):
+        part, uncached = whole.only(whole.rows[stride]), replace(scanner, cache=StateCache(), bytes_read=0)
+        states = [uncached.run(scan) for scan in lower_aggregate(node, uncached, part.rows).scans]
+        scanner.bytes_read += uncached.bytes_read
+        results = _output(node, part, states).results
+        kept.append(joined_columns([best_of(part.columns(results), best)], node.aggregations))
+        if sum(columns.n_rows for columns in kept) > 2 * best.count:
+            kept = [joined_columns([best_of(_all_of(kept, node), best)], node.aggregations)]
+        if not whole.join.one_sided:
+            sums.append(joined_sums([by_tensor(part, results)]))
+        del states, results  # Before the next stride is read.
+    tensors = whole.without_axes()
+    measured = joined_sums(sums) if sums else tensors.results(source_of({}))
+    return AggregateOutput(tensors, measured, measured.n_rows, _all_of(kept, node))
+
+
+def _all_of(parts: Sequence[TensorColumns], node: LogicalAggregate) -> TensorColumns:
+    return joined_columns([(part, np.arange(part.n_rows)) for part in parts], node.aggregations)
 
 
 def _check_masks(scan: PhysicalScan, scanner: Scanner) -> None:

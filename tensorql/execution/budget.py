@@ -34,16 +34,22 @@ def container_memory(cgroup: Path) -> int | None:
     return limits[0] if limits else None
 
 
-def affordable_workers(wanted: int, budget: int | None, task_memory: int) -> int:
-    """Up to `wanted` workers. A container's limit lowers the count; only a stated budget refuses."""
-    if budget is not None and budget < PROCESS_MEMORY + task_memory:
-        enough = math.ceil((PROCESS_MEMORY + task_memory) / MIB)
+def affordable_workers(wanted: int, budget: int | None, task_memory: int, held: int = 0) -> int:
+    """Up to `wanted` workers. A container's limit lowers the count; only a stated budget refuses.
+
+    `held` is what the statement takes beside its tasks.
+    """
+    fixed = PROCESS_MEMORY + held
+    if budget is not None and budget < fixed + task_memory:
+        hints = [f"{math.ceil((fixed + task_memory) / MIB)}MiB would do"]
+        if held > task_memory:
+            hints.append(f"its rows take {format_size(held)}; 'where' leaves fewer")
         raise TensorQLError(
             f"a memory budget of {format_size(budget)} is too small for this statement",
-            hints=[f"{enough}MiB would do"],
+            hints=hints,
         )
     limit = budget or container_memory(_CGROUP)
-    return max(1, min(wanted, (limit - PROCESS_MEMORY) // max(1, task_memory))) if limit else wanted
+    return max(1, min(wanted, (limit - fixed) // max(1, task_memory))) if limit else wanted
 
 
 def _numbers(path: Path) -> list[int]:

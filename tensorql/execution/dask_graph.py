@@ -28,7 +28,7 @@ from tensorql.planner.rules import with_aggregate
 def to_delayed(plan: LogicalPlan, scanner: Scanner) -> Any:
     """The graph owes nothing to the cache, and is built in full, so it cannot stop early."""
     _check_is_one_scan(plan)
-    physical = lower(with_aggregate(plan, early_stop=None), replace(scanner, cache=StateCache()))
+    physical = lower(with_aggregate(plan, early_stop=None, best=None), replace(scanner, cache=StateCache()))
     token = uuid4().hex  # On a cluster, a key that was used before would give its old result.
     graph: dict[object, Any] = {}
     roots = []

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,16 @@ class Executor:
     workers: int | None = None
     memory: int | None = None
     progress: Progress | None = None
+    _held: int = field(default=0, init=False, repr=False)
+
+    @contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        """Meanwhile, tasks have this much less of the budget."""
+        self._held += nbytes
+        try:
+            yield
+        finally:
+            self._held -= nbytes
 
     def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Generator[T]:
         """The result of each task, in order. Only a window of `tasks` is taken and in flight at a time.
@@ -54,7 +65,7 @@ class Executor:
         return ThreadPool(self)
 
     def workers_for(self, task_memory: int) -> int:
-        return affordable_workers(self.workers or default_workers(), self.memory, task_memory)
+        return affordable_workers(self.workers or default_workers(), self.memory, task_memory, self._held)
 
     def close(self) -> None:
         """Release what the executor holds. Threads end with each run, so this one holds nothing."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from tensorql.execution.scanner import Scanner
 from tensorql.execution.summary import by_tensor
 from tensorql.execution.tile_scan import plane_of
 from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import DEFAULT_BINS
 
 MAX_CELLS = 2_000_000
-DEFAULT_BINS = 20
 DEFAULT_GRID = Grid(32, 64)
 _DRAWN_IN_REPORTS = 6
 
@@ -99,14 +98,9 @@ def worst_tensors_drawn(
     ]
     worst = ranked[np.sort(np.unique(errors, axis=0, return_index=True)[1])][:_DRAWN_IN_REPORTS]
     figures: list[Histogram | Heatmap] = []
-    whole = comparison.slices and replace(
-        comparison.slices,
-        identity=(comparison.slices.identity, "whole"),
-        axes={},
-        counts=np.ones_like(comparison.statuses),
-    )
+    whole = comparison.without_axes()
     for row in comparison.rows[worst].tolist():
-        part = replace(comparison, rows=np.array([row]), per_axis=(), slices=whole)
+        part = whole.only(np.array([row]))
         again, label = (
             scanner.aggregate(part, [part.options.differences, DEFAULT_GRID]),
             part.join.catalog.label(row),

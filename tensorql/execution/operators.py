@@ -15,6 +15,7 @@ from tensorql.execution.physical import CostEstimate, PhysicalPlan
 from tensorql.execution.scanner import Scanner
 from tensorql.execution.session import Session
 from tensorql.expr.relation import Relation
+from tensorql.planner.footprint import held_memory
 from tensorql.planner.nodes import ClauseNode, LogicalSource, PlanNode
 
 
@@ -78,7 +79,9 @@ def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
 
 def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation]:
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), scanner.executor.holding(held_memory(plan.logical)):
+        if scanner.executor.memory is not None and plan.aggregate:  # Refuse before anything is read.
+            scanner.executor.workers_for(plan.aggregate.task_memory())
         relation = runtime.rows_of(plan.logical.root)
     answer = runtime.answer
     answer.table, answer.gate = relation.to_table(), relation.gate

@@ -10,6 +10,7 @@ import numpy as np
 from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.execution.cache import StateCache
 from tensorql.execution.scanner import Claims, PhysicalScan, Scanner
 from tensorql.execution.stage import Stage
 from tensorql.expr.join import alone
@@ -56,6 +57,9 @@ class PhysicalAggregate:
     def stages(self) -> list[Stage]:
         return [stage for scan in (self.masks, *self.scans) if scan for stage in scan.stages]
 
+    def task_memory(self) -> int:
+        return max((task.memory for stage in self.stages for task in stage.tasks()), default=0)
+
     def cost(self) -> CostEstimate:
         """For a scan that may stop early, the most that it can cost."""
         cost, held = CostEstimate.of(self.stages), 0
@@ -72,6 +76,8 @@ class PhysicalPlan:
 
 def lower(plan: LogicalPlan, scanner: Scanner) -> PhysicalPlan:
     node = aggregate_of(plan)
+    if node and node.best:  # Its strides go past the cache.
+        scanner = replace(scanner, cache=StateCache())
     return PhysicalPlan(plan, lower_aggregate(node, scanner) if node else None)
 
 
@@ -80,7 +86,9 @@ def lower_aggregate(node: LogicalAggregate, scanner: Scanner, rows: Array | None
     claims: Claims = {}
     skips, masks = node.skips_by_digest, _mask_request(node.comparison)
     mask_scan = scanner.lower(masks, claims, skips_by_digest=skips) if masks else None
-    rows_to_read = None if node.pruned else np.arange(len(node.comparison.join))
+    rows_to_read = (
+        None if node.pruned or (node.best and rows is not None) else np.arange(len(node.comparison.join))
+    )
     scans = [
         scanner.lower(
             request if rows is None else replace(request, rows=rows),

@@ -68,6 +68,15 @@ class Comparison:
     def only(self, rows: Array) -> Comparison:
         return replace(self, rows=rows)
 
+    def without_axes(self) -> Comparison:
+        """One row for each tensor, under the same mask."""
+        if not self.slices or not self.per_axis:
+            return self
+        identity, ones = (self.slices.identity, "whole"), np.ones_like(self.slices.counts)
+        return replace(
+            self, per_axis=(), slices=replace(self.slices, identity=identity, axes={}, counts=ones)
+        )
+
     def against(self, known_good: Snapshot, warnings: list[str]) -> Comparison:
         """The same rows, with `known_good` in place of the actual."""
         act_rows = partner_rows(self.join, known_good.catalog)

@@ -225,6 +225,15 @@ class EarlyStop:
     predicate: n.Node | None
 
 
+@dataclass(frozen=True)
+class BestRows:
+    """Of the rows that pass the predicate, only the first `count` in this order are needed."""
+
+    count: int
+    predicate: n.Node | None
+    orderings: tuple[n.Ordering, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class LogicalAggregate(RowNode):
     """One scan of the values. The fields that have defaults are set by the optimiser's rules."""
@@ -237,6 +246,7 @@ class LogicalAggregate(RowNode):
     pruned: bool = False
     skips_by_digest: bool = False
     early_stop: EarlyStop | None = None
+    best: BestRows | None = None
     shared: tuple[Request, ...] = ()
     """What the statements that run with this one will ask for."""
 
@@ -266,6 +276,8 @@ class LogicalAggregate(RowNode):
             parts.append(f"per axis {', '.join(map(unparse, written.per_axis))}")
         if self.early_stop:
             parts.append(f"until {counted(self.early_stop.count, 'row')}")
+        if self.best:
+            parts.append(f"keeping the best {counted(self.best.count, 'row')}")
         return " ".join(parts)
 
 

@@ -13,6 +13,7 @@ from tensorql.expr.join import SHAPE_RULES
 from tensorql.language import values
 from tensorql.language.ast import Node, Option
 
+DEFAULT_BINS = 20
 MAX_BINS = 1000
 
 

@@ -6,8 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tensorql.aggregations.registry import TRACED_METRICS
+from tensorql.language import ast as n
+from tensorql.planner import footprint
 from tensorql.planner.needs import used_aggregations
 from tensorql.planner.nodes import (
+    BestRows,
     ClauseNode,
     EarlyStop,
     LogicalAggregate,
@@ -15,8 +19,10 @@ from tensorql.planner.nodes import (
     LogicalLimit,
     LogicalMetrics,
     LogicalPlan,
+    LogicalSort,
     PlanNode,
 )
+from tensorql.planner.sharing import SharedRequests
 
 Rule = Callable[[Sequence[LogicalPlan]], list[LogicalPlan]]
 """Takes statements that run one after another with no effect between them."""
@@ -53,13 +59,37 @@ def push_limit(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
     return optimized
 
 
+def keep_best(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
+    """Under `order by … limit`, drop the states of the other rows as the scan goes, if they are large."""
+    optimized = []
+    for plan in plans:
+        for node in plan.root.walk():
+            if isinstance(node, LogicalLimit) and isinstance(sort := node.input, LogicalSort):
+                having = sort.input if isinstance(sort.input, LogicalFilter) else None
+                source = having.input if having else sort.input
+                if (
+                    isinstance(source, LogicalMetrics)
+                    and source.can_stop_early
+                    and not _compares_rows(plan)
+                    and footprint.state_bytes(source.input).sum() > footprint.STRIDE_BYTES
+                ):
+                    best = BestRows(node.count, having.predicate if having else None, sort.orderings)
+                    plan = with_aggregate(plan, best=best)
+        optimized.append(plan)
+    return optimized
+
+
 def share_scans(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
     """Tell each scan what the others will ask for, so that one pass over a tensor serves them all."""
     if len(plans) < 2:
         return list(plans)
-    scans = [scan for scan in map(aggregate_of, plans) if scan and not scan.early_stop]
-    shared = tuple(request for scan in scans for request in scan.requests())
-    return [with_aggregate(plan, shared=shared) for plan in plans]
+    scans = list(map(aggregate_of, plans))
+    whole = (scan for scan in scans if scan and not scan.early_stop and not scan.best)
+    shared = SharedRequests(request for scan in whole for request in scan.requests())
+    return [
+        with_aggregate(plan, shared=shared.near(scan.requests())) if scan and not scan.best else plan
+        for plan, scan in zip(plans, scans)
+    ]
 
 
 def skip_by_digest(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
@@ -67,13 +97,20 @@ def skip_by_digest(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
     return [with_aggregate(plan, skips_by_digest=True) for plan in plans]
 
 
-RULES: tuple[Rule, ...] = (prune_by_catalog, gather_only_used, push_limit, share_scans, skip_by_digest)
+RULES: tuple[Rule, ...] = (
+    prune_by_catalog,
+    gather_only_used,
+    push_limit,
+    keep_best,
+    share_scans,
+    skip_by_digest,
+)
 
 
 def optimize(plans: Sequence[LogicalPlan], settings: Mapping[str, Any]) -> list[LogicalPlan]:
     switched_off: list[Rule] = []
     if settings["eager_metrics"]:
-        switched_off.append(gather_only_used)
+        switched_off += [gather_only_used, keep_best]
     if not settings["shortcuts"]:
         switched_off += [share_scans, skip_by_digest]
     for rule in RULES:
@@ -97,6 +134,15 @@ def replace_aggregate(node: Any, **changes: Any) -> PlanNode:
         return replace(node, **changes)
     rebuilt: PlanNode = replace(node, input=replace_aggregate(node.input, **changes))
     return rebuilt
+
+
+def _compares_rows(plan: LogicalPlan) -> bool:
+    """Whether a clause names a metric that depends on the rows before its own."""
+    clauses = (node for node in plan.root.walk() if isinstance(node, ClauseNode))
+    parts = (part for node in clauses for expression in node.expressions() for part in n.walk(expression))
+    return any(
+        isinstance(part, n.Name) and part.name.lower() in ("growth", *TRACED_METRICS) for part in parts
+    )
 
 
 def _metrics_in(plan: LogicalPlan) -> tuple[PlanNode, LogicalMetrics] | None:

@@ -10,6 +10,7 @@ from tensorql.execution.budget import PROCESS_MEMORY
 from tensorql.execution.operators import Command, Operator
 from tensorql.execution.physical import CostEstimate, PhysicalAggregate, lower
 from tensorql.execution.session import Session
+from tensorql.planner.footprint import held_memory
 from tensorql.planner.nodes import LogicalPlan, PlanNode
 from tensorql.statements.let import LogicalLetResult
 
@@ -35,8 +36,9 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
         line = "  " * depth + node.describe()
         lines.append(f"{line:{_NOTES_COLUMN}}  {'; '.join(filter(None, notes))}".rstrip())
         total += cost
-    workers = min(total.tasks, session.executor.workers_for(total.task_memory)) if total.tasks else 0
-    memory = PROCESS_MEMORY + workers * total.task_memory
+    with session.executor.holding(held := held_memory(plan)):
+        workers = min(total.tasks, session.executor.workers_for(total.task_memory)) if total.tasks else 0
+    memory = PROCESS_MEMORY + held + workers * total.task_memory
     lines += [
         f"tasks: {total.tasks:,} on {counted(workers, 'worker')}",
         f"bytes to read: {format_size(total.bytes_to_read)}",

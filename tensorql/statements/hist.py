@@ -13,7 +13,7 @@ from tensorql.core.answer import Table
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import counted
-from tensorql.execution.figures import DEFAULT_BINS, check_cell_count, histograms
+from tensorql.execution.figures import check_cell_count, histograms
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.scanner import Scanner
@@ -31,7 +31,7 @@ from tensorql.planner.nodes import (
     LogicalAggregate,
     PlanNode,
 )
-from tensorql.planner.options import DIFF_OPTIONS, STATS_OPTIONS
+from tensorql.planner.options import DEFAULT_BINS, DIFF_OPTIONS, STATS_OPTIONS
 from tensorql.statements.pictures import chosen_pictures
 
 _KINDS: dict[str, Kind] = {"name": "text", "lo": "number", "hi": "number", "count": "number"}

@@ -227,6 +227,7 @@ SECTIONS = {
     "startup": elsewhere("startup.py", "start-up against importing numpy"),
     "capture": elsewhere("capture_memory.py", "capture of 4 GiB of activations"),
     "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
+    "memory": elsewhere("memory.py", "peak RSS under a budget, and CPU time for ten times the input"),
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
     "ports": elsewhere("locate_accuracy.py", "locate, on faults planted in six models and on correct ports"),
     "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),

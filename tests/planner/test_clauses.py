@@ -10,7 +10,7 @@ import pytest
 import tensorql as tql
 from tensorql.core.answer import BROKEN_STATUSES
 from tensorql.core.boxes import BLOCK
-from tensorql.planner import rules
+from tensorql.planner import footprint, rules
 
 COMPARISONS = {"<": operator.lt, ">": operator.gt, ">=": operator.ge}
 # For each verb: its statement, and numeric columns for which a larger value is worse.
@@ -172,10 +172,13 @@ def test_switching_a_rule_off_changes_no_row(rule, monkeypatch):
         "diff ref act having max_abs > 0 limit 1",
         "diff ref act where name != 'b' select name, pearson, max_ulp, ref_std, quantile_abs(0.5)",
         "diff ref act where name = 'large' per axis 0 having status != 'equal'",
+        "diff ref act per axis 0 order by kl desc limit 3",
         "diff ref act group by status",
         "worst ref act where name != 'nan' limit 2",
         *script,
     ]
+
+    monkeypatch.setattr(footprint, "STRIDE_BYTES", 4000)
 
     def run():
         results = tql.connect().execute(";".join(script))

@@ -1,0 +1,132 @@
+"""The memory that a statement holds beside its running tasks, worked out from the catalogs alone."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import Aggregation
+from tensorql.aggregations.grid import Grid
+from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
+from tensorql.aggregations.topk import TopK
+from tensorql.core.boxes import batches
+from tensorql.core.dtypes import Array
+from tensorql.core.units import MIB
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.nodes import (
+    LogicalAggregate,
+    LogicalGroup,
+    LogicalLimit,
+    LogicalMetrics,
+    LogicalPlan,
+    LogicalProject,
+    LogicalWhere,
+    SnapshotNode,
+)
+from tensorql.planner.options import DEFAULT_BINS
+
+STRIDE_BYTES = 64 * MIB
+"""The states that `keep_best` holds at once. It is fixed, so that no budget changes a bit of a result."""
+
+# Peak bytes, as tests/benchmarks/memory.py measures them, with the copies that merging and printing make.
+_PER_CATALOG_ROW = 350
+_PER_RESULT_ROW = 200
+_PER_FIELD = 40
+_PER_BUCKET = 150
+_PER_PRINTED_VALUE = 120
+_PER_FIGURE_CELL = 700
+
+_BUCKETS = {ValueSketch: 3072, ErrorSketch: 1536}
+"""Of one sketch: enough for magnitudes that fill 24 binades."""
+_ELEMENTS_PER_PART, _MOST_PARTS = 1 << 24, 12
+
+
+def held_memory(plan: LogicalPlan) -> int:
+    """Catalogs, states and result rows."""
+    nodes = list(plan.root.walk())
+    catalogs = {id(n.snapshot.catalog): len(n.snapshot.catalog) for n in nodes if isinstance(n, SnapshotNode)}
+    held = _PER_CATALOG_ROW * sum(catalogs.values())
+    scan = next((node for node in nodes if isinstance(node, LogicalAggregate)), None)
+    where = next((node for node in nodes if isinstance(node, LogicalWhere)), None)
+    if scan:
+        held += _scan_bytes(scan) + _PER_FIGURE_CELL * _figure_cells(plan.verb, scan)
+    has_tensor_rows = scan is None or any(isinstance(node, LogicalMetrics) for node in nodes)
+    if where and has_tensor_rows and isinstance(plan.root, LogicalProject):
+        n_rows = int(_counts(where.comparison).sum())
+        for node in reversed(nodes):
+            if isinstance(node, LogicalLimit):
+                n_rows = min(n_rows, node.count)
+            elif isinstance(node, LogicalGroup) and not node.keys:
+                n_rows = 1
+        held += _PER_PRINTED_VALUE * n_rows * len(plan.root.columns)
+    return held
+
+
+def state_bytes(scan: LogicalAggregate) -> Array:
+    """For each tensor of the scan, what its states take until its rows are computed."""
+    comparison = scan.comparison
+    counts, numel = _counts(comparison), comparison.join.catalog.numel[comparison.rows].astype(float)
+    aggregations = [*scan.aggregations, *([comparison.options.differences] if scan.baseline else [])]
+    across = _cuts_across(comparison)
+    parts = np.where(across, np.ceil(numel / _ELEMENTS_PER_PART).clip(1, _MOST_PARTS), 1)
+    held = counts * float(_PER_RESULT_ROW)
+    for aggregation in aggregations:
+        if most := _most_buckets(aggregation):
+            # A tile that cuts across the rows holds so few values of each that most have their own bucket.
+            buckets = counts * most * np.where(across, 2 * parts, 1)
+            held += _PER_BUCKET * np.minimum(numel, buckets)
+        else:
+            held += _PER_FIELD * (len(aggregation.FIELDS) + 1) * counts * parts
+    return held
+
+
+def strides(scan: LogicalAggregate) -> list[slice]:
+    """The scan's tensors in runs whose states take about `STRIDE_BYTES`. A larger tensor goes alone."""
+    bounds = batches(state_bytes(scan).astype(np.int64).tolist(), STRIDE_BYTES)
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def _scan_bytes(scan: LogicalAggregate) -> int:
+    sizes, comparison = state_bytes(scan), scan.comparison
+    if scan.early_stop and not scan.early_stop.predicate:
+        sizes = sizes[: scan.early_stop.count]
+    if not scan.best:
+        return int(sizes.sum())
+    kept = np.sort(sizes / _counts(comparison))[::-1][: scan.best.count]
+    kept_bytes = min(sizes.sum(), kept.sum() + kept[:1].sum() * (scan.best.count - len(kept)))
+    # A diff's summary needs one row of sums for each tensor.
+    per_tensor = 0 if comparison.join.one_sided else 2 * _PER_RESULT_ROW * (2 if scan.baseline else 1)
+    return int(max(sizes[stride].sum() for stride in strides(scan)) + kept_bytes + per_tensor * len(sizes))
+
+
+def _figure_cells(verb: str, scan: LogicalAggregate) -> int:
+    """The cells of heatmaps, the bars of histograms, and the elements that `worst` lists."""
+    comparison, cells = scan.comparison, 0
+    for aggregation in scan.aggregations:
+        if isinstance(aggregation, Grid):
+            planes = ((1, 1, *shape)[-2:] for shape in comparison.join.catalog.shape[comparison.rows])
+            cells += sum(min(h, aggregation.height) * min(w, aggregation.width) for h, w in planes)
+        elif isinstance(aggregation, TopK):
+            cells += 2 * min(aggregation.count, int(comparison.join.catalog.numel[comparison.rows].sum()))
+    if verb == "hist":
+        cells += len(comparison.rows) * (comparison.options.bins or DEFAULT_BINS)
+    return cells
+
+
+def _counts(comparison: Comparison) -> Array:
+    """The result rows of each tensor."""
+    rows = comparison.rows
+    return comparison.slices.counts[rows] if comparison.slices else np.ones(len(rows), np.int64)
+
+
+def _cuts_across(comparison: Comparison) -> Array:
+    """The tensors whose result rows are interleaved in memory, so that every task holds a part of each."""
+    if not comparison.slices or not comparison.per_axis:
+        return np.zeros(len(comparison.rows), bool)
+    axes = (comparison.slices.axes.get(row, ()) for row in comparison.rows.tolist())
+    return np.array([own != tuple(range(len(own))) for own in axes], bool)
+
+
+def _most_buckets(aggregation: Aggregation) -> int:
+    return next((most for kind, most in _BUCKETS.items() if isinstance(aggregation, kind)), 0)
