@@ -64,7 +64,7 @@ class JaxProgram:
         self.jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*traced.values())
         names = _parameter_names(function, len(args))
         paths = (_keys(leaves[at][0])[1:] for at in traced)
-        labels = (name_at("input", [names.get(first, first), *rest]) for first, *rest in paths)
+        labels = (name_at("input", (names.get(first, first), *rest)) for first, *rest in paths)
         self._arguments = list(zip(labels, traced.values()))
         results, self._structure = jax.tree.flatten_with_path(shapes)
         keys = (_keys(path) for path, _ in results)
@@ -130,7 +130,7 @@ class _Interpreter:
             return [_Operand(array) for array in arrays]
         name, columns = "/".join((*scope.path, op)), {"kind": "output", "op": op, "node": scope.line}
         return [
-            self.recorded(name_at(name, [slot] if slot else []), _Operand(array, sources), **columns)
+            self.recorded(name_at(name, (slot,) if slot else ()), _Operand(array, sources), **columns)
             for slot, array in enumerate(arrays)
         ]
 

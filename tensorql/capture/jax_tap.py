@@ -44,7 +44,7 @@ class TracedTaps:
                 self._thread.in_callback = False
             return [returned[keys] for keys in paths]
 
-        @jax.custom_batching.custom_vmap
+        @jax.custom_batching.custom_vmap  # type: ignore[untyped-decorator]
         def call_back(*arrays: Any) -> Any:
             shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
             return io_callback(on_host, shapes, *arrays, ordered=True)

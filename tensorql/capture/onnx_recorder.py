@@ -72,7 +72,7 @@ class OnnxModel:
             return writer._replayed(writer._record(name, value, **columns), value), [name]
 
         for name, value in feeds.items():
-            values[name], sources[name] = recorded(name_at("input", [name]), value, kind="input", inputs=[])
+            values[name], sources[name] = recorded(name_at("input", (name,)), value, kind="input", inputs=[])
         left_out = []
         for node, read in self._nodes:
             inputs = list(dict.fromkeys(row for name in read for row in sources.get(name, ())))
@@ -84,7 +84,7 @@ class OnnxModel:
                 if not isinstance(value, np.ndarray):
                     left_out.append(name)
                 elif is_step:
-                    label = name_at("node", [name]) if is_output(name) else name
+                    label = name_at("node", (name,)) if is_output(name) else name
                     value, sources[name] = recorded(label, value, slot=[*node.output].index(name), **columns)
                 values[name] = value
             uses.subtract(read)
@@ -94,7 +94,7 @@ class OnnxModel:
         returned = {name: values[name] if name in values else self._weight(name) for name in results}
         for name, value in returned.items():
             if isinstance(value, np.ndarray):
-                label = name if name == ROOT else name_at(ROOT, [name])
+                label = name if name == ROOT else name_at(ROOT, (name,))
                 returned[name], _ = recorded(label, value, kind="output", inputs=sources.get(name, []))
         if left_out:
             warn(f"left out, since they are not tensors: {some_of(left_out)}")

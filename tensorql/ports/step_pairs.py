@@ -72,7 +72,8 @@ def as_reference(reference: Catalog, pairs: Sequence[StepPair], apart: set[str],
     for pair in pairs:
         targets.setdefault(pair.port, []).append((pair.reference, pair.layout))
     catalog = trace.catalog
-    targets = {name: [(renamed.get(name, name), None)] for name in catalog.name} | targets
+    for name in catalog.name:
+        targets.setdefault(name, [(renamed.get(name, name), None)])
     inputs = [
         text and json.dumps([renamed.get(name, name) for name in json.loads(text)])
         for text in catalog.column("inputs").tolist()

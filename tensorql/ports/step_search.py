@@ -86,7 +86,7 @@ class StepSearch:
                 break
             seen = run([*self._pairs.values(), *(guess.pair for guess in guesses.values())])
         for step, (_, guess) in self._fallbacks.items():
-            if step not in self._partners:
+            if step not in self._partners and step not in self._cleared[0]:
                 self._settle(step, guess.theirs, guess.pair)
         for step, partner in seen.copies(self._partners, self._outputs).items():
             self._settle(step, partner, self._pair(seen, step, partner))
@@ -146,6 +146,8 @@ class StepSearch:
         for side, graph in enumerate(self.graphs):
             self._cleared[side].update(sound[side] - set(_sides(replayed)[side]) if graph.is_known else ())
         refuted = {}
+        # Guesses further on bring the next steps nearer too, which proves nothing of an unlikely first one.
+        far_nearer = _FAR_NEARER if all(guess.is_first for guess in guesses.values()) else 0
         for step, guess in guesses.items():
             is_proven = step in agreeing or (guess.is_first and step in sound[0] and guess.theirs in sound[1])
             if is_proven or self._partners.get(step) == guess.theirs:
@@ -154,7 +156,7 @@ class StepSearch:
             refuted[step] = guess
             left = self._error_left(step, seen, pairs) if guess.is_first else np.inf
             best, _ = self._fallbacks.get(step, (np.inf, None))
-            if left < min(best, 1 if guess.is_nearest else _FAR_NEARER):
+            if left < min(best, 1 if guess.is_nearest else far_nearer):
                 self._fallbacks[step] = left, guess
         return refuted
 
@@ -186,9 +188,9 @@ class StepSearch:
         spoiled.update(step for step, guess in refuted.items() if not guess.is_first)
         gaps = _gaps(seen, self._partners | outputs)
         first = list(FirstSuspects(self.graphs, seen, self._partners, mutual, self._tried).pairs(suspects))
-        for step in self._fallbacks.keys() - dict(first).keys() - spoiled:
+        for step in self._fallbacks.keys() - dict(first).keys() - spoiled - refuted.keys():
             _, guess = self._fallbacks.pop(step)
-            if step not in self._partners:
+            if step in suspects[0]:
                 self._settle(step, guess.theirs, guess.pair)
                 guesses[step] = guess  # What follows it needs a run with it.
                 spoiled |= self.graphs[0].downstream([step], self._partners)

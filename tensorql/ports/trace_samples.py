@@ -58,7 +58,7 @@ def _sample(tensor: Tensor) -> StepSample | None:
         bits = piece.view(np.uint32)
         total, mixed = total + int(bits.sum(dtype=np.uint64)), mixed ^ int(np.bitwise_xor.reduce(bits))
     lowest = values[0].min()
-    if lowest <= _MASK_FILL and 1 < (values[0] == lowest).sum() < values.shape[1]:
+    if lowest <= _MASK_FILL and 1 < (values[0] == lowest).sum() < len(values[0]):
         return None  # Masked scores all look alike, and each library has its own fill.
     is_telling = np.isfinite(values[0]).all() and lowest < values[0].max()
     return StepSample(tensor.shape, values, (tensor.numel, total, mixed) if is_telling else object())
@@ -68,10 +68,10 @@ def _sample(tensor: Tensor) -> StepSample | None:
 def _places(shape: Shape) -> Array:
     numel, strides = prod(shape), c_strides(shape)
     listed = np.random.default_rng(0).choice(numel, min(numel, _SAMPLE), replace=False)
-    places = [listed]
+    places: list[Array] = [listed]
     for order in orders_of(shape)[1:]:
         indices = np.unravel_index(listed, [shape[axis] for axis in order])
-        places.append(sum(index * strides[axis] for index, axis in zip(indices, order)))
+        places.append(np.array([strides[axis] for axis in order]) @ np.stack(indices))
     return np.stack(places)
 
 
