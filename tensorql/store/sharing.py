@@ -79,11 +79,11 @@ class LinkedChunks:
 
     @property
     def _numel(self) -> Array:
-        return self.older.catalog.numel[self.older_rows]  # type: ignore[no-any-return]
+        return self.older.catalog.numel[self.older_rows]
 
     @property
     def _starts(self) -> Array:
-        return self.older.extents.offset[self.older_rows] // self.values.values.spec.row_bytes  # type: ignore[no-any-return]
+        return self.older.extents.offset[self.older_rows] // self.values.values.spec.row_bytes
 
     @property
     def _ends(self) -> Array:
