@@ -30,7 +30,7 @@ _LEAST_FLOOR, _ESTIMATED_FLOOR = (0.25, 1), (0.5, 32)
 """In epsilons, of a narrow type and of a wide one. One rounding to nearest has a rel_l2 of 0.21."""
 _OF_OTHER_KERNELS = 4
 """In epsilons of a wide type, what another library's sums and approximations may add to a measured floor."""
-_OF_SEVERAL_INPUTS = 3
+_OF_SEVERAL_INPUTS = 2
 """Attention and residual sums round more than a step with one input does, since their terms cancel."""
 _MOST_BUILD_UP, MOST_ROUNDING = 256, 0.25
 """An error above this many estimated floors, or above this rel_l2, is never put down to rounding."""

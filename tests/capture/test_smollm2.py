@@ -39,7 +39,10 @@ def test_five_faults_at_once_and_nothing_else(reference, ids, dtype):
     for name, model, replay in (("ref", reference, None), ("act", port, "ref")):
         with torch.no_grad(), db.capture(model, name, replay=replay):
             model(ids)
-    assert db.query("diff ref act").summary["origins"] == names
+    flagged = {row["name"]: row["born"] for row in db.query("diff ref act having born").rows}
+    assert list(flagged) == names
+    # From the type alone, 3% after a residual sum in bfloat16 is too near rounding to call.
+    assert list(flagged.values()) == [True] * 4 + [True if dtype is torch.float32 else None]
 
 
 def test_eager_bfloat16_against_sdpa_is_rounding(reference, ids):
