@@ -78,5 +78,5 @@ class JudgedResults(AggregateResults):
     statuses: Array
 
     @property
-    def status(self) -> Array:  # type: ignore[override]
+    def status(self) -> Array:
         return self.statuses

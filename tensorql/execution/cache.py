@@ -74,7 +74,7 @@ class StateCache:
             fresh |= stale
 
     def trim(self) -> None:
-        """Called between scripts: within one, every gate may count on what an earlier one read."""
+        """Called between scripts. Within one, gates reuse all that earlier ones read, budget permitting."""
         held = sum(entry.nbytes for entry in self.entries.values())
         while held > _CAPACITY or len(self.entries) > _MAX_ENTRIES:
             held -= self.entries.pop(next(iter(self.entries))).nbytes

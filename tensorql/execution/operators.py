@@ -15,7 +15,7 @@ from tensorql.execution.physical import CostEstimate, PhysicalPlan
 from tensorql.execution.scanner import Scanner
 from tensorql.execution.session import Session
 from tensorql.expr.relation import Relation
-from tensorql.planner.footprint import held_memory
+from tensorql.planner.footprint import STRIDE_BYTES, held_memory
 from tensorql.planner.nodes import ClauseNode, LogicalSource, PlanNode
 
 
@@ -79,9 +79,10 @@ def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
 
 def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation]:
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
-    with np.errstate(all="ignore"), scanner.executor.holding(held_memory(plan.logical)):
-        if scanner.executor.memory is not None and plan.aggregate:  # Refuse before anything is read.
-            scanner.executor.workers_for(plan.aggregate.task_memory())
+    executor, held = scanner.executor, held_memory(plan.logical)
+    with np.errstate(all="ignore"), executor.holding(held):
+        if executor.memory is not None and (plan.aggregate or held > STRIDE_BYTES):
+            executor.workers_for(plan.aggregate.task_memory() if plan.aggregate else 0)  # It may refuse.
         relation = runtime.rows_of(plan.logical.root)
     answer = runtime.answer
     answer.table, answer.gate = relation.to_table(), relation.gate

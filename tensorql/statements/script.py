@@ -45,6 +45,8 @@ def run_script(
         for plan in plans:
             if has_effect(plan) and plan.verb != "let":
                 binder = session.binder(parameters)  # What is open may be out of date after this.
+            if session.executor.memory is not None:
+                session.cache.trim()  # Else the states of a script's statements would add up.
             yield _run(plan, session)
 
 

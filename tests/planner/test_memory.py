@@ -7,7 +7,7 @@ import pytest
 
 import tensorql as tql
 from tensorql.core.units import MIB
-from tensorql.execution import budget, scanner
+from tensorql.execution import budget, cache, scanner
 from tensorql.planner import footprint
 
 
@@ -116,3 +116,11 @@ def test_a_refusal_leaves_the_budget_as_it_was():
     with pytest.raises(tql.TensorQLError, match="too small"):
         db.execute("stats $x per axis 0, 1", x=x)
     assert db.query("stats $x", x=x).rows[0]["max"] == 0
+
+
+def test_under_a_budget_the_states_of_a_script_do_not_add_up(monkeypatch):
+    monkeypatch.setattr(cache, "_CAPACITY", 0)
+    np.save("x.npy", np.ones(100))
+    for memory, n_read in ((None, 0), ("1GiB", 800)):
+        _, second = tql.connect(memory=memory).execute("stats 'x.npy'; stats 'x.npy'")
+        assert second.summary["bytes_read"] == n_read
