@@ -17,6 +17,8 @@ _QUANTISED = 0.3
 """The `rel_l2` that a quantised tensor may have when no other is stored as it is."""
 _HALF_A_STEP = 1 / 250
 """Of 8-bit quantisation, which may be all of the error where its peers err as much at their worst."""
+_TINY = 4
+"""So few values can be far off by chance, where their peers differ too."""
 _LEAST_FOLLOWERS = 3
 """How many must follow a convention before a tensor that equals its reference counts as breaking it."""
 
@@ -109,6 +111,8 @@ class Exceptions:
                 if item.row not in self.usual:
                     if isfinite(peers.rel_l2) and (len(members) > 1 or self._is_needed(item, absent)):
                         found[item.row] = "the rest of its pattern is there" if len(members) > 1 else ""
+                elif item.numel <= _TINY and peers.rel_l2 and isfinite(own.rel_l2):
+                    continue
                 elif own.rel_l2 > max(FAR_OFF, FAR_ABOVE * peers.rel_l2) or own.exceeds(peers):
                     found[item.row] = _contrast(peers) if isfinite(own.rel_l2) and len(members) > 1 else ""
                 elif own.rel_l2 and self._is_local(item.row) and 2 * n_local <= max(len(members), 2):

@@ -181,7 +181,7 @@ class Findings:
             )
         gist = "; ".join(notes)
         notes += ["its values differ too"] if link.act != row and not proven else []
-        notes += self._remainder(row, link, quantised)
+        notes += filter(None, self._remainder(row, link, quantised))
         if link.n_alike:
             notes.append(f"{link.n_alike:,} more may fit as well")
         leading = [
@@ -252,6 +252,8 @@ class Findings:
                 ]
             return ["a smaller, unexplained difference remains", *(link.symptom or ())[1:], *rivals]
         after = f"after {link.expression.text()[:120]}, " if link.expression != X else ""
+        if (values := self.pipeline.single_values(row)) and (link.symptom or ("unknown",))[0] == "unknown":
+            return [f"{values[1]:.9g} where the reference has {values[0]:.9g}", *born]
         if link.symptom and link.symptom[0] != "unknown":
             return [after + link.symptom[1]]
         if outcome.status == SHAPE:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tensorql.aggregations.results import DIFFERS, NONFINITE
+from tensorql.core.boxes import whole
 from tensorql.diagnose.conventions import Conventions
 from tensorql.diagnose.exceptions import FAR_ABOVE, Exceptions
 from tensorql.diagnose.hypothesis import Outcome
@@ -178,8 +179,25 @@ class Pipeline:
         for row in self.floors.keys() & self.usual.keys() - self.flow.inherited_from.keys():
             if self.usual[row].error > FAR_ABOVE * self.floors[row]:
                 found[row] = f"the known-good run has rel_l2 {self.floors[row]:.2g}"
+        found |= {item.row: "" for item in items if self._is_counter(item.row)}
         found |= dict.fromkeys(self.structure.strays, "") | judge.by_convention()
         return dict(sorted(found.items()))
+
+    def single_values(self, row: int) -> tuple[float, float] | None:
+        """The reference's value and the actual's, if each is one real number and they differ."""
+        link = self.links.get(row)
+        if link is None or link.outcome.status != DIFFERS or link.outcome.n_compared != 1:
+            return None
+        sides = self.verifier.tensor("ref", row), self.verifier.tensor("act", link.act)
+        if any(tensor.numel != 1 or tensor.dtype.kind == "complex" for tensor in sides):
+            return None
+        ref, act = (self.verifier.read(tensor, [whole(tensor.shape)]).item() for tensor in sides)
+        return ref, act
+
+    def _is_counter(self, row: int) -> bool:
+        """A whole number that differs, such as an optimiser's step, is never noise."""
+        values = None if self.is_run else self.single_values(row)
+        return values is not None and all(value.is_integer() for value in values)
 
     def _is_fault(self, row: int) -> bool:
         if row not in self.usual:

@@ -107,7 +107,7 @@ def test_fixes_are_written_as_a_person_would(act, cause, expression):
         (ar(300, dtype=np.int32), ar(300, dtype=np.uint8), "overflow", "44 values beyond 255"),
         (W, W.astype(ml_dtypes.float8_e4m3fn), "rounded", "rounded to float8_e4m3fn"),
         (np.pad(W, ((0, 4), (0, 0))), W, "padded", "map the reference to x[:96]"),
-        (np.float32(2), np.float32(4), "unknown", "rel_l2 1"),
+        (np.float32(2), np.float32(4), "unknown", "4 where the reference has 2"),
         (W, W[:50, :9].T, "unknown", "shape [9, 50], not [96, 64]"),
         (W, W[:0], "unknown", "shape [0, 64]"),
         (W, changed(W, np.s_[48:], W[48:] * 2) + weights(96, 64, seed=1), "unknown", "no pattern"),

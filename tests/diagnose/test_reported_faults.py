@@ -227,3 +227,13 @@ def test_int8_onnx_weights_with_their_scales_in_the_file():
     weights = [row for row in result.rows if row["cause"] == "quantized" and row["status"] == "missing"]
     assert len(weights) >= 36 and result.summary["exceptions"] == []
     assert max(row["residual"] for row in result.rows if row["fix"] and row["residual"]) < 0.2
+
+
+def test_step_counts_are_the_exceptions_of_a_run_resumed_without_its_optimiser():
+    ref = {f"model.{n}.bias": normal(size) / 50 for n, size in enumerate((32, 32, 32, 1))}
+    act = {name: w + normal(w.size, seed=1) / 1000 + (w.size == 1) / 10 for name, w in ref.items()}
+    steps = [f"optimizer.state.{n}.step" for n in range(4)]
+    ref, act = (side | dict.fromkeys(steps, np.float32(count)) for side, count in ((ref, 31), (act, 1)))
+    result = tql.why(ref, act)
+    assert result.summary["exceptions"] == steps
+    assert {row["detail"] for row in result.rows if row["exception"]} == {"1 where the reference has 31"}
