@@ -153,11 +153,14 @@ def _prompt(match):
 
 def _as_shown(printed, shown):
     """What was printed, but for the lines that the page shortens with `…` and that still fit."""
-    patterns = {
-        line: ".*".join(map(re.escape, line.split("…"))) for line in shown.splitlines() if "…" in line
-    }
+    patterns = {line: _pattern(line) for line in shown.splitlines() if "…" in line}
     lines = (line.rstrip() for line in printed.strip("\n").splitlines())
     return "".join(
         next((short for short, pattern in patterns.items() if re.fullmatch(pattern, line)), line) + "\n"
         for line in lines
     )
+
+
+def _pattern(line):
+    """Spaces are free too, since a shortened figure moves the columns."""
+    return " *" + " +".join(".*".join(map(re.escape, word.split("…"))) for word in line.split())
