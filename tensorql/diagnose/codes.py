@@ -95,6 +95,8 @@ def _spread(
     sizes, ways = scale.tensor.shape, {}
     if scale.tensor.numel == 1:
         ways["one scale"] = ""
+        if len(sizes) == len(shape) and 1 in shape:  # One channel, so read it as its wider siblings are read.
+            ways["a scale for each channel"] = ""
     elif len(sizes) == len(shape) and all(0 < own <= size for own, size in zip(sizes, shape)):
         by_block = any(own not in (1, size) for own, size in zip(sizes, shape))
         ways["a scale for each block" if by_block else "a scale for each channel"] = (

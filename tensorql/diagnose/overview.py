@@ -29,12 +29,12 @@ def patterns(
     } | general
     groups: dict[tuple[str, str, str, str], list[int]] = {}
     for row, finding in findings.items():
-        status, name = outcomes[row].status, join.catalog.name[row]
-        if not finding.exception and (status != EXTRA or finding.cause in ("unknown", "tied")):
+        code, name = outcomes[row].status, join.catalog.name[row]
+        if not finding.exception and (code != EXTRA or finding.cause in ("unknown", "tied")):
             gist = _SLICE.sub(
                 "a slice along", _QUOTED.sub(lambda q: f"'{general.get(q[1], q[1])}'", finding.gist)
             )
-            key = general[name], finding.unsettled or finding.cause, gist, STATUSES[status]
+            key = general[name], finding.unsettled or finding.cause, gist, STATUSES[code]
             groups.setdefault(key, []).append(row)
     found = []
     for (pattern, cause, gist, status), rows in groups.items():

@@ -141,7 +141,7 @@ def least_floor(epsilon: float) -> float:
 
 def for_other_kernels(floors: Array, epsilons: Array) -> Array:
     """Floors that were measured with one implementation, as they hold for any."""
-    return np.maximum(floors, np.where(epsilons < _NARROW, _OF_OTHER_KERNELS * epsilons, 0))  # type: ignore[no-any-return]
+    return np.maximum(floors, np.where(epsilons < _NARROW, _OF_OTHER_KERNELS * epsilons, 0))
 
 
 def estimated_floor(epsilon: float) -> float:

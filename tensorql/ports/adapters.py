@@ -21,7 +21,7 @@ def side_of(given: Any, ops: bool) -> Side | None:
 
         return OnnxSide(given)
     module = given if is_module(given) else getattr(given, "__self__", None)
-    if callable(given) and _takes_tap(given.forward if given is module else given):
+    if callable(given) and _takes_tap(given.forward if is_module(given) else given):
         if "jax" in sys.modules and isinstance(given, sys.modules["jax"].stages.Wrapped):
             from tensorql.ports.jax_side import jitted_side
 

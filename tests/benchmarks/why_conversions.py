@@ -66,7 +66,7 @@ def most_steps(view):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"conversions": 102, "seed": 2000, "layers": 4, "words": 512}.items():
+    for flag, default in {"conversions": 102, "seed": 3000, "layers": 4, "words": 512}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     arguments = parser.parse_args()
     models = [(load(name, arguments.layers, arguments.words), heads) for name, heads in MODELS.items()]

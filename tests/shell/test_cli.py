@@ -249,10 +249,12 @@ def test_the_flags_are_a_promise():
 
     shared = {"--store", "--format", "--workers", "--memory", "--scheduler", "--quiet"}
     reporting = {*shared, "--junit", "--report", "--strict"}
+    comparing = {*reporting, "--where", "--expect", "--allow", "--with", "--align"}
     assert flags(cli.tensorql) == {*reporting, "-c", "--command", "--param", "--version"}
     assert {name: flags(command) for name, command in cli.tensorql.commands.items()} == {
         "run": {*reporting, "--param"},
-        "diff": {*reporting, "--where", "--expect", "--allow", "--with"},
+        "diff": comparing,
+        "why": {*comparing, "--against", "--base"},
         "ingest": {*shared, "--as", "--replace"},
         "hook-diff": {*shared, "--reference", "--actual", "--prefix"}
         | {"--fail-max-abs", "--fail-mean-abs", "--fail-rmse"}
