@@ -34,11 +34,14 @@ _PER_CATALOG_ROW = 350
 _PER_RESULT_ROW = 200
 _PER_FIELD = 40
 _PER_BUCKET = 150
+_PER_CANDIDATE = 160
 _PER_PRINTED_VALUE = 120
 _PER_FIGURE_CELL = 700
 
 _BUCKETS = {ValueSketch: 3072, ErrorSketch: 1536}
 """Of one sketch: enough for magnitudes that fill 24 binades."""
+_UNMERGED_LISTS = 192
+"""Each block and each task gives `worst` its own list of candidates, and they wait for a merge."""
 _ELEMENTS_PER_PART, _MOST_PARTS = 1 << 24, 12
 
 
@@ -51,6 +54,9 @@ def held_memory(plan: LogicalPlan) -> int:
     where = next((node for node in nodes if isinstance(node, LogicalWhere)), None)
     if scan:
         held += _scan_bytes(scan) + _PER_FIGURE_CELL * _figure_cells(plan.verb, scan)
+        n_elements = int(scan.comparison.join.catalog.numel[scan.comparison.rows].sum())
+        tops = (one.count for one in scan.aggregations if isinstance(one, TopK))
+        held += sum(_PER_CANDIDATE * min(_UNMERGED_LISTS * count, n_elements) for count in tops)
     has_tensor_rows = scan is None or any(isinstance(node, LogicalMetrics) for node in nodes)
     if where and has_tensor_rows and isinstance(plan.root, LogicalProject):
         n_rows = int(_counts(where.comparison).sum())
