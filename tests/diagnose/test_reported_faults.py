@@ -37,6 +37,20 @@ def test_folded_batch_norms(blocks):
     assert fix.count(" | ") == 2 and statuses(ref, act, fix)["layer1.0.conv1.weight"] == "close"
 
 
+def test_folded_int8_convolutions_with_channels_last():
+    ref = convolutions(6)
+    for n in range(3, 6):  # Their first axis will have one index, and so one scale.
+        ref[f"layer1.{n}.conv1.weight"] = normal(24, 64, 1, 1, seed=n)
+        ref[f"layer1.{n}.bn1.weight"] = np.exp(2 * normal(24, seed=n))
+    ref |= {f"layer1.{n}.conv1.weight": normal(24, 64, 3, 3, seed=n) for n in range(3)}
+    ref |= {f"layer1.{n}.bn1.weight": np.ones(24, np.float32) for n in range(3)}
+    act = conversions.channels_last(conversions.folded(ref))
+    for name in [name for name in act if "conv" in name]:
+        act |= conversions.int8(name, act[name])
+    rows = tql.why(ref, act).rows
+    assert [row["name"] for row in rows if row["cause"] == "unknown"] == []
+
+
 def test_a_fold_with_the_wrong_epsilon_in_one_layer():
     ref = convolutions(4)
     wrong = ref | {"layer1.2.bn1.running_var": ref["layer1.2.bn1.running_var"] + np.float32(0.01)}
