@@ -35,10 +35,10 @@ class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class StorageValue:
     """What a storage holds between two writes. Views of one storage share it."""
 
-    parents: Sequence[Value]
+    parents: Sequence[StorageValue]
     place: tuple[float, ...] | None
     """Where it belongs among the rows; None once that can no longer change."""
     row: Row | None = None
@@ -60,12 +60,12 @@ class Dataflow:
         self._constants = WeakIdKeyDictionary()
         for tensor in constants:
             self._constants[_storage(tensor)] = None
-        self._unsettled: list[Value] = []
-        self._escaped = Value((), None)
+        self._unsettled: list[StorageValue] = []
+        self._escaped = StorageValue((), None)
         """Stands for all that has left torch, from which a tensor of unknown source may have been made."""
 
-    def value_of(self, tensor: Any) -> Value | None:
-        whole: Value | None = self._values.get(_storage(tensor))
+    def value_of(self, tensor: Any) -> StorageValue | None:
+        whole: StorageValue | None = self._values.get(_storage(tensor))
         own, of_whole = self._slices.get(tensor, (whole, whole))
         return own if of_whole is whole else whole
 
@@ -116,7 +116,7 @@ class Dataflow:
             self._slices[tensor] = value, self._values.get(_storage(tensor))
         if replacement is not tensor:
             value.stale = True
-            self._values[_storage(replacement)] = Value((), None, row, _view(replacement))
+            self._values[_storage(replacement)] = StorageValue((), None, row, _view(replacement))
 
     def observed(self, row: Row, tensor: Any) -> None:
         """`tensor` was recorded as `row` after the forward pass, so it feeds nothing in this one."""
@@ -142,16 +142,16 @@ class Dataflow:
                 value.row.columns["inputs"] = sorted(value.above)
         self._unsettled.clear()
 
-    def _new(self, parents: Sequence[Value]) -> Value:
-        value = Value(parents, (self._n_rows() - 0.5, len(self._unsettled)))
+    def _new(self, parents: Sequence[StorageValue]) -> StorageValue:
+        value = StorageValue(parents, (self._n_rows() - 0.5, len(self._unsettled)))
         self._unsettled.append(value)
         return value
 
-    def _sources(self, tensors: Iterable[Any]) -> list[Value]:
+    def _sources(self, tensors: Iterable[Any]) -> list[StorageValue]:
         found = ((self.value_of(tensor), _storage(tensor) in self._constants) for tensor in tensors)
         return [value or self._escaped for value, is_constant in found if value or not is_constant]
 
-    def _read(self, tensors: Iterable[Any]) -> list[Value]:
+    def _read(self, tensors: Iterable[Any]) -> list[StorageValue]:
         values = self._sources(tensors)
         for value in values:
             value.used = True

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 from tensorql.capture.distributed import is_distributed_run, without_ddp
-from tensorql.capture.selection import Choice, Selection
+from tensorql.capture.selection import Choice, NameFilter
 from tensorql.capture.writer import Writer, warn
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
@@ -46,7 +46,7 @@ def capture(
         model = without_ddp(uncompiled(model))
     if local and is_distributed_run():
         warn("grads=True records this process's gradients before they are reduced; use grads='final'")
-    chosen = Selection("include", include), Selection("exclude", exclude)
+    chosen = NameFilter("include", include), NameFilter("exclude", exclude)
     source = f"a capture of {type(uncompiled(model)).__name__}"
     with Writer(state, name, replace, codec, replay=replay, source=source) as writer:
         recorder = TorchRecorder(

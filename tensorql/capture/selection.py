@@ -11,7 +11,7 @@ from tensorql.views.patterns import Pattern
 Choice = str | type | Iterable[str | type] | None
 
 
-class Selection:
+class NameFilter:
     """Patterns for a tensor's name or its module's path, and module classes."""
 
     def __init__(self, option: str, given: Choice) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from tensorql.capture.dataflow import Dataflow, FunctionHook, Value, changes_in_place, tensors_in
+from tensorql.capture.dataflow import Dataflow, FunctionHook, StorageValue, changes_in_place, tensors_in
 from tensorql.capture.distributed import is_dtensor
 from tensorql.capture.names import (
     ROOT,
@@ -27,7 +27,7 @@ from tensorql.capture.names import (
     parts_of,
     with_parts,
 )
-from tensorql.capture.selection import Selection
+from tensorql.capture.selection import NameFilter
 from tensorql.capture.torch_hook import ModuleHook
 from tensorql.capture.writer import Writer
 from tensorql.core.errors import TensorQLError, some_of
@@ -64,7 +64,7 @@ class _Call:
     module: Any
     name: str
     """The path, numbered if the module was called before in this step."""
-    given: Sequence[tuple[Any, Any, Value | None]] = ()
+    given: Sequence[tuple[Any, Any, StorageValue | None]] = ()
     """Each tensor that the caller passed, what the module got for it, and what that held at first."""
     dtensor: Any = None
     """Its output before tensor parallelism cut that down to this rank's shard."""
@@ -81,8 +81,8 @@ class TorchRecorder:
         self,
         writer: Writer,
         model: Any,
-        include: Selection,
-        exclude: Selection,
+        include: NameFilter,
+        exclude: NameFilter,
         *,
         grads: bool = False,
         cache: bool = False,

@@ -9,7 +9,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose import arrangements, fits, row_order, symptoms, transforms
 from tensorql.diagnose.hypothesis import Hypothesis, Repair
-from tensorql.diagnose.sample import Sample
+from tensorql.diagnose.sample import PairSample
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Cause:
     description: str
     from_shapes: Callable[[Shape, Shape], Iterable[Repair]] | None = None
     """Given the shapes of the reference and the actual."""
-    from_sample: Callable[[Sample], Iterable[fits.Fit]] | None = None
+    from_sample: Callable[[PairSample], Iterable[fits.Fit]] | None = None
     from_tensors: Callable[[Tensor, Tensor], Iterable[Repair]] | None = None
     """May read both tensors, so it runs only where nothing cheaper fits."""
     symptom: Callable[[symptoms.Discrepancy], str | None] | None = None
-    last_resort: Callable[[Tensor, Tensor, Sample], Iterable[Hypothesis]] | None = None
+    last_resort: Callable[[Tensor, Tensor, PairSample], Iterable[Hypothesis]] | None = None
     """For pairs that have no other cause, not even a symptom."""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
 from tensorql.diagnose.hypothesis import Repair
-from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, norm, representable
+from tensorql.diagnose.sample import BFLOAT16, FLOAT16, PairSample, median, norm, representable
 
 _NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
 _ROUNDER_IS_WORTH = 1.05
@@ -29,7 +29,7 @@ class Fit:
     n_constants: int = 0
 
 
-def scaled(sample: Sample) -> Iterator[Fit]:
+def scaled(sample: PairSample) -> Iterator[Fit]:
     """With an offset as well, where a scale alone does not fit."""
     ref, act = sample.ref, sample.act
     if not _can_fit(sample):
@@ -40,12 +40,12 @@ def scaled(sample: Sample) -> Iterator[Fit]:
     yield from _fit(sample, scale, float(act.mean() - scale * ref.mean()), n_unlike - 2)
 
 
-def offset(sample: Sample) -> Iterator[Fit]:
+def offset(sample: PairSample) -> Iterator[Fit]:
     if _can_fit(sample):
         yield from _fit(sample, None, float((sample.act - sample.ref).mean()), len(sample.ref) - 1)
 
 
-def _can_fit(sample: Sample) -> bool:
+def _can_fit(sample: PairSample) -> bool:
     if "complex" in (sample.ref_type.kind, sample.act_type.kind) or sample.correlation < _FITTABLE:
         return False
     # No line through the sample does better than this, and a fit must remove most of the error.
@@ -58,7 +58,7 @@ def _slope(along: Array, values: Array) -> float:
     return float(along / length @ values) / length
 
 
-def _fit(sample: Sample, scale: float | None, shift: float | None, freedom: int) -> Iterator[Fit]:
+def _fit(sample: PairSample, scale: float | None, shift: float | None, freedom: int) -> Iterator[Fit]:
     ref, act, n_fitted = sample.ref, sample.act, (scale is not None) + (shift is not None)
     scale = 1.0 if scale is None else scale
     if freedom < 1 or not scale or not isfinite(scale + (shift or 0)):
@@ -135,7 +135,7 @@ def _text(value: float) -> str:
     return repr(value).removesuffix(".0")
 
 
-def rounded(sample: Sample) -> Iterator[Fit]:
+def rounded(sample: PairSample) -> Iterator[Fit]:
     """The actual holds only values of a type that the reference is too fine for."""
     stated = narrower_float(sample.ref_type, sample.act_type)
     if not sample.ref_type.kind == sample.act_type.kind == "float" or stated is None:

@@ -13,7 +13,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.hypothesis import Repair
-from tensorql.diagnose.sample import Sample, median, norm
+from tensorql.diagnose.sample import PairSample, median, norm
 from tensorql.views.derived import moving_axis
 
 MAX_ROWS = 1 << 16
@@ -45,7 +45,7 @@ def _sorted_match(ref: Tensor, act: Tensor) -> Array | None:
     """Any two sorted vectors of like values lie close together, so nothing short of equality counts."""
     sides = [tensor.dtype.decode(tensor.read_flat(0, tensor.numel)) for tensor in (ref, act)]
     if ref.dtype.kind == act.dtype.kind == "float":
-        narrow = Sample.of(sides[0].astype(float), sides[1].astype(float), ref.dtype, act.dtype).precision
+        narrow = PairSample.of(sides[0].astype(float), sides[1].astype(float), ref.dtype, act.dtype).precision
         sides = [narrow.decode(narrow.encode(values)) for values in sides]
     moved = np.flatnonzero(sides[0] != sides[1])
     from_ref, from_act = (moved[np.argsort(values[moved], kind="stable")] for values in sides)

@@ -69,7 +69,7 @@ def representable(values: Array, dtype: DType) -> bool:
 
 
 @dataclass(eq=False)
-class Sample:
+class PairSample:
     """Values at the same positions, where both are finite."""
 
     ref: Array
@@ -78,9 +78,9 @@ class Sample:
     act_type: DType
 
     @staticmethod
-    def of(ref: Array, act: Array, ref_type: DType, act_type: DType) -> Sample:
+    def of(ref: Array, act: Array, ref_type: DType, act_type: DType) -> PairSample:
         finite = np.isfinite(ref) & np.isfinite(act)
-        return Sample(ref[finite], act[finite], ref_type, act_type)
+        return PairSample(ref[finite], act[finite], ref_type, act_type)
 
     @once
     def ref_norm(self) -> float:

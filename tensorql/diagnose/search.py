@@ -18,7 +18,7 @@ from tensorql.core.units import MIB
 from tensorql.diagnose.causes import CAUSES
 from tensorql.diagnose.fits import Fit
 from tensorql.diagnose.hypothesis import Hypothesis, Outcome, Repair, composed
-from tensorql.diagnose.sample import BFLOAT16, FLOAT16, Sample, median, read_boxes, sample_boxes
+from tensorql.diagnose.sample import BFLOAT16, FLOAT16, PairSample, median, read_boxes, sample_boxes
 from tensorql.execution.scan_task import NUMPY_SCRATCH
 from tensorql.planner.slices import Mask
 from tensorql.views.cast import cast
@@ -147,10 +147,10 @@ class _Search:
                     found += self._completed(chain, sample, as_is)
         return replace(candidates, hypotheses=sorted(found, key=_promise)[:_KEPT])
 
-    def _sample(self, ref_values: Array, act_values: Array) -> Sample:
-        return Sample.of(ref_values, act_values, *self.types)
+    def _sample(self, ref_values: Array, act_values: Array) -> PairSample:
+        return PairSample.of(ref_values, act_values, *self.types)
 
-    def _keeps_its_values(self, as_is: Sample) -> bool:
+    def _keeps_its_values(self, as_is: PairSample) -> bool:
         """Whether the norms agree as they must if values were only moved. Fine-tuning fails this."""
         before = self.before
         if before is None or not before.ref_l2:
@@ -159,7 +159,7 @@ class _Search:
         rounding = 0.0 if same_steps else as_is.precision.epsilon * before.ref_absmax
         return abs(before.act_l2 - before.ref_l2) <= rounding + FLOAT32.epsilon * before.ref_l2
 
-    def _is_noise(self, as_is: Sample, background: float) -> bool:
+    def _is_noise(self, as_is: PairSample, background: float) -> bool:
         """Whether the error is a few roundings, and spread evenly."""
         before = self.before
         return bool(
@@ -188,7 +188,7 @@ class _Search:
                 repairs = cause.from_tensors(self.ref, repaired) if cause.from_tensors else ()
                 yield from ((*start, replace(repair, cause=name)) for repair in repairs)
 
-    def _sample_after(self, chain: Chain) -> Sample | None:
+    def _sample_after(self, chain: Chain) -> PairSample | None:
         if chain[0].on_reference:
             boxes = sample_boxes(self.act.shape, None)
             return self._sample(
@@ -204,7 +204,7 @@ class _Search:
         rest = [read_boxes(repaired, self.boxes[1:])] if len(self.boxes) > 1 else []
         return self._sample(self.ref_values, np.concatenate([first, *rest]))
 
-    def _completed(self, chain: Chain, sample: Sample, as_is: Sample | None) -> Iterator[Hypothesis]:
+    def _completed(self, chain: Chain, sample: PairSample, as_is: PairSample | None) -> Iterator[Hypothesis]:
         """`chain` alone, or with each of the best fits after it."""
         fittable = not any(repair.must_match or repair.on_reference for repair in chain)
         fits = [
@@ -228,7 +228,7 @@ class _Search:
                 yield Hypothesis((*repairs, *rounded), error, rounding, sample.chance)
 
 
-def _simplest(sample: Sample, fits: list[Fit]) -> list[Fit | None]:
+def _simplest(sample: PairSample, fits: list[Fit]) -> list[Fit | None]:
     """The fits with the fewest constants that do about as well as any. None stands for no fit at all."""
     good_enough = _SIMPLER_IS_WORTH * min([sample.error, *(fit.error for fit in fits)])
     if sample.error <= max(good_enough, sample.rounding()):
@@ -237,7 +237,7 @@ def _simplest(sample: Sample, fits: list[Fit]) -> list[Fit | None]:
     return [fit for fit in good if fit.n_constants == min(other.n_constants for other in good)]
 
 
-def _cast(sample: Sample, error: float, fit: Fit | None) -> Chain:
+def _cast(sample: PairSample, error: float, fit: Fit | None) -> Chain:
     """States the values' precision where the types would claim more, so that `diff` allows for it."""
     precision = sample.precision
     stated = narrower_float(sample.ref_type, FLOAT64 if fit else sample.act_type) or FLOAT64

@@ -16,7 +16,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.core.units import MIB, counted
 from tensorql.diagnose.causes import CAUSES
 from tensorql.diagnose.hypothesis import Hypothesis, Outcome
-from tensorql.diagnose.sample import Sample, read_boxes, sample_boxes
+from tensorql.diagnose.sample import PairSample, read_boxes, sample_boxes
 from tensorql.planner.slices import Mask
 from tensorql.views.derived import moving_axis
 
@@ -69,7 +69,7 @@ class SurveyTask(Task[tuple[Survey, int]]):
         ref, act, outcome = self.ref, self.act, self.outcome
         boxes = sample_boxes(ref.shape, None)
         ours, theirs = read_boxes(ref, boxes), read_boxes(act, boxes)
-        sample = Sample.of(ours, theirs, ref.dtype, act.dtype)
+        sample = PairSample.of(ours, theirs, ref.dtype, act.dtype)
         proposers = (cause.last_resort for cause in CAUSES.values() if cause.last_resort)
         hypotheses = [found for propose in proposers for found in propose(ref, act, sample)]
         steps = self._steps() if outcome.rel_l2 < 2 * _QUANTISED else []

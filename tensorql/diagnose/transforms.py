@@ -12,7 +12,7 @@ import numpy as np
 from tensorql.core.dtypes import FLOAT64, Array
 from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.diagnose.hypothesis import Hypothesis, Repair, composed
-from tensorql.diagnose.sample import Sample, norm, read_boxes, sample_boxes
+from tensorql.diagnose.sample import PairSample, norm, read_boxes, sample_boxes
 
 _FUNCTIONS = (
     "exp({x})", "-exp({x})", "exp(-{x})", "log({x})", "log(-{x})", "-log({x})", "sqrt({x})", "pow({x}, 2)",
@@ -30,7 +30,7 @@ _SHIFT_GAIN = 8
 _SHORTEST_SHIFTED = 8
 
 
-def mapped(ref: Tensor, act: Tensor, sample: Sample) -> Iterator[Hypothesis]:
+def mapped(ref: Tensor, act: Tensor, sample: PairSample) -> Iterator[Hypothesis]:
     """A function of the actual is a fix. One of the reference, such as `abs`, only names the cause."""
     # Unlike noise, the error of a function changes little from one value to the next larger.
     errors = (sample.act - sample.ref)[np.argsort(sample.ref, kind="stable")]
@@ -56,7 +56,7 @@ def _values(repair: Repair, values: Array) -> Array:
     return np.nan_to_num(tensor.read_flat(0, len(values)), nan=1e100, posinf=1e100, neginf=1e100)
 
 
-def shifted(ref: Tensor, act: Tensor, sample: Sample) -> Iterator[Hypothesis]:
+def shifted(ref: Tensor, act: Tensor, sample: PairSample) -> Iterator[Hypothesis]:
     """Proven where the two overlap. Rolling the actual back is a fix only if the edge then fits too."""
     if sample.error < sample.chance / 4:
         return
@@ -70,7 +70,7 @@ def shifted(ref: Tensor, act: Tensor, sample: Sample) -> Iterator[Hypothesis]:
             cuts = Repair(of_act, detail, "shifted"), Repair(of_ref, overlap, "shifted", on_reference=True)
             theirs, ours = (composed(cut).applied(tensor) for cut, tensor in zip(cuts, (act, ref)))
             boxes = sample_boxes(ours.shape, None)[:2]
-            moved = Sample.of(read_boxes(ours, boxes), read_boxes(theirs, boxes), ref.dtype, act.dtype)
+            moved = PairSample.of(read_boxes(ours, boxes), read_boxes(theirs, boxes), ref.dtype, act.dtype)
             if moved.error * _SHIFT_GAIN < min(moved.chance, sample.error):
                 allowed = min(moved.chance, sample.error) / _SHIFT_GAIN
                 roll = Repair(f"roll({{x}}, {shift}, axis={axis})", f"{detail}: {overlap}", "shifted")

@@ -13,7 +13,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.diagnose import fits
 from tensorql.diagnose.hypothesis import Hypothesis, Repair
 from tensorql.diagnose.residuals import Residuals
-from tensorql.diagnose.sample import Sample, norm, sample_boxes
+from tensorql.diagnose.sample import PairSample, norm, sample_boxes
 from tensorql.diagnose.search import rearrangements
 from tensorql.diagnose.terms import Named, Term, X
 from tensorql.expr.join import partner_rows
@@ -57,7 +57,7 @@ def _hypotheses(residuals: Residuals, row: int, base: Named, act: Tensor) -> Ite
     verifier, before = residuals.verifier, residuals.before[row].outcome
     ref, boxes = verifier.tensor("ref", row), sample_boxes(act.shape, before.worst_at)
     ours, theirs, start = (np.nan_to_num(verifier.read(t, boxes)) for t in (ref, act, base.tensor))
-    weights, change = Sample.of(ours, theirs, ref.dtype, act.dtype), Term("{0} - {1}", (X, base))
+    weights, change = PairSample.of(ours, theirs, ref.dtype, act.dtype), Term("{0} - {1}", (X, base))
     rounding = min(weights.rounding(), before.rel_l2 / _GAIN)
     wanted, got = (ours - start).reshape(-1), (theirs - start).reshape(-1)
     if len(wanted) > 2 and (scale := fits.roundest_scale(wanted, got)) not in (0, 1):

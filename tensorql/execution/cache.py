@@ -17,7 +17,7 @@ _MAX_ENTRIES = 1024
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     """The state of one aggregation, for one snapshot or join."""
 
     done: Array
@@ -38,10 +38,10 @@ class Entry:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class CacheSlot:
     """Where one call of a request is kept. Statistics belong to their snapshot, not to a pair."""
 
-    entry: Entry
+    entry: CacheEntry
     own_rows: Array | None
     """From the join's rows to the snapshot's; None if the entry is the join's."""
 
@@ -51,11 +51,11 @@ class Slot:
 
 @dataclass
 class StateCache:
-    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    entries: dict[Hashable, CacheEntry] = field(default_factory=dict)
     """Least recently used first."""
 
-    def entry(self, key: Hashable, n_rows: int) -> Entry:
-        found = self.entries.pop(key, None) or Entry(np.zeros(n_rows, bool))
+    def entry(self, key: Hashable, n_rows: int) -> CacheEntry:
+        found = self.entries.pop(key, None) or CacheEntry(np.zeros(n_rows, bool))
         self.entries[key] = found
         return found
 

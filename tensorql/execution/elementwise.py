@@ -33,14 +33,14 @@ Leaf = ByteTensor | float
 
 
 @dataclass(frozen=True)
-class Operation:
+class ElementwiseOperation:
     dtype: DType
     symbol: str
     left: Formula
     right: Formula
 
 
-Formula = Operation | DType | None
+Formula = ElementwiseOperation | DType | None
 """The shape of an expression. A type stands for stored values, and None for a constant."""
 
 
@@ -70,11 +70,13 @@ def formula_of(operand: Tensor | float, numel: int, leaves: list[Leaf]) -> Formu
         symbol, left, right = operand.symbol, operand.left, operand.right
     else:
         raise NeedsPython
-    return Operation(operand.dtype, symbol, formula_of(left, numel, leaves), formula_of(right, numel, leaves))
+    return ElementwiseOperation(
+        operand.dtype, symbol, formula_of(left, numel, leaves), formula_of(right, numel, leaves)
+    )
 
 
 def type_of(formula: Formula) -> DType | None:
-    return formula.dtype if isinstance(formula, Operation) else formula
+    return formula.dtype if isinstance(formula, ElementwiseOperation) else formula
 
 
 @routine

@@ -22,7 +22,15 @@ from tensorql.core.errors import os_errors
 from tensorql.core.machine import program
 from tensorql.core.machine.values import LANES
 from tensorql.core.task import check_cancelled
-from tensorql.execution.elementwise import Formula, Leaf, NeedsPython, Operation, formula_of, operate, type_of
+from tensorql.execution.elementwise import (
+    ElementwiseOperation,
+    Formula,
+    Leaf,
+    NeedsPython,
+    formula_of,
+    operate,
+    type_of,
+)
 from tensorql.execution.reduction import Reduction
 from tensorql.io.block_reader import BlockReader, Blocks
 
@@ -94,7 +102,7 @@ class _FileProgram:
         """A buffer, or for a constant its value in each block. `leaves` gives each leaf in every span."""
         if formula is None:
             return np.array(next(leaves))[self.blocks.span]
-        if not isinstance(formula, Operation):
+        if not isinstance(formula, ElementwiseOperation):
             tensors = next(leaves)
             places = np.array([(self._descriptor(tensor.blob), tensor.offset) for tensor in tensors])
             return self._read(formula, *places.T)

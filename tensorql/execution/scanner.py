@@ -14,7 +14,7 @@ from tensorql.aggregations.differences import Differences
 from tensorql.aggregations.results import AggregateResults
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
-from tensorql.execution.cache import Entry, Slot, StateCache
+from tensorql.execution.cache import CacheEntry, CacheSlot, StateCache
 from tensorql.execution.executor import Executor
 from tensorql.execution.graph import run_stage
 from tensorql.execution.scan_task import ScanSpec
@@ -22,7 +22,7 @@ from tensorql.execution.stage import Stage, needs_tiles
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.request import AggregateCall, Request
 
-Claims = dict[Entry, Array]
+Claims = dict[CacheEntry, Array]
 """For each entry of the cache, the rows that it holds or that a stage already planned will give it."""
 
 States = dict[Aggregation, AggregateState]
@@ -34,7 +34,7 @@ class PhysicalScan:
 
     request: Request
     stages: Sequence[Stage]
-    slots: Mapping[AggregateCall, Slot]
+    slots: Mapping[AggregateCall, CacheSlot]
 
     def gather(self) -> States:
         """Once the stages have run: states whose ids count the request's result rows from 0."""
@@ -108,7 +108,7 @@ class Scanner:
     def _plan(
         self,
         request: Request,
-        slots: Mapping[AggregateCall, Slot],
+        slots: Mapping[AggregateCall, CacheSlot],
         shared: Sequence[Request],
         claims: Claims,
         skips_by_digest: bool,
@@ -126,10 +126,10 @@ class Scanner:
             for rows, calls in _passes(request, list(slots), lacking)
         ]
 
-    def _slots(self, request: Request) -> dict[AggregateCall, Slot]:
+    def _slots(self, request: Request) -> dict[AggregateCall, CacheSlot]:
         return {call: self._slot(request, call) for call in request.calls}
 
-    def _slot(self, request: Request, call: AggregateCall) -> Slot:
+    def _slot(self, request: Request, call: AggregateCall) -> CacheSlot:
         side, shareable = call.aggregation.only_side, call.aggregation.SHAREABLE
         what: Hashable
         if side and shareable and not request.slices:
@@ -139,7 +139,7 @@ class Scanner:
             identity, n_rows, own_rows = request.join.identity, len(request.join), None
             what = call, request.slices and request.slices.identity
         cache = self.cache if self.shortcuts and shareable and identity is not None else StateCache()
-        return Slot(cache.entry((identity, what), n_rows), own_rows)
+        return CacheSlot(cache.entry((identity, what), n_rows), own_rows)
 
     def _wishes(self, request: Request, others: Sequence[Request]) -> dict[AggregateCall, Array]:
         """The further calls that `others` want of the request's tensors, each with a flag for each row."""
@@ -166,7 +166,7 @@ def source_of(states: States) -> Callable[[Aggregation], AggregateState]:
 
 def _lacking(
     request: Request,
-    slots: Mapping[AggregateCall, Slot],
+    slots: Mapping[AggregateCall, CacheSlot],
     wishes: Mapping[AggregateCall, Array],
     claims: Claims,
 ) -> Array:

@@ -17,7 +17,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.block_scan import BlockScan
-from tensorql.execution.cache import Slot
+from tensorql.execution.cache import CacheSlot
 from tensorql.execution.scan_task import ScanSpec, ScanTask
 from tensorql.execution.tile_scan import TileScan, TileSpan, plane_of
 from tensorql.io.block_reader import BlockReader
@@ -37,7 +37,7 @@ class Stage:
     request: Request
     rows: Array
     spec: ScanSpec
-    slots: Sequence[Slot]
+    slots: Sequence[CacheSlot]
     """Where the state of each call goes."""
 
     @property

@@ -13,7 +13,7 @@ from tensorql.io.location import Location
 
 
 @dataclass(frozen=True)
-class Member:
+class SeriesMember:
     location: Location
     coordinates: dict[str, Coordinate]
     stem: str
@@ -26,13 +26,13 @@ def is_pattern(location: Location) -> bool:
     return location.remote or not (location.is_file() or location.is_folder())
 
 
-def members(pattern: Location) -> list[Member]:
+def members(pattern: Location) -> list[SeriesMember]:
     """What matches, in order of coordinates. A numbered folder that lacks its file is an error."""
     root, parts = pattern, list[str]()
     while PLACEHOLDER.search(root.path):
         root, parts = root.parent, [root.name, *parts]
     stem = PLACEHOLDER.sub("", posixpath.splitext(pattern.name)[0]).strip("-_. ") or "tensor"
-    found = [Member(root, {}, stem)]
+    found = [SeriesMember(root, {}, stem)]
     for depth, part in enumerate(parts):
         matches = [_matches(member, part, folders_only=depth < len(parts) - 1) for member in found]
         if lacking := [member.location.path for member, within in zip(found, matches) if not within]:
@@ -45,10 +45,10 @@ def members(pattern: Location) -> list[Member]:
     return found
 
 
-def _matches(parent: Member, part: str, folders_only: bool) -> list[Member]:
+def _matches(parent: SeriesMember, part: str, folders_only: bool) -> list[SeriesMember]:
     pattern, found = NamePattern(part), []
     for name, is_folder in parent.location.entries().items():
         coordinates = pattern.match(name, parent.coordinates)
         if coordinates is not None and (is_folder or not folders_only):
-            found.append(Member(parent.location.child(name), coordinates, parent.stem))
+            found.append(SeriesMember(parent.location.child(name), coordinates, parent.stem))
     return found

@@ -10,10 +10,10 @@ from typing import Any
 from tensorql.core.errors import TensorQLError
 from tensorql.formats.live_torch import is_module
 from tensorql.ports.function_side import FunctionSide
-from tensorql.ports.side import Side
+from tensorql.ports.side import ModelSide
 
 
-def side_of(given: Any, ops: bool) -> Side | None:
+def side_of(given: Any, ops: bool) -> ModelSide | None:
     """None for what cannot be run, and so may be a recorded snapshot."""
     is_path = isinstance(given, str | os.PathLike)
     if (is_path and os.fspath(given).lower().endswith(".onnx")) or type(given).__name__ == "ModelProto":

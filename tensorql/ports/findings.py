@@ -15,7 +15,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.tensor import Tensor
 from tensorql.execution.origins import Blame, Origins
 from tensorql.expr.join import Join
-from tensorql.ports.side import Side
+from tensorql.ports.side import ModelSide
 from tensorql.views.reshape import reshaped
 
 
@@ -27,7 +27,9 @@ def origin_rows(join: Join, origins: Origins) -> list[int]:
     return list(first.values())
 
 
-def describe(join: Join, origins: Origins, rows: list[int], reference: Side | None, port: Side) -> Table:
+def describe(
+    join: Join, origins: Origins, rows: list[int], reference: ModelSide | None, port: ModelSide
+) -> Table:
     evidence, at = origins.evidence, np.array(rows, np.int64)
     compared = evidence.status[at] > NONFINITE
     causes = [_cause(join, row) for row in rows]
@@ -60,7 +62,7 @@ def _cause(join: Join, row: int) -> dict[str, Any]:
     return found[0] if found else {"cause": "unknown", "detail": None}
 
 
-def _change(join: Join, row: int, reference: Side | None, port: Side) -> str | None:
+def _change(join: Join, row: int, reference: ModelSide | None, port: ModelSide) -> str | None:
     node = join.ref.catalog.column("node")[join.ref_rows[row]]
     port_node = join.act.catalog.column("node")[join.act_rows[row]] if join.act_rows[row] != NULL else None
     found = reference.differences(node, port, port_node) if reference and node and port_node else []

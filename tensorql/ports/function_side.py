@@ -11,11 +11,11 @@ from tensorql.capture.names import ROOT, Path, parts_of, with_parts
 from tensorql.capture.writer import Writer
 from tensorql.formats.live import is_tensor
 from tensorql.formats.live_torch import is_torch_tensor
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 
 
 @dataclass(frozen=True)
-class FunctionSide(Side):
+class FunctionSide(ModelSide):
     function: Callable[..., Any]
 
     def run(self, writer: Writer, arguments: Arguments) -> None:

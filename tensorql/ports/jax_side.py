@@ -12,11 +12,11 @@ from tensorql.capture.jax_recorder import JaxProgram, as_jax
 from tensorql.capture.writer import Writer
 from tensorql.core.errors import TensorQLError
 from tensorql.ports.function_side import FunctionSide
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 
 
 @dataclass
-class JaxSide(Side):
+class JaxSide(ModelSide):
     function: Callable[..., Any]
     _program: JaxProgram | None = None
 
@@ -41,7 +41,7 @@ def _not_jax(cause: str) -> TensorQLError:
     )
 
 
-def jitted_side(function: Callable[..., Any]) -> Side:
+def jitted_side(function: Callable[..., Any]) -> ModelSide:
     """`jax.jit` takes neither torch's tensors nor a plain function as an argument."""
 
     def call(*args: Any, tap: Callable[..., Any], **kwargs: Any) -> Any:

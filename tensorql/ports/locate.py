@@ -30,9 +30,9 @@ from tensorql.ports.alignment import align
 from tensorql.ports.findings import describe, origin_rows, places_in_port
 from tensorql.ports.noise_floor import NoiseFloor
 from tensorql.ports.outputs import Outputs, output_names
-from tensorql.ports.runs import Runs, rows_where
+from tensorql.ports.runs import PortRuns, rows_where
 from tensorql.ports.shared_steps import shared_steps
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 from tensorql.result import Result
 from tensorql.store.scratch import scratch_store
 
@@ -66,7 +66,7 @@ def locate(
         raise TensorQLError("args is a tuple of positional arguments", hints=["pass a mapping as kwargs="])
     arguments = Arguments(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
     with _connected(store) as db, _working_state(db, store is not None) as state:
-        runs = Runs(state, arguments, kept=store is not None)
+        runs = PortRuns(state, arguments, kept=store is not None)
         with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
             warnings.simplefilter("always")
             answer = _located(runs, ref_side or _recorded(db, reference), port_side)
@@ -87,11 +87,11 @@ def _title(role: str, side: object) -> str:
     return f"{role} ({getattr(side, '__name__', type(side).__name__)})"
 
 
-def _located(runs: Runs, reference: Side | Snapshot, port: Side) -> Answer:
-    ref_side = reference if isinstance(reference, Side) else None
+def _located(runs: PortRuns, reference: ModelSide | Snapshot, port: ModelSide) -> Answer:
+    ref_side = reference if isinstance(reference, ModelSide) else None
     named = output_names(reference) if isinstance(reference, Snapshot) else []
     free = runs.record("port", port, keeps=lambda name: is_output(name) or name in named)
-    if isinstance(reference, Side):
+    if isinstance(reference, ModelSide):
         reference = runs.record("reference", reference, partners=free.catalog.name.tolist())
     reference = shared_steps(reference, free)
 

@@ -25,8 +25,8 @@ from tensorql.execution.origins import (
 )
 from tensorql.expr.join import Join
 from tensorql.ports.alignment import Alignment
-from tensorql.ports.runs import Runs, rows_where
-from tensorql.ports.side import Side
+from tensorql.ports.runs import PortRuns, rows_where
+from tensorql.ports.side import ModelSide
 
 _PLAINLY_A_FAULT = 2**13
 """In epsilons, and so only for wide types: no measurement is needed to tell 1e-3 from float32's rounding."""
@@ -42,9 +42,9 @@ def precision_of(trace: Snapshot) -> DType | None:
 
 @dataclass
 class NoiseFloor:
-    runs: Runs
-    reference: Side | None
-    port: Side
+    runs: PortRuns
+    reference: ModelSide | None
+    port: ModelSide
     ref_trace: Snapshot
     port_trace: Snapshot
     """Replayed, and under the reference's names."""
@@ -96,7 +96,7 @@ class NoiseFloor:
         return self._errors(join, self.ref_trace, trace) if trace else np.full(len(join), np.nan)
 
     def _rerun(
-        self, side: Side | None, role: str, replay: Snapshot | None, wanted: set[str]
+        self, side: ModelSide | None, role: str, replay: Snapshot | None, wanted: set[str]
     ) -> Snapshot | None:
         """`side` in the other side's precision, or in a wider one if theirs is the same."""
         of_ref, of_port = precision_of(self.ref_trace), precision_of(self.port_trace)

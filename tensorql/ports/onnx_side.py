@@ -7,10 +7,10 @@ from typing import Any
 from tensorql.capture.onnx_recorder import OnnxModel
 from tensorql.capture.writer import Writer, warn
 from tensorql.core.errors import some_of
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 
 
-class OnnxSide(Side):
+class OnnxSide(ModelSide):
     def __init__(self, given: Any) -> None:
         self._model = OnnxModel(given)
 

@@ -17,7 +17,7 @@ from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.origins import epsilons_of, estimated_floor, most_rounding
 from tensorql.expr.join import Join
-from tensorql.ports.runs import Runs, rows_where
+from tensorql.ports.runs import PortRuns, rows_where
 
 _SOUND_STEPS = "no single step is at fault, yet end to end"
 _MOST_EXCESS = 5
@@ -37,7 +37,7 @@ class Outputs:
     errors: Array
 
     @staticmethod
-    def of(runs: Runs, reference: Snapshot, port: Snapshot) -> Outputs:
+    def of(runs: PortRuns, reference: Snapshot, port: Snapshot) -> Outputs:
         """Of the first step only, since rounding may choose another token for the next."""
         names = set(output_names(reference))
         sides = []

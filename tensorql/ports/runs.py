@@ -16,11 +16,11 @@ from tensorql.expr.join import pair
 from tensorql.language.ast import Clauses
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 
 
 @dataclass
-class Runs:
+class PortRuns:
     state: Session
     arguments: Arguments
     kept: bool
@@ -32,7 +32,7 @@ class Runs:
     def record(
         self,
         role: str,
-        side: Side,
+        side: ModelSide,
         replay: Snapshot | None = None,
         keeps: Callable[[str], bool] = lambda name: True,
         partners: Collection[str] = (),

@@ -17,7 +17,7 @@ class Arguments:
     kwargs: Mapping[str, Any]
 
 
-class Side(ABC):
+class ModelSide(ABC):
     """A reference or a port that can be run several times, with the same result, and is left unchanged."""
 
     @abstractmethod
@@ -29,10 +29,10 @@ class Side(ABC):
         and what the run returns `output` or `output:NAME`.
         """
 
-    def in_precision(self, dtype: DType, like: Side) -> Side | None:
+    def in_precision(self, dtype: DType, like: ModelSide) -> ModelSide | None:
         """The same computation with floats of this type, as `like` would hold them; None if there is none."""
         return None
 
-    def differences(self, node: str, port: Side, port_node: str) -> list[str]:
+    def differences(self, node: str, port: ModelSide, port_node: str) -> list[str]:
         """How the port defines a step differently, such as `eps is 0.001, not 1e-05`."""
         return []

@@ -13,18 +13,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorql.capture.names import Path, is_output, with_parts
-from tensorql.capture.selection import Selection
+from tensorql.capture.selection import NameFilter
 from tensorql.capture.torch_recorder import TorchRecorder, module_paths, uncompiled
 from tensorql.capture.writer import Writer, warn
 from tensorql.core.dtypes import DType
 from tensorql.ports.function_side import own_copy, tap_returned
-from tensorql.ports.side import Arguments, Side
+from tensorql.ports.side import Arguments, ModelSide
 
 _RANDOM_IN_TRAINING = torch.nn.modules.dropout._DropoutNd
 
 
 @dataclass(frozen=True)
-class TorchSide(Side):
+class TorchSide(ModelSide):
     model: Any
     call: Callable[..., Any]
     ops: bool = False
@@ -34,7 +34,7 @@ class TorchSide(Side):
     """The types that parameters and buffers then take, by name."""
 
     def run(self, writer: Writer, arguments: Arguments) -> None:
-        everything, nothing = Selection("include", None), Selection("exclude", None)
+        everything, nothing = NameFilter("include", None), NameFilter("exclude", None)
         recorder = TorchRecorder(writer, self.model, everything, nothing, ops=self.ops, module_inputs=True)
         args, kwargs = with_parts((arguments.args, dict(arguments.kwargs)), self._argument)
         tensors = self._floats
@@ -50,7 +50,7 @@ class TorchSide(Side):
         if any(isinstance(m, _RANDOM_IN_TRAINING) and m.training and m.p for m in self.model.modules()):
             warn(f"{type(self.model).__name__} is in training mode, where dropout is random: call .eval()")
 
-    def in_precision(self, dtype: DType, like: Side) -> Side | None:
+    def in_precision(self, dtype: DType, like: ModelSide) -> ModelSide | None:
         if dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             return None
         target, theirs = getattr(torch, dtype.name), like._floats if isinstance(like, TorchSide) else {}
@@ -60,7 +60,7 @@ class TorchSide(Side):
         dtypes = {name: theirs[name].dtype if name in theirs else target for name in self._floats}
         return replace(self, precision=target, dtypes=dtypes)
 
-    def differences(self, node: str, port: Side, port_node: str) -> list[str]:
+    def differences(self, node: str, port: ModelSide, port_node: str) -> list[str]:
         from tensorql.ports.module_differences import module_differences
 
         if not isinstance(port, TorchSide):

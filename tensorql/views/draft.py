@@ -34,7 +34,7 @@ def _null(key: str) -> int | None:
     return NULL if key in INTEGER_COLUMNS else None
 
 
-class Draft:
+class ViewDraft:
     """A row keeps its number when others are removed. New rows follow those of `base`."""
 
     def __init__(self, base: Snapshot) -> None:
@@ -223,6 +223,6 @@ def making(label: Callable[[], str]) -> Iterator[None]:
         raise TensorQLError(f"for '{label()}': {error.message}", error.span, error.hints) from None
 
 
-def latest_seq(draft: Draft, rows: Sequence[int]) -> int:
+def latest_seq(draft: ViewDraft, rows: Sequence[int]) -> int:
     """Where a tensor that is made from these rows comes in execution order."""
     return max((draft.value(row, "seq") for row in rows), default=draft.last_seq)

@@ -13,7 +13,7 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.views.concat import concatenated, stacked
 from tensorql.views.derived import checked_axis
-from tensorql.views.draft import Draft, latest_seq, making
+from tensorql.views.draft import ViewDraft, latest_seq, making
 from tensorql.views.expressions import over
 from tensorql.views.patterns import Pattern, pattern_of
 from tensorql.views.reshape import reshaped
@@ -27,7 +27,12 @@ def _collision_hint(_: int) -> str:
 
 
 def split(
-    draft: Draft, pattern_node: n.Node, templates: n.ListOf, sizes: n.Node, groups: n.Node, axis_node: n.Node
+    draft: ViewDraft,
+    pattern_node: n.Node,
+    templates: n.ListOf,
+    sizes: n.Node,
+    groups: n.Node,
+    axis_node: n.Node,
 ) -> None:
     pattern, axis = pattern_of(pattern_node), values.integer(axis_node, "the axis")
     fillers = [pattern.filler(values.text(template, "a template")) for template in templates.items]
@@ -89,7 +94,7 @@ def _index_placeholder(has: Pattern, lacks: Pattern) -> str:
     return extra.pop()
 
 
-def unstack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
     pattern, template = pattern_of(pattern_node), pattern_of(template_node)
     axis = values.integer(axis_node, "the axis")
     fill = Pattern(pattern.text + _index_placeholder(template, pattern)).filler(template.text)
@@ -112,7 +117,7 @@ def unstack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node
                 draft.add(name, sliced_along(whole, at, index), columns, _collision_hint)
 
 
-def stack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+def stack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
     pattern, template = pattern_of(pattern_node), pattern_of(template_node)
     axis, placeholder = values.integer(axis_node, "the axis"), _index_placeholder(pattern, template)
     fill, place = pattern.filler(template.text), pattern.wildcards.index(placeholder)
@@ -146,7 +151,7 @@ def stack(draft: Draft, pattern_node: n.Node, template_node: n.Node, axis_node: 
         )
 
 
-def _require_consecutive(draft: Draft, members: Sequence[tuple[int, int]], placeholder: str) -> None:
+def _require_consecutive(draft: ViewDraft, members: Sequence[tuple[int, int]], placeholder: str) -> None:
     for (index, row), (next_index, next_row) in pairwise(members):
         both = f"'{draft.names[row]}' and '{draft.names[next_row]}'" if next_index != index + 1 else ""
         if next_index == index:
@@ -158,7 +163,7 @@ def _require_consecutive(draft: Draft, members: Sequence[tuple[int, int]], place
             )
 
 
-def gather(draft: Draft, pattern: n.Node, axis_node: n.Node) -> None:
+def gather(draft: ViewDraft, pattern: n.Node, axis_node: n.Node) -> None:
     """A joined tensor takes the lowest rank, beside the replicated tensors that `[rank=0]` then picks."""
     axis = values.integer(axis_node, "the axis")
     if not (found := draft.matches("gather", pattern_of(pattern))):

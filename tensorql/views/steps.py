@@ -16,14 +16,14 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.views import expressions, restructure
 from tensorql.views.dequantize import dequantize
-from tensorql.views.draft import Draft, latest_seq, making
+from tensorql.views.draft import ViewDraft, latest_seq, making
 from tensorql.views.expressions import SUBJECT
 from tensorql.views.functions import Reference
 from tensorql.views.lookup import name_hints
 from tensorql.views.patterns import Captures, Pattern, pattern_of
 from tensorql.views.sort import RowOrder, sorted_rows
 
-Others = Callable[[str], Draft]
+Others = Callable[[str], ViewDraft]
 """The snapshots that `tensor(…, snapshot=…)` names."""
 
 
@@ -32,9 +32,9 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
     parents = [snapshot]
 
     @cache
-    def others(name: str) -> Draft:
+    def others(name: str) -> ViewDraft:
         parents.append(resolve(name))
-        return Draft(parents[-1])
+        return ViewDraft(parents[-1])
 
     edits: dict[str, Callable[..., None]] = dict(
         _EDITS,
@@ -46,7 +46,7 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
     for step in steps:
         with located(step.span):
             if step.verb in edits:
-                draft = Draft(view) if draft is None else draft
+                draft = ViewDraft(view) if draft is None else draft
                 edits[step.verb](draft, *step.arguments)
             else:
                 before = view if draft is None else draft.snapshot()
@@ -60,7 +60,7 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
     ).derived_from(parents, tuple(steps))
 
 
-def _rename(draft: Draft, pattern_node: n.Node, template: n.Node) -> None:
+def _rename(draft: ViewDraft, pattern_node: n.Node, template: n.Node) -> None:
     pattern = pattern_of(pattern_node)
     fill = pattern.filler(values.text(template, "a template"))
     draft.rename({row: fill(captures) for row, captures in draft.matches("rename", pattern).items()})
@@ -70,23 +70,23 @@ def name_from_node(node: str) -> str:
     return node.strip("/").replace("/", ".")
 
 
-def _rename_by_node(draft: Draft, pattern: n.Node) -> None:
+def _rename_by_node(draft: ViewDraft, pattern: n.Node) -> None:
     nodes = {row: draft.value(row, "node") for row in draft.matches("rename", pattern_of(pattern))}
     if nodeless := [draft.names[row] for row, node in nodes.items() if not node]:
         draft.warnings.append(f"not renamed, for lack of a node: {some_of(nodeless)}")
     draft.rename({row: name_from_node(node) for row, node in nodes.items() if node})
 
 
-def _matching_any(draft: Draft, verb: str, patterns: Sequence[n.Node]) -> set[int]:
+def _matching_any(draft: ViewDraft, verb: str, patterns: Sequence[n.Node]) -> set[int]:
     return {row for pattern in patterns for row in draft.matches(verb, pattern_of(pattern))}
 
 
-def _keep(draft: Draft, *patterns: n.Node) -> None:
+def _keep(draft: ViewDraft, *patterns: n.Node) -> None:
     kept = _matching_any(draft, "keep", patterns)
     draft.remove([row for row in draft.rows() if row not in kept])
 
 
-def _skip(draft: Draft, *patterns: n.Node) -> None:
+def _skip(draft: ViewDraft, *patterns: n.Node) -> None:
     draft.remove(_matching_any(draft, "skip", patterns))
 
 
@@ -94,13 +94,13 @@ class _Recipe:
     """An expression whose `tensor(…)` names are filled from the matches of one pattern."""
 
     def __init__(
-        self, own: Draft, others: Others, expression: expressions.Expression, pattern: Pattern
+        self, own: ViewDraft, others: Others, expression: expressions.Expression, pattern: Pattern
     ) -> None:
         self.own, self.others, self.expression = own, others, expression
         named = (found for found in expressions.references(expression) if found != SUBJECT)
         self.fillers = {reference: pattern.filler(reference.name) for reference in named}
 
-    def source(self, reference: Reference) -> Draft:
+    def source(self, reference: Reference) -> ViewDraft:
         return self.others(reference.snapshot) if reference.snapshot else self.own
 
     def rows(self, captures: Captures, at: Mapping[str, Any]) -> dict[Reference, int]:
@@ -114,7 +114,7 @@ class _Recipe:
         return expressions.build(self.expression, found)
 
 
-def _map(others: Others, draft: Draft, pattern_node: n.Node, node: n.Node) -> None:
+def _map(others: Others, draft: ViewDraft, pattern_node: n.Node, node: n.Node) -> None:
     pattern, expression = pattern_of(pattern_node), expressions.bind(node)
     recipe = _Recipe(draft, others, expression, pattern)
     uses_subject = SUBJECT in expressions.references(expression)
@@ -126,7 +126,7 @@ def _map(others: Others, draft: Draft, pattern_node: n.Node, node: n.Node) -> No
     draft.set_tensors(changed)
 
 
-def _derive(others: Others, draft: Draft, template: n.Node, node: n.Node) -> None:
+def _derive(others: Others, draft: ViewDraft, template: n.Node, node: n.Node) -> None:
     """The input with the most wildcards decides which tensors are made; the others must then exist."""
     expression = expressions.bind(node)
     inputs = list(expressions.references(expression))
@@ -154,11 +154,11 @@ def _derive(others: Others, draft: Draft, template: n.Node, node: n.Node) -> Non
         draft.add(name, tensor, columns, hint)
 
 
-def _sort_like(others: Callable[[str], Draft], draft: Draft, *nodes: n.Node) -> None:
+def _sort_like(others: Callable[[str], ViewDraft], draft: ViewDraft, *nodes: n.Node) -> None:
     _sort(draft, *nodes[:-1], like=others(values.text(nodes[-1], "a snapshot")))
 
 
-def _sort(draft: Draft, *nodes: n.Node, like: Draft | None = None) -> None:
+def _sort(draft: ViewDraft, *nodes: n.Node, like: ViewDraft | None = None) -> None:
     """Every match takes the order that its key had before this step, even if the key is sorted too."""
     *patterns, key_node = nodes
 
