@@ -83,7 +83,10 @@ class NoiseFloor:
         return same and self.port.in_precision(FLOAT32, self.port) is not None
 
     def _of_port(self, join: Join, wanted: set[str]) -> Array:
-        """The port's own rounding. A fault is in both of its runs, and so cancels."""
+        """The port's own rounding. A fault is in both of its runs, and so cancels.
+
+        Against a narrower reference it also shows the rounding of the weights, which the reference has lost.
+        """
         trace = self._rerun(self.port, "floor_of_port", self.alignment.replay, wanted)
         if trace is None:
             return np.full(len(join), np.nan)
@@ -105,7 +108,7 @@ class NoiseFloor:
         dtype = of_port if side is self.reference else of_ref
         if of_ref is of_port:
             dtype = FLOAT64 if dtype is FLOAT32 else FLOAT32
-        elif side is not self.reference and dtype.bits <= of_port.bits:
+        elif side is not self.reference and dtype.bits == of_port.bits:
             return None
         if (other := side.in_precision(dtype, self.port)) is None:
             return None

@@ -2,7 +2,8 @@
 
 A fault is named if a row blames the very module that it was planted in. Its own error and the floor are
 measured apart from `locate`: that module alone is run on the reference's inputs, with and without the fault.
-The rule was tuned on SmolLM2, MiniLM and dinov2; the others are held out. Name some models to run only those.
+The rule was tuned on SmolLM2, MiniLM, dinov2 and resnet-50; the others are held out.
+Name some models to run only those.
 
 Targets: 98% of the faults of at least 4 times the floor are named, at most 1% of the rows are innocent, and
 every correct port passes.
