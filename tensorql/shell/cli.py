@@ -381,6 +381,8 @@ def exit_code(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         error.show()
     except (click.Abort, KeyboardInterrupt):
+        # After an interrupt inside exec, as when a dataclass is made, Python would end by the signal anyway.
+        exec("")
         click.echo("interrupted", err=True)
         return EXIT_INTERRUPTED
     except Exception as error:

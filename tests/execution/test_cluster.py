@@ -13,6 +13,8 @@ import tensorql as tql
 from tensorql.core.units import MIB
 from tensorql.execution import cluster
 
+pytestmark = pytest.mark.heavy
+
 distributed = pytest.importorskip("distributed")
 
 QUERIES = (

@@ -19,6 +19,8 @@ import tensorql as tql
 from tensorql.core.boxes import BLOCK
 from tensorql.store import layout
 
+pytestmark = pytest.mark.heavy
+
 KEPT, OLD = {"k": np.arange(9, dtype=np.float16)}, {"o": np.arange(5, dtype=np.int8)}
 NEW = {"a": np.ones(9, np.int16), "b": np.arange(BLOCK + 9).astype(np.int16), "c": np.ones(3, bool)}
 
