@@ -290,7 +290,10 @@ class _Pairer:
             if not others or first.numel < _LEAST_VALUES or max(len(items), len(others)) > _MAX_CANDIDATES:
                 continue
             found = self.matrix(items, others)
-            for item, own in zip(items, found):
+            in_turn = list(zip(items, found))
+            if not self.is_run:  # Of tied weights, the one with the most similar name takes the partner.
+                in_turn.sort(key=lambda entry: -affinity(entry[0].name, others[entry[1].argmin()].name))
+            for item, own in in_turn:
                 at, best = int(own.argmin()), own.min()
                 rivals = np.flatnonzero(own <= _MARGIN * best + 1e-6)
                 # A run can hold one value under several names, and then any of them will do.
