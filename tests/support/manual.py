@@ -64,6 +64,8 @@ def with_true_outputs(text):
             elif language == "python":
                 printed = _python("\n" * line + code, module)
             elif language == "sql":
+                if re.search(r"into '[^']*\.(png|svg)'", code):
+                    pytest.importorskip("matplotlib")
                 printed = "\n\n".join(filter(None, map(str, db.execute(code))))
             elif language == "sh":
                 code, printed = _sh(code)
