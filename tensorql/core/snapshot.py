@@ -15,6 +15,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.catalog import NULL, Catalog, Coordinate
 from tensorql.core.dtypes import Array
 from tensorql.core.labels import labelled, unlabelled
+from tensorql.core.secrets import redacted_value
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 
 PlainValue = bool | int | float | complex | str | None
@@ -154,8 +155,12 @@ class Snapshot:
         return replace(self, identity=None if None in identities else (identities, how))
 
     def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
-        """With these plain values too."""
-        return replace(self, plain_values={**self.plain_values, **values}) if values else self
+        """With these plain values too. A credential among them is not kept."""
+        kept = {
+            name: redacted_value(name, value) if isinstance(value, str) else value
+            for name, value in values.items()
+        }
+        return replace(self, plain_values={**self.plain_values, **kept}) if kept else self
 
     def with_unread(self, unread: Mapping[str, str]) -> Snapshot:
         """With these parts named as passed over, each with a reason such as "it is encrypted"."""

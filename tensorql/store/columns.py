@@ -46,10 +46,12 @@ def encode_notes(snapshot: Snapshot) -> dict[str, list[Any]]:
     return {key: listed for key, listed in notes.items() if listed}
 
 
-def decode_notes(columns: Mapping[str, Array]) -> tuple[dict[str, PlainValue], dict[str, str]]:
+def decode_notes(columns: Mapping[str, Array]) -> dict[str, Any]:
+    """What `encode_notes` wrote, as fields of a snapshot."""
     labels = json.loads(columns[_LABELS].tobytes())
     values = {name: _PARSERS[kind](value) if kind else value for name, kind, value in labels.get(_VALUES, ())}
-    return values, dict(labels.get(_UNREAD, ()))
+    cleaned = Snapshot.of([], []).with_values(values)
+    return {"plain_values": cleaned.plain_values, "unread": dict(labels.get(_UNREAD, ()))}
 
 
 def decode_catalog(columns: Mapping[str, Array]) -> Catalog:

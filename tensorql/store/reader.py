@@ -73,7 +73,8 @@ class Manifest:
         try:
             names = [key.removeprefix(f"{CATALOG}/") for key in self.digests]
             columns = dict(zip(names, self._each(self._column, list(self.digests))))
-            catalog, (values, unread) = decode_catalog(columns), decode_notes(columns)
+            catalog = decode_catalog(columns)
+            notes = decode_notes(columns)
             extents = self._extents(catalog, columns["offset"], columns["first_block"])
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise self.home.damaged("its catalog cannot be understood") from error
@@ -89,7 +90,7 @@ class Manifest:
             return StoredTensor(dtype, shape, blob, int(extents.offset[row]), int(extents.first_block[row]))
 
         identity, inputs = ("stored", self.home.id), (self.home.folder.path,)
-        return Snapshot(catalog, tensor, extents, identity, inputs, plain_values=values, unread=unread)
+        return Snapshot(catalog, tensor, extents, identity, inputs, **notes)
 
     def _extents(self, catalog: Catalog, offset: Array, first_block: Array) -> Extents:
         records = self.arrays[BLOCKS]
