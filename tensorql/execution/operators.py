@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -14,9 +14,11 @@ from tensorql.execution.aggregate import AggregateOutput, run_aggregate
 from tensorql.execution.physical import CostEstimate, PhysicalPlan
 from tensorql.execution.scanner import Scanner
 from tensorql.execution.session import Session
+from tensorql.expr.columns import CatalogColumns
+from tensorql.expr.nulls import count_lost_to_null
 from tensorql.expr.relation import Relation
 from tensorql.planner.footprint import STRIDE_BYTES, held_memory
-from tensorql.planner.nodes import ClauseNode, LogicalSource, PlanNode
+from tensorql.planner.nodes import ClauseNode, LogicalSource, LogicalWhere, PlanNode
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,18 @@ class Runtime:
         if isinstance(node, ClauseNode):
             return node.apply(self.rows_of(node.input))
         assert isinstance(node, Operator)
-        return node.produce(self)
+        relation = node.produce(self)
+        return replace(relation, n_lost_to_null=relation.n_lost_to_null + _count_lost_by_where(node))
+
+
+def _count_lost_by_where(source: PlanNode) -> int:
+    """The tensors that `where` left out only because a negated test met a null."""
+    found = next((node for node in source.walk() if isinstance(node, LogicalWhere)), None)
+    if found is None or found.clauses.where is None:
+        return 0
+    join = found.comparison.join
+    left_out = CatalogColumns(join, np.setdiff1d(np.arange(len(join)), found.comparison.selected))
+    return count_lost_to_null(found.clauses.where, left_out, np.arange(left_out.n_rows))
 
 
 class Operator(LogicalSource):

@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
 from tensorql.expr.functions import FUNCTIONS
-from tensorql.expr.predicates import KIND_NAMES, compare, is_member, match_text, verdict
+from tensorql.expr.predicates import KIND_NAMES, compare, is_listed, is_member, joined, match_text, negation
 from tensorql.expr.vector import FILLERS, KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language import values
@@ -105,8 +105,7 @@ def _evaluate(node: n.Node, columns: Columns) -> Vector:
         case n.Name() | n.Call():
             return columns.column(node)
         case n.Unary("not", operand):
-            inner = condition(operand, columns)
-            return verdict(~inner.holds, inner.state == UNKNOWN)
+            return _negated(operand, columns)
         case n.Unary("is null", operand):
             return Vector.of("truth", evaluate(operand, columns).blank)
         case n.Unary("unknown if null", operand):
@@ -142,13 +141,22 @@ def _apply(function: str, operand: Vector, *constants: int) -> Vector:
     return replace(result, state=np.where(operand.blank & (operand.values < 0), UNKNOWN, result.state))
 
 
+def _negated(node: n.Node, columns: Columns) -> Vector:
+    """`not` moves inward first: `null and unknown` cannot be true, yet its negation can."""
+    if columns.known(node) is None:
+        match node:
+            case n.Unary("not", operand):
+                return condition(operand, columns)
+            case n.Binary("and" | "or" as symbol, left, right):
+                opposite = "or" if symbol == "and" else "and"
+                return joined(opposite, _negated(left, columns), _negated(right, columns))
+    return negation(condition(node, columns))
+
+
 def _binary(node: n.Binary, columns: Columns) -> Vector:
     symbol = node.operator
     if symbol in ("and", "or"):
-        first, second = condition(node.left, columns), condition(node.right, columns)
-        join = np.logical_and if symbol == "and" else np.logical_or
-        holds = join(first.holds, second.holds)
-        return verdict(holds, join(first.may_hold, second.may_hold) & ~holds)
+        return joined(symbol, condition(node.left, columns), condition(node.right, columns))
     if symbol in _ARITHMETIC:
         first, second = numeric(node.left, columns), numeric(node.right, columns)
         result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
@@ -160,13 +168,14 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
         return replace(column, state=np.where(lost, UNKNOWN, column.state))
     if isinstance(node.right, n.Members):
         return is_member(evaluate(node.left, columns), node.right)
+    if isinstance(node.right, n.Constants):
+        return is_listed(evaluate(node.left, columns), node.right)
     if symbol == "in":
         assert isinstance(node.right, n.ListOf)
         subject = evaluate(node.left, columns)
-        tests = [_compare("=", subject, item, columns) for item in _members(node.right, subject)]
-        holds = reduce(np.logical_or, (test.holds for test in tests), np.zeros(columns.n_rows, bool))
-        unknown = reduce(np.logical_or, (test.state == UNKNOWN for test in tests), subject.state == UNKNOWN)
-        return verdict(holds, unknown & ~holds)
+        tests = (_compare("=", subject, item, columns) for item in _members(node.right, subject))
+        in_nothing = Vector.of("truth", np.zeros(columns.n_rows, bool), subject.state == UNKNOWN, UNKNOWN)
+        return reduce(partial(joined, "or"), tests, in_nothing)
     if symbol in ("like", "contains", "matches"):
         return match_text(
             symbol, evaluate(node.left, columns), values.text(_literal(node.right), "a pattern")

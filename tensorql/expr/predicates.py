@@ -6,7 +6,7 @@ import fnmatch
 import operator
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tensorql.core.catalog import natural_sorted
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
-from tensorql.language.ast import Members
+from tensorql.language.ast import Constants, Members
 
 KIND_NAMES = {"number": "a number", "text": "text", "truth": "a condition", "list": "a shape", "null": "null"}
 _COMPARISONS = {
@@ -28,13 +28,25 @@ _COMPARISONS = {
 }
 
 
-def verdict(holds: Array, unknown: Array) -> Vector:
-    return Vector.of("truth", holds & ~unknown, unknown, UNKNOWN)
-
-
 def _judged(result: Array, *operands: Vector) -> Vector:
-    state = np.maximum.reduce([operand.state for operand in operands])
-    return verdict(result.astype(bool) & (state == KNOWN), state == UNKNOWN)
+    return _truth(result.astype(bool), np.maximum.reduce([operand.state for operand in operands]))
+
+
+def _truth(values: Array, state: Array) -> Vector:
+    return Vector("truth", values & (state == KNOWN), state, state != KNOWN)
+
+
+def negation(test: Vector) -> Vector:
+    return _truth(~test.values, test.state)
+
+
+def joined(symbol: str, first: Vector, second: Vector) -> Vector:
+    """`and` is the lesser and `or` the greater, in the order false, null, unknown, true."""
+    join = np.logical_and if symbol == "and" else np.logical_or
+    holds = join(first.holds, second.holds)
+    may_hold = join(first.may_hold, second.may_hold)
+    is_not_false = join(first.holds | (first.state != KNOWN), second.holds | (second.state != KNOWN))
+    return _truth(holds, np.select([holds, may_hold, is_not_false], [KNOWN, UNKNOWN, NULL_VALUE], KNOWN))
 
 
 def compare(symbol: str, left: Vector, right: Vector | str) -> Vector:
@@ -60,13 +72,41 @@ def compare(symbol: str, left: Vector, right: Vector | str) -> Vector:
 
 
 def is_member(subject: Vector, members: Members) -> Vector:
+    """As in SQL, what is not found among members that hold a null is null, and nothing is among none."""
     if subject.flavour == "prefix":
         raise TensorQLError("prefix takes only text in quotes", hints=[f"name in {members.text}"])
     if members.kind not in (subject.kind, "null"):
         raise TensorQLError(f"cannot look for {KIND_NAMES[subject.kind]} among the rows of {members.text}")
-    found = np.array([value in members.values for value in subject.values.tolist()], bool)
-    undecided = ~found & (subject.state == KNOWN) & (not members.is_whole)
-    return verdict(found & (subject.state == KNOWN), undecided | (subject.state == UNKNOWN))
+    found = _found(subject, members.values) & (subject.state == KNOWN)
+    if not members.is_whole:
+        state_if_absent = np.where(subject.state == NULL_VALUE, NULL_VALUE, UNKNOWN)
+    elif members.has_null:
+        state_if_absent = np.maximum(subject.state, NULL_VALUE)
+    elif members.values:
+        state_if_absent = subject.state
+    else:
+        state_if_absent = np.where(subject.state == UNKNOWN, UNKNOWN, KNOWN)
+    return _truth(found, np.where(found, KNOWN, state_if_absent))
+
+
+def is_listed(subject: Vector, listed: Constants) -> Vector:
+    """What comparing with each constant in turn would give, by one lookup for each row."""
+    subject_kind = "number" if subject.kind == "truth" else subject.kind
+    if subject_kind != listed.kind:
+        raise TensorQLError(f"cannot compare {KIND_NAMES[subject.kind]} with {KIND_NAMES[listed.kind]}")
+    if subject.flavour == "prefix":
+        lengths = set(map(len, listed.values))
+        starts = [any(name[:length] in listed.values for length in lengths) for name in subject.values]
+        return _judged(np.array(starts, bool), subject)
+    wanted = {_canonical(text, subject) for text in listed.values} if subject.flavour else listed.values
+    found = _found(subject, wanted)
+    if subject.broken is not None and np.inf in wanted:
+        found |= subject.broken
+    return _judged(found, subject)
+
+
+def _found(subject: Vector, wanted: Set[object]) -> Array:
+    return np.array([value in wanted for value in subject.values.tolist()], bool)
 
 
 def _canonical(text: str, subject: Vector) -> str:

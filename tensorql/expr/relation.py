@@ -14,8 +14,10 @@ from tensorql.expr.columns import TableColumns
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.gate import judge
 from tensorql.expr.group import GroupColumns
+from tensorql.expr.nulls import count_lost_to_null, lost_to_null_warning
 from tensorql.expr.predicates import sort_keys
 from tensorql.expr.result_columns import ResultColumns
+from tensorql.expr.vector import NULL_VALUE
 from tensorql.io.limits import gc_paused
 from tensorql.language import ast as n
 
@@ -29,23 +31,35 @@ class Relation:
     gate: Gate | None = None
     unprojected: Relation | None = None
     """After `project`, the same rows with every column that they had before."""
+    n_lost_to_null: int = 0
+    """The rows that filters have left out only because a negated test met a null."""
 
     @staticmethod
     def of(columns: Columns) -> Relation:
         return Relation(columns, np.arange(columns.n_rows))
 
+    def with_columns(self, columns: Columns) -> Relation:
+        """Every row of other columns, which were made from these."""
+        return Relation(columns, np.arange(columns.n_rows), self.gate, n_lost_to_null=self.n_lost_to_null)
+
     def group(self, keys: tuple[n.Node, ...]) -> Relation:
         assert len(self.rows) == self.columns.n_rows, "grouping comes before any filter"
-        return replace(Relation.of(GroupColumns(self.columns, keys)), gate=self.gate)
+        return self.with_columns(GroupColumns(self.columns, keys))
 
     def judge(self, expect: n.Node) -> Relation:
         """The rows that fail the gate, with its verdict."""
         gate, failed = judge(expect, self.columns)
+        if self.n_lost_to_null:
+            gate = replace(gate, warnings=(*gate.warnings, lost_to_null_warning(self.n_lost_to_null)))
         return Relation(self.columns, self.rows[failed[self.rows]], gate)
 
     def filter(self, predicate: n.Node) -> Relation:
-        """A row for which the predicate is unknown is kept."""
-        return replace(self, rows=self.rows[condition(predicate, self.columns).may_hold[self.rows]])
+        """A row for which the predicate is unknown is kept. One for which it is null is not."""
+        test = condition(predicate, self.columns)
+        meets_null = (test.state == NULL_VALUE).any()
+        n_lost = count_lost_to_null(predicate, self.columns, self.rows) if meets_null else 0
+        kept = self.rows[test.may_hold[self.rows]]
+        return replace(self, rows=kept, n_lost_to_null=self.n_lost_to_null + n_lost)
 
     def sort(self, orderings: Sequence[n.Ordering]) -> Relation:
         keys: list[Array] = []
@@ -71,9 +85,7 @@ class Relation:
     def as_result(self, expressions: Mapping[str, n.Node], selected: bool) -> Relation:
         """The rows that are left as a new whole, which can be grouped and judged again."""
         by_heading = {heading.lower(): node for heading, node in expressions.items()}
-        return replace(
-            Relation.of(ResultColumns(self.columns, self.rows, by_heading, selected)), gate=self.gate
-        )
+        return self.with_columns(ResultColumns(self.columns, self.rows, by_heading, selected))
 
     def to_table(self) -> Table:
         assert isinstance(self.columns, TableColumns), "a plan ends with its projection"

@@ -13,7 +13,7 @@ from tensorql.core.dtypes import Array
 Kind = Literal["number", "text", "truth", "list", "null"]
 
 KNOWN, NULL_VALUE, UNKNOWN = range(3)
-"""A condition on a null value is false. One on an unknown value keeps the row, and fails a gate."""
+"""A condition on a null or an unknown value fails a gate. A filter drops the first and keeps the second."""
 
 FILLERS: dict[Kind, Any] = {"number": 0, "text": "", "truth": False, "list": (), "null": 0}
 

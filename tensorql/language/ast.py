@@ -83,6 +83,16 @@ class Members(Node):
     values: frozenset[Any]
     is_whole: bool
     """False if some are unknown, so that nothing is surely absent."""
+    has_null: bool
+
+
+@dataclass(frozen=True)
+class Constants(Node):
+    """After `in`: a long list of texts, or of numbers. It is one node, so that no pass visits each item."""
+
+    text: str
+    kind: str
+    values: frozenset[Any]
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def _atom(node: n.Node) -> str:
             return f"case{arms}{f' else {unparse(otherwise)}' if otherwise else ''} end"
         case n.Parameter(name):
             return f"${name}"
-        case n.Members(text):
+        case n.Members(text) | n.Constants(text):
             return text
         case n.Subquery(n.Statement(span=span)) if span:
             return " ".join(span.text.split())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.evaluate import evaluate
 from tensorql.expr.relation import Relation
-from tensorql.expr.vector import KNOWN, UNKNOWN
+from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
@@ -58,7 +58,8 @@ def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows
     found = evaluate(column, result.columns)
     is_whole = bool(named or run) and not (found.state == UNKNOWN).any()
     members = frozenset(found.values[found.state == KNOWN].tolist())
-    return n.Members(text, found.kind, members, is_whole, span=subquery.span)
+    has_null = bool((found.state == NULL_VALUE).any())
+    return n.Members(text, found.kind, members, is_whole, has_null, span=subquery.span)
 
 
 def _column_for(subject: n.Node, root: LogicalProject, rows: Relation, subquery: n.Subquery) -> n.Name:
