@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 from tensorql.core.catalog import COORDINATES, Coordinate, natural_keys
 from tensorql.core.errors import TensorQLError
+from tensorql.core.wildcards import Matcher, Wildcard
 
 PLACEHOLDER = re.compile(rf"\{{({'|'.join(COORDINATES)})\}}")
-_NUMBER, _RUN = "([0-9]{1,18})", "([^.].*?)"  # As with a shell's *, hidden files are no runs.
+_NUMBER = Wildcard(re.compile("[0-9]{1,18}"), greedy=True)
+_RUN = Wildcard(re.compile("[^.].*"))  # As with a shell's *, hidden files are no runs.
 
 
 class NamePattern:
@@ -18,16 +20,14 @@ class NamePattern:
         if "" in pieces[2:-1:2]:
             raise TensorQLError(f"the placeholders in '{text}' need some text between them")
         self._keys = pieces[1::2]
-        pieces[::2] = map(re.escape, pieces[::2])
-        pieces[1::2] = [_RUN if key == "run" else _NUMBER for key in self._keys]
-        self._expression = re.compile("".join(pieces))
+        self._matcher = Matcher(pieces[::2], [_RUN if key == "run" else _NUMBER for key in self._keys])
 
     def match(self, name: str, known: Mapping[str, Coordinate]) -> dict[str, Coordinate] | None:
         """`known` with the coordinates that `name` spells, or None if it does not fit or contradicts them."""
-        if (found := self._expression.fullmatch(name)) is None:
+        if (found := self._matcher.match(name)) is None:
             return None
         coordinates = dict(known)
-        for key, text in zip(self._keys, found.groups()):
+        for key, text in zip(self._keys, found):
             value = text if key == "run" else int(text)
             if coordinates.setdefault(key, value) != value:
                 return None

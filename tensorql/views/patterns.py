@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.wildcards import Captures as Captures
+from tensorql.core.wildcards import Matcher, Wildcard
 from tensorql.language import ast as n
 from tensorql.language import values
 
-MAX_STARS = 8
 _SCANS_BEFORE_INDEXING = 8
 
-Captures = tuple[str, ...]
 _SPECIAL = re.compile(r"(\*|\{[*{]\}|\{\w+\})")
 _WORD = re.compile(r"[0-9]+|[A-Za-z]+")
 _ESCAPES = ("{*}", "{{}")
+_STAR = Wildcard(re.compile("(?s:.)*"), may_be_empty=True)
+_DOTLESS = re.compile("[^.]+")
+_NUMBER = re.compile("[0-9]+")
 
 
 def escaped(name: str) -> str:
@@ -63,30 +66,24 @@ class Pattern:
         ]
 
     @cached_property
-    def _regex(self) -> re.Pattern[str]:
-        literals, wildcards = self._parts
-        if wildcards.count("*") > MAX_STARS:
-            raise TensorQLError(f"a pattern can hold at most {MAX_STARS} stars")
-        source = re.escape(literals[0])
-        for at, (wildcard, literal) in enumerate(zip(wildcards, literals[1:])):
-            first = wildcards.index(wildcard)
-            if wildcard == "*":
-                body = ".*?"
-            elif first == at:
-                # In `blk{n}/*` a number ends the placeholder, or it would take most of the star's text.
-                before_star = wildcards[at + 1 : at + 2] == ["*"] and literal and "." not in literal
-                body = "[0-9]++|[^.]+" if before_star else "[^.]+"
-            else:
-                body = f"(?P=w{first})"  # A placeholder that is repeated matches the same text.
-            source += f"(?P<w{at}>{body}){re.escape(literal)}"
-        return re.compile(source, re.DOTALL)
+    def _matcher(self) -> Matcher:
+        literals, spellings = self._parts
+        wildcards = []
+        for spelling, literal, following in zip(spellings, literals[1:], [*spellings[1:], None]):
+            if spelling == "*":
+                wildcards.append(_STAR)
+                continue
+            # In `blk{n}/*` a number ends the placeholder, or it would take most of the star's text.
+            before_star = following == "*" and literal and "." not in literal
+            preferred = _NUMBER if before_star else None
+            wildcards.append(Wildcard(_DOTLESS, greedy=True, preferred=preferred, name=spelling))
+        return Matcher(literals, wildcards)
 
     def match(self, name: str) -> Captures | None:
-        found = self._regex.fullmatch(name)
-        return found.groups() if found else None
+        return self._matcher.match(name)
 
     def matches(self, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:
-        return ((row, found.groups()) for row, found in enumerate(map(self._regex.fullmatch, names)) if found)
+        return self._matcher.matches(names)
 
     def filler(self, template: str) -> Callable[[Captures], str]:
         """Makes a name from `template` and what this pattern captured."""
