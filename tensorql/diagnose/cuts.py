@@ -65,9 +65,11 @@ def _slices(template: str) -> str:
 
 def joining_steps(cuts: Sequence[Cut], names: list[str], tensor: Callable[[str], Tensor]) -> list[str]:
     """The reverse of `cutting_steps`: `names` has the parts."""
-    stacks = {cut.whole: (cut.axis, cut.labels) for cut in cuts if not cut.sizes}
+    # One step makes stacks of one length only.
+    stacks = {cut.whole: ((cut.axis, len(cut.parts)), cut.labels) for cut in cuts if not cut.sizes}
+    axes = {cut.whole: cut.axis for cut in cuts}
     steps = [
-        f"stack {_slices(template)} to {quoted(pattern)} axis {stacks[whole][0]}"
+        f"stack {_slices(template)} to {quoted(pattern)} axis {axes[whole]}"
         for pattern, (template,), whole in rules.generalised(stacks, list(stacks))
     ]
     fused = [cut for cut in cuts if cut.sizes]

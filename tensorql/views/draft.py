@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,14 +19,12 @@ from tensorql.core.catalog import (
     objects,
     pins_text,
 )
-from tensorql.core.errors import TensorQLError, did_you_mean, some_of
+from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.language.values import quoted
-from tensorql.views.lookup import MAX_SUGGESTED_FROM, tensor_at
+from tensorql.views.lookup import MAX_SUGGESTED_FROM, nearest_name_hints, tensor_at
 from tensorql.views.patterns import Captures, NameIndex, Pattern
-
-_MAX_SUGGESTIONS = 10  # Each one compares a pattern with every name.
 
 
 def _null(key: str) -> int | None:
@@ -47,6 +44,9 @@ class ViewDraft:
         }
         self._live = dict.fromkeys(range(len(catalog)))
         self._tensors: dict[int, Tensor] = {}
+        self.gathered: set[int] = set()
+        """The rows that already hold the shards of every rank."""
+        self._n_ranks: dict[str | None, int] = {}
         self.last_seq = int(catalog.column("seq").max(initial=NULL))
         self._index_all()
 
@@ -74,21 +74,17 @@ class ViewDraft:
         name = self.names[row] if name is None else name
         return f"{name} [{pins}]" if pins else name
 
-    def ranks(self) -> list[int]:
-        return sorted(rank for rank, count in self._ranks.items() if count and rank != NULL)
+    def n_ranks(self, row: int) -> int:
+        """How many ranks the run of this row has. Those whose tensors were all skipped count too."""
+        return self._n_ranks[self.value(row, "run")]
 
-    def matches(self, verb: str, pattern: Pattern, warnings: list[str] | None = None) -> dict[int, Captures]:
-        """The rows that match, in order. If there are none, that is a warning."""
+    def matches(self, verb: str, pattern: Pattern) -> dict[int, Captures]:
+        """The rows that match, in order. There must be some, or a slip would leave a step undone."""
         names = self._named.matches(pattern)
-        found = dict(sorted((row, captures) for name, captures in names for row in self._named.rows(name)))
-        warnings = self.warnings if warnings is None else warnings
-        if not found:
-            hints = []
-            if len(warnings) < _MAX_SUGGESTIONS:
-                names_left = [self.names[row] for row in self._live]
-                hints = self._hints(pattern.text) or [f"it has {some_of(names_left) or 'none'}"]
-            warnings.append("; ".join([f"{verb} {quoted(pattern.text)} matches no tensor", *hints]))
-        return found
+        if not names:
+            hints = nearest_name_hints(pattern.text, self._suggestible_names())
+            raise TensorQLError(f"{verb} {quoted(pattern.text)} matches no tensor", hints=hints)
+        return dict(sorted((row, captures) for name, captures in names for row in self._named.rows(name)))
 
     def find(self, name: str, coordinates: Mapping[str, Any], place: str = "") -> int:
         """The tensor of this name at these coordinates. One that lacks a coordinate serves any."""
@@ -110,7 +106,8 @@ class ViewDraft:
             raise TensorQLError(f"{len(rows):,} tensors{place} are named '{name}'", hints=[hint])
         if named:
             raise TensorQLError(f"there is no tensor '{name}'{place} at {pins_text(coordinates)}")
-        raise TensorQLError(f"there is no tensor '{name}'{place}", hints=self._hints(name))
+        hints = did_you_mean(name, self._suggestible_names())
+        raise TensorQLError(f"there is no tensor '{name}'{place}", hints=hints)
 
     def set_tensors(self, tensors: Mapping[int, Tensor]) -> None:
         self._tensors.update(tensors)
@@ -160,11 +157,6 @@ class ViewDraft:
         if len(self) + count > MAX_TENSORS:
             raise TensorQLError(f"the view would have more than the limit of {MAX_TENSORS:,} tensors")
 
-    def move_to_rank(self, row: int, rank: int) -> None:
-        self._unindex(row)
-        self._columns["rank"][row] = rank
-        self._index(row)
-
     def drop_rank(self) -> None:
         del self._columns["rank"]
         self._index_all()
@@ -189,8 +181,8 @@ class ViewDraft:
         catalog = replace(result.catalog, name=names, optional=optional, pinned=pinned)
         return replace(result, catalog=catalog).warning(*self.warnings)
 
-    def _hints(self, name: str) -> list[str]:
-        return did_you_mean(name, (self.names[row] for row in self.rows()[:MAX_SUGGESTED_FROM]))
+    def _suggestible_names(self) -> list[str]:
+        return [self.names[row] for row in self.rows()[:MAX_SUGGESTED_FROM]]
 
     def _key(self, row: int) -> tuple[Any, ...]:
         return self.names[row], *(self._columns[key][row] for key in self.coordinates)
@@ -200,18 +192,22 @@ class ViewDraft:
         keys = list(zip(self.names, *(self._columns[key] for key in self.coordinates)))
         self._row_at = {keys[row]: row for row in self._live}
         self._named = NameIndex((self.names[row], row) for row in self._live)
-        ranks = self._columns.get("rank")
-        self._ranks = Counter(ranks[row] for row in self._live) if ranks else Counter()
+        if "rank" in self._columns:
+            for row in self._live:
+                self._count_rank(row)
 
     def _index(self, row: int) -> None:
         self._row_at[self._key(row)] = row
         self._named.add(self.names[row], row)
-        self._ranks[self.value(row, "rank")] += 1
+        self._count_rank(row)
+
+    def _count_rank(self, row: int) -> None:
+        run = self.value(row, "run")
+        self._n_ranks[run] = max(self._n_ranks.get(run, 0), self.value(row, "rank") + 1)
 
     def _unindex(self, row: int) -> None:
         self._row_at.pop(self._key(row), None)
         self._named.remove(self.names[row], row)
-        self._ranks[self.value(row, "rank")] -= 1
 
 
 @contextmanager

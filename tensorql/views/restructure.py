@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 
+from tensorql.core.catalog import NULL
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import counted
@@ -129,29 +130,39 @@ def stack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_no
             stacks.setdefault(key, []).append((int(index), row))
         else:
             unnumbered.append(draft.label(row))
+    if not stacks:
+        raise TensorQLError(f"nothing is stacked, since {placeholder} is not a number: {some_of(unnumbered)}")
     if unnumbered:
         draft.warnings.append(f"not stacked, since {placeholder} is not a number: {some_of(unnumbered)}")
     draft.remove(row for members in stacks.values() for _, row in members)
-    ranges: dict[tuple[int, int], str] = {}
+    label_by_length: dict[int, str] = {}
     for (name, _), members in stacks.items():
         members.sort()
         rows = [row for _, row in members]
-        ranges.setdefault((members[0][0], members[-1][0]), draft.label(rows[0], name))
+        label_by_length.setdefault(len(rows), draft.label(rows[0], name))
         with making(partial(draft.label, rows[0], name)):
             _require_consecutive(draft, members, placeholder)
             tensor = over(partial(stacked, axis=axis), [draft.tensor(row) for row in rows])
         columns = draft.columns_at(rows[0])
         shared = {key: v for key, v in columns.items() if all(draft.value(row, key) == v for row in rows)}
         draft.add(name, tensor, {**shared, "seq": latest_seq(draft, rows)}, _collision_hint)
-    # A gap at either end cannot be told from a shorter stack, so it is only a warning.
-    if len(ranges) > 1 or any(first for first, _ in ranges):
-        spans = [f"'{label}' from {first} to {last}" for (first, last), label in ranges.items()]
-        draft.warnings.append(
-            f"an end of a stack may be missing: {placeholder} runs in {', '.join(spans[:3])}"
+    if len(label_by_length) > 1:
+        shortest = min(label_by_length)
+        longest = max(label_by_length)
+        raise TensorQLError(
+            f"the stack '{label_by_length[shortest]}' is short: {placeholder} runs to {shortest - 1} there, "
+            f"and to {longest - 1} in '{label_by_length[longest]}'",
+            hints=["if their lengths are meant to differ, give each a stack step of its own"],
         )
 
 
 def _require_consecutive(draft: ViewDraft, members: Sequence[tuple[int, int]], placeholder: str) -> None:
+    first_index, first_row = members[0]
+    if first_index:
+        raise TensorQLError(
+            f"the stack lacks its start: no tensor has {placeholder} = 0, before '{draft.names[first_row]}'",
+            hints=["to stack just these, name each: derive 'w' from stack(tensor('w.1'), tensor('w.2'))"],
+        )
     for (index, row), (next_index, next_row) in pairwise(members):
         both = f"'{draft.names[row]}' and '{draft.names[next_row]}'" if next_index != index + 1 else ""
         if next_index == index:
@@ -164,25 +175,37 @@ def _require_consecutive(draft: ViewDraft, members: Sequence[tuple[int, int]], p
 
 
 def gather(draft: ViewDraft, pattern: n.Node, axis_node: n.Node) -> None:
-    """A joined tensor takes the lowest rank, beside the replicated tensors that `[rank=0]` then picks."""
+    """A joined tensor takes rank 0, beside the replicated tensors that `[rank=0]` then picks."""
     axis = values.integer(axis_node, "the axis")
-    if not (found := draft.matches("gather", pattern_of(pattern))):
-        return
-    if not (present := draft.ranks()):
+    found = draft.matches("gather", pattern_of(pattern))
+    if "rank" not in draft.coordinates:
         hint = "open the shards as one snapshot, as in 'rank{rank}.safetensors'"
         raise TensorQLError("gather joins shards over rank, and this snapshot has no rank", hints=[hint])
     shards: dict[Hashable, list[int]] = {}
     for row in sorted(found, key=lambda row: draft.value(row, "rank")):
-        others = (draft.value(row, key) for key in draft.coordinates if key != "rank")
-        shards.setdefault((draft.names[row], *others), []).append(row)
-    if few := [draft.names[rows[0]] for rows in shards.values() if len(rows) < len(present)]:
-        draft.warnings.append(f"gathered from fewer than all {counted(len(present), 'rank')}: {some_of(few)}")
+        if row not in draft.gathered:
+            others = (draft.value(row, key) for key in draft.coordinates if key != "rank")
+            shards.setdefault((draft.names[row], *others), []).append(row)
     joins_all = len(found) == len(draft)
     for rows in shards.values():
+        _require_every_rank(draft, rows)
         with making(partial(draft.names.__getitem__, rows[0])):
             joined = over(partial(concatenated, axis=axis), [draft.tensor(row) for row in rows])
         draft.remove(rows[1:])
         draft.set_tensors({rows[0]: joined})
-        draft.move_to_rank(rows[0], present[0])
+        draft.gathered.add(rows[0])
     if joins_all:
         draft.drop_rank()
+
+
+def _require_every_rank(draft: ViewDraft, shards: Sequence[int]) -> None:
+    ranks = {draft.value(row, "rank") for row in shards}
+    label = draft.label(shards[0])
+    if NULL in ranks:
+        raise TensorQLError(f"cannot gather '{label}', which has no rank")
+    absent = next(rank for rank in count() if rank not in ranks)
+    if absent < draft.n_ranks(shards[0]):
+        raise TensorQLError(
+            f"cannot gather '{label}': rank {absent} has no such tensor",
+            hints=[f"gather needs a shard from each rank, from 0 to {draft.n_ranks(shards[0]) - 1}"],
+        )

@@ -72,7 +72,10 @@ def name_from_node(node: str) -> str:
 
 def _rename_by_node(draft: ViewDraft, pattern: n.Node) -> None:
     nodes = {row: draft.value(row, "node") for row in draft.matches("rename", pattern_of(pattern))}
-    if nodeless := [draft.names[row] for row, node in nodes.items() if not node]:
+    nodeless = [draft.names[row] for row, node in nodes.items() if not node]
+    if len(nodeless) == len(nodes):
+        raise TensorQLError(f"no tensor that matches has a node to be named after: {some_of(nodeless)}")
+    if nodeless:
         draft.warnings.append(f"not renamed, for lack of a node: {some_of(nodeless)}")
     draft.rename({row: name_from_node(node) for row, node in nodes.items() if node})
 
@@ -137,7 +140,7 @@ def _derive(others: Others, draft: ViewDraft, template: n.Node, node: n.Node) ->
     recipe = _Recipe(draft, others, expression, pattern)
     source, fill = recipe.source(driver), pattern.filler(values.text(template, "a template"))
     made = []
-    for row, captures in source.matches("derive from", pattern, draft.warnings).items():
+    for row, captures in source.matches("derive from", pattern).items():
         at = source.coordinates_at(row)
         with making(partial(fill, captures)):
             rows = recipe.rows(captures, at)

@@ -24,7 +24,6 @@ def why(ref, act, clauses=""):
     for fix, claims in [*((row["fix"], [row]) for row in fixed[:4]), *([(joined, fixed)] if joined else [])]:
         after = query(f"diff $ref ($act | {fix}) {clauses}", ref=ref, act=act)
         measured = {row["name"]: row["rel_l2"] for row in after.rows}
-        assert not [warning for warning in after.warnings if "matches no tensor" in warning]
         for row in claims:
             assert measured[row["name"]] == pytest.approx(row["residual"], rel=1e-9), (fix, row)
     return rows, joined

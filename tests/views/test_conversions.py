@@ -143,18 +143,10 @@ def test_mistakes_are_explained(step, message):
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("names", "warning"),
-    [
-        (["w.1", "w.2"], "runs in 'w' from 1 to 2"),
-        (["w.0", "w.1", "b.0"], "'w' from 0 to 1, 'b' from 0 to 0"),
-        (["w.0", "w.final"], "{n} is not a number: 'w.final'"),
-    ],
-)
-def test_a_doubtful_stack_is_a_warning(names, warning):
-    result = view(dict.fromkeys(names, ar(2)), "stack '*.{n}' to '*' axis 0")
-    assert warning in result.warnings[0]
-    assert result.catalog.numel.sum() == 2 * len(names)
+def test_a_match_with_no_number_stays_beside_the_stack():
+    result = view(dict.fromkeys(["w.0", "w.final"], ar(2)), "stack '*.{n}' to '*' axis 0")
+    assert "{n} is not a number: 'w.final'" in result.warnings[0]
+    assert list(result.catalog.name) == ["w.final", "w"]
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,10 @@ def listed(snapshot):
     ("name", "step", "expected"),
     [
         ("blk.3.attn_q.weight", "'blk.{n}.attn_q.*' to 'layers.{n}.q.*'", "layers.3.q.weight"),
-        ("blk.3.4.attn_q.weight", "'blk.{n}.attn_q.*' to '*'", "blk.3.4.attn_q.weight"),
         ("a.1.2", "'a.{i}.{j}' to '{j}.{i}'", "2.1"),
         ("a.1.w", "'a.{n}.*' to 'b.*'", "b.w"),
         ("a.1.w", "'a.{n}.*' to '*-*'", "1-w"),
-        ("a.1.2", "'a.{n}.{n}' to 'same'", "a.1.2"),
-        ("submodule.w", "'module.*' to '*'", "submodule.w"),
+        ("a.1.1", "'a.{n}.{n}' to 'same'", "same"),
         ("a+b[0]\\%", "'a+b[0]\\%' to '\\1'", "\\1"),
         ("blk12/w", "'blk{n}/w' to 'l.{n}'", "l.12"),
         ("blk12/attn/w", "'blk{n}/*' to '{n}.*'", "12.attn/w"),
@@ -37,6 +35,14 @@ def listed(snapshot):
 )
 def test_rename(name, step, expected):
     assert list(view({name: ar(1)}, f"rename {step}").catalog.name) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("blk.3.4.attn_q.weight", "blk.{n}.attn_q.*"), ("a.1.2", "a.{n}.{n}"), ("submodule.w", "module.*")],
+)
+def test_what_a_pattern_does_not_match(name, pattern):
+    assert Pattern(pattern).match(name) is None
 
 
 @pytest.mark.parametrize("name", ["a*b", "{n}", "{{n}}", "{*}", "{{}", "{*", "a\nb"])
@@ -69,12 +75,39 @@ def test_keep_and_skip():
         "split 'wieght' into 'a', 'b' axis 0",
         "unstack 'wieght' to 'w.{n}' axis 0",
         "sort 'wieght' by 'weight'",
+        "sort 'weight', 'wieght' by 'weight'",
+        "skip 'weight', 'wieght'",
+        "rename 'wieght' by node",
     ],
 )
-def test_a_step_that_matches_nothing_warns(step):
-    result = view({"weight": ar(1)}, step)
-    assert list(result.catalog.name) == ["weight"]
-    assert result.warnings[0].endswith("'wieght' matches no tensor; did you mean 'weight'?")
+def test_a_pattern_that_matches_nothing_is_an_error(step):
+    with pytest.raises(TensorQLError, match="'wieght' matches no tensor") as caught:
+        view({"weight": ar(1)}, step)
+    assert list(caught.value.hints) == ["did you mean 'weight'?"]
+
+
+def test_the_nearest_name_is_suggested_for_a_pattern_with_wildcards():
+    tensors = dict.fromkeys(
+        ["embed.weight", "model.layers.0.mlp.bias", "model.layers.0.q_proj.weight"], ar(1)
+    )
+    with pytest.raises(TensorQLError, match="matches no tensor") as caught:
+        view(tensors, "stack '*.{n}.qproj.weight' to '*.q' axis 0")
+    assert list(caught.value.hints) == ["the nearest name is 'model.layers.0.q_proj.weight'"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.1", "a.2"], "no tensor has {n} = 0"),
+        (["a.0", "a.2"], "no tensor has {n} = 1"),
+        (["a.0", "a.1", "b.0"], "the stack 'b' is short"),
+        (["a.first"], "nothing is stacked"),
+    ],
+)
+def test_a_stack_that_may_be_short_is_an_error(names, message):
+    with pytest.raises(TensorQLError) as caught:
+        view(dict.fromkeys(names, ar(1)), "stack '*.{n}' to '*' axis 0")
+    assert message in str(caught.value)
 
 
 def test_map_fills_the_names_of_other_tensors():
@@ -96,15 +129,34 @@ def test_derive_keeps_inputs_coordinates_and_execution_order():
 
 def test_gather_joins_in_rank_order():
     pairs = [("w", ar(1, 2) + 5), ("w", ar(1, 2)), ("norm", ar(1)), ("norm", ar(1))]
-    source = snapshot_of(pairs, rank=[10, 2, 10, 2])
+    source = snapshot_of(pairs, rank=[1, 0, 1, 0])
     joined = [[0, 1, 5, 6]]
     assert listed(view(source, "keep 'w' | gather 'w' axis 1")) == {"w": joined}
     assert listed(view(source, "gather 'w' axis -1")) == {
-        "w [rank=2]": joined,
-        "norm [rank=10]": [0],
-        "norm [rank=2]": [0],
+        "w [rank=0]": joined,
+        "norm [rank=1]": [0],
+        "norm [rank=0]": [0],
     }
-    assert "fewer than all 2 ranks" in view(source.take(np.array([0, 2, 3])), "gather 'w' axis 0").warnings[0]
+    assert listed(view(source, "gather 'w' axis 1 | gather '*' axis 0")) == {"w": joined, "norm": [0, 0]}
+
+
+@pytest.mark.parametrize("before", ["", "keep 'w' | "])
+@pytest.mark.parametrize(
+    ("ranks", "others", "absent"),
+    [([0, 2], [], 1), ([1, 2], [], 0), ([1], [], 0), ([0, 1], [0, 1, 2], 2), ([0, 10**17], [], 1)],
+)
+def test_gather_needs_every_rank(before, ranks, others, absent):
+    pairs = [("w", ar(1))] * len(ranks) + [("norm", ar(1))] * len(others)
+    with pytest.raises(TensorQLError, match=f"rank {absent} has no such tensor"):
+        view(snapshot_of(pairs, rank=ranks + others), f"{before}gather 'w' axis 0")
+
+
+def test_runs_may_differ_in_their_ranks_but_steps_may_not():
+    pairs = [("w", ar(2)), ("w", ar(1)), ("w", ar(1) + 1)]
+    runs = snapshot_of(pairs, rank=[0, 0, 1], run=["a", "b", "b"])
+    assert list(listed(view(runs, "gather 'w' axis 0")).values()) == [[0, 1], [0, 1]]
+    with pytest.raises(TensorQLError, match="rank 1 has no such tensor"):
+        view(snapshot_of(pairs, rank=[0, 0, 1], step=[0, 1, 1]), "gather 'w' axis 0")
 
 
 def test_untouched_and_renamed_rows_keep_their_byte_ranges(tmp_path):
@@ -179,6 +231,7 @@ def test_a_view_may_have_very_many_steps():
         ("map '*' to unpack(cast(x, 'i8'), 3)", "do not divide", "unpack(cast(x, 'i8'), 3)"),
         ("map '*' to unpack(cast(x, 'i8'), order=[0, 0])", "once", "unpack(cast(x, 'i8'), order=[0, 0])"),
         ("map '*' to max(x[:0], axis=0)", "is empty", "max(x[:0], axis=0)"),
+        ("rename '*' by node", "no tensor that matches has a node", "rename '*' by node"),
         ("gather '*' axis 0", "has no rank", "gather '*' axis 0"),
         (" | ".join(["map '*' to x + x"] * 20), "too many operations", "x + x"),
     ],
@@ -195,7 +248,7 @@ def test_many_patterns_match_as_one_does():
     names = [f"blk{layer}/{part}_{at}.w" for layer in (1, 12, 2) for part in ("a", "ab") for at in (1, 11)]
     warm_up = " | ".join(f"rename 'x{at}/*' to 'x{at + 1}/*'" for at in range(12))
     renamed = [f"x12/{name}" for name in names]
-    for text in ["*blk1*", "*k1/*", "x12/blk{n}/a_1*", "*b_1.w", "*/a*1.w", "*2/ab_{i}.w", "x0/*", "x12/*"]:
+    for text in ["*blk1*", "*k1/*", "x12/blk{n}/a_1*", "*b_1.w", "*/a*1.w", "*2/ab_{i}.w", "x12/*"]:
         result = view({f"x0/{name}": ar(1) for name in names}, f"{warm_up} | keep '{text}'")
         assert list(result.catalog.name) == [name for name in renamed if Pattern(text).match(name)]
 
