@@ -83,8 +83,9 @@ class FormatWriter(ABC):
         if left_out := [name for name in snapshot.plain_values if not name.startswith("metadata.format")]:
             self.warnings.append(f"plain values are not exported: {some_of(left_out)}")
 
+    @staticmethod
     @abstractmethod
-    def holds(self, dtype: DType, shape: Shape) -> bool: ...
+    def holds(dtype: DType, shape: Shape) -> bool: ...
 
     @abstractmethod
     def parts(self) -> Iterator[Part]: ...

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from tensorql.core.blob import reading
 from tensorql.core.boxes import Box
 from tensorql.core.dtypes import FLOAT64, Array, dtype_named
@@ -47,6 +49,12 @@ class CompactBaseline:
         with reading():
             sketches = {catalog.name[row]: sketch_of(snapshot.tensor(row)) for row in rows}
         return CompactBaseline(sketches, snapshot.plain_values)
+
+    def outline(self) -> Snapshot:
+        """The names, the types and the plain values, with a single zero in place of each tensor."""
+        dtypes = [sketch.dtype for sketch in self.sketches.values()]
+        zeros = [ArrayTensor(dtype, (), np.zeros((), dtype.storage)) for dtype in dtypes]
+        return Snapshot.of(list(self.sketches), zeros).with_values(self.plain_values)
 
 
 Baseline = Snapshot | CompactBaseline

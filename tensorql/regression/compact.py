@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorql.core.answer import STATUSES, Answer, Table
-from tensorql.core.dtypes import narrower_float
+from tensorql.core.catalog import objects
+from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
-from tensorql.core.snapshot import Snapshot
 from tensorql.expr.columns import TableColumns
 from tensorql.expr.evaluate import condition
 from tensorql.expr.gate import judge
-from tensorql.expr.plain_values import differences_between
 from tensorql.expr.vector import Kind
-from tensorql.language.parser import parse_clauses
+from tensorql.language.ast import Clauses
+from tensorql.planner.filter import allowed
 from tensorql.regression.baseline import CompactBaseline
 from tensorql.regression.sketch import Sketch
 
-_OPTIONS = ("where", "against", "equal_nan")
+_OPTIONS = ("where", "allow", "against", "equal_nan", "strict")
+_SHARE_OF_AN_ELEMENT = 0.25
+"""The most that a whole error may be by default, as a share of the root mean square of the elements."""
 _KINDS: dict[str, Kind] = {
     "name": "text",
     "status": "text",
@@ -42,13 +43,11 @@ def check_options(options: Mapping[str, Any]) -> None:
 def compact_diff(
     ref: CompactBaseline,
     act: CompactBaseline,
-    expect: str,
-    where: str | None = None,
-    against: CompactBaseline | None = None,
-    equal_nan: bool = False,
+    clauses: Clauses,
+    against: CompactBaseline | None,
+    equal_nan: bool,
 ) -> Answer:
-    """The rows that fail, as `diff` with `expect` gives them."""
-    clauses = parse_clauses({"where": where, "expect": expect})
+    """The rows that fail, as `diff` with `expect` gives them. Plain values are not looked at."""
     assert clauses.expect is not None
     kinds: dict[str, Kind] = _KINDS if against is None else {**_KINDS, "error_ratio": "number"}
     rows = []
@@ -63,9 +62,11 @@ def compact_diff(
         known = {key: kinds[key] for key in ("name", "dtype")}
         kept = condition(clauses.where, TableColumns.of(_table(rows, known), known)).holds
         rows = [row for row, is_kept in zip(rows, kept) if is_kept]
+    left_out = allowed(clauses.allow, _status_codes(rows), objects([row["name"] for row in rows]))
+    rows = [row for row, is_left_out in zip(rows, left_out) if not is_left_out]
 
     statuses = [row["status"] for row in rows]
-    codes = np.array([STATUSES.index(status) for status in statuses], np.int64)
+    codes = _status_codes(rows)
     columns = TableColumns.of(_table(rows, kinds), kinds, codes, sum(row.get("numel", 0) for row in rows))
     for metric in (key for key, kind in kinds.items() if kind == "number"):
         columns = columns.with_unknown(metric)
@@ -74,14 +75,14 @@ def compact_diff(
     except TensorQLError as error:
         hint = f"a compact baseline has only these columns: {', '.join(kinds)}"
         raise TensorQLError(error.message, error.span, [hint]) from None
-    sides = (Snapshot.of([], []).with_values(side.plain_values) for side in (ref, act))
-    differences = differences_between(*sides)
-    notes = [f"a plain value differs: {difference}" for difference in differences]
     shown = ["name", "status", "dtype", "shape", *list(kinds)[3:]]
     table = _table([row for row, has_failed in zip(rows, failed) if has_failed], dict.fromkeys(shown))
     counts = {status: statuses.count(status) for status in STATUSES}
-    summary = {"selected": len(rows), **counts, "values_differ": [value.name for value in differences]}
-    return Answer("diff", table, summary, gate=replace(gate, notes=tuple(notes)), notes=notes)
+    return Answer("diff", table, {"selected": len(rows), **counts}, gate=gate)
+
+
+def _status_codes(rows: list[dict[str, Any]]) -> Array:
+    return np.array([STATUSES.index(row["status"]) for row in rows], np.int64)
 
 
 def _table(rows: list[dict[str, Any]], columns: Mapping[str, object]) -> Table:
@@ -101,14 +102,27 @@ def _row(ref: Sketch | None, act: Sketch | None, equal_nan: bool) -> dict[str, A
     distance, numel = ref.distance(act), math.prod(ref.shape)
     if not math.isfinite(distance) or not math.isfinite(ref.l2):
         return row | {"status": "unchecked"}
-    rel_l2, inexact = _ratio(distance, ref.l2), narrower_float(ref.dtype, act.dtype)
+    rel_l2 = _ratio(distance, ref.l2)
     if ref.digest == act.digest if ref.dtype is act.dtype else not distance:
         status = "equal"
     else:
-        status = "close" if inexact is not None and rel_l2 <= inexact.rtol else "differs"
+        status = "close" if _is_close(ref, act, rel_l2) else "differs"
     sqnr = -20 * math.log10(rel_l2) if rel_l2 else math.inf
     rmse = _ratio(distance, math.sqrt(numel))
     return row | {"status": status, "numel": numel, "rel_l2": rel_l2, "rmse": rmse, "sqnr": sqnr}
+
+
+def _is_close(ref: Sketch, act: Sketch, rel_l2: float) -> bool:
+    """A sketch cannot tell rounding everywhere from a fault in one place, so the error must pass as both.
+
+    The loss of a row that is far smaller than the others is below any such limit, but shows in the count.
+    """
+    if not (ref.dtype.inexact and act.dtype.inexact):
+        return False
+    if ref.n_zero_rows is not None and act.n_zero_rows is not None and act.n_zero_rows > ref.n_zero_rows:
+        return False
+    in_elements = rel_l2 * math.sqrt(math.prod(ref.shape))
+    return rel_l2 <= ref.dtype.rtol and in_elements <= _SHARE_OF_AN_ELEMENT
 
 
 def _ratio(error: float, scale: float) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ from tensorql.planner.options import DIFF_OPTIONS
 from tensorql.regression.baseline import Baseline, CompactBaseline, read_baseline, write_baseline
 from tensorql.regression.compact import check_options, compact_diff
 from tensorql.regression.names import SUFFIX, BaselineFolders, shown
+from tensorql.regression.narrowing import narrowed, states_tolerance
 from tensorql.regression.stale import Usage
+from tensorql.statements.call import statement_of_call
 from tensorql.testing import DEFAULT_GATE, failure_text, warn_of_unseen
 
 _MOST_DIAGNOSED = 200
@@ -90,23 +92,24 @@ class TensorRegression:
             if update:
                 return self._record(comparison, location, path)
             return f"{error}\nTo record it anew, run pytest with --tensorql-update."
-        answer = comparison.with_baseline(baseline)
-        if update and (not answer.passed or answer.summary["values_differ"]):
+        verdict = comparison.with_baseline(baseline)
+        if update and (not verdict.passed or verdict.plain_values.summary["values_differ"]):
             return self._record(comparison, location, path)
-        if answer.passed:
-            warn_of_unseen(answer)
+        if verdict.passed:
+            verdict.warn()
             return None
-        parts = [failure_text(f"the tensors differ from their baseline, {title}", answer)]
-        parts += comparison.causes(baseline, answer)
+        parts = verdict.failures(f"differ from their baseline, {title}")
+        if not verdict.tensors.passed:
+            parts += comparison.causes(baseline, verdict.tensors)
         return "\n\n".join([*parts, f"{self._keep(comparison.values, location)}\n{_TO_UPDATE}"])
 
     def _record(self, comparison: _Comparison, location: Location, path: str) -> str | None:
-        answer = comparison.with_baseline(comparison.actual)
-        if not answer.passed:
-            return failure_text("nothing was recorded, since these tensors fail against themselves", answer)
+        verdict = comparison.with_baseline(comparison.actual)
+        if not verdict.passed:
+            return "\n\n".join(verdict.failures("fail against themselves, so nothing was recorded"))
         write_baseline(comparison.actual, location)
         self._usage.written.add(path)
-        warn_of_unseen(answer)
+        verdict.warn()
         return None
 
     def _keep(self, values: Snapshot, baseline: Location) -> str:
@@ -118,11 +121,44 @@ class TensorRegression:
         return f"The obtained values are in {path}"
 
 
+@dataclass(frozen=True)
+class _Verdict:
+    tensors: Answer
+    plain_values: Answer
+    """With a full baseline, one gate judges both."""
+    narrowed: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.tensors.passed and self.plain_values.passed and not self.narrowed)
+
+    def warn(self) -> None:
+        warn_of_unseen(self.tensors)
+        if self.plain_values is not self.tensors:
+            warn_of_unseen(self.plain_values)
+
+    def failures(self, predicate: str) -> list[str]:
+        """`predicate` ends a sentence about what failed."""
+        parts = []
+        if not self.tensors.passed:
+            parts.append(failure_text(f"the tensors {predicate}", self.tensors))
+        elif not self.plain_values.passed:
+            parts.append(failure_text(f"the plain values {predicate}", self.plain_values))
+        if self.narrowed:
+            parts.append(
+                f"the types {predicate}, and are narrower: {some_of(self.narrowed)}\n"
+                "To accept that, give a tolerance, such as expect='rel_l2 < 1e-2'."
+            )
+        return parts
+
+
 class _Comparison:
     """One check's values and conditions."""
 
     def __init__(self, values: Snapshot, expect: str, compact: bool, options: dict[str, Any]) -> None:
         self.values, self._expect, self._options = values, expect, options
+        self._selection = {key: options.get(key) for key in ("where", "allow")}
+        self._clauses = statement_of_call("diff", {**self._selection, "expect": expect})[0].clauses
         if compact:
             check_options(options)
             if "against" in options:
@@ -136,10 +172,26 @@ class _Comparison:
             raise TensorQLError(f"the baseline '{location}' was recorded with compact={is_compact}")
         return baseline
 
-    def with_baseline(self, baseline: Baseline) -> Answer:
-        if isinstance(baseline, CompactBaseline) and isinstance(self.actual, CompactBaseline):
-            return compact_diff(baseline, self.actual, self._expect, **self._options)
-        return diff(baseline, self.values, expect=self._expect, **self._options)._answer
+    def with_baseline(self, baseline: Baseline) -> _Verdict:
+        if isinstance(baseline, Snapshot):
+            answer = diff(baseline, self.values, expect=self._expect, **self._options)._answer
+            return _Verdict(answer, answer, self._narrowed(baseline))
+        assert isinstance(self.actual, CompactBaseline)
+        against = self._options.get("against")
+        equal_nan = self._options.get("equal_nan", False)
+        tensors = compact_diff(baseline, self.actual, self._clauses, against, equal_nan)
+        # With the same tensors on both sides, the ordinary gate judges the plain values alone.
+        recorded = baseline.outline()
+        obtained = replace(recorded, plain_values=self.values.plain_values)
+        options = {**self._selection, "strict": self._options.get("strict")}
+        plain_values = diff(recorded, obtained, expect=DEFAULT_GATE, **options)._answer
+        return _Verdict(tensors, plain_values, self._narrowed(recorded))
+
+    def _narrowed(self, recorded: Snapshot) -> list[str]:
+        assert self._clauses.expect is not None
+        if states_tolerance(self._clauses.expect, self._options):
+            return []
+        return narrowed(recorded, self.values, self._clauses.where, isinstance(self.actual, CompactBaseline))
 
     def causes(self, baseline: Baseline, failed: Answer) -> list[str]:
         """What `why` finds in the tensors that failed."""

@@ -34,6 +34,8 @@ class Sketch:
     nonfinite_digest: str
     """Of where the NaNs and the infinities of each sign are."""
     projections: Array
+    n_zero_rows: int | None = None
+    """Rows lie along the last axis, and each element of a vector is one. Some baselines lack the count."""
 
     def distance(self, other: Sketch) -> float:
         """An estimate of the norm of the difference."""
@@ -46,11 +48,13 @@ def sketch_of(tensor: Tensor) -> Sketch:
     streams = [np.random.PCG64([_SEED, part]) for part in range(2)]
     digest, places = xxh3_64(), [xxh3_64(), xxh3_64()]
     sums, l2, n_nan, n_inf = np.zeros((REPEATS, 2 * BUCKETS)), 0.0, 0, 0
+    rows = _ZeroRows(tensor.shape)
     with np.errstate(all="ignore"):
         for start in range(0, tensor.numel, _CHUNK):
             stored = np.ascontiguousarray(tensor.read_flat(start, min(start + _CHUNK, tensor.numel)))
             digest.update(stored.view(np.uint8).data)
             values = tensor.dtype.decode(stored)
+            rows.add(start, values)
             parts = [values.real, values.imag] if tensor.dtype.kind == "complex" else [values]
             for part, stream, place in zip(parts, streams, places):
                 part = part.astype(np.float64)
@@ -65,7 +69,24 @@ def sketch_of(tensor: Tensor) -> Sketch:
                     sums[repeat] += np.bincount(cells, part, 2 * BUCKETS)
         projections = sums[:, :BUCKETS] - sums[:, BUCKETS:]
     where = xxh3_64(places[0].digest() + places[1].digest()).hexdigest()
-    return Sketch(tensor.dtype, tensor.shape, n_nan, n_inf, l2, digest.hexdigest(), where, projections)
+    return Sketch(
+        tensor.dtype, tensor.shape, n_nan, n_inf, l2, digest.hexdigest(), where, projections, rows.count
+    )
+
+
+class _ZeroRows:
+    """Counts the rows that hold only zeros, from values that come in C order."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._width = max(shape[-1], 1) if len(shape) > 1 else 1
+        self._last_filled = -1
+        self.count = math.prod(shape) // self._width
+
+    def add(self, start: int, values: Array) -> None:
+        filled = (start + np.flatnonzero(values)) // self._width
+        if len(filled):
+            self.count -= int(np.count_nonzero(np.diff(filled, prepend=self._last_filled)))
+            self._last_filled = int(filled[-1])
 
 
 def _norm(values: Array) -> float:

@@ -89,10 +89,53 @@ def test_where_and_a_noise_floor(compact):
         check(with_element(WEIGHT[2, 3] + 0.03), **options)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "obtained"),
+    [
+        ("f8", "f4"),
+        ("f4", ml_dtypes.bfloat16),
+        ("f2", ml_dtypes.bfloat16),
+        (ml_dtypes.bfloat16, "f2"),
+        ("c8", "f8"),
+        ("f4", "i8"),
+        ("i8", "i4"),
+        ("u1", "?"),
+    ],
+)
+def test_a_narrower_type_fails_unless_a_tolerance_is_given(compact, recorded, obtained):
+    check({"w": np.ones(4, recorded), "b": WEIGHT}, update=True, compact=compact)
+    narrowed = {"w": np.ones(4, obtained), "b": WEIGHT}
+    for expect in (None, "status != 'differs'"):
+        with pytest.raises(AssertionError, match=rf"narrower: 'w \(\w+ → {np.dtype(obtained).name}\)'"):
+            check(narrowed, compact=compact, expect=expect)
+    check(narrowed, compact=compact, expect="rel_l2 < 1e-2")
+    check(narrowed, compact=compact, where="name = 'b'")
+    if not compact:
+        check(narrowed, rtol=1e-2)
+    check(narrowed, update=True, compact=compact)
+    check(narrowed, compact=compact)
+
+
+def test_a_wider_type_is_held_to_the_tolerance_of_the_baseline(compact):
+    check(WEIGHT.astype("f2"), update=True, compact=compact)
+    check(WEIGHT, compact=compact)
+    with pytest.raises(AssertionError, match="1 differs"):
+        check(WEIGHT * 1.01, compact=compact)
+
+
+def test_allow_accepts_what_it_names(compact):
+    check(OUTPUTS, update=True, compact=compact)
+    changed = {"w": WEIGHT, "more": WEIGHT}
+    check(changed, compact=compact, allow=["missing like 'b'", "extra"])
+    with pytest.raises(AssertionError, match="1 missing"):
+        check(changed, compact=compact, allow="missing like 'c', extra")
+
+
 def test_text_that_changes_is_named_and_updated(compact):
     check(OUTPUTS | {"text": "a cat"}, update=True, compact=compact)
-    if not compact:
-        check(OUTPUTS | {"text": "a cat"}, strict=True)
+    check(OUTPUTS | {"text": "a cat"}, compact=compact, strict=True)
+    with pytest.raises(AssertionError, match="text"):
+        check(OUTPUTS | {"text": "a dog"}, compact=compact, strict=True)
     with pytest.warns(UserWarning, match="'a cat' against 'a dog'"):
         check(OUTPUTS | {"text": "a dog"}, compact=compact)
     check(OUTPUTS | {"text": "a dog"}, update=True, compact=compact)

@@ -41,7 +41,8 @@ class MindSporeWriter(FormatWriter):
                 raise TensorQLError(f"two tensors would both be '{key[0]}' in the dump")
             seen.add(key)
 
-    def holds(self, dtype: DType, shape: Shape) -> bool:
+    @staticmethod
+    def holds(dtype: DType, shape: Shape) -> bool:
         return dtype in NPY_CODES and dtype.numeric
 
     def parts(self) -> Iterator[Part]:

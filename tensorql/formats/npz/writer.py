@@ -47,7 +47,8 @@ class NpzWriter(FormatWriter):
             self._end += len(member.FileHeader(zip64=True)) + size
             self._members.append(member)
 
-    def holds(self, dtype: DType, shape: Shape) -> bool:
+    @staticmethod
+    def holds(dtype: DType, shape: Shape) -> bool:
         return dtype in NPY_CODES
 
     def parts(self) -> Iterator[Part]:

@@ -44,7 +44,8 @@ class SafetensorsWriter(FormatWriter):
         check_size(len(text), "the safetensors header")
         self._header = len(text).to_bytes(8, "little") + text
 
-    def holds(self, dtype: DType, shape: Shape) -> bool:
+    @staticmethod
+    def holds(dtype: DType, shape: Shape) -> bool:
         # torch pairs float4 values along the last axis, and its loader refuses a file where it cannot.
         packed = prod(shape[-1:] if dtype.bits == 4 else shape)
         return dtype in _CODES and packed * dtype.bits % 8 == 0

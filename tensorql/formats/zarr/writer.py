@@ -26,7 +26,8 @@ class ZarrWriter(FormatWriter):
         # Types that zarr lacks are kept as their storage type, and named in an attribute.
         self.dtypes = [dtype_named(dtype.storage.name) for dtype in self.dtypes]
 
-    def holds(self, dtype: DType, shape: Shape) -> bool:
+    @staticmethod
+    def holds(dtype: DType, shape: Shape) -> bool:
         return dtype is not UNKNOWN
 
     def parts(self) -> Iterator[Part]:
