@@ -15,6 +15,7 @@ from tensorql.core.errors import TensorQLError, require, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor, Undecodable
 from tensorql.formats.gguf_metadata import read_metadata, read_name
+from tensorql.formats.gguf_scales import with_scales_applied
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.source import joined
 from tensorql.io.limits import (
@@ -80,6 +81,10 @@ def _decode(blocks: Array, quantization: Any, values: Array) -> None:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
+    return with_scales_applied(_open_parts(candidate))  # A weight and its scale may be in different parts.
+
+
+def _open_parts(candidate: Candidate) -> Snapshot:
     snapshot, numbers = _open_part(Region.whole(candidate.content))
     if (count := numbers.get("split.count", 1)) <= 1:
         return snapshot

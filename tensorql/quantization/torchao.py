@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,10 @@ from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import FLOAT32, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
+from tensorql.quantization.activations import flaw_of, kind_by_name
 from tensorql.quantization.codes import UINT8, BitStream, Transposed
 from tensorql.quantization.scaled import ScaledCodes, UnknownLayout, scaled
+from tensorql.quantization.settings import refuse_unknown
 
 _SIGNED_NIBBLES = ArrayTensor(dtype_named("int8"), (16,), ((np.arange(16) ^ 8) - 8).astype(np.int8))
 
@@ -40,6 +42,17 @@ class Subclass:
     def optional(self, key: str) -> Tensor | None:
         return None if self.attributes.get(key) is None else self.tensor(key)
 
+    def check_attributes(self, used: Collection[str]) -> None:
+        """A subclass has no rows for the scales of its activations, so a flawed one counts against it."""
+        others = {}
+        for key, value in self.attributes.items():
+            if isinstance(value, Tensor) and (kind := kind_by_name(key)):
+                if flaw := flaw_of(value, kind):
+                    raise TensorQLError(f"its {key} {flaw}")
+            elif isinstance(value, Tensor) or not key.startswith("_"):  # Loaders leave private notes.
+                others[key] = value
+        refuse_unknown(others, {*used, *_COMMON_ATTRIBUTES}, f"its {self.name}")
+
     @property
     def block(self) -> Shape:
         sides = self.attributes.get("block_size")
@@ -51,7 +64,9 @@ class Subclass:
 def weight_of(subclass: Subclass) -> ScaledCodes:
     if subclass.name not in _LAYOUTS:
         raise UnknownLayout(f"it is a {subclass.name}, a layout of torchao that is not known")
-    weight, form = _LAYOUTS[subclass.name](subclass)
+    decode, attributes = _LAYOUTS[subclass.name]
+    weight, form = decode(subclass)
+    subclass.check_attributes(attributes)
     if factors := subclass.optional("act_pre_scale"):  # The layer multiplies its inputs by these.
         weight = scaled(weight, (*weight.shape[:-1], 1 if factors.numel > 1 else weight.shape[-1]), factors)
     if subclass.shape and weight.shape != subclass.shape:
@@ -79,6 +94,7 @@ def _affine(subclass: Subclass) -> tuple[ScaledCodes, str]:
     if not isinstance(inner, Subclass) or inner.name != "PlainAQTTensorImpl":
         name = inner.name if isinstance(inner, Subclass) else subclass.name
         raise UnknownLayout(f"it is a {name}, a layout of torchao that is not known")
+    inner.check_attributes(("int_data", "scale", "zero_point"))
     zero = inner.optional("zero_point")
     if zero is not None and zero.dtype.inexact:
         raise UnknownLayout("its zero points are floats, a layout of torchao that is not known")
@@ -151,12 +167,30 @@ class Component(Tensor):
 
 
 _ROWS_PER_PANEL = {"AVX2": 32, "AVX512": 64}
-_LAYOUTS: dict[str, Callable[[Subclass], tuple[ScaledCodes, str]]] = {
-    "Int8Tensor": _unpacked,
-    "IntxUnpackedToInt8Tensor": _unpacked,
-    "Float8Tensor": _unpacked,
-    "Int4Tensor": _int4,
-    "Int4OpaqueTensor": _int4_for_cpu,
-    "AffineQuantizedTensor": _affine,
-    "LinearActivationQuantizedTensor": _with_quantized_activations,
+_COMMON_ATTRIBUTES = (
+    "act_mapping_type",
+    "act_pre_scale",
+    "act_quant_kwargs",
+    "activation_dtype",
+    "activation_quantization",
+    "block_size",
+    "dtype",
+    "kernel_preference",
+    "mm_config",
+    "reduce_range",
+    "shape",
+)
+_PARTS = ("qdata", "scale", "zero_point")
+_LAYOUTS: dict[str, tuple[Callable[[Subclass], tuple[ScaledCodes, str]], Collection[str]]] = {
+    "Int8Tensor": (_unpacked, _PARTS),
+    "IntxUnpackedToInt8Tensor": (_unpacked, (*_PARTS, "target_dtype")),
+    "Float8Tensor": (_unpacked, _PARTS),
+    "Int4Tensor": (_int4, _PARTS),
+    "Int4OpaqueTensor": (_int4_for_cpu, ("qdata", "scale_and_zero")),
+    "AffineQuantizedTensor": (_affine, ("tensor_impl", "quant_min", "quant_max", "zero_point_domain")),
+    "LinearActivationQuantizedTensor": (
+        _with_quantized_activations,
+        ("original_weight_tensor", "input_quant_func", "quant_kwargs"),
+    ),
 }
+"""For each subclass, its decoder and the attributes that it knows besides the common ones."""

@@ -95,12 +95,6 @@ def test_integers_that_are_not_codes_are_left_alone():
     assert sorted(result.catalog.name) == ["fc.bias", "fc.weight", "ids"] and not result.plain_values
 
 
-def test_the_scales_of_activations_are_named_as_left_out():
-    parts, config, _ = sample("compressed-tensors fp8/tensor")
-    result = view(checkpoint(parts | {"fc.input_scale": np.ones(1)}, config), "dequantize")
-    assert len(result.catalog) == 1 and "fc.input_scale" in result.warnings[0]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_without_any_one_of_its_parts_a_layer_is_an_error_or_is_not_made_or_is_right(case):
     parts, config, decoded = sample(case)

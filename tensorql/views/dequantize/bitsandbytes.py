@@ -10,20 +10,27 @@ from tensorql.core.tensor import Tensor
 from tensorql.io.limits import checked_shape, parse_json
 from tensorql.quantization.codes import UINT8, BitStream
 from tensorql.quantization.scaled import UnknownLayout, scaled
+from tensorql.quantization.settings import refuse_unknown
 from tensorql.views.arithmetic import combined
+from tensorql.views.dequantize.conv1d import as_in_model
 from tensorql.views.dequantize.floats import along_rows, by_tensor_or_row
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
+from tensorql.views.dequantize.settings import HARMLESS, INT32_WORDS, Settings, names
 from tensorql.views.reshape import reshaped
 
 _STATES = {form: f".quant_state.bitsandbytes__{form}" for form in ("nf4", "fp4")}
+_STATE_KEYS = names("blocksize dtype nested_blocksize nested_dtype nested_offset quant_type shape")
 
 
 def _decode(layer: Layer) -> Decoded:
     if layer.part("{weight}").dtype.name == "int8" and not layer.has("{weight}.absmax"):
-        return _int8(layer), "bitsandbytes int8"
+        return as_in_model(layer, _int8(layer)), "bitsandbytes int8"
     form = "fp4" if layer.has("{weight}" + _STATES["fp4"]) else "nf4"
     state = parse_json(layer.small_part("{weight}" + _STATES[form], "uint8").tobytes(), "its quant_state")
     shape = checked_shape(_field(state, "shape", list))
+    refuse_unknown(state, _STATE_KEYS, "its quant_state")
+    if state.get("quant_type", form) != form:
+        raise UnknownLayout(f"its quant_state is named {form}, but its quant_type is {state['quant_type']!r}")
     words = reshaped(layer.part("{weight}"), (-1,))
     if words.numel != -(-prod(shape) // (2 * words.dtype.itemsize)):
         found = f"{words.numel * words.dtype.itemsize:,} bytes"
@@ -50,7 +57,7 @@ def _decode(layer: Layer) -> Decoded:
     else:
         codes = BitStream(UINT8, (prod(shape),), words, 4, high_first=True)
     weight = scaled(codes, along_rows(codes, block), scales, table=_table(layer, "quant_map", 16))
-    return reshaped(weight, shape), f"bitsandbytes {form}"
+    return as_in_model(layer, reshaped(weight, shape)), f"bitsandbytes {form}"
 
 
 def _field(state: Any, key: str, *kinds: type) -> Any:
@@ -72,6 +79,23 @@ def _int8(layer: Layer) -> Tensor:
     return by_tensor_or_row(layer.part("{weight}"), combined("/", layer.part("{module}SCB"), 127))
 
 
+_SETTINGS = Settings(
+    choices={
+        **dict.fromkeys(("checkpoint_format", "format"), ("fp4", "int8", "nf4")),
+        "bnb_4bit_quant_type": ("fp4", "nf4"),
+        "method": ("bitsandbytes",),
+        "pack_dtype": INT32_WORDS,
+    },
+    # The tensors describe themselves.
+    harmless=HARMLESS
+    | names(
+        """
+        _load_in_4bit _load_in_8bit bits block_size bnb_4bit_compute_dtype bnb_4bit_quant_storage
+        bnb_4bit_use_double_quant compress_statistics group_size llm_int8_enable_fp32_cpu_offload
+        llm_int8_has_fp16_weight llm_int8_skip_modules llm_int8_threshold load_in_4bit load_in_8bit
+        """
+    ),
+)
 BITSANDBYTES = Scheme(
     "bitsandbytes",
     ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"),
@@ -86,4 +110,5 @@ BITSANDBYTES = Scheme(
         *("{weight}" + state for state in _STATES.values()),
     ),
     _decode,
+    _SETTINGS,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, replace
 
 from tensorql.core.boxes import Shape
 from tensorql.core.errors import TensorQLError
@@ -11,51 +12,71 @@ from tensorql.quantization.codes import UINT8, BitStream, Transposed, WordRows
 from tensorql.quantization.scaled import UnknownLayout, scaled
 from tensorql.views.arithmetic import combined
 from tensorql.views.dequantize import floats
-from tensorql.views.dequantize.config import NO_CONFIG, QuantizationConfig, matches
+from tensorql.views.dequantize.config import NO_CONFIG, QuantizationConfig
+from tensorql.views.dequantize.config_groups import Groups, groups_of
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, require_shape
+from tensorql.views.dequantize.settings import HARMLESS, Settings, names
 from tensorql.views.reshape import reshaped
 
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
 _LAST_PADDED, _FIRST_DENSE = (0, 12), (0, 21)
 
 
+@dataclass(frozen=True)
+class _Fit:
+    group: QuantizationConfig
+    decoded: Decoded
+    used: set[int]
+
+
 def _decode(layer: Layer) -> Decoded:
     weight, form = _configured(layer) if layer.config.place else _by_tensors(layer)
+    if layer.has("{weight}_shape") and tuple(layer.small_part("{weight}_shape").tolist()) != weight.shape:
+        raise TensorQLError(f"its weight_shape is not the shape of its codes, {list(weight.shape)}")
     return weight, f"compressed-tensors {form}"
 
 
 def _configured(layer: Layer) -> Decoded:
-    """A target may be a class, which a checkpoint does not record. Then the group that fits is the one."""
+    """Of the groups that may be the layer's, the one that fits its tensors is."""
     config = layer.config
     if config.has("transform_config"):
         raise UnknownLayout("its weights were rotated, as transform_config says, and that is not undone")
     if config.get(str, "sparsity_config.format") not in (None, "dense"):
         raise UnknownLayout("it is also stored sparsely, as sparsity_config says")
-    found, errors = [], []
-    for group in _groups_of(layer):
+    targeting, renamed = groups_of(layer)
+    errors: list[Exception] = []
+    fits = _fits(layer, targeting, errors) or _fits(layer, renamed, errors)
+    # If none fits, a setting that is not known may be why.
+    for group in [fit.group for fit in fits] or targeting or renamed:
+        _GROUP.check(group)
+        _WEIGHTS.check(group.under("weights"))
+    if not fits:
+        raise errors[0] if errors else TensorQLError(f"no group of {config.place}.config_groups targets it")
+    first, *others = (_WEIGHTS.relevant(fit.group.under("weights")).values for fit in fits)
+    if any(settings != first for settings in others):
+        raise UnknownLayout("several config_groups fit it, and only the model's code would tell which")
+    layer.used.update(fits[0].used)
+    return fits[0].decoded
+
+
+def _fits(layer: Layer, groups: Groups, errors: list[Exception]) -> list[_Fit]:
+    """Adds to `errors` why each of the other groups does not fit."""
+    fits = []
+    for group in groups:
+        attempt = replace(layer, used=set())
         try:
-            found.append((_of_group(layer, group), group.under("weights").values))
+            fits.append(_Fit(group, _of_group(attempt, group), attempt.used))
         except (TensorQLError, UnknownLayout) as error:
             errors.append(error)
-    if not found:
-        raise errors[0] if errors else TensorQLError(f"no group of {config.place}.config_groups targets it")
-    if any(settings != found[0][1] for _, settings in found):
-        raise UnknownLayout("several config_groups fit it, and only its module's class would tell which")
-    return found[0][0]
-
-
-def _groups_of(layer: Layer) -> list[QuantizationConfig]:
-    every, module = layer.config.under("config_groups"), layer.module
-    groups = [every.under(key) for key in every.keys() if every.has(f"{key}.weights")]  # noqa: SIM118
-    targets = [(target, group) for group in groups for target in group.items("targets", str)]
-    named = [group for target, group in targets if target == module]
-    matched = [group for target, group in targets if target.startswith("re:") and matches(target[3:], module)]
-    return named or matched or [group for target, group in targets if re.fullmatch(r"[A-Z]\w*", target)]
+    return fits
 
 
 def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
     layout, weights = group.get(str, "format") or layer.config.required(str, "format"), group.under("weights")
     if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized"):
+        _require_type(weights, "float")
+        if weights.size_or("num_bits", 4) != 4:
+            raise TensorQLError(f"{weights.place}.num_bits must be 4 for {layout}")
         return _float4(layer, layout[:5], weights.size("group_size"))
     if layout != "pack-quantized" and layout not in _UNPACKED:
         raise UnknownLayout(f"the {layout} layout of compressed-tensors is not known")
@@ -66,17 +87,23 @@ def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
         codes = layer.part("{weight}", "int8", *floats.FLOAT8_TYPES)
     else:
         codes, zero = _packed(layer, bits, zero, scales)
+    _require_type(weights, "float" if codes.dtype.inexact else "int")
     block, groups = _block(weights, codes), layer.optional("{weight}_g_idx")
     if groups is not None and (layer.small_part("{weight}_g_idx") == -1).any():
         groups = None
     if (
         groups is None
-        and weights.values.get("actorder") in ("group", True)
+        and weights.values.get("actorder") in ("group", "dynamic", True)
         and not layer.has("{weight}_g_idx")
     ):
         raise TensorQLError(f"'{layer.name_of('{weight}_g_idx')}' is absent, though actorder is group")
     form = "fp8" if codes.dtype.inexact else f"int{bits}"
     return scaled(codes, block, scales, zero, groups=groups), form
+
+
+def _require_type(weights: QuantizationConfig, of_codes: str) -> None:
+    if (declared := weights.get(str, "type")) not in (None, of_codes):
+        raise UnknownLayout(f"its config has type = {declared!r} for codes that are {of_codes}s")
 
 
 def _block(weights: QuantizationConfig, codes: Tensor) -> Shape:
@@ -139,7 +166,8 @@ def _float4(layer: Layer, form: str, group_size: int) -> Decoded:
     scales = floats.as_scales(layer.part("{weight}_scale"))
     if form == "nvfp4":
         scales = floats.with_global_scale(scales, "/", layer.part("{weight}_global_scale"))
-    return scaled(codes, floats.along_rows(codes, group_size), scales), form
+    zero = layer.optional("{weight}_zero_point") or 0.0
+    return scaled(codes, floats.along_rows(codes, group_size), scales, zero), form
 
 
 def _by_tensors(layer: Layer) -> Decoded:
@@ -158,6 +186,17 @@ def _by_tensors(layer: Layer) -> Decoded:
     raise UnknownLayout(NO_CONFIG)
 
 
+_SETTINGS = Settings(
+    read=names("config_groups format sparsity_config transform_config version"),
+    choices={"quantization_status": ("calibration", "compressed", "decompressed", "frozen", "initialized")},
+    harmless=HARMLESS | names("fp8_dtype_flavor global_compression_ratio moe_sparsity_config"),
+)
+_GROUP = Settings(read=names("format targets weights"), harmless=HARMLESS)
+_WEIGHTS = Settings(
+    read=names("block_structure group_size num_bits strategy symmetric type"),
+    choices={"actorder": ("dynamic", "group", "static", "weight", True)},
+    harmless=names("observer observer_kwargs scale_dtype zp_dtype"),
+)
 COMPRESSED_TENSORS = Scheme(
     "compressed-tensors",
     ("compressed-tensors", "compressed_tensors", "sparseml"),
@@ -165,4 +204,5 @@ COMPRESSED_TENSORS = Scheme(
     ("{weight}_scale", "{weight}_shape"),
     ("{weight}_zero_point", "{weight}_global_scale", "{weight}_g_idx"),
     _decode,
+    _SETTINGS,
 )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from tensorql.core.errors import TensorQLError
@@ -37,23 +38,57 @@ class QuantizationConfig:
     place: str
     values: Mapping[str, PlainValue]
     method: str | None = None
-    _sections: dict[str, QuantizationConfig] = field(default_factory=dict)
+    disputed: frozenset[str] = frozenset()
+    """The settings to which two files give different values."""
+    _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What is the same for every layer is worked out once, as a model may have 100,000 of them."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        found: T = self._remembered[key]
+        return found
+
+    @cached_property
+    def _by_head(self) -> dict[str, dict[str, PlainValue]]:
+        grouped: dict[str, dict[str, PlainValue]] = {}
+        for key, value in self.values.items():
+            grouped.setdefault(key.partition(".")[0], {})[key] = value
+        return grouped
+
+    def at(self, head: str) -> Mapping[str, PlainValue]:
+        """The values whose paths have this first part."""
+        return self._by_head.get(head, {})
 
     def under(self, key: str) -> QuantizationConfig:
-        if key not in self._sections:
-            inner = {k[len(key) + 1 :]: value for k, value in self.values.items() if k.startswith(f"{key}.")}
-            self._sections[key] = QuantizationConfig(self._path(key), inner, self.method)
-        return self._sections[key]
+        section = self
+        for head in key.split("."):
+            section = section._section(head)
+        return section
+
+    def _section(self, head: str) -> QuantizationConfig:
+        def make() -> QuantizationConfig:
+            inner = {key[len(head) + 1 :]: value for key, value in self.at(head).items() if key != head}
+            return QuantizationConfig(self._path(head), inner, self.method)
+
+        return self.remembered(("under", head), make)
+
+    def without(self, heads: frozenset[str]) -> QuantizationConfig:
+        def make() -> QuantizationConfig:
+            kept = {key: value for key, value in self.values.items() if key.partition(".")[0] not in heads}
+            return replace(self, values=kept)
+
+        return self.remembered(("without", heads), make)
 
     def updated(self, overrides: QuantizationConfig) -> QuantizationConfig:
-        return QuantizationConfig(self.place, {**self.values, **overrides.values}, self.method)
+        return replace(self, values={**self.values, **overrides.values})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None or bool(self.under(key).values)
 
     def keys(self) -> list[str]:
         """The first part of each path."""
-        return list(dict.fromkeys(name.partition(".")[0] for name in self.values))
+        return list(self._by_head)
 
     def items(self, key: str, kind: type[T]) -> list[T]:
         """A list; empty if it is absent."""
@@ -83,6 +118,9 @@ class QuantizationConfig:
             raise TensorQLError(f"{self._path(spellings[0])} is {value}, but must be positive")
         return value
 
+    def size_or(self, key: str, default: int) -> int:
+        return self.size(key) if self.has(key) else default
+
     def _path(self, key: str) -> str:
         return f"{self.place}.{key}" if self.place else key
 
@@ -110,11 +148,34 @@ def onnx_nodes(plain_values: Mapping[str, PlainValue]) -> dict[str, tuple[str, Q
 
 
 def _config_in(everything: QuantizationConfig, folder: str) -> QuantizationConfig:
+    """Some libraries write their settings twice, and loaders differ in which copy they read."""
+    copies = []
     for place, implied in _PLACES.items():
         if (found := everything.under(folder + place)).values:
             method = found.values.get("quant_method") or implied or _unnamed_method(found)
-            return QuantizationConfig(found.place, found.values, str(method).lower())
-    return QuantizationConfig("", {})
+            copies.append(replace(found, method=str(method).lower()))
+    if not copies:
+        return QuantizationConfig("", {})
+    config, *others = copies
+    for other in others:
+        if other.method == config.method:
+            config = _merged(config, other)
+    return config
+
+
+def _merged(config: QuantizationConfig, other: QuantizationConfig) -> QuantizationConfig:
+    values = dict(config.values)
+    disputed = set(config.disputed)
+    for head in filter(other.has, other.keys()):
+        if not config.has(head):
+            values.update(other.at(head))
+        elif _in_lower_case(config.at(head)) != _in_lower_case(other.at(head)):
+            disputed.add(head)
+    return replace(config, values=values, disputed=frozenset(disputed))
+
+
+def _in_lower_case(values: Mapping[str, PlainValue]) -> dict[str, str]:
+    return {key: str(value).lower() for key, value in values.items() if value is not None}
 
 
 def _unnamed_method(config: QuantizationConfig) -> str:

@@ -1,16 +1,16 @@
-"""Schemes whose codes are small floats: fine-grained fp8, gpt-oss's MXFP4 and ModelOpt's NVFP4."""
+"""What the schemes whose codes are small floats share, and gpt-oss's MXFP4."""
 
 from __future__ import annotations
 
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import FLOAT32, dtype_named
-from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.codes import BitStream
 from tensorql.quantization.scaled import UnknownLayout, scaled
 from tensorql.views.arithmetic import combined
 from tensorql.views.cast import bitcast, cast
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
+from tensorql.views.dequantize.settings import HARMLESS, Settings
 from tensorql.views.permute import transposed
 from tensorql.views.reshape import reshaped
 
@@ -34,9 +34,14 @@ def as_scales(tensor: Tensor) -> Tensor:
 
 
 def with_global_scale(scales: Tensor, symbol: str, global_scale: Tensor) -> Tensor:
-    if global_scale.numel != 1:
-        raise UnknownLayout("it has more than one global scale, a layout that is not known")
-    return combined(symbol, cast(scales, FLOAT32), reshaped(global_scale, ()))
+    """There is one, or one for each of a stack of experts."""
+    if global_scale.numel == 1:
+        spread = reshaped(global_scale, ())
+    elif global_scale.shape == scales.shape[:-2]:
+        spread = reshaped(global_scale, (*global_scale.shape, 1, 1))
+    else:
+        raise UnknownLayout(f"its global scale is {list(global_scale.shape)}, a layout that is not known")
+    return combined(symbol, cast(scales, FLOAT32), spread)
 
 
 def by_tensor_or_row(codes: Tensor, scales: Tensor, zero: Tensor | float = 0.0) -> Tensor:
@@ -48,26 +53,6 @@ def by_tensor_or_row(codes: Tensor, scales: Tensor, zero: Tensor | float = 0.0) 
     return scaled(codes, along_rows(codes, codes.shape[-1]), scales, zero)
 
 
-def _fp8(layer: Layer) -> Decoded:
-    codes = layer.part("{weight}", *FLOAT8_TYPES, "int8")
-    named_plainly = layer.has("{weight}_scale") and not layer.has("{weight}_scale_inv")
-    scales = as_scales(layer.part("{weight}_scale" if named_plainly else "{weight}_scale_inv"))
-    if codes.dtype.name == "int8":
-        declared = layer.values.get(f"{layer.folder}config.expert_dtype") or layer.config.get(
-            str, "expert_dtype"
-        )
-        if declared != "fp4":
-            raise UnknownLayout(
-                "its fp8 weight is int8, and expert_dtype does not say that those bytes are fp4"
-            )
-        return scaled(float4_codes(codes), along_rows(codes, MX_BLOCK), scales), "fp4"
-    if scales.numel > 1 and (block := layer.config.items("weight_block_size", int)):
-        return scaled(codes, along_rows(codes, *block), scales), "fp8"
-    if scales.numel > 1 and scales.shape not in (codes.shape[:-1], (*codes.shape[:-1], 1)):
-        layer.config.required(int, "weight_block_size")
-    return by_tensor_or_row(codes, scales), "fp8"
-
-
 def _gpt_oss(layer: Layer) -> Decoded:
     blocks = layer.part("{weight}_blocks", "uint8", ndim=4)
     if blocks.shape[-1] != MX_BLOCK // 2:
@@ -77,33 +62,6 @@ def _gpt_oss(layer: Layer) -> Decoded:
     return transposed(scaled(codes, along_rows(codes, MX_BLOCK), scales)), "mxfp4"
 
 
-def _modelopt(layer: Layer) -> Decoded:
-    config, codes = layer.config, layer.part("{weight}")
-    algorithm = config.get(str, f"quantized_layers.{layer.module}.quant_algo", "quant_algo") or "NVFP4"
-    weight: Tensor
-    if "NVFP4" in algorithm.upper() and codes.dtype.name == "uint8":
-        scales = layer.part("{weight}_scale", "float8_e4m3fn")
-        scales = with_global_scale(scales, "*", layer.part("{weight}_scale_2"))
-        group_size = config.size("group_size") if config.has("group_size") else NV_BLOCK
-        weight, form = scaled(float4_codes(codes), along_rows(codes, group_size), scales), "nvfp4"
-    elif algorithm.upper() in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN") and codes.dtype.name in FLOAT8_TYPES:
-        weight, form = by_tensor_or_row(codes, layer.part("{weight}_scale")), "fp8"
-    else:
-        raise UnknownLayout(f"ModelOpt's {algorithm} layout with {codes.dtype} codes is not known")
-    if factors := layer.optional("{module}pre_quant_scale"):  # The layer multiplies its inputs by these.
-        if factors.numel != weight.shape[-1]:
-            raise TensorQLError(f"its pre_quant_scale has {factors.numel:,} values, not {weight.shape[-1]:,}")
-        weight = combined("*", weight, reshaped(factors, (-1,)))
-    return weight, f"modelopt {form}"
-
-
-FP8 = Scheme("fp8", ("fp8",), {"": ""}, ("{weight}_scale_inv",), ("{weight}_scale",), _fp8)
-GPT_OSS = Scheme("mxfp4", ("mxfp4",), {"_blocks": ""}, ("{weight}_scales",), (), _gpt_oss)
-MODELOPT = Scheme(
-    "modelopt",
-    ("modelopt", "modelopt_fp4"),
-    {"": ""},
-    ("{weight}_scale_2",),
-    ("{weight}_scale", "{module}pre_quant_scale"),
-    _modelopt,
+GPT_OSS = Scheme(
+    "mxfp4", ("mxfp4",), {"_blocks": ""}, ("{weight}_scales",), (), _gpt_oss, Settings(harmless=HARMLESS)
 )

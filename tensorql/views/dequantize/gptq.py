@@ -14,11 +14,15 @@ from tensorql.core.tensor import Tensor
 from tensorql.quantization.codes import UINT8, BitStream, Transposed, WordRows
 from tensorql.quantization.scaled import UnknownLayout, scaled
 from tensorql.views.dequantize.config import QuantizationConfig, matches
+from tensorql.views.dequantize.conv1d import as_in_model
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, require_shape
+from tensorql.views.dequantize.settings import HARMLESS, INT32_WORDS, Settings, names
 from tensorql.views.derived import UnaryView
 
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
-_OVERRIDE = re.compile(r"(?:\+:)?(.*)\.(?:bits|group_size|desc_act|sym)")
+_SECTIONS = "activation|adapter|fallback|foem|gptaq|hessian|rotation|smooth"
+_OVERRIDE = re.compile(rf"(.*?)\.(?:(?:{_SECTIONS})\.[\w.]+|\w+)")
+"""A pattern, which may hold dots, and then a setting or a path into a section of settings."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +36,9 @@ class Incremented(UnaryView):
 
 
 def _gptq(layer: Layer) -> Decoded:
-    config = _with_overrides(layer.config, layer.module)
-    bits, layout = config.size("bits"), (config.get(str, "checkpoint_format", "format") or "gptq").lower()
-    if config.get(bool, "is_marlin_format"):
-        layout = "marlin"
-    if layout not in ("gptq", "gptq_v2"):
-        raise UnknownLayout(f"GPTQ's {layout} layout is not known")
+    config = layer.config
+    bits = config.size("bits")
+    layout = (config.get(str, "checkpoint_format", "format") or "gptq").lower()
     if bits not in (2, 3, 4, 8):
         raise UnknownLayout(f"GPTQ's layout at {bits} bits is not known")
     words, packed_zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
@@ -57,7 +58,7 @@ def _gptq(layer: Layer) -> Decoded:
         zeros = _v1_zeros(zeros, packed_zeros, bits)
     codes = BitStream(UINT8, (n_out, n_in), Transposed.of(words), bits)
     weight = scaled(codes, (1, group_size), Transposed.of(scales), Transposed.of(zeros), groups=groups)
-    return weight, f"{layout} int{bits}"
+    return as_in_model(layer, weight), f"{layout} int{bits}"
 
 
 def _v1_zeros(stored: Tensor, words: Tensor, bits: int) -> Tensor:
@@ -74,13 +75,20 @@ def _holds(tensor: Tensor, value: int) -> bool:
     )
 
 
-def _with_overrides(config: QuantizationConfig, module: str) -> QuantizationConfig:
+def _in_force(layer: Layer) -> QuantizationConfig:
     """The first pattern under `dynamic` that matches the module's path decides."""
-    dynamic = config.under("dynamic")
-    for key in dynamic.values:
-        if (found := _OVERRIDE.fullmatch(key)) and not key.startswith("-:") and matches(found[1], module):
-            return config.updated(dynamic.under(key.rpartition(".")[0]))
-    return config
+    common = layer.config.without(names("dynamic"))
+    dynamic = layer.config.under("dynamic")
+    for pattern in dynamic.remembered("patterns", lambda: _patterns(dynamic)):
+        if matches(pattern.removeprefix("+:"), layer.module):
+            return common.updated(dynamic.under(pattern))
+    return common
+
+
+def _patterns(dynamic: QuantizationConfig) -> list[str]:
+    """Those that start with `-:` choose layers to leave unquantised."""
+    overrides = (_OVERRIDE.fullmatch(key) for key in dynamic.values if not key.startswith("-:"))
+    return list(dict.fromkeys(override[1] for override in overrides if override))
 
 
 def _group_size(config: QuantizationConfig, n_in: int) -> int:
@@ -90,11 +98,11 @@ def _group_size(config: QuantizationConfig, n_in: int) -> int:
 
 def _awq(layer: Layer) -> Decoded:
     config = layer.config
-    bits, layout = config.size("bits", "w_bit"), (config.get(str, "version", "format") or "gemm").lower()
-    if layout != "gemm" or bits != 4 or config.get(str, "backend") == "llm-awq":
-        raise UnknownLayout(
-            f"of AWQ's layouts only AutoAWQ's gemm at 4 bits is known, not {layout} at {bits}"
-        )
+    bits = config.size("bits", "w_bit")
+    if bits != 4:
+        raise UnknownLayout(f"AWQ's layout at {bits} bits is not known")
+    if config.get(str, "backend") == "llm-awq":
+        raise UnknownLayout("the layout of llm-awq is not known")
     words, zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
     scales, n_in, n_out = layer.part("{module}scales", ndim=2), words.shape[0], 8 * words.shape[1]
     group_size = _group_size(config, n_in)
@@ -105,10 +113,47 @@ def _awq(layer: Layer) -> Decoded:
         WordRows(UINT8, (n_out, part.shape[0]), Transposed.of(part), 4, _AWQ_SHIFTS)
         for part in (words, zeros)
     )
-    return scaled(codes, (1, group_size), Transposed.of(scales), zeros), "awq int4"
+    weight = scaled(codes, (1, group_size), Transposed.of(scales), zeros)
+    return as_in_model(layer, weight), "awq int4"
 
 
-GPTQ = Scheme(
-    "gptq", ("gptq",), {"qweight": "weight"}, ("{module}g_idx",), ("{module}qzeros", "{module}scales"), _gptq
+_INTEGERS = {"data_type": ("int", "int_asym", "int_sym"), "pack_dtype": INT32_WORDS}
+_GPTQ_SETTINGS = Settings(
+    read=names("bits desc_act group_size q_group_size sym"),
+    choices={
+        **_INTEGERS,
+        **dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2")),
+        "method": ("gptq",),
+    },
+    harmless=HARMLESS | names("backend"),
 )
-AWQ = Scheme("awq", ("awq",), {"qweight": "weight"}, ("{module}qzeros",), ("{module}scales",), _awq)
+_AWQ_SETTINGS = Settings(
+    read=names("backend bits group_size q_group_size w_bit"),
+    choices={
+        **_INTEGERS,
+        **dict.fromkeys(("checkpoint_format", "format", "version"), ("gemm",)),
+        "method": ("awq",),
+    },
+    # The zero points are stored even if they are all alike, and AWQ never reorders its inputs.
+    harmless=HARMLESS | names("desc_act sym zero_point"),
+)
+GPTQ = Scheme(
+    "gptq",
+    ("gptq",),
+    {"qweight": "weight"},
+    ("{module}g_idx",),
+    ("{module}qzeros", "{module}scales"),
+    _gptq,
+    _GPTQ_SETTINGS,
+    _in_force,
+)
+AWQ = Scheme(
+    "awq",
+    ("awq",),
+    {"qweight": "weight"},
+    ("{module}qzeros",),
+    ("{module}scales",),
+    _awq,
+    _AWQ_SETTINGS,
+    _in_force,
+)

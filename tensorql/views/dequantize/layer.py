@@ -13,6 +13,7 @@ from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import MIB
 from tensorql.quantization.scaled import UnknownLayout
 from tensorql.views.dequantize.config import QuantizationConfig
+from tensorql.views.dequantize.settings import Settings
 from tensorql.views.lookup import tensor_at
 
 Decoded = tuple[Tensor, str]
@@ -33,6 +34,13 @@ class Scheme:
     parts: tuple[str, ...]
     """Every other part that the weight replaces."""
     decode: Callable[[Layer], Decoded]
+    settings: Settings | None = None
+    """Any other setting, and any side tensor that `decode` does not ask for, makes the weight `unchecked`.
+    None where there is neither a config nor a module, as in a graph."""
+    in_force: Callable[[Layer], QuantizationConfig] | None = None
+    """Gives a layer's own settings, if the config can override them for some modules."""
+    float8_signs: tuple[str, ...] = ()
+    """Parts with names so common that they are signs only beside 8-bit floats."""
 
 
 @dataclass
@@ -61,6 +69,10 @@ class Layer:
     @property
     def module(self) -> str:
         return self.name.removeprefix(self.folder).rpartition(".")[0]
+
+    @property
+    def declared_parts(self) -> list[str]:
+        return [self.name_of(template) for template in (*self.scheme.signs, *self.scheme.parts)]
 
     def name_of(self, template: str) -> str:
         module, dot, leaf = self.name.rpartition(".")

@@ -5,10 +5,12 @@ from __future__ import annotations
 from tensorql.quantization.scaled import UnknownLayout
 from tensorql.views.dequantize.bitsandbytes import BITSANDBYTES
 from tensorql.views.dequantize.compressed_tensors import COMPRESSED_TENSORS
-from tensorql.views.dequantize.floats import FP8, GPT_OSS, MODELOPT
+from tensorql.views.dequantize.floats import GPT_OSS
+from tensorql.views.dequantize.fp8 import FP8
 from tensorql.views.dequantize.gptq import AWQ, GPTQ
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
 from tensorql.views.dequantize.mlx import MLX
+from tensorql.views.dequantize.modelopt import MODELOPT
 from tensorql.views.dequantize.torchao import TORCHAO
 
 SCHEMES = (TORCHAO, BITSANDBYTES, MODELOPT, FP8, GPT_OSS, COMPRESSED_TENSORS, GPTQ, AWQ, MLX)

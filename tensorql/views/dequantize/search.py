@@ -65,6 +65,8 @@ class _Checkpoint:
                     continue
                 is_weight = bool(ending) or name.rpartition(".")[2] == "weight"
                 signs = [sign for sign in scheme.signs if is_weight or "{weight}" in sign]
+                if is_weight and self.snapshot.catalog.dtype(row).inexact:
+                    signs += scheme.float8_signs
                 if (config.method and is_weight) or any(map(layer.has, signs)):
                     return layer
         return None

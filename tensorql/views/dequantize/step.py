@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -13,17 +14,12 @@ from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.labels import unlabelled
 from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.core.tensor import Undecodable
+from tensorql.quantization.activations import SCALE_KIND, ZERO_POINT_KIND, kinds_by_name, with_kinds
 from tensorql.quantization.scaled import UnknownLayout
-from tensorql.views.dequantize.config import CONFIG_FILES
+from tensorql.views.dequantize.config import CONFIG_FILES, configs_by_folder
 from tensorql.views.dequantize.layer import Decoded, Layer
 from tensorql.views.dequantize.search import layers_of
-
-_ACTIVATION_PARTS = (
-    *(f"{what}_{part}" for what in ("input", "output", "k", "v") for part in ("scale", "zero_point")),
-    "input_global_scale",
-    "activation_scale",
-    "kv_scale",
-)
+from tensorql.views.dequantize.side_tensors import refuse_others, side_tensors
 
 
 def looks_quantized(snapshot: Snapshot) -> bool:
@@ -44,20 +40,20 @@ def advice_for(ref: Snapshot, act: Snapshot) -> str | None:
 def dequantize(snapshot: Snapshot) -> Snapshot:
     layers = list(layers_of(snapshot))
     if not layers:
-        decoded_already = "storage" in snapshot.catalog.optional
-        return snapshot if decoded_already else snapshot.warning("dequantize finds no quantised layer")
+        return _without_layers(snapshot)
     for place, reason in snapshot.unread.items():
         if unlabelled(place)[0].rpartition("/")[2] in CONFIG_FILES and not all(
             o.config.place for o in layers
         ):
             raise TensorQLError(f"cannot dequantise, since '{place}' is damaged: {reason}")
-    weights, storages = zip(*map(_decoded, layers))
+    weights, storages = zip(*_all_decoded(layers))
     rows = [layer.row for layer in layers]
     names, storage = snapshot.catalog.name.copy(), snapshot.catalog.column("storage").copy()
     names[rows], storage[rows] = [layer.name for layer in layers], storages
     kept, warnings = _kept(snapshot, layers)
     kept[rows] = True
     result = snapshot.with_tensors(dict(zip(rows, weights))).with_columns(storage=storage)
+    result = with_kinds(result, _activation_kinds(snapshot, rows))
     result = replace(result, catalog=replace(result.catalog, name=names, pinned=snapshot.catalog.pinned))
     result = replace(result.take(np.flatnonzero(kept)), plain_values=_other_values(snapshot, layers))
     if (clash := result.catalog.collision()) is not None:
@@ -66,9 +62,40 @@ def dequantize(snapshot: Snapshot) -> Snapshot:
     return result.warning(*warnings).derived_from([snapshot], "dequantize")
 
 
-def _decoded(layer: Layer) -> Decoded:
+def _without_layers(snapshot: Snapshot) -> Snapshot:
+    """A model may quantise nothing but its attention cache."""
+    if "storage" in snapshot.catalog.optional:
+        return snapshot
+    is_configured = any(config.place for config in configs_by_folder(snapshot.plain_values).values())
+    if is_configured and (kinds := kinds_by_name(snapshot)):
+        return with_kinds(snapshot, kinds).derived_from([snapshot], "dequantize")
+    return snapshot.warning("dequantize finds no quantised layer")
+
+
+def _all_decoded(layers: Sequence[Layer]) -> Iterator[Decoded]:
+    for _, group in groupby(layers, lambda layer: id(layer.rows)):
+        of_checkpoint = list(group)
+        yield from map(_decoded, of_checkpoint, side_tensors(of_checkpoint))
+
+
+def _fully_understood(layer: Layer, beside: Sequence[str]) -> Decoded:
+    """What is unknown is looked for first, since it may be why the known parts do not fit."""
+    scheme = layer.scheme
+    if scheme.settings is None:
+        return scheme.decode(layer)
+    configured = replace(layer, config=scheme.settings.relevant(layer.config))
+    if scheme.in_force is not None:
+        configured.config = scheme.in_force(configured)
+    scheme.settings.check(configured.config)
+    refuse_others(layer, beside, layer.declared_parts)
+    decoded = scheme.decode(configured)
+    refuse_others(layer, beside, [name for name in beside if layer.rows[name] in layer.used])
+    return decoded
+
+
+def _decoded(layer: Layer, beside: Sequence[str]) -> Decoded:
     try:
-        return layer.scheme.decode(layer)
+        return _fully_understood(layer, beside)
     except UnknownLayout as reason:
         return Undecodable(UNKNOWN, (), str(reason)), layer.config.method or "unknown"
     except TensorQLError as error:
@@ -80,30 +107,26 @@ def _kept(snapshot: Snapshot, layers: Sequence[Layer]) -> tuple[Array, list[str]
     """Which rows are no part of a layer, and what there is to say about the layers."""
     kept, notes = np.ones(len(snapshot.catalog), bool), defaultdict(list)
     for layer in layers:
-        parts = map(layer.name_of, (*layer.scheme.signs, *layer.scheme.parts))
-        kept[[*layer.used, *(layer.rows[name] for name in parts if name in layer.rows)]] = False
+        kept[list(layer.used)] = False
+        kept[[layer.rows[name] for name in layer.declared_parts if name in layer.rows]] = False
         for warning in layer.warnings:
             notes[warning].append(layer.name)
-    for row in dict.fromkeys(_activation_parts(snapshot, layers)):
-        if kept[row]:
-            kept[row] = False
-            notes["dequantize leaves out what quantises activations:"].append(snapshot.catalog.name[row])
     return kept, [f"{note} {some_of(names)}" for note, names in notes.items()]
 
 
-def _activation_parts(snapshot: Snapshot, layers: Sequence[Layer]) -> Iterator[int]:
-    for layer in layers:
-        own = layer.name.rpartition(".")[0]
-        for module in (own, own.rpartition(".")[0]):  # Attention holds the scales of its cache.
-            names = (f"{module}.{part}".lstrip(".") for part in _ACTIVATION_PARTS)
-            yield from (layer.rows[name] for name in names if name in layer.rows)
+def _activation_kinds(snapshot: Snapshot, weight_rows: Sequence[int]) -> dict[int, str]:
+    """A checkpoint tells these tensors by their names, and a graph by the nodes that take them."""
     catalog = snapshot.catalog
+    kinds = kinds_by_name(snapshot)
     for row, (name, op) in enumerate(zip(catalog.name, catalog.optional.get("op", ()))):
         if op in ("QuantizeLinear", "DequantizeLinear"):
-            if catalog.optional["slot"][row] > 0:
-                yield row
+            if (slot := catalog.optional["slot"][row]) > 0:
+                kinds[row] = SCALE_KIND if slot == 1 else ZERO_POINT_KIND
         elif op and op.startswith(("QLinear", "QGemm")) and name.endswith(("_scale", "_zero_point")):
-            yield row
+            kinds[row] = SCALE_KIND if name.endswith("_scale") else ZERO_POINT_KIND
+    for row in weight_rows:
+        kinds.pop(row, None)
+    return kinds
 
 
 def _other_values(snapshot: Snapshot, layers: Sequence[Layer]) -> dict[str, PlainValue]:

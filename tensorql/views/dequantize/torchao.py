@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from tensorql.core.errors import TensorQLError
 from tensorql.io.limits import parse_json
+from tensorql.quantization.activations import kind_by_name
 from tensorql.quantization.scaled import UnknownLayout
 from tensorql.quantization.torchao import Subclass, weight_of
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme
+from tensorql.views.dequantize.settings import HARMLESS, Settings, names
 
 
 def _decode(layer: Layer) -> Decoded:
@@ -15,9 +17,8 @@ def _decode(layer: Layer) -> Decoded:
         raise UnknownLayout("its layout was in the metadata of torchao's file, which is not there")
     match parse_json(text, "its metadata"):
         case {"_type": str(name), "_data": dict(attributes), "_tensor_data_names": list(parts)}:
-            tensors = {
-                key: layer.part(f"{{module}}_{{leaf}}_{key}") for key in parts if str(key).isidentifier()
-            }
+            of_weight = [key for key in map(str, parts) if key.isidentifier() and not kind_by_name(key)]
+            tensors = {key: layer.part(f"{{module}}_{{leaf}}_{key}") for key in of_weight}
         case _:
             raise TensorQLError("its metadata does not describe a tensor subclass")
     plain = {
@@ -27,6 +28,14 @@ def _decode(layer: Layer) -> Decoded:
     return weight, str(weight.storage)
 
 
+# The metadata describes each tensor, so the config only says how they were made.
+_RECIPE = names("include_input_output_embeddings quant_type quant_type_kwargs untie_embedding_weights")
 TORCHAO = Scheme(
-    "torchao", ("torchao",), {"_weight_qdata": "weight"}, ("{module}_{leaf}_qdata",), (), _decode
+    "torchao",
+    ("torchao",),
+    {"_weight_qdata": "weight"},
+    ("{module}_{leaf}_qdata",),
+    tuple(f"{{module}}_{{leaf}}_{part}" for part in ("scale", "zero_point", "act_pre_scale")),
+    _decode,
+    Settings(harmless=HARMLESS | _RECIPE),
 )

@@ -1,0 +1,58 @@
+"""The scales and zero points by which a model quantises its activations and its attention cache."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK, tile_shape, tiles
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor, Undecodable
+
+SCALE_KIND = "activation_scale"
+ZERO_POINT_KIND = "activation_zero_point"
+"""The values that these tensors have in the `kind` column."""
+
+_QUANTIZED = r"(?:\w*_)?(?:input|activation|act_quant)|output|prob|prob_output|q|k|v|kv"
+_SCALE = re.compile(rf"(?:{_QUANTIZED})_(?:global_)?scale|qscale_act|kv_cache_scaling_factor")
+_ZERO_POINT = re.compile(rf"(?:{_QUANTIZED})_zero_point")
+_CACHE_OFFSETS = ("k_proj.k_bias", "v_proj.v_bias")  # ModelOpt's. Elsewhere a v_bias is a parameter.
+
+
+def kind_by_name(name: str) -> str | None:
+    """For a tensor of a quantised model. In any other, such a name may be a parameter's."""
+    leaf = name.rpartition(".")[2]
+    if _SCALE.fullmatch(leaf):
+        return SCALE_KIND
+    if _ZERO_POINT.fullmatch(leaf) or name.endswith(_CACHE_OFFSETS):
+        return ZERO_POINT_KIND
+    return None
+
+
+def kinds_by_name(snapshot: Snapshot) -> dict[int, str]:
+    """The rows that are named like such a tensor, each with its kind."""
+    names = snapshot.catalog.name.tolist()
+    return {row: kind for row, name in enumerate(names) if (kind := kind_by_name(name))}
+
+
+def with_kinds(snapshot: Snapshot, kinds: Mapping[int, str]) -> Snapshot:
+    column = snapshot.catalog.column("kind").copy()
+    column[list(kinds)] = list(kinds.values())
+    return snapshot.with_columns(kind=column)
+
+
+def flaw_of(tensor: Tensor, kind: str) -> str | None:
+    """What no model can run with, as words that follow the tensor's name."""
+    if isinstance(tensor, Undecodable) or tensor.dtype.kind not in ("int", "float"):
+        return "cannot be read as real numbers"
+    if not tensor.numel:
+        return "is empty"
+    for box in tiles(tensor.shape, tile_shape(tensor.shape, BLOCK)):
+        values = tensor.dtype.decode(tensor.read(box))
+        if not np.isfinite(values).all():
+            return "is not finite"
+        if kind == SCALE_KIND and not (values > 0).all():
+            return "is not positive"
+    return None
