@@ -8,13 +8,16 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 
 from tensorql.core.errors import os_errors
+from tensorql.io.permissions import ANYONE, OWNER_ONLY, Access, folder_mode_for, mode_within
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_WRITING_FAILS_TOO = (errno.EEXIST, errno.ENOENT, errno.ENOSPC, errno.EDQUOT)
+"""Any other error from `link` is taken to mean that there are no hard links. File systems give many."""
 _SUFFIX = ".tensorql-tmp"
 
 
@@ -22,18 +25,21 @@ class Draft:
     """A new, empty file or folder under a hidden name, which `publish` moves to `target`.
 
     It lies beside the target, or in the folder `scratch`. `close` removes it unless it was published.
+    A file has `mode` less the umask, and a folder keeps out whoever that mode does.
     """
 
-    def __init__(self, target: str, *, is_folder: bool = False, scratch: str | None = None) -> None:
+    def __init__(
+        self, target: str, *, is_folder: bool = False, scratch: str | None = None, mode: int = ANYONE
+    ) -> None:
         self.target, self._is_folder = target, is_folder
         self.path = _hidden_path(target, scratch)
         self.descriptor = -1
         try:
             if is_folder:
-                os.mkdir(self.path)
+                os.mkdir(self.path, folder_mode_for(mode))
                 self.descriptor = os.open(self.path, os.O_RDONLY)
             else:
-                self.descriptor = _create(self.path)
+                self.descriptor = _create(self.path, mode)
         except BaseException:
             self.close()
             raise
@@ -65,9 +71,12 @@ class Draft:
 
 
 @contextmanager
-def replacing(path: str, *, is_folder: bool = False, clear_abandoned: bool = False) -> Iterator[str]:
+def replacing(
+    path: str, *, is_folder: bool = False, clear_abandoned: bool = False, inputs: Iterable[str] = ()
+) -> Iterator[str]:
     """Yield an empty file or folder to fill; on success it takes the place of a user's `path`.
 
+    It keeps the permissions of what it replaces. A new one is no wider than the files in `inputs`.
     `clear_abandoned` is for large outputs: it removes the drafts that killed processes left.
     """
     target = os.path.realpath(os.path.expanduser(path))
@@ -78,11 +87,17 @@ def replacing(path: str, *, is_folder: bool = False, clear_abandoned: bool = Fal
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if clear_abandoned:
             _clear_abandoned(target)
-        with closing(Draft(target, is_folder=is_folder)) as draft:
+        replaces = os.path.isdir(target) if is_folder else os.path.isfile(target)
+        mode = OWNER_ONLY if replaces else mode_within(inputs, os.path.dirname(target)) | OWNER_ONLY
+        with closing(Draft(target, is_folder=is_folder, mode=mode)) as draft:
+            access = Access.of(target if replaces else draft.path)
+            if not replaces:
+                access = replace(access, file_mode=access.file_mode & mode)
             if clear_abandoned:
                 with suppress(OSError):  # The lock ends with its process, which marks a draft as abandoned.
                     _lock(draft.descriptor)
             yield draft.path
+            access.give_to(draft.path)
             draft.publish()
             sync(os.path.dirname(target))
 
@@ -102,17 +117,17 @@ def write_all(descriptor: int, data: memoryview | bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def write_new(path: str, data: bytes) -> None:
+def write_new(path: str, data: bytes, mode: int = ANYONE) -> None:
     """Write a file that must not exist, in place. A crash can leave a part of it."""
-    descriptor = _create(path)
+    descriptor = _create(path, mode)
     try:
         write_all(descriptor, data)
     finally:
         os.close(descriptor)
 
 
-def _create(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+def _create(path: str, mode: int) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
 def _lock(descriptor: int) -> None:
@@ -149,10 +164,10 @@ def _link(draft: str, target: str) -> bool:
         try:
             os.link(draft, target)
         except OSError as error:
-            if error.errno not in _NO_HARD_LINKS:
+            if error.errno in _WRITING_FAILS_TOO:
                 raise
             with open(draft, "rb") as file:
-                write_new(target, file.read())
+                write_new(target, file.read(), os.stat(draft).st_mode & ANYONE)
             sync(target)
         return True
     return False
@@ -174,7 +189,10 @@ def _swap_folders(draft: str, target: str) -> None:
 
 
 def _remove(path: str) -> None:
-    if os.path.isdir(path):
+    if os.path.isdir(path) and not os.path.islink(path):
+        for folder, _, _ in os.walk(path):
+            with suppress(OSError):  # Nothing can be deleted from a folder that is read-only.
+                os.chmod(folder, folder_mode_for(OWNER_ONLY))
         shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         os.unlink(path)

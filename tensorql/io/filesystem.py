@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from tensorql.core.blob import Blob
 from tensorql.core.resources import Resources
+from tensorql.io.permissions import ANYONE
 
 
 class NewFile(ABC):
@@ -37,6 +38,8 @@ class FileSystem(ABC):
     """
 
     resources: Resources = field(default_factory=Resources, compare=False, repr=False)
+    mode: int = field(default=ANYONE, kw_only=True)
+    """No new file is wider than this, where files have modes."""
     remote: ClassVar[bool]
 
     @abstractmethod

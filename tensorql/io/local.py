@@ -14,6 +14,7 @@ from tensorql.core.errors import os_errors
 from tensorql.core.units import MIB
 from tensorql.io import atomic
 from tensorql.io.filesystem import FileSystem, NewFile
+from tensorql.io.permissions import folder_mode_for
 
 _ATTEMPTS = 5
 _WRITEBACK_BYTES = 4 * MIB
@@ -68,11 +69,11 @@ class LocalFileSystem(FileSystem):
         return None
 
     def create(self, path: str, action: str) -> NewFile:
-        return _NewLocalFile(path, action)
+        return _NewLocalFile(path, action, self.mode)
 
     def put(self, path: str, data: bytes, *, exclusive: bool, scratch: str | None = None) -> bool:
         try:
-            with closing(atomic.Draft(path, scratch=scratch)) as draft:
+            with closing(atomic.Draft(path, scratch=scratch, mode=self.mode)) as draft:
                 atomic.write_all(draft.descriptor, data)
                 for _ in range(_ATTEMPTS - 1):
                     with suppress(FileNotFoundError):  # Another process pruned the folder while it was empty.
@@ -86,9 +87,9 @@ class LocalFileSystem(FileSystem):
     def put_all(self, files: Mapping[str, bytes]) -> None:
         folders = dict.fromkeys(map(os.path.dirname, files))
         for folder in folders:
-            os.makedirs(folder, exist_ok=True)
+            self._make_folders(folder)
         for path, data in files.items():
-            atomic.write_new(path, data)
+            atomic.write_new(path, data, self.mode)
         for path in [*files, *folders]:
             atomic.sync(path)
 
@@ -98,14 +99,9 @@ class LocalFileSystem(FileSystem):
                 os.unlink(path)
 
     def make(self, path: str) -> None:
-        changed, ancestor = [], path
-        while not os.path.exists(ancestor):
-            ancestor = os.path.dirname(ancestor)
-            changed.append(ancestor)
-        os.makedirs(path, exist_ok=True)
-        for folder in changed:
+        for folder in self._make_folders(path):
             with suppress(PermissionError):  # A folder may be writable without being readable.
-                atomic.sync(folder)
+                atomic.sync(os.path.dirname(folder))
 
     def prune(self, path: str) -> None:
         for folder in reversed(_folders(path)):
@@ -115,6 +111,17 @@ class LocalFileSystem(FileSystem):
     def sync(self, path: str) -> None:
         with suppress(FileNotFoundError):
             atomic.sync(path)
+
+    def _make_folders(self, path: str) -> list[str]:
+        """Returns those that were missing. `os.makedirs` would give the mode to the last one only."""
+        missing: list[str] = []
+        while not os.path.exists(path):
+            missing.insert(0, path)
+            path = os.path.dirname(path)
+        for folder in missing:
+            with suppress(FileExistsError):
+                os.mkdir(folder, folder_mode_for(self.mode))
+        return missing
 
 
 @contextmanager
@@ -151,10 +158,10 @@ def _start_writeback(descriptor: int) -> None:
 class _NewLocalFile(NewFile):
     """Written as a draft, since a task that runs twice must not truncate a finished file."""
 
-    def __init__(self, path: str, action: str) -> None:
+    def __init__(self, path: str, action: str, mode: int) -> None:
         self._action, self._unflushed = action, 0
         with os_errors(action):
-            self._draft = atomic.Draft(path)
+            self._draft = atomic.Draft(path, mode=mode)
 
     def write(self, data: memoryview | bytes) -> None:
         with os_errors(self._action):

@@ -15,6 +15,7 @@ from tensorql.planner.nodes import (
     PlanNode,
 )
 from tensorql.statements.commands import one_row, target_of
+from tensorql.statements.vacuum import what_waits
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
@@ -38,10 +39,13 @@ class LogicalDrop(Command):
         if session.lets.pop(name, None):
             return one_row("drop", {"name": name, "nbytes": 0}, f"forgot {name}; no file was touched")
         with located(self.span):
+            footprint = session.store.footprint(name)
             cleared = session.store.drop(name)
         freed = f"freed {format_size(cleared.nbytes)}"
         if cleared.in_use:
             freed = "another process is reading it, so a later vacuum will free its space"
         elif not cleared.removed:
             freed = "vacuum frees whatever is left of it"
+        elif waiting := what_waits(footprint, "its values"):
+            freed += f"; {waiting}"
         return one_row("drop", {"name": name, "nbytes": cleared.nbytes}, f"dropped {name}; {freed}")

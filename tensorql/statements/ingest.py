@@ -24,8 +24,10 @@ from tensorql.planner.nodes import (
     SnapshotNode,
 )
 from tensorql.statements.commands import one_row, target_of
-from tensorql.store.ingest import Plan, ingest
+from tensorql.statements.vacuum import what_waits
+from tensorql.store.ingest import Plan, ingest, link_shared
 from tensorql.store.layout import checked_codec
+from tensorql.store.transaction import Transaction
 
 _MAX_SOURCE_LENGTH = 1000
 _OLDER_SNAPSHOTS = 16
@@ -69,24 +71,28 @@ class LogicalIngest(Command):
 
     def run(self, session: Session) -> Answer:
         with located(self.span):
-            draft = session.store.draft(self.name, self.replaces, self.codec)
+            draft = session.store.draft(self.name, self.replaces, self.codec, self.input.snapshot.inputs)
         with closing(draft):
-            plan = self._without_unchanged(session)
+            plan = self._without_unchanged(session, draft)
+            replaced = session.store.footprint(self.name)
             record = ingest(plan, draft, session.executor, session.settings["kernel"], self.origin)
         what = f"{counted(record.tensors, 'tensor')} ({format_size(record.nbytes)})"
         row = {"name": self.name, "tensors": record.tensors, "nbytes": record.nbytes}
         message = f"ingested {what} as {self.name}"
         if shared := int(plan.snapshot.catalog.nbytes[plan.sharing.rows].sum()):
             message += f"; {format_size(shared)} of it is unchanged, and takes no more space"
+        if waiting := what_waits(replaced, "the replaced values"):
+            message += f"; {waiting}"
         return one_row("ingest", row, message, bytes_read=plan.nbytes)
 
-    def _without_unchanged(self, session: Session) -> Plan:
+    def _without_unchanged(self, session: Session, draft: Transaction) -> Plan:
         snapshot, store = self.input.snapshot, session.store
         can_link = not store.remote and self.plan.nbytes >= _LEAST_LINKED_BYTES
-        older = list(store.newest(_OLDER_SNAPSHOTS, self.codec, _LEAST_LINKED_BYTES)) if can_link else []
+        older = list(store.newest(_OLDER_SNAPSHOTS, draft, _LEAST_LINKED_BYTES)) if can_link else []
         if not older and not snapshot.catalog.coordinates:
             return self.plan
-        return Plan(snapshot, self.codec, store.remote, find_sharing(snapshot, older, session.scanner()))
+        sharing = link_shared(find_sharing(snapshot, older, session.scanner()), draft)
+        return Plan(snapshot, self.codec, store.remote, sharing)
 
 
 def _codec(options: tuple[n.Option, ...]) -> str | None:

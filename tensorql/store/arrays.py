@@ -106,6 +106,9 @@ class StoredArray(Blob):
             raise self.home.unreadable(error) from error
         return None
 
+    def chunk_key(self, number: int) -> str:
+        return self.home.key(f"{self.key}/{self.spec.chunk_name(number)}")
+
     def _chunk(self, number: int) -> Blob:
         return self.home.folder.resources.memoized(_open_chunk, _KEPT_CHUNKS)(self, number)
 
@@ -128,7 +131,7 @@ def _split(offsets: Sequence[int], buffers: Sequence[memoryview], unit: int) -> 
 
 def _open_chunk(array: StoredArray, number: int) -> Blob:
     home, spec = array.home, array.spec
-    key = home.key(f"{array.key}/{spec.chunk_name(number)}")
+    key = array.chunk_key(number)
     blob, path = home.folder.blob(key, None if spec.codec else spec.chunk_bytes), home.folder.at(key)
     if blob is None:
         raise home.damaged(f"'{path}' is missing")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import posixpath
-import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import dataclass, replace
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import os_errors
 from tensorql.core.resources import Resources
 from tensorql.core.units import MIB
-from tensorql.io.atomic import replacing
 from tensorql.io.filesystem import FileSystem, NewFile
+from tensorql.io.permissions import Access, mode_within
+from tensorql.store.layout import SNAPSHOTS
 
 MAX_METADATA = 4 * MIB
 
@@ -57,14 +57,45 @@ class Folder:
         found = self.filesystem.files(self.at(key))
         return {posixpath.join(key, inside): size for inside, size in found.items()}
 
-    def link(self, source: str, key: str) -> None:
-        """Give a file of a local store a second name."""
+    def no_wider_than(self, inputs: Sequence[str]) -> Folder:
+        """The same store, where new snapshots get no permission that one of these paths lacks."""
+        if self.remote:
+            return self
         with self.writing():
-            try:
-                os.link(self.at(source), self.at(key))
-            except PermissionError:  # Linux may refuse to link a file that another user owns.
-                with replacing(self.at(key)) as draft:
-                    shutil.copyfile(self.at(source), draft)
+            return self.with_mode(mode_within(inputs, self.at(SNAPSHOTS)))
+
+    def with_mode(self, mode: int) -> Folder:
+        return Folder(self.path, replace(self.filesystem, mode=mode))
+
+    def access(self, key: str) -> Access:
+        with os_errors(f"read '{self.at(key)}'"):
+            return Access.of(self.at(key))
+
+    def link(self, source: str, key: str) -> bool:
+        """Give a file of a local store a second name. False if that fails, for whatever reason."""
+        try:
+            os.link(self.at(source), self.at(key))
+        except OSError:
+            return False
+        return True
+
+    def link_or_copy(self, source: str, key: str) -> None:
+        if self.link(source, key):
+            return
+        with self.writing(), open(self.at(source), "rb") as original, closing(self.create(key)) as copy:
+            while data := original.read(MIB):
+                copy.write(data)
+            copy.finish()
+
+    def identity(self, key: str) -> Hashable:
+        """Equal for the names of one local file. Without hard links, inode numbers may mean nothing."""
+        inode = self.inode(key)
+        return inode if self.is_linked(key) else key
+
+    def inode(self, key: str) -> Hashable:
+        with os_errors(f"read '{self.at(key)}'"):
+            found = os.stat(self.at(key))
+        return found.st_dev, found.st_ino
 
     def is_linked(self, key: str) -> bool:
         """Whether removing the file would free nothing, because it has another name."""

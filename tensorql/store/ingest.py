@@ -55,6 +55,15 @@ class ReadChunk(Task[int]):
         return sum(len(slab.starts) for slab in self.feed.read())
 
 
+def link_shared(sharing: Sharing, transaction: Transaction) -> Sharing:
+    """Make the links, and leave out those that cannot be made, so that their rows are written."""
+    links = {}
+    for dtype, link in sharing.links.items():
+        if transaction.link_chunks(dtype, link.values.values, link.numbers.tolist()):
+            links[dtype] = link
+    return Sharing(sharing.repeats, links)
+
+
 def ingest(
     plan: Plan, transaction: Transaction, runner: TaskRunner, kernel: str, source: str | None
 ) -> NameRecord:

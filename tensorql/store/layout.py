@@ -98,6 +98,10 @@ def _node(node_type: str, **members: Any) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": node_type, **members}, indent=1).encode() + b"\n"
 
 
+def snapshot_key(snapshot_id: str) -> str:
+    return f"{SNAPSHOTS}/{snapshot_id}"
+
+
 def values_key(dtype: DType) -> str:
     return f"{VALUES}/{dtype.name}"
 

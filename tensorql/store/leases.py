@@ -90,7 +90,7 @@ def revoke_lease(folder: Folder, snapshot_id: str) -> bool:
     if modified is None:
         return True
     expired = time.time() - modified > LEASE_SECONDS
-    with _locked(folder, key) as locked:
+    with try_lock(folder, key) as locked:
         # Some network file systems keep locks per host, so a free lock says nothing about other hosts.
         gone = (
             expired if locked is None else locked and (expired or _host().startswith(folder.read(key) or b""))
@@ -161,19 +161,40 @@ def unread(folder: Folder, snapshot_id: str) -> Iterator[bool]:
     """Whether no other process has the snapshot open. This one has asked to delete it, so does not count."""
     if not folder.remote:
         Pins.release_everywhere(_manifest_path(folder, snapshot_id))
-    with _locked(folder, _manifest_key(snapshot_id)) as locked:
+    with try_lock(folder, _manifest_key(snapshot_id)) as locked:
         yield locked is not False
 
 
 @contextmanager
-def _locked(folder: Folder, key: str) -> Iterator[bool | None]:
-    descriptor = None
-    with suppress(OSError):
-        descriptor = None if folder.remote else os.open(folder.at(key), os.O_RDWR)
-    try:
+def try_lock(folder: Folder, key: str) -> Iterator[bool | None]:
+    """Whether this process alone has the file's lock; None where there are no locks."""
+    with _opened(folder, key) as descriptor:
         yield None if descriptor is None else _lock(descriptor, fcntl.LOCK_EX)
+
+
+@contextmanager
+def shared_lock(folder: Folder, key: str) -> Iterator[None]:
+    """Waits for the lock, where there are locks."""
+    with _opened(folder, key) as descriptor:
+        if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def _opened(folder: Folder, key: str) -> Iterator[int | None]:
+    descriptor = None
+    if not folder.remote:
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        flags = os.O_RDWR if os.access(folder.at(key), os.W_OK) else os.O_RDONLY
+        with suppress(OSError):
+            descriptor = os.open(folder.at(key), flags)
+    try:
+        yield descriptor
     finally:
         if descriptor is not None:
+            _lock(descriptor, fcntl.LOCK_UN)  # A process that was forked meanwhile must not keep the lock.
             os.close(descriptor)
 
 

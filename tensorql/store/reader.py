@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from tensorql.io.clients import concurrently
 from tensorql.store.arrays import SnapshotHandle, StoredArray
 from tensorql.store.columns import decode_catalog, decode_notes
 from tensorql.store.folder import Folder
+from tensorql.store.forwarding import Forwarding
 from tensorql.store.layout import (
     BLOCKS,
     CATALOG,
@@ -27,10 +29,11 @@ from tensorql.store.layout import (
     ArraySpec,
     attributes_of,
     count_blocks,
+    snapshot_key,
     values_key,
 )
 from tensorql.store.leases import Pin, Pins
-from tensorql.store.names import NameRecord
+from tensorql.store.names import NameRecord, read_record
 from tensorql.store.records import DIGEST_WORDS
 from tensorql.store.values import StoredTensor, StoredValues
 
@@ -47,6 +50,11 @@ class Manifest:
     arrays: dict[str, StoredArray]
     digests: dict[str, str]
     summary: list[str]
+    origin: str
+    """The id under which it was first written. It outlasts the rewrites of `vacuum`."""
+    rewritten_before: list[str]
+    """The snapshots that it shared values with, and that `vacuum` was going to rewrite next."""
+    pins: Pins
     held: Pin | None
 
     @staticmethod
@@ -61,7 +69,9 @@ class Manifest:
         try:
             members = attributes_of(data)
             arrays = {key: StoredArray.of(home, key, ArraySpec(**s)) for key, s in members["arrays"].items()}
-            return Manifest(home, arrays, members["digests"], members["summary"], held)
+            origin = members.get("origin", record.id)
+            before = members.get("rewritten_before", [])
+            return Manifest(home, arrays, members["digests"], members["summary"], origin, before, pins, held)
         except (KeyError, TypeError, AttributeError) as error:
             raise home.damaged("its manifest cannot be understood") from error
 
@@ -69,10 +79,14 @@ class Manifest:
         """Make sure that plain zarr would see the same arrays."""
         self._each(self._check_metadata_of, list(self.arrays))
 
+    def columns(self) -> dict[str, Array]:
+        """The catalog as it is stored, with the columns and labels that this version does not know."""
+        names = [key.removeprefix(f"{CATALOG}/") for key in self.digests]
+        return dict(zip(names, self._each(self._column, list(self.digests))))
+
     def snapshot(self) -> Snapshot:
         try:
-            names = [key.removeprefix(f"{CATALOG}/") for key in self.digests]
-            columns = dict(zip(names, self._each(self._column, list(self.digests))))
+            columns = self.columns()
             catalog = decode_catalog(columns)
             notes = decode_notes(columns)
             extents = self._extents(catalog, columns["offset"], columns["first_block"])
@@ -89,7 +103,8 @@ class Manifest:
             assert isinstance(blob, StoredValues)
             return StoredTensor(dtype, shape, blob, int(extents.offset[row]), int(extents.first_block[row]))
 
-        identity, inputs = ("stored", self.home.id), (self.home.folder.path,)
+        identity = ("stored", self.origin)
+        inputs = (self.home.folder.path, self.home.folder.at(snapshot_key(self.home.id)))
         return Snapshot(catalog, tensor, extents, identity, inputs, **notes)
 
     def _extents(self, catalog: Catalog, offset: Array, first_block: Array) -> Extents:
@@ -97,16 +112,19 @@ class Manifest:
         words = tuple(DIGEST_WORDS + self.summary.index(field) for field in FIELDS)
         blobs: list[StoredValues] = []
         blob = np.full(len(catalog), NULL)
+        start = offset * catalog.by_dtype(lambda dtype: dtype.itemsize)
+        reopen = partial(_rewritten, self.home, self.origin, self.pins)
         for code, dtype in enumerate(DTYPES):
             if array := self.arrays.get(values_key(dtype)):
-                blob[(catalog.dtype_code == code) & catalog.readable] = len(blobs)
-                blobs.append(StoredValues(array, records, words, array.size))
+                held = (catalog.dtype_code == code) & catalog.readable
+                blob[held] = len(blobs)
+                forwarding = Forwarding(reopen, np.flatnonzero(held & (catalog.numel > 0)), start)
+                blobs.append(StoredValues(array, records, words, array.size, forwarding))
         room = np.array([*(found.values.spec.length for found in blobs), 0])[blob]
         fits = (offset >= 0) & (offset + catalog.numel <= room) & (first_block >= 0)
         fits &= first_block + count_blocks(catalog.numel) <= records.spec.length
         if (catalog.readable & ~fits).any():
             raise ValueError("a tensor lies outside its array")
-        start = offset * catalog.by_dtype(lambda dtype: dtype.itemsize)
         return Extents(blobs, blob, *(np.where(blob == NULL, NULL, part) for part in (start, first_block)))
 
     def _column(self, key: str) -> Array:
@@ -125,3 +143,12 @@ class Manifest:
 
     def _each(self, fetch: Callable[[str], T], keys: Sequence[str]) -> list[T]:
         return concurrently(fetch, keys) if self.home.folder.remote else [fetch(key) for key in keys]
+
+
+def _rewritten(home: SnapshotHandle, origin: str, pins: Pins) -> Snapshot | None:
+    """What the name points to, if that is the same snapshot under another id."""
+    record = read_record(home.folder, home.name)
+    if record is None:
+        return None
+    manifest = Manifest.read(home.folder, record, pins)
+    return manifest.snapshot() if manifest.origin == origin else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +24,15 @@ def describe_blocks(values: Array, dtype: DType, starts: Array, compiled: bool) 
     records[:, :DIGEST_WORDS] = np.frombuffer(digests, ">u8").reshape(-1, DIGEST_WORDS)
     records[:, DIGEST_WORDS:-1] = summarise(values, dtype, starts, compiled).view(np.uint64)
     return records
+
+
+def block_pages(first_blocks: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
+    """The blocks of some tensors, a page at a time: the tensor that each belongs to, and its number."""
+    ends = np.cumsum(counts)
+    for start in range(0, int(ends[-1]), RECORDS_PER_CHUNK):
+        places = np.arange(start, min(start + RECORDS_PER_CHUNK, ends[-1]))
+        tensor = np.searchsorted(ends, places, "right")
+        yield tensor, first_blocks[tensor] + places - (ends - counts)[tensor]
 
 
 def checksums(records: Array, blocks: Array, snapshot_id: str) -> Array:

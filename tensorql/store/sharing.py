@@ -11,12 +11,20 @@ from tensorql.core.boxes import BLOCK, ragged
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.store.layout import CHUNK_BYTES, count_blocks
-from tensorql.store.records import RECORDS_PER_CHUNK
+from tensorql.store.records import block_pages
 from tensorql.store.values import StoredValues
 
 _LEAST_SHARE_OF_A_CHUNK = 1 / 8
-"""A linked chunk outlives its snapshot whole, so a few small tensors are not worth it."""
+"""A linked chunk outlives its snapshot until a vacuum, so a few small tensors are not worth it."""
 _MOST_SHORT_CHUNKS = 32
+
+
+def chunks_in_use(starts: Array, numel: Array, chunk: int) -> tuple[Array, Array]:
+    """The numbers of the chunks that hold some tensors, and the tensors' starts in an array of just those."""
+    first, inside = np.divmod(starts, chunk)
+    tensor, within = ragged((starts + numel - 1) // chunk - first + 1)
+    numbers = np.unique(first[tensor] + within)
+    return numbers, np.searchsorted(numbers, first) * chunk + inside
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,28 +62,18 @@ class LinkedChunks:
     @property
     def numbers(self) -> Array:
         """The chunks' numbers in the older array. In the new one they count from 0."""
-        first = self._starts // self.chunk
-        tensor, within = ragged(self._ends // self.chunk - first + 1)
-        return np.unique(first[tensor] + within)
+        return chunks_in_use(self._starts, self._numel, self.chunk)[0]
 
     @property
     def offsets(self) -> Array:
         """Where each row starts in the new array."""
-        number, within = np.divmod(self._starts, self.chunk)
-        offsets: Array = np.searchsorted(self.numbers, number) * self.chunk + within
-        return offsets
+        return chunks_in_use(self._starts, self._numel, self.chunk)[1]
 
     def records(self) -> Iterator[Array]:
         """Those of the rows' blocks, in order, still without their checksums."""
-        counts = count_blocks(self._numel)
-        ends, first_blocks = np.cumsum(counts), self.older.extents.first_block[self.older_rows]
-        for start in range(0, int(ends[-1]), RECORDS_PER_CHUNK):
-            places = np.arange(start, min(start + RECORDS_PER_CHUNK, ends[-1]))
-            tensor = np.searchsorted(ends, places, "right")
-            found = self.values.records(first_blocks[tensor] + places - (ends - counts)[tensor])
-            yield np.hstack(
-                [found.digests, found.summaries.view(np.uint64), np.zeros((len(places), 1), "u8")]
-            )
+        first_blocks = self.older.extents.first_block[self.older_rows]
+        for _, blocks in block_pages(first_blocks, count_blocks(self._numel)):
+            yield self.values.unsealed_records(blocks)
 
     @property
     def _numel(self) -> Array:

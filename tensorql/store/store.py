@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tensorql.core.answer import Table
@@ -21,6 +22,7 @@ from tensorql.store.layout import (
     attributes_of,
     checked_codec,
     group_metadata,
+    snapshot_key,
 )
 from tensorql.store.leases import Pins
 from tensorql.store.names import (
@@ -33,9 +35,13 @@ from tensorql.store.names import (
     read_record,
     record_key,
 )
+from tensorql.store.swap import changing_name
 
 if TYPE_CHECKING:
     from tensorql.core.snapshot import Snapshot
+    from tensorql.core.task import TaskRunner
+    from tensorql.store.compaction import Compacted
+    from tensorql.store.occupancy import Footprint
     from tensorql.store.reader import Manifest
     from tensorql.store.transaction import Transaction
 
@@ -77,13 +83,14 @@ class Store:
                 return self._open(name, thorough)
         return self._open(name, thorough)
 
-    def newest(self, count: int, codec: str | None, least_bytes: int) -> Iterator[Snapshot]:
-        """The latest sound snapshots that have this codec and at least this size."""
+    def newest(self, count: int, draft: Transaction, least_bytes: int) -> Iterator[Snapshot]:
+        """The latest sound snapshots that have at least this size, and whose chunks `draft` could share."""
         rows = [row for name in self.names() if (row := self._description(name)) and row.get("nbytes")]
-        rows = [row for row in rows if row["codec"] == codec and row["nbytes"] >= least_bytes]
+        rows = [row for row in rows if row["codec"] == draft.codec and row["nbytes"] >= least_bytes]
         # Names break a tie, since `created` counts whole seconds and a series is often numbered.
         latest = sorted(rows, key=lambda row: (row["created"], len(row["name"]), row["name"]), reverse=True)
-        for row in latest[:count]:
+        alike = (row for row in latest if draft.has_permissions_of(row["id"]))
+        for row in islice(alike, count):
             with suppress(TensorQLError):
                 yield self.open(row["name"])
 
@@ -95,18 +102,24 @@ class Store:
         if self._exists() and not replace and name in self:
             raise name_taken(name)
 
-    def draft(self, name: str, replace: bool = False, codec: str | None = None) -> Transaction:
+    def draft(
+        self, name: str, replace: bool = False, codec: str | None = None, inputs: Sequence[str] = ()
+    ) -> Transaction:
+        """Its files are no wider than the files in `inputs`, or than the snapshot that it replaces."""
         from tensorql.store.transaction import Transaction
 
         codec = checked_codec(codec)
         self.check_free(name, replace)
         self._create()
-        return Transaction(self._folder, name, replace, codec)
+        if replaced := id_of(self._folder, name):
+            inputs = [*inputs, self._folder.at(snapshot_key(replaced))]
+        return Transaction(self._folder.no_wider_than(inputs), name, replace, codec)
 
     def drop(self, name: str) -> cleaning.Cleared:
         self.check_known(name)
-        snapshot_id, cleared = id_of(self._folder, name), cleaning.Cleared()
-        self._folder.remove([record_key(name)])
+        cleared = cleaning.Cleared()
+        with changing_name(self._folder, name) as snapshot_id:
+            self._folder.remove([record_key(name)])
         self._folder.sync(name_group(name))  # The name must not outlive the values after a power cut.
         self._folder.prune(name_group(name))
         if snapshot_id:
@@ -114,10 +127,24 @@ class Store:
         return cleared
 
     def vacuum(self) -> cleaning.Cleared:
+        """Delete the snapshots that have no name."""
         if not self._exists():
             return cleaning.Cleared()
         self._create()  # The first ingest may have been killed while it did this.
         return cleaning.vacuum(self._folder)
+
+    def compact(self, runner: TaskRunner) -> Compacted:
+        """Rewrite the snapshots whose chunks hold dead values."""
+        from tensorql.store.compaction import Compacted, compact
+
+        # Chunks are linked only in a local store, and only there can a rewrite yield to a `drop`.
+        return compact(self._folder, runner) if not self.remote and self._exists() else Compacted()
+
+    def footprint(self, name: str) -> Footprint:
+        """Where a snapshot's values lie in shared chunks. Take it before the snapshot goes."""
+        from tensorql.store.occupancy import Footprint
+
+        return Footprint(self._folder, name)
 
     def check_known(self, name: str) -> None:
         if not self._exists() or name not in self:

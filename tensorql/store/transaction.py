@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,6 +15,8 @@ from tensorql.aggregations.summary import FIELDS
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.io.permissions import ANYONE, Access
+from tensorql.store.arrays import StoredArray
 from tensorql.store.chunks import Appender
 from tensorql.store.columns import encode_catalog
 from tensorql.store.folder import Folder
@@ -27,11 +29,13 @@ from tensorql.store.layout import (
     VALUES,
     ArraySpec,
     group_metadata,
+    snapshot_key,
     values_key,
 )
 from tensorql.store.leases import Lease
 from tensorql.store.names import NameRecord, id_of, record_key
 from tensorql.store.records import RECORD_WORDS, RECORDS_PER_CHUNK, checksums
+from tensorql.store.swap import changing_name, swap_record
 from tensorql.store.vacuum import Cleared, delete_snapshot
 
 
@@ -41,16 +45,18 @@ def name_taken(name: str) -> TensorQLError:
 
 
 class Transaction:
-    """`close` deletes what was written, unless it was committed."""
+    """`close` deletes what was written, unless it was committed. Its files get the mode that `folder` has."""
 
     def __init__(self, folder: Folder, name: str, replace: bool, codec: str | None) -> None:
         self.folder, self.name, self.codec = folder, name, codec
+        self._store = folder.with_mode(ANYONE)
+        """For the name record, which every user of the store must be able to read."""
         self.notes: dict[str, list[Any]] = {}
         """What is kept beside the catalog, from `encode_notes`."""
         self._replace, self._may_be_named = replace, False
         self._cleanup = ExitStack()
         self._lease = Lease(folder)
-        self._key = f"{SNAPSHOTS}/{self._lease.id}"
+        self._key = snapshot_key(self._lease.id)
         self._cleanup.callback(self._lease.release)
         self._cleanup.callback(self._discard)
         try:
@@ -73,6 +79,27 @@ class Transaction:
         self._cleanup.callback(appender.close)
         return appender
 
+    def has_permissions_of(self, snapshot_id: str) -> bool:
+        """A file has one mode for all its names, so only such a snapshot's chunks may be linked."""
+        try:
+            theirs = self.folder.access(snapshot_key(snapshot_id))
+        except TensorQLError:
+            return False
+        own = self.folder.access(self._key)
+        file_mode = own.mode & self.folder.filesystem.mode  # The folder shows what the umask leaves.
+        return replace(own, file_mode=file_mode).audience == theirs.audience
+
+    def link_chunks(self, dtype: DType, older: StoredArray, numbers: Sequence[int]) -> bool:
+        """Make these chunks of an older array the first of this dtype's: all of them, or none."""
+        array = self.array(values_key(dtype))
+        keys = [f"{array}/{older.spec.chunk_name(number)}" for number in range(len(numbers))]
+        for number, key in zip(numbers, keys):
+            if not self.folder.link(older.chunk_key(number), key):
+                self.folder.remove(keys)
+                return False
+        self.folder.sync(array)
+        return True
+
     def add_records(self, records: Array) -> None:
         """The next blocks' rows, from `describe_blocks`."""
         sealed = np.array(records)
@@ -88,37 +115,61 @@ class Transaction:
         source: str | None,
     ) -> NameRecord:
         """Every chunk of `values` has been written. `offset` counts elements."""
-        self._sweep()
-        specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}
-        self._check_chunks(specs)
-        manifest = self._write_metadata(encode_catalog(catalog, offset, first_block, self.notes), specs)
+        manifest = self._complete(encode_catalog(catalog, offset, first_block, self.notes), values, {})
         record = NameRecord(
             name=self.name,
             id=self._lease.id,
-            manifest=xxh3_128_hexdigest(manifest),
+            manifest=manifest,
             tensors=len(catalog),
             nbytes=int(catalog.nbytes[catalog.readable].sum()),
             codec=self.codec,
             created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             source=source,
         )
-        replaced = id_of(self.folder, self.name) if self._replace else None
-        if not self._lease.renew():
-            raise TensorQLError(f"writing '{self.name}' paused for so long that a vacuum cleared its files")
-        self._may_be_named = True
-        key, exclusive = record_key(self.name), not self._replace
-        won = self.folder.put(key, record.encoded(), exclusive=exclusive, scratch=self._key)
+        with changing_name(self._store, self.name) as replaced:
+            self._check_lease()
+            self._may_be_named = True
+            key = record_key(self.name)
+            won = self._store.put(key, record.encoded(), exclusive=not self._replace, scratch=self._key)
         # A request that was retried can lose to its own first attempt.
         if not won and id_of(self.folder, self.name) != record.id:
             self._may_be_named = False
             raise name_taken(self.name)
-        if replaced:
+        if replaced and self._replace:
             with suppress(TensorQLError):  # The commit stands; a vacuum clears the rest.
                 delete_snapshot(self.folder, replaced, Cleared())
         return record
 
+    def commit_in_place_of(
+        self,
+        old: NameRecord,
+        columns: Mapping[str, Array],
+        values: Mapping[DType, ArraySpec],
+        attributes: Mapping[str, Any],
+        access: Access,
+    ) -> bool:
+        """Commit a rewrite of `old`, with more `attributes` in its manifest. False if the name has moved."""
+        manifest = self._complete(columns, values, attributes)
+        access.give_to(self.folder.at(self._key))
+        self._check_lease()
+        self._may_be_named = True
+        return swap_record(self._store, old, replace(old, id=self._lease.id, manifest=manifest))
+
     def close(self) -> None:
         self._cleanup.close()
+
+    def _complete(
+        self, columns: Mapping[str, Array], values: Mapping[DType, ArraySpec], attributes: Mapping[str, Any]
+    ) -> str:
+        """Write all that is left but the name record, and give the manifest's digest."""
+        self._sweep()
+        specs = {values_key(dtype): spec for dtype, spec in values.items()} | {BLOCKS: self._records.finish()}
+        self._check_chunks(specs)
+        return xxh3_128_hexdigest(self._write_metadata(columns, specs, attributes))
+
+    def _check_lease(self) -> None:
+        if not self._lease.renew():
+            raise TensorQLError(f"writing '{self.name}' paused for so long that a vacuum cleared its files")
 
     def _sweep(self) -> None:
         """Delete the unfinished chunks of workers that were killed, and whose tasks ran again."""
@@ -138,7 +189,9 @@ class Transaction:
                 if size is None or (size != spec.chunk_bytes and not spec.codec):
                     raise TensorQLError(f"'{self.name}' was not written: something else changed its files")
 
-    def _write_metadata(self, columns: Mapping[str, Array], specs: dict[str, ArraySpec]) -> bytes:
+    def _write_metadata(
+        self, columns: Mapping[str, Array], specs: dict[str, ArraySpec], attributes: Mapping[str, Any]
+    ) -> bytes:
         files = {f"{group}/{METADATA}": group_metadata() for group in (VALUES, CATALOG)}
         digests = {}
         for column_name, column in columns.items():
@@ -149,7 +202,8 @@ class Transaction:
                 files[f"{key}/{specs[key].chunk_name(0)}"] = data
         files |= {f"{key}/{METADATA}": spec.metadata() for key, spec in specs.items()}
         arrays = {key: asdict(spec) for key, spec in specs.items()}
-        files[METADATA] = group_metadata({"arrays": arrays, "digests": digests, "summary": list(FIELDS)})
+        manifest = {"arrays": arrays, "digests": digests, "summary": list(FIELDS), **attributes}
+        files[METADATA] = group_metadata(manifest)
         self.folder.put_all({f"{self._key}/{key}": data for key, data in files.items()})
         self.folder.sync(SNAPSHOTS)
         return files[METADATA]

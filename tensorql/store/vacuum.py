@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import posixpath
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
-from tensorql.store.layout import DRAFT_FILE, ID, METADATA, NAMES, SNAPSHOT_FILE, SNAPSHOTS
+from tensorql.store.layout import DRAFT_FILE, ID, METADATA, NAMES, SNAPSHOT_FILE, SNAPSHOTS, snapshot_key
 from tensorql.store.leases import LEASE_SUFFIX, revoke_lease, unread
-from tensorql.store.names import DamagedError, list_names, name_of, read_record
+from tensorql.store.names import DamagedError, list_names, name_group, name_of, read_record
+from tensorql.store.swap import cancel_swaps
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Cleared:
 
 def delete_snapshot(folder: Folder, snapshot_id: str, cleared: Cleared) -> None:
     """Only for an id that no name points to, and none ever will."""
-    group = f"{SNAPSHOTS}/{snapshot_id}"
+    group = snapshot_key(snapshot_id)
     with unread(folder, snapshot_id) as free:
         if not free:
             cleared.in_use += 1
@@ -49,11 +51,13 @@ def vacuum(folder: Folder) -> Cleared:
         if snapshot_id not in named:
             delete_snapshot(folder, snapshot_id, cleared)
     if not folder.remote:
-        committed = (f"{SNAPSHOTS}/{snapshot_id}" for snapshot_id in unleased if snapshot_id in named)
+        committed = (snapshot_key(snapshot_id) for snapshot_id in unleased if snapshot_id in named)
         for group in ("", NAMES, SNAPSHOTS, *committed):
-            _remove_drafts(folder, group)
-    for entry in filter(name_of, folder.entries(NAMES)):
-        folder.prune(f"{NAMES}/{entry}")
+            with suppress(TensorQLError):  # A snapshot may be private to another user.
+                _remove_drafts(folder, group)
+    for name in filter(None, map(name_of, folder.entries(NAMES))):
+        cancel_swaps(folder, name)
+        folder.prune(name_group(name))
     return cleared
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
@@ -12,7 +12,8 @@ from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.snapshot import BlockRecords, IndexedBlob
 from tensorql.core.tensor import FlatTensor
-from tensorql.store.arrays import StoredArray
+from tensorql.store.arrays import GoneError, StoredArray
+from tensorql.store.forwarding import Forwarding
 from tensorql.store.layout import count_blocks
 from tensorql.store.records import DIGEST_WORDS, checksums
 
@@ -29,6 +30,7 @@ class StoredValues(IndexedBlob):
     summary_words: tuple[int, ...]
     """Where in a record each of this version's summary fields lies."""
     size: int
+    forwarding: Forwarding = field(compare=False)
 
     @property
     def slow_to_seek(self) -> bool:
@@ -39,19 +41,34 @@ class StoredValues(IndexedBlob):
         return self.values.home.id, self.values.key
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.values.read_into(offset, buffer)
+        self.read_many((offset,), (buffer,))
 
     def read_many(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
-        self.values.read_many(offsets, buffers)
+        try:
+            self.values.read_many(offsets, buffers)
+        except GoneError as gone:
+            self.forwarding.follow(gone).read_many(offsets, buffers)
 
     def read_rows(self, offsets: Array, rows: Array) -> None:
-        self.values.read_rows(offsets, rows)
+        try:
+            self.values.read_rows(offsets, rows)
+        except GoneError:
+            super().read_rows(offsets, rows)
 
     def records(self, blocks: Array) -> BlockRecords:
-        rows, home = self._read_records(blocks), self.blocks.home
+        try:
+            rows = self._read_records(blocks)
+        except GoneError as gone:
+            return self.forwarding.follow(gone).blob.records(blocks)
+        home = self.blocks.home
         if (rows[:, -1] != checksums(rows, blocks, home.id)).any():
             raise home.damaged(f"a record in '{home.folder.at(home.key(self.blocks.key))}' was altered")
         return BlockRecords(rows[:, :DIGEST_WORDS], rows.take(self.summary_words, axis=1).view(np.float64))
+
+    def unsealed_records(self, blocks: Array) -> Array:
+        """The records as another snapshot takes them, still without their checksums."""
+        found = self.records(blocks)
+        return np.hstack([found.digests, found.summaries.view(np.uint64), np.zeros((len(blocks), 1), "u8")])
 
     def check(self, data: memoryview, digest: Sequence[int]) -> None:
         if xxh3_128_intdigest(data) != int(digest[0]) << 64 | int(digest[1]):

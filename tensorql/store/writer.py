@@ -55,7 +55,7 @@ class SnapshotWriter:
         for dtype, link in sharing.links.items():
             offsets[link.rows] = link.offsets
             first_blocks[link.rows] = _first_blocks(catalog.numel[link.rows], transaction.n_blocks)
-            self._link(dtype, link)
+            self._describe_linked(dtype, link)
         n_linked, n_blocks = (
             {dtype: spec.n_chunks for dtype, spec in self._copied.items()},
             transaction.n_blocks,
@@ -110,16 +110,10 @@ class SnapshotWriter:
                 digest.update(xxh3_128_digest(block.view(np.uint8).data))
         return alike.get(digest.digest())
 
-    def _link(self, dtype: DType, link: LinkedChunks) -> None:
-        older, key = link.values.values, self._transaction.array(values_key(dtype))
-        spec, folder = replace(older.spec, length=len(link.numbers) * link.chunk), self._transaction.folder
-        for number, older_number in enumerate(link.numbers.tolist()):
-            source = older.home.key(f"{older.key}/{spec.chunk_name(older_number)}")
-            folder.link(source, f"{key}/{spec.chunk_name(number)}")
-        folder.sync(key)
+    def _describe_linked(self, dtype: DType, link: LinkedChunks) -> None:
         for records in link.records():
             self._transaction.add_records(records)
-        self._copied[dtype] = spec
+        self._copied[dtype] = replace(link.values.values.spec, length=len(link.numbers) * link.chunk)
 
     def commit(self, catalog: Catalog, source: str | None) -> NameRecord:
         """`catalog` has a row for each tensor that was written, in their order."""

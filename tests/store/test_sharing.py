@@ -128,7 +128,8 @@ def test_damage_is_reported_by_every_sharer_and_never_inherited():
 
 def test_a_writer_killed_after_linking_leaves_the_older_snapshot_whole():
     db, tensors = tql.connect(), model()
-    db.ingest(tensors, "first")
+    save_file(tensors, "first.safetensors")
+    db.ingest("first.safetensors", "first")
     before = disk()
     save_file(tensors | {"t1": -tensors["t1"]}, "next.safetensors")
     killed = (
