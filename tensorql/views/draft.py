@@ -25,6 +25,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.language.values import quoted
 from tensorql.views.lookup import MAX_SUGGESTED_FROM, nearest_name_hints, tensor_at
 from tensorql.views.patterns import Captures, NameIndex, Pattern
+from tensorql.views.shared import shared
 
 
 def _null(key: str) -> int | None:
@@ -57,7 +58,7 @@ class ViewDraft:
         return list(self._live)
 
     def tensor(self, row: int) -> Tensor:
-        return self._tensors[row] if row in self._tensors else tensor_at(self._base, row)
+        return self._tensors[row] if row in self._tensors else shared(tensor_at(self._base, row))
 
     def value(self, row: int, key: str) -> Any:
         return self._columns[key][row] if key in self._columns else _null(key)

@@ -19,6 +19,7 @@ from tensorql.views.dequantize import dequantize
 from tensorql.views.draft import ViewDraft, latest_seq, making
 from tensorql.views.expressions import SUBJECT
 from tensorql.views.functions import Reference
+from tensorql.views.identity import view_identity
 from tensorql.views.lookup import name_hints
 from tensorql.views.patterns import Captures, Pattern, pattern_of
 from tensorql.views.sort import RowOrder, sorted_rows
@@ -57,7 +58,8 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
         picked=snapshot.picked or view.picked,
         inputs=tuple(dict.fromkeys(path for part in (*parents, view) for path in part.inputs)),
         warnings=tuple(dict.fromkeys(text for part in (*parents, view) for text in part.warnings)),
-    ).derived_from(parents, tuple(steps))
+        identity=view_identity(parents, tuple(steps)),
+    )
 
 
 def _rename(draft: ViewDraft, pattern_node: n.Node, template: n.Node) -> None:
