@@ -74,7 +74,7 @@ class PlainValues:
     def add(self, name: str | None, root: object, children: Children = containers) -> None:
         """Every leaf of `root`, under `name`. What goes past a limit is named, and is no error."""
         try:
-            for path, leaf in leaves(root, _remembering(children), MAX_VALUES):
+            for path, leaf in leaves(root, _remembering(children), MAX_VALUES, folds_repeats=True):
                 self._add_leaf(dotted(name, path) or "value", leaf)
         except TensorQLError as error:
             self.unread[name or "plain values"] = f"it is read only in part, since {error.message}"

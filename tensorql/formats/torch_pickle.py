@@ -115,7 +115,8 @@ class Checkpoint:
 
             return leaves(root, children, 100_000 + 10 * n_objects)
 
-        found = [(self._found(name, call), call) for name, call in walk(references=True)]
+        named = list(walk(references=True))  # One that unfolds too far is refused before any tensor is made.
+        found = [(self._found(name, call), call) for name, call in named]
         if not any(entry.reference for inside in useful.values() for entry in inside):
             return [one for one, _ in found]
         # What a state dict leaves out is kept only if its values would otherwise go unseen.
