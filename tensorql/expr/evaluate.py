@@ -13,11 +13,11 @@ import numpy as np
 from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
-from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.predicates import KIND_NAMES, compare, is_listed, is_member, joined, match_text, negation
 from tensorql.expr.vector import FILLERS, KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.language.functions import FUNCTIONS
 from tensorql.language.unparse import unparse
 
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
@@ -96,12 +96,8 @@ def _evaluate(node: n.Node, columns: Columns) -> Vector:
         case n.ListOf():
             return Vector.constant(values.integers(node, "a size"), columns.n_rows)
         case n.Call(function, arguments) if function in FUNCTIONS:
-            if function == "round" and len(arguments) == 2:
-                digits = values.integer(arguments[1], "the number of digits")
-                return _apply(function, numeric(arguments[0], columns), digits)
-            if len(arguments) != 1:
-                raise TensorQLError(f"{function} takes one argument")
-            return _apply(function, numeric(arguments[0], columns))
+            digits = values.digits_of(node)
+            return _apply(function, numeric(arguments[0], columns), *digits)
         case n.Name() | n.Call():
             return columns.column(node)
         case n.Unary("not", operand):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tensorql.expr.functions import FUNCTIONS
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.language.functions import FUNCTIONS
 from tensorql.language.unparse import unparse
 
 

@@ -94,11 +94,11 @@ def is_listed(subject: Vector, listed: Constants) -> Vector:
     subject_kind = "number" if subject.kind == "truth" else subject.kind
     if subject_kind != listed.kind:
         raise TensorQLError(f"cannot compare {KIND_NAMES[subject.kind]} with {KIND_NAMES[listed.kind]}")
+    wanted = {_canonical(item, subject) for item in listed.values}
     if subject.flavour == "prefix":
-        lengths = set(map(len, listed.values))
-        starts = [any(name[:length] in listed.values for length in lengths) for name in subject.values]
+        lengths = set(map(len, wanted))
+        starts = [any(name[:length] in wanted for length in lengths) for name in subject.values]
         return _judged(np.array(starts, bool), subject)
-    wanted = {_canonical(text, subject) for text in listed.values} if subject.flavour else listed.values
     found = _found(subject, wanted)
     if subject.broken is not None and np.inf in wanted:
         found |= subject.broken

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from typing import Any, TypeVar
 
 from tensorql.core.errors import Span
@@ -90,9 +91,8 @@ class Members(Node):
 class Constants(Node):
     """After `in`: a long list of texts, or of numbers. It is one node, so that no pass visits each item."""
 
-    text: str
     kind: str
-    values: frozenset[Any]
+    values: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -232,26 +232,38 @@ class Explain(Statement):
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 
+@cache
+def _branches(kind: type[Node]) -> tuple[str, ...]:
+    """The fields that may hold other nodes."""
+    if kind in (Literal, Constants):
+        return ()
+    return tuple(member.name for member in fields(kind) if member.name != "span")
+
+
 def children(node: Node) -> Iterator[Node]:
-    for member in fields(node):
-        value = getattr(node, member.name)
-        items = value if isinstance(value, tuple) else (value,)
-        yield from (item for item in items if isinstance(item, Node))
+    for name in _branches(node.__class__):
+        value = getattr(node, name)
+        if isinstance(value, Node):
+            yield value
+        elif isinstance(value, tuple):
+            yield from (item for item in value if isinstance(item, Node))
 
 
 def walk(node: Node) -> Iterator[Node]:
     """`node` and everything under it, parents first."""
-    yield node
-    for child in children(node):
-        yield from walk(child)
+    pending = [node]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending += reversed(list(children(current)))
 
 
 def map_children(node: AnyNode, change: Callable[[Node], Node]) -> AnyNode:
     changed: dict[str, Any] = {}
-    for member in fields(node):
-        value = getattr(node, member.name)
+    for name in _branches(node.__class__):
+        value = getattr(node, name)
         if isinstance(value, Node):
-            changed[member.name] = change(value)
-        elif isinstance(value, tuple) and not isinstance(node, Literal):
-            changed[member.name] = tuple(change(item) for item in value)
-    return replace(node, **changed)
+            changed[name] = change(value)
+        elif isinstance(value, tuple):
+            changed[name] = tuple(change(item) for item in value)
+    return replace(node, **changed) if changed else node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,8 @@ from lark import Token, Tree
 
 from tensorql.core.errors import Span, TensorQLError
 from tensorql.language import ast as n
+from tensorql.language.grammar import LIST_ITEM
+from tensorql.language.lists import folded, with_lists
 
 MAX_DEPTH = 100
 _MAX_DIGITS = 400
@@ -29,7 +32,7 @@ def build(tree: Tree[Token], script: str, origin: str | None, depth: int = 0) ->
         operands = [
             build(operand, script, origin, depth + len(chain[1]).bit_length()) for operand in chain[1]
         ]
-        return _balanced(chain[0], operands)
+        return _balanced(chain[0], with_lists(chain[0], operands))
     parts = [
         build(part, script, origin, depth + 1) if isinstance(part, Tree) else part for part in tree.children
     ]
@@ -163,7 +166,10 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
         case "text_test":
             return negated_if_asked(n.Binary(words[-1], *operands))
         case "membership":
-            return negated_if_asked(n.Binary("in", operands[0], n.ListOf(tuple(operands[1:]), span=span)))
+            items = operands[1] if isinstance(operands[1], list) else operands[1:]
+            return negated_if_asked(n.Binary("in", operands[0], folded(n.ListOf(tuple(items), span=span))))
+        case "long_list":
+            return _list_items(str(parts[0]), span)
         case "in_result":
             return negated_if_asked(
                 n.Binary("in", operands[0], n.Subquery(operands[1], span=operands[1].span))
@@ -199,7 +205,16 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
     return _leaf(rule, str(parts[0]), span)
 
 
-def _leaf(rule: str, text: str, span: Span) -> n.Node:
+def _list_items(text: str, span: Span) -> list[n.Node]:
+    items: list[n.Node] = []
+    for found in re.finditer(LIST_ITEM, text, re.IGNORECASE):
+        spelled = found[0].removeprefix("-")
+        value = _leaf("number" if spelled[0].isdigit() else "string", spelled, span).value
+        items.append(n.Literal(value if spelled == found[0] else -value, span=span))
+    return items
+
+
+def _leaf(rule: str, text: str, span: Span) -> Any:
     match rule:
         case "word":
             return n.Name(text)

@@ -155,7 +155,7 @@ class _Place:
         if self.clause in _LIST_ITEMS:
             starts_item = self.previous in (self.clause, ",") and not self.callees
             return _LIST_ITEMS[self.clause] if starts_item else None
-        if self.previous == "as":
+        if self.previous == "as" or self.clause == "limit":
             return None
         return "column" if self.clause == "where" and self.verb == "list" else "metric"
 

@@ -17,7 +17,9 @@ _AFTER_A_NAME = (
     "across|against|allow|and|as|asc|axis|between|contains|desc|else|end|expect|for|from|group|having|in|into|is|"
     "label|like|limit|matches|not|or|order|per|replace|select|then|to|when|where|with"
 )
+LIST_ITEM = r"""('[^']*+(''[^']*+)*+'|"[^"]*+(""[^"]*+)*+"|-?[0-9]++(\.[0-9]++)?(e[+-]?[0-9]++)?)"""
 _LOOKAHEAD_PARTS = {
+    "<ITEM>": LIST_ITEM,
     "<GAP>": r"(\s|(#|--(?!\S)).*+)*+",
     "<VERB>": "|".join(QUERY_VERBS),
     "<OPERAND>": rf"""(['"`$(]|(?!({_AFTER_A_NAME})\b)[^\W\d])""",

@@ -60,7 +60,8 @@ def parse_clauses(texts: Mapping[str, str | None]) -> Clauses:
 
 def _parsed(rule: str, script: str, origin: str | None) -> Any:
     if len(script) > MAX_SCRIPT_LENGTH:
-        raise TensorQLError(f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters")
+        message = f"the script is longer than the limit of {MAX_SCRIPT_LENGTH:,} characters"
+        raise TensorQLError(message, hints=["in Python, a long list can be a parameter: name in $names"])
     try:
         return build(grammar().parse(script, start=rule, on_error=_take_as_a_name), script, origin)
     except UnexpectedInput as unexpected:

@@ -114,8 +114,10 @@ def _atom(node: n.Node) -> str:
             return f"case{arms}{f' else {unparse(otherwise)}' if otherwise else ''} end"
         case n.Parameter(name):
             return f"${name}"
-        case n.Members(text) | n.Constants(text):
+        case n.Members(text):
             return text
+        case n.Constants(kind, items):
+            return f"({', '.join(map(quoted if kind == 'text' else repr, items))})"
         case n.Subquery(n.Statement(span=span)) if span:
             return " ".join(span.text.split())
         case n.Subquery(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Mapping
@@ -9,11 +10,15 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.language import ast as n
+from tensorql.language.functions import FUNCTIONS
+from tensorql.language.lists import folded
 
 NAMED_NUMBERS = {"inf": float("inf"), "nan": float("nan")}
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "%": math.fmod}
 
 
 class Argument(str):
@@ -58,7 +63,10 @@ def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
         elif isinstance(child, n.View | n.Pinned):
             kept = {"snapshot": visit_snapshot(child.snapshot)}
             child = replace(child, snapshot=n.Node())
-        return replace(n.map_children(child, visit), **kept)
+        visited = n.map_children(child, visit)
+        if isinstance(visited, n.Binary) and visited.operator == "in" and isinstance(visited.right, n.ListOf):
+            return replace(visited, right=folded(visited.right))
+        return replace(visited, **kept) if kept else visited
 
     def visit_snapshot(child: n.Node) -> n.Node:
         return child if isinstance(child, n.Parameter) else visit(child)
@@ -95,9 +103,30 @@ def constant(node: n.Node) -> Any:
         case n.Binary(symbol, left, right) if symbol in _ARITHMETIC:
             try:
                 return _ARITHMETIC[symbol](number(left), number(right))
-            except ArithmeticError as error:
+            except (ArithmeticError, ValueError) as error:
                 raise TensorQLError(f"cannot compute this: {error}", node.span) from None
+        case n.Call(function) if function in FUNCTIONS:
+            return _called(node)
     raise TensorQLError("a plain value is needed here", node.span)
+
+
+def _called(call: n.Call) -> float:
+    digits = digits_of(call)
+    argument = float(number(call.arguments[0]))
+    with np.errstate(all="ignore"):
+        result = float(FUNCTIONS[call.function](np.array(argument), *digits))
+    if math.isnan(result):
+        raise TensorQLError(f"{call.function}({argument:g}) has no value", call.span)
+    return result
+
+
+def digits_of(call: n.Call) -> tuple[int, ...]:
+    """The arguments of a function after its first. Only `round` may have one."""
+    if call.function == "round" and len(call.arguments) == 2:
+        return (integer(call.arguments[1], "the number of digits"),)
+    if len(call.arguments) != 1:
+        raise TensorQLError(f"{call.function} takes one argument", call.span)
+    return ()
 
 
 def number(node: n.Node, what: str = "this") -> float:

@@ -33,7 +33,7 @@ _GLOSSARY_OF = {
     "status": "statuses",
 }
 _FIXED = {
-    "allowance": ("missing", "extra", "shape"),
+    "allowance": ("missing", "extra", "shape", "value"),
     "split option": ("sizes", "groups"),
     "coordinate": COORDINATES,
     "listing": ("snapshots", "metrics", "formats", "settings"),

@@ -1,0 +1,52 @@
+"""Long lists of constants as one node. A program may write thousands of names, and each row looks up one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorql.language import ast as n
+
+SHORTEST_FOLDED = 32
+"""A shorter list keeps a node for each item, so that an error can point at it."""
+
+
+def folded(listed: n.ListOf) -> n.Node:
+    """What follows `in`, as `Constants` if it is long, and all text or all numbers."""
+    items = listed.items
+    if len(items) == 1 and isinstance(items[0], n.ListOf):
+        items = items[0].items  # `in $list` arrives as a list inside the list.
+    if len(items) < SHORTEST_FOLDED:
+        return listed
+    constants = [item.value for item in items if isinstance(item, n.Literal)]
+    types = set(map(type, constants))
+    if len(constants) < len(items) or not (types == {str} or types <= {int, float}):
+        return listed
+    kind = "text" if types == {str} else "number"
+    return n.Constants(kind, tuple(constants), span=listed.span)
+
+
+def with_lists(operator: str, operands: Sequence[n.Node]) -> list[n.Node]:
+    """The operands of an `or`, with `in` for many `name = '…'`; or those of an `and`, with `not in`."""
+    comparison = "=" if operator == "or" else "!="
+    columns = [_column_compared(operand, comparison) for operand in operands]
+    texts: dict[n.Name, list[n.Node]] = {}
+    for column, operand in zip(columns, operands):
+        if column and isinstance(operand, n.Binary):
+            texts.setdefault(column, []).append(operand.right)
+    long = {column: items for column, items in texts.items() if len(items) >= SHORTEST_FOLDED}
+    merged = []
+    for column, operand in zip(columns, operands):
+        if column not in long:
+            merged.append(operand)
+        elif column in texts:
+            listed = n.ListOf(tuple(texts.pop(column)), span=operand.span)
+            test = n.Binary("in", column, folded(listed), span=operand.span)
+            merged.append(test if operator == "or" else n.Unary("not", test, span=operand.span))
+    return merged
+
+
+def _column_compared(test: n.Node, comparison: str) -> n.Name | None:
+    match test:
+        case n.Binary(symbol, n.Name() as column, n.Literal(str())) if symbol == comparison:
+            return column
+    return None
