@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -26,6 +27,7 @@ MAX_LISTED = 1024
 MAX_TEXT = 64 * KIB
 MAX_DOCUMENT_BYTES = 16 * MIB
 _SCALARS = bool | int | float | complex | str | None
+_DIGEST = re.compile(r"[0-9,]+ \w+, xxh3 [0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Skipped:
     """A leaf that is to be named as unread."""
 
     reason: str
+
+
+class Abridged(str):
+    """The digest of a long text. It is what is compared and shown, and only an export needs the text."""
+
+    whole: str
+
+
+def is_digest(text: str) -> bool:
+    """Whether a plain value only stands for a file, a long list or a long text."""
+    return _DIGEST.fullmatch(text) is not None
 
 
 def containers(value: Any) -> Iterable[tuple[object, Any]] | None:
@@ -155,5 +168,7 @@ def _bounded(value: PlainValue) -> PlainValue:
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
         value = hex(value)
     if isinstance(value, str) and len(value) > MAX_TEXT:
-        return digest_of(Region.holding(value.encode(errors="surrogatepass")))
+        abridged = Abridged(digest_of(Region.holding(value.encode(errors="surrogatepass"))))
+        abridged.whole = value
+        return abridged
     return value

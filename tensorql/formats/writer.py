@@ -69,6 +69,8 @@ class FormatWriter(ABC):
     marker: ClassVar[str | None] = None
     """For a folder, the file that is written last and shows that TensorQL made it."""
     kept_columns: ClassVar[tuple[str, ...]] = ()
+    holds_metadata: ClassVar[bool] = False
+    """Whether it writes the snapshot's plain values, which must be those that `carried_values` gives."""
     needs_checksums: ClassVar[bool] = False
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -80,8 +82,6 @@ class FormatWriter(ABC):
             types = ", ".join(sorted({f"{self.catalog.dtype(row)} as {self.dtypes[row]}" for row in widened}))
             names = some_of(self.catalog.name[widened].tolist())
             self.warnings.append(f"{self.name} gets {types}, with the same values: {names}")
-        if left_out := [name for name in snapshot.plain_values if not name.startswith("metadata.format")]:
-            self.warnings.append(f"plain values are not exported: {some_of(left_out)}")
 
     @staticmethod
     @abstractmethod

@@ -21,6 +21,7 @@ from tensorql.core.tensor import ArrayTensor, ByteTensor, Tensor
 from tensorql.core.units import MIB
 from tensorql.execution.executor import Executor
 from tensorql.execution.export import export
+from tensorql.formats.carried import METADATA_PREFIX
 from tensorql.formats.registry import SourceLedger
 from tensorql.formats.safetensors.reader import is_safetensors, read_header
 from tensorql.formats.safetensors.writer import SafetensorsWriter
@@ -73,7 +74,8 @@ class _RealPairs(Tensor):
 def write_baseline(baseline: Baseline, location: Location) -> None:
     """Atomically. The bytes depend on the values alone."""
     snapshot, notes = _encoded(baseline)
-    writer = SafetensorsWriter(snapshot, {_KEY: json.dumps(notes, sort_keys=True, separators=(",", ":"))})
+    text = json.dumps(notes, sort_keys=True, separators=(",", ":"))
+    writer = SafetensorsWriter(replace(snapshot, plain_values={METADATA_PREFIX + _KEY: text}))
     with os_errors(f"write '{location}'"), closing(Executor()) as executor:
         location.filesystem.make(location.parent.path)
         if not location.remote:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorql.core.answer import Answer, Table
-from tensorql.core.catalog import COORDINATES, NULL, codes_of, pins_text
+from tensorql.core.catalog import COORDINATES, NULL, Coordinate, codes_of, pins_text
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
+from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.placeholders import PLACEHOLDER
-from tensorql.core.snapshot import Snapshot
+from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.core.units import counted, format_size
 from tensorql.execution.export import WRITERS, count_tasks, export
 from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session
+from tensorql.formats.carried import Conversion, carried_values
 from tensorql.formats.export_target import check_target
 from tensorql.formats.writer import TASK_MEMORY, FormatWriter
 from tensorql.io.location import locate
@@ -25,7 +27,7 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import accept_only
-from tensorql.planner.nodes import PlanNode, SnapshotNode
+from tensorql.planner.nodes import LogicalView, PlanNode, SnapshotNode
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
@@ -43,10 +45,11 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     snapshot = source.snapshot
     with located(statement.snapshots[0].span):
         _check_exportable(snapshot, binder.warnings)
-        writers = {
-            path: writer_type(_without_lost_columns(part, writer_type, binder.warnings))
-            for path, part in _split(snapshot.take(snapshot.catalog.default_order), pattern)
-        }
+        conversion = _conversion(whole, snapshot)
+        writers = {}
+        for path, part in _split(snapshot.take(snapshot.catalog.default_order), pattern):
+            part = _without_lost_columns(part, writer_type, binder.warnings)
+            writers[path] = writer_type(_without_lost_values(part, writer_type, conversion, binder.warnings))
     binder.warnings.extend(dict.fromkeys(text for writer in writers.values() for text in writer.warnings))
     protected = (*whole.snapshot.inputs, *(() if binder.store.remote else (str(binder.store.location),)))
     held = int(whole.snapshot.catalog.nbytes[whole.snapshot.catalog.readable].sum())
@@ -135,6 +138,7 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
         raise TensorQLError(f"'{snapshot.catalog.name[lacking.argmax()]}' has no {key} to put in the path")
     if PLACEHOLDER.match(pattern, match.end()):
         raise TensorQLError("the placeholders in the path need some text between them")
+    values_at = _values_by(key, snapshot)
     for value in snapshot.catalog.values_of(key):
         if isinstance(value, str) and (
             value.startswith((".", "~")) or "/" in value or PLACEHOLDER.search(value)
@@ -142,7 +146,18 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
             hint = "a run takes its name from 'let': let a = 'PATH'; let b = 'PATH'; export a, b to …"
             raise TensorQLError(f"the run '{value}' cannot be part of a file's name", hints=[hint])
         part = snapshot.take(np.flatnonzero(column == value)).with_columns(**{key: None})
+        part = replace(part, plain_values=values_at.get(None, {}) | values_at.get(value, {}), unread={})
         yield from _split(part, pattern.replace(match[0], str(value)))
+
+
+def _values_by(key: str, snapshot: Snapshot) -> dict[Coordinate | None, dict[str, PlainValue]]:
+    """The plain values at each value of a coordinate, in one pass, since a series may have many files."""
+    groups: dict[Coordinate | None, dict[str, PlainValue]] = {}
+    for label, value in snapshot.plain_values.items():
+        name, place = unlabelled(label)
+        group = groups.setdefault(place.pop(key, None), {})
+        group[labelled(name, place)] = value
+    return groups
 
 
 def _without_lost_columns(snapshot: Snapshot, writer: type[FormatWriter], warnings: list[str]) -> Snapshot:
@@ -157,7 +172,28 @@ def _without_lost_columns(snapshot: Snapshot, writer: type[FormatWriter], warnin
                 f"or put {{{key}}} in the path for a file each{dump}",
             ]
             raise TensorQLError(f"{writer.name} holds one {key}, and there are {len(present):,}", hints=hints)
+        for value in snapshot.catalog.values_of(key):
+            snapshot = snapshot.with_values_at(key, value)
     note = f"{writer.name} has no place for these columns, which are left out: {', '.join(sorted(lost))}"
     if lost and note not in warnings:
         warnings.append(note)
     return snapshot.with_columns(**dict.fromkeys(lost))
+
+
+def _conversion(whole: SnapshotNode, exported: Snapshot) -> Conversion:
+    nodes = [node for node in whole.walk() if isinstance(node, SnapshotNode)]
+    source_names = {name for node in nodes if not node.inputs for name in node.snapshot.catalog.name}
+    is_viewed = any(isinstance(node, LogicalView) for node in nodes)
+    return Conversion(source_names, exported.catalog, is_viewed or source_names != set(exported.catalog.name))
+
+
+def _without_lost_values(
+    snapshot: Snapshot, writer: type[FormatWriter], conversion: Conversion, warnings: list[str]
+) -> Snapshot:
+    carried = carried_values(snapshot.plain_values, conversion) if writer.holds_metadata else {}
+    names = dict.fromkeys(unlabelled(label)[0] for label in snapshot.plain_values)
+    lost = [name for name in names if name not in carried and name != "metadata.format"]
+    note = f"plain values are not exported: {some_of(lost)}"
+    if lost and note not in warnings:
+        warnings.append(note)
+    return replace(snapshot, plain_values=carried)

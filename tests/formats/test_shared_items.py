@@ -4,7 +4,6 @@ import copy
 import math
 
 import pytest
-import torch
 
 from tensorql.formats.source import open_source
 
@@ -29,14 +28,18 @@ def all_linked(item):
     return lists
 
 
-def saved(path, **content):
-    torch.save(content, path)
-    return open_source(path)
+@pytest.fixture
+def saved(torch):
+    def opened(path, **content):
+        torch.save({**content, "w": torch.ones(2)}, path)
+        return open_source(path)
+
+    return opened
 
 
 @pytest.mark.parametrize("tangle", [doubled, with_long_keys, all_linked])
-def test_a_nan_or_a_tensor_in_it_or_after_it_is_seen(tangle):
-    snapshot = saved("a.pt", inside=tangle([math.nan]), after=[tangle(1), math.nan], w=torch.ones(2))
+def test_a_nan_or_a_tensor_in_it_or_after_it_is_seen(saved, tangle):
+    snapshot = saved("a.pt", inside=tangle([math.nan]), after=[tangle(1), math.nan])
     assert len(snapshot.plain_values) < 20_000
     assert sum(map(len, snapshot.plain_values)) < 10_000_000
     assert not snapshot.unread
@@ -45,15 +48,15 @@ def test_a_nan_or_a_tensor_in_it_or_after_it_is_seen(tangle):
     assert list(snapshot.catalog.name) == ["w"]
 
 
-def test_a_difference_in_a_late_repeat_shows():
+def test_a_difference_in_a_late_repeat_shows(saved):
     first, second = [1], [2]
     for path, last in (("a.pt", first), ("same.pt", first), ("b.pt", second)):
-        saved(path, w=torch.ones(2), tangle=doubled([first, second]), last=last)
+        saved(path, tangle=doubled([first, second]), last=last)
     assert open_source("a.pt").plain_values == open_source("same.pt").plain_values
     assert open_source("a.pt").plain_values != open_source("b.pt").plain_values
 
 
-def test_ordinary_sharing_gives_the_values_of_copies():
+def test_ordinary_sharing_gives_the_values_of_copies(saved):
     config = {f"key{number}": [number, "text"] for number in range(50)}
     layers = [config] * 100
     assert (

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from math import prod
 
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.carried import metadata_of
 from tensorql.formats.packed import packed_size
 from tensorql.formats.safetensors.reader import METADATA, ORDER_KEY, TYPES
 from tensorql.formats.writer import FormatWriter, Part
@@ -19,13 +20,16 @@ _CODES = {dtype: code for code, dtype in TYPES.items()}
 
 class SafetensorsWriter(FormatWriter):
     name, suffix, kept_columns = "safetensors", ".safetensors", ("seq",)
+    holds_metadata = True
 
-    def __init__(self, snapshot: Snapshot, notes: Mapping[str, str] | None = None) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         names = self.catalog.name.tolist()
         self.refuse_names([name for name in names if name == METADATA], "it keeps for itself")
         self.refuse_names([name for name in names if not is_unicode(name)], "is not valid Unicode")
-        metadata = {"format": "pt", **(notes or {})}  # transformers refuses a file that names no format.
+        metadata = {"format": "pt"}  # transformers refuses a file that names no format.
+        for key, value in metadata_of(snapshot.plain_values).items():
+            metadata[key] = value if isinstance(value, str) else _compact(value)
         if self.catalog.ordered:
             metadata[ORDER_KEY] = _compact(names)
         entries: dict[str, object] = {METADATA: metadata}
