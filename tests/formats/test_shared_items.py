@@ -29,7 +29,9 @@ def all_linked(item):
 
 
 @pytest.fixture
-def saved(torch):
+def saved():
+    torch = pytest.importorskip("torch")
+
     def opened(path, **content):
         torch.save({**content, "w": torch.ones(2)}, path)
         return open_source(path)

@@ -18,6 +18,11 @@ LORA = {"format": "mlx", "ss_network_alpha": "16", "modelspec.title": "Caf√©\n'Á
 both_formats = pytest.mark.parametrize("path", ["out.safetensors", "out.zarr"])
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
 def export(source, path, clauses=""):
     result = tql.connect().query(f"export {source} to '{path}' {clauses}")
     return [text for text in result.warnings if "plain values" in text]
