@@ -16,6 +16,9 @@ from safetensors.numpy import save_file
 
 import tensorql as tql
 
+# The graph's constants, such as the shapes for its Reshape nodes, are code in the source and not tensors.
+WEIGHTS = "where kind is null or kind != 'constant'"
+
 
 def make_models(folder):
     rng = np.random.default_rng(0)
@@ -30,8 +33,10 @@ def make_models(folder):
         nodes.append(
             helper.make_node("Add", [f"y{n}", f"layers.{n}.bias"], [f"x{n + 1}"], f"/layers.{n}/Add")
         )
+    nodes.append(helper.make_node("Constant", [], ["shape"], value_ints=[-1, 32]))
+    nodes.append(helper.make_node("Reshape", ["x4", "shape"], ["y"]))
     first, last = (
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 32])] for name in ("x0", "x4")
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 32])] for name in ("x0", "y")
     )
     onnx.save(
         helper.make_model(helper.make_graph(nodes, "mlp", first, last, initializers)), f"{folder}/m.onnx"
@@ -45,7 +50,7 @@ with TemporaryDirectory() as folder:
     db = tql.connect()
 
     # `why` pairs the weights by their content, and needs no knowledge of the exporter.
-    for row in db.query("why $source $export allow extra", source=source, export=export).rows:
+    for row in db.query(f"why $source $export {WEIGHTS} allow extra", source=source, export=export).rows:
         print(f"{row['name']}: {row['cause']}: {row['detail']}")
 
     # The lasting check names each weight after the node that uses it.
@@ -58,6 +63,6 @@ with TemporaryDirectory() as folder:
         """,
         export=export,
     )
-    gate = db.query("diff $source named expect max_abs = 0", source=source)
+    gate = db.query(f"diff $source named {WEIGHTS} expect max_abs = 0", source=source)
     print("PASSED" if gate.passed else f"FAILED: {', '.join(row['name'] for row in gate.rows)}")
     sys.exit(not gate.passed)

@@ -2,52 +2,195 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorql.core.snapshot import PlainValue
+from tensorql.formats.onnx_graph import Edge, Node, Stored
+from tensorql.formats.onnx_operators import KNOWN_DOMAINS, Codes, Operator, operator_of
 
-# For each operator: the input that holds the codes, those of their other parts, and the axis of a channel.
-OPERATORS: dict[str, tuple[int, dict[str, int], int | None]] = {
-    "DequantizeLinear": (0, {"scale": 1, "zero_point": 2}, 1),
-    "QLinearMatMul": (3, {"scale": 4, "zero_point": 5}, -1),
-    "QLinearConv": (3, {"scale": 4, "zero_point": 5}, 0),
-    "MatMulInteger": (1, {"zero_point": 3}, -1),
-    "ConvInteger": (1, {"zero_point": 3}, 0),
-    "MatMulIntegerToFloat": (1, {"scale": 3, "zero_point": 5}, -1),
-    "DynamicQuantizeMatMul": (1, {"scale": 2, "zero_point": 3}, -1),
-    "MatMulNBits": (1, {"scale": 2, "zero_point": 3, "g_idx": 4}, None),
-    "MatMulBnb4": (1, {"scale": 2}, None),
-    "GatherBlockQuantized": (0, {"scale": 2, "zero_point": 3}, None),
-}
+_Description = dict[str, PlainValue]
+
 _SUFFIX = "_quantized"
+_ENDING = re.compile(
+    r"(?:(?P<transposed>_Transposed(?:_\d+)?)?_quantized|(?P<qdq>_DQ)?_Q\d(?:G-?\d+)?|_Bnb4)\Z"
+)
+# These hand on the elements of their first input, so codes may be decoded after them.
+_MOVES = frozenset(
+    {"Gather", "GatherElements", "Slice", "Split", "Pad", "Transpose", "Reshape"}
+    | {"Squeeze", "Unsqueeze", "Flatten", "Cast"}
+)
+_SEE_NO_VALUES = ("Shape", "Size")
 
 
 @dataclass(frozen=True)
-class QuantizedNode:
-    op: str
-    inputs: Sequence[str]
-    integers: Mapping[str, int]
-    """Its attributes of that type."""
+class Source:
+    """What ONNX Runtime's name for some codes tells of the weight that they were made from."""
+
+    name: str
+    transposed: bool
+    """Whether it transposed the weight of a Gemm, to make that a MatMul."""
+    weight_only_qdq: bool
+    """Whether the weight fed a MatMul directly, so that a Transpose between them is the quantiser's."""
 
 
-def descriptions(nodes: Iterable[QuantizedNode], names: Collection[str]) -> dict[str, PlainValue]:
-    """`quantization.NAME.KEY`, for each of `names` that holds codes."""
-    found: dict[str, dict[str, PlainValue]] = {}
-    for node in nodes:
-        slot, parts, axis = OPERATORS[node.op]
-        if slot < len(node.inputs) and (name := node.inputs[slot]) in names:
-            given = {role: node.inputs[at] for role, at in parts.items() if any(node.inputs[at : at + 1])}
-            if "scale" in parts or name.endswith(_SUFFIX):
-                axes = {} if axis is None else {"axis": axis}
-                found.setdefault(name, {"scale": _beside(name, "scale"), **axes, **node.integers, **given})
-                found[name].setdefault("op", node.op)
-    for name in names:  # Where the scale is applied further on, ONNX Runtime's names are what ties it.
-        if name.endswith(_SUFFIX) and name not in found and _beside(name, "scale") in names:
-            found[name] = {role: _beside(name, role) for role in ("scale", "zero_point")}
+def source_of(codes_name: str) -> Source:
+    ending = _ENDING.search(codes_name, 1)
+    if ending is None:
+        return Source(codes_name, transposed=False, weight_only_qdq=False)
+    return Source(codes_name[: ending.start()], bool(ending["transposed"]), bool(ending["qdq"]))
+
+
+@dataclass(frozen=True)
+class _Use:
+    node: Node
+    slot: int
+    moved: bool
+    """Whether the codes reach it in another arrangement."""
+
+
+def descriptions(edges: Mapping[Stored, Edge]) -> dict[str, PlainValue]:
+    """`quantization.NAME.KEY`, for each tensor of codes. They do not depend on the order of the nodes."""
+    names = {stored.name: stored for stored in edges}
+    found = {}
+    for stored, edge in edges.items():
+        if description := _describe(stored, edge, names):
+            found[stored.name] = description
+    _settle_names(found, names)
     return {
         f"quantization.{name}.{key}": value for name, keys in found.items() for key, value in keys.items()
     }
+
+
+def _settle_names(found: Mapping[str, _Description], names: Collection[str]) -> None:
+    """A weight that several nodes share may be there in several forms. The plainest gets its name."""
+    taken = set(names)
+    for name in sorted(found, key=lambda name: (len(name), name)):
+        source = source_of(name).name
+        if source != name and source in taken:
+            found[name]["keeps_name"] = True
+        taken.add(source)
+
+
+def _describe(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Description | None:
+    dtype = stored.tensor.dtype
+    if dtype.kind != "int" and not (dtype.inexact and dtype.bits <= 8):
+        return None
+    uses = sorted(_uses(edge), key=lambda use: (use.moved, use.node.op, use.node.name, use.slot))
+    readings = [_reading(stored, use, names) for use in uses]
+    if known := [reading for reading in readings if reading is not None]:
+        first, *others = known
+        if any(_arithmetic(other) != _arithmetic(first) for other in others):
+            return _refusal("the nodes that take it decode it in different ways")
+        return first
+    if not stored.name.endswith(_SUFFIX) or _beside(stored.name, "scale") not in names:
+        return None
+    if direct := [use.node.op for use in uses if not use.moved]:
+        return _refusal(f"the layout in which {direct[0]} takes it is not known")
+    # No operator that is known applies the scale, so ONNX Runtime's names are all that ties it.
+    return {role: _beside(stored.name, role) for role in ("scale", "zero_point")}
+
+
+def _arithmetic(description: _Description) -> _Description:
+    return {key: value for key, value in description.items() if key != "op"}
+
+
+def _refusal(problem: str) -> _Description:
+    """A description is recognised by having a scale."""
+    return {"scale": "", "problem": problem}
+
+
+def _uses(start: Edge) -> Iterator[_Use]:
+    """The nodes that compute with these values."""
+    pending = [(start, False)]
+    seen = {start}
+    while pending:
+        edge, moved = pending.pop()
+        for node, slot in edge.uses:
+            if slot == 0 and not node.domain and (node.op == "Identity" or node.op in _MOVES):
+                outputs = [output for output in node.outputs if output and output not in seen]
+                seen.update(outputs)
+                pending += [(output, moved or node.op in _MOVES) for output in outputs]
+            elif node.op not in _SEE_NO_VALUES:
+                yield _Use(node, slot, moved)
+
+
+def _reading(stored: Stored, use: _Use, names: Mapping[str, Stored]) -> _Description | None:
+    """How one node decodes a tensor, if it takes it as codes."""
+    node = use.node
+    operator = operator_of(node)
+    if operator is None or (codes := operator.codes.get(use.slot)) is None:
+        return None
+    if codes.scale is None and not stored.name.endswith(_SUFFIX):
+        return None
+    if problem := _not_understood(node, operator):
+        return _refusal(problem)
+    parts = _parts(node, codes)
+    for role, edge in parts.items():
+        if edge.stored is None and edge.producer is not None:
+            return _refusal(f"its {role}, '{edge.name}', is computed by the graph")
+    description: _Description = {"op": node.op, "scale": _beside(stored.name, "scale")}
+    description |= {role: edge.stored.name if edge.stored else edge.name for role, edge in parts.items()}
+    layout = _layout(node, operator, codes)
+    if use.moved and layout.keys() - {"axis", "block_size"}:
+        return _refusal(f"it is rearranged before {node.op} decodes it")
+    scale = names.get(str(description["scale"]))
+    if use.moved or (scale and scale.tensor.numel == 1):  # An axis then says nothing about the stored tensor.
+        layout.pop("axis", None)
+    if source_of(stored.name).weight_only_qdq:
+        layout["transposed"] = _is_transposed_next(node)
+    return description | layout
+
+
+def _not_understood(node: Node, operator: Operator) -> str | None:
+    if node.domain not in KNOWN_DOMAINS:
+        return f"the layout of {node.op} in the domain '{node.domain}' is not known"
+    if len(node.inputs) > operator.n_inputs:
+        return f"its {node.op} has {len(node.inputs)} inputs, of which {operator.n_inputs} are known"
+    for key, value in sorted(node.attributes.items()):
+        is_readable = key in operator.layout and isinstance(value, int)
+        if not is_readable and key not in operator.others:
+            return f"the attribute '{key}' of its {node.op} is not understood"
+    return None
+
+
+def _parts(node: Node, codes: Codes) -> dict[str, Edge]:
+    slots = {
+        "scale": codes.scale,
+        "zero_point": codes.zero_point,
+        "g_idx": codes.g_idx,
+        "input_scale": codes.input_scale,
+    }
+    return {role: _origin(edge) for role, slot in slots.items() if (edge := node.input(slot))}
+
+
+def _origin(edge: Edge) -> Edge:
+    """Exporters store equal tensors once, and hand them on through Identity nodes."""
+    seen = set()
+    while edge not in seen and edge.producer and edge.producer.op == "Identity":
+        seen.add(edge)
+        edge = edge.producer.input(0) or edge
+    return edge
+
+
+def _layout(node: Node, operator: Operator, codes: Codes) -> _Description:
+    layout: _Description = {} if codes.axis is None else {"axis": codes.axis}
+    for key in operator.layout:
+        if isinstance(value := node.attributes.get(key), int):
+            layout[key] = value
+    if node.op == "QGemm" and codes.input_scale is None and node.attributes.get("transB") and layout:
+        layout["axis"] = 0
+    if codes.input_scale is not None and isinstance(alpha := node.attributes.get("alpha"), float):
+        layout["alpha"] = alpha
+    return layout
+
+
+def _is_transposed_next(node: Node) -> bool:
+    takers = [taker for edge in node.outputs if edge for taker, _ in edge.uses]
+    return bool(takers) and all(
+        taker.op == "Transpose" and taker.attributes.get("perm", [1, 0]) == [1, 0] for taker in takers
+    )
 
 
 def _beside(name: str, role: str) -> str:

@@ -1,55 +1,70 @@
-"""What an ONNX model holds beside its tensors. The numbers are the field numbers of onnx.proto."""
+"""Parts of an ONNX model as plain values. The numbers are the field numbers of onnx.proto."""
 
 from __future__ import annotations
 
-import numpy as np
+import json
+from collections.abc import Iterable
 
-from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, Skipped
-from tensorql.formats.protobuf import Field, Wire
+from tensorql.core.errors import TensorQLError
+from tensorql.formats.onnx_tensors import type_name
+from tensorql.formats.plain import MAX_TEXT, digest_of
+from tensorql.formats.protobuf import Field, Message, Wire
 
-Message = dict[int, list[Field]]
+MAX_DEPTH = 32
 
-_MODEL_METADATA, _MODEL_TRAINING, _MODEL_FUNCTION, _FUNCTION_NAME = 14, 20, 25, 1
-_FLOAT, _INT, _TEXT, _FLOATS, _INTS, _TEXTS = 2, 3, 4, 7, 8, 9
-_TENSOR_FIELDS = (5, 10, 22, 23)
-HINT = "to read it: set onnx_constants = true"
-
-
-def model_values(wire: Wire, model: Message, found: PlainValues) -> None:
-    for pair in map(wire.grouped, model.get(_MODEL_METADATA, ())):
-        found.add(f"metadata.{wire.text(pair.get(1))}", _bytes(wire, pair[2][-1]) if 2 in pair else "")
-    for function in map(wire.grouped, model.get(_MODEL_FUNCTION, ())):
-        name = wire.text(function.get(_FUNCTION_NAME))
-        found.unread[f"functions.{name}"] = "it is a function, and the numbers in it are not compared"
-    if _MODEL_TRAINING in model:
-        found.unread["training_info"] = "it holds graphs for training, which are not supported"
+_TENSOR, _SEQUENCE, _MAP, _OPAQUE, _SPARSE, _OPTIONAL = 1, 4, 5, 7, 8, 9
 
 
-def attribute_value(wire: Wire, attribute: Message) -> object:
-    """Such as a node's `epsilon`. It is empty for a subgraph, whose nodes have their own."""
-    if any(number in attribute for number in _TENSOR_FIELDS):
-        return Skipped(f"it is a tensor in a node's attribute; {HINT}")
-    fields = next(
-        ([*attribute[n]] for n in (_FLOAT, _INT, _TEXT, _FLOATS, _INTS, _TEXTS) if n in attribute), None
-    )
-    if fields is None:
-        return ()
-    number = fields[0].number
-    if sum(field.stop - field.start for field in fields) > MAX_DOCUMENT_BYTES:
-        return Skipped("it is too large for a plain value")
-    if number in (_TEXT, _TEXTS):
-        values: list[object] = [_bytes(wire, field) for field in fields]
-    elif number in (_FLOAT, _FLOATS):
-        values = np.frombuffer(wire.joined(fields).read("an attribute"), "<f4").tolist()
-    else:
-        values = wire.integers(fields, np.int64).tolist()
-    return values[-1] if number in (_FLOAT, _INT, _TEXT) else values
-
-
-def _bytes(wire: Wire, field: Field) -> object:
+def text_value(wire: Wire, field: Field) -> str:
+    """Bytes that are long, or are not text, give their digest."""
     content = wire.content(field)
-    return (
-        content.head(content.size)
-        if content.size <= MAX_DOCUMENT_BYTES
-        else Skipped("it is too large for a plain value")
-    )
+    if content.size > MAX_TEXT:
+        return digest_of(content)
+    try:
+        return content.head(content.size).decode()
+    except UnicodeDecodeError:
+        return digest_of(content)
+
+
+def names_text(names: Iterable[str]) -> str:
+    """A list as one value. Quotes keep two lists from reading the same."""
+    return ", ".join(json.dumps(name) if not name or "," in name or '"' in name else name for name in names)
+
+
+def operator_text(domain: str, op: str, overload: str) -> str:
+    qualified = f"{domain}.{op}" if domain else op
+    return f"{qualified}:{overload}" if overload else qualified
+
+
+def type_text(wire: Wire, proto: Message, depth: int = 0) -> str:
+    """A TypeProto, such as `float32[?,3]`. A size that is not fixed is `?`, whatever its name."""
+    if depth > MAX_DEPTH:
+        raise TensorQLError(f"its types are nested more than {MAX_DEPTH} deep")
+
+    def inner(fields: list[Field] | None) -> str:
+        return type_text(wire, wire.merged(fields), depth + 1)
+
+    if _TENSOR in proto:
+        return _tensor_type_text(wire, wire.merged(proto[_TENSOR]))
+    if _SPARSE in proto:
+        return f"sparse({_tensor_type_text(wire, wire.merged(proto[_SPARSE]))})"
+    if _SEQUENCE in proto:
+        return f"sequence({inner(wire.merged(proto[_SEQUENCE]).get(1))})"
+    if _OPTIONAL in proto:
+        return f"optional({inner(wire.merged(proto[_OPTIONAL]).get(1))})"
+    if _MAP in proto:
+        mapping = wire.merged(proto[_MAP])
+        return f"map({type_name(wire.integer(mapping.get(1)))}, {inner(mapping.get(2))})"
+    if _OPAQUE in proto:
+        opaque = wire.merged(proto[_OPAQUE])
+        return f"opaque({wire.text(opaque.get(1))}, {wire.text(opaque.get(2))})"
+    return "?"
+
+
+def _tensor_type_text(wire: Wire, proto: Message) -> str:
+    element = type_name(wire.integer(proto.get(1)))
+    if 2 not in proto:
+        return element
+    axes = map(wire.grouped, wire.merged(proto[2]).get(1, ()))
+    sizes = [wire.integer(axis[1]) if 1 in axis else -1 for axis in axes]
+    return f"{element}[{','.join(str(size) if size >= 0 else '?' for size in sizes)}]"

@@ -26,6 +26,10 @@ class Field(NamedTuple):
     """Of a varint."""
 
 
+Message = dict[int, list[Field]]
+"""A message's fields, by their numbers."""
+
+
 class Wire:
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -55,10 +59,18 @@ class Wire:
             yield Field(number, wire_type, start, position, value)
             check_present(position, stop)
 
-    def grouped(self, message: Field | None = None) -> dict[int, list[Field]]:
-        groups: dict[int, list[Field]] = {}
+    def grouped(self, message: Field | None = None) -> Message:
+        groups: Message = {}
         for field in self.fields(message):
             groups.setdefault(field.number, []).append(field)
+        return groups
+
+    def merged(self, occurrences: list[Field] | None) -> Message:
+        """The value of a field that is one message. Its occurrences add up."""
+        groups: Message = {}
+        for occurrence in occurrences or ():
+            for field in self.fields(occurrence):
+                groups.setdefault(field.number, []).append(field)
         return groups
 
     def content(self, field: Field) -> Region:
@@ -71,6 +83,26 @@ class Wire:
         check_size(fields[-1].stop - fields[-1].start, "a name in it", 64 * KIB)
         self._reader.position = fields[-1].start
         return self._reader.take(fields[-1].stop - fields[-1].start).decode(errors="backslashreplace")
+
+    def texts(self, fields: list[Field] | None) -> list[str]:
+        """A repeated string field."""
+        return [self.text([field]) for field in fields or ()]
+
+    def pairs(self, fields: list[Field] | None) -> dict[str, str]:
+        """A repeated message of a key and a value, both strings."""
+        entries = map(self.grouped, fields or ())
+        return {self.text(entry.get(1)): self.text(entry.get(2)) for entry in entries}
+
+    def integer(self, fields: list[Field] | None) -> int:
+        """The value of an int64 field, which is 0 if it is absent."""
+        return _signed(fields[-1].value) if fields else 0
+
+    def integer_list(self, fields: list[Field]) -> list[int]:
+        """A repeated int64 field, packed or not."""
+        if all(field.wire_type == VARINT for field in fields):
+            return [_signed(field.value) for field in fields]
+        values: list[int] = self.integers(fields, np.int64).tolist()
+        return values
 
     def joined(self, fields: list[Field]) -> Region:
         """The bytes of a repeated number field, packed or not."""
@@ -102,3 +134,7 @@ class Wire:
             if byte < 0x80:
                 return value
         raise TensorQLError(f"it is damaged near byte {self._reader.position:,}")
+
+
+def _signed(varint: int) -> int:
+    return (varint + (1 << 63)) % (1 << 64) - (1 << 63)

@@ -37,7 +37,7 @@ def test_a_weight_knows_its_first_consumer(tmp_path):
     assert column(path, "slot") == {"w": 1, "b": 0, "unused": -1}
 
 
-def test_constants_are_left_out_aloud_and_read_on_request(tmp_path):
+def test_constants_are_tensors(tmp_path):
     forms = {
         "value": from_array(ONES),
         "value_float": 0.5,
@@ -47,18 +47,36 @@ def test_constants_are_left_out_aloud_and_read_on_request(tmp_path):
     }
     nodes = [helper.make_node("Constant", [], [form], **{form: value}) for form, value in forms.items()]
     path = write_onnx(tmp_path, {}, nodes)
-    assert read_all(path) == {}
-    assert open_source(path).warnings == (
-        "5 Constant nodes of 'x.onnx' left out; to read them: set onnx_constants = true",
-    )
     expected = {
         form: np.array(value, "f4" if "float" in form else "i8") for form, value in list(forms.items())[1:]
     }
-    assert_reads_as(path, {"value": ONES, **expected}, onnx_constants=True)
-    identities = [
-        open_source(path, settings).identity for settings in ({}, {"workers": 3}, {"onnx_constants": True})
+    assert_reads_as(path, {"value": ONES, **expected})
+    assert column(path, "kind") == dict.fromkeys(forms, "constant")
+    assert not open_source(path).warnings and not open_source(path).unread
+
+
+def test_tensors_in_attributes_and_in_functions(tmp_path):
+    held = from_array(ONES)
+    constant = helper.make_node("Constant", [], ["c"], value=held)
+    nodes = [
+        helper.make_node("ConstantOfShape", ["s"], ["a"], "fill", value=held),
+        helper.make_node("Mine", [], ["b"], "many", domain="mine", tables=[held, held]),
+        helper.make_node("Loop", [], ["d"], "loop", body=helper.make_graph([constant], "body", [], [])),
     ]
-    assert identities[0] == identities[1] != identities[2]
+    model = onnx.load(path := write_onnx(tmp_path, {}, nodes))
+    default = [helper.make_attribute("table", held)]
+    model.functions.append(helper.make_function("mine", "F", [], ["c"], [constant], [], [], default))
+    onnx.save(model, path)
+    names = ["fill.value", "many.tables.0", "many.tables.1", "c"]
+    names += ["functions.mine.F.c", "functions.mine.F.defaults:table"]
+    assert_reads_as(path, dict.fromkeys(names, ONES))
+    assert not open_source(path).unread
+
+
+def test_a_list_too_long_for_plain_values_is_a_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorql.formats.onnx_model.MAX_DOCUMENT_BYTES", 8)
+    node = helper.make_node("Scaler", ["x"], ["y"], "scaler", scale=[1.0, 2.0, 3.0])
+    assert_reads_as(write_onnx(tmp_path, {}, [node]), {"scaler.scale": np.array([1, 2, 3], np.float32)})
 
 
 def test_subgraphs_sparse_tensors_and_text_are_not_dropped(tmp_path):
@@ -76,9 +94,12 @@ def test_subgraphs_sparse_tensors_and_text_are_not_dropped(tmp_path):
     model.graph.sparse_initializer.append(sparse)
     onnx.save(model, path)
     read = read_all(path)
-    assert set(read) == {"if.then_branch.w", "if.else_branch.w", "then", "else", "text", "sparse"}
+    sparse_parts = {"sparse.values": [1, 1], "sparse.indices": [0, 3]}
+    assert set(read) == {"if.then_branch.w", "if.else_branch.w", "then", "else", *sparse_parts}
     assert (read["if.then_branch.w"].sum(), read["if.else_branch.w"].sum()) == (0, 4)
-    assert (read["text"], read["sparse"]) == ("it holds text", "it is sparse")
+    assert {name: read[name].tolist() for name in sparse_parts} == sparse_parts
+    values = open_source(path).plain_values
+    assert (values["text.0"], values["sparse:shape"]) == ("a", "[9]")
 
 
 @pytest.mark.parametrize(

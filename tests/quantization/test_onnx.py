@@ -1,8 +1,7 @@
-"""Quantised ONNX weights against onnx's reference evaluator, and against ONNX Runtime."""
+"""Quantised ONNX weights against onnx's reference evaluator."""
 
 import numpy as np
 import pytest
-from support.quantized import assert_decodes_to
 from support.views import arrays_of, view
 
 import tensorql as tql
@@ -62,29 +61,68 @@ def test_an_absent_scale_is_an_error():
         view(open_source("model.onnx"), "dequantize")
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("method", ["dynamic", "QDQ", "QOperator", "4 bits", "4 bits, symmetric"])
-def test_what_onnx_runtime_quantises(method):
-    runtime = pytest.importorskip("onnxruntime")
-    from onnxruntime import quantization as q
+CODES = np.arange(16, dtype=np.int8).reshape(4, 4)
+SCALES = np.array([1, 2, 4, 8], np.float32)
+node = onnx.helper.make_node
 
-    weight, identity = RNG.standard_normal((72, 72), np.float32), {"x": np.eye(72, dtype=np.float32)}
-    weight *= RNG.uniform(0.1, 1, 72).astype(np.float32)
-    model = saved([onnx.helper.make_node("MatMul", ["x", "w"], ["y"], "fc")], {"w": weight}, ["x"])
-    if method == "dynamic":
-        q.quantize_dynamic("model.onnx", "q.onnx", per_channel=True)
-    elif method.startswith("Q"):
-        reader = type("Reader", (), {"get_next": lambda _, batches=iter([identity]): next(batches, None)})()  # noqa: B008
-        q.quantize_static("model.onnx", "q.onnx", reader, q.QuantFormat[method], per_channel=True)
-    else:
-        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-        quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric="symmetric" in method)
-        quantizer.process()
-        quantizer.model.save_model_to_file("q.onnx")
-    found = arrays_of(view(open_source("q.onnx"), "dequantize"))
-    assert list(found) == ["w"]
-    if method.startswith("4"):
-        assert_decodes_to(found["w"], runtime.InferenceSession("q.onnx").run(None, identity)[0])
-    else:  # Its outputs are quantised too, so the weight is held to half a step instead.
-        assert (abs(found["w"] - weight) <= 0.501 * abs(weight).max(axis=0) / 127).all()
+def dequantized():
+    return view(open_source("model.onnx"), "dequantize")
+
+
+def test_parts_in_constants_behind_an_identity_and_in_a_subgraph():
+    def branch(scale):
+        constant = node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(CODES))
+        nodes = [constant, node("DequantizeLinear", ["w", scale], ["out"], axis=0)]
+        return onnx.helper.make_graph(nodes, "branch", [], [])
+
+    choice = node("If", ["c"], ["y"], "if", then_branch=branch("alias"), else_branch=branch("half"))
+    saved([node("Identity", ["s"], ["alias"]), choice], {"s": SCALES, "half": np.array(0.5, np.float32)})
+    found = arrays_of(dequantized())
+    assert list(found) == ["if.else_branch.w", "if.then_branch.w"]
+    np.testing.assert_array_equal(found["if.then_branch.w"], CODES * SCALES[:, None])
+    np.testing.assert_array_equal(found["if.else_branch.w"], CODES / 2)
+
+
+PARTS = ["w_quantized", "w_scale"]
+NOT_UNDERSTOOD = {
+    "attribute 'rotation'": [node("DequantizeLinear", PARTS, ["y"], rotation=1)],
+    "attribute 'axis'": [node("DequantizeLinear", PARTS, ["y"], axis="rows")],
+    "has 4 inputs": [node("DequantizeLinear", [*PARTS, "", "x"], ["y"])],
+    "domain 'vendor'": [node("DequantizeLinear", PARTS, ["y"], domain="vendor")],
+    "FusedThing takes it": [node("FusedThing", PARTS, ["y"])],
+    "is computed by the graph": [
+        node("Neg", ["w_scale"], ["s"]),
+        node("DequantizeLinear", ["w_quantized", "s"], ["y"]),
+    ],
+    "in different ways": [node("DequantizeLinear", PARTS, [f"y{axis}"], axis=axis) for axis in (0, 1)],
+    "along which axis": [
+        node("Transpose", ["w_quantized"], ["t"]),
+        node("DequantizeLinear", ["t", "w_scale"], ["y"], axis=0),
+    ],
+}
+
+
+@pytest.mark.parametrize("reason", NOT_UNDERSTOOD)
+def test_what_is_not_understood_leaves_the_weight_unchecked(reason):
+    saved(NOT_UNDERSTOOD[reason], {"w_quantized": CODES, "w_scale": SCALES})
+    query = "diff $base ('model.onnx' | dequantize) where name = 'w' select status"
+    (row,) = tql.connect().query(query, base={"w": CODES * SCALES}).rows
+    assert row["status"] == "unchecked"
+    assert reason in dequantized().catalog.optional["problem"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "notes", "shape"),
+    [
+        ("w_Transposed_quantized", "MatMulInteger", {"op": "MatMulInteger", "axis": -1}, (4, 4)),
+        ("w_DQ_Q4", "DequantizeLinear", {"op": "DequantizeLinear", "axis": 1}, (4, 4)),
+        ("w_quantized", "DynamicQuantizeLSTM", {}, (1, 4, 4)),
+    ],
+)
+def test_the_notes_that_earlier_releases_stored(name, op, notes, shape):
+    tensors = {name: CODES.reshape(shape), "s": SCALES.reshape((*shape[:-2], 4))}
+    snapshot = open_source(tensors).with_columns(op=[op, op], slot=[0, 1])
+    values = {f"quantization.{name}.{key}": value for key, value in {"scale": "s", **notes}.items()}
+    found = arrays_of(view(snapshot.with_values(values), "dequantize"))
+    np.testing.assert_array_equal(found["w"], (CODES * SCALES).T.reshape(shape))

@@ -2,61 +2,197 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.core.dtypes import FLOAT32
 from tensorql.core.errors import TensorQLError
-from tensorql.core.tensor import Tensor
+from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
+from tensorql.formats.onnx_quantization import Source, source_of
 from tensorql.quantization.codes import UINT8, BitStream
-from tensorql.quantization.scaled import UnknownLayout, scaled
+from tensorql.quantization.scaled import Factor, UnknownLayout, scaled
+from tensorql.views.arithmetic import combined
 from tensorql.views.dequantize.config import QuantizationConfig
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, literal
 from tensorql.views.derived import checked_axis
+from tensorql.views.lookup import tensor_at
 from tensorql.views.permute import transposed
 from tensorql.views.reshape import reshaped
 
+_FP4_MAGNITUDES = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+# By MatMulBnb4's `quant_type`. A bitsandbytes checkpoint holds its table, but an ONNX model does not.
+_BNB4_TABLES = {0: ("fp4", (*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES))), 1: ("nf4", _NF4)}
+
+
+@dataclass(frozen=True)
+class _Parts:
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    groups: Tensor | None
+
 
 def _decode(layer: Layer) -> Decoded:
+    """Also gives the layer the name of its source, which no fixed list of endings can."""
     node = layer.config
-    parts = {role: _input(layer, node, role) for role in ("scale", "zero_point", "g_idx")}
-    codes, scale, zero = layer.part(literal(layer.codes_name)), parts["scale"], parts["zero_point"]
+    source = source_of(layer.codes_name)
+    keeps_name = node.get(bool, "keeps_name")
+    if not keeps_name:
+        layer.name = source.name
+    if problem := node.get(str, "problem"):
+        raise UnknownLayout(problem)
+    weight, storage = _LAYOUTS.get(_operator(layer), _linear)(node, _parts(layer))
+    if not keeps_name and _was_transposed(node, source):
+        weight = transposed(weight)
+    return weight, f"onnx {storage}"
+
+
+def _operator(layer: Layer) -> str:
+    """Where the note names none, as in some stored snapshots, the catalog has the first consumer."""
+    consumers = layer.snapshot.catalog.optional.get("op")
+    return layer.config.get(str, "op") or ("" if consumers is None else consumers[layer.row] or "")
+
+
+def _was_transposed(node: QuantizationConfig, source: Source) -> bool:
+    if node.has("transposed"):
+        return node.required(bool, "transposed")
+    # Stored snapshots may lack that note. The quantiser's blocks lie on axis 0 unless it transposes.
+    return source.transposed or (source.weight_only_qdq and node.get(int, "axis") == 1)
+
+
+def _parts(layer: Layer) -> _Parts:
+    codes = layer.part(literal(layer.codes_name))
+    scale = _input(layer, "scale")
     assert scale is not None
-    if (op := node.get(str, "op")) == "MatMulNBits":
-        return _n_bits(node, codes, scale, zero, parts["g_idx"]), f"onnx int{node.size('bits')}"
-    if op in ("MatMulBnb4", "GatherBlockQuantized"):
-        raise UnknownLayout(f"the layout of ONNX Runtime's {op} is not known")
-    storage, shape, axis = f"onnx {codes.dtype}", codes.shape, node.get(int, "axis")
-    if scale.numel == 1:
-        return reshaped(
-            scaled(reshaped(codes, (-1,)), (max(codes.numel, 1),), scale, zero or 0.0), shape
-        ), storage
-    if axis is None:
+    if layer.config.has("input_scale"):
+        scale = _bias_scale(layer, scale)
+    return _Parts(codes, scale, _input(layer, "zero_point"), _input(layer, "g_idx"))
+
+
+def _input_name(layer: Layer, role: str) -> str:
+    name = layer.config.required(str, role)
+    if layer.folder + name not in layer.rows:
+        raise TensorQLError(f"its {role}, '{name}', is absent")
+    return layer.folder + name
+
+
+def _input(layer: Layer, role: str) -> Tensor | None:
+    return layer.part(literal(_input_name(layer, role))) if layer.config.has(role) else None
+
+
+def _bias_scale(layer: Layer, weight_scale: Tensor) -> Tensor:
+    """The input's scale belongs to an activation, so it is not taken as a part and keeps its row."""
+    input_scale = tensor_at(layer.snapshot, layer.rows[_input_name(layer, "input_scale")])
+    if isinstance(input_scale, Undecodable) or input_scale.numel != 1:
+        raise UnknownLayout("it is a bias, and the scale of its node's input is not one number")
+    scale = combined("*", weight_scale, reshaped(input_scale, ()))
+    alpha = layer.config.values.get("alpha")
+    return combined("*", scale, alpha) if isinstance(alpha, float) else scale
+
+
+def _linear(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
+    codes = parts.codes
+    zero = parts.zero or 0.0
+    if parts.scale.numel == 1:
+        flat = scaled(reshaped(codes, (-1,)), (max(codes.numel, 1),), parts.scale, zero)
+        return reshaped(flat, codes.shape), codes.dtype.name
+    if (given := node.get(int, "axis")) is None:
         raise UnknownLayout("it has several scales, and its node does not say along which axis")
-    axis, block_size = checked_axis(axis, len(shape)), node.get(int, "block_size")
-    on_axis, on_others = (block_size, [1] * len(shape)) if block_size else (1, shape)
-    block = tuple(on_axis if at == axis else max(side, 1) for at, side in enumerate(on_others))
-    return scaled(codes, block, scale, zero or 0.0), storage
+    axis = checked_axis(given, len(codes.shape))
+    if block_size := node.get(int, "block_size"):
+        block = [1] * len(codes.shape)
+    else:
+        block = [max(size, 1) for size in codes.shape]
+    block[axis] = block_size or 1
+    return scaled(codes, tuple(block), parts.scale, zero), codes.dtype.name
 
 
-def _input(layer: Layer, node: QuantizationConfig, role: str) -> Tensor | None:
-    if (name := node.get(str, role)) is None:
-        return None
-    if not layer.has(template := literal(layer.folder + name)):
-        hint = "if a Constant node holds it: set onnx_constants = true"
-        raise TensorQLError(f"its {role}, '{name}', is absent", hints=[hint])
-    return layer.part(template)
+def _lstm(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
+    """The codes are [direction, input, gate], with a scale for each direction or for each of its gates."""
+    codes = parts.codes
+    if len(codes.shape) != 3:
+        raise UnknownLayout(f"the weights of an LSTM have 3 axes, and it has {len(codes.shape)}")
+    _, n_in, n_gates = codes.shape
+    block = (1, n_in, 1 if len(parts.scale.shape) == 2 else n_gates)
+    return transposed(scaled(codes, block, parts.scale, parts.zero or 0.0)), codes.dtype.name
 
 
-def _n_bits(
-    node: QuantizationConfig, words: Tensor, scale: Tensor, zero: Tensor | None, groups: Tensor | None
-) -> Tensor:
-    n_out, n_in, bits, block_size = (node.size(key) for key in ("N", "K", "bits", "block_size"))
-    if bits not in (2, 4, 8) or words.dtype is not UINT8 or node.values.get("weight_prepacked"):
-        raise UnknownLayout(f"this layout of MatMulNBits, {words.dtype} at {bits} bits, is not known")
-    grid = n_out, -(-n_in // block_size)
-    codes = BitStream(UINT8, (n_out, n_in), reshaped(words, (n_out, grid[1] * block_size * bits // 8)), bits)
-    if zero is not None and zero.dtype is UINT8:
-        zero = BitStream(UINT8, grid, reshaped(zero, (n_out, -(-grid[1] * bits // 8))), bits)
-    middle = float(1 << bits - 1) if zero is None else reshaped(zero, grid)
-    return transposed(scaled(codes, (1, block_size), reshaped(scale, grid), middle, groups=groups))
+def _n_bits(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
+    n_out, n_in, block_size = (node.size(key) for key in ("N", "K", "block_size"))
+    bits = _packed_bits(node, parts.codes)
+    if node.get(int, "weight_prepacked"):
+        raise UnknownLayout("it is prepacked for a GPU, a layout that is not known")
+    n_blocks = -(-n_in // block_size)
+    grid = (n_out, n_blocks)
+    words = reshaped(parts.codes, (n_out, n_blocks * block_size * bits // 8))
+    codes = BitStream(UINT8, (n_out, n_in), words, bits)
+    zero: Factor
+    if parts.zero is None:
+        zero = float(1 << bits - 1)
+    elif parts.zero.dtype is UINT8:
+        zero = BitStream(UINT8, grid, reshaped(parts.zero, (n_out, -(-n_blocks * bits // 8))), bits)
+    else:
+        zero = reshaped(parts.zero, grid)
+    weight = scaled(codes, (1, block_size), reshaped(parts.scale, grid), zero, groups=parts.groups)
+    return transposed(weight), f"int{bits}"
 
 
-_ENDINGS = ("_quantized", "_DQ_Q4", "_DQ_Q8", "_Q2", "_Q4", "_Q8", "_Bnb4", "")
-ONNX = Scheme("onnx", (), dict.fromkeys(_ENDINGS, ""), (), (), _decode)
+def _packed_bits(node: QuantizationConfig, words: Tensor) -> int:
+    bits = node.size("bits") if node.has("bits") else 4
+    if bits not in (2, 4, 8) or words.dtype is not UINT8:
+        raise UnknownLayout(f"this layout, {words.dtype} at {bits} bits, is not known")
+    return bits
+
+
+def _bnb4(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
+    """The blocks run through the flattened [N, K] matrix."""
+    n_out, n_in, block_size = (node.size(key) for key in ("N", "K", "block_size"))
+    quant_type = node.required(int, "quant_type")
+    if quant_type not in _BNB4_TABLES or parts.codes.dtype is not UINT8:
+        raise UnknownLayout(f"this layout, {parts.codes.dtype} of quant_type {quant_type}, is not known")
+    storage, values = _BNB4_TABLES[quant_type]
+    table = ArrayTensor(FLOAT32, (16,), np.array(values, np.float32))
+    words = reshaped(parts.codes, (-(-n_out * n_in // 2),))
+    codes = BitStream(UINT8, (n_out * n_in,), words, 4, high_first=True)
+    weight = reshaped(scaled(codes, (block_size,), parts.scale, table=table), (n_out, n_in))
+    return (weight if node.get(int, "transB") == 0 else transposed(weight)), storage
+
+
+def _gathered(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
+    codes, scale = parts.codes, parts.scale
+    if not codes.shape or len(scale.shape) != len(codes.shape):
+        raise UnknownLayout("its scales do not have as many axes as its codes")
+    zero: Factor = parts.zero or 0.0
+    storage = codes.dtype.name
+    if codes.dtype is UINT8:  # Bytes are packed along the last axis.
+        bits = _packed_bits(node, codes)
+        storage = f"int{bits}"
+        codes = BitStream(UINT8, (*codes.shape[:-1], codes.shape[-1] * 8 // bits), codes, bits)
+        zero = float(1 << bits - 1)
+        if parts.zero is not None:
+            words = reshaped(parts.zero, (*scale.shape[:-1], -(-scale.shape[-1] * bits // 8)))
+            zero = BitStream(UINT8, scale.shape, words, bits)
+    given_axis = node.get(int, "quantize_axis")
+    axis = checked_axis(1 if given_axis is None else given_axis, len(codes.shape))
+    block_size = node.get(int, "block_size")
+    block = [max(size, 1) if n_scales == 1 else 1 for size, n_scales in zip(codes.shape, scale.shape)]
+    block[axis] = 128 if block_size is None else block_size or max(codes.shape[axis], 1)
+    return scaled(codes, tuple(block), scale, zero), storage
+
+
+_LAYOUTS: dict[str, Callable[[QuantizationConfig, _Parts], tuple[Tensor, str]]] = {
+    "DynamicQuantizeLSTM": _lstm,
+    "MatMulNBits": _n_bits,
+    "MatMulBnb4": _bnb4,
+    "GatherBlockQuantized": _gathered,
+}
+
+ONNX = Scheme("onnx", (), {"": ""}, (), (), _decode)
