@@ -4,12 +4,13 @@
 
 Each function needs the library that it is named after, and runs on a CPU. The samples came from auto-gptq
 0.7.1, gptqmodel 7.7, autoawq 0.2.9, compressed-tensors 0.21 and 0.12.2, bitsandbytes 0.50, transformers 5.27,
-nvidia-modelopt 0.49, mlx 0.32, and torchao 0.18 (with fbgemm-gpu-genai) and 0.13.
+auto-round 0.16, nvidia-modelopt 0.49, mlx and mlx-lm 0.32, and torchao 0.18 (with fbgemm-gpu-genai) and 0.13.
 """
 
 import importlib
 import json
 import sys
+import tempfile
 import types
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,7 @@ from unittest.mock import Mock
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 SAMPLES = Path(__file__).with_name("samples.safetensors")
 
@@ -99,6 +100,43 @@ def gptqmodel():
         parts = named({key: getattr(layer, key) for key in ("qweight", "qzeros", "scales", "g_idx")})
         decoded = library.PackableQuantLinear.dequantize_weight(layer).T
         yield f"gptq_v2 int{bits}/shuffled", config("gptq", **settings, format="gptq_v2"), parts, decoded
+
+
+def gptqmodel_fp8():
+    """Its scales divide."""
+    from gptqmodel.nn_modules.qlinear.fp8 import quantize_fp8_weight
+    from gptqmodel.quantization.config import FP8Config
+    from gptqmodel.quantization.dtype import dequantize_fp8
+
+    for method, block in (("row", None), ("block", (8, 32))):
+        codes, scales = quantize_fp8_weight(
+            weight(16, 96), weight_scale_method=method, weight_block_size=block
+        )
+        settings = FP8Config(weight_scale_method=method, weight_block_size=block, offload_to_disk=False)
+        axis = None if block else 0
+        decoded = dequantize_fp8(codes, scale_inv=scales, axis=axis, target_dtype=torch.bfloat16)
+        parts = named({"weight": codes, "weight_scale_inv": scales})
+        yield f"fp8/GPTQModel by {method}", {"quantization_config": settings.to_dict()}, parts, decoded
+
+
+def auto_round():
+    """With the whole config that it writes. It leaves the decoded weights in the model."""
+    from auto_round import AutoRound
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    module = "model.layers.0.mlp.down_proj"
+    for name, layout in {"gptq int4": "auto_gptq", "awq int4": "auto_awq"}.items():
+        model = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=32)).half()
+        quantizer = AutoRound(model, Mock(), bits=4, group_size=32, iters=0, disable_opt_rtn=True)
+        decoded = quantizer.quantize()[0].get_submodule(module).weight.detach().half().clone()
+        with tempfile.TemporaryDirectory() as folder:
+            quantizer.save_quantized(folder, format=layout)
+            (path,) = Path(folder).rglob("config.json")
+            settings = {"quantization_config": json.loads(path.read_text())["quantization_config"]}
+            saved = load_file(path.with_name("model.safetensors"))
+        parts = {key.replace(module, "fc"): tensor for key, tensor in saved.items() if module in key}
+        yield f"{name}/AutoRound", settings, parts, decoded
 
 
 def autoawq():
@@ -238,6 +276,48 @@ def transformers():
     yield "mxfp4/experts", config("mxfp4"), parts, convert_moe_packed_tensors(blocks, powers)
 
 
+def transformers_fp8_layouts():
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    powers = torch.randint(120, 130, (6, 2)).byte()
+    cases = {
+        "fp8/named scale": ("fp8", (8, 32), (16, 64), "scale", torch.rand(2, 2)),
+        "fp8/named qscale_weight": ("fp8", None, (6, 64), "qscale_weight", torch.rand(())),
+        "fp8/by expert": ("fp8", None, (3, 6, 32), "weight_scale_inv", torch.rand(3, 1, 1)),
+        "fp8/by half of an expert": ("fp8", None, (3, 6, 32), "weight_scale_inv", torch.rand(3, 2, 1)),
+        "mxfp8/blocks": ("mxfp8", (1, 32), (6, 64), "weight_scale_inv", powers),
+    }
+    for name, (method, block, shape, scale_name, scales) in cases.items():
+        codes = weight(*shape).to(torch.float8_e4m3fn)
+        settings = FineGrainedFP8Config(quant_method=method, weight_block_size=block).to_dict()
+        decoded = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+        yield name, {"quantization_config": settings}, named({"weight": codes, scale_name: scales}), decoded
+
+
+def modelopt_svd_and_mxfp8():
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import process_layer_quant_config
+    from modelopt.torch.quantization.model_calib import svd
+    from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
+
+    def settings(form, group_size):
+        layers = process_layer_quant_config({"fc.quantization": form, "fc.awq_block_size": group_size})
+        written = {"producer": {"name": "modelopt"}, "quantization": layers}
+        return {"quantization_config": convert_hf_quant_config_format(written)}
+
+    values = weight(11, 96)
+    up, down = svd(values, 2)
+    codes, scale, whole = NVFP4QTensor.quantize(values - up @ down, 16)
+    parts = {"weight": codes._quantized_data.clone(), "weight_scale": scale, "weight_scale_2": whole}
+    parts |= {"svdquant_lora_a": down, "svdquant_lora_b": up}
+    decoded = codes.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16}) + up @ down
+    yield "modelopt nvfp4/low rank", settings("nvfp4_svdquant", 16), named(parts), decoded
+    codes, scale = MXFP8QTensor.quantize(values)
+    parts = named({"weight": codes._quantized_data, "weight_scale": scale})
+    yield "modelopt mxfp8/groups", settings("mxfp8", 32), parts, codes.dequantize(scale=scale)
+
+
 def modelopt():
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
@@ -264,6 +344,35 @@ def mlx():
             named(dict(zip(("weight", "scales", "biases"), parts))),
             decoded,
         )
+
+
+def mlx_lm():
+    import mlx.core as mx
+    import numpy as np
+    from mlx import nn
+    from mlx_lm.models.switch_layers import SwitchLinear
+    from mlx_lm.utils import quantize_model
+
+    def quantized(layer, *arguments, **options):
+        model = nn.Module()
+        model.fc = layer
+        layer.weight = mx.array(weight(*layer.weight.shape).numpy())
+        settings = quantize_model(model, {}, *arguments, **options)[1]
+        parts = {key: torch.from_numpy(np.array(array)) for key, array in model.fc.parameters().items()}
+        return model.fc, settings, named(parts)
+
+    fc, settings, parts = quantized(SwitchLinear(64, 5, 3, bias=False), 16, 4, "nvfp4", global_scale=True)
+    decoded = [
+        mx.dequantize(codes, scales, mode="nvfp4", global_scale=whole, dtype=mx.float32)
+        for codes, scales, whole in zip(fc.weight, fc.scales, fc.global_scale)
+    ]
+    yield "mlx nvfp4/global scales", settings, parts, torch.from_numpy(np.array(mx.stack(decoded)))
+    for name, own in {"mlx int8/own bits": {"bits": 8}, "mlx mxfp8/own mode": {"mode": "mxfp8"}}.items():
+        layer = nn.Linear(128, 5, bias=False)
+        fc, settings, parts = quantized(layer, 32, 3, quant_predicate=lambda *_, own=own: own)
+        packed = fc.weight, fc.scales, fc.get("biases")
+        decoded = mx.dequantize(*packed, fc.group_size, fc.bits, fc.mode, dtype=mx.float32)
+        yield name, settings, parts, torch.from_numpy(np.array(decoded))
 
 
 def torchao():

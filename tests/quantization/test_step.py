@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.quantized import CASES, SAMPLES, assert_decodes_to, checkpoint, sample
+from support.quantized import CASES, SAMPLES, assert_decodes_to, checkpoint, edited, sample
 from support.views import arrays_of, values_of, view
 
 import tensorql as tql
@@ -23,18 +23,6 @@ def write(folder, case, config_name="config.json"):
     save_file(parts, f"{folder}/model.safetensors", config.pop("metadata", None))
     Path(folder, config_name).write_text(json.dumps(config))
     return {"fc.weight": decoded}
-
-
-def edited(case, **changes):
-    """A key is a path into the quantisation settings, with two underscores for a dot."""
-    parts, config, decoded = sample(case)
-    for path, value in changes.items():
-        *outer, key = path.split("__")
-        settings = config.get("quantization_config") or config["quantization"]
-        if outer == ["weights"]:
-            settings = settings["config_groups"]["group_0"]["weights"]
-        settings[key] = value
-    return parts, config, decoded
 
 
 @pytest.mark.parametrize("case", [GPTQ, PACKED, NF4, MLX, "torchao int4/unpacked"])

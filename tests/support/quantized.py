@@ -29,6 +29,20 @@ def sample(case):
     return parts, json.loads(_CONFIGS[case]), parts.pop("decoded")
 
 
+def edited(case, **changes):
+    """A key is a path into the quantisation settings, with two underscores for a dot."""
+    parts, config, decoded = sample(case)
+    for path, value in changes.items():
+        *outer, key = path.split("__")
+        # Tensors that describe themselves have no config among the samples.
+        unwritten = {"quant_method": case.partition(" ")[0]}
+        settings = config.get("quantization") or config.setdefault("quantization_config", unwritten)
+        if outer == ["weights"]:
+            settings = settings["config_groups"]["group_0"]["weights"]
+        settings[key] = value
+    return parts, config, decoded
+
+
 def checkpoint(tensors, config, **columns):
     values = PlainValues()
     values.add("config", {key: value for key, value in config.items() if key != "metadata"})

@@ -8,6 +8,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.quantization.scaled import UnknownLayout, scaled
 from tensorql.views.arithmetic import combined
 from tensorql.views.cast import cast
+from tensorql.views.dequantize.config import NO_CONFIG
 from tensorql.views.dequantize.conv1d import as_in_model
 from tensorql.views.dequantize.floats import (
     FLOAT8_TYPES,
@@ -33,6 +34,8 @@ def _decode(layer: Layer) -> Decoded:
         # GPTQModel's weight_scale_inv divides. Everyone else's multiplies, despite its name.
         weight = _float8(layer, codes, combined("/", 1, cast(scales, FLOAT32)))
         return as_in_model(layer, weight), "fp8"
+    if not layer.config.place and layer.has(_SCALES[0]) and scales.shape == codes.shape[:-1]:
+        raise UnknownLayout(NO_CONFIG)  # Scales by row are GPTQModel's default, so they may divide.
     return _float8(layer, codes, scales), "mxfp8" if layer.config.method == "mxfp8" else "fp8"
 
 
