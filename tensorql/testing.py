@@ -19,8 +19,9 @@ def assert_close(actual: object, expected: object, *, expect: str | None = None,
 
     Each side is a tensor, a dict or list of tensors, a torch module or a path. Every tensor must be `equal`
     or `close`, unless `expect` gives another condition. `options` are `where` and those of the `with` clause,
-    such as `atol` and `rtol`. Comparing nothing fails. A pass that leaves something unseen, such as a plain
-    value that differs, gives a `UserWarning`; `strict=True` makes that a failure.
+    such as `atol` and `rtol`. Comparing nothing fails. So does a setting that differs, unless
+    `allow="value"` accepts it. A pass that leaves something unjudged, such as an unread file, gives a
+    `UserWarning`.
     """
     __tracebackhide__ = True
     result = diff(expected, actual, expect=DEFAULT_GATE if expect is None else expect, **options)
@@ -36,5 +37,5 @@ def failure_text(heading: str, answer: Answer) -> str:
 
 
 def warn_of_unseen(passed: Answer) -> None:
-    for unseen in (*passed.notes, *(passed.gate.warnings if passed.gate else ())):
+    for unseen in passed.gate.warnings if passed.gate else ():
         warnings.warn(unseen, stacklevel=3)

@@ -15,10 +15,11 @@ from tensorql.core.blob import Blob
 from tensorql.core.catalog import NULL, Catalog, Coordinate
 from tensorql.core.dtypes import Array
 from tensorql.core.labels import labelled, unlabelled
+from tensorql.core.parts import PlainValue
 from tensorql.core.secrets import redacted_value
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 
-PlainValue = bool | int | float | complex | str | None
+__all__ = ["BlockRecords", "Extents", "IndexedBlob", "PlainValue", "Snapshot"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +90,8 @@ class Snapshot:
     """The files and parts that were passed over, by their path in the source, each with the reason."""
     picked: bool = False
     """Whether `ref['name']` chose its tensor. Two such snapshots pair whatever their names."""
+    source_kind: str | None = None
+    """The name of its format, `folder` or `live`. Only a source of the same kind can have lost a setting."""
 
     @staticmethod
     def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:
@@ -116,6 +119,7 @@ class Snapshot:
             return parts[part].tensor(row - starts[part])
 
         identities = tuple(part.identity for part in parts)
+        kinds = {part.source_kind for part in parts} - {None}
         return Snapshot(
             Catalog.concat([part.catalog for part in parts]),
             tensor,
@@ -125,6 +129,7 @@ class Snapshot:
             tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
             {name: value for part in parts for name, value in part.plain_values.items()},
             {name: reason for part in parts for name, reason in part.unread.items()},
+            source_kind=kinds.pop() if len(kinds) == 1 else None,
         )
 
     def take(self, rows: Array) -> Snapshot:
@@ -157,7 +162,7 @@ class Snapshot:
     def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
         """With these plain values too. A credential among them is not kept."""
         kept = {
-            name: redacted_value(name, value) if isinstance(value, str) else value
+            name: redacted_value(name, value) if type(value) is str else value
             for name, value in values.items()
         }
         return replace(self, plain_values={**self.plain_values, **kept}) if kept else self

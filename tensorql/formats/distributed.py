@@ -25,6 +25,7 @@ from tensorql.formats.safetensors.reader import is_safetensors
 from tensorql.formats.side_files import beside, side_files, unused
 from tensorql.formats.source import joined, open_candidate
 from tensorql.formats.torch_pickle import size_of
+from tensorql.formats.unread import unread_bytes
 from tensorql.io.limits import blaming
 from tensorql.io.region import Region, RegionReader
 
@@ -126,7 +127,8 @@ class _Index:
         ]
         # A rank with nothing to save leaves an empty file.
         stale = [name for name in files if self._file(name).size and name not in named]
-        return joined(parts).with_unread(dict.fromkeys(stale, "the checkpoint's metadata does not name it"))
+        reason = "the checkpoint's metadata does not name it"
+        return joined(parts).with_unread({name: unread_bytes(reason, self._file(name)) for name in stale})
 
     def _object(self, name: str, megatron_shards: Counter[str]) -> Snapshot:
         """Whatever is not a tensor is a `torch.save` of its own, and may have tensors inside."""
@@ -136,7 +138,9 @@ class _Index:
         with blaming(path := self._folder.location.child(place["relative_path"]).path):
             data = self._file(place["relative_path"]).part(place["offset"], place["length"])
             if not pytorch.is_saved(data.head(32)):
-                return Snapshot.of([], []).with_unread({name: "it is bytes of an unknown kind"})
+                return Snapshot.of([], []).with_unread(
+                    {name: unread_bytes("it is bytes of an unknown kind", data)}
+                )
             saved = pytorch.parse(data, path, self._folder.resources)
             if match := _MEGATRON_OBJECT.fullmatch(name):
                 name = match["key"] + (f".{match['offset']}" if megatron_shards[match["key"]] > 1 else "")

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.parts import NO_INDEX
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import foreign_format
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter, side_files, why_passed_over
 from tensorql.formats.source import format_by_suffix, format_of, joined, open_candidate
+from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming
 
 MAX_DEPTH = 16
@@ -26,6 +28,8 @@ class _Contents:
     """Each folder with its path, and those of its entries that are in no format."""
     foreign: dict[str, str] = field(default_factory=dict)
     """The files in formats that are known and not read, each with what it is."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """The indexes that its shards need."""
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
@@ -41,13 +45,17 @@ def open_folder(candidate: Candidate) -> Snapshot:
         found = side_files(folder, names, "it is not in a format that TensorQL reads")
         contents.parts["/".join((*within, "."))] = placed(found, within, within)
     # Each file's execution order says nothing about the order between files.
-    snapshot = joined(contents.parts).with_unread(contents.foreign)
+    snapshot = joined(contents.parts).with_unread(contents.foreign | contents.absent)
     return snapshot.with_columns(seq=None) if several else snapshot
 
 
-def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> None:
-    if len(within) > MAX_DEPTH:
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
         raise TensorQLError(f"it has folders more than {MAX_DEPTH} levels deep, or a link to itself")
+
+
+def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> None:
+    check_depth(len(within))
     read, others = [], []
     for name, is_folder in folder.entries.items():
         location = folder.location.child(name)
@@ -63,7 +71,7 @@ def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> 
         if found is FORMAT:
             _gather(entry, (*within, name), contents)
         elif found is None and not expected and (reason := foreign_format(entry)):
-            contents.foreign["/".join((*within, name))] = reason
+            contents.foreign["/".join((*within, name))] = unread_file(reason, location)
         elif found is not None or expected:
             path = (*within, name)
             snapshot = open_candidate(entry, found)
@@ -74,6 +82,8 @@ def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> 
             others.append(name)
     with blaming(folder.location):
         _check_shards(folder, read)
+    for index in _absent_indexes(read):
+        contents.absent["/".join((*within, index))] = NO_INDEX
     contents.others.append((folder, within, others))
 
 
@@ -91,6 +101,16 @@ def _check_shards(folder: Candidate, read: list[str]) -> None:
                 f"it has only {len(shards):,} of {int(key[1]):,} shards: {some_of(shards)}",
                 hints=["to read one shard alone, give its own path"],
             )
+
+
+def _absent_indexes(read: list[str]) -> list[str]:
+    """A folder with an index is a model folder, so any shards that are read here lack theirs."""
+    shards = filter(None, map(_SHARD.fullmatch, read))
+    return sorted({f"{shard['stem']}{shard['suffix']}.index.json" for shard in shards if _is_of_model(shard)})
+
+
+def _is_of_model(shard: re.Match[str]) -> bool:
+    return shard["stem"].endswith("model") and shard["suffix"] in (".safetensors", ".bin")
 
 
 def placed(snapshot: Snapshot, folders: tuple[str, ...], path: tuple[str, ...]) -> Snapshot:

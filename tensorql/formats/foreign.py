@@ -33,6 +33,18 @@ _STARTS = {
 }
 _TABLE_END = bytes.fromhex("57fb808b247547db")
 _MAX_FIELDS = 100_000
+_LFS_POINTER = b"version https://git-lfs"
+_WEB_PAGE = (b"<!doctype html", b"<html")
+
+
+def failed_download(candidate: Candidate) -> TensorQLError | None:
+    """The error for a file that only stands in for the one that was meant."""
+    if candidate.head.startswith(_LFS_POINTER):
+        return TensorQLError("it is a Git LFS pointer, not the file itself", hints=["run: git lfs pull"])
+    may_be_a_page = candidate.location.name.lower().endswith((".html", ".htm", ".md"))
+    if candidate.head.lstrip().lower().startswith(_WEB_PAGE) and not may_be_a_page:
+        return TensorQLError("it is a web page, so the download probably failed")
+    return None
 
 
 def foreign_format(candidate: Candidate) -> str | None:

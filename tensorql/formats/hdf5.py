@@ -19,6 +19,7 @@ from tensorql.formats.chunked import chunk_problem
 from tensorql.formats.nested import MAX_DEPTH
 from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, Skipped
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.unread import unread_bytes
 from tensorql.io.limits import blaming, check_count
 from tensorql.io.region import Region
 from tensorql.io.zips import has_member, zip_members
@@ -85,9 +86,9 @@ def open_file(candidate: Candidate) -> Snapshot:
             if name in _KERAS_SETTINGS:
                 found.add_json(name.removesuffix(".json"), member, name)
             else:
-                found.unread[name] = "it is in the archive, but no part of the weights"
+                found.unread[name] = unread_bytes("it is in the archive, but no part of the weights", member)
     elif (size := _superblock(candidate) or 0) > MAX_DOCUMENT_BYTES:
-        found.unread[_USER_BLOCK] = "it is no part of the HDF5 data"
+        found.unread[_USER_BLOCK] = unread_bytes("it is no part of the HDF5 data", file.part(0, size))
     elif text := file.head(size).rstrip(b"\0"):
         found.add(_USER_BLOCK, text)
     with _library().File(file.stream(), "r") as opened:

@@ -12,7 +12,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.catalog import MAX_TENSORS
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
-from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats import live_torch
@@ -37,7 +37,7 @@ class SlicedTensor(Tensor):
 
 
 def from_object(source: object) -> Snapshot:
-    names, tensors, kinds, left_out, found = [], [], [], [], PlainValues()
+    names, tensors, kinds, found = [], [], [], PlainValues()
     for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
         value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
         if is_tensor(value):
@@ -48,16 +48,11 @@ def from_object(source: object) -> Snapshot:
             hint = "give a path, an array, a torch module, or a dict or list of arrays"
             raise TensorQLError(f"a {type(source).__name__} is not a source of tensors", hints=[hint])
         elif value is not None:
-            left_out.append(name)
             found.add(name, value.value if isinstance(value, Enum) else value)
     snapshot = found.onto(Snapshot.of(names, tensors, kind=kinds, storage=list(map(storage_of, tensors))))
     if (rows := snapshot.catalog.collision()) is not None:
         raise TensorQLError(f"two tensors are named '{names[rows[0]]}' once keys are joined with dots")
-    return (
-        snapshot.warning(f"left out, since they are not tensors: {some_of(left_out)}")
-        if left_out
-        else snapshot
-    )
+    return dataclasses.replace(snapshot, source_kind="live")
 
 
 def is_tensor(value: object) -> bool:

@@ -23,6 +23,7 @@ from tensorql.formats.plain import PlainValues, snapshot_of_tree
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import beside, is_litter
 from tensorql.formats.source import joined
+from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming, read_json
 from tensorql.io.region import Region
 
@@ -102,7 +103,7 @@ def _contents(folder: Candidate, depth: int) -> Snapshot:
             own_name = None if name in _JSON_ITEMS else name.removesuffix(".json")
             found.add_json(own_name, Region.whole(folder.child(name).content), name)
         else:
-            found.unread[name] = "it is neither an array nor JSON"
+            found.unread[name] = unread_file("it is neither an array nor JSON", folder.location.child(name))
     return beside(joined(parts), found.onto(Snapshot.of([], [])))
 
 

@@ -6,18 +6,21 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tensorql.core.dtypes import UNKNOWN
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import UnreadPart
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.nested import dotted
 from tensorql.formats.pickle_values import plain_children
 from tensorql.formats.pickles import Unpickler
-from tensorql.formats.plain import PlainValues
+from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.torch_pickle import Checkpoint, Found, storage_dtype
+from tensorql.formats.unread import unread_bytes
 from tensorql.io.limits import MAX_HEADER_BYTES
 from tensorql.io.region import Region, RegionReader
 from tensorql.io.zips import MAGIC, has_member, zip_members
@@ -26,6 +29,7 @@ from tensorql.io.zips import MAGIC, has_member, zip_members
 _LEGACY_START = re.compile(
     rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L\n", re.DOTALL
 )
+_CLASS_NUMBER = re.compile(rb"___torch_mangle_[0-9]+\.")
 _PICKLE = "data.pkl"
 _BOOKKEEPING = re.compile(
     r"byteorder|version|\.format_version|\.storage_alignment|\.data/(serialization_id|version)"
@@ -137,15 +141,26 @@ def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
         return content, Checkpoint(storage, big_endian).tensors(content)
 
     records: list[Record] = [(None, *record("data"))]
-    unread = {}
+    unread: dict[str, str] = {}
     if f"{root}constants.pkl" in members:  # TorchScript, whose frozen modules keep their weights here.
         records.append(("constants", *record("constants")))
-    for name in (name.removeprefix(root) for name in members if not name.startswith("__MACOSX/")):
+    code = []
+    for path, member in members.items():
+        name = path.removeprefix(root)
         if name.startswith("code/"):
-            unread["code"] = "it is TorchScript code, and the numbers written in it are not compared"
-        elif name not in used and not _BOOKKEEPING.fullmatch(name):
-            unread[name] = "it is in the archive, but no part of what was saved"
+            code += [member] if name.endswith(".py") else []  # The rest tells where the source files lay.
+        elif name not in used and not _BOOKKEEPING.fullmatch(name) and not path.startswith("__MACOSX/"):
+            unread[name] = unread_bytes("it is in the archive, but no part of what was saved", member)
+    if code:
+        reason = "it is TorchScript code, which is compared only as a whole"
+        unread["code"] = UnreadPart(reason, partial(_digest_of_code, code))
     return records, unread
+
+
+def _digest_of_code(files: list[Region]) -> str:
+    """TorchScript numbers the classes that a process makes, so the numbers differ between saves."""
+    texts = sorted(_CLASS_NUMBER.sub(b"", file.read("its code")) for file in files)
+    return digest_of(Region.holding(b"".join(texts)))
 
 
 def _legacy(saved: Region) -> tuple[list[Record], dict[str, str]]:
@@ -164,9 +179,10 @@ def _legacy(saved: Region) -> tuple[list[Record], dict[str, str]]:
         size = reader.unsigned(8) * dtypes[key].itemsize
         storages[str(key)] = saved.part(reader.position, size)
         reader.skip(size)
-    rest = (
-        {} if reader.position == saved.size else {f"byte {reader.position} on": "it follows the checkpoint"}
-    )
+    rest: dict[str, str] = {}
+    if reader.position < saved.size:
+        tail = saved.part(reader.position, saved.size - reader.position)
+        rest[f"byte {reader.position} on"] = unread_bytes("it follows the checkpoint", tail)
     return [(None, content, Checkpoint(storages.__getitem__, big_endian=False).tensors(content))], rest
 
 

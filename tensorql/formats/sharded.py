@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.folder import placed
+from tensorql.formats.model_parts import other_parts
 from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
-from tensorql.formats.side_files import beside, holds_only_side_files, side_files, unused
+from tensorql.formats.side_files import beside
 from tensorql.formats.source import find, joined, open_candidate
 from tensorql.io.limits import read_json
 
@@ -29,7 +33,6 @@ _VARIANT = re.compile(
     r"\w*model\.(?:(?:safetensors|bin)\.(?:index\.)?)?(\w+)\.(?:safetensors|bin|(?:index\.)?json)"
 )
 _INDEXES = (".safetensors.index.json", ".bin.index.json", ".msgpack.index.json")
-_OTHER_TENSORS = (".safetensors", ".npy", ".npz")
 _INDEX_START = re.compile(
     rb'(\xef\xbb\xbf)?\s*\{(\s*"metadata"\s*:\s*\{\s*"total_|.*"weight_map"\s*:)', re.DOTALL
 )
@@ -45,22 +48,8 @@ def open_model(candidate: Candidate) -> Snapshot:
         return _open_index(candidate)
     location = candidate.location.child(weights)
     snapshot = placed(open_candidate(find(location, candidate.ledger)), (), (weights,))
-    reason, others = f"the model is read from '{weights}'", []
-    for name in unused(candidate):
-        if candidate.entries[name] and holds_only_side_files(inner := candidate.child(name)):
-            snapshot = beside(snapshot, placed(side_files(inner, inner.entries, reason), (name,), (name,)))
-        else:
-            others.append(name)
-    snapshot = beside(snapshot, side_files(candidate, others, reason))
-    if rivals := [name for name in others if not name.startswith(".") and _holds_weights(candidate, name)]:
-        return snapshot.warning(f"'{candidate.location}' is read as '{weights}', without {some_of(rivals)}")
-    return snapshot
-
-
-def _holds_weights(folder: Candidate, name: str) -> bool:
-    if folder.entries[name]:
-        return _usual_weights_file(folder.child(name)) is not None
-    return name.lower().endswith(_OTHER_TENSORS)
+    others = other_parts(candidate, f"the model is read from '{weights}'")
+    return beside(joined({weights: snapshot, "its other parts": replace(others, plain_values={})}), others)
 
 
 def _weights_file(candidate: Candidate) -> str | None:
@@ -111,11 +100,27 @@ def _open_index(candidate: Candidate) -> Snapshot:
         name for name in weight_map if name[:1] != "/" and held.isdisjoint((name, name.replace("/", ".")))
     ]:
         raise TensorQLError(f"it lists {some_of(lost)}, which no shard holds")
+    if misplaced := _misplaced(weight_map, parts):
+        damage = UnreadPart.damaged(f"it does not give the right shard for {some_of(misplaced)}")
+        snapshot = snapshot.with_unread({"weight_map": damage})
     if isinstance(index.get("metadata"), dict):  # A model is the same however it is split.
         index["metadata"] = {key: value for key, value in index["metadata"].items() if key[:6] != "total_"}
     described = PlainValues()
     described.add(None, index)
     return beside(snapshot, described.onto(Snapshot.of([], [])))
+
+
+def _misplaced(weight_map: Mapping[str, object], shards: Mapping[str, Snapshot]) -> list[str]:
+    """The tensors that a loader which goes by the index would not find."""
+    if any(name.startswith("/") for name in weight_map):
+        return []  # Keras maps whole layers.
+    listed = {name.replace("/", "."): file for name, file in weight_map.items()}
+    return [
+        name
+        for file, shard in shards.items()
+        for name in shard.catalog.name.tolist()
+        if weight_map.get(name, listed.get(name)) != file
+    ]
 
 
 FORMAT = Format(

@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import Snapshot
-from tensorql.core.units import MIB
-from tensorql.formats.plain import PlainValues, digest_of
+from tensorql.formats.foreign import failed_download
+from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, digest_of
 from tensorql.formats.registry import Candidate
-from tensorql.io.limits import check_size
+from tensorql.formats.tokenizer_files import tokenizer_file
+from tensorql.formats.unread import unread_file
+from tensorql.io.limits import parse_json
 from tensorql.io.region import Region
 
 _LITTER = re.compile(
@@ -23,13 +26,15 @@ _LEFTOVER = re.compile(
 _SETTINGS = re.compile(
     r"(.*config.*|trainer_state|model_index|modules|params|metadata|special_tokens_map)\.json", re.IGNORECASE
 )
-_TEXT = re.compile(
-    r"(tokenizer|vocab|added_tokens|merges|normalizer|chat_template)\.(json|txt|jinja)"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(readme|licen[sc]e|notice|use_policy)(\.md|\.txt)?"
-    r"|(modeling|configuration|tokenization)_\w+\.py",
+_DIGESTED = re.compile(
+    r"(tokenizer|vocab|added_tokens|merges|normalizer|tekken)\.(json|txt)"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|.*\.(tiktoken|jinja)|chat_template\.(json|txt)"
+    r"|(readme|licen[sc]e|notice|use_policy)(\.md|\.txt)?"
+    r"|(modeling|modular|configuration|tokenization|(\w+_)?processing)_\w+\.py"
+    r"|(.*config.*|h?params)\.(ya?ml|toml|ini)",
     re.IGNORECASE,
 )
-_MAX_TEXT_BYTES = 64 * MIB
+_END_BYTES = 256
 
 
 def is_litter(name: str) -> bool:
@@ -51,10 +56,9 @@ def unused(folder: Candidate) -> list[str]:
     return [name for name in folder.entries if name not in entered and not is_litter(name)]
 
 
-def holds_only_side_files(folder: Candidate) -> bool:
-    return all(
-        is_litter(name) or _SETTINGS.fullmatch(name) or _TEXT.fullmatch(name) for name in folder.entries
-    )
+def is_side_file(name: str) -> bool:
+    """Whether it is read as plain values."""
+    return bool(_SETTINGS.fullmatch(name) or _DIGESTED.fullmatch(name))
 
 
 def beside(snapshot: Snapshot, others: Snapshot) -> Snapshot:
@@ -65,23 +69,37 @@ def beside(snapshot: Snapshot, others: Snapshot) -> Snapshot:
 
 
 def side_files(folder: Candidate, names: Iterable[str], reason: str) -> Snapshot:
-    """Settings as values, a tokenizer or a model card as its digest, and the rest as unread for `reason`."""
+    """Configs as values, a tokenizer or a model card as its digest, and the rest as unread for `reason`."""
     found = PlainValues()
     for name in names:
         if is_litter(name):
             continue
-        known, location = _SETTINGS.fullmatch(name) or _TEXT.fullmatch(name), folder.location.child(name)
+        location = folder.location.child(name)
         passed_over = why_passed_over(name, folder.entries[name])
-        if passed_over or not known or not location.is_file():
-            found.unread[name] = passed_over or reason
+        if passed_over or not is_side_file(name) or not location.is_file():
+            found.unread[name] = unread_file(passed_over or reason, location)
             continue
         try:
-            file = Region.whole(folder.file(location))
-            if _SETTINGS.fullmatch(name):
-                found.add_json(location.stem, file, name)
-            else:
-                check_size(file.size, "it", _MAX_TEXT_BYTES)
-                found.add(name, digest_of(file))
+            _read(folder.child(name), name, found)
         except TensorQLError as error:  # The tensors can be compared all the same.
-            found.unread[name] = error.message
+            found.unread[name] = UnreadPart.damaged(error.message)
     return found.onto(Snapshot.of([], []))
+
+
+def _read(side_file: Candidate, name: str, found: PlainValues) -> None:
+    if failure := failed_download(side_file):
+        raise failure
+    file = Region.whole(side_file.content)
+    if _SETTINGS.fullmatch(name):
+        text = file.read("it", MAX_DOCUMENT_BYTES)
+        found.add(side_file.stem, parse_json(text, "it", last_key_wins=True))
+        return
+    if name.lower().endswith(".json") and not _ends_as_json(file):
+        raise TensorQLError("it is cut short")
+    found.values[name] = tokenizer_file(name, file) or digest_of(file)
+
+
+def _ends_as_json(file: Region) -> bool:
+    """A tokenizer is too large to parse at each opening, and its end shows most damage."""
+    length = min(file.size, _END_BYTES)
+    return file.part(file.size - length, length).head(length).rstrip().endswith((b"}", b"]"))

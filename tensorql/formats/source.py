@@ -13,16 +13,13 @@ from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.labels import NO_TENSORS
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import PlainValue, Snapshot
-from tensorql.formats.foreign import foreign_format
+from tensorql.formats.foreign import failed_download, foreign_format
 from tensorql.formats.live import from_object
 from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
 from tensorql.io.location import Location, locate
 from tensorql.io.urls import names_version, without_secrets
-
-_LFS_POINTER = b"version https://git-lfs"
-_WEB_PAGE = (b"<!doctype html", b"<html")
 
 
 def open_source(
@@ -50,9 +47,8 @@ def open_source(
             f"the files that '{location}' refers to are read at their latest versions"
         )
     warnings = tuple(map(without_secrets, snapshot.warnings))
-    unread = {name: without_secrets(reason) for name, reason in snapshot.unread.items()}
-    identity = ledger.identity(repr((location.path, *unread)))
-    return replace(snapshot, identity=identity, inputs=tuple(ledger.files), warnings=warnings, unread=unread)
+    identity = ledger.identity(repr((location.path, *snapshot.unread)))
+    return replace(snapshot, identity=identity, inputs=tuple(ledger.files), warnings=warnings)
 
 
 def find(location: Location, ledger: SourceLedger) -> Candidate:
@@ -75,7 +71,10 @@ def open_candidate(candidate: Candidate, file_format: Format | None = None) -> S
             raise _refusal(candidate)
         if not file_format.cacheable:
             candidate.ledger.files[candidate.location.path] = None
-        return file_format.open(candidate)
+        snapshot = file_format.open(candidate)
+    # Losing its index or its config must not make a model folder another kind of source.
+    is_model_folder = file_format.name == "sharded" and candidate.blob is None
+    return replace(snapshot, source_kind="folder" if is_model_folder else file_format.name)
 
 
 def format_by_suffix(name: str) -> Format | None:
@@ -144,10 +143,8 @@ def _absence(location: Location) -> TensorQLError:
 def _refusal(candidate: Candidate) -> TensorQLError:
     if not candidate.head:
         return TensorQLError("it is empty")
-    if candidate.head.startswith(_LFS_POINTER):
-        return TensorQLError("it is a Git LFS pointer, not the file itself", hints=["run: git lfs pull"])
-    if candidate.head.lstrip().lower().startswith(_WEB_PAGE):
-        return TensorQLError("it is a web page, so the download probably failed")
+    if failure := failed_download(candidate):
+        return failure
     if reason := foreign_format(candidate):
         return TensorQLError(reason)
     hints = ["'show formats' lists the formats"]

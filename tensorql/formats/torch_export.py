@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import re
+from functools import partial
 from math import prod
 from typing import Any
 
 from tensorql.core.dtypes import UNKNOWN, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats import pytorch
 from tensorql.formats.nested import dotted
-from tensorql.formats.plain import PlainValues
+from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.source import joined
 from tensorql.formats.torch_pickle import strided_tensor
+from tensorql.formats.unread import unread_bytes
 from tensorql.io.limits import checked_shape, parse_json
 from tensorql.io.region import Region
 from tensorql.io.zips import has_member, zip_members
@@ -26,11 +30,10 @@ _SAVED = re.compile(
     r"data/(weights|constants)/(?P<model>[^/]+)\.pt|serialized_(state_dict|constants)\.(pt|json)"
 )
 _BOOKKEEPING = re.compile(r"archive_(format|version)|byteorder|version|\.data/.*")
-_REASONS = {
-    "models/|serialized_exported_program": "it is the program's graph, whose numbers are not compared",
-    "data/sample_inputs/|serialized_example_inputs": "it holds example inputs, not weights",
-    "": "it is neither a weight nor a constant",
-}
+_GRAPH = re.compile(r"models/.*\.json|serialized_exported_program.*")
+_EXAMPLES = re.compile(r"data/sample_inputs/.*|serialized_example_inputs.*")
+_PROVENANCE = ("metadata", "torch_version")
+"""The keys of a graph that hold stack traces and the like."""
 # By the numbers of `ScalarType` in torch's export schema.
 _TYPES = dict(enumerate("u8 i8 i16 i32 i64 f16 f32 f64 unknown c64 c128 bool bf16".split(), 1))  # noqa: SIM905
 _TYPES |= {28: "u16", 29: "float8_e4m3fn", 30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz"}
@@ -82,8 +85,28 @@ def open_file(candidate: Candidate) -> Snapshot:
         if name.startswith("extra/") and members[name].size <= 1 << 20:
             found.add(f"metadata.{name.removeprefix('extra/')}", members[name].read(name))
         elif name not in used and members[name].size and not _BOOKKEEPING.fullmatch(name):
-            found.unread[name] = next(reason for start, reason in _REASONS.items() if re.match(start, name))
+            found.unread[name] = _unread(name, members[name])
     return found.onto(joined(parts))
+
+
+def _unread(name: str, member: Region) -> str:
+    if _EXAMPLES.fullmatch(name):
+        return "it holds example inputs, not weights"
+    if _GRAPH.fullmatch(name):
+        return UnreadPart(
+            "it is the program's graph, which is compared only as a whole", partial(_digest, member)
+        )
+    return unread_bytes("it is neither a weight nor a constant", member)
+
+
+def _digest(graph: Region) -> str:
+    def without_provenance(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_provenance(item) for key, item in value.items() if key not in _PROVENANCE}
+        return list(map(without_provenance, value)) if isinstance(value, list) else value
+
+    kept = without_provenance(parse_json(graph.read("its graph"), "its graph"))
+    return digest_of(Region.holding(json.dumps(kept, sort_keys=True).encode()))
 
 
 def _tensor(described: dict[str, Any], data: Region, big_endian: bool) -> Tensor:

@@ -14,7 +14,7 @@ from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.placeholders import PLACEHOLDER
 from tensorql.core.snapshot import Snapshot
-from tensorql.expr.join import across, alone, pair
+from tensorql.expr.join import Join, across, alone, pair
 from tensorql.formats.source import open_source
 from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
@@ -22,6 +22,7 @@ from tensorql.language import values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.filter import select_tensors
+from tensorql.planner.judged_values import JoinedValues
 from tensorql.planner.nodes import (
     LogicalFile,
     LogicalJoin,
@@ -29,7 +30,6 @@ from tensorql.planner.nodes import (
     LogicalPin,
     LogicalSeries,
     LogicalStored,
-    LogicalStrict,
     LogicalSubset,
     LogicalView,
     LogicalWhere,
@@ -39,7 +39,7 @@ from tensorql.planner.options import Options, is_strict, read_options
 from tensorql.planner.results import NamedResult
 from tensorql.planner.series import matching_names, pinned, run_names, series_of
 from tensorql.planner.source_hints import series_hints, series_warnings
-from tensorql.planner.strict import with_strict_rows
+from tensorql.planner.value_rows import with_value_rows, with_values_as_tensors
 from tensorql.store.store import Store
 
 MAX_LET_DEPTH = 50
@@ -67,9 +67,8 @@ class Binder:
     """Of the statement in hand. Each has its own list."""
     opened: dict[object, Snapshot] = field(default_factory=dict)
     """Sources that the script has opened since its last statement with an effect."""
-    strict: bool = False
-    """Whether the statement in hand takes plain values and unread parts as rows."""
-    with_text: bool = True
+    resolved: dict[int, tuple[Let, SnapshotNode]] = field(default_factory=dict)
+    """The same for `let` names. Holding the definition keeps its id from being used again."""
     scanner: Callable[[], object] = object
     """Makes a scanner, for `align`, which must read values before a statement can be bound."""
     summary: dict[str, object] = field(default_factory=dict)
@@ -79,8 +78,6 @@ class Binder:
         """What a syntax node means. The snapshot's warnings become the statement's."""
         source = self._resolve(node, Let(node, self.parameters, self.lets))
         self.warnings.extend(source.snapshot.warnings)
-        if self.strict:
-            return LogicalStrict(with_strict_rows(source.snapshot, self.with_text), source)
         return source
 
     def other_snapshot(self, text: str) -> Snapshot:
@@ -97,13 +94,25 @@ class Binder:
         return LogicalSubset(select_tensors(source.snapshot, where, self.warnings), source, where)
 
     def join(self, statement: n.Statement) -> LogicalJoin:
-        self.strict = is_strict(statement.clauses.options, self.settings)
-        self.with_text = statement.verb in ("list", "diff") or len(statement.snapshots) > 1
+        """The rows of the tensors, and those of the plain values and unread parts that it judges."""
+        clauses = statement.clauses
+        strict = is_strict(clauses.options, self.settings)
         sources = tuple(self.snapshot(node) for node in statement.snapshots)
-        if statement.across is not None:
-            return self._across(sources[0], statement.across)
         snapshots = [source.snapshot for source in sources]
-        return LogicalJoin(sources, pair(*snapshots) if len(snapshots) == 2 else alone(*snapshots))
+        key = None
+        if statement.across is not None:
+            key = statement.across.name.lower()
+            join = self._across(snapshots[0], statement.across)
+        elif len(snapshots) == 1:
+            join = alone(snapshots[0])
+        else:
+            ref, act = snapshots
+            if strict or clauses.expect:
+                ref, act = with_values_as_tensors(ref, act), with_values_as_tensors(act, ref)
+            join = pair(ref, act)
+        beside = JoinedValues(join, key, clauses.allow)
+        judged = beside.judged_by(statement, strict)
+        return LogicalJoin(sources, with_value_rows(join, judged), key, beside, judged)
 
     def rows(self, joined: LogicalJoin, clauses: n.Clauses, options: Options) -> LogicalWhere:
         """The rows of a join that `where` selects and `allow` leaves."""
@@ -130,12 +139,13 @@ class Binder:
         )
         return self.lets[name].result if isinstance(name, str) and name in self.lets else None
 
-    def _across(self, source: SnapshotNode, coordinate: n.Name) -> LogicalJoin:
-        key, catalog = coordinate.name.lower(), source.snapshot.catalog
+    def _across(self, snapshot: Snapshot, coordinate: n.Name) -> Join:
+        key = coordinate.name.lower()
+        catalog = snapshot.catalog
         if key not in ("step", "rank", "run"):
             hints = ["use across step, across rank or across run"]
             raise TensorQLError(f"cannot diff across '{key}'", coordinate.span, hints)
-        join = across(source.snapshot, key)
+        join = across(snapshot, key)
         if not len(join):
             series = f"name a series of files, as in 'ckpt-{{{key}}}.safetensors'"
             hints = [] if key in catalog.optional else [series]
@@ -146,7 +156,7 @@ class Binder:
         if len(left_out := np.setdiff1d(placed, [join.ref_rows, join.act_rows])):
             labels = some_of([catalog.label(row) for row in left_out.tolist()])
             self.warnings.append(f"left out, with no other {key} to be compared with: {labels}")
-        return LogicalJoin((source,), join, key)
+        return join
 
     def _resolve(self, node: n.Node, scope: Let) -> SnapshotNode:
         with located(node.span):
@@ -210,7 +220,7 @@ class Binder:
             hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
             raise TensorQLError(f"'{name}' is a result, not a snapshot", hints=hints)
         if name in scope.lets:
-            return self._resolve(scope.lets[name].node, scope.lets[name])
+            return self._let(scope.lets[name])
         if ("stored", name) not in self.opened:
             if name not in self.store:
                 if series := self._named_series(name, scope):
@@ -218,6 +228,12 @@ class Binder:
                 raise TensorQLError(f"unknown snapshot '{name}'", hints=self._snapshot_hints(name))
             self.opened["stored", name] = self.store.open(name)
         return LogicalStored(self.opened["stored", name], name)
+
+    def _let(self, let: Let) -> SnapshotNode:
+        """Each is resolved once, or a chain in which each names the one before twice would take 2^n steps."""
+        if id(let) not in self.resolved:
+            self.resolved[id(let)] = (let, self._resolve(let.node, let))
+        return self.resolved[id(let)][1]
 
     def _snapshot_hints(self, name: str) -> list[str]:
         if os.path.exists(name):

@@ -18,15 +18,15 @@ from tensorql.core.units import counted
 from tensorql.expr.columns import CatalogColumns, TensorColumns
 from tensorql.expr.join import Join, partner_rows
 from tensorql.expr.metric_columns import MetricColumns
-from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.expr.vector import Vector
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.plain.pairs import UNREAD_KIND
 from tensorql.planner.filter import allowed, select_rows
 from tensorql.planner.options import Options
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
-from tensorql.planner.strict import is_value, strict_statuses
+from tensorql.planner.value_rows import is_added, is_value, value_statuses, with_own_values
 from tensorql.views.dequantize import advice_for
 from tensorql.views.patterns import escaped
 
@@ -49,8 +49,9 @@ class Comparison:
     @staticmethod
     def bind(join: Join, clauses: n.Clauses, options: Options, warnings: list[str]) -> Comparison:
         selected = select_rows(join, clauses.where, warnings)
-        statuses = strict_statuses(join, join.statuses(options.shapes))
-        rows = selected[~allowed(clauses.allow, statuses[selected], join.catalog.name[selected])]
+        statuses = value_statuses(join, join.statuses(options.shapes))
+        is_allowed = allowed(clauses.allow, statuses[selected], join.catalog.name[selected])
+        rows = selected[~is_allowed | is_added(join)[selected]]  # An allowed value has no row to begin with.
         per_axis = tuple(values.integer(axis, "an axis") for axis in clauses.per_axis)
         if len(set(per_axis)) < len(per_axis):
             raise TensorQLError("an axis is named twice", clauses.written["per axis"])
@@ -79,7 +80,9 @@ class Comparison:
 
     def against(self, known_good: Snapshot, warnings: list[str]) -> Comparison:
         """The same rows, with `known_good` in place of the actual."""
-        act_rows = partner_rows(self.join, known_good.catalog)
+        known_good, act_rows = with_own_values(
+            known_good, self.join, partner_rows(self.join, known_good.catalog)
+        )
         join = replace(self.join, act=known_good, act_rows=act_rows, rows_of=self.join)
         baseline = replace(self, join=join, statuses=join.statuses(self.options.shapes))
         if len(lacking := self.rows[(self.comparable & ~baseline.comparable)[self.rows]]):
@@ -137,7 +140,7 @@ class Comparison:
 
     def diff_warnings(self) -> list[str]:
         join, found = self.join, []
-        tensors = self.rows[~is_value(join)[self.rows]]
+        tensors = self.rows[~is_added(join)[self.rows]]
         paired = tensors[(join.ref_rows[tensors] != NULL) & (join.act_rows[tensors] != NULL)]
         ref, act = join.dtype_codes("ref")[paired], join.dtype_codes("act")[paired]
         if (ref != act).any():

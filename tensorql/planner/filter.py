@@ -16,8 +16,9 @@ from tensorql.expr.join import Join, alone
 from tensorql.expr.predicates import like
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.planner.judged_values import ALLOW_VALUE
 
-ALLOWABLE = ("missing", "extra", "shape")
+ALLOWABLE = ("missing", "extra", "shape", ALLOW_VALUE)
 _MAX_NAMES_SEARCHED = 5000
 
 
@@ -46,8 +47,10 @@ def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) 
     for allowance in allowances:
         status = allowance.status.name.lower()
         if status not in ALLOWABLE:
-            hints = did_you_mean(status, ALLOWABLE) or ["only missing, extra and shape can be allowed"]
+            hints = did_you_mean(status, ALLOWABLE) or ["only missing, extra, shape and value can be allowed"]
             raise TensorQLError(f"cannot allow '{status}'", allowance.status.span, hints)
+        if status == ALLOW_VALUE:
+            continue
         rows = np.flatnonzero(statuses == STATUSES.index(status))
         if allowance.pattern is not None:
             test = like(values.text(allowance.pattern, "a pattern"))

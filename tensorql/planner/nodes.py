@@ -20,7 +20,9 @@ from tensorql.expr.relation import Relation
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse, unparse_option
+from tensorql.plain.pairs import ValuePair
 from tensorql.planner.comparison import Comparison
+from tensorql.planner.judged_values import JoinedValues
 from tensorql.planner.request import Request
 
 GroupKeys = tuple[n.Node, ...] | None
@@ -142,14 +144,6 @@ class LogicalView(SnapshotNode):
 
 
 @dataclass(frozen=True, eq=False)
-class LogicalStrict(SnapshotNode):
-    input: SnapshotNode
-
-    def describe(self) -> str:
-        return "Add plain values and unread parts"
-
-
-@dataclass(frozen=True, eq=False)
 class LogicalSubset(SnapshotNode):
     """`where` in a statement that takes a snapshot whole, such as `ingest`."""
 
@@ -178,6 +172,9 @@ class LogicalJoin(RowNode):
     sources: tuple[SnapshotNode, ...]
     join: Join
     across: str | None = None
+    beside: JoinedValues | None = None
+    judged: Sequence[ValuePair] = ()
+    """The plain values and unread parts that have rows in the join."""
 
     @property
     def inputs(self) -> Sequence[PlanNode]:
@@ -192,7 +189,8 @@ class LogicalJoin(RowNode):
         return "Catalog" if self.join.one_sided else f"Join by {', '.join(['name', *self.join.coordinates])}"
 
     def note(self) -> str:
-        return counted(len(self.join), "tensor")
+        tensors = counted(len(self.join) - len(self.judged), "tensor")
+        return f"{tensors}, and {counted(len(self.judged), 'other row')}" if self.judged else tensors
 
 
 @dataclass(frozen=True, eq=False)

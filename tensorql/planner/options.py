@@ -53,7 +53,7 @@ OPTIONS = {
     ),
     "mask": OptionKind("a tensor of the reference; positions where it is zero are left out", values.text),
     "mask_axes": OptionKind("the axes that the mask lies along, such as [0, 2]", values.integers),
-    "strict": OptionKind("make rows of plain values and of what was not read", values.boolean),
+    "strict": OptionKind("also judge provenance, and fail on whatever was not read", values.boolean),
     "align": OptionKind(
         "find the actual's names, layouts, fusion and quantisation, and undo them", values.boolean
     ),

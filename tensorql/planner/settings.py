@@ -51,6 +51,6 @@ SETTINGS = {
     ),
     "kernel": Setting("auto", _kernel, "'compiled', 'numpy', or 'auto' to compile for large jobs"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),
-    "strict": Setting(False, values.boolean, "make rows of plain values and of what was not read"),
+    "strict": Setting(False, values.boolean, "also judge provenance, and fail on whatever was not read"),
     "onnx_constants": Setting(False, values.boolean, "read the Constant nodes of an ONNX model as tensors"),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorql.aggregations.registry import STATS_METRICS
@@ -26,6 +27,7 @@ from tensorql.planner.nodes import (
 )
 from tensorql.planner.results import LogicalFrom, NamedResult
 from tensorql.planner.rules import replace_aggregate
+from tensorql.statements.result_gate import with_settings_judged
 from tensorql.statements.verbs import bind_rows
 
 _CLAUSES = ("where", "group by", "expect", *TABLE_CLAUSES)
@@ -53,6 +55,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     if clauses.expect:
         _check_can_be_a_gate(rows, clauses)
     root = _with_own_headings(add_clauses(rows, clauses), inner)
+    if clauses.expect:
+        root = with_settings_judged(root, _chain(rows))
     _check_was_gathered(root)
     return _gathering_for(root)
 
@@ -108,6 +112,14 @@ def _check_can_be_a_gate(rows: LogicalFrom, clauses: n.Clauses) -> None:
         raise TensorQLError(message, span, ["put 'expect' on a diff or on stats"])
     if any(isinstance(node, LogicalGate) for node in rows.walk()):
         raise TensorQLError("a statement takes 'expect' only once", span, ["join the two with 'and'"])
+
+
+def _chain(root: PlanNode) -> Iterator[PlanNode]:
+    """Every node down to the snapshots, through the results that `let` named."""
+    for node in root.walk():
+        yield node
+        if isinstance(node, LogicalResult):
+            yield from _chain(node.result.root)
 
 
 def _with_own_headings(root: LogicalProject, inner: LogicalProject) -> LogicalProject:

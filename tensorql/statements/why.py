@@ -31,7 +31,7 @@ from tensorql.planner.nodes import (
     PlanNode,
 )
 from tensorql.planner.options import DIFF_OPTIONS, read_options
-from tensorql.planner.strict import added_rows, is_value
+from tensorql.planner.value_rows import added_rows, is_value
 from tensorql.statements.alignment import name_in_steps, spelled_source
 
 _KINDS: dict[str, Kind] = {

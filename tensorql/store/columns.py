@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorql.core.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
 from tensorql.core.dtypes import Array, dtype_named
-from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.parts import FileDigest, PlainValue, UnreadPart
+from tensorql.core.snapshot import Snapshot
+from tensorql.io.urls import without_secrets
 
-_LABELS, _VALUES, _UNREAD = "labels", "plain_values", "unread"
+_LABELS = "labels"
+_VALUES = "plain_values"
+_CONTENTS = "file_contents"
+_UNREAD = "unread"
+_UNREAD_FACTS = "unread_facts"
+_SOURCE_KIND = "source_kind"
 _PARSERS: dict[str, Callable[[str], PlainValue]] = {"float": float, "complex": complex}
 
 
@@ -35,23 +43,54 @@ def encode_catalog(
 
 
 def encode_notes(snapshot: Snapshot) -> dict[str, list[Any]]:
-    """Plain values and unread parts, as more lists for `labels`. Floats are text, since JSON has no NaN."""
-    values = [
-        [name, "float" if isinstance(value, float) else "complex", str(value)]
-        if isinstance(value, float | complex)
-        else [name, None, value]
-        for name, value in snapshot.plain_values.items()
-    ]
-    notes: dict[str, list[Any]] = {_VALUES: values, _UNREAD: list(snapshot.unread.items())}
+    """Plain values and unread parts, as more lists for `labels`. They must outlive the source."""
+    parts = {place: UnreadPart.of(reason) for place, reason in snapshot.unread.items()}
+    files = {name: value for name, value in snapshot.plain_values.items() if isinstance(value, FileDigest)}
+    notes: dict[str, list[Any]] = {
+        _VALUES: _encoded(snapshot.plain_values),
+        _CONTENTS: [[name, _encoded(file.content())] for name, file in files.items()],
+        _UNREAD: [[place, without_secrets(reason)] for place, reason in parts.items()],
+        _UNREAD_FACTS: [[place, part.digest(), _redacted_damage(part)] for place, part in parts.items()],
+        _SOURCE_KIND: [snapshot.source_kind] if snapshot.source_kind else [],
+    }
     return {key: listed for key, listed in notes.items() if listed}
 
 
 def decode_notes(columns: Mapping[str, Array]) -> dict[str, Any]:
     """What `encode_notes` wrote, as fields of a snapshot."""
     labels = json.loads(columns[_LABELS].tobytes())
-    values = {name: _PARSERS[kind](value) if kind else value for name, kind, value in labels.get(_VALUES, ())}
+    values = _decoded(labels.get(_VALUES, ()))
+    for name, content in labels.get(_CONTENTS, ()):
+        values[name] = FileDigest(str(values[name]), partial(_decoded, content))
+    unread = dict(labels.get(_UNREAD, ()))
+    for place, digest, damage in labels.get(_UNREAD_FACTS, ()):
+        unread[place] = _stored_part(unread[place], digest, damage)
     cleaned = Snapshot.of([], []).with_values(values)
-    return {"plain_values": cleaned.plain_values, "unread": dict(labels.get(_UNREAD, ()))}
+    source_kind = next(iter(labels.get(_SOURCE_KIND, ())), None)
+    return {"plain_values": cleaned.plain_values, "unread": unread, "source_kind": source_kind}
+
+
+def _encoded(values: Mapping[str, PlainValue]) -> list[list[Any]]:
+    """Floats are text, since JSON has no NaN."""
+    return [
+        [name, "float" if isinstance(value, float) else "complex", str(value)]
+        if isinstance(value, float | complex)
+        else [name, None, value]
+        for name, value in values.items()
+    ]
+
+
+def _decoded(listed: Iterable[list[Any]]) -> dict[str, PlainValue]:
+    return {name: _PARSERS[kind](value) if kind else value for name, kind, value in listed}
+
+
+def _redacted_damage(part: UnreadPart) -> str | None:
+    damage = part.damage()
+    return damage and without_secrets(damage)
+
+
+def _stored_part(reason: str, digest: str | None, damage: str | None) -> UnreadPart:
+    return UnreadPart(reason, lambda: digest, lambda: damage)
 
 
 def decode_catalog(columns: Mapping[str, Array]) -> Catalog:

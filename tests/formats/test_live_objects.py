@@ -53,7 +53,7 @@ def test_arrays_of_every_type_and_stride(dtype):
 
 def test_nothing_is_left_out_silently():
     snapshot = open_source({"text": "abc", "none": None, "strings": np.array(["a"]), "huge": 1 << 80})
-    assert snapshot.warnings == ("left out, since they are not tensors: 'text'",)
+    assert snapshot.plain_values == {"text": "abc"}
     assert snapshot.catalog.name.tolist() == ["strings", "huge"]
     assert not snapshot.catalog.readable.any()
 

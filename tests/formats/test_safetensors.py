@@ -120,7 +120,8 @@ def test_a_model_folder_reads_one_form_of_its_weights(tmp_path):
     assert_reads_as(tmp_path / "model.safetensors.index.json", small_model())
     (tmp_path / "2_Dense").mkdir()
     write_safetensors(tmp_path / "2_Dense", small_model(), "model.safetensors")
-    assert "without '2_Dense', 'consolidated.safetensors'" in open_source(tmp_path).warnings[0]
+    assert_reads_as(tmp_path, small_model() | {f"2_Dense.{name}": one for name, one in small_model().items()})
+    assert list(open_source(tmp_path).unread) == ["consolidated.safetensors", "pytorch_model.bin"]
 
 
 def test_a_model_folder_may_be_links_into_a_cache(tmp_path):

@@ -171,14 +171,15 @@ def test_two_saves_to_one_file(torch):
         open_source("True.pt")
 
 
-def test_a_model_folder_names_the_weights_beside_it(torch, tmp_path):
+def test_a_model_folder_gives_its_other_parts_and_names_its_other_forms(torch, tmp_path):
     write_safetensors(tmp_path, W, "adapter_model.safetensors")
-    for name in ("non_lora_trainables.bin", "optimizer.pt"):
+    for name in ("non_lora_trainables.bin", "optimizer.pt", "adapter_model.bin"):
         torch.save({"m": torch.ones(1)}, name)
     Path("README.md").write_text("A model.")
+    assert sorted(read_all(tmp_path)) == ["non_lora_trainables.m", "optimizer.m", "w"]
     result = tql.diff(tmp_path, tmp_path, expect="bitwise")
-    assert result.summary["unread"] == ["non_lora_trainables.bin", "optimizer.pt"]
-    assert "'non_lora_trainables.bin', 'optimizer.pt'" in result.warnings[0]
+    assert (result.passed, result.summary["unread"]) == (True, ["adapter_model.bin"])
+    assert "'adapter_model.bin': the model is read from 'adapter_model.safetensors'" in result.warnings[0]
 
 
 @pytest.mark.heavy

@@ -1,6 +1,7 @@
-"""Plain values and unread parts are named by default, and judged in strict mode."""
+"""Plain values and unread parts in each kind of statement, by default and in strict mode."""
 
 import json
+import warnings
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,7 +15,7 @@ import tensorql as tql
 CONFIG = {"lr": 1e-6, "epoch": 3, "act": "silu", "tied": True, "window": None, "best": float("inf")}
 CHANGES = [
     ("lr", 1e-8, "1e-06 against 1e-08"),
-    ("lr", 1.0000001e-6, "1e-06 against 1.0000001e-06"),
+    ("lr", 1.000001e-6, "1e-06 against 1.000001e-06"),
     ("lr", float("nan"), "1e-06 against nan"),
     ("epoch", 4, "3 against 4"),
     ("epoch", "3", "3 against '3'"),
@@ -35,15 +36,18 @@ def model(folder, tensors=None, stray=False, **changes):
 
 
 @pytest.mark.parametrize(("key", "value", "shown"), CHANGES)
-def test_a_changed_value_is_named_and_fails_only_strict_gates(key, value, shown):
+def test_a_changed_setting_is_named_and_fails_any_gate(key, value, shown):
     db, name = tql.connect(), f"config.{key}"
     model("a"), model("b", **{key: value})
     for verb, gate in (("diff", "bitwise"), ("why", "residual = 0")):
         result = db.query(f"{verb} 'a' 'b' expect {gate}")
-        assert (result.passed, result.summary["values_differ"]) == (True, [name])
-        assert f"{name} ({shown})" in str(result) and f"{name} ({shown})" in result.warnings[0]
-    assert f"{name} ({shown})" in str(db.query("diff 'a' 'b'"))
-    assert [row["name"] for row in db.query("diff 'a' 'b'")] == ["w"]
+        assert (result.passed, result.summary["values_differ"]) == (False, [name])
+        assert f"{name} ({shown})" in str(result) and [row["name"] for row in result] == [name]
+    plain = db.query("diff 'a' 'b'")
+    assert f"{name} ({shown})" in str(plain) and f"{name} ({shown})" in plain.warnings[0]
+    assert [row["name"] for row in plain] == ["w"]
+    for clauses in ("expect max_abs < 1e9", "group by () expect true", "with atol = 9 expect true"):
+        assert db.query(f"diff 'a' 'b' {clauses}").passed is False, clauses
     for clauses in ("expect true", "expect max_abs < 1e9", "group by () expect true", ", atol=9 expect true"):
         assert db.query(f"diff 'a' 'b' with strict = true {clauses}").passed is False, clauses
         assert db.query(f"diff 'a' 'a' with strict = true {clauses}").passed is True, clauses
@@ -54,17 +58,17 @@ def test_a_changed_value_is_named_and_fails_only_strict_gates(key, value, shown)
 
 
 def test_every_way_into_strict_mode():
-    db, _, _ = tql.connect(), model("a"), model("b", lr=1e-8)
+    db, _, _ = tql.connect(), model("a", _name_or_path="here"), model("b", _name_or_path="there")
     assert tql.diff("a", "b", expect="bitwise").passed
     assert not tql.diff("a", "b", expect="bitwise", strict=True).passed
-    with pytest.warns(UserWarning, match="config.lr"):
+    with warnings.catch_warnings(action="error"):
         tql.assert_close("b", "a")
-    with pytest.raises(AssertionError, match="config.lr"):
+    with pytest.raises(AssertionError, match="config._name_or_path"):
         tql.assert_close("b", "a", strict=True)
     gate = "diff 'a' 'b' expect bitwise"
     results = db.execute(f"{gate}; set strict = true; {gate}; {gate} with strict = false")
     assert [result.passed for result in results] == [True, None, False, True]
-    assert db.query(f"{gate} where name != 'config.lr'").passed
+    assert db.query(f"{gate} where name != 'config._name_or_path'").passed
     assert [tensorql(*flags).code for flags in (["diff", "a", "b"], ["diff", "a", "b", "--strict"])] == [0, 1]
     assert tensorql("--strict", "-c", gate).code == 1
     assert tensorql("-c", "diff 'a' 'b' with strict = true").code == 0
@@ -75,8 +79,8 @@ def test_every_way_into_strict_mode():
 
 def test_a_value_that_one_side_lacks_and_a_nan_that_both_have():
     db, _, _ = tql.connect(), model("a"), model("b", loss=float("nan"), more=1)
-    for query in ("diff 'a' 'b'", "diff 'b' 'a'", "diff 'b' 'b'", "stats 'b'", "watch 'b' for has_nan"):
-        assert db.query(query).summary["values_differ"] == ["config.loss"], query
+    for query in ("diff 'b' 'a'", "diff 'b' 'b'", "stats 'b'", "watch 'b' for has_nan"):
+        assert db.query(query).summary["values_differ"][0] == "config.loss", query
     db.execute("set strict = true")
     assert {row["status"] for row in db.query("diff 'a' 'b' expect bitwise")} == {"extra"}
     for query in ("stats {} expect n_nan = 0", "watch {} for has_nan expect not hit"):
@@ -145,17 +149,21 @@ def test_series_pins_and_views_keep_them(strict):
     ]:
         result = db.query(f"diff {sides} expect bitwise")
         assert (result.summary["values_differ"], result.summary["unread"]) == (differing, unread), sides
-        assert len(result) == (len(differing + unread) if strict == "true" else 0), sides
+        failing = differing + unread if strict == "true" else [] if "across" in sides else differing
+        assert len(result) == len(failing), sides
 
 
 def test_every_report_says_it_and_keeps_text_as_text():
     model("a"), model("b", stray=True, act="<b>&")
     reports = ["--junit", "r.xml", "--report", "r.html", "--report", "r.md"]
     code, out, err = tensorql("diff", "a", "b", "--format", "json", "--quiet", *reports)
-    assert code == 0 and "config.act" in err and "extra.safetensors.part" in err
+    assert code == 1 and "extra.safetensors.part" in err
     assert json.loads(out)["summary"]["values_differ"] == ["config.act"]
     assert "'silu' against '<b>&'" in ElementTree.parse("r.xml").find(".//system-out").text
+    assert [case.get("name") for case in ElementTree.parse("r.xml").findall(".//failure/..")] == [
+        "config.act"
+    ]
     for page in (Path("r.html").read_text(), Path("r.md").read_text()):
-        assert "1 plain value differs" in page and "'<b>&'" not in page and ";<b>&" not in page
-    verdict = tensorql("-c", "diff 'a' 'b' expect bitwise;" * 30).out.split("───\n")[-1]
+        assert "1 setting differs" in page and "'<b>&'" not in page and ";<b>&" not in page
+    verdict = tensorql("-c", "diff 'a' 'b' allow value expect bitwise;" * 30).out.split("───\n")[-1]
     assert verdict.count("config.act") == 1

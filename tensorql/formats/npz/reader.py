@@ -6,6 +6,7 @@ from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats import npy
 from tensorql.formats.registry import Candidate, Format
+from tensorql.formats.unread import unread_bytes
 from tensorql.io.region import Region
 from tensorql.io.zips import MAGIC, has_member, zip_members
 
@@ -32,7 +33,8 @@ def open_file(candidate: Candidate) -> Snapshot:
             except TensorQLError as error:
                 raise TensorQLError(f"in its member '{name}': {error.message}") from error
             names.append(name[:-4] if name.lower().endswith(".npy") else name)
-    snapshot = npy.snapshot_of_arrays(names, tensors).with_unread(dict.fromkeys(others, "it is not an array"))
+    unread = {name: unread_bytes("it is not an array", members[name]) for name in others}
+    snapshot = npy.snapshot_of_arrays(names, tensors).with_unread(unread)
     if others:
         return snapshot.warning(f"left out of '{candidate.location}', as not arrays: {some_of(others)}")
     return snapshot

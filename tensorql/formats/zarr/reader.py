@@ -26,6 +26,7 @@ from tensorql.formats.nested import MAX_DEPTH
 from tensorql.formats.plain import PlainValues
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter
+from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming, checked_shape, read_json
 from tensorql.io.location import Location
 from tensorql.io.remote import RemoteFile, RemoteFileSystem
@@ -178,7 +179,8 @@ def _account_for(
     for name, is_folder in folder.entries.items():
         expected = _CHUNK_NAME.fullmatch(name) if is_array else is_folder
         if not (expected or name in _NODE_FILES or is_litter(name)):
-            found.unread["/".join((*path, name))] = "it is no part of a zarr array"
+            stray = unread_file("it is no part of a zarr array", folder.location.child(name))
+            found.unread["/".join((*path, name))] = stray
 
 
 def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]) -> Tensor:

@@ -1,0 +1,63 @@
+"""Text that stands for a file or a part of one, and can tell more about it when a gate asks.
+
+Each class is a `str`, so a reader that knows no more than a reason or a digest just gives that. The rest is
+found out on demand, since most statements never ask and the files can be large.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Self
+
+PlainValue = bool | int | float | complex | str | None
+
+NO_INDEX = "it is absent, and the shards cannot be loaded without it"
+"""Why a shard index is among the unread parts."""
+
+
+class _Annotated(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the text travels to a worker, which has no use for the rest."""
+        return str, (str(self),)
+
+
+class UnreadPart(_Annotated):
+    """The reason why a part was not read."""
+
+    digest: Callable[[], str | None]
+    """Gives text that is equal only for the same bytes, or None if they are out of reach."""
+    damage: Callable[[], str | None]
+    """Says what is wrong with the part, or gives None if it looks sound."""
+
+    def __new__(
+        cls,
+        reason: str,
+        digest: Callable[[], str | None] = lambda: None,
+        damage: Callable[[], str | None] = lambda: None,
+    ) -> Self:
+        part = super().__new__(cls, reason)
+        part.digest = cache(digest)
+        part.damage = cache(damage)
+        return part
+
+    @classmethod
+    def damaged(cls, reason: str) -> Self:
+        return cls(reason, damage=lambda: reason)
+
+    @classmethod
+    def of(cls, reason: str) -> Self:
+        """For any reason in `Snapshot.unread`. Nothing more is known of one that is plain text."""
+        return reason if isinstance(reason, cls) else cls(reason)
+
+
+class FileDigest(_Annotated):
+    """The digest of a file whose content can be spelled in several ways, such as a tokenizer's."""
+
+    content: Callable[[], Mapping[str, PlainValue]]
+    """Gives what the file says, which does not depend on the spelling."""
+
+    def __new__(cls, digest: str, content: Callable[[], Mapping[str, PlainValue]]) -> Self:
+        text = super().__new__(cls, digest)
+        text.content = cache(content)
+        return text

@@ -1,0 +1,211 @@
+"""Pairs the plain values of two sources, and gives each pair its role."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorql.core.parts import FileDigest, PlainValue
+from tensorql.plain import libraries
+from tensorql.plain.keys import Key
+from tensorql.plain.moves import Moves
+from tensorql.plain.pairs import ABSENT, Held, Role, ValuePair, Values, is_nan, same
+from tensorql.plain.roles import Roles
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file or folder. In a series, that is one member."""
+
+    values: Values
+    kind: str | None
+    """None for a snapshot that was stored without it."""
+
+
+def value_pairs(ref: Source, act: Source) -> list[ValuePair]:
+    """Every value of either side, except those that the other kind of source cannot hold."""
+    of_ref, of_act = _by_content(ref.values, act.values)
+    sides = _Sides(libraries.in_one_spelling(of_ref), libraries.in_one_spelling(of_act), ref.kind, act.kind)
+    return list(sides.pairs())
+
+
+def _by_content(ref: Values, act: Values) -> tuple[Values, Values]:
+    """With what a tokenizer's files say in place of their digests, unless the digests settle it."""
+    of_ref, of_act = (
+        {name: value for name, value in side.items() if isinstance(value, FileDigest)} for side in (ref, act)
+    )
+    if of_ref == of_act:
+        return ref, act
+    return _expanded(ref, act), _expanded(act, ref)
+
+
+def _expanded(own: Values, other: Values) -> Values:
+    has_no_tokenizer = not any(isinstance(value, FileDigest) for value in other.values())
+    values: dict[str, PlainValue] = {}
+    for name, value in own.items():
+        content = _content(value)
+        only_bytes_compare = name in other and not _content(other[name])
+        is_template = "chat_template" in content  # It may have moved into a config.
+        if not content or only_bytes_compare or (has_no_tokenizer and not is_template):
+            values[name] = value
+        else:
+            values |= {f"{name}/{key}": item for key, item in content.items()}
+    return values
+
+
+def _content(value: PlainValue) -> Values:
+    return value.content() if isinstance(value, FileDigest) else {}
+
+
+@dataclass(frozen=True)
+class _Sides:
+    ref: Values
+    act: Values
+    ref_kind: str | None
+    act_kind: str | None
+
+    def pairs(self) -> Iterator[ValuePair]:
+        paired = set(self.ref)
+        for name, value in self.ref.items():
+            partner = self._partner(name)
+            if partner is not None:
+                paired.add(partner)
+                yield self._pair(name, value, self.act[partner])
+            elif is_nan(value) or self._could_be_in(self.act, name):
+                yield self._pair(name, value, ABSENT)
+        for name, value in self.act.items():
+            if name not in paired and (is_nan(value) or self._could_be_in(self.ref, name)):
+                yield self._pair(name, ABSENT, value)
+
+    def _partner(self, name: str) -> str | None:
+        """The actual's name for one of the reference's values."""
+        in_place = name if name in self.act else None
+        if self.ref[name] is None or same(self.ref[name], self.act.get(name, ABSENT)):
+            return in_place
+        key = Key.of(name)
+        if key is None or "onnx" in (self.ref_kind, self.act_kind):
+            return in_place
+        if in_place is None:
+            return self._moves.new_place(name, key)
+        return self._moves.successor(name, key) or in_place
+
+    def _could_be_in(self, side: Values, name: str) -> bool:
+        """Whether that side, which lacks the value, is of a kind that would hold it."""
+        if None not in (self.ref_kind, self.act_kind):
+            return self.ref_kind == self.act_kind
+        key = Key.of(name)
+        documents = self._ref_documents if side is self.ref else self._act_documents
+        return key is not None and (key.folder, key.document) in documents
+
+    def _pair(self, name: str, ref: Held, act: Held) -> ValuePair:
+        return ValuePair(name, ref, act, Role.SETTING if same(ref, act) else self._role(name, ref, act))
+
+    def _role(self, name: str, ref: Held, act: Held) -> Role:
+        if is_nan(ref) or is_nan(act):
+            return Role.BROKEN
+        if self._roles.is_provenance(name, [value for value in (ref, act) if value is not ABSENT]):
+            return Role.PROVENANCE
+        if ref is ABSENT:
+            assert act is not ABSENT
+            counts = self._addition_counts(name, act)
+        elif act is ABSENT:
+            counts = self._loss_counts(name, ref)
+        else:
+            counts = self._change_counts(name)
+        return Role.SETTING if counts else Role.UNDECIDED
+
+    def _change_counts(self, name: str) -> bool:
+        key = Key.of(name)
+        if key is None or not self._tokenizer_is_rebuilt:
+            return True
+        return not libraries.names_a_class(key) and not self._is_rebuilt_rule(key)
+
+    def _loss_counts(self, name: str, value: PlainValue) -> bool:
+        key = Key.of(name)
+        if value is None or (key and libraries.is_default(key, value)):
+            return False
+        if key is None:
+            return not self._is_spare_tokenizer_file(name)
+        if self._by_another_version and libraries.is_retired(key):
+            return False
+        has_tokenizer = (key.folder, "tokenizer_config") in self._act_documents
+        if not (has_tokenizer and self._tokenizer_is_rebuilt):
+            return True
+        return not (
+            libraries.is_tokenizer_option(key) or libraries.is_retired(key) or self._is_rebuilt_rule(key)
+        )
+
+    def _addition_counts(self, name: str, value: PlainValue) -> bool:
+        key = Key.of(name)
+        if value is None:
+            return False
+        if key is None:
+            # A folder may gain a file, such as a tokenizer, without changing what the reference stated.
+            return not isinstance(value, FileDigest)
+        if libraries.is_never_a_default(key, value):
+            return not any(same(value, self.ref[other]) for other in self._names_ending_as(key))
+        if (
+            libraries.is_default(key, value)
+            or libraries.is_tokenizer_option(key)
+            or self._is_rebuilt_rule(key)
+        ):
+            return False
+        if self._was_null(name):
+            return True
+        is_of_tokenizer = key.document in ("tokenizer_config", "special_tokens_map")
+        if self._tokenizer_is_rebuilt if is_of_tokenizer else self._by_another_version:
+            return False
+        return (key.folder, key.document) in self._ref_documents
+
+    def _was_null(self, name: str) -> bool:
+        """Whether the reference switched off the section that the value is in."""
+        sections = (name[:at] for at, letter in enumerate(name) if letter == ".")
+        return any(self.ref.get(section, ABSENT) is None for section in sections)
+
+    def _names_ending_as(self, key: Key) -> Iterator[str]:
+        return (name for name in self.ref if name.endswith((f".{key.path}", f"/{key.path}")))
+
+    def _is_rebuilt_rule(self, key: Key) -> bool:
+        """Rules of the same form were copied and not rebuilt, so a change in them was made on purpose."""
+        return libraries.is_tokenizer_rule(key) and self._tokenizer_is_rebuilt and self._rules_change_form
+
+    def _is_spare_tokenizer_file(self, name: str) -> bool:
+        """transformers 5 keeps `tokenizer.json`, and drops the SentencePiece model that it was made from."""
+        if not name.endswith(".model") or not self._tokenizer_is_rebuilt:
+            return False
+        return all(any("tokenizer.json" in other for other in side) for side in (self.ref, self.act))
+
+    @cached_property
+    def _roles(self) -> Roles:
+        return Roles(frozenset((self.ref_kind, self.act_kind)), (self.ref, self.act))
+
+    @cached_property
+    def _moves(self) -> Moves:
+        return Moves(self.ref, self.act, self._tokenizer_is_rebuilt)
+
+    @cached_property
+    def _by_another_version(self) -> bool:
+        return libraries.writer_of(self.ref) != libraries.writer_of(self.act)
+
+    @cached_property
+    def _tokenizer_is_rebuilt(self) -> bool:
+        is_upgraded = libraries.has_new_tokenizer(self.ref) != libraries.has_new_tokenizer(self.act)
+        return is_upgraded or self._by_another_version
+
+    @cached_property
+    def _rules_change_form(self) -> bool:
+        of_ref, of_act = ({name for name in side if "/rules." in name} for side in (self.ref, self.act))
+        return of_ref != of_act
+
+    @cached_property
+    def _ref_documents(self) -> set[tuple[str, str]]:
+        return _documents(self.ref)
+
+    @cached_property
+    def _act_documents(self) -> set[tuple[str, str]]:
+        return _documents(self.act)
+
+
+def _documents(values: Values) -> set[tuple[str, str]]:
+    return {(key.folder, key.document) for key in map(Key.of, values) if key}

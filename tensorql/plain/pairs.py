@@ -1,0 +1,101 @@
+"""A plain value or an unread part, as each side has it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import isfinite
+
+import numpy as np
+
+from tensorql.core.catalog import Coordinate
+from tensorql.core.errors import printable
+from tensorql.core.labels import labelled
+from tensorql.core.parts import PlainValue
+from tensorql.language.values import quoted
+
+VALUE_KIND = "value"
+UNREAD_KIND = "unread"
+"""The `kind` of the rows that these pairs become."""
+
+_LONGEST_TEXT = 40
+
+
+class Absent(Enum):
+    """A side that lacks the value. None is a value, JSON's null."""
+
+    ABSENT = auto()
+
+
+ABSENT = Absent.ABSENT
+Held = PlainValue | Absent
+Values = Mapping[str, PlainValue]
+
+
+class Role(Enum):
+    SETTING = auto()
+    """It can change what a model computes, or how a run goes on."""
+    PROVENANCE = auto()
+    """It tells where, when or by what the source was written."""
+    UNDECIDED = auto()
+    """An honest save can give this difference, as when a newer library writes out its defaults."""
+    BROKEN = auto()
+    """It is NaN or damaged, which nothing accepts."""
+
+
+@dataclass(frozen=True)
+class ValuePair:
+    name: str
+    ref: Held
+    act: Held
+    role: Role = Role.SETTING
+    place: Mapping[str, Coordinate] = field(default_factory=dict)
+    problem: str | None = None
+    """For an unread part: why it was not read, or what is wrong with it."""
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.place)
+
+    @property
+    def is_same(self) -> bool:
+        return self.problem is None and same(self.ref, self.act)
+
+    @property
+    def fails(self) -> bool:
+        """Whether it fails a gate that is not strict."""
+        return self.role in (Role.SETTING, Role.BROKEN) and not self.is_same
+
+    def __str__(self) -> str:
+        sides = [self.ref, self.act]
+        if self.role is Role.BROKEN:
+            sides = [side for side in sides if side is not ABSENT]
+        detail = self.problem or " against ".join(dict.fromkeys(map(spelled, sides)))
+        return printable(f"{self.label} ({detail})")
+
+
+def same(ref: Held, act: Held) -> bool:
+    """Floats that are equal as float32 are the same, since many formats can hold no more than that."""
+    if ref == act:
+        return True
+    if not isinstance(ref, int | float) or not isinstance(act, int | float):
+        return False
+    if isinstance(ref, int) and isinstance(act, int):
+        return False
+    with np.errstate(all="ignore"):
+        rounded = float(np.float32(ref))
+        is_in_range = rounded != 0 and isfinite(rounded)
+        return is_in_range and rounded == float(np.float32(act))
+
+
+def is_nan(value: Held) -> bool:
+    return value != value
+
+
+def spelled(value: Held) -> str:
+    if isinstance(value, str):
+        return printable(quoted(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…"))
+    if value is ABSENT:
+        return "nothing"
+    return "null" if value is None else str(value).lower()

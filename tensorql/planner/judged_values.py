@@ -1,0 +1,88 @@
+"""Which plain values and unread parts a statement judges, and the clause that accepts them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorql.expr.join import Join
+from tensorql.expr.predicates import like
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.plain.pairs import ABSENT, Role, ValuePair
+from tensorql.planner.value_pairs import paired_unread, paired_values
+
+ALLOW_VALUE = "value"
+_MOST_NAMES_IN_A_CLAUSE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedValues:
+    """What the sides of a join hold beside their tensors."""
+
+    join: Join
+    across: str | None
+    allowances: tuple[n.Allowance, ...]
+
+    @cached_property
+    def values(self) -> list[ValuePair]:
+        return paired_values(self.join)
+
+    @cached_property
+    def unread(self) -> list[ValuePair]:
+        return paired_unread(self.join, compares=not self.join.one_sided and self.across is None)
+
+    def failing(self) -> list[ValuePair]:
+        """Those that fail a gate by default. Settings are meant to change from step to step."""
+        if self.join.ref.picked or self.join.act.picked:
+            return []
+        roles = (Role.BROKEN,) if self.across == "step" else (Role.BROKEN, Role.SETTING)
+        failing = (pair for pair in (*self.values, *self.unread) if pair.fails and pair.role in roles)
+        return [pair for pair in failing if not self.is_allowed(pair)]
+
+    def judged_by(self, statement: n.Statement, strict: bool) -> list[ValuePair]:
+        """Those that become rows. Strict mode adds the ones that match, provenance and every unread part."""
+        if strict:
+            pairs = [
+                pair for pair in (*self.values, *self.unread) if pair.is_same or not self.is_allowed(pair)
+            ]
+            takes_statistics = self.join.one_sided and statement.verb != "list"
+            return [pair for pair in pairs if not (takes_statistics and _is_text(pair))]
+        is_gate_on_all = statement.clauses.expect is not None and statement.clauses.where is None
+        if not is_gate_on_all:
+            return []
+        reads_values = statement.verb != "list"
+        return [pair for pair in self.failing() if reads_values or pair.problem is not None]
+
+    def is_allowed(self, pair: ValuePair) -> bool:
+        return pair.role is not Role.BROKEN and any(_accepts(one, pair) for one in self.allowances)
+
+
+def _is_text(pair: ValuePair) -> bool:
+    return pair.problem is None and isinstance(pair.ref, str | None)
+
+
+def _accepts(allowance: n.Allowance, pair: ValuePair) -> bool:
+    """A bare `allow missing` is meant for tensors, so it must not accept a lost setting."""
+    status = allowance.status.name.lower()
+    if allowance.pattern is not None and not like(values.text(allowance.pattern, "a pattern"))(pair.name):
+        return False
+    if status == ALLOW_VALUE:
+        return True
+    if pair.problem is not None or (allowance.pattern is None and pair.fails):
+        return False
+    return (status == "missing" and pair.act is ABSENT) or (status == "extra" and pair.ref is ABSENT)
+
+
+def accepting_clause(pairs: Sequence[ValuePair]) -> str | None:
+    """The clause to paste. Many names give way to the sections that they lie in."""
+    names = [pair.name.split(".") for pair in pairs if pair.role is not Role.BROKEN]
+    if not names:
+        return None
+    for depth in range(max(map(len, names)), -1, -1):
+        shortened = (".".join([*parts[:depth], "*"] if len(parts) > depth else parts) for parts in names)
+        patterns = list(dict.fromkeys(shortened))
+        if len(patterns) <= _MOST_NAMES_IN_A_CLAUSE:
+            break
+    return "allow " + ", ".join(f"{ALLOW_VALUE} like {values.quoted(pattern)}" for pattern in patterns)
