@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorql.aggregations.batch import Segments, exact_value
+from tensorql.aggregations.batch import exact_value
 from tensorql.aggregations.covariance import Covariance
 from tensorql.aggregations.differences import BytesDiffer, MaxRelative, MaxUlp
 from tensorql.aggregations.results import AggregateResults, PooledResults, is_broken
@@ -15,13 +15,11 @@ from tensorql.aggregations.scale import exponent, ratio
 from tensorql.aggregations.sketches import ErrorSketch, quantiles
 from tensorql.core.boxes import unravel
 from tensorql.core.catalog import objects
-from tensorql.core.dtypes import DTYPES, FLOAT64, Array, narrower_float
+from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.errors import TensorQLError
 
 _DECIBELS_PER_DOUBLING = 20 * np.log10(2)
 _UPDATE_RATIO_FLOOR = 1e-9
-
-_EPSILONS = np.array([[(narrower_float(r, a) or FLOAT64).epsilon for a in DTYPES] for r in DTYPES])
 
 
 def _scaled_rmse(m: AggregateResults) -> Array:
@@ -35,11 +33,11 @@ def _decibels(m: AggregateResults, signal: Array, noise: Array) -> Array:
 
 
 def mean_abs(m: AggregateResults) -> Array:
-    return ratio(m["sum_abs_d"], m["n_compared"], m.power("d"))
+    return m.mean("sum_abs_d", "d")
 
 
 def rmse(m: AggregateResults) -> Array:
-    return np.ldexp(_scaled_rmse(m), m.power("d"))
+    return m.root_mean("sum_dd", "d")
 
 
 def bias(m: AggregateResults) -> Array:
@@ -51,7 +49,7 @@ def bias(m: AggregateResults) -> Array:
 
 def rel_err(m: AggregateResults) -> Array:
     relative = np.where(np.isinf(m["max_d"]), m["quarter_max_d"] / m["max_r"] * 4, m["max_d"] / m["max_r"])
-    return np.where(m["max_r"] == 0, m["max_d"], relative)
+    return np.where(m["max_d"] == 0, 0.0, relative)
 
 
 def max_rel(m: AggregateResults) -> Array:
@@ -94,17 +92,14 @@ def pearson(m: AggregateResults) -> Array:
     )
 
 
-def _mean_abs_ref(m: AggregateResults) -> Array:
-    return ratio(m["sum_abs_r"], m["n_compared"], m.power("r"))
-
-
 def update_ratio(m: AggregateResults) -> Array:
-    return mean_abs(m) / (_mean_abs_ref(m) + _UPDATE_RATIO_FLOOR)
+    return mean_abs(m) / (m.mean("sum_abs_r", "r") + _UPDATE_RATIO_FLOOR)
 
 
-def below_update_floor(m: AggregateResults) -> Array:
-    """Rows that changed, and whose `update_ratio` owes more to its floor than to the reference."""
-    return (m["max_d"] > 0) & (_mean_abs_ref(m) < _UPDATE_RATIO_FLOOR)
+def near_update_floor(m: AggregateResults) -> Array:
+    """Rows whose `update_ratio` the floor lowers by a tenth or more, unless it still shows a total change."""
+    is_lowered = m.mean("sum_abs_r", "r") < 10 * _UPDATE_RATIO_FLOOR
+    return (m["max_d"] > 0) & is_lowered & (update_ratio(m) < 1)
 
 
 def mismatch_pct(m: AggregateResults) -> Array:
@@ -169,30 +164,6 @@ def kl(m: AggregateResults) -> Array:
 def top1(m: AggregateResults) -> Array:
     totals = m.fields(Argmaxes())
     return _over_rows(m, totals["n_rows"], totals["n_agree"] / totals["n_rows"], 1.0)
-
-
-def epsilon(m: AggregateResults) -> Array:
-    """That of the narrower float type."""
-    return _EPSILONS[m.facts.ref_dtype, m.facts.act_dtype]
-
-
-def _tensor_error(m: AggregateResults) -> Array:
-    return np.where(is_broken(m.status) | m.meaningless | m.facts.is_value, 0.0, m.rel_l2)
-
-
-def error_before(m: AggregateResults) -> Array:
-    """The largest `rel_l2` so far. The infinite one of a zero reference would hide every later error."""
-    error, before = np.nan_to_num(_tensor_error(m), posinf=0.0), np.zeros(m.n_rows)
-    series = Segments.of_equal(m.facts.series)
-    for start, length in zip(series.starts.tolist(), series.lengths.tolist()):
-        before[start + 1 : start + length] = np.maximum.accumulate(error[start : start + length - 1])
-    return before
-
-
-def growth(m: AggregateResults) -> Array:
-    if isinstance(m, PooledResults):
-        return m.over_members(np.fmax, growth(m.members), 0.0)
-    return ratio(_tensor_error(m), np.maximum(error_before(m), epsilon(m)))
 
 
 def error_ratio(m: AggregateResults) -> Array:

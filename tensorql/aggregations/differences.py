@@ -12,23 +12,17 @@ from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlock
 from tensorql.aggregations.batch import Batch, Layout, Segments, either, without
 from tensorql.aggregations.compiled import KernelCall
 from tensorql.aggregations.scale import common_units, inner, scaled, scaled_difference
+from tensorql.aggregations.tolerance import ORDINARY_SIZE, default_tolerance
 from tensorql.core.dtypes import Array, DType, narrower_float
 
 _COUNTS = ("n_compared", "n_masked", "n_nonfinite")
 _WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")
 
 # For each sum, the sides whose units it is in.
-_SUMS = {"sum_abs_d": "d", "sum_dd": "dd", "sum_rr": "rr", "sum_aa": "aa", "sum_ra": "ra"}
+_SUMS = {"sum_abs_d": "d", "sum_dd": "dd", "sum_rr": "rr", "sum_aa": "aa", "sum_ra": "ra", "size_sum": "r"}
 
 UNITS = {"d": "max_d", "r": "scale_r", "a": "scale_a"}
 """The fields that pick the units. A `scale` is the largest magnitude, or any that picks the same."""
-
-
-def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
-    """atol and rtol: the looser of the two types', or exact if either type is."""
-    if not ref.rtol or not act.rtol:
-        return 0.0, 0.0
-    return max(ref.atol, act.atol), max(ref.rtol, act.rtol)
 
 
 @dataclass(frozen=True)
@@ -45,17 +39,21 @@ class _Tolerant(RowAggregation):
         atol, rtol = map(float, self.tolerance_for(layout.ref, layout.act))
         return KernelCall(kernel, layout, {"atol": atol, "rtol": rtol}, fields=self.FIELDS)
 
-    def _n_mismatch(self, batch: Batch) -> Array:
+    def _mismatches(self, batch: Batch) -> Array | None:
         atol, rtol = self.tolerance_for(batch.ref.dtype, batch.act.dtype)
         beyond = batch.abs_d > (atol + rtol * batch.abs_r if rtol else atol)
-        return batch.segments.count(either(beyond, batch.unmatched))
+        return either(beyond, batch.unmatched)
 
 
 @dataclass(frozen=True)
 class Differences(_Tolerant):
-    """What every diff needs. The kernel's time goes with the number of fields, so the rest are `Details`."""
+    """What every diff needs. The kernel's time goes with the number of fields, so the rest are `Details`.
 
-    FIELDS = (*_COUNTS, "mismatched", *UNITS.values(), *_SUMS, *_WORST)
+    `size_sum` is the sum of |r|, and `size_max` the largest |r| up to `ORDINARY_SIZE`. They only decide the
+    status of a row without a mismatch, so the kernel stops gathering them at the first.
+    """
+
+    FIELDS = (*_COUNTS, "mismatched", "size_max", *UNITS.values(), *_SUMS, *_WORST)
 
     @property
     def details(self) -> Details:
@@ -76,7 +74,7 @@ class Differences(_Tolerant):
             "n_compared": segments.lengths - n_masked,
             "n_masked": n_masked,
             "n_nonfinite": n_nonfinite,
-            "mismatched": self._n_mismatch(batch) > 0,
+            "mismatched": segments.count(self._mismatches(batch)) > 0,
             "max_d": segments.max(abs_d),
             "scale_r": segments.max(batch.abs_r),
             "scale_a": segments.max(np.abs(batch.a)),
@@ -84,6 +82,8 @@ class Differences(_Tolerant):
         r, a = scaled(batch.r, fields["scale_r"], segments), scaled(batch.a, fields["scale_a"], segments)
         d = scaled_difference(batch, fields["max_d"], segments)
         fields["sum_abs_d"] = segments.sum(abs_d if d is batch.d else np.abs(d))
+        fields["size_sum"] = segments.sum(batch.abs_r if r is batch.r else np.abs(r))
+        fields["size_max"] = np.minimum(fields["scale_r"], ORDINARY_SIZE)
         for name, first, second in (("sum_dd", d, d), ("sum_rr", r, r), ("sum_aa", a, a), ("sum_ra", r, a)):
             fields[name] = segments.sum(inner(first, second))
         worst = segments.first(without(abs_d, batch.excluded, -1) == segments.spread(fields["max_d"]))
@@ -97,12 +97,15 @@ class Differences(_Tolerant):
         fields = {"n_compared": known["n_finite"]}
         fields |= dict.fromkeys(("scale_r", "scale_a"), summary.largest(known))
         fields |= dict.fromkeys(("sum_rr", "sum_aa", "sum_ra"), known["sum_sq"])
+        fields["size_sum"] = known["sum_abs"]
+        fields["size_max"] = np.minimum(summary.largest(known), ORDINARY_SIZE)
         fields |= dict(zip(_WORST, (blocks.positions, *[known["first"], known["first_rest"]] * 2)))
         return self.state_of(blocks.ids, fields)
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
         merged = {name: groups.sum(fields[name]) for name in _COUNTS}
-        merged["mismatched"], powers = groups.max(fields["mismatched"]), {}
+        merged |= {name: groups.max(fields[name]) for name in ("mismatched", "size_max")}
+        powers = {}
         for letter, name in UNITS.items():
             merged[name], powers[letter] = common_units(fields[name], groups)
         for name, letters in _SUMS.items():
@@ -123,6 +126,7 @@ class Details(_Tolerant):
     FIELDS = (
         *("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag"),
         "quarter_max_d",  # Set only where the largest difference overflows.
+        "sum_tolerated",  # The sum of |d| over the elements that are no mismatch. It is in units of 1.
     )
 
     def kernel(self, layout: Layout) -> KernelCall:
@@ -133,10 +137,12 @@ class Details(_Tolerant):
         max_d, max_r = segments.max(batch.abs_d), segments.max(batch.abs_r)
         d, r = scaled_difference(batch, max_d, segments), scaled(batch.r, max_r, segments)
         overflowed = np.isinf(max_d).any()
+        mismatches = self._mismatches(batch)
         return {
             **({"quarter_max_d": segments.max(np.abs(batch.a / 4 - batch.r / 4))} if overflowed else {}),
             "n_diff": segments.count(either(batch.abs_d > 0, batch.unmatched)),
-            "n_mismatch": self._n_mismatch(batch),
+            "n_mismatch": segments.count(mismatches),
+            "sum_tolerated": segments.sum(without(batch.abs_d, mismatches)),
             "scale_d": max_d,
             "max_r": max_r,
             "max_a": segments.max(np.abs(batch.a)),
@@ -151,7 +157,7 @@ class Details(_Tolerant):
         return self.state_of(blocks.ids, fields)
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
-        merged = {name: groups.sum(fields[name]) for name in ("n_diff", "n_mismatch")}
+        merged = {name: groups.sum(fields[name]) for name in ("n_diff", "n_mismatch", "sum_tolerated")}
         merged |= {name: groups.max(fields[name]) for name in ("max_a", "quarter_max_d")}
         for largest, sums in (("scale_d", ("sum_d", "sum_d_imag")), ("max_r", ("sum_abs_r",))):
             merged[largest], power = common_units(fields[largest], groups)

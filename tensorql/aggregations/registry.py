@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from tensorql.aggregations import blind_spots as blind
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations import stats_metrics as s
 from tensorql.aggregations.aggregation import Aggregation
@@ -54,6 +55,12 @@ class Metric:
     """Part of `select *`."""
     needs: Needs = _plain_sums
     """The aggregations that `finalize` may read. A diff always gathers `Differences` as well."""
+    blind_spots: tuple[blind.BlindSpot, ...] = ()
+    """Where a metric of a diff is unknown, because the row has an error that it cannot see."""
+    ignores: blind.BlindSpot | None = None
+    """What it leaves out on purpose. A gate that passes such a row warns of it."""
+    skips: tuple[str, ...] = ()
+    """The counts of NaN or infinities that make a statistic unknown. For a `value`, all of them do."""
 
 
 TRACED_METRICS = ("excess", "born")
@@ -78,8 +85,10 @@ DIFF_METRICS: dict[str, Metric] = {
     "mean_abs": Metric("mean of |d|", d.mean_abs, needs=_DIFFERENCES_ALONE),
     "rmse": Metric("root mean square of d", d.rmse, needs=_DIFFERENCES_ALONE),
     "bias": Metric("mean of d", d.bias, worst=_NAN),
-    "rel_err": Metric("max|d| / max|ref|; max|d| if ref is all zero", d.rel_err),
-    "max_rel": Metric("largest |d| / |ref| where ref is not 0", d.max_rel, needs=_only(MaxRelative())),
+    "rel_err": Metric("max|d| / max|ref|", d.rel_err, blind_spots=(blind.ZERO_REFERENCE,)),
+    "max_rel": Metric(
+        "largest |d| / |ref|", d.max_rel, needs=_only(MaxRelative()), blind_spots=(blind.AT_ZERO,)
+    ),
     "rel_l2": Metric("L2 norm of d over that of ref", lambda m: m.rel_l2, needs=_DIFFERENCES_ALONE),
     "sqnr": Metric("signal to noise in dB: -20 log10(rel_l2)", d.sqnr, worst=-_INF, needs=_DIFFERENCES_ALONE),
     "max_row_rel_l2": Metric(
@@ -93,14 +102,17 @@ DIFF_METRICS: dict[str, Metric] = {
         d.cosine,
         worst=-_INF,
         needs=_DIFFERENCES_ALONE,
+        ignores=blind.SCALE,
     ),
     "pearson": Metric(
         "correlation; no value if the sides differ and one is constant",
         d.pearson,
         worst=-_INF,
         needs=_only(Covariance()),
+        blind_spots=(blind.CONSTANT_SIDE,),
+        ignores=blind.SCALE_OR_OFFSET,
     ),
-    "update_ratio": Metric("mean|d| / (mean|ref| + 1e-9)", d.update_ratio),
+    "update_ratio": Metric("mean|d| / (mean|ref| + 1e-9)", d.update_ratio, blind_spots=(blind.BELOW_FLOOR,)),
     "max_ulp": Metric("largest distance in steps of the narrower dtype", d.max_ulp, needs=_only(MaxUlp())),
     "n_compared": Metric(
         "elements compared", lambda m: m["n_compared"], "count", None, needs=_DIFFERENCES_ALONE
@@ -113,8 +125,15 @@ DIFF_METRICS: dict[str, Metric] = {
         needs=_DIFFERENCES_ALONE,
     ),
     "n_diff": Metric("elements that are not equal", lambda m: m["n_diff"], "count"),
-    "n_mismatch": Metric("elements with |d| > atol + rtol |ref|", lambda m: m["n_mismatch"], "count"),
-    "mismatch_pct": Metric("n_mismatch as a percentage of n_compared", d.mismatch_pct, "share"),
+    "n_mismatch": Metric(
+        "elements with |d| > atol + rtol |ref|",
+        lambda m: m["n_mismatch"],
+        "count",
+        blind_spots=(blind.WITHIN_ATOL,),
+    ),
+    "mismatch_pct": Metric(
+        "n_mismatch as a percentage of n_compared", d.mismatch_pct, "share", blind_spots=(blind.WITHIN_ATOL,)
+    ),
     "n_nonfinite": Metric(
         "positions with an unmatched NaN or inf",
         lambda m: m["n_nonfinite"],
@@ -143,7 +162,8 @@ DIFF_METRICS: dict[str, Metric] = {
         "mean KL divergence in nats, with last-axis rows as logits",
         d.kl,
         plain=False,
-        needs=_only(Divergence()),
+        needs=_only(Divergence(), Summary("ref")),
+        blind_spots=(blind.ONE_ELEMENT, blind.PHASE, blind.SHIFT, blind.PROBABILITIES),
     ),
     "top1": Metric(
         "share of last-axis rows with the same argmax",
@@ -151,19 +171,17 @@ DIFF_METRICS: dict[str, Metric] = {
         worst=-_INF,
         plain=False,
         needs=_only(Argmaxes()),
+        blind_spots=(blind.ONE_ELEMENT, blind.PHASE),
     ),
-    "growth": Metric("rel_l2 over the largest rel_l2 before it", d.growth, needs=_DIFFERENCES_ALONE),
     "excess": Metric(
         "rel_l2 over what the errors of the tensor's inputs and rounding explain",
         _excess,
-        plain=False,
         needs=_DIFFERENCES_ALONE,
     ),
     "born": Metric(
         "whether a fault starts here; unknown where an earlier one hides the answer",
         _born,
         "finding",
-        plain=False,
         needs=_DIFFERENCES_ALONE,
     ),
     "error_ratio": Metric(
@@ -201,8 +219,8 @@ STATS_METRICS: dict[str, Metric] = {
     "n_posinf": Metric("elements that are +inf", s.count("n_posinf"), "count"),
     "n_neginf": Metric("elements that are -inf", s.count("n_neginf"), "count"),
     "n_zero": Metric("zeros", s.count("n_zero"), "count"),
-    "n_neg": Metric("finite values below zero", s.count("n_neg"), "count"),
-    "n_pos": Metric("finite values above zero", s.n_pos, "count"),
+    "n_neg": Metric("finite values below zero", s.count("n_neg"), "count", skips=("n_neginf",)),
+    "n_pos": Metric("finite values above zero", s.n_pos, "count", skips=("n_posinf",)),
     "zero_pct": Metric("zeros as a percentage of all elements", s.zero_pct, "share"),
     "range_pct": Metric(
         "percentage of all elements from lo to hi, inclusive",

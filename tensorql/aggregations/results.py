@@ -11,14 +11,12 @@ from tensorql.aggregations.aggregation import AggregateState, Aggregation, Field
 from tensorql.aggregations.batch import once
 from tensorql.aggregations.differences import UNITS, Differences
 from tensorql.aggregations.scale import exponent, ratio
+from tensorql.aggregations.tolerance import beyond_shrunk_tolerance
 from tensorql.core.answer import BROKEN_STATUSES, STATUSES
 from tensorql.core.dtypes import DTYPES, Array
 
 MISSING, EXTRA, SHAPE, UNCHECKED, NONFINITE, DIFFERS, CLOSE, EQUAL = range(len(STATUSES))
 """Status codes. The lowest is the worst."""
-
-MAX_CLOSE_REL_L2 = 0.1
-"""Under default tolerances. Zeroed optimiser moments all lie within `atol`, and are not close."""
 
 _OPAQUE = np.array([dtype.kind == "opaque" for dtype in DTYPES])
 
@@ -79,16 +77,37 @@ class AggregateResults:
     def rel_l2(self) -> Array:
         return ratio(np.sqrt(self["sum_dd"]), np.sqrt(self["sum_rr"]), self.power("d") - self.power("r"))
 
+    def mean(self, total: str, letter: str) -> Array:
+        """Of a sum that is in the units of r, a or d."""
+        return ratio(self[total], self["n_compared"], self.power(letter))
+
+    def root_mean(self, squares: str, letter: str) -> Array:
+        return np.ldexp(np.sqrt(ratio(self[squares], self["n_compared"])), self.power(letter))
+
+    def too_large_for(self, error: Array, size: Array) -> Array:
+        """Rows whose error is beyond the default tolerance for a reference of that size."""
+        if self.differences.tolerance is not None:
+            return np.zeros(self.n_rows, bool)
+        return beyond_shrunk_tolerance(error, size, self.facts.ref_dtype, self.facts.act_dtype)
+
+    @once
+    def beyond_tolerance(self) -> Array:
+        """The mean shows many small values beside a large one, and the maximum one wrong value among many."""
+        flags: Array = self["mismatched"] > 0
+        flags |= self.too_large_for(self.mean("sum_abs_d", "d"), self.mean("size_sum", "r"))
+        flags |= self.too_large_for(self.root_mean("sum_dd", "d"), self.root_mean("sum_rr", "r"))
+        flags |= self.too_large_for(self["max_d"], self["size_max"])
+        return flags
+
     @once
     def status(self) -> Array:
         numel = self["n_compared"] + self["n_masked"]
-        far = self.rel_l2 > MAX_CLOSE_REL_L2 if self.differences.tolerance is None else False
-        far |= self.facts.is_value & (self["max_d"] > 0)
+        value_differs = self.facts.is_value & (self["max_d"] > 0)
         tests: list[tuple[Array, Array | int]] = [
             (self.facts.status != EQUAL, self.facts.status),
             ((numel > 0) & (self["n_compared"] == 0), UNCHECKED),
             (self["n_nonfinite"] > 0, NONFINITE),
-            ((self["mismatched"] > 0) | far | self.meaningless, DIFFERS),
+            (self.beyond_tolerance | value_differs | self.meaningless, DIFFERS),
             (self["max_d"] > 0, CLOSE),
         ]
         return np.select([test for test, _ in tests], [status for _, status in tests], EQUAL)

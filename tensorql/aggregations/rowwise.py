@@ -23,6 +23,10 @@ _LARGEST = np.finfo(float).max
 KL_UNIT = 2.0**64
 """Logits reach float64's limits. In this unit, neither their differences nor a sum over rows overflows."""
 
+LEAST_SHIFT = 0.01
+SHIFT_ROUNDING = 2.0**-5
+"""Rounding may shift a whole row by `LEAST_SHIFT` plus this share of its largest logit."""
+
 
 class Rowwise(Aggregation):
     """Keeps a state for each unfinished row, and one total for each id."""
@@ -167,9 +171,12 @@ class Divergence(Rowwise):
     Part of a row keeps each side's largest logit, the reference's `mass` below its own, the `gain`, which is
     the logarithm of the actual's mass over that, and the `kl` within the part. A logit is subtracted from
     one of its own side, or else exactly, so that one of -1e38 costs its neighbours no digits.
+
+    A shift of a whole row leaves its KL alone. `sum_shift` adds half the square of each shift beyond
+    rounding, which is about what the shift would add to the KL if the values were log-probabilities.
     """
 
-    FIELDS = (*_BOOKKEEPING, "top_ref", "top_act", "mass", "gain", "kl", "n_rows", "sum_kl")
+    FIELDS = (*_BOOKKEEPING, "top_ref", "top_act", "mass", "gain", "kl", "n_rows", "sum_kl", "sum_shift")
 
     def kernel(self, layout: Layout) -> KernelCall:
         return self._call("divergence", layout, nonfinite="skip")
@@ -202,11 +209,15 @@ class Divergence(Rowwise):
         return {"top_ref": top_ref, "top_act": top_act, "mass": mass, "gain": gain, "kl": kl}
 
     def score(self, states: Fields) -> Fields:
-        """Both totals are in `KL_UNIT`s, so their ratio is the mean in nats."""
-        return {"n_rows": (states["mass"] > 0) / KL_UNIT, "sum_kl": states["kl"]}
+        """All totals are in `KL_UNIT`s, so their ratios are means in nats."""
+        counts = states["mass"] > 0
+        shift = np.abs(states["top_act"] - states["top_ref"] + states["gain"])
+        beyond_rounding = np.maximum(shift - LEAST_SHIFT - SHIFT_ROUNDING * np.abs(states["top_ref"]), 0)
+        sum_shift = np.where(counts, beyond_rounding**2 / 2 / KL_UNIT, 0)
+        return {"n_rows": counts / KL_UNIT, "sum_kl": states["kl"], "sum_shift": sum_shift}
 
     def total(self, scores: Fields, groups: Segments) -> Fields:
-        return {name: groups.sum(scores[name]) for name in ("n_rows", "sum_kl")}
+        return {name: groups.sum(scores[name]) for name in ("n_rows", "sum_kl", "sum_shift")}
 
 
 def _exact_difference(first: Array, second: Array) -> tuple[Array, Array]:

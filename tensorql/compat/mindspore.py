@@ -33,6 +33,8 @@ def watchpoint_records(result: Result) -> list[dict[str, Any]]:
         raise TensorQLError("watchpoint_records takes the result of a 'watch' with all of its columns")
     hits: dict[tuple[Any, ...], dict[str, float]] = {}
     for row in result.rows:
+        if row["actual_value"] is None and not row["error_code"]:
+            continue  # Whether it hit is unknown, and by the debugger's own rule it did not.
         hits.setdefault(tuple(row[key] for key in _KEY), {})[row["parameter"]] = row["actual_value"]
     summary = result.summary
     points, pinned = {point["id"]: point for point in summary["watchpoints"]}, summary["pinned"]

@@ -44,12 +44,14 @@ def parity_report(
         if row["status"] == "extra":
             raise TensorQLError(f"the reference has no '{row['name']}' to compare that output with")
         is_broken = row["max_abs"] is None
+        # Against an all-zero reference, where rel_err is unknown, rlx gives the absolute error.
+        rel_err = row["max_abs"] if row["rel_err"] is None else row["rel_err"]
         entries.append(
             {
                 "index": int(row["name"].removeprefix("out::")),
                 "cosine": 0.0 if is_broken else row["cosine"],
                 "max_abs_err": math.inf if is_broken else row["max_abs"],
-                "rel_err": math.inf if is_broken else row["rel_err"],
+                "rel_err": math.inf if is_broken else rel_err,
                 "numel": row["act_numel"] or 0,
             }
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns
 from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.join import Join
-from tensorql.expr.metric_columns import MetricColumns
+from tensorql.expr.metric_columns import MetricColumns, Unseen
 from tensorql.expr.synonyms import synonym_hints
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import ast as n
@@ -162,6 +162,7 @@ class TableColumns(Columns):
     """How many elements the table tells of."""
     is_value: Array | None = None
     """The rows of plain values, which fail a gate if they differ."""
+    unseen: Sequence[Unseen] = ()
 
     def __post_init__(self) -> None:
         self.n_rows = len(next(iter(self.vectors.values())).values)

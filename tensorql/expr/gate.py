@@ -14,15 +14,14 @@ from tensorql.aggregations.summary import Summary
 from tensorql.core.answer import STATUSES, Culprit, Gate, Judgement
 from tensorql.core.cells import column_cells
 from tensorql.core.dtypes import Array
-from tensorql.expr.blind_spots import blind_warnings
 from tensorql.expr.columns import CatalogColumns, TableColumns, TensorColumns
 from tensorql.expr.evaluate import Columns, condition, evaluate
-from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
 from tensorql.expr.limits import limits_of
 from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.expr.result_columns import ResultColumns, tensor_rows
+from tensorql.expr.unseen import ignored_warnings, names_in, unseen_by
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 
@@ -31,12 +30,12 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
     """The gate, and which rows of `columns` failed it."""
     members = columns.members if isinstance(columns, GroupColumns) else columns
     group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
-    tested = {node.name.lower() for node in n.walk(expect) if isinstance(node, n.Name)}
+    tested = names_in(expect)
     statuses = _statuses(members, tested)
     worst_status, value_differs = np.full(columns.n_rows, EQUAL), np.zeros(columns.n_rows, bool)
     np.minimum.at(worst_status, group_of_row, statuses)
     value_differs[group_of_row[_is_value(members) & (statuses == DIFFERS)]] = True
-    holds = condition(_with_unknown_cases(expect, columns), columns).holds
+    holds = condition(expect, columns).holds
     failed = ~holds | is_broken(worst_status) | value_differs
     keys = columns.key_nodes if isinstance(columns, GroupColumns) else ()
     shown = {heading_of(node): evaluate(node, columns) for node in named_columns(expect, keys)}
@@ -44,6 +43,7 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
         heading: column for heading, column in shown.items() if heading not in ("prefix", "name", "status")
     }
     is_diff = _is_diff(members)
+    unseen = list(unseen_by(tested, columns))
 
     def reasons(rows: Array) -> list[str]:
         cells = {heading: _cells(heading, column.take(rows).to_list()) for heading, column in shown.items()}
@@ -51,9 +51,10 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
         for at, code in enumerate(worst_status[rows].tolist()):
             parts = [STATUSES[code]] if is_diff or code != EQUAL else []
             if code > NONFINITE and value_differs[rows[at]]:
-                parts.append("and a plain value must be equal")
+                parts.append("and a setting must be equal")
             elif code > NONFINITE:
                 parts += [f"{heading} = {items[at]}" for heading, items in cells.items()]
+                parts += dict.fromkeys(f"as {text}" for text, flags in unseen if flags[rows[at]])
             found.append(", ".join(parts) or "the condition is false")
         return found
 
@@ -73,10 +74,9 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
                 _value(members, name, worst) for name in ("worst_index", "ref_value", "act_value")
             )
             culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
-    n_seen, warnings = columns.n_seen(), []
-    if found := tensor_rows(members):
-        passed = np.isin(np.arange(found[0].n_rows), found[1][~failed[group_of_row]])
-        warnings = blind_warnings(tested, found[0], passed)
+    n_seen = columns.n_seen()
+    warnings = ignored_warnings(members, tested, ~failed[group_of_row])
+    found = tensor_rows(members)
     gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)
     failed_rows = found[1][failed[group_of_row]].tolist() if found else None
     limits = partial(limits_of, expect, columns, worst_status)
@@ -84,7 +84,7 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
 
 
 def _statuses(members: Columns, tested: set[str]) -> Array:
-    """A gate on one snapshot also takes a NaN for broken, unless it asks about NaN or leaves it out."""
+    """A gate on one snapshot also takes NaN and +inf for broken, unless it counts them or leaves them out."""
     if isinstance(members, ResultColumns):
         return _statuses(members.source, tested)[members.rows]
     statuses = members.statuses()
@@ -94,10 +94,12 @@ def _statuses(members: Columns, tested: set[str]) -> Array:
         return np.where(members.join.catalog.column("kind")[members.rows] == UNREAD_KIND, UNCHECKED, statuses)
     if not isinstance(members, TensorColumns) or not members.metrics.one_sided:
         return statuses
-    if "n_nan" in tested or members.metrics.finite_only:
+    if members.metrics.finite_only:
         return statuses
-    has_nan = members.measured.fields(Summary("ref"))["n_nan"] > 0
-    return np.where(has_nan, np.minimum(statuses, NONFINITE), statuses)
+    counts = members.measured.fields(Summary("ref"))
+    unasked_nan = (counts["n_nan"] > 0) & ("n_nan" not in tested)
+    unasked_inf = (counts["n_posinf"] > 0) & tested.isdisjoint(("n_inf", "n_posinf"))
+    return np.where(unasked_nan | unasked_inf, np.minimum(statuses, NONFINITE), statuses)
 
 
 def _is_value(members: Columns) -> Array:
@@ -111,16 +113,6 @@ def _is_value(members: Columns) -> Array:
     if isinstance(members, TableColumns) and members.is_value is not None:
         return members.is_value
     return np.zeros(members.n_rows, bool)
-
-
-def _with_unknown_cases(node: n.Node, columns: Columns) -> n.Node:
-    """To a gate, a `case` that gives no value is unknown, so that `not` cannot turn it into a pass."""
-    is_column = (isinstance(node, n.Call) and node.function not in FUNCTIONS) or columns.known(node)
-    if not is_column:
-        node = n.map_children(node, lambda child: _with_unknown_cases(child, columns))
-    if any(isinstance(part, n.Case) for part in (n.walk(node) if is_column else [node])):
-        return n.Unary("unknown if null", node, span=node.span)
-    return node
 
 
 def _is_diff(columns: Columns) -> bool:

@@ -1,4 +1,4 @@
-"""Metrics as columns. This is where a broken row gets its worst value, and a NaN makes statistics unknown."""
+"""Metrics as columns. This is where a broken row gets its worst value, and a blind metric an unknown one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS, Metric
 from tensorql.aggregations.results import EQUAL, NONFINITE, AggregateResults, PooledResults, is_broken
-from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.aggregations.summary import Summary
 from tensorql.core.answer import STATUSES
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
@@ -18,6 +18,11 @@ from tensorql.core.errors import TensorQLError
 from tensorql.expr.vector import KNOWN, UNKNOWN, Vector
 from tensorql.language import values
 from tensorql.language.ast import Node
+
+Unseen = tuple[str, str, Array]
+"""A column's name, what it does not see, and flags for the rows in which that makes it unknown."""
+
+_NONFINITE_COUNTS = ("n_nan", "n_posinf", "n_neginf")
 
 
 @dataclass(eq=False)
@@ -28,6 +33,8 @@ class MetricColumns:
     has_values: Mapping[SideName, Array]
     """For each side, the rows whose tensors are there and hold numbers."""
     computed: dict[tuple[str, tuple[float, ...]], Vector] = field(default_factory=dict)
+    unseen: list[Unseen] = field(default_factory=list)
+    """Of the columns that have been computed."""
 
     def names(self) -> list[str]:
         if self.one_sided:
@@ -63,19 +70,35 @@ class MetricColumns:
         if (name, arguments) not in self.computed:
             side: SideName = "act" if name.startswith("act_") else "ref"
             found = (
-                self._statistic(metric, side, arguments)
+                self._statistic(name, metric, side, arguments)
                 if is_statistic
-                else self._difference(metric, arguments)
+                else self._with_blind_spots(name, metric, self._difference(metric, arguments))
             )
             self.computed[name, arguments] = found
         return self.computed[name, arguments]
 
-    def _statistic(self, metric: Metric, side: SideName, arguments: tuple[float, ...]) -> Vector:
+    def _statistic(self, name: str, metric: Metric, side: SideName, arguments: tuple[float, ...]) -> Vector:
         column = _column(metric, metric.finalize(self.measured, side, *arguments), ~self.has_values[side])
-        if metric.kind != "value" or self.finite_only:
+        skipped = _NONFINITE_COUNTS if metric.kind == "value" else metric.skips
+        if not skipped or self.finite_only:
             return column
-        spoiled = n_nonfinite(self.measured.fields(Summary(side))) > 0
+        counts = self.measured.fields(Summary(side))
+        spoiled = np.any([counts[count] > 0 for count in skipped], axis=0)
+        explanation = f"{name} does not see NaN or infinities; 'with finite_only = true' leaves them out"
+        self.unseen.append((name, explanation, spoiled))
         return replace(column, state=np.where(spoiled, UNKNOWN, column.state))
+
+    def _with_blind_spots(self, name: str, metric: Metric, column: Vector) -> Vector:
+        for spot in metric.blind_spots:
+            blind = spot.rows(self.measured) & ~is_broken(self.measured.status)
+            self.unseen.append((name, spot.explanation(name), blind))
+            column = replace(
+                column,
+                values=np.where(blind, metric.worst or 0, column.values),
+                state=np.where(blind, UNKNOWN, column.state),
+                blank=column.blank | blind,
+            )
+        return column
 
     def _difference(self, metric: Metric, arguments: tuple[float, ...]) -> Vector:
         measured = self.measured

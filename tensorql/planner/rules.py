@@ -140,9 +140,7 @@ def _compares_rows(plan: LogicalPlan) -> bool:
     """Whether a clause names a metric that depends on the rows before its own."""
     clauses = (node for node in plan.root.walk() if isinstance(node, ClauseNode))
     parts = (part for node in clauses for expression in node.expressions() for part in n.walk(expression))
-    return any(
-        isinstance(part, n.Name) and part.name.lower() in ("growth", *TRACED_METRICS) for part in parts
-    )
+    return any(isinstance(part, n.Name) and part.name.lower() in TRACED_METRICS for part in parts)
 
 
 def _metrics_in(plan: LogicalPlan) -> tuple[PlanNode, LogicalMetrics] | None:

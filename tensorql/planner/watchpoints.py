@@ -92,6 +92,8 @@ class Watchpoint:
     name: str
     parameters: Mapping[str, float]
     checks: tuple[Check, ...]
+    written: frozenset[str]
+    """The parameters that are the user's choice, and not defaults."""
 
     @property
     def condition(self) -> Condition:
@@ -126,7 +128,8 @@ def bind_watchpoint(node: n.WatchpointCall, number: int) -> Watchpoint:
     if not any(checks):
         thresholds = [key for key in condition.parameters if not key.endswith("_inclusive")]
         raise TensorQLError(f"{name} needs a threshold", node.span, [f"give {' or '.join(thresholds)}"])
-    return Watchpoint(number, name, given, tuple(filter(None, checks)))
+    written = frozenset(option.key for option in node.parameters)
+    return Watchpoint(number, name, given, tuple(filter(None, checks)), written)
 
 
 def _check(parameter: str | None, test: str, threshold: float) -> Check | None:

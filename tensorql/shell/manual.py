@@ -113,7 +113,7 @@ STATEMENTS = {
     "set": HelpEntry("set KEY = VALUE", "change a setting", ("set workers = 1",), "See 'help settings'."),
     "verify": HelpEntry("verify NAME", "check every stored block", ("verify ref",)),
     "drop": HelpEntry("drop NAME", "remove from the store", ("ingest ref as spare replace; drop spare",)),
-    "vacuum": HelpEntry("vacuum", "clear what killed ingests left", ("vacuum",)),
+    "vacuum": HelpEntry("vacuum", "remove values that no snapshot uses", ("vacuum",)),
 }
 
 CLAUSES = {
@@ -127,12 +127,14 @@ CLAUSES = {
         "with KEY=VALUE, ...",
         "tolerances and other options",
         ("diff ref act with atol=1e-3, rtol=1e-2",),
+        "A gate compares settings as well as tensors; strict=true adds provenance and unread documents. "
         "See 'help options'.",
     ),
     "allow": HelpEntry(
         "allow STATUS [like 'PATTERN']",
-        "accept missing, extra or shape rows",
+        "accept missing, extra, shape or value rows",
         ("diff ref act allow extra, missing like 'optim.*'",),
+        "'allow value' accepts a setting that differs, such as a config key. Otherwise that fails a gate.",
     ),
     "per": HelpEntry(
         "per axis N, ...",
@@ -146,14 +148,16 @@ CLAUSES = {
         "expect COND",
         "make the statement a gate",
         ("diff ref act expect rel_l2 <= 1e-3",),
-        "It shows the rows that fail. A broken row always fails, and so does comparing nothing.",
+        "It shows the rows that fail. A broken row always fails, and so does comparing nothing, "
+        "a setting that differs, or a condition that is null or unknown.",
     ),
     "label": HelpEntry("label 'text'", "name it in reports", ("diff ref act expect bitwise label 'exact'",)),
     "having": HelpEntry(
         "having COND",
         "pick rows by their metrics",
         ("diff ref act having cosine < 0.999",),
-        "A broken row counts as the worst possible value. See 'help metrics'.",
+        "A broken row counts as the worst possible value, and one whose metric is unknown is kept. "
+        "See 'help metrics'.",
     ),
     "order": HelpEntry("order by EXPR [desc], ...", "sort", ("diff ref act order by rel_l2 desc limit 3",)),
     "limit": HelpEntry("limit N", "keep the first rows", ("diff ref act having n_mismatch > 0 limit 1",)),

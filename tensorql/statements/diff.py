@@ -26,7 +26,7 @@ from tensorql.planner.nodes import (
 )
 from tensorql.planner.options import DIFF_OPTIONS
 from tensorql.statements.metrics import METRIC_CLAUSES, add_metric_clauses, metric_columns
-from tensorql.statements.traces import earlier_rows, names_origins, trace
+from tensorql.statements.traces import earlier_rows, trace, wants_origins
 
 _SHOWN = ("max_abs", "mean_abs", "rmse", "rel_l2", "cosine")
 
@@ -37,7 +37,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     against = binder.snapshot(statement.against) if statement.against else None
     baseline = rows.comparison.against(against.snapshot, binder.warnings) if against else None
     scan = LogicalAggregate(rows, (), against, baseline)
-    traced = names_origins(statement.clauses)
+    traced = wants_origins(statement.clauses, rows.comparison)
     source = LogicalTracedDiff(scan, earlier_rows(scan, binder.warnings)) if traced else LogicalDiff(scan)
     root = add_metric_clauses(source, statement.clauses)
     _warn_if_unordered(rows.comparison, statement.clauses, binder.warnings)
@@ -99,7 +99,6 @@ def _details(
 
 
 def _warn_if_unordered(comparison: Comparison, clauses: n.Clauses, warnings: list[str]) -> None:
-    uses_growth = any(isinstance(node, n.Name) and node.name.lower() == "growth" for node in n.walk(clauses))
     finds_first = clauses.limit and not (clauses.expect or clauses.order_by or clauses.group_by is not None)
-    if (uses_growth or finds_first) and not comparison.join.ref.catalog.ordered:
+    if finds_first and not comparison.join.ref.catalog.ordered:
         warnings.append("the reference records no execution order, so 'first' and 'earlier' mean by name")

@@ -17,7 +17,10 @@ from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import LogicalAggregate
 
 
-def names_origins(clauses: n.Clauses) -> bool:
+def wants_origins(clauses: n.Clauses, comparison: Comparison) -> bool:
+    """`select *` has both metrics, but without execution order there is nothing to work out."""
+    if comparison.join.ref.catalog.ordered and any(item.expression is None for item in clauses.select):
+        return True
     return any(isinstance(node, n.Name) and node.name.lower() in TRACED_METRICS for node in n.walk(clauses))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.differences import Details
 from tensorql.aggregations.registry import STATS_METRICS
 from tensorql.aggregations.results import EQUAL, MISSING, UNCHECKED, AggregateResults
+from tensorql.aggregations.scale import ratio
 from tensorql.aggregations.summary import InRange, Summary
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
@@ -49,6 +49,24 @@ _COLUMNS: dict[str, Kind] = {
 }
 _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
 
+Doubt = tuple[str, Array]
+"""What a condition does not see, and flags for the rows in which that leaves `hit` unknown."""
+
+
+@dataclass(frozen=True)
+class _Hit:
+    """A row of the scan, and the columns from `watchpoint_id` on."""
+
+    row: int
+    watchpoint_id: int
+    condition: str
+    parameter: str | None = None
+    value: float | None = None
+    hit: bool | None = None
+    actual_value: float | None = None
+    error_code: int = 0
+    doubt: str | None = None
+
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
@@ -61,13 +79,14 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
         rows = replace(rows, comparison=_without_lone_absences(rows.comparison, binder.warnings))
     needs = dict.fromkeys(aggregation for point in points for aggregation in _needs(rows.comparison, point))
     scan = LogicalAggregate(rows, tuple(needs))
-    return add_clauses(LogicalWatch(scan, points), statement.clauses)
+    return add_clauses(LogicalWatch(scan, points, statement.clauses.expect is not None), statement.clauses)
 
 
 @dataclass(frozen=True, eq=False)
 class LogicalWatch(Operator):
     input: LogicalAggregate
     points: tuple[w.Watchpoint, ...]
+    is_gate: bool
 
     @property
     def _kinds(self) -> dict[str, Kind]:
@@ -84,26 +103,43 @@ class LogicalWatch(Operator):
         comparison, results = self.input.comparison, runtime.aggregate().results
         catalog = _watched(comparison)
         hits = [hit for point in self.points for hit in _hits(comparison, results, point)]
-        hits.sort(key=lambda hit: hit[:2])
-        places = [
-            [None if value == NULL else value for value in catalog.column(key).tolist()] for key in _PLACE
+        unwatched = [
+            _Hit(at, self.points[0].id, self.points[0].name, doubt=doubt)
+            for doubt, flags in _unwatched(results, _current(comparison), self.points)
+            for at in np.flatnonzero(flags).tolist()
         ]
-        rows = [(catalog.name[at], *(place[at] for place in places), *rest) for at, *rest in hits]
-        table = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
-        table["run"] = catalog.column("run")[[at for at, *_ in hits]].tolist()
+        runtime.answer.warnings += _doubt_warnings(catalog, [*hits, *unwatched])
+        if self.is_gate:
+            hits += unwatched
+        hits.sort(key=lambda hit: (hit.row, hit.watchpoint_id))
+        rows = [hit.row for hit in hits]
+        table = {"name": catalog.name[rows].tolist(), "run": catalog.column("run")[rows].tolist()}
+        for key in _PLACE:
+            table[key] = [None if value == NULL else value for value in catalog.column(key)[rows].tolist()]
+        table |= {key: [getattr(hit, key) for hit in hits] for key in _COLUMNS if key not in table}
         nodes = catalog.column("node")
         runtime.answer.summary = {
             "selected": len(comparison.rows),
             "watchpoints": [_described(point) for point in self.points],
-            "nodes": {catalog.name[at]: nodes[at] for at, *_ in hits if nodes[at] is not None},
+            "nodes": {catalog.name[at]: nodes[at] for at in rows if nodes[at] is not None},
             "pinned": dict(catalog.pinned),
             "complete": True,
         }
-        runtime.answer.warnings += _blind_warnings(comparison, results, self.points)
         codes = np.array(table["error_code"], np.int64)
         statuses = np.select([codes == w.VANISHED, codes != 0], [MISSING, UNCHECKED], EQUAL)
         n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()
-        return Relation.of(TableColumns.of(table, self._kinds, statuses, n_seen).with_unknown("actual_value"))
+        columns = TableColumns.of(table, self._kinds, statuses, n_seen)
+        doubts = dict.fromkeys(hit.doubt for hit in hits if hit.doubt)
+        unseen = [("hit", doubt, np.array([hit.doubt == doubt for hit in hits])) for doubt in doubts]
+        return Relation.of(replace(columns, unseen=unseen).with_unknown("actual_value").with_unknown("hit"))
+
+
+def _doubt_warnings(catalog: Catalog, hits: Sequence[_Hit]) -> list[str]:
+    labels: dict[str, list[str]] = {}
+    for hit in hits:
+        if hit.doubt:
+            labels.setdefault(hit.doubt, []).append(catalog.label(hit.row))
+    return [f"in {some_of(named)}, {doubt}" for doubt, named in labels.items()]
 
 
 def _without_lone_absences(comparison: Comparison, warnings: list[str]) -> Comparison:
@@ -128,30 +164,36 @@ def _watched(comparison: Comparison) -> Catalog:
     return join.act.catalog.take(own).with_columns(**{key: c[rows] for key, c in join.coordinates.items()})
 
 
-def _blind_warnings(
-    comparison: Comparison, measured: AggregateResults, points: Sequence[w.Watchpoint]
-) -> Iterator[str]:
-    """MindSpore's rules stand, also where they say little about a tensor."""
-    doubts: dict[str, Array] = {}
-    if all(point.name == "has_inf" for point in points):
-        has_nan = STATS_METRICS["n_nan"].finalize(measured, _current(comparison)) > 0
-        doubts["has_inf does not report the NaN in {}; general_overflow does"] = has_nan
-    for point in points:
-        sound = _error_codes(comparison, measured, point.condition) == 0
-        quantities = {check.quantity for check in point.checks}
-        if "n_changed" in quantities:
-            changed, beyond_rtol = (
-                measured.fields(changes)["n_mismatch"] > 0 for changes in (_changes(point), _relative(point))
-            )
-            message = f"not_changed hits {{}} only because of atol={point.parameters['atol']:g}; try atol=0"
-            doubts[message] = sound & beyond_rtol & ~changed
-        if "abs_mean_update_ratio" in quantities:
-            message = f"{point.name} understates the change in {{}}, whose values are below 1e-9"
-            doubts[message] = sound & diff_metrics.below_update_floor(measured)
-    for message, flags in doubts.items():
-        if flags.any():
-            labels = [comparison.join.catalog.label(row) for row in comparison.rows[flags].tolist()]
-            yield message.format(some_of(labels))
+def _doubt(measured: AggregateResults, point: w.Watchpoint, check: w.Check) -> Doubt | None:
+    """The rows in which a constant of MindSpore's rule decides the outcome, and not the values."""
+    if check.quantity == "n_changed" and "atol" not in point.written:
+        changed = measured.fields(_changes(point))["n_mismatch"] > 0
+        beyond_rtol = measured.fields(_relative(point))["n_mismatch"] > 0
+        return (
+            f"{point.name} does not see changes below its atol; {point.name}(atol=0) does",
+            beyond_rtol & ~changed,
+        )
+    if check.quantity == "abs_mean_update_ratio":
+        floored = diff_metrics.update_ratio(measured)
+        true = ratio(diff_metrics.mean_abs(measured), measured.mean("sum_abs_r", "r"))
+        disagree = check.compare(floored, check.threshold) != check.compare(true, check.threshold)
+        return (
+            f"{point.name} understates changes in values near 1e-9; rel_l2 in 'diff … across step' sees them",
+            disagree,
+        )
+    return None
+
+
+def _unwatched(measured: AggregateResults, side: SideName, points: Sequence[w.Watchpoint]) -> Iterator[Doubt]:
+    """The NaN and overflows that none of the points reports. Attention masks hold -inf on purpose."""
+    counts = measured.fields(Summary(side))
+    has_nan = counts["n_nan"] > 0
+    conditions = {point.name for point in points}
+    if conditions == {"has_inf"}:
+        has_inf = counts["n_posinf"] + counts["n_neginf"] > 0
+        yield "has_inf does not see NaN; general_overflow does", has_nan & ~has_inf
+    if conditions == {"has_nan"}:
+        yield "has_nan does not see infinities; general_overflow does", (counts["n_posinf"] > 0) & ~has_nan
 
 
 def _described(point: w.Watchpoint) -> dict[str, object]:
@@ -221,16 +263,24 @@ def _error_codes(comparison: Comparison, measured: AggregateResults, condition: 
     return np.where(vanished, w.VANISHED, codes)
 
 
-def _hits(
-    comparison: Comparison, measured: AggregateResults, point: w.Watchpoint
-) -> Iterator[tuple[Any, ...]]:
-    """The result row, and the columns from `watchpoint_id` on."""
-    codes, side = _error_codes(comparison, measured, point.condition), _current(comparison)
+def _hits(comparison: Comparison, measured: AggregateResults, point: w.Watchpoint) -> Iterator[_Hit]:
+    codes = _error_codes(comparison, measured, point.condition)
+    side = _current(comparison)
     for at in np.flatnonzero(codes).tolist():
-        yield at, point.id, point.name, None, None, False, None, int(codes[at])
+        yield _Hit(at, point.id, point.name, hit=False, error_code=int(codes[at]))
     judged = (codes == 0) & (stats_metrics.n_seen(measured, side) > 0)
     for check in point.checks:
         actual = _quantity(check.quantity, measured, side, point)
-        threshold = check.threshold if check.parameter else None
-        for at in np.flatnonzero(judged & check.compare(actual, check.threshold)).tolist():
-            yield at, point.id, point.name, check.parameter, threshold, True, float(actual[at]), 0
+        hits = check.compare(actual, check.threshold)
+        doubt, doubted = _doubt(measured, point, check) or (None, np.zeros_like(hits))
+        for at in np.flatnonzero(judged & (hits | doubted)).tolist():
+            yield _Hit(
+                at,
+                point.id,
+                point.name,
+                check.parameter,
+                value=check.threshold if check.parameter else None,
+                hit=None if doubted[at] else True,
+                actual_value=float(actual[at]) if hits[at] else None,
+                doubt=doubt if doubted[at] else None,
+            )

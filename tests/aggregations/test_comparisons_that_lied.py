@@ -17,11 +17,11 @@ GATES = [
 ]
 
 
-@pytest.fixture(params=["memory", "files", "stored", "numba"])
+@pytest.fixture(params=["memory", "files", "stored", "compiled"])
 def load(request):
     def load(ref, act):
         db = tql.connect()
-        db.execute(f"set kernel = {'numba' if request.param == 'numba' else 'auto'}")
+        db.execute(f"set kernel = {'compiled' if request.param == 'compiled' else 'auto'}")
         for name, source in (("ref", ref), ("act", act)):
             source = source if isinstance(source, dict) else {"x": source}
             if request.param == "files":

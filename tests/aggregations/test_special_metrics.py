@@ -22,7 +22,7 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
-@pytest.mark.parametrize("shape", [(5,), (7, 1), (3, 4, 50), (700, 333), (2, 2 * BLOCK + 5)])
+@pytest.mark.parametrize("shape", [(5,), (7, 2), (3, 4, 50), (700, 333), (2, 2 * BLOCK + 5)])
 @pytest.mark.parametrize("order", "CF")
 def test_row_metrics(shape, order):
     random = np.random.default_rng(0)

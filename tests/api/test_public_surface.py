@@ -44,7 +44,7 @@ COLUMNS = {
     "diff s s group by ()": "count status max_abs mean_abs rmse rel_l2 cosine max(rel_l2)",
     "diff s s select *": f"{CATALOG} status max_abs mean_abs rmse bias rel_err max_rel rel_l2 sqnr "
     "rel_rms nmse psnr cosine pearson update_ratio max_ulp n_compared n_masked n_diff n_mismatch "
-    "mismatch_pct n_nonfinite bitwise worst_index ref_value act_value growth",
+    "mismatch_pct n_nonfinite bitwise worst_index ref_value act_value excess born",
     "why s s": "name status cause detail fix residual exception",
     "worst s s": "name index ref_value act_value abs_err",
     "hist s": "name lo hi count",

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore:left out")]
 
 MODEL = "distilbert/distilgpt2"
 FAULTY = "transformer.h.3.mlp.act"
-FIRST_JUMP = "diff ref act having growth>3 limit 1"
+FIRST_FAULT = "diff ref act having born limit 1"
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +36,16 @@ def compare(store, reference, ref_dtype, act_dtype, fault):
 )
 def test_a_swapped_activation_is_named(tmp_path, reference, dtypes):
     db = compare(tmp_path / "store", reference, *dtypes, fault=True)
-    assert [row["name"] for row in db.query(FIRST_JUMP).rows] == [FAULTY]
+    assert [row["name"] for row in db.query(FIRST_FAULT).rows] == [FAULTY]
     summary = db.query("diff ref act").summary
-    assert (summary["origin"], summary["order"]) == (FAULTY, "execution")
+    assert (summary["origins"][0], summary["order"]) == (FAULTY, "execution")
     later = db.query("diff ref act where layer = 5 select born")
     assert later.summary["origins"] == [] and not any(row["born"] for row in later.rows)
 
 
 def test_a_correct_bfloat16_run_is_not_blamed(tmp_path, reference):
     db = compare(tmp_path / "store", reference, "float32", "bfloat16", fault=False)
-    assert db.query(FIRST_JUMP).rows == []
+    assert db.query(FIRST_FAULT).rows == []
     summary = db.query("diff ref act").summary
-    assert (summary["verdict"], summary["origin"]) == ("rounding", None)
+    assert (summary["verdict"], summary["origins"]) == ("rounding", [])
     assert summary["differs"] > 0

@@ -66,7 +66,7 @@ def test_a_fault_outside_the_selection_leaves_it_undecided(db):
     gate = db.query("diff ref act where name = 'a.1' expect not born")
     assert not gate.passed and "inherit the fault at a.0" in gate.summary["reason"]
     plain = db.query("diff ref act where name = 'a.1'").summary
-    assert (plain["verdict"], plain["origin"]) == ("undecided", None) and "were not read" in plain["reason"]
+    assert (plain["verdict"], plain["origins"]) == ("undecided", []) and "were not read" in plain["reason"]
 
 
 def test_a_tensor_that_one_side_lacks_is_never_an_origin(db):

@@ -122,7 +122,7 @@ def large(tmp_path_factory):
     return {name: folder / f"{name}.safetensors" for name in ("ref", "act", "turned")}
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "numba"])
+@pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 def test_workers_and_memory_do_not_change_a_bit(large, kernel):
     script = f"set kernel = {kernel}; diff $ref $act select rmse, bias, cosine, worst_index, act_std"
     settings = [{"workers": 1}, {"workers": 5}, {"workers": 5, "memory": "210MiB"}]

@@ -19,7 +19,7 @@ def scrambled(random, array):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kernel", ["numpy", "numba"])
+@pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 def test_mask_and_per_axis(shape, kernel):
     random = np.random.default_rng(len(shape))
     r, a = random.integers(-9, 9, (2, *shape)).astype(np.float32)

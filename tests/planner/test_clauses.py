@@ -149,7 +149,7 @@ def test_worst_filters_before_it_counts():
     ref = {"a": np.zeros(BLOCK * 3), "b": np.zeros((BLOCK, 3))}
     act = {"a": ref["a"] + 100, "b": np.arange(BLOCK * 3).reshape(-1, 3) / BLOCK}
     db, last = tql.connect(), BLOCK - 1
-    for kernel in ("numpy", "numba"):
+    for kernel in ("numpy", "compiled"):
         db.execute(f"set kernel = {kernel}")
         for having, indices in {
             "name = 'b'": [[last, 2], [last, 1], [last, 0]],

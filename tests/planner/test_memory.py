@@ -60,9 +60,9 @@ def test_strides_change_neither_the_rows_nor_the_summary(query, sides, monkeypat
 @pytest.mark.parametrize(
     "query",
     [
-        "diff $r $a order by growth desc limit 2",
+        "diff $r $a order by excess desc limit 2",
         "diff $r $a order by rmse limit 2 select *",
-        "from (diff $r $a order by rmse limit 2) select name, growth",
+        "from (diff $r $a order by rmse limit 2) select name, excess",
         "diff $r $a expect rmse < 1 order by rmse limit 2",
         "diff $r $a group by status order by rmse limit 2",
     ],

@@ -1,6 +1,5 @@
 """Gates that could pass what they have not seen: each fails, or says what it did not see."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -144,13 +143,6 @@ def test_a_nan_fails_a_stats_gate_that_does_not_ask_about_it(gate, group):
     assert db.query(f"stats $a {group} with finite_only = true expect {gate}", a=tensors).passed
 
 
-def test_an_infinity_passes_a_stats_gate_only_with_a_warning():
-    db, mask = tql.connect(), np.append(W, -np.inf)
-    result = db.query("stats $a expect zero_pct < 50", a=mask)
-    assert result.passed and "infinities" in result.warnings[0]
-    assert not db.query("stats $a expect n_posinf = 0", a=mask).warnings
-
-
 BIAS_ONLY = "case when name like '*.bias' then 1e-3 end"
 
 
@@ -172,9 +164,9 @@ def test_not_does_not_turn_no_value_into_a_pass(gate):
     assert tql.connect().query(gate, r=ref, a=act).passed is False
 
 
-def test_null_keeps_its_meaning_elsewhere():
+def test_null_fails_a_gate_and_is_left_out_of_filters_and_sums():
     db, tensors = tql.connect(), {"h.3.bias": W, "emb": W}
-    assert db.query("list $a where name = 'emb' expect not layer = 3", a=tensors).passed
+    assert db.query("list $a where name = 'emb' expect not layer = 3", a=tensors).passed is False
     assert [row["name"] for row in db.query(f"stats $a having max > {BIAS_ONLY}", a=tensors)] == ["h.3.bias"]
     assert db.query(f"list $a group by () expect sum({BIAS_ONLY}) = 1e-3", a=tensors).passed
 
@@ -186,48 +178,6 @@ def test_null_keeps_its_meaning_elsewhere():
 def test_nan_and_inf_are_not_taken_for_columns(test, hint):
     with pytest.raises(tql.TensorQLError, match=hint):
         tql.connect().query(f"stats $a having {test}", a=W)
-
-
-@pytest.mark.parametrize("kernel", ["numpy", "numba"])
-def test_max_rel_warns_of_any_error_at_a_zero(kernel):
-    db, ref = tql.connect(), np.append(np.full(BLOCK, 1e6, np.float32), np.float32(0))
-    db.execute(f"set kernel = {kernel}")
-    for at_zero, n_warnings in ((0, 0), (1e-3, 1)):
-        act = np.append(ref[:-1] + 1, np.float32(at_zero))
-        result = db.query("diff $r $a expect max_rel < 1e-3", r=ref, a=act)
-        assert (result.passed, len(result.warnings)) == (True, n_warnings)
-
-
-@pytest.mark.parametrize(
-    ("gate", "ref", "act"),
-    [
-        ("max_rel < 1e-3", W * 0, W * 1e6),
-        ("rel_err < 1e-3", W * 0, W * 1e-5),
-        ("growth <= 3", W, (W * 0.7).astype(ml_dtypes.float8_e4m3fn)),
-        ("growth <= 3", W, (W * 0).astype(ml_dtypes.float4_e2m1fn)),
-        ("cosine > 0.99", W, W * 100),
-        ("pearson > 0.99", W, W + 100),
-        ("kl < 1e-6", W[:, None], -W[:, None]),
-        ("top1 = 1", W[:, None], -W[:, None]),
-        ("update_ratio < 0.01", W * 1e-13, W * 3e-13),
-        ("n_mismatch = 0", W * 1e-8, W * 0),
-    ],
-)
-def test_a_metric_that_is_blind_says_so(gate, ref, act):
-    def warned(result):
-        return any(warning.startswith(f"{gate.split()[0]} does not see") for warning in result.warnings)
-
-    result = tql.diff(ref, act, expect=gate)
-    assert result.passed and warned(result)
-    assert not warned(tql.diff(ref, ref, expect=gate))
-    assert not warned(tql.diff(ref, act, expect=f"{gate} and bitwise"))
-
-
-def test_growth_is_not_blinded_by_a_zero_reference():
-    db, act = tql.connect(), {"a": W * 1e-12, "b": -W}
-    assert db.query("diff $r $a select growth", r={"a": W * 0, "b": W}, a=act).rows[1]["growth"] == 2 * 2**23
-    result = db.query("diff $r $a expect growth < 3 or name = 'a'", r={"a": W * 1e-30, "b": W}, a=act)
-    assert result.passed and "growth does not see" in result.warnings[-1]
 
 
 def test_rel_err_holds_where_the_difference_overflows():
@@ -253,17 +203,3 @@ def test_the_verdict_gives_the_share_that_was_compared(verb, gate):
 def test_every_gate_warns_that_it_compared_nothing(statement):
     result = tql.connect().query(f"{statement} where name = 'x' expect true", a=W)
     assert result.passed is False and "the gate fails because nothing was compared" in result.warnings
-
-
-def test_watchpoints_say_where_their_rules_are_blind():
-    db = tql.connect()
-    for step, factor in enumerate([1, 3.59]):
-        np.savez(f"s{step}", exp_avg_sq=W * 1e-11 * factor, frozen=W)
-    result = db.query("watch 's{step}.npz' for not_changed where step = 1")
-    assert [row["name"] for row in result if row["hit"]] == ["exp_avg_sq", "frozen"]
-    assert result.warnings == [
-        "not_changed hits 'exp_avg_sq [step=1]' only because of atol=1e-08; try atol=0"
-    ]
-    assert not db.query("watch 's{step}.npz' for not_changed(atol = 0)").warnings
-    assert "understates" in db.query("watch 's{step}.npz' for change_too_small").warnings[0]
-    assert "NaN" in db.query("watch $a for has_inf expect not hit", a=NAN).warnings[0]

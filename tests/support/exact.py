@@ -59,6 +59,8 @@ def diff(ref, act, atol, rtol):
         largest(lambda r, a: abs(a)),
     )
     mean_abs = total(lambda r, a: abs(a - r)) / n
+    mean_r = total(lambda r, a: abs(r)) / n
+    update_ratio = mean_abs / (mean_r + Fraction(1e-9))
     worst = {(r, a) for r, a, _ in pairs if real(abs(a - r)) == real(max_d)}
     at = next(at for at, pair in enumerate(listed) if pair in worst)
     n_mismatch = total(lambda r, a: real(abs(a - r)) > atol + rtol * real(abs(r)))
@@ -67,8 +69,10 @@ def diff(ref, act, atol, rtol):
         "mean_abs": real(mean_abs),
         "rmse": root(dd / n),
         "bias": real((sum_a - sum_r) / n),
-        "rel_err": over(max_d, max_r or 1),
-        "max_rel": real(largest(lambda r, a: abs((a - r) / r) if r else 0)),
+        "rel_err": None if max_d and not max_r else over(max_d, max_r),
+        "max_rel": None
+        if total(lambda r, a: a != r == 0)
+        else real(largest(lambda r, a: abs((a - r) / (r or 1)))),
         "rel_l2": over(dd, rr, root),
         "sqnr": math.inf if dd == 0 else -math.inf if rr == 0 else decibels(rr / dd),
         "rel_rms": over(dd / n, max(max_r, max_a) ** 2, root),
@@ -76,7 +80,7 @@ def diff(ref, act, atol, rtol):
         "psnr": math.inf if dd == 0 else -math.inf if rr == 0 else decibels(max_r**2 * n / dd),
         "cosine": 1.0 if dd == 0 else _signed_root(ra, rr * aa) if rr and aa else 0.0,
         "pearson": 1.0 if dd == 0 else _signed_root(co, m2_r * m2_a) if m2_r and m2_a else None,
-        "update_ratio": real(mean_abs / (total(lambda r, a: abs(r)) / n + Fraction(1e-9))),
+        "update_ratio": None if max_d and mean_r < 1e-8 and update_ratio < 1 else real(update_ratio),
         "n_compared": n,
         "n_diff": total(lambda r, a: r != a),
         "n_mismatch": n_mismatch,

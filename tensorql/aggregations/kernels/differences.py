@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
+from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.machine.values import (
     BOOL,
     F64,
@@ -12,6 +15,7 @@ from tensorql.core.machine.values import (
     Variable,
     fma,
     maximum,
+    minimum,
     scalar,
     when,
     where,
@@ -27,20 +31,24 @@ def _mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
     return lanes.error() > atol + rtol * abs(lanes.r)
 
 
-def _chunk_sums(chunk: Segment, rtol: Value | None = None) -> list[Value]:
+def _chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> list[Value]:
     """The loop behind every `diff`. Its time follows its instructions, and it just fits 16 registers."""
-    (dd, rr, aa), (abs_d, largest, excess) = zeros(3), zeros(3, F64, LANES // 2)
+    dd, rr, aa = zeros(3)
+    abs_d, abs_r, largest, excess = zeros(4, F64, LANES // 2)
     for lanes in chunk.vectors():
         aa.add_product(lanes.a, lanes.a)  # In this order, each value is done with before the next is made.
         rr.add_product(lanes.r, lanes.r)
         d = lanes.a - lanes.r
         dd.add_product(d, d)
+        if sized:
+            abs_r += abs(lanes.r).pairs()
         if rtol is not None:
             excess.raise_to(fma(-rtol, abs(lanes.r), abs(d)).pairs(maximum))
         largest.raise_to(abs(d).pairs(maximum))
         abs_d += abs(d).pairs()
     return [
         abs_d.sum(),
+        abs_r.sum(),
         dd.sum(),
         rr.sum(),
         aa.sum(),
@@ -49,14 +57,21 @@ def _chunk_sums(chunk: Segment, rtol: Value | None = None) -> list[Value]:
     ]
 
 
+def _largest_reference(segment: Segment, start: Value, stop: Value) -> Value:
+    (largest,) = zeros(1, segment.exact)
+    for lanes in segment.vectors(start, stop):
+        largest.raise_to(abs(lanes.ref))
+    return largest.max().to(F64)
+
+
 class _Sums:
     def __init__(self) -> None:
-        self.abs_d, self.dd, self.rr, self.aa, self.chunk_max = (Variable(0.0) for _ in range(5))
+        self.abs_d, self.abs_r, self.dd, self.rr, self.aa, self.chunk_max = (Variable(0.0) for _ in range(6))
 
-    def add(self, segment: Segment, start: Value, stop: Value, *rtol: Value) -> Value:
+    def add(self, segment: Segment, start: Value, stop: Value, *rtol: Value, sized: bool = True) -> Value:
         """Returns the largest error, each less `rtol` times its reference if that is given."""
-        *parts, largest, excess = segment.apart(_chunk_sums, start, stop, *rtol)
-        for total, part in zip((self.abs_d, self.dd, self.rr, self.aa), parts):
+        *parts, largest, excess = segment.apart(partial(_chunk_sums, sized=sized), start, stop, *rtol)
+        for total, part in zip((self.abs_d, self.abs_r, self.dd, self.rr, self.aa), parts):
             total += part
         self.chunk_max.set(largest)
         return excess
@@ -77,13 +92,18 @@ def differences(segment: Segment) -> None:
     atol, rtol, sums = segment["atol"], segment["rtol"], _Sums()
     max_d, worst_start, worst_stop = Variable(-1.0), Variable(0), Variable(0)
     mismatched, screens, excess = Variable(scalar(0, BOOL)), Variable(scalar(1, BOOL)), Variable(0.0)
+    size_max = Variable(0.0)
     for start, stop in segment.chunks(_CHUNK):
         with when(screens):
             excess.set(sums.add(segment, start, stop, rtol * _BELOW_ROUNDING))
-        with when(~screens):
+        with when(~screens & ~mismatched):
             excess.set(sums.add(segment, start, stop))
+        with when(mismatched):
+            sums.add(segment, start, stop, sized=False)
         with when(~mismatched & (excess > atol * _BELOW_ROUNDING)):
             mismatched.set(segment.first(lambda lanes: _mismatches(lanes, atol, rtol), start, stop) < stop)
+        with when(~mismatched & (size_max < ORDINARY_SIZE)):
+            size_max.raise_to(_largest_reference(segment, start, stop))
         screens.set(~mismatched & (sums.chunk_max > atol))
         with when(sums.chunk_max > max_d), when(segment.n_kept(start, stop) > 0):
             max_d.set(sums.chunk_max)
@@ -100,6 +120,8 @@ def differences(segment: Segment) -> None:
         scale_r=sums.rr > 0,  # A scale only picks the units, and any ordinary magnitude picks the same.
         scale_a=sums.aa > 0,
         sum_abs_d=sums.abs_d,
+        size_sum=sums.abs_r,
+        size_max=minimum(size_max, ORDINARY_SIZE),
         sum_dd=sums.dd,
         sum_rr=sums.rr,
         sum_aa=sums.aa,
@@ -112,7 +134,8 @@ def differences(segment: Segment) -> None:
 
 def _detail_sums(part: Segment, atol: Value, rtol: Value) -> list[Value]:
     (n_diff,), (n_mismatch,) = zeros(1, part.integer), zeros(1, I64, LANES // 2)
-    (max_r, max_a), (sum_d, sum_abs_r) = zeros(2, part.exact), zeros(2, F64, LANES // 2)
+    max_r, max_a = zeros(2, part.exact)
+    sum_d, sum_abs_r, sum_tolerated = zeros(3, F64, LANES // 2)
     for lanes in part.vectors():
         n_diff += (lanes.ref != lanes.act).to(part.integer)
         max_a.raise_to(abs(lanes.act))
@@ -121,12 +144,16 @@ def _detail_sums(part: Segment, atol: Value, rtol: Value) -> list[Value]:
         d, size = lanes.act.to(F64) - r, abs(r)
         sum_d += d.pairs()
         sum_abs_r += size.pairs()
-        n_mismatch += (abs(d) > atol + rtol * size).to(I64).pairs()
-    return [n_diff.sum(), n_mismatch.sum(), max_r.max(), max_a.max(), sum_d.sum(), sum_abs_r.sum()]
+        beyond = abs(d) > atol + rtol * size
+        n_mismatch += beyond.to(I64).pairs()
+        sum_tolerated += where(beyond, 0, abs(d)).pairs()
+    sums = (n_diff, n_mismatch, sum_d, sum_abs_r, sum_tolerated)
+    return [max_r.max(), max_a.max(), *(total.sum() for total in sums)]
 
 
 def details(segment: Segment) -> None:
     found = segment.apart(_detail_sums, Variable(0), segment.length, segment["atol"], segment["rtol"])
-    fields = dict(zip(("n_diff", "n_mismatch", "max_r", "max_a", "sum_d", "sum_abs_r"), found))
+    names = ("max_r", "max_a", "n_diff", "n_mismatch", "sum_d", "sum_abs_r", "sum_tolerated")
+    fields = dict(zip(names, found))
     segment.refuse_unless(is_finite(fields["sum_d"]))
     segment.write(scale_d=fields["n_diff"] > 0, **fields)

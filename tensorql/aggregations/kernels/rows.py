@@ -11,7 +11,7 @@ from math import factorial, log
 import numpy as np
 
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
-from tensorql.aggregations.rowwise import KL_UNIT, RECORDS_PER_SEGMENT, TOTAL
+from tensorql.aggregations.rowwise import KL_UNIT, LEAST_SHIFT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
 from tensorql.core.machine.decode import ROUNDER
 from tensorql.core.machine.values import (
     F64,
@@ -91,7 +91,8 @@ def argmaxes(segment: Segment, takes_inf: bool) -> None:
 
 def divergence(segment: Segment) -> None:
     """With x the log ratio of the unnormalised weights, KL = log E[exp(x)] - E[x] under the reference."""
-    n_rows, sum_kl = Variable(0), Variable(0.0)
+    n_rows = Variable(0)
+    sum_kl, sum_shift = Variable(0.0), Variable(0.0)
     for row, _, start, stop in segment.rows():
         top_ref, top_act = (maximum(top.to(F64), -np.finfo(float).max) for top in _tops(segment, start, stop))
         top_gap, top_rest = _exact_difference(top_act, top_ref)
@@ -115,7 +116,11 @@ def divergence(segment: Segment) -> None:
         with when(_is_whole(segment, row, start, stop, **state) & (mass > 0)):
             n_rows += 1
             sum_kl += kl
-    _write_totals(segment, n_rows=n_rows.to(F64) / KL_UNIT, sum_kl=sum_kl / KL_UNIT)
+            beyond_rounding = maximum(abs(top_gap + gain) - LEAST_SHIFT - SHIFT_ROUNDING * abs(top_ref), 0)
+            sum_shift += beyond_rounding * beyond_rounding / 2
+    _write_totals(
+        segment, n_rows=n_rows.to(F64) / KL_UNIT, sum_kl=sum_kl / KL_UNIT, sum_shift=sum_shift / KL_UNIT
+    )
 
 
 def _exact_difference(first: Value, second: Value) -> tuple[Value, Value]:
