@@ -128,7 +128,12 @@ class Footprint:
 
     def is_whole(self) -> bool:
         """Whether the snapshot's own files are still there, as they are while another process reads it."""
-        return bool(self._id and self._folder.modified(f"{snapshot_key(self._id)}/{METADATA}"))
+        if self._id is None:
+            return False
+        try:
+            return self._folder.modified(f"{snapshot_key(self._id)}/{METADATA}") is not None
+        except TensorQLError:
+            return True  # They are private to another user.
 
     def dead_bytes(self) -> int | None:
         """Once the snapshot has gone: how much of it is dead in others' chunks. None if it was damaged."""

@@ -45,7 +45,8 @@ class Pool:
             for index in np.argsort(holding.starts, kind="stable").tolist():
                 owners[keys[owner][index]].add(owner)
                 sources.setdefault(keys[owner][index], (owner, index))
-        ordered = sorted(sources, key=lambda key: sorted(owners[key]))
+        # Each tensor is read from its first owner. Of one owner's tensors, the most shared come first.
+        ordered = sorted(sources, key=lambda key: (min(owners[key]), -len(owners[key]), sorted(owners[key])))
         number_of = {key: number for number, key in enumerate(ordered)}
         self.tensors = [np.array([number_of[key] for key in own]) for own in keys]
         """For each holding, the tensor that each of its rows is."""

@@ -2,6 +2,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+from contextlib import closing
 from itertools import count
 
 import numpy as np
@@ -10,7 +12,9 @@ from support import forking
 from support.stores import (
     assert_holds,
     assert_tidy,
+    chunk_bytes,
     group_of,
+    holders,
     names_in,
     record_path,
 )
@@ -98,6 +102,39 @@ def test_a_fault_at_every_write_loses_nothing(tmp_path, monkeypatch, operation, 
         if outcome == forking.NEVER_REACHED:
             break
     assert step >= (130 if after is NEW else 20)
+
+
+# Every write is a kill point, in one of three cases. A full disk takes every third.
+@pytest.mark.parametrize(("fault", "start"), [("kill", 0), ("kill", 1), ("kill", 2), ("full", 0)])
+def test_a_fault_while_shared_chunks_are_rewritten_loses_no_value_and_no_sharing(
+    tmp_path, monkeypatch, fault, start
+):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(layout, "CHUNK_BYTES", 8 * BLOCK)
+    rng = np.random.default_rng(0)
+    frozen, secret, first, second = (rng.random(size, np.float32) for size in (4 * BLOCK - 99, 81, 9, 9))
+    live = {"x": {"frozen": frozen, "head": first}, "y": {"frozen": frozen, "head": second}}
+    template, store = tmp_path / "template", tmp_path / "store"
+    with closing(tql.connect(template, workers=1)) as db:
+        for name, tensors in {"gone": {"frozen": frozen, "secret": secret}, **live}.items():
+            db.ingest(tensors, name)
+        db.execute("drop gone")
+    assert len(holders(template, secret)) == 2
+    for step in count(start, 3):
+        subprocess.run(["cp", "-a", template, store], check=True)  # It keeps the hard links.
+        outcome = forking.interrupted(lambda: tql.connect(store, workers=1).execute("vacuum"), step, fault)
+        finished = outcome in (forking.DONE, forking.NEVER_REACHED)
+        assert finished or outcome == (forking.KILLED if fault == "kill" else forking.REFUSED), step
+        with closing(tql.connect(store, workers=1)) as db:
+            assert_holds(db, "x", live["x"])
+            assert_holds(db, "y", live["y"])
+        check_recovery(store, {"y": live["y"]}, [live["x"]])
+        assert holders(store, secret) == [], step
+        assert chunk_bytes(store) <= 1.1 * frozen.nbytes, step
+        shutil.rmtree(store)
+        if outcome == forking.NEVER_REACHED:
+            break
+    assert step >= 250
 
 
 def test_a_real_write_error_names_the_store_and_frees_the_space(tmp_path):

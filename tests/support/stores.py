@@ -50,6 +50,31 @@ def contents(root):
     return {path.relative_to(root): path.read_bytes() for path in files_under(root)}
 
 
+def size_by_inode(root, pattern="*"):
+    """The sizes of the files, with each counted once however many names it has."""
+    found = [path.stat() for path in Path(root).rglob(pattern) if path.is_file()]
+    return sum({status.st_ino: status.st_size for status in found}.values())
+
+
+def chunk_bytes(store):
+    return size_by_inode(store, "snapshots/*/values/*/c.*")
+
+
+def holders(store, values):
+    """The chunk files in which the first of these values lie, compressed or not."""
+    from numcodecs.zstd import decompress
+
+    found = []
+    for path in Path(store).glob("snapshots/*/values/*/c.*"):
+        data = path.read_bytes()
+        if "zstd" in path.with_name("zarr.json").read_text():
+            index = np.frombuffer(data[: int.from_bytes(data[:8], "little")], "<u8").reshape(-1, 2)
+            data = b"".join(decompress(data[at : at + size]) for at, size in index.tolist())
+        if values.reshape(-1)[:8].tobytes() in data:
+            found.append(path)
+    return found
+
+
 def record_path(store, name):
     return Path(store, "names", name.encode().hex(), "zarr.json")
 
