@@ -17,6 +17,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.core.units import counted
 from tensorql.expr.join import Join
 from tensorql.planner.options import Options
+from tensorql.planner.parameters import ACTIVATION_KINDS, model_state
 
 MAX_AXIS_ROWS = 2_000_000
 
@@ -104,6 +105,11 @@ def _masks(
         raise TensorQLError(f"the reference has no tensor '{options.mask}' to use as a mask", hints=hints)
     coordinates = [codes_of(catalog.optional[key]) for key in catalog.coordinates]
     masks, used, unfit = {}, {int(candidates[0]): None} if len(candidates) == 1 else {}, []
+    is_state = join.of_side("ref", model_state(catalog), False)
+    if not join.one_sided:  # The actual may know a kind that the reference does not.
+        act_kinds = join.of_side("act", join.act.catalog.column("kind"), None)
+        is_state |= np.array([kind not in (None, *ACTIVATION_KINDS) for kind in act_kinds], bool)
+    spared = []
     for row in rows.tolist():
         own, fitting = join.ref_rows[row], candidates
         for column in coordinates:
@@ -117,9 +123,12 @@ def _masks(
         )
         if axes is None:
             unfit.append(row)
+        elif is_state[row]:
+            spared.append(row)
         else:
             masks[row], used[int(fitting[0])] = Mask(join.ref.tensor(int(fitting[0])), axes), None
     _warn(warnings, join, unfit, "that the mask does not fit in exactly one way: taken whole")
+    _warn(warnings, join, spared, "that may be weights or other state, which no mask covers: taken whole")
     return masks, list(used)
 
 
