@@ -22,6 +22,9 @@ _PARTS = {
     "<END>": rf"(?= {_CLAUSE}|\)|$)",
     "<WORD>": rf"(?!{_CLAUSE})[^\W\d]\w*",
     "<WORDS>": rf"(?:(?!\b{_CLAUSE}).)+?",
+    "<CREATE>": r"create (?:or replace )?(?:temp(?:orary)? )?(?:table|view)(?: if not exists)?",
+    # `select * from` a snapshot gives rows, but whoever names or copies it means the tensors.
+    "<TENSORS>": r"\(?(?:(?:select \* )?from )?(?:read_\w+\(|load\()?('[^']*'|`[^`]*`|\w+\b)\)*",
 }
 _WORST_BY = {"diff": "rel_l2", "why": "residual", "stats": "absmax", "list": "nbytes"}
 _AXES = {"token": -2, "position": -2, "head": 1, "row": 0, "sample": 0, "batch": 0}
@@ -47,6 +50,10 @@ def _percentage(found: re.Match[str]) -> str:
     return f"{found[1]}{found[2]}{float(found[3]) / (1 if is_in_percent else 100):g}"
 
 
+def _ingest(found: re.Match[str]) -> str:
+    return f"ingest {found[3]} as {found[2]}{' replace' if found[1] else ''}{found[4] or ''}"
+
+
 def _joined(found: re.Match[str]) -> str:
     first, second = (f"({test})" if " or " in test.lower() else test for test in (found[2], found[3]))
     return f"{found[1]} {first} and {second}"
@@ -57,6 +64,7 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"^(?:\.tables|\\d[t+]?|tables|snapshots|dir|show all tables)$", "show snapshots"),
     (r"^(?:compare|cmp|difference|check)\b", "diff"),
     (r"^(?:summari[sz]e|summary|statistics|stat|profile)\b", "stats"),
+    (r"^histogram (\w+) (<TEXT>)$", r"hist \1 where name contains \2"),
     (r"^histogram\b", "hist"),
     (r"^(?:\.schema|\\d\+?|desc|inspect|schema|info|keys|describe table) ", "list "),
     (r"^(?:show|list) (?:columns|tensors|keys) (?:from |in |of )?", "list "),
@@ -64,13 +72,22 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"^head (<SNAP>)$", r"list \1 limit 10"),
     (r"^(?:show|open|load|read|cat) (<TEXT>)$", r"list \1"),
     (r"^(?:load|open|import|attach|read|use) (<TEXT>) as (\w+)", r"let \2 = \1"),
-    (r"^create (?:or replace )?(?:temp(?:orary)? )?(?:table|view) (\w+) as ", r"let \1 = "),
+    (r"^create (or replace )?table (?:if not exists )?(\w+) (?:as )?<TENSORS>( where <WORDS>)?$", _ingest),
+    (r"^(?:insert into|copy) (\w+) (?:select \* )?from (<TEXT>)$", r"ingest \2 as \1"),
+    (
+        r"^(?:<CREATE> (\w+) as |(\w+) ?= ?)<TENSORS>$",
+        lambda found: f"let {found[1] or found[2]} = {found[3]}",
+    ),
+    (r"^<CREATE> (\w+) as ", r"let \1 = "),
+    (r"\bread_\w+\((<TEXT>)\)", r"\1"),
     (r"^(\w+) ?= ?", r"let \1 = "),
     (r"^with (\w+) as \((.*?)\) ((?:select|from)\b.*)", r"let \1 = \2; \3"),
-    (r"^(?:drop (?:table|view)|delete|remove|rm) ", "drop "),
+    (r"^(?:drop (?:table|view)(?: if exists)?|delete(?: from)?|remove|rm) ", "drop "),
     (r"^copy \((.*)\) to (<TEXT>).*", r"\1 into \2"),
     (r"^(?:copy|save|write|convert|export) (<SNAP>) (?:to |as |into )?(<TEXT>)", r"export \1 to \2"),
     (r"^ingest (<SNAP>) (?:to |into )?(\w+)", r"ingest \1 as \2"),
+    (r"^(?:set|pragma) threads(?: to | ?= ?| )", "set workers = "),
+    (r"^(?:set|pragma) memory_limit(?: to | ?= ?| )", "set memory = "),
     (r"^(?:set|pragma) (\w+)(?: to | ?= ?| )", r"set \1 = "),
     # Sides.
     (r"(?<![\w.'`$/~-])((?:[.~]*/)?[^\W\d][\w-]*(?:[./][\w{}*-]+)+/?)(?![\w(])", r"'\1'"),
@@ -138,6 +155,34 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
 )
 
 
+_REPORT = r"'[^']*\.(?:csv|json|md|html|xml|parquet|png|svg)'"
+_TENSOR_FILE = r"'[^']*\.(?:safetensors|npz|zarr)'"
+_BY_SUFFIX = (
+    (rf"^export (\S+) to ({_REPORT})$", r"list \1 into \2"),
+    (rf"^(?:(?:select \* )?from|list) (\S+) into ({_TENSOR_FILE})$", r"export \1 to \2"),
+)
+"""`export` writes tensors and `into` writes rows. Only the path tells which was meant."""
+
+_DEAD_ENDS = (
+    r"^(?:list|why|worst|hist|heatmap|peek|watch) .* per axis ",
+    r"^(?:worst|hist|heatmap|peek) .* expect ",
+    r"^(?:list|stats|peek|watch) .* (?:allow |with [ar]tol )",
+    r"^(?:heatmap|peek) .* group by ",
+    r"^(?:worst|why|watch) .* group by (?:layer|pattern|dtype|kind|op)\b",
+)
+"""They parse, but the verb does not take the clause."""
+
+
+def _runnable(statement: str) -> str | None:
+    """A statement that parses, as it would run. None if pasting it would only give another error."""
+    for pattern, replacement in _BY_SUFFIX:
+        statement = re.sub(pattern, replacement, statement, flags=re.IGNORECASE)
+    if re.search(rf" into (?!{_REPORT})'[^']*'$", statement, re.IGNORECASE):
+        return None
+    words = "".join(piece if kind != "string" else "''" for kind, piece in lexemes(statement))
+    return None if any(re.search(pattern, words, re.IGNORECASE) for pattern in _DEAD_ENDS) else statement
+
+
 def _option(key: str, before: str) -> str:
     return f"{', ' if 'tol' in before.lower() else 'with '}{key} = "
 
@@ -161,7 +206,8 @@ def guess_hints(script: str, position: int, unparsed: Unparsed) -> list[str]:
         candidates = [(unparsed(restored(new)), new) for new in _rewrites(text)]
         if mended := next((new for left, new in candidates if left is None), None):
             note = [_AXES_NOTE] if "per axis" in mended and "axis" not in script.lower() else []
-            return [f"try: {restored(mended)}", *note]
+            runnable = _runnable(restored(mended))
+            return [f"try: {runnable}", *note] if runnable else []
         text = next((new for left, new in candidates if left is not None and left < before), "")
     return []
 

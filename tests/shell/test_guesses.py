@@ -129,6 +129,87 @@ def test_a_pasted_hint_gives_what_was_meant(db, typed, meant):
     assert db.execute(pasted(typed, caught.value.hints[0]))[-1].rows == db.query(meant).rows != []
 
 
+FILE = "'ckpt-10.safetensors'"
+
+
+@pytest.fixture
+def own_db():
+    save_file(REF, FILE.strip("'"))
+    with tql.connect() as db:
+        db.ingest(REF, "ref")
+        db.ingest(ACT, "act")
+        yield db
+
+
+def offered(db, typed):
+    with pytest.raises(tql.TensorQLError) as caught:
+        db.execute(typed)
+    return [hint.removeprefix("try: ") for hint in caught.value.hints if hint.startswith("try: ")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        (f"create table m as select * from {FILE}", f"ingest {FILE} as m"),
+        (f"create table m as (from read_safetensors({FILE}))", f"ingest {FILE} as m"),
+        (
+            "create table if not exists m as select * from ref where numel > 0",
+            "ingest ref as m where numel > 0",
+        ),
+        (f"create or replace table m as {FILE}", f"ingest {FILE} as m replace"),
+        (f"copy m from {FILE}", f"ingest {FILE} as m"),
+        (f"insert into m select * from {FILE}", f"ingest {FILE} as m"),
+        (f"create view m as select * from {FILE}", f"let m = {FILE}"),
+        ("m = select * from ref", "let m = ref"),
+        (f"m = load({FILE})", f"let m = {FILE}"),
+    ],
+)
+def test_naming_a_table_of_tensors_gives_a_snapshot(own_db, typed, hint):
+    assert offered(own_db, typed) == [hint]
+    assert own_db.execute(f"{hint}; diff ref m expect max_abs = 0")[-1].passed
+
+
+VERBS = ["list ref", "stats ref", "hist ref act", "peek ref 'lm_head'", "watch ref for has_nan"]
+VERBS += [f"{verb} ref act" for verb in ("diff", "why", "worst", "heatmap")]
+TAILS = [
+    "top 2",
+    "per token",
+    "per layer",
+    "ignore missing",
+    "--atol 1",
+    "assert true",
+    "sort by name",
+    "| head 1",
+]
+TAILS += ["> 'o.csv'", "> 'o.txt'", "to 'o.npz'"]
+COMMANDS = [
+    "copy ref to 'o.csv'",
+    "copy (select * from ref) to 'o.npz'",
+    "set threads to 1",
+    "delete from act",
+]
+COMMANDS += [
+    "drop table if exists act",
+    "histogram ref 'lm_'",
+    "pragma memory_limit = '1GB'",
+    "summarize ref",
+]
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_statement_that_a_clause_is_mended_to_runs(own_db, verb):
+    hints = [hint for tail in TAILS for hint in offered(own_db, f"{verb} {tail}")]
+    assert len(hints) >= 4
+    for hint in hints:
+        own_db.execute(hint)
+
+
+@pytest.mark.parametrize("typed", COMMANDS)
+def test_the_statement_offered_for_a_command_runs(own_db, typed):
+    (hint,) = offered(own_db, typed)
+    assert own_db.execute(hint)
+
+
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
