@@ -64,8 +64,11 @@ class GroupColumns(Columns):
         return [", ".join(parts) for parts in zip(*keys)]
 
     def statuses(self) -> Array:
+        return self.worst_of(self.members.statuses())
+
+    def worst_of(self, member_statuses: Array) -> Array:
         worst = np.full(self.n_rows, EQUAL)
-        np.minimum.at(worst, self.group_of_row, self.members.statuses())
+        np.minimum.at(worst, self.group_of_row, member_statuses)
         return worst
 
     def n_seen(self) -> float:

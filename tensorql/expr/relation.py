@@ -14,6 +14,7 @@ from tensorql.expr.columns import TableColumns
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.gate import judge
 from tensorql.expr.group import GroupColumns
+from tensorql.expr.health import with_status_if_hidden
 from tensorql.expr.nulls import count_lost_to_null, lost_to_null_warning
 from tensorql.expr.predicates import sort_keys
 from tensorql.expr.result_columns import ResultColumns
@@ -33,25 +34,31 @@ class Relation:
     """After `project`, the same rows with every column that they had before."""
     n_lost_to_null: int = 0
     """The rows that filters have left out only because a negated test met a null."""
+    health: Array | None = None
+    """The status of each row of `columns`, with the NaN and infinities that `stats` has found."""
 
     @staticmethod
     def of(columns: Columns) -> Relation:
         return Relation(columns, np.arange(columns.n_rows))
 
-    def with_columns(self, columns: Columns) -> Relation:
+    def _statuses(self) -> Array:
+        return self.columns.statuses() if self.health is None else self.health
+
+    def _with_columns(self, columns: Columns, health: Array | None) -> Relation:
         """Every row of other columns, which were made from these."""
-        return Relation(columns, np.arange(columns.n_rows), self.gate, n_lost_to_null=self.n_lost_to_null)
+        return replace(self, columns=columns, rows=np.arange(columns.n_rows), health=health, unprojected=None)
 
     def group(self, keys: tuple[n.Node, ...]) -> Relation:
         assert len(self.rows) == self.columns.n_rows, "grouping comes before any filter"
-        return self.with_columns(GroupColumns(self.columns, keys))
+        groups = GroupColumns(self.columns, keys)
+        return self._with_columns(groups, None if self.health is None else groups.worst_of(self.health))
 
     def judge(self, expect: n.Node) -> Relation:
         """The rows that fail the gate, with its verdict."""
         gate, failed = judge(expect, self.columns)
         if self.n_lost_to_null:
             gate = replace(gate, warnings=(*gate.warnings, lost_to_null_warning(self.n_lost_to_null)))
-        return Relation(self.columns, self.rows[failed[self.rows]], gate)
+        return replace(self, rows=self.rows[failed[self.rows]], gate=gate)
 
     def filter(self, predicate: n.Node) -> Relation:
         """A row for which the predicate is unknown is kept. One for which it is null is not."""
@@ -79,13 +86,15 @@ class Relation:
                 hints = ["use it as in prefix = 'model.'"]
                 raise TensorQLError("prefix is a test, not a value", node.span, hints)
             vectors[heading] = column.take(self.rows)
-        projected = TableColumns(vectors, self.columns.statuses()[self.rows], len(self.rows))
+        shown = with_status_if_hidden(vectors, self._statuses()[self.rows])
+        projected = TableColumns(shown, self.columns.statuses()[self.rows], len(self.rows))
         return Relation(projected, np.arange(len(self.rows)), self.gate, self)
 
     def as_result(self, expressions: Mapping[str, n.Node], selected: bool) -> Relation:
         """The rows that are left as a new whole, which can be grouped and judged again."""
         by_heading = {heading.lower(): node for heading, node in expressions.items()}
-        return self.with_columns(ResultColumns(self.columns, self.rows, by_heading, selected))
+        result = ResultColumns(self.columns, self.rows, by_heading, selected)
+        return self._with_columns(result, None if self.health is None else self.health[self.rows])
 
     def to_table(self) -> Table:
         assert isinstance(self.columns, TableColumns), "a plan ends with its projection"

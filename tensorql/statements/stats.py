@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from tensorql.aggregations.results import NONFINITE
+from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.summary import summarise
+from tensorql.expr.columns import TensorColumns
 from tensorql.expr.relation import Relation
 from tensorql.language import ast as n
 from tensorql.planner.binder import Binder
@@ -41,4 +47,10 @@ class LogicalStats(LogicalMetrics, Operator):
     def produce(self, runtime: Runtime) -> Relation:
         output = runtime.aggregate()
         summarise(runtime.answer, self.input.comparison, output.scanned, output.results, output.n_needed)
-        return output.relation()
+        relation = output.relation()
+        tensors = relation.columns
+        assert isinstance(tensors, TensorColumns)
+        if Summary("ref") not in self.input.aggregations or tensors.metrics.finite_only:
+            return relation
+        is_spoiled = n_nonfinite(tensors.measured.fields(Summary("ref"))) > 0
+        return replace(relation, health=np.where(is_spoiled, NONFINITE, tensors.statuses()))
