@@ -14,6 +14,30 @@ PROCESS_MEMORY = 180 * MIB
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+class BudgetError(TensorQLError):
+    """A memory budget is too small. The hint names one that will do."""
+
+    budget: int
+    task_memory: int
+    held: int
+
+    @staticmethod
+    def of(budget: int, task_memory: int, held: int) -> "BudgetError":
+        hints = [f"{math.ceil((PROCESS_MEMORY + held + task_memory) / MIB)}MiB would do"]
+        if held > task_memory:
+            hints.append(f"its rows take {format_size(held)}; 'where' leaves fewer")
+        message = f"a memory budget of {format_size(budget)} is too small for this statement"
+        error = BudgetError(message, hints=hints)
+        error.budget = budget
+        error.task_memory = task_memory
+        error.held = held
+        return error
+
+    def covering(self, task_memory: int, held: int = 0) -> "BudgetError":
+        """The same refusal, for a statement that has such work still to come."""
+        return BudgetError.of(self.budget, max(self.task_memory, task_memory), max(self.held, held))
+
+
 @cache
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -41,13 +65,7 @@ def affordable_workers(wanted: int, budget: int | None, task_memory: int, held: 
     """
     fixed = PROCESS_MEMORY + held
     if budget is not None and budget < fixed + task_memory:
-        hints = [f"{math.ceil((fixed + task_memory) / MIB)}MiB would do"]
-        if held > task_memory:
-            hints.append(f"its rows take {format_size(held)}; 'where' leaves fewer")
-        raise TensorQLError(
-            f"a memory budget of {format_size(budget)} is too small for this statement",
-            hints=hints,
-        )
+        raise BudgetError.of(budget, task_memory, held)
     limit = budget or container_memory(_CGROUP)
     return max(1, min(wanted, (limit - fixed) // max(1, task_memory))) if limit else wanted
 

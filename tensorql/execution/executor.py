@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from tensorql.core.task import T, Task, run_task
-from tensorql.execution.budget import affordable_workers, default_workers
+from tensorql.execution.budget import BudgetError, affordable_workers, default_workers
 
 Progress = Callable[[str, int, int], None]
 """Called with an activity, bytes done and bytes in all. The last call has done equal to all."""
@@ -57,6 +57,8 @@ class Executor:
                 result = pool.result(*window[0])
                 done += window.popleft()[0].nbytes
                 yield result
+        except BudgetError as error:
+            raise error.covering(max((task.memory for task in pending), default=0)) from None
         finally:
             pool.close([future for _, future in window])
             report(activity, total_bytes, total_bytes)

@@ -29,7 +29,7 @@ _DRAWN_IN_REPORTS = 6
 def check_cell_count(n_cells: int) -> None:
     if n_cells > MAX_CELLS:
         message = f"this would draw {n_cells:,} cells; the limit is {MAX_CELLS:,}"
-        raise TensorQLError(message, hints=["narrow it with 'where' or 'limit'"])
+        raise TensorQLError(message, hints=["narrow it with 'where', or take fewer bins: with bins = 4"])
 
 
 def histograms(

@@ -10,15 +10,22 @@ from typing import ClassVar
 import numpy as np
 
 from tensorql.core.answer import Answer
+from tensorql.core.dtypes import FLOAT64
 from tensorql.execution.aggregate import AggregateOutput, run_aggregate
+from tensorql.execution.budget import BudgetError
 from tensorql.execution.physical import CostEstimate, PhysicalPlan
+from tensorql.execution.scan_task import NUMPY_SCRATCH
 from tensorql.execution.scanner import Scanner
 from tensorql.execution.session import Session
 from tensorql.expr.columns import CatalogColumns
 from tensorql.expr.nulls import count_lost_to_null
 from tensorql.expr.relation import Relation
+from tensorql.io.block_reader import BATCH_BYTES, slab_elements
 from tensorql.planner.footprint import STRIDE_BYTES, held_memory
 from tensorql.planner.nodes import ClauseNode, LogicalSource, LogicalWhere, PlanNode
+
+LARGEST_TASK = NUMPY_SCRATCH + 2 * 3 * slab_elements(FLOAT64) * FLOAT64.itemsize + 2 * BATCH_BYTES
+"""No task takes more than a compiled scan of two views, which holds three slabs of each."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,17 @@ class Command(PlanNode):
         return CostEstimate()
 
 
+def largest_task(plan: PhysicalPlan, scanner: Scanner) -> int:
+    """The memory of the largest task of any pass, with those that are planned only as the statement runs."""
+    if plan.aggregate is None:
+        return 0
+    sizes = [plan.aggregate.task_memory()]
+    for node in plan.logical.root.walk():
+        if isinstance(node, Operator) and node.reads_values:
+            sizes.append(node.cost(scanner).task_memory or LARGEST_TASK)
+    return max(sizes)
+
+
 def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
     """For a plan that has rows."""
     return execute_rows(plan, scanner)[0]
@@ -93,10 +111,13 @@ def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
 def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation]:
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
     executor, held = scanner.executor, held_memory(plan.logical)
-    with np.errstate(all="ignore"), executor.holding(held):
-        if executor.memory is not None and (plan.aggregate or held > STRIDE_BYTES):
-            executor.workers_for(plan.aggregate.task_memory() if plan.aggregate else 0)  # It may refuse.
-        relation = runtime.rows_of(plan.logical.root)
+    try:
+        with np.errstate(all="ignore"), executor.holding(held):
+            if executor.memory is not None and (plan.aggregate or held > STRIDE_BYTES):
+                executor.workers_for(plan.aggregate.task_memory() if plan.aggregate else 0)  # It may refuse.
+            relation = runtime.rows_of(plan.logical.root)
+    except BudgetError as error:
+        raise error.covering(largest_task(plan, scanner)) from None
     answer = runtime.answer
     answer.table, answer.gate = relation.to_table(), relation.gate
     return answer, relation

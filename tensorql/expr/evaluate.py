@@ -14,7 +14,7 @@ from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
 from tensorql.expr.predicates import KIND_NAMES, compare, is_listed, is_member, joined, match_text, negation
-from tensorql.expr.vector import FILLERS, KNOWN, NULL_VALUE, UNKNOWN, Vector
+from tensorql.expr.vector import FILLERS, KNOWN, UNKNOWN, Vector
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.functions import FUNCTIONS
@@ -104,9 +104,6 @@ def _evaluate(node: n.Node, columns: Columns) -> Vector:
             return _negated(operand, columns)
         case n.Unary("is null", operand):
             return Vector.of("truth", evaluate(operand, columns).blank)
-        case n.Unary("unknown if null", operand):
-            inner = evaluate(operand, columns)
-            return replace(inner, state=np.where(inner.state == NULL_VALUE, UNKNOWN, inner.state))
         case n.Unary(sign, operand):
             inner = numeric(operand, columns)
             return _computed(-inner.values if sign == "-" else inner.values, inner)

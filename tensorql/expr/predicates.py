@@ -154,5 +154,6 @@ def ranks(column: Vector) -> Array:
 def sort_keys(column: Vector, descending: bool) -> list[Array]:
     """For `np.lexsort`. In either direction unknown values come first and null ones last."""
     place = ranks(column).astype(float)
-    place = np.where(column.blank & (column.state != KNOWN), 0, -place if descending else place)
+    has_no_place = np.isnan(place) | (column.blank & (column.state != KNOWN))
+    place = np.where(has_no_place, 0, -place if descending else place)
     return [place, (column.state == NULL_VALUE).astype(np.int8) - (column.state == UNKNOWN)]

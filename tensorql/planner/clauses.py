@@ -9,7 +9,9 @@ import numpy as np
 
 from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.core.errors import TensorQLError
-from tensorql.expr.headings import heading_of, named_columns
+from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.expr.columns import split_side
+from tensorql.expr.headings import all_of, conjuncts, heading_of, named_columns
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse
@@ -61,6 +63,20 @@ def limit_of(clauses: n.Clauses) -> int | None:
     if limit is not None and limit < 0:
         raise TensorQLError("limit cannot be negative", clauses.written["limit"])
     return limit
+
+
+def split_where(where: n.Node | None) -> tuple[n.Node | None, list[n.Node]]:
+    """What the catalog decides, and the tests that must wait for the values."""
+    early: list[n.Node] = []
+    later: list[n.Node] = []
+    for test in conjuncts(where):
+        (early if _is_of_catalog(test) else later).append(test)
+    return all_of(early), later
+
+
+def _is_of_catalog(test: n.Node) -> bool:
+    names = (column.name.lower() if isinstance(column, n.Name) else "" for column in named_columns(test))
+    return all(split_side(name)[1] in CATALOG_COLUMNS for name in names)
 
 
 def _projection(source: LogicalSource, clauses: n.Clauses) -> dict[str, n.Node]:

@@ -29,6 +29,8 @@ from tensorql.planner.options import DEFAULT_BINS
 STRIDE_BYTES = 64 * MIB
 """The states that `keep_best` holds at once. It is fixed, so that no budget changes a bit of a result."""
 
+MAX_WORST_ELEMENTS = 100_000
+
 # Peak bytes, as tests/benchmarks/memory.py measures them, with the copies that merging and printing make.
 _PER_CATALOG_ROW = 350
 _PER_RESULT_ROW = 200
@@ -115,6 +117,8 @@ def _figure_cells(verb: str, scan: LogicalAggregate) -> int:
             cells += sum(min(h, aggregation.height) * min(w, aggregation.width) for h, w in planes)
         elif isinstance(aggregation, TopK):
             cells += 2 * min(aggregation.count, int(comparison.join.catalog.numel[comparison.rows].sum()))
+    if verb == "worst" and not cells:  # Under `group by`, a second scan lists every element.
+        cells += 2 * min(MAX_WORST_ELEMENTS, int(comparison.join.catalog.numel[comparison.rows].sum()))
     if verb == "hist":
         cells += len(comparison.rows) * (comparison.options.bins or DEFAULT_BINS)
     return cells

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tensorql.core.answer import Answer
 from tensorql.core.units import counted, format_size
-from tensorql.execution.budget import PROCESS_MEMORY
-from tensorql.execution.operators import Command, Operator
+from tensorql.execution.budget import PROCESS_MEMORY, BudgetError
+from tensorql.execution.operators import Command, Operator, largest_task
 from tensorql.execution.physical import CostEstimate, PhysicalAggregate, lower
 from tensorql.execution.session import Session
 from tensorql.planner.footprint import held_memory
@@ -36,8 +36,12 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
         line = "  " * depth + node.describe()
         lines.append(f"{line:{_NOTES_COLUMN}}  {'; '.join(filter(None, notes))}".rstrip())
         total += cost
-    with session.executor.holding(held := held_memory(plan)):
-        workers = min(total.tasks, session.executor.workers_for(total.task_memory)) if total.tasks else 0
+    held = held_memory(plan)
+    try:
+        with session.executor.holding(held):
+            workers = min(total.tasks, session.executor.workers_for(total.task_memory)) if total.tasks else 0
+    except BudgetError as error:
+        raise error.covering(largest_task(physical, scanner)) from None
     memory = PROCESS_MEMORY + held + workers * total.task_memory
     lines += [
         f"tasks: {total.tasks:,} on {counted(workers, 'worker')}",

@@ -21,7 +21,7 @@ from tensorql.planner.nodes import (
     PlanNode,
 )
 from tensorql.planner.options import DIFF_OPTIONS
-from tensorql.statements.pictures import chosen_pictures
+from tensorql.statements.pictures import needed_pictures, show_pictures
 
 _KINDS: dict[str, Kind] = {"name": "text", "row": "number", "col": "number", "max_abs": "number"}
 
@@ -31,13 +31,14 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     rows = binder.comparison(statement, (*DIFF_OPTIONS, "bins"))
     whole, catalog, bins = rows.comparison, rows.comparison.join.catalog, rows.comparison.options.bins
     drawable = whole.rows[whole.comparable[whole.rows] & (catalog.numel[whole.rows] > 0)]
-    drawn = drawable[chosen_pictures([catalog.label(row) for row in drawable.tolist()], statement.clauses)]
+    chosen, is_cut = needed_pictures([catalog.label(row) for row in drawable.tolist()], statement.clauses)
+    drawn = drawable[chosen]
     grid = Grid(bins, bins) if bins else DEFAULT_GRID
     planes = map(plane_of, catalog.shape[drawn])
     check_cell_count(sum(min(height, grid.height) * min(width, grid.width) for height, width in planes))
     scan = LogicalAggregate(replace(rows, comparison=whole.only(drawn)), (whole.options.differences, grid))
-    source = LogicalHeatmap(scan, whole, grid, complete=len(drawn) == len(drawable))
-    return add_clauses(source, replace(statement.clauses, limit=None))
+    source = LogicalHeatmap(scan, whole, grid, statement.clauses, is_cut)
+    return add_clauses(source, statement.clauses)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,9 @@ class LogicalHeatmap(Operator):
     selected: Comparison
     """The statement's rows, with those that are not drawn."""
     grid: Grid
-    complete: bool
+    clauses: n.Clauses
+    is_cut: bool
+    """Whether `limit` left pictures unread."""
 
     def describe(self) -> str:
         return f"Heatmap of up to {self.grid.height} by {self.grid.width} cells"
@@ -63,8 +66,9 @@ class LogicalHeatmap(Operator):
             for row, errors in zip(figure.row_edges, figure.cells)
             for column, error in zip(figure.column_edges, errors)
         ]
-        answer.figures = figures
         answer.warnings += broken_warnings(self.selected, drawn, results)
-        answer.summary = {"selected": len(self.selected.selected), "complete": self.complete}
+        answer.summary = {"selected": len(self.selected.selected), "complete": not self.is_cut}
         table = {name: [cell[at] for cell in cells] for at, name in enumerate(_KINDS)}
-        return Relation.of(TableColumns.of(table, _KINDS))
+        rows = Relation.of(TableColumns.of(table, _KINDS))
+        show_pictures(answer, figures, rows, self.clauses)
+        return rows

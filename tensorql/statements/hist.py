@@ -32,7 +32,7 @@ from tensorql.planner.nodes import (
     PlanNode,
 )
 from tensorql.planner.options import DEFAULT_BINS, DIFF_OPTIONS, STATS_OPTIONS
-from tensorql.statements.pictures import chosen_pictures
+from tensorql.statements.pictures import needed_pictures, show_pictures
 
 _KINDS: dict[str, Kind] = {"name": "text", "lo": "number", "hi": "number", "count": "number"}
 
@@ -49,7 +49,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     groups = None if clauses.group_by is None else GroupColumns(tensors, clauses.group_by)
     labels = (groups or tensors).labels(np.arange((groups or tensors).n_rows))
     picture_of_row = groups.group_of_row if groups else np.arange(len(drawable))
-    chosen = chosen_pictures(labels, clauses)
+    of_rows = replace(clauses, group_by=None)
+    chosen, is_cut = needed_pictures(labels, of_rows)
     drawn, n_bins = np.isin(picture_of_row, chosen), whole.options.bins or DEFAULT_BINS
     check_cell_count(len(chosen) * n_bins)
     bounds = whole.options.differences if of_errors else Summary("ref")
@@ -59,9 +60,10 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
         [labels[number] for number in chosen.tolist()],
         np.searchsorted(chosen, picture_of_row[drawn]),
         n_bins,
-        complete=bool(drawn.all()),
+        of_rows,
+        is_cut,
     )
-    return add_clauses(source, replace(clauses, group_by=None, limit=None))
+    return add_clauses(source, of_rows)
 
 
 def _check_is_no_tensor(statement: n.Statement, binder: Binder) -> None:
@@ -88,7 +90,9 @@ class LogicalHistogram(Operator):
     labels: Sequence[str]
     picture_of_row: Array
     n_bins: int
-    complete: bool
+    clauses: n.Clauses
+    is_cut: bool
+    """Whether `limit` left pictures unread."""
     reads_values = True
 
     def describe(self) -> str:
@@ -111,7 +115,8 @@ class LogicalHistogram(Operator):
             "hi": [edge for figure in figures for edge in figure.edges[1:]],
             "count": [count for figure in figures for count in figure.counts],
         }
-        answer.figures = figures
         answer.warnings += broken_warnings(self.selected, drawn, bounds)
-        answer.summary = {"selected": len(self.selected.selected), "complete": self.complete}
-        return Relation.of(TableColumns.of(table, _KINDS))
+        answer.summary = {"selected": len(self.selected.selected), "complete": not self.is_cut}
+        rows = Relation.of(TableColumns.of(table, _KINDS))
+        show_pictures(answer, figures, rows, self.clauses)
+        return rows

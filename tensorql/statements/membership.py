@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensorql.core.errors import TensorQLError
+from tensorql.execution.budget import BudgetError
 from tensorql.expr.evaluate import evaluate
 from tensorql.expr.relation import Relation
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN
@@ -14,7 +15,7 @@ from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalGate, LogicalProject
 from tensorql.statements.subquery import check_nested
-from tensorql.statements.verbs import bind_rows
+from tensorql.statements.verbs import bind_rows, refusal_before
 
 RunRows = Callable[[str, LogicalProject], Relation]
 """Runs the plan of a statement with this verb, and gives its projected rows."""
@@ -29,7 +30,10 @@ def with_members(statement: n.Statement, binder: Binder, run: RunRows | None) ->
             return replace(node, right=_members(node.left, node.right, binder, run))
         return node
 
-    return n.map_children(statement, visit)
+    try:
+        return n.map_children(statement, visit)
+    except BudgetError as error:
+        raise refusal_before(with_members(statement, binder, None), binder, error) from None
 
 
 def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows | None) -> n.Members:

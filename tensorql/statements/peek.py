@@ -96,7 +96,7 @@ class LogicalPeek(Operator):
         table |= {"value": sides[0], "ref_value": sides[0], "act_value": sides[-1]}
         table["abs_err"] = [abs(act - ref) if act != ref else 0.0 for ref, act in zip(sides[0], sides[-1])]
         summary = {"shape": list(first.shape), "dtype": first.dtype.name, "bytes_read": self._nbytes}
-        runtime.answer.summary = summary
+        runtime.answer.summary = summary | {"complete": count == first.numel}
         return self._relation(table)
 
     def _relation(self, table: Table) -> Relation:

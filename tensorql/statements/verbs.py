@@ -7,13 +7,16 @@ from importlib import import_module
 
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.core.errors import TensorQLError
-from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.execution.budget import BudgetError
+from tensorql.execution.operators import LARGEST_TASK
 from tensorql.expr.columns import AGGREGATES, split_side
 from tensorql.expr.headings import all_of, conjuncts, named_columns
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
-from tensorql.planner.nodes import LogicalProject, PlanNode
+from tensorql.planner.clauses import split_where
+from tensorql.planner.footprint import held_memory
+from tensorql.planner.nodes import LogicalPlan, LogicalProject, PlanNode
 from tensorql.statements.alignment import aligned
 
 _MODULES = {"from": "subquery"}
@@ -22,13 +25,24 @@ _OF_THE_SCAN = ("with", "allow", "per axis")
 
 
 def bind_verb(statement: n.Statement, binder: Binder) -> PlanNode:
-    statement = aligned(statement, binder)
+    try:
+        statement = aligned(statement, binder)
+    except BudgetError as error:
+        options = tuple(option for option in statement.clauses.options if option.key != "align")
+        unaligned = replace(statement, clauses=replace(statement.clauses, options=options))
+        raise refusal_before(unaligned, binder, error) from None
     statement = _with_where_split(
         _with_groups(replace(statement, clauses=n.map_children(statement.clauses, _with_avg)))
     )
     module = import_module(f"tensorql.statements.{_MODULES.get(statement.verb, statement.verb)}")
     root: PlanNode = module.bind(statement, binder)
     return root
+
+
+def refusal_before(statement: n.Statement, binder: Binder, error: BudgetError) -> BudgetError:
+    """Binding read values, and was refused. The budget that is named must also do for what follows."""
+    plan = LogicalPlan(statement.verb, "", bind_verb(statement, binder))
+    return error.covering(LARGEST_TASK, error.held + held_memory(plan))
 
 
 def bind_rows(statement: n.Statement, binder: Binder) -> LogicalProject:
@@ -83,11 +97,10 @@ def _with_one_group(statement: n.Statement) -> n.Statement:
 def _with_where_split(statement: n.Statement) -> n.Statement:
     """What `where` says of the catalog still saves reads. The rest waits for the rows."""
     clauses = statement.clauses
-    later = [test for test in conjuncts(clauses.where) if not _is_of_catalog(test)]
+    early, later = split_where(clauses.where)
     if not later or statement.verb not in _WITH_METRICS:
         return statement
     span = clauses.written["where"]
-    early = all_of([test for test in conjuncts(clauses.where) if _is_of_catalog(test)])
     if clauses.expect:
         _refuse_in_a_gate(later)
         return statement
@@ -95,18 +108,13 @@ def _with_where_split(statement: n.Statement) -> n.Statement:
         having = all_of([*later, *conjuncts(clauses.having)])
         written = {"having": span, **clauses.written}
         return replace(statement, clauses=replace(clauses, where=early, having=having, written=written))
-    if statement.verb == "hist":  # Its groups pool values, not rows.
+    if statement.verb in ("hist", "worst"):  # Their groups are of values, which only their scans see.
         return statement
     of_scan = {key: place for key, place in clauses.written.items() if key in ("where", *_OF_THE_SCAN)}
     inner = n.Clauses(early, clauses.options, clauses.allow, clauses.per_axis, written=of_scan)
     rest = {key: place for key, place in clauses.written.items() if key not in _OF_THE_SCAN}
     outer = replace(clauses, where=all_of(later), options=(), allow=(), per_axis=(), written=rest)
     return n.Statement("from", clauses=outer, source=replace(statement, clauses=inner), span=statement.span)
-
-
-def _is_of_catalog(test: n.Node) -> bool:
-    names = (column.name.lower() if isinstance(column, n.Name) else "" for column in named_columns(test))
-    return all(split_side(name)[1] in CATALOG_COLUMNS for name in names)
 
 
 def _refuse_in_a_gate(tests: list[n.Node]) -> None:
