@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import parse_size
 from tensorql.execution.executor import Executor
@@ -18,6 +17,7 @@ from tensorql.language import ast as n
 from tensorql.planner.settings import checked_workers
 from tensorql.result import Result
 from tensorql.statements.call import statement_of_call
+from tensorql.statements.outputs import check_outputs
 from tensorql.statements.query import Query
 from tensorql.statements.script import has_effect, run, run_script, statements_of, with_parameters
 from tensorql.store.store import Store
@@ -172,18 +172,14 @@ class Connection:
             None if given is None else (given if isinstance(given, LazySnapshot) else self[given])._snapshot
         )
 
-    def _stream(
-        self, text: str, parameters: Mapping[str, object], origin: str | None = None
-    ) -> Iterator[Answer]:
-        return run_script(self._state, statements_of(text, parameters, origin), parameters)
-
     def _built(self, statement: n.Statement, parameters: Mapping[str, object], text: str = "") -> Result:
         """Run now a statement that was built from nodes: live tensors may change once the caller moves on."""
         query = Query(self._state, with_parameters(statement, parameters), parameters)
+        check_outputs(self._state, [query.statement], parameters)
         return Result(query, run(dataclasses.replace(query.plan(), text=text), self._state))
 
     def _planned(self, query: Query) -> Result:
-        self._state.cache.trim()
+        check_outputs(self._state, [query.statement], query.parameters)
         plan = query.plan()
         return Result(query, run(plan, self._state) if has_effect(plan) else plan)
 

@@ -1,8 +1,8 @@
-"""The states that a connection has computed, so that a refined query or the next gate reads nothing."""
+"""The states that a connection has computed, so that a script reads each tensor once."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from tensorql.aggregations.aggregation import AggregateState
 from tensorql.core.dtypes import Array
 from tensorql.core.units import MIB
-from tensorql.planner.nodes import LogicalGate, LogicalPlan, SnapshotNode
 
 _CAPACITY = 64 * MIB
 _MAX_ENTRIES = 1024
@@ -23,6 +22,8 @@ class CacheEntry:
     done: Array
     """Whether each row has been aggregated."""
     state: AggregateState | None = None
+    earlier: Array | None = None
+    """Whether each row was read from a file before the script in hand."""
 
     @property
     def nbytes(self) -> int:
@@ -53,37 +54,36 @@ class CacheSlot:
 class StateCache:
     entries: dict[Hashable, CacheEntry] = field(default_factory=dict)
     """Least recently used first."""
+    was_reused: bool = False
+    """Whether a scan has taken rows that are `earlier`."""
 
     def entry(self, key: Hashable, n_rows: int) -> CacheEntry:
         found = self.entries.pop(key, None) or CacheEntry(np.zeros(n_rows, bool))
         self.entries[key] = found
         return found
 
-    def refresh_for_gates(self, plans: Iterable[LogicalPlan], fresh: set[bytes]) -> None:
-        """Forget the files that gates are about to judge, except the `fresh` ones that this script has read.
+    def begin(self, keeps_files: bool = False) -> None:
+        """Start a script or a query. What came from files is forgotten, or else marked as `earlier`.
 
         Size and times do not show that a file is unchanged: a write through a memory map leaves them alone.
         """
-        stale: set[bytes] = set()
-        for nodes in (list(plan.root.walk()) for plan in plans):
-            if any(isinstance(node, LogicalGate) for node in nodes):
-                identities = (node.snapshot.identity for node in nodes if isinstance(node, SnapshotNode))
-                stale.update(_files_in(tuple(identities)))
-        if stale := stale - fresh:
-            self.entries = {k: entry for k, entry in self.entries.items() if stale.isdisjoint(_files_in(k))}
-            fresh |= stale
+        self.was_reused = False
+        for key in list(filter(_rests_on_a_file, self.entries)):
+            if keeps_files:
+                self.entries[key].earlier = self.entries[key].done
+            else:
+                del self.entries[key]
+        self.trim()
 
     def trim(self) -> None:
-        """Called between scripts. Within one, gates reuse all that earlier ones read, budget permitting."""
+        """Within a script, statements reuse all that earlier ones read, budget permitting."""
         held = sum(entry.nbytes for entry in self.entries.values())
         while held > _CAPACITY or len(self.entries) > _MAX_ENTRIES:
             held -= self.entries.pop(next(iter(self.entries))).nbytes
 
 
-def _files_in(identity: Hashable) -> Iterator[bytes]:
+def _rests_on_a_file(identity: Hashable) -> bool:
     """An identity is nested tuples, in which each source that is read in place is a digest."""
-    if isinstance(identity, bytes):
-        yield identity
-    elif isinstance(identity, tuple):
-        for part in identity:
-            yield from _files_in(part)
+    if isinstance(identity, tuple):
+        return any(map(_rests_on_a_file, identity))
+    return isinstance(identity, bytes)

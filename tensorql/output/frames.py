@@ -8,6 +8,7 @@ from typing import Any
 from tensorql.core.answer import Answer
 from tensorql.core.cells import cell
 from tensorql.core.errors import printable, require
+from tensorql.output.earlier import MARK
 
 
 def to_pandas(answer: Answer) -> Any:
@@ -57,8 +58,9 @@ def _arrow_column(arrow: Any, values: list[Any]) -> Any:
 def write_parquet(answers: Sequence[Answer], path: str) -> None:
     """Several answers are stacked, with a `statement` column that says whose each row is."""
     stacked = answers[0] if len(answers) == 1 else Answer("", _stacked(answers))
+    table = to_arrow(stacked).replace_schema_metadata({"creator": MARK})
     with open(path, "wb") as file:
-        require("pyarrow.parquet", "frames", "writing Parquet").write_table(to_arrow(stacked), file)
+        require("pyarrow.parquet", "frames", "writing Parquet").write_table(table, file)
 
 
 def _stacked(answers: Sequence[Answer]) -> dict[str, list[Any]]:

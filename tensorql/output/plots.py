@@ -14,6 +14,7 @@ from tensorql.core.chart import MOST_NAMED_LINES, Chart
 from tensorql.core.errors import TensorQLError, printable, require
 from tensorql.output.chart_svg import charts_to_show, legend_labels, line_color
 from tensorql.output.charts import figure_caption, landmark, order_name
+from tensorql.output.earlier import MARK
 from tensorql.output.names import shortened
 from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 
@@ -67,10 +68,9 @@ def write_picture(answers: Sequence[Answer], path: str, image_format: str) -> No
             else:
                 _histogram(axes, panel)
             axes.set_title(f"{shortened([printable(panel.name)], 70)[0]}\n{figure_caption(panel)}")
+        metadata = {"Creator": MARK, "Date": None} if image_format == "svg" else {"Software": MARK}
         with open(path, "wb") as file:
-            figure.savefig(
-                file, format=image_format, metadata={"Date": None} if image_format == "svg" else {}
-            )
+            figure.savefig(file, format=image_format, metadata=metadata)
 
 
 def _log_scale(axes: Any) -> None:

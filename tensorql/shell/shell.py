@@ -17,11 +17,15 @@ from tensorql.output.summary import verdict
 from tensorql.output.terminal import draw_answer
 from tensorql.shell.progress import ProgressBar
 from tensorql.shell.streams import screen_of, warn, write_line
+from tensorql.statements.outputs import ProtectedPaths
+from tensorql.statements.script import run_script, statements_of
 
 Report = tuple[str, str | None]
 """A path, and the extension that it is taken to have."""
 
 _HELP = re.compile(r"\s*[.\\]?help(?:[ \t]+([\w ]*\w))?[\s;]*", re.IGNORECASE)
+_STDIN = "/dev/stdin"  # A script that is redirected from a file is that file.
+_REUSED = "note: this reuses what was read earlier; to read the files again: set shortcuts = false"
 
 
 class Shell:
@@ -45,16 +49,20 @@ class Shell:
         self, script: str, parameters: Mapping[str, object], origin: str | None = None
     ) -> Iterator[Answer]:
         """Print each statement's answer as it finishes, and the verdict after the last."""
+        state = self.db._state
+        statements = statements_of(script, parameters, origin)
+        answers = run_script(state, statements, parameters, script_file=origin or _STDIN, may_reuse=True)
         self._wants_gap = self._has_printed = False
         gates: list[Answer] = []
         n_answers = 0
         try:
-            for answer in self.db._stream(script, parameters, origin):
+            for answer in answers:
                 self._progress.close()
                 n_answers += 1
                 gates += [answer] if answer.gate else []
                 yield answer
                 self._show(answer)
+                self._tell_of_reuse()
         finally:
             self._progress.close()
         if gates:
@@ -74,8 +82,11 @@ class Shell:
 
             self.print(help_text(asked[1] or "", screen_of(sys.stdout)))
             return 0
-        for path, extension in reports:
-            check_report_path(path, extension)
+        if reports:
+            protected = self._protected_paths(script, parameters, origin or _STDIN)
+            for path, extension in reports:
+                protected.check_report(path)
+                check_report_path(path, extension)
         answers: list[Answer] = []
         outcomes: list[bool | None] = []
         try:
@@ -94,6 +105,20 @@ class Shell:
             write_report(answers, path, extension=extension, title=title)
             self._note(f"wrote {printable(path)}")
         return int(False in outcomes)
+
+    def _protected_paths(self, script: str, parameters: Mapping[str, object], file: str) -> ProtectedPaths:
+        """Reports are written even for a script that does not parse."""
+        try:
+            return ProtectedPaths.of(self.db._state, statements_of(script, parameters), parameters, file)
+        except TensorQLError:
+            return ProtectedPaths.of_unparsed(self.db._state, script, parameters, file)
+
+    def _tell_of_reuse(self) -> None:
+        cache = self.db._state.cache
+        if cache.was_reused:
+            screen = screen_of(sys.stderr)
+            write_line(sys.stderr, "\n".join(screen.paint(line, "dim") for line in screen.wrap(_REUSED)))
+        cache.was_reused = False
 
     def _check_was_judged(self, outcomes: Sequence[bool | None], reports: Sequence[Report]) -> None:
         """Exit code 0 reads as a pass."""

@@ -23,6 +23,7 @@ class Query:
     parameters: Mapping[str, object]
 
     def plan(self, runs_subqueries: bool = True) -> LogicalPlan:
+        self.session.cache.begin()
         binder = self.session.binder(self.parameters)
         bound = bind(self.statement, binder, self.session if runs_subqueries else None)
         return optimize([bound], self.session.settings)[0]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError, located
-from tensorql.execution.cache import StateCache
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
@@ -24,6 +23,7 @@ from tensorql.planner.rules import optimize
 from tensorql.statements.caveats import add_caveats
 from tensorql.statements.explain import analyzed, explain
 from tensorql.statements.let import LogicalLetResult
+from tensorql.statements.outputs import check_outputs
 from tensorql.statements.plot import add_charts
 from tensorql.statements.sides import sides_of
 from tensorql.statements.subquery import LogicalResult, verb_of
@@ -33,15 +33,21 @@ _READING_VERBS = (*QUERY_VERBS, "from", "show")
 
 
 def run_script(
-    session: Session, statements: Sequence[n.Statement], parameters: Mapping[str, object]
+    session: Session,
+    statements: Sequence[n.Statement],
+    parameters: Mapping[str, object],
+    *,
+    script_file: str | None = None,
+    may_reuse: bool = False,
 ) -> Iterator[Answer]:
-    """Each statement's answer, as it finishes."""
-    session.cache.trim()
-    binder, done, fresh = session.binder(parameters), 0, set[bytes]()
+    """Each statement's answer, as it finishes. With `may_reuse`, the caller reports any reuse."""
+    check_outputs(session, statements, parameters, script_file)
+    session.cache.begin(keeps_files=may_reuse and all(map(_is_only_looked_at, statements)))
+    binder = session.binder(parameters)
+    done = 0
     while done < len(statements):
         plans = optimize(_bind_until_an_effect(statements[done:], binder, session), session.settings)
         done += len(plans)
-        session.cache.refresh_for_gates(map(_named_plan, plans), fresh)
         for plan in plans:
             if has_effect(plan) and plan.verb != "let":
                 binder = session.binder(parameters)  # What is open may be out of date after this.
@@ -52,8 +58,18 @@ def run_script(
 
 def run(plan: LogicalPlan, session: Session) -> Answer:
     """A statement that is no part of a script."""
-    session.cache.refresh_for_gates([_named_plan(plan)], set())
+    session.cache.begin()
     return _run(plan, session)
+
+
+def _is_only_looked_at(statement: n.Statement) -> bool:
+    """Whether its rows go to the screen alone. Those of `let` may meet a gate later."""
+    for node in n.walk(statement):
+        if isinstance(node, n.Clauses) and (node.expect or node.into):
+            return False
+    if isinstance(statement, n.Explain):
+        return _is_only_looked_at(statement.explained)
+    return statement.verb in (*_READING_VERBS, "set")
 
 
 def _run(plan: LogicalPlan, session: Session) -> Answer:
@@ -117,8 +133,6 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
         root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
     clauses, scanner = statement.clauses, session.scanner() if session else None
-    if scanner and clauses.expect:
-        scanner.cache = StateCache()  # A gate trusts nothing that was read before its script.
 
     def run_subquery(verb: str, root: PlanNode) -> Relation:
         assert scanner is not None
@@ -193,4 +207,4 @@ class LogicalExplain(Command):
     def run(self, session: Session) -> Answer:
         (plan,) = optimize([self.plan], session.settings)
         explained = explain(plan, session)
-        return analyzed(explained, run(plan, session)) if self.analyze else explained
+        return analyzed(explained, _run(plan, session)) if self.analyze else explained
