@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
 from tensorql.core.units import parse_size
 from tensorql.execution.executor import Executor
 from tensorql.execution.session import Session
@@ -162,7 +163,7 @@ class Connection:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<tensorql.Connection to {self._state.store.location}>"
+        return f"<tensorql.Connection to {without_secrets(self._state.store.location)}>"
 
     def _snapshot(self, given: Any) -> Snapshot | None:
         """What `db[given]` holds, for an option that takes a snapshot."""

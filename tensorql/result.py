@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.statements.query import Query
 from tensorql.statements.script import run
@@ -100,7 +101,7 @@ class Result:
 
     def __repr__(self) -> str:
         if isinstance(self._outcome, LogicalPlan):
-            return f"<tensorql.Result, not run yet: {self._outcome.text}>"
+            return f"<tensorql.Result, not run yet: {without_secrets(self._outcome.text)}>"
         return str(self)
 
     def _repr_html_(self) -> str:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorql.core.secrets import secret_ranges, without_secrets
+from tensorql.core.url_secrets import without_ranges
+
 _EXCERPT_WIDTH = 100
+_LONGEST_URL = 4096
+_AFTER_SCHEME = re.compile(r"(?<=://)[^'@]+(?=')")
 
 
 @dataclass(frozen=True)
@@ -27,30 +34,73 @@ class Span:
 
     def underlined(self) -> list[str]:
         line_start = self.script.rfind("\n", 0, self.start) + 1
-        line = self.script[line_start:].partition("\n")[0]
-        column = self.start - line_start
+        whole = self.script[line_start:].partition("\n")[0]
+        secrets = secret_ranges(whole)  # They go before the line is cut, which could leave half a URL.
+        line = without_ranges(whole, secrets)
+        column = _moved(self.start - line_start, secrets)
+        length = _moved(self.end - line_start, secrets) - column
         cut = max(0, column - _EXCERPT_WIDTH // 2) if len(line) > _EXCERPT_WIDTH else 0
         excerpt = "".join(c if c.isprintable() else " " for c in line[cut : cut + _EXCERPT_WIDTH])
-        width = max(1, min(self.end - self.start, len(excerpt) - (column - cut)))
+        width = max(1, min(length, len(excerpt) - (column - cut)))
         number = str(self.script.count("\n", 0, self.start) + 1)
-        place = [f"  --> {self.origin}:{number}:{column + 1}"] if self.origin else []
+        place = [f"  --> {self.origin}:{number}:{self.start - line_start + 1}"] if self.origin else []
         marks = " " * (column - cut) + "^" * width
         return [*place, f"  {number} | {excerpt.rstrip()}", f"  {' ' * len(number)} | {marks}"]
 
 
+def _moved(place: int, removed: Sequence[tuple[int, int]]) -> int:
+    return place - sum(min(end, place) - start for start, end in removed if start < place)
+
+
 class TensorQLError(Exception):
-    """Any error that a user can cause: a bad query, a bad file, a damaged store."""
+    """Any error that a user can cause: a bad query, a bad file, a damaged store. It holds no secret."""
 
     def __init__(self, message: str, span: Span | None = None, hints: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.message = message
+        self.message = _shown(message, span)
+        super().__init__(self.message)
         self.span = span
         self.hints = tuple(hints)
+        _redact_causes(sys.exception())
+
+    @property
+    def hints(self) -> tuple[str, ...]:
+        return self._hints
+
+    @hints.setter
+    def hints(self, hints: tuple[str, ...]) -> None:
+        self._hints = tuple(_shown(hint, self.span) for hint in hints)
 
     def __str__(self) -> str:
         excerpt = self.span.underlined() if self.span else []
         hints = [f"  hint: {printable(hint)}" for hint in self.hints]
         return "\n".join([printable(self.message), *excerpt, *hints])
+
+
+def _shown(text: str, span: Span | None) -> str:
+    """Text may quote a URL of the script up to the middle of its password, which then looks like a host."""
+    if span is not None and "://" in text:
+        near = span.script[max(0, span.start - _LONGEST_URL) : span.start + _LONGEST_URL]
+        logins = [near[start:end] for start, end in secret_ranges(near) if near[end - 1] == "@"]
+
+        def without_login(quoted: re.Match[str]) -> str:
+            return "" if any(login.startswith(quoted[0]) for login in logins) else quoted[0]
+
+        text = _AFTER_SCHEME.sub(without_login, text)
+    return without_secrets(text)
+
+
+def _redact_causes(error: BaseException | None) -> None:
+    """A traceback also prints the error that TensorQL was handling, which may come from any library."""
+    catcher = error and error.__traceback__
+    if not catcher or not catcher.tb_frame.f_globals.get("__name__", "").startswith("tensorql."):
+        return  # It is the caller's own.
+    seen: set[int] = set()
+    while error is not None and not isinstance(error, TensorQLError) and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(without_secrets(part) if type(part) is str else part for part in error.args)
+        if isinstance(error, OSError) and isinstance(error.filename, str):
+            error.filename = without_secrets(error.filename)
+        error = error.__cause__ or error.__context__
 
 
 def printable(text: str) -> str:

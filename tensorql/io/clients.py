@@ -12,10 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tensorql.core.errors import TensorQLError, require
-from tensorql.io.urls import names_version, scheme_of, without_secrets
+from tensorql.core.secrets import without_echoes, without_secrets
+from tensorql.io.urls import names_version, scheme_of
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+__tracebackhide__ = True  # pytest would print these functions' arguments, and URLs are among them.
 
 CONCURRENCY = 8
 _PAUSES = (0.2, 1.0, 3.0)
@@ -56,7 +59,7 @@ class Clients:
                 )
                 if lasting or (pause := next(pauses, None)) is None:
                     self._connected.pop(_client_key(url), None)  # So that corrected credentials are used.
-                    raise _failure(url, action, error) from error
+                    raise _failure(url, action, error) from _cause_to_show(error)
             time.sleep(pause)
 
     def _attempt(self, url: str, call: Callable[[Any], T]) -> T:
@@ -118,7 +121,7 @@ def _connect(url: str) -> Any:
     try:
         client = fsspec.url_to_fs(_root(url), skip_instance_cache=True, **options)[0]
     except Exception as error:
-        raise _failure(url, "open", error) from error
+        raise _failure(url, "open", error) from _cause_to_show(error)
     if scheme != "hf":
         # A cached listing would hide what other processes commit. As an argument, this would reach paramiko.
         client.dircache.use_listings_cache = False
@@ -143,11 +146,17 @@ def _wait_asked(error: BaseException) -> float | None:
     return max(0, mktime_tz(date) - time.time()) if (date := parsedate_tz(after)) else None
 
 
+def _cause_to_show(error: Exception) -> Exception | None:
+    """A traceback would print a client's own error with the request's credentials. Absence is still told."""
+    return FileNotFoundError() if isinstance(error, FileNotFoundError) else None
+
+
 def _failure(url: str, action: str, error: Exception) -> TensorQLError:
-    reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    reply = str(error).strip().partition("\n")[0]
+    reason = without_echoes(reply, url)[:300] or type(error).__name__
     if isinstance(error, FileNotFoundError) and "bucket" not in reason:
         reason = "no such file"
     refused = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
     hints = ["set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or FSSPEC_S3_ANON=true for a public bucket"]
-    message = without_secrets(f"cannot {action} '{url}': {reason}")
+    message = f"cannot {action} '{url}': {reason}"
     return TensorQLError(message, hints=hints if refused and scheme_of(url).startswith("s3") else ())

@@ -12,8 +12,8 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import MAX_NDIM, MAX_TENSORS
 from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
 from tensorql.core.units import MIB, format_size
-from tensorql.io.urls import without_secrets
 
 MAX_HEADER_BYTES = 100_000_000
 """Of any description of tensors that is parsed whole. It is safetensors' own limit."""
@@ -34,13 +34,13 @@ def blaming(path: object) -> Iterator[None]:
     except Unreadable:
         raise
     except TensorQLError as error:
-        named = f"'{without_secrets(str(path))}'" in without_secrets(error.message)
+        named = f"'{without_secrets(str(path))}'" in error.message
         message = error.message if named else f"cannot read '{path}': {error.message}"
-        raise Unreadable(without_secrets(message), error.span, error.hints) from error
+        raise Unreadable(message, error.span, error.hints) from error
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")
+        cause = f"{type(error).__name__}: {without_secrets(str(error))[:300]}".removesuffix(": ")
         message = f"cannot read '{path}': it is damaged or not supported ({cause})"
-        raise Unreadable(without_secrets(message)) from error
+        raise Unreadable(message) from error
 
 
 @contextmanager

@@ -10,10 +10,11 @@ from urllib.parse import unquote
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError, os_errors
 from tensorql.core.resources import Resources
+from tensorql.core.secrets import without_secrets
 from tensorql.io.filesystem import FileSystem
 from tensorql.io.local import LocalFileSystem
 from tensorql.io.remote import RemoteFileSystem
-from tensorql.io.urls import is_url, scheme_of, split_query, without_secrets
+from tensorql.io.urls import is_url, scheme_of, split_query
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,19 @@ class Location:
     def __str__(self) -> str:
         return self.path
 
+    def __repr__(self) -> str:
+        return f"Location({without_secrets(self.path)!r})"
+
     @property
     def remote(self) -> bool:
         return self.filesystem.remote
 
     @property
     def name(self) -> str:
-        name = posixpath.basename(split_query(self.path)[0])
+        path = split_query(self.path)[0]
+        name = posixpath.basename(path)
+        if self.remote and path.count("/") <= 2:
+            name = name.rpartition("@")[2]  # A host's, without the user. It may become a tensor's name.
         return unquote(name) if self._is_web else name
 
     @property
@@ -92,7 +99,7 @@ def locate(path: str, resources: Resources | None = None) -> Location:
         scheme, _, rest = path.partition("://")
         host = rest.partition("/")[0].rpartition("]")[2]
         if not rest.strip("/") or "::" in host:  # fsspec would chain file systems there.
-            raise TensorQLError(f"'{without_secrets(path)}' is not the URL of a file or a folder")
+            raise TensorQLError(f"'{path}' is not the URL of a file or a folder")
         url, query = split_query(f"{scheme.lower()}://{rest}")
         return Location(url.rstrip("/") + query, RemoteFileSystem(resources))
     with os_errors(f"find '{path}' from the working folder"):

@@ -19,6 +19,8 @@ from tensorql.io.clients import Clients, concurrently
 from tensorql.io.filesystem import FileSystem, NewFile
 from tensorql.io.urls import scheme_of
 
+__tracebackhide__ = True  # pytest would print these functions' arguments, and URLs are among them.
+
 _CHEAP_GAP = 128 * KIB  # Fetching this much for nothing costs about as much as another request.
 _LONGEST_REQUEST = 4 * MIB
 
@@ -165,7 +167,7 @@ class RemoteFile(Blob):
     """A file as it was when first seen. Reading it after a change is an error."""
 
     filesystem: RemoteFileSystem
-    url: str
+    url: str = field(repr=False)
     size: int
     version: tuple[str, ...] | None = None
     """None for a file that never changes; empty if the server reports only its size."""

@@ -2,10 +2,10 @@
 
 import re
 
+from tensorql.core.secrets import without_secrets as without_secrets
+
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
-_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?']*)\?[^\s']*")
-_WITH_QUERY = re.compile(r"(https?://[^?]*)(\?.*)|(s3a?://.*)(\?versionId=[^/]+)", re.DOTALL)
+_WITH_QUERY = re.compile(r"(https?://[^?#]*)([?#].*)|(s3a?://.*)(\?versionId=[^/]+)", re.DOTALL)
 
 
 def split_query(url: str) -> tuple[str, str]:
@@ -24,8 +24,3 @@ def is_url(path: str) -> bool:
 
 def scheme_of(url: str) -> str:
     return url.partition("://")[0]
-
-
-def without_secrets(text: str) -> str:
-    """`text` without the passwords and signed queries of any URL in it."""
-    return _QUERY.sub(r"\1", _PASSWORD.sub("://", text))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError, printable, require
+from tensorql.core.secrets import without_secrets
 from tensorql.io.atomic import replacing
 from tensorql.output.formats import render
 from tensorql.output.script import ScriptRun
@@ -47,7 +48,7 @@ def write_report(
 ) -> None:
     """`extension` overrides the path's own; `error` is what stopped the script short."""
     extension = check_report_path(path, extension)
-    run = ScriptRun(answers, title, error)
+    run = ScriptRun(answers, title and without_secrets(title), error and without_secrets(error))
     with replacing(os.fspath(path)) as draft:
         if extension == ".parquet":
             from tensorql.output.frames import write_parquet

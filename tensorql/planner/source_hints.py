@@ -13,7 +13,6 @@ from tensorql.core.catalog import Catalog
 from tensorql.core.errors import TensorQLError
 from tensorql.core.resources import Resources
 from tensorql.io.location import locate
-from tensorql.io.urls import without_secrets
 from tensorql.language.values import quoted
 
 _NUMBER = re.compile(r"[0-9]+")
@@ -31,7 +30,7 @@ def series_hints(path: str, resources: Resources) -> list[str]:
             numbered = _numbered(names)
             pattern = posixpath.join(path, numbered) if numbered else ""
         if pattern:
-            return [f"to read them as a series, write {quoted(without_secrets(pattern))}"]
+            return [f"to read them as a series, write {quoted(pattern)}"]
     return []
 
 

@@ -23,8 +23,8 @@ from tensorql.execution.origins import Evidence, epsilons_of, find_origins
 from tensorql.execution.session import Session
 from tensorql.execution.summary import summarise
 from tensorql.execution.verdict import too_little_paired
-from tensorql.io.urls import without_secrets
 from tensorql.output.files import check_report_path, write_report
+from tensorql.output.redaction import redacted
 from tensorql.ports.adapters import side_of
 from tensorql.ports.alignment import align
 from tensorql.ports.findings import describe, origin_rows, places_in_port
@@ -76,6 +76,7 @@ def locate(
     answer.summary["snapshots"] = runs.names if runs.kept else {}
     answer.summary |= {"bytes_read": runs.bytes_read, "seconds": time.perf_counter() - started}
     answer.sides = Sides((_title("the reference", reference), _title("the port", port)))
+    answer = redacted(answer)
     if into is not None:
         write_report([answer], into)
     return Result(_NoQuery(), answer)  # type: ignore[arg-type]
@@ -83,7 +84,7 @@ def locate(
 
 def _title(role: str, side: object) -> str:
     if isinstance(side, str | os.PathLike):
-        return f"{role} ({without_secrets(os.fspath(side))})"
+        return f"{role} ({os.fspath(side)})"
     return f"{role} ({getattr(side, '__name__', type(side).__name__)})"
 
 

@@ -336,15 +336,16 @@ def _limit_option(metric: str) -> Callable[[Command], Command]:
 def hook_diff(context: click.Context, /, reference: str, actual: str, prefix: str, **flags: Any) -> None:
     """Stand in for the hook_diff tool of burn_trellis."""
     from tensorql.compat import hook_diff as tool
+    from tensorql.core.secrets import without_secrets
     from tensorql.shell.streams import write_line
 
     limits = {metric: flags.pop(metric) for metric in tool.METRICS}
     allowed = [status for status, is_allowed in flags.items() if is_allowed]
     outcome = tool.hook_diff(_session(context).db, reference, actual, prefix, limits, allowed)
     if outcome.lines:
-        write_line(sys.stdout, "\n".join(outcome.lines))
+        write_line(sys.stdout, without_secrets("\n".join(outcome.lines)))
     if outcome.failure:
-        write_line(sys.stderr, outcome.failure)
+        write_line(sys.stderr, without_secrets(outcome.failure))
         context.exit(1)
 
 
@@ -379,6 +380,9 @@ def exit_code(arguments: Sequence[str]) -> int:
     try:
         return int(tensorql.main(arguments, "tensorql", standalone_mode=False) or 0)
     except click.ClickException as error:
+        from tensorql.core.secrets import without_secrets
+
+        error.message = without_secrets(error.message)
         error.show()
     except (click.Abort, KeyboardInterrupt):
         # After an interrupt inside exec, as when a dataclass is made, Python would end by the signal anyway.

@@ -15,6 +15,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import ColorDepth
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
 from tensorql.language.parser import UnfinishedError, parse
 from tensorql.shell.lexer import STYLE, StatementLexer
 
@@ -23,9 +24,11 @@ SHELL_COMMAND = re.compile(r"\s*[.\\]?(help|\?|quit|exit|q|clear)(?:\s+([^;\n]*?
 
 
 class _History(FileHistory):
+    """Only the shell in which a statement was typed recalls its secrets."""
+
     def store_string(self, string: str) -> None:
         with suppress(OSError, UnicodeError):  # A full disk costs the history, not the shell.
-            super().store_string(string)
+            super().store_string(without_secrets(string))
 
 
 def open_history() -> History:

@@ -9,6 +9,7 @@ import sys
 from typing import TextIO
 
 from tensorql.core.errors import TensorQLError, os_errors, printable
+from tensorql.core.secrets import without_secrets
 from tensorql.output.screen import Screen
 
 _ASCII_DRAWING = dict(zip("─│┌┐└┘…·█▓▒░▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "-|++++~.#*+:|||####__--==#"))
@@ -67,7 +68,7 @@ def report_error(error: Exception) -> None:
     else:
         import traceback
 
-        write_line(sys.stderr, "".join(traceback.format_exception(error)).rstrip())
+        write_line(sys.stderr, without_secrets("".join(traceback.format_exception(error)).rstrip()))
         _complain("error", "alarm", "this is a bug in TensorQL; please report it with the lines above")
 
 

@@ -6,8 +6,8 @@ import os
 from dataclasses import replace
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
 from tensorql.execution.scanner import Scanner
-from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse_source

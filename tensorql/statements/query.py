@@ -9,6 +9,7 @@ from typing import Any
 from tensorql.core.answer import Answer
 from tensorql.execution.session import Session
 from tensorql.language import ast as n
+from tensorql.output.redaction import redacted
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import optimize
 from tensorql.statements.explain import explain
@@ -29,7 +30,7 @@ class Query:
         return optimize([bound], self.session.settings)[0]
 
     def explain(self) -> Answer:
-        return explain(self.plan(runs_subqueries=False), self.session)
+        return redacted(explain(self.plan(runs_subqueries=False), self.session))
 
     def to_dask(self) -> Any:
         from dask.delayed import delayed

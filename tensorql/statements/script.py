@@ -16,6 +16,7 @@ from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.grammar import QUERY_VERBS
 from tensorql.language.parser import parse
+from tensorql.output.redaction import redacted
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalPlan, PlanNode
 from tensorql.planner.results import LogicalFrom
@@ -88,6 +89,7 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
     answer.summary |= plan.summary
     answer.summary["seconds"] = plan.seconds + time.perf_counter() - started
+    answer = redacted(answer)
     if plan.into is not None:
         from tensorql.output.files import write_report
 

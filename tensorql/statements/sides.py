@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensorql.core.answer import Sides
-from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.planner.binder import Binder
 from tensorql.statements.alignment import spelled_source
@@ -21,8 +20,8 @@ def sides_of(statement: n.Statement, binder: Binder) -> Sides | None:
     options = (option for option in statement.clauses.options if option.key not in ("base", "bins"))
     if written := [option.span.text for option in options if option.span]:
         words.append(f"with {', '.join(written)}")
-    names = tuple(without_secrets(_name(node, binder)) for node in statement.snapshots)
-    return Sides(names, without_secrets(" ".join(words)))
+    names = tuple(_name(node, binder) for node in statement.snapshots)
+    return Sides(names, " ".join(words))
 
 
 def _name(node: n.Node, binder: Binder) -> str:

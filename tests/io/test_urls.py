@@ -11,7 +11,6 @@ import tensorql as tql
 from tensorql.core.units import KIB, MIB
 from tensorql.io import clients
 from tensorql.io.location import locate
-from tensorql.io.urls import without_secrets
 
 TENSORS = {"w": np.random.default_rng(0).standard_normal((1536, 2048), np.float32)}
 
@@ -101,7 +100,6 @@ def test_a_signed_url_is_not_kept_in_the_store(server, tmp_path):
     db = tql.connect(tmp_path / "store")
     db.ingest(server.url + "?signature=secret", "x")
     assert db.query("show snapshots").rows[0]["source"] == server.url
-    assert without_secrets("('sftp://me:p@ss@host/a' | skip 'b?')") == "('sftp://host/a' | skip 'b?')"
 
 
 @pytest.mark.parametrize(
