@@ -58,8 +58,20 @@ def is_module(value: object) -> bool:
 
 def members(module: Any) -> Iterator[tuple[str, ModuleTensor]]:
     """Unlike a state dict, this has the non-persistent buffers too."""
+    scales = dict(_bitsandbytes_scales(module))
     for kind, named in (("param", module.named_parameters), ("buffer", module.named_buffers)):
         yield from ((name, ModuleTensor(tensor, kind)) for name, tensor in named(remove_duplicate=False))
+    yield from ((name, ModuleTensor(tensor, "buffer")) for name, tensor in scales.items())
+
+
+def _bitsandbytes_scales(module: Any) -> Iterator[tuple[str, Any]]:
+    """They are neither parameters nor buffers, and only a layer's state dict has them."""
+    for path, layer in module.named_modules(remove_duplicate=False):
+        if any(type(own).__module__.startswith("bitsandbytes.") for own in layer.parameters(recurse=False)):
+            registered = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
+            for name, tensor in layer.state_dict().items():
+                if name not in registered:
+                    yield f"{path}.{name}".removeprefix("."), tensor
 
 
 def torch_tensor(value: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """A weight has the order of axes that its unquantised model has, whichever class holds it there."""
 
+import numpy as np
 import pytest
 from support.quantized import assert_decodes_to, checkpoint, sample
 from support.views import arrays_of, view
@@ -10,9 +11,10 @@ GPT2_BLOCK = ("h.0.attn.c_attn", "h.0.attn.c_proj", "h.0.mlp.c_fc")
 NF4 = "bitsandbytes nf4/odd size"
 
 
-def dequantized(case, modules, **settings):
+def dequantized(case, modules, biases=(), **settings):
     parts, config, decoded = sample(case)
     tensors = {module + name.removeprefix("fc"): parts[name] for module in modules for name in parts}
+    tensors |= {f"{module}.bias": np.ones(size) for module, size in zip(modules, biases)}
     return view(checkpoint(tensors, config | settings), "dequantize"), decoded
 
 
@@ -49,6 +51,12 @@ def test_with_no_known_type_only_a_whole_gpt2_block_is_in_doubt(settings):
     assert ["Conv1D" in problem for problem in result.catalog.column("problem")] == [True] * 3
     result, decoded = dequantized(NF4, ["h.0.mlp.c_fc", "h.0.mlp.c_proj"], **settings)
     assert_decodes_to(arrays_of(result)["h.0.mlp.c_proj.weight"], decoded)
+
+
+def test_with_no_known_type_shared_keys_and_values_rule_gpt2_out():
+    assert "problem" in dequantized(NF4, GPT2_BLOCK, biases=(24, 8))[0].catalog.optional
+    result, decoded = dequantized(NF4, GPT2_BLOCK, biases=(16, 8))
+    assert_decodes_to(arrays_of(result)["h.0.attn.c_proj.weight"], decoded)
 
 
 @pytest.mark.heavy

@@ -97,6 +97,26 @@ def test_torchao_alive_and_in_both_kinds_of_file(base, form):
     assert db.query("diff ('q' | dequantize) (stored | dequantize) expect bitwise allow extra").passed
 
 
+@pytest.mark.parametrize("form", ["nf4", "int8"])
+def test_a_live_bitsandbytes_module_has_its_scales(form):
+    nn = pytest.importorskip("bitsandbytes.nn")
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(64, 8))
+
+    def quantized():
+        layer = nn.LinearNF4(64, 8) if form == "nf4" else nn.Linear8bitLt(64, 8, has_fp16_weights=False)
+        layer.load_state_dict(base[0].state_dict())
+        return torch.nn.Sequential(layer.to("cpu"))
+
+    sound, faulty = quantized(), quantized()
+    weight = faulty[0].weight
+    scales = weight.quant_state.absmax if form == "nf4" else weight.SCB
+    scales[0] += 1
+    db = tql.connect()
+    assert db.query("diff $base ($q | dequantize) expect rel_l2 < 0.15", base=base, q=sound).passed
+    assert not tql.diff(sound, faulty, expect="bitwise").passed
+
+
 def test_torchao_int4_for_the_cpu_is_known_only_while_alive():
     q = pytest.importorskip("torchao.quantization")
     from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig

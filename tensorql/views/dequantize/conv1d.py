@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from tensorql.core.snapshot import PlainValue
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.scaled import UnknownLayout
@@ -66,7 +68,13 @@ def _model_types_by_folder(values: Mapping[str, PlainValue]) -> dict[str, dict[s
 def _is_in_gpt2_block(layer: Layer) -> bool:
     """GPT-Neo, Qwen, StarCoder2 and CLIP have some of its names, but not both of these."""
     block = "".join(f"{part}." for part in layer.name.split(".")[:-3])
-    return all(
+    has_names = all(
         any(f"{block}{module}.{codes}" in layer.rows for codes in ("weight", "qweight"))
         for module in ("attn.c_attn", "mlp.c_fc")
     )
+    biases = [layer.rows.get(f"{block}attn.{module}.bias") for module in ("c_attn", "c_proj")]
+    if not has_names or None in biases:
+        return has_names
+    # GPT-2 has a key and a value for each query, where GPTBigCode usually shares them.
+    n_fused, n_embedding = layer.snapshot.catalog.numel[np.array(biases)].tolist()
+    return bool(n_fused == 3 * n_embedding)
