@@ -196,12 +196,18 @@ def test_a_series_keeps_its_repeats_columns_and_unknown_labels(monkeypatch):
     assert db.query("diff run '{step}.npz' expect bitwise").passed
 
 
-def test_a_replay_still_knows_its_reference(db):
-    with db.writer("port", replay="x") as writer:
+def test_a_replay_still_knows_its_reference():
+    db = tql.connect()
+    with db.writer("trace") as writer:
+        for name, values in {"frozen": FROZEN, "secret": SECRET, "tail": X["tail"]}.items():
+            writer.add(name, values)
+    db.execute("ingest trace as ref where name != 'secret'")
+    with db.writer("port", replay="ref") as writer:
         writer.tap("tail", X["tail"] + 1)
-    for script in ("vacuum", "drop y; vacuum"):
-        assert "rewrote" in str(db.execute(script)[-1])
-        assert tql.connect().query("diff x port").summary["replayed"]
+    before = group_of(STORE, "ref")
+    db.execute("drop trace; vacuum")
+    assert group_of(STORE, "ref") != before
+    assert tql.connect().query("diff ref port").summary["replayed"]
 
 
 @pytest.mark.parametrize("part", ["values/int64/c.0", "catalog/name/c.0", "blocks/c.0.0", "blocks/zarr.json"])
