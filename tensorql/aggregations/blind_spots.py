@@ -12,7 +12,7 @@ import numpy as np
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations.differences import MaxRelative
 from tensorql.aggregations.results import AggregateResults, PooledResults
-from tensorql.aggregations.rowwise import KL_UNIT, LEAST_SHIFT, Divergence
+from tensorql.aggregations.rowwise import KL_UNIT, SHIFT_ROUNDING, Divergence
 from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import DTYPES, Array
 
@@ -66,7 +66,7 @@ def _complex_values(m: AggregateResults) -> Array:
 
 def _shifted_log_probabilities(m: AggregateResults) -> Array:
     """Logits mean the same after a shift. Values that are never positive may be log-probabilities instead."""
-    never_positive = m.fields(Summary("ref"))["max"] <= LEAST_SHIFT
+    never_positive = m.fields(Summary("ref"))["max"] <= SHIFT_ROUNDING
     totals = m.fields(Divergence())
     return never_positive & (totals["sum_shift"] > totals["sum_kl"]) & m.beyond_tolerance
 

@@ -23,9 +23,8 @@ _LARGEST = np.finfo(float).max
 KL_UNIT = 2.0**64
 """Logits reach float64's limits. In this unit, neither their differences nor a sum over rows overflows."""
 
-LEAST_SHIFT = 0.01
 SHIFT_ROUNDING = 2.0**-5
-"""Rounding may shift a whole row by `LEAST_SHIFT` plus this share of its largest logit."""
+"""Rounding may shift a whole row by this much, and by this share of its largest logit besides."""
 
 
 class Rowwise(Aggregation):
@@ -212,7 +211,7 @@ class Divergence(Rowwise):
         """All totals are in `KL_UNIT`s, so their ratios are means in nats."""
         counts = states["mass"] > 0
         shift = np.abs(states["top_act"] - states["top_ref"] + states["gain"])
-        beyond_rounding = np.maximum(shift - LEAST_SHIFT - SHIFT_ROUNDING * np.abs(states["top_ref"]), 0)
+        beyond_rounding = np.maximum(shift - SHIFT_ROUNDING * (1 + np.abs(states["top_ref"])), 0)
         sum_shift = np.where(counts, beyond_rounding**2 / 2 / KL_UNIT, 0)
         return {"n_rows": counts / KL_UNIT, "sum_kl": states["kl"], "sum_shift": sum_shift}
 

@@ -11,7 +11,7 @@ from math import factorial, log
 import numpy as np
 
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
-from tensorql.aggregations.rowwise import KL_UNIT, LEAST_SHIFT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
+from tensorql.aggregations.rowwise import KL_UNIT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
 from tensorql.core.machine.decode import ROUNDER
 from tensorql.core.machine.values import (
     F64,
@@ -116,7 +116,7 @@ def divergence(segment: Segment) -> None:
         with when(_is_whole(segment, row, start, stop, **state) & (mass > 0)):
             n_rows += 1
             sum_kl += kl
-            beyond_rounding = maximum(abs(top_gap + gain) - LEAST_SHIFT - SHIFT_ROUNDING * abs(top_ref), 0)
+            beyond_rounding = maximum(abs(top_gap + gain) - SHIFT_ROUNDING * (abs(top_ref) + 1), 0)
             sum_shift += beyond_rounding * beyond_rounding / 2
     _write_totals(
         segment, n_rows=n_rows.to(F64) / KL_UNIT, sum_kl=sum_kl / KL_UNIT, sum_shift=sum_shift / KL_UNIT
