@@ -91,7 +91,7 @@ def write_baseline(baseline: Baseline, location: Location) -> None:
 
 
 def read_baseline(location: Location) -> Baseline:
-    """A safetensors file that another program wrote is a full baseline."""
+    """A safetensors file that another program wrote is a full baseline. Only it has a `source_kind`."""
     with blaming(location), reading():
         candidate = find(location, SourceLedger({}))
         snapshot = open_candidate(candidate)
@@ -135,7 +135,7 @@ def _decoded(snapshot: Snapshot, notes: dict[str, Any]) -> Baseline:
     rows = {snapshot.catalog.name[row]: row for row in snapshot.catalog.default_order.tolist()}
     if "sketches" not in notes:
         wide = {rows[name]: _as_complex(snapshot.tensor(rows[name])) for name in notes["complex128"]}
-        return replace(snapshot.with_tensors(wide), plain_values=values)
+        return replace(snapshot.with_tensors(wide), plain_values={}, source_kind=None).with_values(values)
     if notes["sketches"].keys() != rows.keys():
         raise ValueError
     sketches = {}

@@ -93,7 +93,7 @@ class TensorRegression:
                 return self._record(comparison, location, path)
             return f"{error}\nTo record it anew, run pytest with --tensorql-update."
         verdict = comparison.with_baseline(baseline)
-        if update and (not verdict.passed or verdict.plain_values.summary["values_differ"]):
+        if update and (not verdict.passed or verdict.has_other_values):
             return self._record(comparison, location, path)
         if verdict.passed:
             verdict.warn()
@@ -127,6 +127,8 @@ class _Verdict:
     plain_values: Answer
     """With a full baseline, one gate judges both."""
     narrowed: list[str]
+    has_other_values: bool
+    """Whether an update should record the plain values, even if they pass."""
 
     @property
     def passed(self) -> bool:
@@ -173,19 +175,26 @@ class _Comparison:
         return baseline
 
     def with_baseline(self, baseline: Baseline) -> _Verdict:
+        recorded = baseline if isinstance(baseline, Snapshot) else baseline.outline()
+        # A baseline stands for the source that it was made from, so its text counts as that source's does.
+        recorded = replace(recorded, source_kind=recorded.source_kind or self.values.source_kind)
         if isinstance(baseline, Snapshot):
-            answer = diff(baseline, self.values, expect=self._expect, **self._options)._answer
-            return _Verdict(answer, answer, self._narrowed(baseline))
-        assert isinstance(self.actual, CompactBaseline)
-        against = self._options.get("against")
-        equal_nan = self._options.get("equal_nan", False)
-        tensors = compact_diff(baseline, self.actual, self._clauses, against, equal_nan)
-        # With the same tensors on both sides, the ordinary gate judges the plain values alone.
-        recorded = baseline.outline()
-        obtained = replace(recorded, plain_values=self.values.plain_values)
+            tensors = diff(recorded, self.values, expect=self._expect, **self._options)._answer
+            plain_values = tensors
+        else:
+            assert isinstance(self.actual, CompactBaseline)
+            against = self._options.get("against")
+            equal_nan = self._options.get("equal_nan", False)
+            tensors = compact_diff(baseline, self.actual, self._clauses, against, equal_nan)
+            plain_values = self._plain_values_against(recorded)
+        has_other_values = bool(plain_values.summary["values_differ"]) and not self._clauses.allow
+        return _Verdict(tensors, plain_values, self._narrowed(recorded), has_other_values)
+
+    def _plain_values_against(self, outline: Snapshot) -> Answer:
+        """With the same tensors on both sides, the ordinary gate judges the plain values alone."""
+        obtained = replace(outline, plain_values=self.values.plain_values, unread=self.values.unread)
         options = {**self._selection, "strict": self._options.get("strict")}
-        plain_values = diff(recorded, obtained, expect=DEFAULT_GATE, **options)._answer
-        return _Verdict(tensors, plain_values, self._narrowed(recorded))
+        return diff(outline, obtained, expect=DEFAULT_GATE, **options)._answer
 
     def _narrowed(self, recorded: Snapshot) -> list[str]:
         assert self._clauses.expect is not None

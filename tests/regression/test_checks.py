@@ -1,5 +1,7 @@
 """What `check` accepts and refuses, with a full baseline and with a compact one."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -131,15 +133,32 @@ def test_allow_accepts_what_it_names(compact):
         check(changed, compact=compact, allow="missing like 'c', extra")
 
 
-def test_text_that_changes_is_named_and_updated(compact):
-    check(OUTPUTS | {"text": "a cat"}, update=True, compact=compact)
-    check(OUTPUTS | {"text": "a cat"}, compact=compact, strict=True)
-    with pytest.raises(AssertionError, match="text"):
-        check(OUTPUTS | {"text": "a dog"}, compact=compact, strict=True)
-    with pytest.warns(UserWarning, match="'a cat' against 'a dog'"):
-        check(OUTPUTS | {"text": "a dog"}, compact=compact)
-    check(OUTPUTS | {"text": "a dog"}, update=True, compact=compact)
+@pytest.mark.parametrize("name", ["text", "description", "metadata.path"])
+def test_text_that_changes_fails_unless_it_is_allowed(compact, name):
+    check(OUTPUTS | {name: "a cat"}, update=True, compact=compact)
+    check(OUTPUTS | {name: "a cat"}, compact=compact)
+    for expect in (None, "rel_l2 < 1"):
+        with pytest.raises(AssertionError, match="'a cat' against 'a dog'"):
+            check(OUTPUTS | {name: "a dog"}, compact=compact, expect=expect)
+    for changed in (OUTPUTS, OUTPUTS | {name: "a cat", "more": "text"}):
+        with pytest.raises(AssertionError, match="1 setting differs"):
+            check(changed, compact=compact)
+    check(OUTPUTS | {name: "a dog"}, update=True, compact=compact, allow=f"value like '{name}'")
+    assert b"a cat" in BASELINE.read_bytes()
+    check(OUTPUTS | {name: "a dog"}, update=True, compact=compact)
     assert b"a dog" in BASELINE.read_bytes()
+
+
+def test_the_config_of_a_folder_is_held_to_its_baseline(compact):
+    Path("model").mkdir()
+    safetensors.numpy.save_file({"w": WEIGHT}, "model/model.safetensors")
+    Path("model/config.json").write_text('{"hidden_act": "gelu", "transformers_version": "4.1.0"}')
+    check("model", update=True, compact=compact)
+    Path("model/config.json").write_text('{"hidden_act": "gelu", "transformers_version": "4.2.0"}')
+    check("model", compact=compact)
+    Path("model/config.json").write_text('{"hidden_act": "relu", "transformers_version": "4.1.0"}')
+    with pytest.raises(AssertionError, match="'gelu' against 'relu'"):
+        check("model", compact=compact)
 
 
 def test_each_step_of_a_series_is_checked(compact):

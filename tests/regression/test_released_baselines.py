@@ -48,6 +48,11 @@ def test_it_opens_whole_and_passes(released, compact):
     check(OUTPUTS | {"float32": np.nextafter(TENSORS["float32"], 9)}, compact=compact)
 
 
+def test_it_fails_changed_text(released, compact):
+    with pytest.raises(AssertionError, match="'dog' against 'fox'"):
+        check(OUTPUTS | {"labels.1": "fox"}, compact=compact)
+
+
 def test_it_fails_a_zeroed_row(released, compact):
     zeroed = TENSORS["bfloat16"].copy()
     zeroed[5] = 0
