@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 _IN_DOCUMENT = re.compile(
     r"(?P<folder>(?:[^.]+\.)*?)"
@@ -29,17 +30,17 @@ class Key:
         found = _IN_DOCUMENT.fullmatch(name)
         return Key(found["folder"], found["config"] or found["file"], found["path"]) if found else None
 
-    @property
+    @cached_property
     def word(self) -> str:
         return last_word(self.path)
 
-    @property
+    @cached_property
     def leaf(self) -> str:
         """The last word with the list positions after it, as in `sizes.0`."""
         found = _LAST_WORD.fullmatch(self.path)
         return found["word"] + found["positions"] if found else self.path
 
-    @property
+    @cached_property
     def submodels(self) -> tuple[str, ...]:
         """The nested configs that it lies in, such as `text_config`."""
         return tuple(part for part in self.path.split(".")[:-1] if part.endswith("config"))
