@@ -66,7 +66,7 @@ CATALOG_COLUMNS = {
     "seq": CatalogColumn(
         "place in execution order, else in natural name order", lambda c: Vector.of("number", c.seq)
     ),
-    "kind": CatalogColumn("param, buffer, input, output, grad or constant", _optional("kind")),
+    "kind": CatalogColumn("such as param, buffer, input, output, grad or constant", _optional("kind")),
     "layer": CatalogColumn("the first all-digit dotted part of the name", _layer),
     "pattern": CatalogColumn(
         "the name with * for each all-digit dotted part",

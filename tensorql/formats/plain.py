@@ -14,6 +14,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tensorql.core.catalog import MAX_TENSORS
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import KIB, MIB, counted
@@ -90,14 +91,15 @@ class PlainValues:
             for path, leaf in leaves(root, _remembering(children), MAX_VALUES, folds_repeats=True):
                 self._add_leaf(dotted(name, path) or "value", leaf)
         except TensorQLError as error:
-            self.unread[name or "plain values"] = f"it is read only in part, since {error.message}"
+            reason = f"it is read only in part, since {error.message}"
+            self.unread[name or "plain values"] = UnreadPart.damaged(reason)
 
     def add_json(self, name: str | None, document: Region, place: str) -> None:
         """The values in a JSON file. If it cannot be parsed, `place` is unread."""
         try:
             self.add(name, parse_json(document.read("it", MAX_DOCUMENT_BYTES), "it", last_key_wins=True))
         except TensorQLError as error:
-            self.unread[place] = error.message
+            self.unread[place] = UnreadPart.damaged(error.message)
 
     def onto(self, snapshot: Snapshot) -> Snapshot:
         return snapshot.with_values(self.values).with_unread(self.unread)
@@ -108,7 +110,8 @@ class PlainValues:
         elif isinstance(leaf, Skipped):
             self.unread[name] = leaf.reason
         elif isinstance(leaf, bytes):
-            self.unread[name] = f"it is {counted(len(leaf), 'byte')} of an unknown kind"
+            reason = f"it is {counted(len(leaf), 'byte')} of an unknown kind"
+            self.unread[name] = UnreadPart(reason, lambda: digest_of(Region.holding(leaf)))
             self.opaque[name] = leaf
         else:
             self.unread[name] = f"it is a {type(leaf).__name__}, which is neither a tensor nor a plain value"

@@ -9,11 +9,10 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import failed_download
-from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, digest_of
+from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.formats.registry import Candidate
 from tensorql.formats.tokenizer_files import tokenizer_file
 from tensorql.formats.unread import unread_file
-from tensorql.io.limits import parse_json
 from tensorql.io.region import Region
 
 _LITTER = re.compile(
@@ -91,8 +90,7 @@ def _read(side_file: Candidate, name: str, found: PlainValues) -> None:
         raise failure
     file = Region.whole(side_file.content)
     if _SETTINGS.fullmatch(name):
-        text = file.read("it", MAX_DOCUMENT_BYTES)
-        found.add(side_file.stem, parse_json(text, "it", last_key_wins=True))
+        found.add_json(side_file.stem, file, name)
         return
     if name.lower().endswith(".json") and not _ends_as_json(file):
         raise TensorQLError("it is cut short")

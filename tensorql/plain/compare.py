@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tensorql.core.parts import FileDigest, PlainValue
 from tensorql.plain import libraries
 from tensorql.plain.keys import Key
 from tensorql.plain.moves import Moves
 from tensorql.plain.pairs import ABSENT, Held, Role, ValuePair, Values, is_nan, same
-from tensorql.plain.roles import Roles
+from tensorql.plain.roles import Roles, is_metadata
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ class _Sides:
         return key is not None and (key.folder, key.document) in documents
 
     def _pair(self, name: str, ref: Held, act: Held) -> ValuePair:
-        return ValuePair(name, ref, act, Role.SETTING if same(ref, act) else self._role(name, ref, act))
+        if same(ref, act) or (is_metadata(name) and same(_as_data(ref), _as_data(act))):
+            return ValuePair(name, ref, ref)
+        return ValuePair(name, ref, act, self._role(name, ref, act))
 
     def _role(self, name: str, ref: Held, act: Held) -> Role:
         if is_nan(ref) or is_nan(act):
@@ -205,6 +210,14 @@ class _Sides:
     @cached_property
     def _act_documents(self) -> set[tuple[str, str]]:
         return _documents(self.act)
+
+
+def _as_data(value: Held) -> Any:
+    """The metadata of safetensors can hold a number, a flag or a structure only as text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _documents(values: Values) -> set[tuple[str, str]]:

@@ -60,6 +60,10 @@ def is_document(name: str) -> bool:
     return _DOCUMENT.fullmatch(name) is not None
 
 
+def is_metadata(name: str) -> bool:
+    return _METADATA.fullmatch(name) is not None
+
+
 def is_version(name: str, value: PlainValue) -> bool:
     """Whether it is the version of a library. That of a layout, such as AWQ's `gemm`, is a setting."""
     if not isinstance(value, str) or not _DOTTED_VERSION.fullmatch(value):
@@ -90,7 +94,7 @@ class Roles:
         """Whether it is an output of a live run, or a part of a graph."""
         if self.kinds <= {"live", None} and "live" in self.kinds:
             return True
-        return "onnx" in self.kinds and not _METADATA.fullmatch(name)
+        return "onnx" in self.kinds and not is_metadata(name)
 
     def _is_provenance_text(self, name: str, value: PlainValue, in_config: bool) -> bool:
         if not isinstance(value, str):
@@ -99,7 +103,7 @@ class Roles:
             return True
         if in_config or _OPTIONS.fullmatch(name) or _DATA.fullmatch(value):
             return False
-        if _METADATA.fullmatch(name):
+        if is_metadata(name):
             return not self._is_gguf
         # Any other text is free in a checkpoint. In a folder it may be a file's digest or a graph's operator.
         return "folder" not in self.kinds

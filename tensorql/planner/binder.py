@@ -41,6 +41,7 @@ from tensorql.planner.series import matching_names, pinned, run_names, series_of
 from tensorql.planner.source_hints import series_hints, series_warnings
 from tensorql.planner.value_rows import with_value_rows, with_values_as_tensors
 from tensorql.store.store import Store
+from tensorql.views.dequantize import settle_unpaired_scales
 
 MAX_LET_DEPTH = 50
 
@@ -106,7 +107,7 @@ class Binder:
         elif len(snapshots) == 1:
             join = alone(snapshots[0])
         else:
-            ref, act = snapshots
+            ref, act = settle_unpaired_scales(*snapshots)
             if strict or clauses.expect:
                 ref, act = with_values_as_tensors(ref, act), with_values_as_tensors(act, ref)
             join = pair(ref, act)

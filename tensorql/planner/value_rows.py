@@ -33,8 +33,7 @@ def with_value_rows(join: Join, pairs: Sequence[ValuePair]) -> Join:
         return join
     added = _catalog_rows(join, pairs)
     of_ref = [_handle(pair, pair.ref) for pair in pairs]
-    # Floats that count as the same must look the same to the scan.
-    of_act = [_handle(pair, pair.ref if pair.is_same else pair.act) for pair in pairs]
+    of_act = [_handle(pair, pair.act) for pair in pairs]
     ref, ref_rows = _extended(join.ref, added, of_ref)
     act, act_rows = (ref, ref_rows) if join.one_sided else _extended(join.act, added, of_act)
     coordinates = {
