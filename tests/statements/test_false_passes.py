@@ -122,13 +122,13 @@ def test_a_gate_sees_a_write_through_a_memory_map(gate, way):
     assert ways[way]().passed is False
 
 
-def test_ten_gates_in_a_script_read_once_and_refinements_read_nothing():
+def test_ten_gates_in_a_script_read_once_and_a_later_query_reads_anew():
     np.savez("ref", w=W), np.savez("act", w=W)
     db, query = tql.connect(), "diff 'ref.npz' 'act.npz'"
     script = "".join(f"{query} expect max_abs < {limit + 1}; let x = 'ref.npz';" for limit in range(10))
     for _ in range(2):
         assert sum(result.summary["bytes_read"] for result in db.execute(script)) == 2 * W.nbytes
-    assert db.query(f"{query} having max_abs > 1").summary["bytes_read"] == 0
+    assert db.query(f"{query} having max_abs > 1").summary["bytes_read"] == 2 * W.nbytes
 
 
 @pytest.mark.parametrize("group", ["", "group by ()"])
