@@ -36,11 +36,9 @@ def _clean(value: Any, redact: Callable[[str], str]) -> Any:
         return value if _is_clean(value, redact) else type(value)(_clean(item, redact) for item in value)
     if isinstance(value, dict):
         return {_clean(key, redact): _clean(item, redact) for key, item in value.items()}
-    if isinstance(value, type):
-        return value
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{key: _clean(item, redact) for key, item in vars(value).items()})
-    if callable(value):
+    if callable(value) and not isinstance(value, type):
         return lambda *arguments: _clean(value(*arguments), redact)
     return value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -382,8 +383,8 @@ def exit_code(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         from tensorql.core.secrets import without_secrets
 
-        error.message = without_secrets(error.message)
-        error.show()
+        error.show(usage := io.StringIO())
+        click.echo(without_secrets(usage.getvalue()), nl=False, err=True)
     except (click.Abort, KeyboardInterrupt):
         # After an interrupt inside exec, as when a dataclass is made, Python would end by the signal anyway.
         exec("")

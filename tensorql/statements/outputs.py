@@ -19,6 +19,7 @@ from tensorql.io.urls import is_url
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.statements.named_paths import paths_in, paths_of_lets, possible_paths
+from tensorql.store.layout import METADATA
 
 _HINTS = ("choose another path",)
 
@@ -63,7 +64,8 @@ class ProtectedPaths:
         if target is None or (os.path.exists(target) and not os.path.isfile(target)):
             return  # A device is written to, not replaced. The rest is no path for a report.
         _check_not_script(path, target, self.script)
-        if _lies_in(target, _real(self.session.store.location)):
+        store = self.session.store.location
+        if _is_of_store(target, _real(store)):
             raise TensorQLError(f"cannot write '{path}': it lies in the store", hints=_HINTS)
         for export in self.exports:
             if _lies_in(target, _real(export)):
@@ -72,7 +74,7 @@ class ProtectedPaths:
             if _is_same(target, _real(source)):
                 raise _input_refusal(path, source)
         if os.path.exists(target) and not is_report(target, self.headings):
-            _check_no_part(path, target, [*self.sources, *self.guesses], self.session)
+            _check_no_part(path, target, [*self.sources, *self.guesses, store], self.session)
 
 
 def check_outputs(
@@ -127,6 +129,14 @@ def _headings(statement: n.Statement) -> Iterator[str]:
     for node in n.walk(statement):
         if isinstance(node, n.Selection) and node.expression:
             yield node.alias or heading_of(node.expression)
+
+
+def _is_of_store(target: str, store: str | None) -> bool:
+    """Even if it is not there yet. A report may lie at the top, since a store may be the working folder."""
+    folder, name = os.path.split(target)
+    if _is_same(folder, store):
+        return name == METADATA
+    return _lies_in(target, store)
 
 
 def _check_not_script(path: str, target: str, script: str | None) -> None:
