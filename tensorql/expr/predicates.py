@@ -7,6 +7,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Set
+from typing import Any
 
 import numpy as np
 
@@ -94,7 +95,7 @@ def is_listed(subject: Vector, listed: Constants) -> Vector:
     subject_kind = "number" if subject.kind == "truth" else subject.kind
     if subject_kind != listed.kind:
         raise TensorQLError(f"cannot compare {KIND_NAMES[subject.kind]} with {KIND_NAMES[listed.kind]}")
-    wanted = {_canonical(item, subject) for item in listed.values}
+    wanted: set[Any] = {_canonical(item, subject) for item in listed.values}
     if subject.flavour == "prefix":
         lengths = set(map(len, wanted))
         starts = [any(name[:length] in wanted for length in lengths) for name in subject.values]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tensorql.core.errors import Span
@@ -232,16 +231,13 @@ class Explain(Statement):
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 
-@cache
-def _branches(kind: type[Node]) -> tuple[str, ...]:
+def _branches(node: Node) -> Iterable[str]:
     """The fields that may hold other nodes."""
-    if kind in (Literal, Constants):
-        return ()
-    return tuple(member.name for member in fields(kind) if member.name != "span")
+    return () if isinstance(node, Literal | Constants) else vars(node)
 
 
 def children(node: Node) -> Iterator[Node]:
-    for name in _branches(node.__class__):
+    for name in _branches(node):
         value = getattr(node, name)
         if isinstance(value, Node):
             yield value
@@ -260,7 +256,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 def map_children(node: AnyNode, change: Callable[[Node], Node]) -> AnyNode:
     changed: dict[str, Any] = {}
-    for name in _branches(node.__class__):
+    for name in _branches(node):
         value = getattr(node, name)
         if isinstance(value, Node):
             changed[name] = change(value)

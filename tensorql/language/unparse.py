@@ -116,8 +116,8 @@ def _atom(node: n.Node) -> str:
             return f"${name}"
         case n.Members(text):
             return text
-        case n.Constants(kind, items):
-            return f"({', '.join(map(quoted if kind == 'text' else repr, items))})"
+        case n.Constants(kind, constants):
+            return f"({', '.join(quoted(item) if kind == 'text' else repr(item) for item in constants)})"
         case n.Subquery(n.Statement(span=span)) if span:
             return " ".join(span.text.split())
         case n.Subquery(name):

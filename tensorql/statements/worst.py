@@ -135,7 +135,8 @@ class LogicalElements(Operator):
         join = scanned.join
         ref_dtypes = join.dtype_codes("ref")
         act_dtypes = join.dtype_codes("act")
-        table = join.identifiers(state.ids) | {name: [] for name in _ELEMENT_KINDS}
+        table = join.identifiers(state.ids)
+        table |= {name: [] for name in _ELEMENT_KINDS}
         for row, (unmatched, error, position, *parts) in zip(state.ids.tolist(), state.data.tolist()):
             ref = exact_value(parts[0], parts[1], DTYPES[ref_dtypes[row]])
             act = exact_value(parts[2], parts[3], DTYPES[act_dtypes[row]])
