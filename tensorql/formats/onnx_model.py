@@ -5,6 +5,7 @@ The numbers are the field numbers of onnx.proto.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -38,9 +39,12 @@ _NUMBER_FORMS = (_FLOAT, _INT, _FLOATS, _INTS)
 
 _STANDARD_DOMAIN = "ai.onnx"
 _CONSTANT = "constant"
+_METADATA = re.compile(r"(?<![^.])metadata\.", re.IGNORECASE)
 
 
 class ModelReader:
+    """`read` fills `stored`, `edges` and `plain`."""
+
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
         self._wire = tensors.wire
@@ -70,7 +74,7 @@ class ModelReader:
 
     def _add(self, name: str, value: object) -> None:
         """A node may be called `metadata`, but must not pass for provenance."""
-        self.plain.add(f".{name}".replace(".metadata.", ".metadata:node.")[1:], value)
+        self.plain.add(_METADATA.sub("metadata:node.", name), value)
 
     def _interface(self, graph: Message) -> None:
         wire = self._wire

@@ -175,11 +175,14 @@ def change_opset(model, rng):
     rng.choice([*model.opset_import, *(o for f in model.functions for o in f.opset_import)]).version += 1
 
 
+CHANGES = [change_operator, rewire, swap_edges, remove_node, change_interface, change_opset]
+CHANGES += [remove_attribute, add_attribute, change_attribute]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_every_change_to_the_computation_shows(model):
     before = content(model)
-    changes = [change_operator, rewire, swap_edges, remove_node, remove_attribute, add_attribute]
-    for change in [*changes, change_attribute, change_interface, change_opset]:
+    for change in CHANGES:
         for seed in range(12):
             change(changed := copy_of(model), random.Random(seed))
             assert content(changed) != before, (change.__name__, seed)
@@ -270,10 +273,25 @@ def test_a_sound_model_passes_against_itself_and_its_stored_form(model, strict):
         assert db.query(f"diff 'a.onnx' {other} expect rel_l2 <= 1e-6").passed
 
 
-def test_a_changed_operator_fails_a_gate():
-    onnx.save(model := written("node{}"), "a.onnx")
+@pytest.mark.parametrize("naming", ["node{}", "metadata.{}", "/embed_tokens/logs/{}.version"])
+def test_a_changed_operator_fails_a_default_gate(naming):
+    onnx.save(model := written(naming), "a.onnx")
     model.graph.node[6].op_type = "Mul"
     onnx.save(model, "b.onnx")
-    result = tql.diff("a.onnx", "b.onnx", expect="bitwise", strict=True)
+    result = tql.diff("a.onnx", "b.onnx", expect="bitwise")
     assert not result.passed
-    assert [row["name"] for row in result.rows] == [f"{model.graph.node[6].name}:op"]
+    assert [row["name"].rpartition(":")[2] for row in result.rows] == ["op"]
+
+
+@pytest.mark.parametrize("in_folders", [False, True])
+def test_seeded_changes_fail_a_default_gate(tmp_path, in_folders):
+    paths = [tmp_path / side / "model.onnx" for side in ("ref", "act")]
+    for path in paths:
+        path.parent.mkdir()
+    sides = [path.parent if in_folders else path for path in paths]
+    onnx.save(model := written(""), paths[0])
+    for change in CHANGES:
+        for seed in range(3):
+            change(changed := copy_of(model), random.Random(seed))
+            onnx.save(changed, paths[1])
+            assert not tql.diff(*sides, expect="bitwise").passed, (change.__name__, seed)

@@ -65,7 +65,8 @@ def _was_transposed(node: QuantizationConfig, source: Source) -> bool:
     if node.has("transposed"):
         return node.required(bool, "transposed")
     # Stored snapshots may lack that note. The quantiser's blocks lie on axis 0 unless it transposes.
-    return source.transposed or (source.weight_only_qdq and node.get(int, "axis") == 1)
+    axis = node.get(int, "axis")
+    return source.transposed or (source.weight_only_qdq and axis == 1)
 
 
 def _parts(layer: Layer) -> _Parts:
