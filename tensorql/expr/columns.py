@@ -17,12 +17,12 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, some_of
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns
-from tensorql.expr.functions import FUNCTIONS
 from tensorql.expr.join import Join
 from tensorql.expr.metric_columns import MetricColumns, Unseen
 from tensorql.expr.synonyms import synonym_hints
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import ast as n
+from tensorql.language.functions import FUNCTIONS
 
 AGGREGATES = ("count", "min", "max", "avg", "sum", "median")
 

@@ -19,11 +19,11 @@ from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.group import GroupColumns
 from tensorql.expr.headings import heading_of, named_columns
 from tensorql.expr.limits import limits_of
-from tensorql.expr.plain_values import UNREAD_KIND
 from tensorql.expr.result_columns import ResultColumns, tensor_rows
 from tensorql.expr.unseen import ignored_warnings, names_in, unseen_by
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
+from tensorql.plain.pairs import UNREAD_KIND
 
 
 def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:

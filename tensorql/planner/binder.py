@@ -219,6 +219,7 @@ class Binder:
         if name in scope.lets and scope.lets[name].result:
             spelled = unparse_source(n.Name(name))
             hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
+            hints.append(f"to name the tensors themselves: let {spelled} = 'PATH'")
             raise TensorQLError(f"'{name}' is a result, not a snapshot", hints=hints)
         if name in scope.lets:
             return self._let(scope.lets[name])

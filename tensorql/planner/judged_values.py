@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tensorql.core.catalog import NULL
+from tensorql.core.labels import NO_TENSORS
 from tensorql.expr.join import Join
 from tensorql.expr.predicates import like
 from tensorql.language import ast as n
@@ -39,7 +41,7 @@ class JoinedValues:
             return []
         roles = (Role.BROKEN,) if self.across == "step" else (Role.BROKEN, Role.SETTING)
         failing = (pair for pair in (*self.values, *self.unread) if pair.fails and pair.role in roles)
-        return [pair for pair in failing if not self.is_allowed(pair)]
+        return [pair for pair in failing if not self.is_allowed(pair) and not self._is_shown_as_missing(pair)]
 
     def judged_by(self, statement: n.Statement, strict: bool) -> list[ValuePair]:
         """Those that become rows. Strict mode adds the ones that match, provenance and every unread part."""
@@ -57,6 +59,10 @@ class JoinedValues:
 
     def is_allowed(self, pair: ValuePair) -> bool:
         return pair.role is not Role.BROKEN and any(_accepts(one, pair) for one in self.allowances)
+
+    def _is_shown_as_missing(self, pair: ValuePair) -> bool:
+        """An empty member of a series already fails by the tensors that it lacks."""
+        return pair.problem == NO_TENSORS and NULL in self.join.act_rows
 
 
 def _is_text(pair: ValuePair) -> bool:

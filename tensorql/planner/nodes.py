@@ -171,9 +171,9 @@ class RowNode(PlanNode):
 class LogicalJoin(RowNode):
     sources: tuple[SnapshotNode, ...]
     join: Join
-    across: str | None = None
-    beside: JoinedValues | None = None
-    judged: Sequence[ValuePair] = ()
+    across: str | None
+    beside: JoinedValues
+    judged: Sequence[ValuePair]
     """The plain values and unread parts that have rows in the join."""
 
     @property

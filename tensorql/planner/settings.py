@@ -11,7 +11,7 @@ from tensorql.language import values
 from tensorql.language.ast import Node
 
 MAX_WORKERS = 1024
-KERNELS = ("auto", "numpy", "compiled", "numba")
+KERNELS = ("auto", "numpy", "compiled")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _REASONS_SHOWN = 5
 def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
     rows = next((node for node in plan.root.walk() if isinstance(node, LogicalWhere)), None)
     unseen: list[str] = []
-    if rows is not None and rows.input.beside is not None and plan.verb != "list":
+    if rows is not None and plan.verb != "list":
         unseen += add_value_notes(answer, rows.input.beside, rows.input.judged)
     if sources := list(_sources(plan.root)):
         unread = {name: reason for source in sources for name, reason in source.snapshot.unread.items()}

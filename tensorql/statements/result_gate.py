@@ -42,8 +42,7 @@ def with_settings_judged(root: LogicalProject, below: Iterable[PlanNode]) -> Log
     nodes = list(below)
     rows = next(node for node in nodes if isinstance(node, LogicalWhere))
     chose_tensors = rows.clauses.where or any(isinstance(node, LogicalFrom) and node.where for node in nodes)
-    beside = rows.input.beside
-    if chose_tensors or rows.input.judged or beside is None or not (failing := beside.failing()):
+    if chose_tensors or rows.input.judged or not (failing := rows.input.beside.failing()):
         return root
     return replace(root, input=_with_gate(root.input, failing))
 

@@ -31,7 +31,6 @@ from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import (
     LogicalAggregate,
-    LogicalJoin,
     PlanNode,
 )
 from tensorql.planner.options import read_options
@@ -73,7 +72,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     points = tuple(w.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1))
     joined = binder.join(statement)
     if any(point.condition.across_steps for point in points):
-        joined = LogicalJoin(joined.sources, across(joined.join.ref, "step", with_first=True), "step")
+        joined = replace(joined, join=across(joined.join.ref, "step", with_first=True), across="step")
     rows = binder.rows(joined, statement.clauses, read_options(statement.clauses.options, ("strict",)))
     if statement.clauses.expect is None:
         rows = replace(rows, comparison=_without_lone_absences(rows.comparison, binder.warnings))

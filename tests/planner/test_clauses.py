@@ -93,14 +93,11 @@ def written(verb, column, tests, order, limit):
 def by_hand(verb, rows, column, tests, order, limit):
     if "names" in tests:
         rows = [row for row in rows if row["name"] in tests["names"]]
-    if verb in ("hist", "heatmap"):
-        pictures = list(dict.fromkeys(row["name"] for row in rows))[:limit]
-        rows, limit = [row for row in rows if row["name"] in pictures], None
     if "bound" in tests:
         holds, bound = COMPARISONS[tests["bound"][0]], tests["bound"][1]
         rows = [row for row in rows if (value := compares_as(row, column)) is None or holds(value, bound)]
-    if verb == "worst":
-        rows = rows[: 10 if limit is None else limit]
+    if verb == "worst" and limit is None:
+        limit = 10
     if order:
         unknown = [row for row in rows if compares_as(row, column) is None]
         known = [row for row in rows if compares_as(row, column) is not None]

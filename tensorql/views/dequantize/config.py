@@ -134,6 +134,12 @@ def configs_by_folder(plain_values: Mapping[str, PlainValue]) -> dict[str, Quant
     }
 
 
+def places_like(place: str) -> list[str]:
+    """Every place in the same folder where a library may keep a copy of these settings."""
+    found = _IN_FOLDER.match(f"{place}.")
+    return [found[1] + other for other in _PLACES] if found else [place]
+
+
 def onnx_nodes(plain_values: Mapping[str, PlainValue]) -> dict[str, tuple[str, QuantizationConfig]]:
     """For each tensor of codes in an ONNX model: its folder, and what the reader noted of its node."""
     noted: dict[tuple[str, str], dict[str, PlainValue]] = {}

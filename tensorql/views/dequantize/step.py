@@ -16,7 +16,7 @@ from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.core.tensor import Undecodable
 from tensorql.quantization.activations import SCALE_KIND, ZERO_POINT_KIND, kinds_by_name, with_kinds
 from tensorql.quantization.scaled import UnknownLayout
-from tensorql.views.dequantize.config import CONFIG_FILES, configs_by_folder
+from tensorql.views.dequantize.config import CONFIG_FILES, configs_by_folder, places_like
 from tensorql.views.dequantize.layer import Decoded, Layer
 from tensorql.views.dequantize.search import layers_of
 from tensorql.views.dequantize.side_tensors import refuse_others, side_tensors
@@ -131,8 +131,8 @@ def _activation_kinds(snapshot: Snapshot, weight_rows: Sequence[int]) -> dict[in
 
 def _other_values(snapshot: Snapshot, layers: Sequence[Layer]) -> dict[str, PlainValue]:
     """Without the settings that were used, which the unquantised model does not have."""
-    places = {layer.config.place for layer in layers if layer.config.place}
-    places |= {f"{place}_config" for place in places}  # MLX writes its settings twice.
+    used = {layer.config.place for layer in layers if layer.config.place}
+    places = {copy for place in used for copy in places_like(place)}
     return {
         name: value
         for name, value in snapshot.plain_values.items()

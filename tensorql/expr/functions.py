@@ -1,5 +1,0 @@
-"""The functions that an expression may call."""
-
-from tensorql.language.functions import FUNCTIONS
-
-__all__ = ["FUNCTIONS"]
