@@ -68,7 +68,7 @@ def _shared_option(flag: str, **settings: Any) -> Callable[[Command], Command]:
 
 
 def strict_option(command: Command) -> Command:
-    description = "Judge plain values and unread parts too, and insist on a gate."
+    description = "Judge provenance and every unread part too, and insist on a gate."
     return _shared_option("--strict", is_flag=True, help=description)(command)
 
 
