@@ -88,7 +88,8 @@ def test_a_new_output_is_no_wider_than_its_inputs():
 @as_root
 def test_group_permissions_never_pass_to_another_group(db, monkeypatch):
     os.chown(saved("a.npz", 0o640), 1234, 5678)
-    db.execute("ingest 'a.npz' as a; export a to 'a.npz'")
+    db.execute("ingest 'a.npz' as a")
+    db.execute("export $t to 'a.npz'", t=SMALL)
     assert stored_modes("a") == {0o600}
     found = os.stat("a.npz")
     assert (found.st_uid, found.st_gid, mode_of("a.npz")) == (1234, 5678, 0o640)
@@ -97,7 +98,7 @@ def test_group_permissions_never_pass_to_another_group(db, monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "chown", refused)
-    db.execute("export a to 'a.npz'")
+    db.execute("export $t to 'a.npz'", t=SMALL)
     assert mode_of("a.npz") == 0o600
 
 
