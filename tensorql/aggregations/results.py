@@ -35,8 +35,6 @@ class RowFacts:
     act_dtype: Array
     shape: Array
     same_shape: Array
-    series: Array
-    """Equal for neighbouring rows with the same coordinates."""
     is_value: Array
     """A plain value has no tolerance."""
 

@@ -72,7 +72,6 @@ def _of_diff(
     return {
         **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
         "first": next(iter(catalog.name[first]), None),
-        "origin": next(iter(verdict["origins"]), None),
         "order": "execution" if ordered else "name",
         **verdict,
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,7 +85,6 @@ CATALOG_COLUMNS = {
 }
 
 
-def every_catalog_column(coordinates: Collection[str]) -> list[str]:
-    """Those of `select *`, which has `run` only where there are runs."""
-    left_out = ("prefix", "inputs") if "run" in coordinates else ("prefix", "inputs", "run")
-    return [name for name in CATALOG_COLUMNS if name not in left_out]
+def every_catalog_column() -> list[str]:
+    """Those of `select *`. `prefix` is only a test, and `inputs` can be as long as the catalog."""
+    return [name for name in CATALOG_COLUMNS if name not in ("prefix", "inputs")]

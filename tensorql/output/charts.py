@@ -102,7 +102,7 @@ def order_name(answer: Answer) -> str:
 
 def landmark(answer: Answer, profile: Profile) -> tuple[int, str] | None:
     """The row of `profile` to point at, and what to say of it."""
-    origin = answer.summary.get("origin")
+    origin = next(iter(answer.summary.get("origins", ())), None)
     name = answer.summary.get("first") if origin is None else origin
     pinned = f"{name} ["  # A profile's names carry their coordinates.
     rows = [row for row, label in enumerate(profile.names) if label == name or label.startswith(pinned)]

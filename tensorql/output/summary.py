@@ -22,10 +22,10 @@ def status_counts(answer: Answer) -> dict[str, int]:
 def verdict_phrases(answer: Answer) -> list[tuple[str, str | None]]:
     """What a comparison of two traces comes to; nothing for any other answer."""
     summary = answer.summary
-    if summary.get("origin") is not None:
-        n_more = len(summary.get("origins") or [None]) - 1
+    if origins := summary.get("origins"):
+        n_more = len(origins) - 1
         more = f", and in {counted(n_more, 'more place')}" if n_more else ""
-        return [(f"fault: error is born at {cell(summary['origin'])}{more}", "bold")]
+        return [(f"fault: error is born at {cell(origins[0])}{more}", "bold")]
     if summary.get("verdict") == "undecided":
         return [(f"undecided: {cell(summary['reason'])}", "yellow")]
     return [(summary["verdict"], "green")] if summary.get("verdict") else []

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
-from tensorql.aggregations.batch import SIDES, Segments, SideName
+from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED, AggregateResults, RowFacts
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DTYPES, Array
@@ -101,12 +101,9 @@ class Comparison:
 
     def results(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
         join, rows = self.join, self.result_rows
-        series = np.zeros(len(rows), np.int64)
-        if join.coordinates:
-            series[Segments.of_equal(*(column[rows] for column in join.coordinates.values())).starts] = 1
         sides = (join.dtype_codes("ref")[rows], join.dtype_codes("act")[rows])
         shapes = (join.catalog.shape[rows], join.same_shape[rows])
-        facts = RowFacts(self.statuses[rows], *sides, *shapes, series.cumsum(), is_value(join)[rows])
+        facts = RowFacts(self.statuses[rows], *sides, *shapes, is_value(join)[rows])
         return AggregateResults(facts, source, self.options.differences)
 
     def has_values(self, side: SideName) -> Array:

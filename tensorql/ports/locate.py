@@ -117,7 +117,7 @@ def _located(runs: PortRuns, reference: ModelSide | Snapshot, port: ModelSide) -
         epsilon = float(epsilons_of(join)[evidence.status > EXTRA].max(initial=0))
         reason = outputs.unpaired() or summary["reason"] or outputs.doubt(epsilon, floor.of_outputs)
     if reason:
-        summary |= {"verdict": "undecided", "reason": reason, "origin": None, "origins": []}
+        summary |= {"verdict": "undecided", "reason": reason, "origins": []}
     elif summary["verdict"] == "equal" and not outputs.equal:
         summary["verdict"] = "rounding"
     summary["paired"], summary["output_rel_l2"] = int((evidence.status > EXTRA).sum()), outputs.rel_l2

@@ -49,8 +49,7 @@ class LogicalList(Operator):
         return names("name", *join.coordinates, "dtype", "shape", "numel", "nbytes", *present)
 
     def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
-        coordinates = self.input.comparison.join.coordinates
-        return names(*every_catalog_column(coordinates)) if keys is None else self.default_columns(keys)
+        return names(*every_catalog_column()) if keys is None else self.default_columns(keys)
 
     def empty(self) -> Relation:
         return self._relation(self.input.comparison.rows[:0])

@@ -37,5 +37,5 @@ def metric_columns(comparison: Comparison, keys: GroupKeys, shown: Sequence[str]
     if keys is not None:
         return [*keys, *names("count", *status, *metrics)]
     if shown is None:
-        return names(*every_catalog_column(comparison.join.coordinates), *index, *status, *metrics)
+        return names(*every_catalog_column(), *index, *status, *metrics)
     return names("name", *comparison.join.coordinates, *index, *status, "dtype", "shape", *metrics)

@@ -33,7 +33,8 @@ SIGNATURES = {
     "compat.mindspore.tensor_record": "(tensor)",
 }
 CATALOG = (
-    "name dtype shape ndim numel nbytes seq kind layer pattern step rank graph op node slot storage problem"
+    "name dtype shape ndim numel nbytes seq kind layer pattern "
+    "run step rank graph op node slot storage problem"
 )
 COLUMNS = {
     "list s": "name dtype shape numel nbytes",
@@ -59,7 +60,7 @@ COLUMNS = {
     "explain list s": "plan",
 }
 SUMMARIES = {
-    "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first origin "
+    "diff s s": "selected equal close differs nonfinite unchecked shape missing extra first "
     "order verdict origins replayed reason complete values_differ unread",
     "stats s": "selected complete values_differ unread",
     "explain stats s": "tasks workers bytes_to_read bytes_skipped memory",

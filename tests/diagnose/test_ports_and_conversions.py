@@ -161,7 +161,7 @@ def test_the_tanh_gelu_is_the_origin_and_the_next_layer_inherits(tmp_path):
     ref, act = ({"fc1": f32(*x), "gelu": f32(*gelu), "fc2": f32(*100 * gelu)} for gelu in (exact, tanh))
     db = captured(tmp_path, ref=ref, act=act)
     diff = db.query("diff ref act")
-    assert diff.summary["origin"] == "gelu"
+    assert diff.summary["origins"][0] == "gelu"
     assert [row["max_abs"] for row in diff.rows] == pytest.approx([0, 4.1e-4, 0.041], rel=0.01)
     rows = db.query("why ref act").rows
     assert [(row["name"], row["cause"]) for row in rows] == [("gelu", "unknown"), ("fc2", "inherited")]

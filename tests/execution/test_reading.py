@@ -13,6 +13,7 @@ from tensorql.core.boxes import BLOCK
 from tensorql.core.task import run_task
 from tensorql.core.units import MIB
 from tensorql.execution import budget, executor
+from tensorql.shell.shell import Shell
 
 TENSOR = 4 * BLOCK
 PAIR = "'ref.safetensors' 'act.safetensors'"
@@ -56,7 +57,7 @@ def test_limit_stops_early_unless_the_rest_matters(db):
         1,
     )
     assert result.summary["bytes_read"] == 4 * TENSOR
-    assert read(db, f"diff {PAIR} order by max_abs limit 1") == 36 * TENSOR
+    assert read(db, f"diff {PAIR} order by max_abs limit 1") == 40 * TENSOR
 
 
 def test_ten_gates_read_the_pair_once(db):
@@ -78,23 +79,29 @@ def test_ten_gates_read_the_pair_once(db):
     assert [result.rows for result in results] == [tql.connect().query(gate).rows for gate in gates]
 
 
-def test_a_refined_query_reads_nothing_until_a_file_changes(db):
-    assert read(db, f"diff {PAIR}") == 40 * TENSOR
-    assert read(db, f"diff {PAIR} having rmse > 0 order by sqnr select cosine, worst_index") == 0
-    assert read(db, f"diff {PAIR} order by bias") == 40 * TENSOR
-    assert read(db, f"diff {PAIR} having n_mismatch > 0 order by bias") == 0
-    assert read(db, f"set shortcuts = false; diff {PAIR}; set shortcuts = true") == 40 * TENSOR
+def read_in(shell, script):
+    return sum(answer.summary["bytes_read"] for answer in shell.run(script, {}))
+
+
+def test_a_refined_query_in_the_shell_reads_nothing_until_a_file_changes(db):
+    shell = Shell()
+    assert read_in(shell, f"diff {PAIR}") == 40 * TENSOR
+    assert read_in(shell, f"diff {PAIR} having rmse > 0 order by sqnr select cosine, worst_index") == 0
+    assert read_in(shell, f"diff {PAIR} order by bias") == 40 * TENSOR
+    assert read_in(shell, f"diff {PAIR} having n_mismatch > 0 order by bias") == 0
+    assert read_in(shell, f"set shortcuts = false; diff {PAIR}; set shortcuts = true") == 40 * TENSOR
     before = os.stat("act.safetensors")
     with open("act.safetensors", "r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(np.float32("nan").tobytes())
     os.utime("act.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert db.query(f"diff {PAIR}").summary["nonfinite"] == 1
+    assert next(shell.run(f"diff {PAIR}", {})).summary["nonfinite"] == 1
 
 
 def test_eager_metrics_cover_a_plain_pass(db):
-    assert read(db, f"set eager_metrics = true; diff {PAIR}") == 40 * TENSOR
-    assert read(db, f"diff {PAIR} order by pearson select *, act_std") == 0
+    shell = Shell()
+    assert read_in(shell, f"set eager_metrics = true; diff {PAIR}") == 40 * TENSOR
+    assert read_in(shell, f"diff {PAIR} order by pearson select *, act_std") == 0
 
 
 def test_live_arrays_are_never_cached():
@@ -105,11 +112,10 @@ def test_live_arrays_are_never_cached():
     assert db.query("diff r a").rows[0]["status"] == "nonfinite"
 
 
-def test_a_report_that_a_script_writes_can_be_its_own_later_input(db):
-    results = db.execute(
-        f"diff {PAIR} where layer = 1; export 'ref.safetensors' to 'act.safetensors'; diff {PAIR}"
-    )
-    assert (results[0].summary["differs"], results[2].summary["differs"]) == (1, 0)
+def test_what_a_script_exports_again_is_read_again(db):
+    round_trip = "export '{}.safetensors' to 'x.npz'; diff 'ref.safetensors' 'x.npz';"
+    results = db.execute(round_trip.format("act") + round_trip.format("ref"))
+    assert (results[1].summary["differs"], results[3].summary["differs"]) == (1, 0)
 
 
 @pytest.fixture(scope="module")

@@ -92,8 +92,9 @@ def test_a_mask_fits_the_reference_shape_also_when_only_the_actual_is_read():
     query = "diff $r $a where name = 'x' with mask='m', shapes='flat'"
     db, sides = tql.connect(), {"r": "r.npz", "a": "a.npz"}
     np.savez("r.npz", **ref), np.savez("a.npz", **act)
-    assert db.query(query, **sides).rows[0]["status"] == "equal"
-    result = db.query(f"{query} select act_n_zero, act_l2", **sides)
+    # The `let` keeps the two from sharing one scan.
+    first, _, result = db.execute(f"{query}; let r = $r; {query} select act_n_zero, act_l2", **sides)
+    assert first.rows[0]["status"] == "equal"
     assert result.rows == [{"act_n_zero": 1, "act_l2": pytest.approx(np.linalg.norm([0, 2, 3, 5]))}]
     assert result.summary["bytes_read"] == values.nbytes
 

@@ -132,7 +132,7 @@ def test_pictures_draw_awkward_data_and_keep_names_as_text(tmp_path):
     write_report([Answer("hist", figures=figures)], tmp_path / "figures.svg")
     assert "$\\bad{$ <b>" in ElementTree.parse(tmp_path / "figures.svg").getroot().itertext()
     stepped = diff_answer(["a [step=0]", "b [step=0]"], [1e-7, 0.5])
-    stepped.summary["origin"] = "b"
+    stepped.summary["origins"] = ["b"]
     write_report([stepped], tmp_path / "profile.svg")
     assert "error is born at b" in ElementTree.parse(tmp_path / "profile.svg").getroot().itertext()
     write_report([diff_answer(list("abcd"), [0.0, 1e-3, math.inf, None])], tmp_path / "profile.PNG")
