@@ -65,6 +65,8 @@ class LazyTensor:
     def __init__(self, snapshot: Snapshot, row: int) -> None:
         self._catalog = snapshot.catalog.take(np.array([row]))
         self._tensor = tensor_at(snapshot, row)
+        self._tensorql_inputs = snapshot.inputs
+        """So that a copy of it is no wider than the files that it comes from."""
 
     @property
     def name(self) -> str:

@@ -162,7 +162,7 @@ class Snapshot:
     def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
         """With these plain values too. A credential among them is not kept."""
         kept = {
-            name: redacted_value(name, value) if type(value) is str else value
+            name: redacted_value(name, value) if isinstance(value, str) else value
             for name, value in values.items()
         }
         return replace(self, plain_values={**self.plain_values, **kept}) if kept else self

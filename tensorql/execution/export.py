@@ -20,8 +20,9 @@ WRITERS: dict[str, type[FormatWriter]] = {
 }
 
 
-def export(writer: FormatWriter, target: str, executor: Executor) -> None:
-    with replacing(target, is_folder=writer.marker is not None, clear_abandoned=True) as draft:
+def export(writer: FormatWriter, target: str, executor: Executor, inputs: Iterable[str] = ()) -> None:
+    """A new file is no wider than those in `inputs`."""
+    with replacing(target, is_folder=writer.marker is not None, clear_abandoned=True, inputs=inputs) as draft:
         empty = WriteTask(draft, target, (), writer.needs_checksums)
         work = tasks(_with_folders(writer.parts(), draft), empty)
         with closing(executor.run(work, "export", int(writer.catalog.nbytes.sum()))) as results:

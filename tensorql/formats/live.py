@@ -38,12 +38,14 @@ class SlicedTensor(Tensor):
 
 def from_object(source: object) -> Snapshot:
     names, tensors, kinds, found = [], [], [], PlainValues()
+    inputs: dict[str, None] = {}
     for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
         value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
         if is_tensor(value):
             names.append(BARE_NAME if name is None else name)
             tensors.append(tensor_of(value))
             kinds.append(kind)
+            inputs |= dict.fromkeys(getattr(value, "_tensorql_inputs", ()))
         elif name is None:
             hint = "give a path, an array, a torch module, or a dict or list of arrays"
             raise TensorQLError(f"a {type(source).__name__} is not a source of tensors", hints=[hint])
@@ -52,7 +54,7 @@ def from_object(source: object) -> Snapshot:
     snapshot = found.onto(Snapshot.of(names, tensors, kind=kinds, storage=list(map(storage_of, tensors))))
     if (rows := snapshot.catalog.collision()) is not None:
         raise TensorQLError(f"two tensors are named '{names[rows[0]]}' once keys are joined with dots")
-    return dataclasses.replace(snapshot, source_kind="live")
+    return dataclasses.replace(snapshot, inputs=tuple(inputs), source_kind="live")
 
 
 def is_tensor(value: object) -> bool:

@@ -19,7 +19,7 @@ from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
 from tensorql.io.location import Location, locate
-from tensorql.io.urls import names_version, without_secrets
+from tensorql.io.urls import names_version
 
 
 def open_source(
@@ -46,9 +46,8 @@ def open_source(
         snapshot = snapshot.warning(
             f"the files that '{location}' refers to are read at their latest versions"
         )
-    warnings = tuple(map(without_secrets, snapshot.warnings))
     identity = ledger.identity(repr((location.path, *snapshot.unread)))
-    return replace(snapshot, identity=identity, inputs=tuple(ledger.files), warnings=warnings)
+    return replace(snapshot, identity=identity, inputs=tuple(ledger.files))
 
 
 def find(location: Location, ledger: SourceLedger) -> Candidate:

@@ -2,8 +2,6 @@
 
 import re
 
-from tensorql.core.secrets import without_secrets as without_secrets
-
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _WITH_QUERY = re.compile(r"(https?://[^?#]*)([?#].*)|(s3a?://.*)(\?versionId=[^/]+)", re.DOTALL)
 

@@ -13,10 +13,10 @@ import numpy as np
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.placeholders import PLACEHOLDER
+from tensorql.core.secrets import without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.expr.join import Join, across, alone, pair
 from tensorql.formats.source import open_source
-from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse_source
@@ -275,7 +275,7 @@ class Binder:
             self.opened[key] = replace(snapshot, identity=snapshot.identity or object())
         if path is None:
             return LogicalLive(self.opened[key], type(source).__name__)
-        return LogicalFile(self.opened[key], without_secrets(path))
+        return LogicalFile(self.opened[key], path)
 
 
 def _run_name(node: n.Node, parameters: Mapping[str, object]) -> str:

@@ -58,7 +58,7 @@ def shown(path: str, config: pytest.Config) -> str:
     """From where pytest was started, and with no password."""
     if "://" not in path:
         return path.removeprefix(f"{config.invocation_params.dir}/")
-    from tensorql.io.urls import without_secrets
+    from tensorql.core.secrets import without_secrets
 
     return without_secrets(path)
 

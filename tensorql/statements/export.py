@@ -85,7 +85,7 @@ class LogicalExport(Command):
             for target in targets.values():
                 check_target(target, self.writer_type.marker, self.protected)
         for path, writer in writers.items():
-            export(writer, targets[path], session.executor)
+            export(writer, targets[path], session.executor, self.input.snapshot.inputs)
         table: Table = {
             "path": list(writers),
             "format": [self.writer_type.name] * len(writers),

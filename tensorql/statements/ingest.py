@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
+from tensorql.core.secrets import without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB, counted, format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session, check_not_let
 from tensorql.execution.unchanged import find_sharing
-from tensorql.io.urls import without_secrets
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.binder import Binder

@@ -12,8 +12,8 @@ import numpy as np
 from tensorql.core.catalog import INTEGER_COLUMNS, TEXT_COLUMNS, Catalog, objects
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.parts import FileDigest, PlainValue, UnreadPart
+from tensorql.core.secrets import without_secrets
 from tensorql.core.snapshot import Snapshot
-from tensorql.io.urls import without_secrets
 
 _LABELS = "labels"
 _VALUES = "plain_values"

@@ -85,6 +85,12 @@ def test_a_new_output_is_no_wider_than_its_inputs():
     assert (mode_of("file"), mode_of("folder/inner")) == (0o640, 0o640)
 
 
+def test_a_new_export_is_no_wider_than_its_source(db):
+    db.ingest(saved("a.npz", 0o600), "a")
+    db.execute("export 'a.npz' to 'b.safetensors'; export a to 'c.zarr'")
+    assert (mode_of("b.safetensors"), mode_of("c.zarr"), file_modes("c.zarr")) == (0o600, 0o700, {0o600})
+
+
 @as_root
 def test_group_permissions_never_pass_to_another_group(db, monkeypatch):
     os.chown(saved("a.npz", 0o640), 1234, 5678)
@@ -121,12 +127,12 @@ def test_a_folder_counts_with_all_its_files(db):
     assert (stored_modes("open"), stored_modes("closed")) == ({0o644}, {0o600})
 
 
-@pytest.mark.parametrize("source", ["{}", "({} | rename 'w' to 'v')", "{}['w']", "{}_let"])
+@pytest.mark.parametrize("source", ["{}", "({} | rename 'w' to 'v')", "{}['w']", "{}_let", "${}"])
 def test_a_view_is_no_wider_than_the_snapshot_behind_it(db, source):
     for name, mode in {"private": 0o600, "public": 0o644}.items():
         db.ingest(saved(f"{name}.npz", mode), name)
         db.execute(f"let {name}_let = {name} | keep 'w'")
-        db.execute(f"ingest {source.format(name)} as {name}_copy")
+        db.execute(f"ingest {source.format(name)} as {name}_copy", **{name: db[name]})
         assert stored_modes(f"{name}_copy") == {mode}
 
 
