@@ -85,6 +85,9 @@ _OPERATORS = {
     ),
 }
 
+QUANTIZE = Operator(3, {0: Codes(1, 2, axis=1)}, ("axis", "block_size"), ("saturate",))
+"""QuantizeLinear, which takes floats and the same parts."""
+
 KNOWN_DOMAINS = ("", "com.microsoft")
 """In another domain the same name may mean another layout."""
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from tensorql.core.snapshot import PlainValue
 from tensorql.formats.onnx_graph import Edge, Node, Stored
-from tensorql.formats.onnx_operators import KNOWN_DOMAINS, Codes, Operator, operator_of
+from tensorql.formats.onnx_operators import KNOWN_DOMAINS, QUANTIZE, Codes, Operator, operator_of
 
 _Description = dict[str, PlainValue]
 
 _SUFFIX = "_quantized"
 _ENDING = re.compile(
-    r"(?:(?P<transposed>_Transposed(?:_\d+)?)?_quantized|(?P<qdq>_DQ)?_Q\d(?:G-?\d+)?|_Bnb4)\Z"
+    r"(?:(?P<transposed>_Transposed(?:_\d+)?)(?:_quantized)?|_quantized|(?P<qdq>_DQ)?_Q\d(?:G-?\d+)?|_Bnb4)\Z"
 )
 # These hand on the elements of their first input, so codes may be decoded after them.
 _MOVES = frozenset(
@@ -57,10 +57,25 @@ def descriptions(edges: Mapping[Stored, Edge]) -> dict[str, PlainValue]:
     for stored, edge in edges.items():
         if description := _describe(stored, edge, names):
             found[stored.name] = description
+    if found:
+        for stored, edge in edges.items():
+            if stored.name not in found and _is_only_renamed(stored, edge):
+                found[stored.name] = {"scale": "", "unscaled": True}
     _settle_names(found, names)
     return {
         f"quantization.{name}.{key}": value for name, keys in found.items() for key, value in keys.items()
     }
+
+
+def _is_only_renamed(stored: Stored, edge: Edge) -> bool:
+    """ONNX Runtime also renames floats: a Gemm's weight that it skips, and a bias beside float8 codes."""
+    dtype = stored.tensor.dtype
+    if not dtype.inexact or dtype.bits <= 8:
+        return False
+    takers = {node.op for node, _ in edge.uses}
+    if stored.name.endswith(_SUFFIX):
+        return takers in ({"Cast"}, {"QGemm"})
+    return source_of(stored.name).transposed and takers == {"MatMul"}
 
 
 def _settle_names(found: Mapping[str, _Description], names: Collection[str]) -> None:
@@ -76,20 +91,44 @@ def _settle_names(found: Mapping[str, _Description], names: Collection[str]) -> 
 def _describe(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Description | None:
     dtype = stored.tensor.dtype
     if dtype.kind != "int" and not (dtype.inexact and dtype.bits <= 8):
+        return _describe_floats(stored, edge, names)
+    return _describe_codes(stored, edge, names)
+
+
+def _describe_floats(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Description | None:
+    """Of a weight that the graph quantises as it runs. The keys for that step start with `quantize_`."""
+    if not edge.uses or any((node.op, slot) != ("QuantizeLinear", 0) for node, slot in edge.uses):
         return None
+    readings = []
+    for node, _ in edge.uses:
+        quantizing = _operator_reading(stored, _Use(node, 0, moved=False), QUANTIZE, names) or {}
+        if "problem" in quantizing:
+            return quantizing
+        keys = {f"quantize_{key}": value for key, value in quantizing.items()}
+        for output in filter(None, node.outputs):
+            decoding = _describe_codes(stored, output, names) or _refusal("no known node decodes it")
+            readings.append(decoding | keys)
+    return _agreed(readings) if readings else None
+
+
+def _describe_codes(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Description | None:
     uses = sorted(_uses(edge), key=lambda use: (use.moved, use.node.op, use.node.name, use.slot))
     readings = [_reading(stored, use, names) for use in uses]
     if known := [reading for reading in readings if reading is not None]:
-        first, *others = known
-        if any(_arithmetic(other) != _arithmetic(first) for other in others):
-            return _refusal("the nodes that take it decode it in different ways")
-        return first
+        return _agreed(known)
     if not stored.name.endswith(_SUFFIX) or _beside(stored.name, "scale") not in names:
         return None
     if direct := [use.node.op for use in uses if not use.moved]:
         return _refusal(f"the layout in which {direct[0]} takes it is not known")
     # No operator that is known applies the scale, so ONNX Runtime's names are all that ties it.
     return {role: _beside(stored.name, role) for role in ("scale", "zero_point")}
+
+
+def _agreed(readings: list[_Description]) -> _Description:
+    first, *others = readings
+    if any(_arithmetic(other) != _arithmetic(first) for other in others):
+        return _refusal("the nodes that take it decode it in different ways")
+    return first
 
 
 def _arithmetic(description: _Description) -> _Description:
@@ -118,9 +157,15 @@ def _uses(start: Edge) -> Iterator[_Use]:
 
 def _reading(stored: Stored, use: _Use, names: Mapping[str, Stored]) -> _Description | None:
     """How one node decodes a tensor, if it takes it as codes."""
+    operator = operator_of(use.node)
+    return None if operator is None else _operator_reading(stored, use, operator, names)
+
+
+def _operator_reading(
+    stored: Stored, use: _Use, operator: Operator, names: Mapping[str, Stored]
+) -> _Description | None:
     node = use.node
-    operator = operator_of(node)
-    if operator is None or (codes := operator.codes.get(use.slot)) is None:
+    if (codes := operator.codes.get(use.slot)) is None:
         return None
     if codes.scale is None and not stored.name.endswith(_SUFFIX):
         return None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from tensorql.core.parts import FileDigest, PlainValue
-from tensorql.plain import libraries
+from tensorql.plain import graphs, libraries
 from tensorql.plain.keys import Key
 from tensorql.plain.moves import Moves
 from tensorql.plain.pairs import ABSENT, Held, Role, ValuePair, Values, is_nan, same
@@ -24,13 +24,24 @@ class Source:
     values: Values
     kind: str | None
     """None for a snapshot that was stored without it."""
+    dequantized: bool = False
 
 
 def value_pairs(ref: Source, act: Source) -> list[ValuePair]:
     """Every value of either side, except those that the other kind of source cannot hold."""
     of_ref, of_act = _by_content(ref.values, act.values)
     sides = _Sides(libraries.in_one_spelling(of_ref), libraries.in_one_spelling(of_act), ref.kind, act.kind)
-    return list(sides.pairs())
+    if ref.dequantized == act.dequantized:
+        return list(sides.pairs())
+    source, quantized = (act, ref) if ref.dequantized else (ref, act)
+    return [_excusing_rewrites(pair, source.values, quantized.values) for pair in sides.pairs()]
+
+
+def _excusing_rewrites(pair: ValuePair, source: Values, quantized: Values) -> ValuePair:
+    differs = pair.role is Role.SETTING and not same(pair.ref, pair.act)
+    if differs and graphs.is_rewritten(pair.name, source, quantized):
+        return replace(pair, role=Role.UNDECIDED)
+    return pair
 
 
 def _by_content(ref: Values, act: Values) -> tuple[Values, Values]:

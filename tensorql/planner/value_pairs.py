@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorql.core.catalog import NULL, Catalog, codes_of
 from tensorql.core.parts import PlainValue
+from tensorql.core.snapshot import Snapshot
 from tensorql.expr.join import Join
 from tensorql.plain.compare import Source, value_pairs
 from tensorql.plain.members import ByPlace, Place
@@ -30,11 +31,15 @@ def paired_values(join: Join) -> list[ValuePair]:
         return list(_alone(of_ref, _with_themselves))
 
     def compare(ref: Mapping[str, PlainValue], act: Mapping[str, PlainValue]) -> list[ValuePair]:
-        return value_pairs(Source(ref, join.ref.source_kind), Source(act, join.act.source_kind))
+        return value_pairs(_source(ref, join.ref), _source(act, join.act))
 
     of_act = ByPlace(join.act.plain_values, join.act.catalog.coordinates)
     pairs, left_over = _compared(join, of_ref, of_act, compare, _with_themselves)
     return [*pairs, *(pair for pair in left_over if pair.role is Role.BROKEN)]
+
+
+def _source(values: Mapping[str, PlainValue], snapshot: Snapshot) -> Source:
+    return Source(values, snapshot.source_kind, dequantized="storage" in snapshot.catalog.optional)
 
 
 def paired_unread(join: Join, compares: bool) -> list[ValuePair]:

@@ -17,7 +17,7 @@ QuantFormat, QuantType = quantization.QuantFormat, quantization.QuantType
 
 ROWS = "(float[4,64] x) => (float[4,64] y)"
 IMAGES = "(float[1,4,8,8] x) => (float[1,4,?,?] y)"
-STEPS = "(float[2,1,16] x) => (float[2,?,1,4] y)"
+STEPS = "(float[2,1,16] x) => (float[2,1,1,4] y)"
 SQUARE = (64, 64)
 # The matrices are square where they can be, so that only their values show a wrong layout.
 MODELS = {
@@ -25,7 +25,11 @@ MODELS = {
     "ragged MatMul": ("(float[4,50] x) => (float[4,7] y)", "y = MatMul(x, w)", {"w": (50, 7)}),
     "MatMul from the left": ("(float[64,4] x) => (float[64,4] y)", "y = MatMul(w, x)", {"w": SQUARE}),
     "shared MatMul": (ROWS, "h = MatMul(x, w) y = MatMul(h, w)", {"w": SQUARE}),
-    "Transpose": (ROWS, "t = Transpose<perm=[1,0]>(w) y = MatMul(x, t)", {"w": SQUARE}),
+    "Transpose": (
+        ROWS,
+        "t = Transpose<perm=[1,0]>(w) h = MatMul(x, t) y = MatMul(h, v)",
+        {"w": SQUARE, "v": SQUARE},
+    ),
     "Gemm": (ROWS, "y = Gemm(x, w, b)", {"w": SQUARE, "b": (64,)}),
     "transposed Gemm": (ROWS, "y = Gemm<transB=1>(x, w, b)", {"w": SQUARE, "b": (64,)}),
     "Add and Mul": (
@@ -39,11 +43,15 @@ MODELS = {
         {"w": SQUARE, "c": (4, 64)},
     ),
     "Conv": (IMAGES, "y = Conv(x, w, b)", {"w": (4, 4, 4, 4), "b": (4,)}),
-    "ConvTranspose": (IMAGES, "y = ConvTranspose(x, w, b)", {"w": (4, 4, 4, 4), "b": (4,)}),
+    "ConvTranspose": (
+        IMAGES.replace("?", "11"),
+        "y = ConvTranspose(x, w, b)",
+        {"w": (4, 4, 4, 4), "b": (4,)},
+    ),
     "Gather": ("(int64[4] x) => (float[4,64] y)", "y = Gather(w, x)", {"w": SQUARE}),
     "LSTM": (STEPS, "y = LSTM<hidden_size=4>(x, w, r)", {"w": (1, 16, 16), "r": (1, 16, 4)}),
     "two-way LSTM": (
-        STEPS,
+        "(float[2,1,16] x) => (float[2,2,1,4] y)",
         'y = LSTM<hidden_size=4, direction="bidirectional">(x, w, r)',
         {"w": (2, 16, 16), "r": (2, 16, 4)},
     ),
@@ -151,6 +159,14 @@ def assert_pairs(shapes, bound):
     errors = {row["name"]: row["rel_l2"] for row in rows if row["name"] in shapes}
     assert errors.keys() == shapes.keys()
     assert all(error is not None and error < bound for error in errors.values()), rows
+    assert not failed_values()
+
+
+def failed_values():
+    result = tql.connect().query(
+        "diff 'base.onnx' ('q.onnx' | dequantize) expect rel_l2 < 1 select name, kind"
+    )
+    return [row["name"] for row in result.rows if row["kind"] == "value"]
 
 
 @pytest.mark.parametrize("quantizer", EIGHT_BITS)
@@ -199,6 +215,36 @@ def test_a_gather_of_packed_bytes(bits, with_zero):
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in tensors.items())
     onnx.save(model, "q.onnx")
     assert_decodes_as_run(np.arange(5))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("weight_type", ["QInt8", "QUInt8", "QInt4"])
+def test_a_weight_that_the_graph_quantises_as_it_runs(weight_type, per_channel):
+    found = []
+    for as_floats in (False, True):
+        options = {"AddQDQPairToWeight": as_floats}
+        types = {"weight_type": QuantType[weight_type], "activation_type": QuantType.QUInt8}
+        static("QDQ", per_channel=per_channel, extra_options=options, **types)(built(*MODELS["MatMul"]))
+        found.append(arrays_of(view(open_source("q.onnx"), "dequantize"))["w"])
+    np.testing.assert_array_equal(*found)
+
+
+def test_floats_that_the_quantiser_only_renames():
+    shapes = {"e": SQUARE, "w": SQUARE, "b": (64,)}
+    model = built("(int64[4] x) => (float[4,64] y)", "h = Gather(e, x) y = Gemm<transB=1>(h, w, b)", shapes)
+    dynamic(op_types_to_quantize=["Gather"])(model)
+    assert_pairs(shapes, 0.03)
+    float8 = dict.fromkeys(("weight_type", "activation_type"), QuantType.QFLOAT8E4M3FN)
+    for form in ("QDQ", "QOperator"):
+        model = built(*MODELS["transposed Gemm"])
+        static(form, calibrate_method=quantization.CalibrationMethod.Distribution, **float8)(model)
+        assert_pairs(MODELS["transposed Gemm"][2], 0.2)
+
+
+def test_a_node_that_the_quantiser_kept_is_still_compared():
+    dynamic()(built(ROWS, "h = MatMul(x, w) g = Tanh(h) y = Elu<alpha=1.0>(g)", {"w": SQUARE}))
+    built(ROWS, "h = MatMul(x, w) g = Erf(h) y = Elu<alpha=0.5>(g)", {"w": SQUARE})
+    assert sorted(failed_values()) == ["node1:op", "node2.alpha"]
 
 
 def test_a_weight_that_is_quantised_in_two_layouts():

@@ -14,9 +14,11 @@ from tensorql.formats.onnx_quantization import Source, source_of
 from tensorql.quantization.codes import UINT8, BitStream
 from tensorql.quantization.scaled import Factor, UnknownLayout, scaled
 from tensorql.views.arithmetic import combined
+from tensorql.views.cast import cast
 from tensorql.views.dequantize.config import QuantizationConfig
 from tensorql.views.dequantize.layer import Decoded, Layer, Scheme, literal
 from tensorql.views.derived import checked_axis
+from tensorql.views.elementwise import extreme, real_function
 from tensorql.views.lookup import tensor_at
 from tensorql.views.permute import transposed
 from tensorql.views.reshape import reshaped
@@ -49,10 +51,22 @@ def _decode(layer: Layer) -> Decoded:
         layer.name = source.name
     if problem := node.get(str, "problem"):
         raise UnknownLayout(problem)
-    weight, storage = _LAYOUTS.get(_operator(layer), _linear)(node, _parts(layer))
+    weight, storage = _as_laid_out(layer)
     if not keeps_name and _was_transposed(node, source):
         weight = transposed(weight)
     return weight, f"onnx {storage}"
+
+
+def _as_laid_out(layer: Layer) -> tuple[Tensor, str]:
+    node = layer.config
+    if node.has("unscaled"):
+        weight = layer.part(literal(layer.codes_name))
+        return weight, weight.dtype.name
+    parts = _parts(layer)
+    weight, storage = _LAYOUTS.get(_operator(layer), _linear)(node, parts)
+    if node.has("quantize_scale"):
+        storage = f"{UINT8 if parts.zero is None else parts.zero.dtype}, at run time"
+    return weight, storage
 
 
 def _operator(layer: Layer) -> str:
@@ -71,11 +85,37 @@ def _was_transposed(node: QuantizationConfig, source: Source) -> bool:
 
 def _parts(layer: Layer) -> _Parts:
     codes = layer.part(literal(layer.codes_name))
+    if layer.config.has("quantize_scale"):
+        codes = _quantized(layer, codes)
     scale = _input(layer, "scale")
     assert scale is not None
     if layer.config.has("input_scale"):
         scale = _bias_scale(layer, scale)
     return _Parts(codes, scale, _input(layer, "zero_point"), _input(layer, "g_idx"))
+
+
+def _quantized(layer: Layer, weight: Tensor) -> Tensor:
+    """The codes that a QuantizeLinear node makes of a weight."""
+    node = layer.config
+    scale = _input(layer, "quantize_scale")
+    zero = _input(layer, "quantize_zero_point")
+    assert scale is not None
+    dtype = UINT8 if zero is None else zero.dtype
+    block_size = node.get(int, "quantize_block_size")
+    if dtype.kind != "int" or block_size:
+        raise UnknownLayout(
+            "the graph quantises it as it runs, in blocks or to floats, which is not supported"
+        )
+    shape = [1] * len(weight.shape)
+    if scale.numel != 1:
+        shape[checked_axis(node.required(int, "quantize_axis"), len(shape))] = -1
+    offset: Factor = 0.0 if zero is None else cast(reshaped(zero, shape), FLOAT32)
+    steps = real_function("rint", combined("/", weight, reshaped(scale, shape)))
+    lowest = 0 if dtype.name.startswith("u") else -(1 << dtype.bits - 1)
+    highest = lowest + (1 << dtype.bits) - 1
+    codes = extreme("minimum", extreme("maximum", combined("+", steps, offset), lowest), highest)
+    # Adding zero times the weight keeps an infinity from being clipped out of sight.
+    return combined("+", codes, combined("*", weight, 0))
 
 
 def _input_name(layer: Layer, role: str) -> str:

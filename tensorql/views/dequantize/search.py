@@ -48,7 +48,8 @@ class _Checkpoint:
 
     def layers(self, coded_rows: Sequence[int]) -> Iterator[Layer]:
         found = set()
-        for row in coded_rows:
+        described = [self.rows[name] for name in self.nodes if name in self.rows]  # These may be floats.
+        for row in sorted({*coded_rows, *described}):
             if (layer := self._layer(row)) is not None and layer.name not in found:
                 found.add(layer.name)
                 yield layer
