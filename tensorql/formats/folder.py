@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.parts import NO_INDEX
@@ -39,6 +41,7 @@ def open_folder(candidate: Candidate) -> Snapshot:
         hints = [f"'{name}': {reason}" for name, reason in contents.foreign.items()]
         raise TensorQLError("the folder holds no file in a format that TensorQL reads", hints=hints[:3])
     several = len(contents.parts) > 1
+    contents.parts = _with_constants_apart(contents.parts)
     for folder, within, names in contents.others:
         # A later file may have used one, as an ONNX model does its external data.
         names = [name for name in names if folder.location.child(name).path not in folder.ledger.files]
@@ -47,6 +50,17 @@ def open_folder(candidate: Candidate) -> Snapshot:
     # Each file's execution order says nothing about the order between files.
     snapshot = joined(contents.parts).with_unread(contents.foreign | contents.absent)
     return snapshot.with_columns(seq=None) if several else snapshot
+
+
+def _with_constants_apart(parts: dict[str, Snapshot]) -> dict[str, Snapshot]:
+    """Exporters number the constants of each graph alike, so with several each gets its file's name."""
+    graphs = [path for path, part in parts.items() if part.source_kind == "onnx"]
+    renamed = {}
+    for path in graphs if len(graphs) > 1 else ():
+        catalog = parts[path].catalog
+        names = np.where(catalog.column("kind") == "constant", f"{path}/" + catalog.name, catalog.name)
+        renamed[path] = replace(parts[path], catalog=replace(catalog, name=names))
+    return parts | renamed
 
 
 def check_depth(depth: int) -> None:

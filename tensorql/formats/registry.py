@@ -43,15 +43,13 @@ _FALLBACK = "folder"
 class SourceLedger:
     """Everything that opening one source depended on."""
 
-    settings: Mapping[str, object]
     files: dict[str, Hashable | None] = field(default_factory=dict)
     """The identity of each file or folder, None where it is not known."""
-    settings_used: dict[str, object] = field(default_factory=dict)
 
     def identity(self, source: str) -> Hashable | None:
         if None in self.files.values():
             return None
-        facts = repr((source, sorted(self.files.items()), self.settings_used))
+        facts = repr((source, sorted(self.files.items())))
         return hashlib.blake2b(facts.encode(errors="backslashreplace"), digest_size=20).digest()
 
 
@@ -99,9 +97,6 @@ class Candidate:
     def child(self, name: str) -> Candidate:
         """One of `entries`."""
         return Candidate.at(self.location.child(name), self.ledger, self.entries[name])
-
-    def setting(self, key: str) -> object:
-        return self.ledger.settings_used.setdefault(key, self.ledger.settings.get(key))
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,7 @@ from tensorql.io.location import Location, locate
 from tensorql.io.urls import names_version
 
 
-def open_source(
-    source: object, settings: Mapping[str, object] | None = None, resources: Resources | None = None
-) -> Snapshot:
+def open_source(source: object, resources: Resources | None = None) -> Snapshot:
     """Open a path, a URL, a series pattern or a live object. No values are read.
 
     Clients and caches go in `resources`. Without that, they last as long as the snapshot.
@@ -33,7 +31,7 @@ def open_source(
         return source
     if not isinstance(source, str | os.PathLike):
         return from_object(source)
-    location, ledger = locate(os.fsdecode(source), resources), SourceLedger(settings or {})
+    location, ledger = locate(os.fsdecode(source), resources), SourceLedger()
     with blaming(location), gc_paused(), reading():
         location = location.pinned()
         if is_pattern(location):

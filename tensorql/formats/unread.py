@@ -30,7 +30,7 @@ def _digest(location: Location) -> str | None:
 
 def _damage(location: Location) -> str | None:
     try:
-        candidate = find(location, SourceLedger({}))
+        candidate = find(location, SourceLedger())
         if failure := failed_download(candidate):
             return failure.message
         is_named_as_tensors = candidate.blob is not None and format_by_suffix(location.name) is not None

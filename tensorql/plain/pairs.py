@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import isfinite
+from os.path import commonprefix
 
 import numpy as np
 
@@ -20,6 +21,7 @@ UNREAD_KIND = "unread"
 """The `kind` of the rows that these pairs become."""
 
 _LONGEST_TEXT = 40
+_CONTEXT = 12
 
 
 class Absent(Enum):
@@ -71,7 +73,7 @@ class ValuePair:
         sides = [self.ref, self.act]
         if self.role is Role.BROKEN:
             sides = [side for side in sides if side is not ABSENT]
-        detail = self.problem or " against ".join(dict.fromkeys(map(spelled, sides)))
+        detail = self.problem or " against ".join(dict.fromkeys(map(spelled, _from_first_difference(sides))))
         return printable(f"{self.label} ({detail})")
 
 
@@ -91,6 +93,15 @@ def same(ref: Held, act: Held) -> bool:
 
 def is_nan(value: Held) -> bool:
     return value != value
+
+
+def _from_first_difference(sides: list[Held]) -> list[Held]:
+    """Long texts are cut, which must not cut off the place where they differ."""
+    texts = [side for side in sides if isinstance(side, str)]
+    if len(texts) < 2 or max(map(len, texts)) <= _LONGEST_TEXT:
+        return sides
+    start = len(commonprefix(texts)) - _CONTEXT
+    return [f"…{text[start:]}" for text in texts] if start > _CONTEXT else sides
 
 
 def spelled(value: Held) -> str:

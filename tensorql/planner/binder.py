@@ -22,6 +22,7 @@ from tensorql.language import values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.filter import select_tensors
+from tensorql.planner.graph_constants import without_graph_constants
 from tensorql.planner.judged_values import JoinedValues
 from tensorql.planner.nodes import (
     LogicalFile,
@@ -108,6 +109,7 @@ class Binder:
             join = alone(snapshots[0])
         else:
             ref, act = settle_unpaired_scales(*snapshots)
+            ref, act = without_graph_constants(ref, act), without_graph_constants(act, ref)
             if strict or clauses.expect:
                 ref, act = with_values_as_tensors(ref, act), with_values_as_tensors(act, ref)
             join = pair(ref, act)
@@ -264,7 +266,7 @@ class Binder:
         key = id(source) if path is None else path
         if key not in self.opened:
             try:
-                snapshot = open_source(source, self.settings, self.store.resources)
+                snapshot = open_source(source, self.store.resources)
             except TensorQLError as error:
                 if path and ("*" in path or " is in both " in error.message):
                     error.hints = tuple(series_hints(path, self.store.resources)) or error.hints

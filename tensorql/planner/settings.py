@@ -52,5 +52,4 @@ SETTINGS = {
     "kernel": Setting("auto", _kernel, "'compiled', 'numpy', or 'auto' to compile for large jobs"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),
     "strict": Setting(False, values.boolean, "also judge provenance, and fail on whatever was not read"),
-    "onnx_constants": Setting(False, values.boolean, "read the Constant nodes of an ONNX model as tensors"),
 }

@@ -75,7 +75,7 @@ def every_dtype_and_shape_reads_to_the_bit(sample: Sample, folder: Path) -> None
         [{name: arrays[name]} for name in arrays] if sample.one_tensor else [arrays]
     ):
         path = sample.written(folder / f"source-{number}", some)
-        found = format_of(find(locate(str(path)), SourceLedger({})))
+        found = format_of(find(locate(str(path)), SourceLedger()))
         require(found and found.name == sample.format, f"it is taken for {found and found.name}")
         assert_reads_as(path, sample.named(some))
 

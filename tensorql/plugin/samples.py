@@ -35,9 +35,9 @@ def values(tensor: Tensor) -> Array:
     return tensor.dtype.to_numpy(np.asarray(tensor.read(whole(tensor.shape))))
 
 
-def read_all(source: object, **settings: object) -> dict[str, Array | str]:
+def read_all(source: object) -> dict[str, Array | str]:
     """Each tensor by its label; for one that cannot be decoded, the reason."""
-    snapshot = open_source(source, settings)
+    snapshot = open_source(source)
     catalog, problems = snapshot.catalog, snapshot.catalog.column("problem")
     return {catalog.label(row): problems[row] or values(snapshot.tensor(row)) for row in range(len(catalog))}
 
@@ -50,9 +50,9 @@ def assert_same(actual: Any, expected: Any, name: str = "") -> None:
     require(actual.tobytes() == expected.tobytes(), f"'{name}' reads as other values than were written")
 
 
-def assert_reads_as(source: object, expected: Arrays, **settings: object) -> None:
+def assert_reads_as(source: object, expected: Arrays) -> None:
     """The same names, types, shapes and bits, by every way of reading: whole, boxes, ranges and extents."""
-    snapshot, rng = open_source(source, settings), np.random.default_rng(0)
+    snapshot, rng = open_source(source), np.random.default_rng(0)
     catalog, extents = snapshot.catalog, snapshot.extents
     names = [catalog.label(row) for row in range(len(catalog))]
     require(sorted(names) == sorted(expected), f"the tensors are {sorted(names)}, not {sorted(expected)}")

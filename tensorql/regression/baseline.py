@@ -93,7 +93,7 @@ def write_baseline(baseline: Baseline, location: Location) -> None:
 def read_baseline(location: Location) -> Baseline:
     """A safetensors file that another program wrote is a full baseline. Only it has a `source_kind`."""
     with blaming(location), reading():
-        candidate = find(location, SourceLedger({}))
+        candidate = find(location, SourceLedger())
         snapshot = open_candidate(candidate)
         metadata = read_header(Region.whole(candidate.content))[1] if is_safetensors(candidate.head) else {}
         if _KEY not in metadata:

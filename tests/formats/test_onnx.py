@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.formats import SUB_BYTE, TORCH, assert_reads_as, column, random_array, read_all, write_onnx
 
-from tensorql import TensorQLError
+from tensorql import TensorQLError, diff
 from tensorql.formats.source import open_source
 
 onnx = pytest.importorskip("onnx")
@@ -123,3 +123,25 @@ def test_a_folder_of_test_data(tmp_path):
     (tmp_path / "input_1.pb").write_bytes(onnx.numpy_helper.from_list([ONES], "list").SerializeToString())
     with pytest.raises(TensorQLError, match="input_1.pb"):
         open_source(tmp_path)
+
+
+def with_constants(path, weight_name, **constants):
+    tensors = {name: onnx.numpy_helper.from_array(value) for name, value in constants.items()}
+    nodes = [onnx.helper.make_node("Constant", [], [name], value=tensor) for name, tensor in tensors.items()]
+    weight = onnx.numpy_helper.from_array(np.ones(2), weight_name)
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph(nodes, "graph", [], [], [weight])), path)
+    return path
+
+
+def test_another_format_does_not_lack_the_constants_of_a_graph():
+    source = {"w": np.ones(2)}
+    of_the_graph = {"shape": np.array([1, -1]), "epsilon": np.array(1e-5), "fill": np.array(-np.inf)}
+    assert diff(source, with_constants("a.onnx", "w", **of_the_graph), expect="bitwise").passed
+    with_constants("b.onnx", "w", **of_the_graph, table=np.ones(3), broken=np.array(np.nan))
+    for sides in ((source, "b.onnx"), ("b.onnx", source)):
+        assert {row["name"] for row in diff(*sides, expect="bitwise")} == {"table", "broken"}
+
+
+def test_the_graphs_of_a_folder_may_name_their_constants_alike(tmp_path):
+    with_constants("encoder.onnx", "u", c=np.array(1)), with_constants("decoder.onnx", "v", c=np.array(2))
+    assert sorted(read_all(tmp_path)) == ["decoder.onnx/c", "encoder.onnx/c", "u", "v"]

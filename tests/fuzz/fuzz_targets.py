@@ -78,7 +78,7 @@ def mutated(data, rng, others=()):
 
 def exercise(path):
     """Open a source, and read both ends of each tensor."""
-    snapshot = open_source(path, {"onnx_constants": True})
+    snapshot = open_source(path)
     with reading():
         for row in snapshot.catalog.default_order[:20].tolist():
             tensor = snapshot.tensor(row)

@@ -20,8 +20,8 @@ SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 MADE = Path(__file__).parents[1] / "formats" / "made"
 
 
-def column(source, key, **settings):
-    catalog = open_source(source, settings).catalog
+def column(source, key):
+    catalog = open_source(source).catalog
     return dict(zip(map(catalog.label, range(len(catalog))), catalog.column(key).tolist()))
 
 

@@ -19,7 +19,7 @@ CASES = sorted(_CONFIGS)
 
 @cache
 def _arrays():
-    snapshot = open_source(str(SAMPLES), {})
+    snapshot = open_source(str(SAMPLES))
     return {name: values_of(snapshot.tensor(row)) for row, name in enumerate(snapshot.catalog.name)}
 
 
