@@ -83,6 +83,10 @@ class Scanner:
                 if other.join.compares(request.join.ref):
                     stages += self._plan(other, self._slots(other), [*shared, read], claims, skips_by_digest)
         stages += self._plan(read, slots, shared, claims, skips_by_digest)
+        for call, slot in slots.items():
+            if slot.entry.earlier is not None:
+                wanted = slot.rows(request.rows[request.applies(call)])
+                self.cache.was_reused |= bool(slot.entry.earlier[wanted].any())
         return PhysicalScan(request, stages, slots)
 
     def run(self, scan: PhysicalScan) -> States:

@@ -9,21 +9,10 @@ from typing import Any
 from tensorql.core.errors import TensorQLError
 from tensorql.execution.cache import StateCache
 from tensorql.execution.executor import Executor
-from tensorql.execution.scanner import Claims, PhysicalScan, Scanner
+from tensorql.execution.scanner import Scanner
 from tensorql.planner.binder import Binder, Let
-from tensorql.planner.request import Request
 from tensorql.planner.settings import SETTINGS
 from tensorql.store.store import Store
-
-
-class _ReuseNotingScanner(Scanner):
-    def lower(self, request: Request, claims: Claims, **how: Any) -> PhysicalScan:
-        scan = super().lower(request, claims, **how)
-        for call, slot in scan.slots.items():
-            if slot.entry.earlier is not None:
-                wanted = slot.rows(request.rows[request.applies(call)])
-                self.cache.was_reused |= bool(slot.entry.earlier[wanted].any())
-        return scan
 
 
 @dataclass
@@ -47,7 +36,7 @@ class Session:
     def scanner(self) -> Scanner:
         """Each statement has its own, which counts the bytes that it reads."""
         settings = self.settings
-        return _ReuseNotingScanner(self.executor, self.cache, settings["kernel"], settings["shortcuts"])
+        return Scanner(self.executor, self.cache, settings["kernel"], settings["shortcuts"])
 
     def close(self) -> None:
         self.cache.entries.clear()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 from math import isfinite
-from os.path import commonprefix
 
 import numpy as np
 
@@ -100,7 +100,8 @@ def _from_first_difference(sides: list[Held]) -> list[Held]:
     texts = [side for side in sides if isinstance(side, str)]
     if len(texts) < 2 or max(map(len, texts)) <= _LONGEST_TEXT:
         return sides
-    start = len(commonprefix(texts)) - _CONTEXT
+    n_shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts)))
+    start = n_shared - _CONTEXT
     return [f"…{text[start:]}" for text in texts] if start > _CONTEXT else sides
 
 

@@ -163,7 +163,7 @@ def _parts(source: str, target: str, session: Session) -> Iterable[str]:
     if os.path.isdir(source):
         return _files_under(source)
     try:
-        return open_source(source, session.settings, session.store.resources).inputs
+        return open_source(source, session.store.resources).inputs
     except TensorQLError:
         # A damaged index or graph does not say what its parts are, but it still holds their names.
         return [target] if _mentions(source, os.path.basename(target)) else []

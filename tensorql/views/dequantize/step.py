@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.core.dtypes import UNKNOWN, Array
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.labels import unlabelled
+from tensorql.core.parts import UnreadPart
 from tensorql.core.snapshot import PlainValue, Snapshot
 from tensorql.core.tensor import Undecodable
 from tensorql.quantization.activations import SCALE_KIND, ZERO_POINT_KIND, kinds_by_name, with_kinds
@@ -41,11 +42,8 @@ def dequantize(snapshot: Snapshot) -> Snapshot:
     layers = list(layers_of(snapshot))
     if not layers:
         return _without_layers(snapshot)
-    for place, reason in snapshot.unread.items():
-        if unlabelled(place)[0].rpartition("/")[2] in CONFIG_FILES and not all(
-            o.config.place for o in layers
-        ):
-            raise TensorQLError(f"cannot dequantise, since '{place}' is damaged: {reason}")
+    if not all(layer.config.place for layer in layers):
+        _check_no_config_is_damaged(snapshot)
     weights, storages = zip(*_all_decoded(layers))
     rows = [layer.row for layer in layers]
     names, storage = snapshot.catalog.name.copy(), snapshot.catalog.column("storage").copy()
@@ -60,6 +58,14 @@ def dequantize(snapshot: Snapshot) -> Snapshot:
         label = result.catalog.label(clash[0])
         raise TensorQLError(f"'{label}' is there both quantised and not", hints=["skip one of them first"])
     return result.warning(*warnings).derived_from([snapshot], "dequantize")
+
+
+def _check_no_config_is_damaged(snapshot: Snapshot) -> None:
+    """The config of another form of the model is unread too, but is sound."""
+    for place, reason in snapshot.unread.items():
+        is_config = unlabelled(place)[0].rpartition("/")[2] in CONFIG_FILES
+        if is_config and not (isinstance(reason, UnreadPart) and reason.damage() is None):
+            raise TensorQLError(f"cannot dequantise, since '{place}' is damaged: {reason}")
 
 
 def _without_layers(snapshot: Snapshot) -> Snapshot:
