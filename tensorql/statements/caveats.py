@@ -13,7 +13,7 @@ from tensorql.core.units import counted
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import LogicalPlan, LogicalWhere, PlanNode, SnapshotNode
 from tensorql.planner.value_rows import is_added
-from tensorql.statements.value_notes import add_value_notes
+from tensorql.statements.value_notes import add_accepting_clause, add_value_notes
 
 _REASONS_SHOWN = 5
 
@@ -30,6 +30,8 @@ def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
             answer.notes.append(f"not read: {printable(some_of(list(unread)))}")
             unseen += _unread_warnings(unread)
     answer.warnings += unseen
+    if rows is not None:
+        add_accepting_clause(answer, rows.input.judged)
     if answer.gate:
         gate = answer.gate
         if rows is not None and not rows.comparison.join.one_sided and plan.verb != "watch":

@@ -22,19 +22,22 @@ def add_value_notes(answer: Answer, beside: JoinedValues, judged: Sequence[Value
     provenance = [pair for pair in by_role[Role.PROVENANCE] if pair.ref is not ABSENT]
     changed = [pair for pair in provenance if pair.act is not ABSENT]
     answer.summary["values_differ"] = [pair.label for pair in (*settings, *changed)]
-    failed = _failed(answer, judged)
     if settings:
         answer.notes.append(_of_settings(settings))
-    if unread := [pair for pair in failed if pair.problem is not None and pair.fails]:
+    if unread := [pair for pair in _failed(answer, judged) if pair.problem is not None and pair.fails]:
         answer.notes.append(f"cannot be checked: {_listed(unread)}")
     if provenance:
         answer.notes.append(f"provenance differs: {_listed(provenance)}")
     if undecided := [pair.label for pair in by_role[Role.UNDECIDED] if _states_something(pair)]:
         answer.notes.append(f"undecided, as saving may rewrite them: {printable(some_of(undecided))}")
-    if clause := accepting_clause(failed):
-        answer.notes.append(f"to accept this, add: {printable(clause)}")
     is_seen = answer.passed is False or all(map(beside.is_allowed, settings))
     return [] if is_seen else [_of_settings(settings)]
+
+
+def add_accepting_clause(answer: Answer, judged: Sequence[ValuePair]) -> None:
+    """It is the last note, so that it can be copied up to the end of the line."""
+    if clause := accepting_clause(_failed(answer, judged)):
+        answer.notes.append(f"to accept this, add: {printable(clause)}")
 
 
 def _failed(answer: Answer, judged: Sequence[ValuePair]) -> list[ValuePair]:
