@@ -218,11 +218,8 @@ class Binder:
             raise
 
     def _named(self, name: str, scope: Let) -> SnapshotNode:
-        if name in scope.lets and scope.lets[name].result:
-            spelled = unparse_source(n.Name(name))
-            hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
-            hints.append(f"to name the tensors themselves: let {spelled} = 'PATH'")
-            raise TensorQLError(f"'{name}' is a result, not a snapshot", hints=hints)
+        if name in scope.lets and (result := scope.lets[name].result):
+            raise TensorQLError(f"'{name}' is a result, not a snapshot", hints=_result_hints(name, result))
         if name in scope.lets:
             return self._let(scope.lets[name])
         if ("stored", name) not in self.opened:
@@ -278,6 +275,17 @@ class Binder:
         if path is None:
             return LogicalLive(self.opened[key], type(source).__name__)
         return LogicalFile(self.opened[key], path)
+
+
+def _result_hints(name: str, result: NamedResult) -> list[str]:
+    spelled = unparse_source(n.Name(name))
+    hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
+    paths = [node.path for node in result.root.walk() if isinstance(node, LogicalFile)]
+    if len(paths) == 1:
+        path = values.quoted(paths[0])
+        hints.append(f"to name the tensors themselves: let {spelled} = {path}")
+        hints.append(f"or to store them: drop {spelled}; ingest {path} as {spelled}")
+    return hints
 
 
 def _run_name(node: n.Node, parameters: Mapping[str, object]) -> str:
