@@ -19,7 +19,7 @@ from tensorql.core.dtypes import DTYPES, Array
 _COMPLEX = np.array([dtype.kind == "complex" for dtype in DTYPES])
 _NOTABLE_REL_L2 = 0.1
 _ROUNDED_SUM = 0.02
-"""How far from 1 a row of probabilities may sum, once they are rounded to bfloat16."""
+"""How far above 1 a row of probabilities may sum once it is rounded. The top few of a row sum to less."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _probabilities(m: AggregateResults) -> Array:
     values = m.fields(Summary("ref"))
     row_sum = values["sum"] / (m.fields(Divergence())["n_rows"] * KL_UNIT)
     in_range = (values["min"] >= 0) & (values["max"] <= 1) & (values["n_neginf"] == 0)
-    return in_range & (np.abs(row_sum - 1) < _ROUNDED_SUM) & m.beyond_tolerance
+    return in_range & (row_sum < 1 + _ROUNDED_SUM) & m.beyond_tolerance
 
 
 def _beyond_angle(similarity: Callable[[AggregateResults], Array]) -> Callable[[AggregateResults], Array]:

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 PlainValue = bool | int | float | complex | str | None
 
-NO_INDEX = "it is absent, and the shards cannot be loaded without it"
-"""Why a shard index is among the unread parts."""
+NEEDED_TO_LOAD = "it is absent, and the library cannot load the folder without it"
+"""Why a shard index, or the usual weights file of a model folder, is among the unread parts."""
 
 
 class _Annotated(str):

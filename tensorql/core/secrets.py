@@ -6,22 +6,25 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from tensorql.core.url_secrets import Range, merged, urls_in, without_ranges
+
+T = TypeVar("T")
 
 REDACTED = "<redacted>"
 
 # How the name of a credential ends, once it is in lower case and has only its letters.
 _CREDENTIAL = re.compile(
-    r"""(password|passwd|passphrase|secret|authorization|credential|cookie|connectionstring
-    |(api|access|secret|private|account|subscription|auth|encryption|signing|wandb)key(id)?
+    r"""(password|passwd|passphrase|pwd|dbpass|bearer|secret|authorization|credential|cookie|connectionstring
+    |(api|access|secret|private|account|subscription|auth|encryption|signing|wandb|openai|anthropic)key(id)?
     |(hub|hf|huggingface|auth|access|api|bearer|session|refresh|security|sas|github|wandb)token
     )s?$""",
     re.VERBOSE,
 )
-_CREDENTIAL_STEM = re.compile("pass|secret|auth|credential|cookie|connection|key|token")
+_CREDENTIAL_STEM = re.compile("pass|pwd|bearer|secret|auth|credential|cookie|connection|key|token")
 """Each such name holds one of these, and most other text does not."""
 _SPECIAL_TOKEN = re.compile(r"(?:^|[\W_])(?:pad|eos|bos|unk|sep|cls|mask|eot|start|end|stop)_token$")
 _OF_A_TOKENIZER = re.compile(
@@ -66,6 +69,9 @@ _BARE = re.compile(
     (?=[,;)}\]]{0,4}(?:\s|$)|\\*['"](?!\w)|\\n|[&;,][\w-]+=|[,}]\\*")""",
     re.VERBOSE,
 )
+_FLAG_OR_VARIABLE = re.compile(r"--?[A-Za-z][\w-]*|[A-Z]+(_[A-Z]+)+")
+_LATER_ITEM = re.compile(r".*\.[1-9][0-9]*", re.DOTALL)
+_ECHOED_QUERY = re.compile(r"""\?[\w-]+=[^\s'"]*""")
 _SHORTEST_ECHO = 4
 _LONGEST_NAME = 200
 
@@ -75,9 +81,34 @@ def without_secrets(text: str) -> str:
     return _without_tokens(without_ranges(text, _url_ranges(text)))
 
 
+def path_without_secrets(path: str) -> str:
+    """For text that is known to be one path or URL, which then does not end at a space."""
+    return without_secrets(f"`{path}`")[1:].removesuffix("`")
+
+
 def secret_ranges(text: str) -> list[Range]:
     """Where those lie, in order."""
     return merged([*_url_ranges(text), *(token.span() for token in _TOKEN.finditer(text))])
+
+
+def redacted_values(values: Mapping[str, T]) -> dict[str, T | str]:
+    """What a snapshot keeps of its plain values. In a list, one item may be the name of the next."""
+    kept: dict[str, T | str] = {}
+    previous = None
+    for name, value in values.items():
+        kept[name] = value
+        if isinstance(value, str):
+            kept[name] = redacted_value(name, value)
+            if isinstance(previous, str) and _names_next_item(previous, name):
+                kept[name] = REDACTED if previous.startswith("-") else _if_no_word(value)
+        previous = value
+    return kept
+
+
+def _names_next_item(previous: str, name: str) -> bool:
+    """As `--hub_token` does in a command line, or `HF_TOKEN` in a pair. A list of words is left alone."""
+    is_a_name = _FLAG_OR_VARIABLE.fullmatch(previous) is not None
+    return is_a_name and _LATER_ITEM.fullmatch(name) is not None and _name_kind(previous) == "sure"
 
 
 def redacted_value(name: str, text: str) -> str:
@@ -97,7 +128,9 @@ def without_credentials(text: str) -> str:
 
 def without_echoes(reply: str, url: str) -> str:
     """A server or a client may repeat a credential that it was given, outside of any URL."""
-    reply = without_secrets(reply)
+    reply = _ECHOED_QUERY.sub(
+        "", without_secrets(reply)
+    )  # After a redirect, it may be one that we never saw.
     given = {*_url_credentials(url), *_environment_credentials()}
     spellings = {spelling for text in given for spelling in (text, unquote(text), quote(text, safe=""))}
     for spelling in sorted(spellings, key=len, reverse=True):
@@ -200,6 +233,8 @@ def _name_kind(name: str) -> str | None:
     letters = _letters(name)
     if _CREDENTIAL.search(letters):
         return "sure"
+    if letters.endswith("auth"):
+        return "doubtful"
     if letters.endswith("token"):
         return None if _SPECIAL_TOKEN.search(name) else "doubtful"
     parents = name.split(".")[-3:-1]

@@ -16,7 +16,7 @@ from tensorql.core.catalog import NULL, Catalog, Coordinate
 from tensorql.core.dtypes import Array
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.parts import PlainValue
-from tensorql.core.secrets import redacted_value
+from tensorql.core.secrets import redacted_values
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 
 __all__ = ["BlockRecords", "Extents", "IndexedBlob", "PlainValue", "Snapshot"]
@@ -161,10 +161,7 @@ class Snapshot:
 
     def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
         """With these plain values too. A credential among them is not kept."""
-        kept = {
-            name: redacted_value(name, value) if isinstance(value, str) else value
-            for name, value in values.items()
-        }
+        kept = redacted_values(values)
         return replace(self, plain_values={**self.plain_values, **kept}) if kept else self
 
     def with_unread(self, unread: Mapping[str, str]) -> Snapshot:

@@ -110,8 +110,13 @@ def _all_of(parts: Sequence[TensorColumns], node: LogicalAggregate) -> TensorCol
 def _check_masks(scan: PhysicalScan, scanner: Scanner) -> None:
     summary, rows, catalog = Summary("ref"), scan.request.rows, scan.request.join.catalog
     state = scanner.run(scan)[summary]
-    n_zero = np.zeros(len(rows))
-    n_zero[state.ids] = summary.fields(state.data)["n_zero"]
-    if len(all_zero := rows[n_zero == catalog.numel[rows]]):
+    fields = summary.fields(state.data)
+    masks = rows[state.ids]
+    if len(all_zero := np.setdiff1d(rows, masks[fields["n_zero"] < catalog.numel[masks]])):
         label = catalog.label(int(all_zero[0]))
         raise TensorQLError(f"the mask '{label}' is all zero, so nothing would be compared")
+    if len(additive := masks[(fields["n_neg"] + fields["n_neginf"] > 0) & (fields["max"] <= 0)]):
+        label = catalog.label(int(additive[0]))
+        hint = "on both sides, map it to where(x = 0, 1, 0)"
+        message = f"the mask '{label}' looks additive, so only the positions that it hides would be compared"
+        raise TensorQLError(message, hints=[hint])

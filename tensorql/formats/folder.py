@@ -10,17 +10,23 @@ import numpy as np
 
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
-from tensorql.core.parts import NO_INDEX
+from tensorql.core.parts import NEEDED_TO_LOAD
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import foreign_format
+from tensorql.formats.plain import MAX_DOCUMENT_BYTES
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter, side_files, why_passed_over
 from tensorql.formats.source import format_by_suffix, format_of, joined, open_candidate
 from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming
+from tensorql.io.region import Region
 
 MAX_DEPTH = 16
 _SHARD = re.compile(r"(?P<stem>.*)[-_][0-9]{1,6}-of-(?P<count>[0-9]{1,6})(?P<suffix>\..*)")
+_USUAL_WEIGHTS = {
+    b'"_diffusers_version"': "diffusion_pytorch_model.safetensors",
+    b'"transformers_version"': "model.safetensors",
+}
 
 
 @dataclass
@@ -31,7 +37,7 @@ class _Contents:
     foreign: dict[str, str] = field(default_factory=dict)
     """The files in formats that are known and not read, each with what it is."""
     absent: dict[str, str] = field(default_factory=dict)
-    """The indexes that its shards need."""
+    """The files that a loader would look for."""
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
@@ -96,8 +102,8 @@ def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> 
             others.append(name)
     with blaming(folder.location):
         _check_shards(folder, read)
-    for index in _absent_indexes(read):
-        contents.absent["/".join((*within, index))] = NO_INDEX
+    for name in _absent_indexes(read) or _absent_weights(folder, read):
+        contents.absent["/".join((*within, name))] = NEEDED_TO_LOAD
     contents.others.append((folder, within, others))
 
 
@@ -121,6 +127,15 @@ def _absent_indexes(read: list[str]) -> list[str]:
     """A folder with an index is a model folder, so any shards that are read here lack theirs."""
     shards = filter(None, map(_SHARD.fullmatch, read))
     return sorted({f"{shard['stem']}{shard['suffix']}.index.json" for shard in shards if _is_of_model(shard)})
+
+
+def _absent_weights(folder: Candidate, read: list[str]) -> list[str]:
+    """A folder that has the usual weights file is a model folder, so a config here lacks its own."""
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in read)
+    if not has_weights or folder.entries.get("config.json") is not False:
+        return []
+    config = Region.whole(folder.location.child("config.json").blob()).head(MAX_DOCUMENT_BYTES)
+    return [name for mark, name in _USUAL_WEIGHTS.items() if mark in config][:1]
 
 
 def _is_of_model(shard: re.Match[str]) -> bool:

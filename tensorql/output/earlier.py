@@ -33,6 +33,8 @@ _VERB_COLUMNS = """
     created source path format removed in_use
 """
 _LEAST_COLUMNS = 3  # A user's own table may well have two such as `step` and `value`.
+_ROW_HEADINGS = {"name", "count", "status", "statement", "path", "removed"}
+"""Every table with default columns has one of these."""
 
 
 def is_report(path: str, selected: Collection[str]) -> bool:
@@ -64,7 +66,7 @@ def _are_own(headings: Sequence[str], selected: Collection[str]) -> bool:
         return bool(headings)
     known = {*CATALOG_COLUMNS, *DIFF_METRICS, *STATS_METRICS, *AGGREGATES, *_VERB_COLUMNS.split()}
     are_known = all(words and known.issuperset(split_side(word)[1] for word in words) for words in others)
-    return are_known and len(headings) >= _LEAST_COLUMNS
+    return are_known and len(headings) >= _LEAST_COLUMNS and not _ROW_HEADINGS.isdisjoint(headings)
 
 
 def _words(heading: str) -> tuple[str, ...]:

@@ -85,7 +85,8 @@ class _Sides:
             partner = self._partner(name)
             if partner is not None:
                 paired.add(partner)
-                yield self._pair(name, value, self.act[partner])
+                pair = self._pair(name, value, self.act[partner])
+                yield pair if partner == name else replace(pair, moved_to=partner)
             elif is_nan(value) or self._could_be_in(self.act, name):
                 yield self._pair(name, value, ABSENT)
         for name, value in self.act.items():
@@ -102,6 +103,8 @@ class _Sides:
             return in_place
         if in_place is None:
             return self._moves.new_place(name, key)
+        if self.act[name] is None and self._by_another_version:
+            return self._moves.equal_elsewhere(name, key) or in_place
         return self._moves.successor(name, key) or in_place
 
     def _could_be_in(self, side: Values, name: str) -> bool:
@@ -128,29 +131,33 @@ class _Sides:
         elif act is ABSENT:
             counts = self._loss_counts(name, ref)
         else:
-            counts = self._change_counts(name)
+            counts = self._change_counts(name, act)
         return Role.SETTING if counts else Role.UNDECIDED
 
-    def _change_counts(self, name: str) -> bool:
+    def _change_counts(self, name: str, value: PlainValue) -> bool:
         key = Key.of(name)
-        if key is None or not self._tokenizer_is_rebuilt:
+        if key is None:
             return True
-        return not libraries.names_a_class(key) and not self._is_rebuilt_rule(key)
+        if self._tokenizer_is_rebuilt and (libraries.names_a_class(key) or self._is_rebuilt_rule(key)):
+            return False
+        return not (libraries.is_tokenizer_rule(key) and libraries.is_left_by_use(key, value))
 
     def _loss_counts(self, name: str, value: PlainValue) -> bool:
         key = Key.of(name)
-        if value is None or (key and libraries.is_default(key, value)):
+        if value is None:
             return False
         if key is None:
             return not self._is_spare_tokenizer_file(name)
-        if self._by_another_version and libraries.is_retired(key):
+        if libraries.is_default(key, value) or (
+            self._by_another_version and libraries.is_retired(key, value)
+        ):
             return False
-        has_tokenizer = (key.folder, "tokenizer_config") in self._act_documents
-        if not (has_tokenizer and self._tokenizer_is_rebuilt):
+        if (key.folder, "tokenizer_config") not in self._act_documents:
             return True
-        return not (
-            libraries.is_tokenizer_option(key) or libraries.is_retired(key) or self._is_rebuilt_rule(key)
-        )
+        is_rewritten = libraries.is_tokenizer_option(key) or libraries.is_retired(key, value)
+        if self._tokenizer_is_rebuilt and (is_rewritten or self._is_rebuilt_rule(key)):
+            return False
+        return not libraries.is_left_by_use(key, value)
 
     def _addition_counts(self, name: str, value: PlainValue) -> bool:
         key = Key.of(name)
@@ -159,28 +166,34 @@ class _Sides:
         if key is None:
             # A folder may gain a file, such as a tokenizer, without changing what the reference stated.
             return not isinstance(value, FileDigest)
-        if libraries.is_never_a_default(key, value):
-            return not any(same(value, self.ref[other]) for other in self._names_ending_as(key))
-        if (
-            libraries.is_default(key, value)
-            or libraries.is_tokenizer_option(key)
-            or self._is_rebuilt_rule(key)
-        ):
+        if libraries.is_adapter(key) and (key.folder, key.document) not in self._ref_documents:
+            return True
+        if libraries.is_left_by_use(key, value) or self._is_rebuilt_rule(key):
             return False
-        if self._was_null(name):
+        if copies := self._copies_in_ref(key):
+            return not any(same(value, copy) for copy in copies)
+        if libraries.is_default(key, value):
+            return False
+        if libraries.is_never_a_default(key, value) or self._was_null(name):
             return True
         is_of_tokenizer = key.document in ("tokenizer_config", "special_tokens_map")
         if self._tokenizer_is_rebuilt if is_of_tokenizer else self._by_another_version:
             return False
         return (key.folder, key.document) in self._ref_documents
 
+    def _copies_in_ref(self, key: Key) -> list[PlainValue]:
+        """What the reference says of the same key in other files, which the new one may override."""
+        copies = self._ref_by_leaf.get((key.folder, key.leaf), [])
+        return [
+            value
+            for other, value in copies
+            if other.document != key.document and libraries.may_move(other, key) and not other.submodels
+        ]
+
     def _was_null(self, name: str) -> bool:
         """Whether the reference switched off the section that the value is in."""
         sections = (name[:at] for at, letter in enumerate(name) if letter == ".")
         return any(self.ref.get(section, ABSENT) is None for section in sections)
-
-    def _names_ending_as(self, key: Key) -> Iterator[str]:
-        return (name for name in self.ref if name.endswith((f".{key.path}", f"/{key.path}")))
 
     def _is_rebuilt_rule(self, key: Key) -> bool:
         """Rules of the same form were copied and not rebuilt, so a change in them was made on purpose."""
@@ -211,8 +224,15 @@ class _Sides:
 
     @cached_property
     def _rules_change_form(self) -> bool:
-        of_ref, of_act = ({name for name in side if "/rules." in name} for side in (self.ref, self.act))
-        return of_ref != of_act
+        return _rule_names(self.ref) != _rule_names(self.act)
+
+    @cached_property
+    def _ref_by_leaf(self) -> dict[tuple[str, str], list[tuple[Key, PlainValue]]]:
+        found: dict[tuple[str, str], list[tuple[Key, PlainValue]]] = {}
+        for name, value in self.ref.items():
+            if key := Key.of(name):
+                found.setdefault((key.folder, key.leaf), []).append((key, value))
+        return found
 
     @cached_property
     def _ref_documents(self) -> set[tuple[str, str]]:
@@ -229,6 +249,11 @@ def _as_data(value: Held) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
+
+
+def _rule_names(values: Values) -> set[str]:
+    keys = ((name, Key.of(name)) for name in values if "/rules." in name)
+    return {name for name, key in keys if key and not libraries.is_left_by_use(key, values[name])}
 
 
 def _documents(values: Values) -> set[tuple[str, str]]:

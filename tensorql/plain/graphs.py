@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import re
 
+from tensorql.core.parts import PlainValue
 from tensorql.plain.pairs import Values
 
 _EDGES_OR_OPSET = re.compile(r".*:(inputs|outputs)|(.*\.)?opset:.*", re.DOTALL)
 _INTERFACE = re.compile(r"(.*\.)?graph:(?P<role>inputs|outputs)\.[0-9]+", re.DOTALL)
+_REPLACED = frozenset(
+    """
+    Add ArgMax Attention AveragePool Clip Concat Conv EmbedLayerNormalization Flatten Gather Gemm
+    GlobalAveragePool LSTM LeakyRelu MatMul MaxPool Mul Pad Relu Reshape Resize Sigmoid Softmax Split Squeeze
+    Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+"""The operators that ONNX Runtime's quantisers replace, or fold into another node."""
 
 
 def is_rewritten(name: str, source: Values, quantized: Values) -> bool:
@@ -23,11 +32,17 @@ def is_rewritten(name: str, source: Values, quantized: Values) -> bool:
     if node is None:
         return False
     operators = source.get(f"{node}:op"), quantized.get(f"{node}:op")
-    if None in operators:
+    if operators[0] is None:
         return True
+    if operators[1] is None:
+        return _is_replaceable(operators[0])
     if operators[0] != operators[1]:
         return _is_named_after_output(node, source)
     return operators[0] == "Gemm" and name == f"{node}.beta"  # It moves into the bias's scale.
+
+
+def _is_replaceable(operator: PlainValue) -> bool:
+    return str(operator).rpartition(".")[2] in _REPLACED
 
 
 def _node_of(name: str, values: Values) -> str | None:

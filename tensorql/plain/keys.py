@@ -41,6 +41,12 @@ class Key:
         return found["word"] + found["positions"] if found else self.path
 
     @cached_property
+    def sections(self) -> frozenset[str]:
+        """The objects that it lies in. transformers takes two names for that of the rotary settings."""
+        path = self.path.removesuffix(self.leaf).replace("rope_scaling.", "rope_parameters.")
+        return frozenset(path.split(".")[:-1])
+
+    @cached_property
     def submodels(self) -> tuple[str, ...]:
         """The nested configs that it lies in, such as `text_config`."""
         return tuple(part for part in self.path.split(".")[:-1] if part.endswith("config"))

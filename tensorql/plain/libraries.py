@@ -49,6 +49,32 @@ _DEFAULTS: Values = {
 }
 """Keys that mean the same in every model when they are absent."""
 
+_FORMER_DEFAULTS: Values = {
+    "chunk_size_feed_forward": 0,
+    "is_decoder": False,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "id2label.0": "LABEL_0",
+    "id2label.1": "LABEL_1",
+    "LABEL_0": 0,
+    "LABEL_1": 1,
+}
+"""What transformers 4 wrote into every nested config."""
+
+_TOKENIZER_FILES = frozenset(
+    {"tokenizer_config", "special_tokens_map", "tokenizer.json", "vocab.json", "vocab.txt", "merges.txt"}
+    | {"added_tokens.json", "chat_template.jinja", "chat_template.json"}
+)
+_PROCESSOR_FILES = frozenset(
+    {"processor_config", "preprocessor_config", "video_preprocessor_config"}
+    | {"chat_template.jinja", "chat_template.json"}
+)
+_LEFT_BY_USE = re.compile(
+    r"rules\.(padding|truncation)(\..*)?|max_length|stride|truncation_strategy|pad_to_multiple_of"
+    r"|pad_token_type_id|(model_specific|extra)_special_tokens\..*"
+)
+_ROTARY_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
+
 _SUCCESSORS = {"num_hidden_layers": "encoder_layers", "tie_word_embeddings": "scale_decoder_outputs"}
 """Keys whose meaning a later version keeps under another name, in some models."""
 _NEVER_A_DEFAULT = re.compile(r"(.*\.)?(quantization_config|auto_map|chat_template)(\..*)?", re.DOTALL)
@@ -58,9 +84,18 @@ _TOKEN_AS_OBJECT = re.compile(r"(.*(?:special_tokens_map|tokenizer_config)\.[a-z
 _SET_MEMBER = re.compile(r"(.*adapter_config\.(?:\w+_modules|modules_to_save))\.[0-9]+", re.DOTALL)
 
 
-def writer_of(values: Values) -> dict[str, PlainValue]:
-    """The versions of the libraries that wrote a source's configs."""
-    return {name: value for name, value in values.items() if "version" in name and is_version(name, value)}
+def writer_of(values: Values) -> set[tuple[str, ...]]:
+    """The releases of the libraries that wrote a source's configs. A patch release writes the same keys."""
+    versions = (str(value) for name, value in values.items() if "version" in name and is_version(name, value))
+    return {(*version.split(".")[:2], "dev" if "dev" in version else "") for version in versions}
+
+
+def may_move(key: Key, to: Key) -> bool:
+    """Whether loaders look for the key in that file too. A file under another name is not found at all."""
+    documents = {key.document, to.document}
+    if len(documents) == 1 or documents <= _TOKENIZER_FILES or documents <= _PROCESSOR_FILES:
+        return True
+    return (key.document, to.document) == ("config", "generation_config")
 
 
 def has_new_tokenizer(values: Values) -> bool:
@@ -92,12 +127,29 @@ def is_default(key: Key, value: PlainValue) -> bool:
 
 def is_never_a_default(key: Key, value: PlainValue) -> bool:
     """Whether a library would not write this unless it was asked to."""
-    differs_from_default = key.word == "rope_type" and not is_default(key, value)
-    return differs_from_default or _NEVER_A_DEFAULT.fullmatch(key.path) is not None
+    if key.document == "generation_config":
+        # It holds only what differs from the defaults, and the token ids that it takes from the model.
+        return not is_default(key, value) and not key.word.endswith("token_id")
+    is_scaling = key.word == "rope_type" and value in _ROTARY_SCALINGS
+    return is_scaling or _NEVER_A_DEFAULT.fullmatch(key.path) is not None
 
 
-def is_retired(key: Key) -> bool:
+def is_adapter(key: Key) -> bool:
+    return key.document == "adapter_config"
+
+
+def is_retired(key: Key, value: PlainValue) -> bool:
+    if key.leaf in _FORMER_DEFAULTS:
+        return bool(key.submodels) and _FORMER_DEFAULTS[key.leaf] == value
     return _RETIRED.fullmatch(key.word) is not None or key.path.startswith("pruned_heads.")
+
+
+def is_left_by_use(key: Key, value: PlainValue) -> bool:
+    """A tokenizer saves how it last padded and cut a text, and transformers sets that anew for each call."""
+    if key.document not in _TOKENIZER_FILES:
+        return False
+    is_usual_side = key.path in ("padding_side", "truncation_side") and value == "right"
+    return is_usual_side or _LEFT_BY_USE.fullmatch(key.path) is not None
 
 
 def successor_of(key: Key) -> str:
@@ -116,7 +168,7 @@ def is_tokenizer_rule(key: Key) -> bool:
 
 
 def is_tokenizer_option(key: Key) -> bool:
-    """Loading a tokenizer adds to these, and a later version drops some."""
+    """Each version of transformers writes another set of these."""
     if key.document not in ("tokenizer_config", "special_tokens_map"):
         return False
     return not _SPECIAL_TOKEN.fullmatch(key.path) and not key.path.startswith("chat_template")

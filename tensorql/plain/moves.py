@@ -9,7 +9,7 @@ from itertools import chain
 
 from tensorql.core.parts import PlainValue
 from tensorql.plain.keys import Key
-from tensorql.plain.libraries import successor_of
+from tensorql.plain.libraries import may_move, successor_of
 from tensorql.plain.pairs import Values, same
 
 
@@ -30,12 +30,17 @@ class Moves:
     def new_place(self, name: str, key: Key) -> str | None:
         """The actual's name for a key of the reference that it lacks."""
         value = self._ref[name]
-        same_leaf = (other for other in self._by_leaf[key.leaf] if self._is_of_same_model(key, other))
-        moved = [other for other in same_leaf if other not in self._ref]
+        new = (other for other in self._by_leaf[key.leaf] if other not in self._ref)
+        moved = [other for other in new if self._may_move(key, other)]
         equal = (
             other for other in chain(moved, self._other_names(key, value)) if same(value, self._act[other])
         )
         return next(equal, next(iter(moved), None))
+
+    def equal_elsewhere(self, name: str, key: Key) -> str | None:
+        """For a key that the actual has left as null."""
+        place = self.new_place(name, key)
+        return place if place is not None and same(self._ref[name], self._act[place]) else None
 
     def successor(self, name: str, key: Key) -> str | None:
         """A new key that has taken over the value of one that the actual still has."""
@@ -51,16 +56,19 @@ class Moves:
         groups = [self._new_by_word[word, value] for word in _words(key.word)]
         if not self._is_of_lost_config(key):
             groups += [self._by_leaf[key.leaf], self._by_leaf[successor_of(key)]]
-        yield from (other for other in chain(*groups) if self._is_of_same_model(key, other))
+        yield from (other for other in chain(*groups) if self._may_move(key, other))
 
     def _is_of_lost_config(self, key: Key) -> bool:
         """A library merges a tokenizer's files, but a config that is gone is lost whatever repeats it."""
         return "config" in key.document and (key.folder, key.document) not in self._documents
 
-    def _is_of_same_model(self, key: Key, name: str) -> bool:
-        """A key may move into a nested config, but not from one to another."""
+    def _may_move(self, key: Key, name: str) -> bool:
+        """A key may move into a section or out of one. Only another version renames a section."""
         other = self._keys[name]
-        return key.folder == other.folder and key.submodels == other.submodels[: len(key.submodels)]
+        in_same_model = key.folder == other.folder and key.submodels == other.submodels[: len(key.submodels)]
+        if not in_same_model or not may_move(key, other):
+            return False
+        return self._by_another_version or key.sections <= other.sections or key.sections >= other.sections
 
 
 def _words(path: str) -> list[str]:

@@ -55,6 +55,8 @@ class ValuePair:
     place: Mapping[str, Coordinate] = field(default_factory=dict)
     problem: str | None = None
     """For an unread part: why it was not read, or what is wrong with it."""
+    moved_to: str | None = None
+    """The actual's name for the value, if that is another."""
 
     @property
     def label(self) -> str:

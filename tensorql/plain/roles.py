@@ -27,7 +27,7 @@ _DOCUMENT = _any_of(
 
 _SECTION = _any_of(
     r"(.*\.)?(__version__|log_history|logs?)\..*",
-    r"(.*\.)?metadata\.(general\.(?!architecture$)|quantize\.).*",
+    r"(.*\.)?metadata\.(general\.(?!architecture$|type$|sampling\.)|quantize\.).*",
     r"(.*\.)?metadata\.format",
 )
 """Names below which everything is provenance. The keys under `general` are a GGUF file's card."""
@@ -38,6 +38,8 @@ _WORD = _any_of(
     r"_*(notes?|date|producer|(git_)?commit(_hash)?|run_(name|id))",
 )
 _PATH_WORD = _any_of(r"_*(.*_)?(path|dir|folder|file|filename|url|checkpoint)")
+_PART_OF_MODEL = _any_of(r"(.*\.)?modules\.[0-9]+\.path")
+"""sentence-transformers finds each of a model's modules by a path within its folder."""
 _VERSION_WORD = _any_of(r"_*(.*[_-])?version_*")
 _DOTTED_VERSION = re.compile(r"v?[0-9]+\.[0-9]+.*")
 
@@ -49,8 +51,11 @@ _CONFIG_WORD = _any_of(
 _RUN_WORD = _any_of(r"_*(.*_)?(time|runtime|elapsed|seconds|duration|per_second|flos)|version|pid")
 """What a run notes of itself. In a config such words are settings, as `max_time` is."""
 
-_OPTIONS = _any_of(r"(.*\.)?([^.]*args|hparams|hyper_parameters|cfg|param_groups)\..*")
-"""Where a checkpoint keeps the options that it was trained with."""
+_OPTIONS = _any_of(
+    r"(.*\.)?([^.]*args|hparams|hyper_parameters|cfg|param_groups)\..*",
+    r"(.*\.)?(arch|classes|labels|vocab)(\..*)?",
+)
+"""Where a checkpoint keeps the options that it was trained with, and what its outputs stand for."""
 _DATA = _any_of(r"-?[0-9.]+(e[-+]?[0-9]+)?|true|false|[\[{].*[\]}]")
 """Numbers, flags and JSON that are written as text, since safetensors' metadata can hold nothing else."""
 _METADATA = _any_of(r"(.*\.)?metadata\..*")
@@ -99,8 +104,10 @@ class Roles:
     def _is_provenance_text(self, name: str, value: PlainValue, in_config: bool) -> bool:
         if not isinstance(value, str):
             return False
-        if value == REDACTED or is_version(name, value) or _PATH_WORD.fullmatch(last_word(name)):
+        if value == REDACTED or is_version(name, value):
             return True
+        if _PATH_WORD.fullmatch(last_word(name)):
+            return not _PART_OF_MODEL.fullmatch(name)
         if in_config or _OPTIONS.fullmatch(name) or _DATA.fullmatch(value):
             return False
         if is_metadata(name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tensorql.core.labels import NO_TENSORS
-from tensorql.core.parts import NO_INDEX, UnreadPart
+from tensorql.core.parts import NEEDED_TO_LOAD, UnreadPart
 from tensorql.plain.pairs import ABSENT, Role, ValuePair
 from tensorql.plain.roles import is_document
 
@@ -19,7 +19,7 @@ def unread_pairs(ref: Mapping[str, str], act: Mapping[str, str], same_kind: bool
         role, problem = Role.UNDECIDED, str(reason)
         if damage := _damage(parts):
             role, problem = Role.BROKEN, damage
-        elif reason == NO_INDEX and same_kind and name not in ref:
+        elif reason == NEEDED_TO_LOAD and same_kind and name not in ref:
             role = Role.SETTING
         elif len(parts) == 2 and not is_document(name) and _bytes_differ(*parts):
             role, problem = Role.SETTING, _OTHER_BYTES

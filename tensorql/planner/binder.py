@@ -13,7 +13,7 @@ import numpy as np
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.placeholders import PLACEHOLDER
-from tensorql.core.secrets import without_secrets
+from tensorql.core.secrets import path_without_secrets, without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.expr.join import Join, across, alone, pair
 from tensorql.formats.source import open_source
@@ -184,7 +184,7 @@ class Binder:
 
     def _runs(self, members: tuple[n.Node, ...], scope: Let) -> SnapshotNode:
         sources = [self._resolve(member, scope) for member in members]
-        short = [without_secrets(_run_name(member, scope.parameters)) for member in members]
+        short = [path_without_secrets(_run_name(member, scope.parameters)) for member in members]
         full = [without_secrets(unparse_source(member)) for member in members]
         runs = {run: (source.snapshot, {"run": run}) for run, source in zip(run_names(short, full), sources)}
         return LogicalSeries(series_of(runs), tuple(sources), ("run",))

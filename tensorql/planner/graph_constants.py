@@ -16,10 +16,17 @@ def without_graph_constants(snapshot: Snapshot, other: Snapshot) -> Snapshot:
     Any other array may be a weight, and keeps its row. So does a NaN.
     """
     catalog = snapshot.catalog
-    if snapshot.source_kind != "onnx" or other.source_kind == "onnx" or snapshot.picked:
+    if snapshot.source_kind != "onnx" or snapshot.picked:
+        return snapshot
+    if other.source_kind != "onnx":
+        is_of_graph = catalog.column("kind") == "constant"
+    elif "storage" in catalog.optional and "storage" not in other.catalog.optional:
+        # A quantiser adds nodes, and with them the shapes that they take.
+        is_of_graph = (catalog.column("op") == "Reshape") & (catalog.column("slot") == 1)
+    else:
         return snapshot
     is_index = catalog.by_dtype(lambda dtype: dtype.name in _INDEX_TYPES)
-    candidates = np.flatnonzero((catalog.column("kind") == "constant") & catalog.readable)
+    candidates = np.flatnonzero(is_of_graph & catalog.readable)
     paired = set(other.catalog.name.tolist())
     unpaired = [row for row in candidates.tolist() if catalog.name[row] not in paired]
     dropped = [row for row in unpaired if is_index[row] or _is_sound_scalar(snapshot, row)]

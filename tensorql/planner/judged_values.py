@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,8 @@ from tensorql.plain.pairs import ABSENT, Role, ValuePair
 from tensorql.planner.value_pairs import paired_unread, paired_values
 
 ALLOW_VALUE = "value"
-_MOST_NAMES_IN_A_CLAUSE = 4
+_FEW_NAMES = 4
+_MOST_PATTERNS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,14 +82,24 @@ def _accepts(allowance: n.Allowance, pair: ValuePair) -> bool:
     return (status == "missing" and pair.act is ABSENT) or (status == "extra" and pair.ref is ABSENT)
 
 
-def accepting_clause(pairs: Sequence[ValuePair]) -> str | None:
-    """The clause to paste. Many names give way to the sections that they lie in."""
-    names = [pair.name.split(".") for pair in pairs if pair.role is not Role.BROKEN]
+def accepting_clause(failing: Sequence[ValuePair], every: Sequence[ValuePair]) -> str | None:
+    """The clause to paste. A pattern stands for a section only if every setting in it has failed."""
+    names = dict.fromkeys(pair.name for pair in failing if pair.role is not Role.BROKEN)
+    if len(names) > _FEW_NAMES:
+        sound = (pair.name for pair in every if pair.role is Role.SETTING and pair.name not in names)
+        mixed = {section for name in sound for section in _sections(name)}
+        names = dict.fromkeys(_widest_pattern(name, mixed) for name in names)
     if not names:
         return None
-    for depth in range(max(map(len, names)), -1, -1):
-        shortened = (".".join([*parts[:depth], "*"] if len(parts) > depth else parts) for parts in names)
-        patterns = list(dict.fromkeys(shortened))
-        if len(patterns) <= _MOST_NAMES_IN_A_CLAUSE:
-            break
-    return "allow " + ", ".join(f"{ALLOW_VALUE} like {values.quoted(pattern)}" for pattern in patterns)
+    if len(names) > _MOST_PATTERNS:
+        return f"allow {ALLOW_VALUE}"
+    return "allow " + ", ".join(f"{ALLOW_VALUE} like {values.quoted(name)}" for name in names)
+
+
+def _sections(name: str) -> list[str]:
+    """The widest comes first."""
+    return [name[: at + 1] for at, letter in enumerate(name) if letter in "./"]
+
+
+def _widest_pattern(name: str, mixed: Collection[str]) -> str:
+    return next((f"{section}*" for section in _sections(name) if section not in mixed), name)

@@ -242,7 +242,9 @@ def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
 @click.argument("act", type=click.Path(readable=False))
 @click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
 @click.option("--expect", metavar="COND", multiple=True, help="The gate, as in 'rel_l2<=1e-3'. Repeatable.")
-@click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
+@click.option(
+    "--allow", metavar="STATUS", multiple=True, help="Accept missing, extra, shape or value. Repeatable."
+)
 @click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
 @click.option("--align", is_flag=True, help="Find and undo renames, layouts, fusion and quantisation first.")
 @report_options
@@ -275,7 +277,7 @@ def _clauses(
     clauses = {
         "where": _all_of("where", [condition for condition in where if condition]),
         "with": "\n, ".join(options),
-        "allow": "\n, ".join(allow),
+        "allow": "\n, ".join(text.removeprefix("allow ") for text in allow),  # A failure prints it whole.
     }
     # A line each, so that a comment in one clause cannot swallow the gate.
     gate = f"\nexpect {_all_of('expect', expect)}" if expect else ""
@@ -289,7 +291,9 @@ def _clauses(
 @click.option("--base", metavar="SNAP", help="The model that both sides were tuned or merged from.")
 @click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
 @click.option("--expect", metavar="COND", multiple=True, help="A gate, as in 'not exception'. Repeatable.")
-@click.option("--allow", metavar="STATUS", multiple=True, help="Accept missing, extra or shape. Repeatable.")
+@click.option(
+    "--allow", metavar="STATUS", multiple=True, help="Accept missing, extra, shape or value. Repeatable."
+)
 @click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
 @click.option("--align", is_flag=True, help="Apply the conventions, and explain only what remains.")
 @report_options

@@ -31,7 +31,7 @@ def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
             unseen += _unread_warnings(unread)
     answer.warnings += unseen
     if rows is not None:
-        add_accepting_clause(answer, rows.input.judged)
+        add_accepting_clause(answer, rows.input.beside, rows.input.judged)
     if answer.gate:
         gate = answer.gate
         if rows is not None and not rows.comparison.join.one_sided and plan.verb != "watch":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorql.core.answer import Answer
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
-from tensorql.core.secrets import without_secrets
+from tensorql.core.secrets import path_without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB, counted, format_size
 from tensorql.execution.operators import Command
@@ -124,4 +124,4 @@ def _origin(node: n.Node, binder: Binder) -> str:
             text = str(path)
         case _:
             text = " ".join(node.span.text.split()) if node.span else ""
-    return without_secrets(text)[:_MAX_SOURCE_LENGTH]
+    return path_without_secrets(text)[:_MAX_SOURCE_LENGTH]

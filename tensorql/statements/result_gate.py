@@ -17,14 +17,16 @@ from tensorql.planner.results import LogicalFrom
 @dataclass(frozen=True, eq=False)
 class LogicalSettingsGate(LogicalGate):
     failing: Sequence[ValuePair]
+    clause: str | None
+    """The `allow` that would accept them."""
 
     def apply(self, relation: Relation) -> Relation:
         judged = super().apply(relation)
         gate = judged.gate
         assert gate is not None
         failures = [Judgement(pair.label, str(pair)) for pair in self.failing]
-        clause = accepting_clause(self.failing)
-        notes = [f"to accept this, add to the inner statement: {printable(clause)}"] if clause else []
+        hint = f"to accept such settings, add to the inner statement: {self.clause}"
+        notes = [printable(hint)] if self.clause else []
         failed = replace(
             gate,
             n_judged=gate.n_judged + len(failures),
@@ -44,11 +46,12 @@ def with_settings_judged(root: LogicalProject, below: Iterable[PlanNode]) -> Log
     chose_tensors = rows.clauses.where or any(isinstance(node, LogicalFrom) and node.where for node in nodes)
     if chose_tensors or rows.input.judged or not (failing := rows.input.beside.failing()):
         return root
-    return replace(root, input=_with_gate(root.input, failing))
+    clause = accepting_clause(failing, rows.input.beside.values)
+    return replace(root, input=_with_gate(root.input, failing, clause))
 
 
-def _with_gate(node: RowNode, failing: Sequence[ValuePair]) -> RowNode:
+def _with_gate(node: RowNode, failing: Sequence[ValuePair], clause: str | None) -> RowNode:
     if isinstance(node, LogicalGate):
-        return LogicalSettingsGate(node.input, node.expect, failing)
+        return LogicalSettingsGate(node.input, node.expect, failing, clause)
     assert isinstance(node, ClauseNode)
-    return replace(node, input=_with_gate(node.input, failing))
+    return replace(node, input=_with_gate(node.input, failing, clause))

@@ -262,3 +262,15 @@ def test_the_bias_of_a_scaled_gemm_is_what_the_runtime_adds():
     stored = arrays_of(open_source("q.onnx"))
     found = arrays_of(view(open_source("q.onnx"), "dequantize"))
     np.testing.assert_allclose(found["b"], added[0], atol=0.51 * stored["y_scale"])
+
+
+@pytest.mark.parametrize("quantizer", EIGHT_BITS)
+def test_a_node_that_no_quantiser_drops_is_missed(quantizer):
+    EIGHT_BITS[quantizer](built(ROWS, "y = MatMul(x, w)", {"w": SQUARE}))
+    built(ROWS, "h = MatMul(x, w) y = Tanh(h)", {"w": SQUARE})
+    assert "node1:op" in failed_values()
+
+
+def test_the_shape_that_a_quantiser_adds_for_a_bias_is_not_extra():
+    dynamic()(built(IMAGES, "y = Conv(x, w, b)", {"w": (4, 4, 3, 3), "b": (4,)}))
+    assert tql.connect().query("diff 'base.onnx' ('q.onnx' | dequantize) expect rel_l2 < 0.1").passed

@@ -4,7 +4,13 @@ import json
 
 import pytest
 
-from tensorql.core.secrets import redacted_value, without_secrets
+from tensorql.core.secrets import (
+    path_without_secrets,
+    redacted_value,
+    redacted_values,
+    without_echoes,
+    without_secrets,
+)
 
 HUB_TOKEN = "hf_" + "aB3" * 11
 
@@ -134,3 +140,14 @@ def test_a_setting_is_kept(name, text):
 @pytest.mark.parametrize("name", ["config.marker_token", "secret.config.hidden_act"])
 def test_what_may_be_a_setting_still_differs(name):
     assert redacted_value(name, "GELU_1") != redacted_value(name, "GELU_2")
+
+
+def test_an_item_of_a_list_may_name_the_next():
+    items = ["train.py", "--hub_token", "made-up", "--lr", "3", "HF_TOKEN", "MadeUp123", "password", "apple"]
+    kept = list(redacted_values({f"argv.{at}": item for at, item in enumerate(items)}).values())
+    assert [at for at, item in enumerate(items) if kept[at] != item] == [2, 6]
+
+
+def test_a_query_may_hold_a_space_or_come_from_a_redirect():
+    assert path_without_secrets("https://host/a?b=c d&sig=1") == "https://host/a"
+    assert without_echoes("403 for /b?X-Amz-Signature=1 today", "https://host/a") == "403 for /b today"

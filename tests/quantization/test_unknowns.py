@@ -187,3 +187,16 @@ def test_every_setting_that_transformers_writes_is_known():
         parts, _, decoded = sample(case)
         config = json.loads(json.dumps({"quantization_config": settings.to_dict()}))
         assert_is_decoded(parts, config, decoded)
+
+
+def test_a_config_that_would_make_a_loader_misread_the_layer():
+    asymmetric = "compressed-tensors int4/asymmetric groups"
+    assert "symmetric" in problem_of(*edited(asymmetric, weights__symmetric=True)[:2])
+    assert "ignore" in problem_of(*edited(PACKED, ignore=["fc"])[:2])
+    parts, config, decoded = sample(PACKED)
+    config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = {"dynamic": False}
+    assert "input_scale" in problem_of(parts, config)
+    assert_is_decoded(parts | {"fc.input_scale": np.ones(1, np.float32)}, config, decoded)
+    parts, _, decoded = sample(NF4)
+    assert_is_decoded(parts, {}, decoded)
+    assert "no quantization_config" in problem_of(parts, {"transformers_version": "5.0.0"})

@@ -197,3 +197,8 @@ def test_a_file_that_is_no_input_may_be_replaced():
     Path("notes.md").write_text("mine")
     assert tensorql("-c", "list 'index.json' into 'notes.md'", "--junit", os.devnull).code == 0
     assert "| `w` |" in Path("notes.md").read_text()
+
+
+def test_a_table_of_statistics_by_step_is_the_users_own():
+    Path("m/runs.csv").write_text("step,mean,std\n1,2,3\n")
+    assert_refused("-c", "diff 'm' 'm' into 'm/runs.csv'")

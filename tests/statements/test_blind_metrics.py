@@ -30,6 +30,7 @@ def query(text, ref, act=None, kernel="numpy"):
         ("mismatch_pct", "< 20", W * 1e-8, np.append(W[:7] * 0, 1).astype(np.float32)),
         ("pearson", "> 0.9", W, W * 0),
         ("top1", "= 1", W[:, None], -W[:, None]),
+        ("kl", "< 1e-3", W / W.sum() / 2, W * 0),
         ("top1", "= 1", W + 0j, W * 1j),
         ("kl", "< 1e-6", W[:, None], -W[:, None]),
         ("kl", "< 1e-3", LOG_PROBABILITIES, LOG_PROBABILITIES + 2),

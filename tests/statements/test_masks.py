@@ -56,3 +56,13 @@ def test_stats_count_a_nan_in_a_weight_under_a_mask():
     result = tql.connect().query("stats $t with mask = 'mask' expect n_nan = 0", t=tensors)
     assert [(row["name"], row["n_nan"]) for row in result] == [("fc.weight", 2)]
     assert any("no mask covers" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("hidden", [-1e9, -np.inf])
+def test_an_additive_mask_is_refused(hidden):
+    sides = {"mask": np.where(MASK, 0, hidden), "h": SOUND}
+    with pytest.raises(tql.TensorQLError, match="looks additive"):
+        tql.diff(sides, sides, mask="mask")
+    turned = "({} | map 'mask' to where(x = 0, 1, 0))"
+    query = f"diff {turned.format('$r')} {turned.format('$a')} with mask = 'mask' expect max_abs = 0"
+    assert tql.connect().query(query, r=sides, a=sides | {"h": SPOILED}).passed

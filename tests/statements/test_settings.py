@@ -62,6 +62,14 @@ def failures(ref, act, **options):
         (OLD, {"rope_parameters": {"rope_type": "yarn"}} | NEW, ["rope_parameters.rope_type"]),
         ({"rotary_pct": 0.25} | OLD, {"rope_parameters": {"partial_rotary_factor": 0.25}} | NEW, []),
         ({"text_config": {"eps": 1}} | OLD, {"vision_config": {"eps": 1}} | NEW, ["text_config.eps"]),
+        (
+            {"rope_parameters": {"theta": 1}},
+            {"rope_paramters": {"theta": 1}},
+            ["rope_parameters.theta", "rope_paramters.theta"],
+        ),
+        ({"rope_scaling": {"factor": 2}}, {"rope_parameters": {"factor": 2}}, []),
+        (OLD, {"window": 8, "transformers_version": "4.40.2"}, ["window"]),
+        ({"text_config": {"id2label": {"0": "LABEL_0"}}} | OLD, NEW, []),
         ({"window": 8} | OLD, {"length": 8} | NEW, ["window"]),
         ({"torch_dtype": "float32", "use_cache": True}, {"dtype": "bfloat16", "use_cache": False}, []),
         ({"_name_or_path": "a", "_commit_hash": "1f"} | OLD, {"_name_or_path": "b"} | NEW, []),
@@ -77,6 +85,55 @@ def test_a_key_may_move_to_another_file_but_a_file_may_not_vanish():
     moved = folder("b", config={"eos": 2}, generation_config={"eos": 2, "max_length": 9})
     assert failures(ref, moved) == []
     assert failures(ref, folder("c", config={"eos": 2, "max_length": 9})) == ["generation_config.eos"]
+
+
+@pytest.mark.parametrize(
+    ("ref", "act", "failing"),
+    [
+        ({"config": {"a": 1}}, {"model_config": {"a": 1}}, "config.a"),
+        (
+            {"generation_config": {"top_k": 5}, "config": {}},
+            {"config": {"top_k": 5}},
+            "generation_config.top_k",
+        ),
+        ({"config": OLD}, {"config": NEW, "generation_config": {"top_k": 5}}, "generation_config.top_k"),
+        ({"config": {"top_k": 5}}, {"config": {"top_k": 5}, "generation_config": {"top_k": 5}}, None),
+        ({"config": {"a": 1}}, {"config": {"a": 1}, "adapter_config": {"r": 8}}, "adapter_config.r"),
+        (
+            {"tokenizer_config": {"a": 1}},
+            {"tokenizer_config": {"a": 1, "padding_side": "left"}},
+            "tokenizer_config.padding_side",
+        ),
+        (
+            {"tokenizer_config": {"a": 1}},
+            {"tokenizer_config": {"a": 1, "stride": 0, "padding_side": "right"}},
+            None,
+        ),
+        (
+            {"tokenizer_config": {"eos_token": "</s>"}},
+            {"tokenizer_config": {"eos_token": "</s>"}, "special_tokens_map": {"eos_token": "<s>"}},
+            "special_tokens_map.eos_token",
+        ),
+    ],
+)
+def test_a_key_counts_only_where_a_loader_would_find_it(ref, act, failing):
+    assert failures(folder("a", **ref), folder("b", **act))[:1] == ([failing] if failing else [])
+
+
+def test_a_renamed_weights_file_is_lost_to_its_library():
+    folder("a", config=NEW), folder("b", config=NEW)
+    Path("b/model.safetensors").rename("b/weights.safetensors")
+    assert (failures("a", "b"), failures("b", "b")) == (["model.safetensors"], [])
+
+
+def test_a_long_clause_covers_no_setting_that_is_sound():
+    lost = dict.fromkeys("abcdef", 1)
+    folder("a", config={"text": lost | {"act": "silu"}, "vision": lost})
+    folder("b", config={"text": {"act": "silu"}})
+    folder("c", config={"text": {"act": "relu"}})
+    clause = str(tql.diff("a", "b", expect=GATE)).partition("add: ")[2].partition("\n")[0]
+    assert "'config.vision.*'" in clause
+    assert [tensorql("diff", "a", act, "--allow", clause).code for act in "bc"] == [0, 1]
 
 
 def test_a_config_in_a_subfolder_and_a_set_in_any_order():
@@ -186,7 +243,7 @@ def test_the_printed_clause_accepts_the_difference_and_no_other():
     folder("b", config={"it's": 2, "c": 1})
     folder("c", config={"it's": 2, "c": 2})
     code, out, _ = tensorql("diff", "a", "b")
-    clause = " ".join(out.split()).partition("to accept this, add: ")[2].partition(" worst is")[0]
+    clause = " ".join(out.split()).partition("to accept such settings, add: ")[2].partition(" worst is")[0]
     assert (code, clause) == (1, "allow value like 'config.it''s', value like 'config.b'")
     assert tensorql("-c", f"diff 'a' 'b' expect bitwise {clause}").code == 0
     assert tensorql("-c", f"diff 'a' 'c' expect bitwise {clause}").code == 1

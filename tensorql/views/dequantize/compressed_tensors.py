@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from tensorql.core.boxes import Shape
+from tensorql.core.boxes import BLOCK, Shape, tile_shape, tiles
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import PlainValue
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.codes import UINT8, BitStream, Transposed, WordRows
 from tensorql.quantization.scaled import UnknownLayout, scaled
@@ -55,8 +56,31 @@ def _configured(layer: Layer) -> Decoded:
     first, *others = (_WEIGHTS.relevant(fit.group.under("weights")).values for fit in fits)
     if any(settings != first for settings in others):
         raise UnknownLayout("several config_groups fit it, and only the model's code would tell which")
+    _check_a_loader_agrees(layer, fits[0].group)
     layer.used.update(fits[0].used)
     return fits[0].decoded
+
+
+def _check_a_loader_agrees(layer: Layer, group: QuantizationConfig) -> None:
+    """A loader believes the config, so tensors that contradict it would run as another model."""
+    if layer.module in layer.config.remembered("ignored", lambda: _ignored_modules(layer)):
+        raise UnknownLayout("it is quantised, but its config lists it under ignore")
+    if group.values.get("input_activations.dynamic") is False and not layer.has("{module}input_scale"):
+        raise UnknownLayout("its config has static activations, but it has no input_scale")
+    # Early releases stored zero points of 0 for symmetric weights too.
+    zero = layer.optional("{weight}_zero_point")
+    if group.values.get("weights.symmetric") is True and zero is not None and _holds_nonzero(zero):
+        raise UnknownLayout("its config calls it symmetric, but it has zero points")
+
+
+def _ignored_modules(layer: Layer) -> set[PlainValue]:
+    start = f"{layer.config.place}.ignore."
+    return {value for name, value in layer.values.items() if name.startswith(start)}
+
+
+def _holds_nonzero(tensor: Tensor) -> bool:
+    boxes = tiles(tensor.shape, tile_shape(tensor.shape, BLOCK))
+    return any(tensor.dtype.decode(tensor.read(box)).any() for box in boxes)
 
 
 def _fits(layer: Layer, groups: Groups, errors: list[Exception]) -> list[_Fit]:

@@ -21,6 +21,7 @@ from tensorql.views.dequantize.config import CONFIG_FILES, configs_by_folder, pl
 from tensorql.views.dequantize.layer import Decoded, Layer
 from tensorql.views.dequantize.search import layers_of
 from tensorql.views.dequantize.side_tensors import refuse_others, side_tensors
+from tensorql.views.dequantize.torchao import TORCHAO, describes_tensors
 
 
 def looks_quantized(snapshot: Snapshot) -> bool:
@@ -89,6 +90,8 @@ def _fully_understood(layer: Layer, beside: Sequence[str]) -> Decoded:
     scheme = layer.scheme
     if scheme.settings is None:
         return scheme.decode(layer)
+    if not layer.config.place and f"{layer.folder}config.transformers_version" in layer.values:
+        raise UnknownLayout("its config.json has no quantization_config, so its codes would load as weights")
     configured = replace(layer, config=scheme.settings.relevant(layer.config))
     if scheme.in_force is not None:
         configured.config = scheme.in_force(configured)
@@ -139,8 +142,10 @@ def _other_values(snapshot: Snapshot, layers: Sequence[Layer]) -> dict[str, Plai
     """Without the settings that were used, which the unquantised model does not have."""
     used = {layer.config.place for layer in layers if layer.config.place}
     places = {copy for place in used for copy in places_like(place)}
+    has_torchao = any(layer.scheme is TORCHAO for layer in layers)
     return {
         name: value
         for name, value in snapshot.plain_values.items()
         if places.isdisjoint(name[:at] for at, letter in enumerate(name) if letter == ".")
+        and not (has_torchao and describes_tensors(name, value))
     }

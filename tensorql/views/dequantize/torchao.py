@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.parts import PlainValue
 from tensorql.io.limits import parse_json
 from tensorql.quantization.activations import kind_by_name
 from tensorql.quantization.scaled import UnknownLayout
@@ -26,6 +27,13 @@ def _decode(layer: Layer) -> Decoded:
     }
     weight = weight_of(Subclass(name, (), plain | tensors))
     return weight, str(weight.storage)
+
+
+def describes_tensors(name: str, value: PlainValue) -> bool:
+    """Whether a plain value is torchao's list of a file's tensors, or its entry for one of them."""
+    if "metadata." not in name or not isinstance(value, str):
+        return False
+    return "metadata.tensor_names" in name or value.startswith('{"_type":')
 
 
 # The metadata describes each tensor, so the config only says how they were made.
