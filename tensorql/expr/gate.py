@@ -98,7 +98,9 @@ def _statuses(members: Columns, tested: set[str]) -> Array:
         return statuses
     counts = members.measured.fields(Summary("ref"))
     unasked_nan = (counts["n_nan"] > 0) & ("n_nan" not in tested)
-    unasked_inf = (counts["n_posinf"] > 0) & tested.isdisjoint(("n_inf", "n_posinf"))
+    # A setting such as a limit or the best loss so far is infinite on purpose.
+    overflowed = (counts["n_posinf"] > 0) & ~_is_value(members)
+    unasked_inf = overflowed & tested.isdisjoint(("n_inf", "n_posinf"))
     return np.where(unasked_nan | unasked_inf, np.minimum(statuses, NONFINITE), statuses)
 
 

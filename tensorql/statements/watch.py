@@ -192,7 +192,8 @@ def _unwatched(measured: AggregateResults, side: SideName, points: Sequence[w.Wa
         has_inf = counts["n_posinf"] + counts["n_neginf"] > 0
         yield "has_inf does not see NaN; general_overflow does", has_nan & ~has_inf
     if conditions == {"has_nan"}:
-        yield "has_nan does not see infinities; general_overflow does", (counts["n_posinf"] > 0) & ~has_nan
+        overflowed = (counts["n_posinf"] > 0) & ~measured.facts.is_value
+        yield "has_nan does not see infinities; general_overflow does", overflowed & ~has_nan
 
 
 def _described(point: w.Watchpoint) -> dict[str, object]:

@@ -188,8 +188,6 @@ def test_an_onnx_export_is_paired_unaided():
     paired = [row for row in result.rows if (row["status"], row["cause"]) == ("missing", "renamed")]
     assert len(paired) == 36 and all("transpose(x)" in row["fix"] for row in paired)
     after = statuses(ref, act, result.summary["fix"])
-    constants = [name for name in after if "Constant" in name or name.startswith("onnx::")]
-    assert len(constants) == 146 and {after.pop(name) for name in constants} == {"extra"}
     others = {name: status for name, status in after.items() if status != "equal"}
     assert len(after) == 104 and others == {"pooler.dense.bias": "missing", "pooler.dense.weight": "missing"}
 

@@ -170,7 +170,8 @@ def test_a_sharded_index(tmp_path):
         json.dumps({"weight_map": {"a": "a.bin", "b": "b.bin"}})
     )
     torch.save({"state": torch.ones(1)}, tmp_path / "optimizer.pt")
-    assert_reads_as(tmp_path, dict.fromkeys("ab", np.ones(2, np.float32)))
+    weights = dict.fromkeys("ab", np.ones(2, np.float32))
+    assert_reads_as(tmp_path, weights | {"optimizer.state": np.ones(1, np.float32)})
 
 
 def test_a_checkpoint_of_two_ranks_is_joined(tmp_path):

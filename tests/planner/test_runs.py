@@ -95,7 +95,7 @@ def test_runs_survive_the_store_and_export(db):
     for run, tensors in TUNED.items():
         np.testing.assert_equal(load_file(f"out-{run}.safetensors"), tensors)
     np.testing.assert_equal(db["kept[run=wd]"]["h.0.w"][:], TUNED["wd"]["h.0.w"])
-    assert "run" not in db.query("list base select *").columns
+    assert {row["run"] for row in db.query("list base select *")} == {None}
 
 
 def test_stored_snapshots_are_a_series(db):

@@ -8,7 +8,7 @@ SCALED, NAN = "model.layers.1.mlp.up_proj.weight", "model.layers.12.self_attn.v_
 VIEW = "('act.safetensors' | map '*.down_proj.weight' to transpose(x))"
 AUDIT = f"""
 diff 'ref.safetensors' {VIEW} where name like '*.q_proj.*' expect rel_l2 < 0.01 label 'Queries are close';
-diff 'ref.safetensors' {VIEW} expect max_abs <= 0.01 label 'Weights are within the budget';
+diff 'ref.safetensors' {VIEW} allow value expect max_abs <= 0.01 label 'Weights are within the budget';
 diff 'ref.safetensors' {VIEW};
 why 'ref.safetensors' 'act.safetensors';
 """
