@@ -166,7 +166,7 @@ class _Sides:
         if key is None:
             # A folder may gain a file, such as a tokenizer, without changing what the reference stated.
             return not isinstance(value, FileDigest)
-        if libraries.is_adapter(key) and (key.folder, key.document) not in self._ref_documents:
+        if libraries.changes_the_loader(key) and (key.folder, key.document) not in self._ref_documents:
             return True
         if libraries.is_left_by_use(key, value) or self._is_rebuilt_rule(key):
             return False

@@ -134,8 +134,11 @@ def is_never_a_default(key: Key, value: PlainValue) -> bool:
     return is_scaling or _NEVER_A_DEFAULT.fullmatch(key.path) is not None
 
 
-def is_adapter(key: Key) -> bool:
-    return key.document == "adapter_config"
+def changes_the_loader(key: Key) -> bool:
+    """Whether the key's file makes a loader take the weights for an adapter's, or for quantised ones."""
+    if key.document == "hf_quant_config":
+        return key.path.startswith("quantization.")
+    return key.document in ("adapter_config", "quantize_config", "quant_config")
 
 
 def is_retired(key: Key, value: PlainValue) -> bool:

@@ -99,6 +99,7 @@ def test_a_key_may_move_to_another_file_but_a_file_may_not_vanish():
         ({"config": OLD}, {"config": NEW, "generation_config": {"top_k": 5}}, "generation_config.top_k"),
         ({"config": {"top_k": 5}}, {"config": {"top_k": 5}, "generation_config": {"top_k": 5}}, None),
         ({"config": {"a": 1}}, {"config": {"a": 1}, "adapter_config": {"r": 8}}, "adapter_config.r"),
+        ({"config": {"a": 1}}, {"config": {"a": 1}, "quantize_config": {"bits": 4}}, "quantize_config.bits"),
         (
             {"tokenizer_config": {"a": 1}},
             {"tokenizer_config": {"a": 1, "padding_side": "left"}},
