@@ -26,7 +26,7 @@ ONES = np.ones(3)
         (b"", "it is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "it is a Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>", "it is a web page"),
-        (gzip.compress(b"abc"), "it is a gzip archive"),
+        (gzip.compress(b"abc", mtime=0), "it is a gzip archive"),
         (pickle.dumps({"a": [1.0] * 9}, 4), "it is a plain pickle"),
         (b"hello, world", "it is not valid safetensors, nor in any other format"),
         (b"PK\3\4" + bytes(100), "it is a zip archive that is truncated or damaged"),
