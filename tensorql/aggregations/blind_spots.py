@@ -76,7 +76,7 @@ def _probabilities(m: AggregateResults) -> Array:
     values = m.fields(Summary("ref"))
     row_sum = values["sum"] / (m.fields(Divergence())["n_rows"] * KL_UNIT)
     in_range = (values["min"] >= 0) & (values["max"] <= 1) & (values["n_neginf"] == 0)
-    return in_range & (row_sum < 1 + _ROUNDED_SUM) & m.beyond_tolerance
+    return in_range & (row_sum > 0) & (row_sum < 1 + _ROUNDED_SUM) & m.beyond_tolerance
 
 
 def _beyond_angle(similarity: Callable[[AggregateResults], Array]) -> Callable[[AggregateResults], Array]:
