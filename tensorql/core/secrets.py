@@ -128,9 +128,8 @@ def without_credentials(text: str) -> str:
 
 def without_echoes(reply: str, url: str) -> str:
     """A server or a client may repeat a credential that it was given, outside of any URL."""
-    reply = _ECHOED_QUERY.sub(
-        "", without_secrets(reply)
-    )  # After a redirect, it may be one that we never saw.
+    # After a redirect, an echoed query may be one that we never saw.
+    reply = _ECHOED_QUERY.sub("", without_secrets(reply))
     given = {*_url_credentials(url), *_environment_credentials()}
     spellings = {spelling for text in given for spelling in (text, unquote(text), quote(text, safe=""))}
     for spelling in sorted(spellings, key=len, reverse=True):

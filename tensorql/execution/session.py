@@ -35,8 +35,7 @@ class Session:
 
     def scanner(self) -> Scanner:
         """Each statement has its own, which counts the bytes that it reads."""
-        settings = self.settings
-        return Scanner(self.executor, self.cache, settings["kernel"], settings["shortcuts"])
+        return Scanner(self.executor, self.cache, self.settings["kernel"], self.settings["shortcuts"])
 
     def close(self) -> None:
         self.cache.entries.clear()

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorql.core.parts import FileDigest, PlainValue
 from tensorql.plain import graphs, libraries
-from tensorql.plain.keys import Key
+from tensorql.plain.keys import Key, documents_of
 from tensorql.plain.moves import Moves
 from tensorql.plain.pairs import ABSENT, Held, Role, ValuePair, Values, is_nan, same
 from tensorql.plain.roles import Roles, is_metadata
@@ -236,11 +236,11 @@ class _Sides:
 
     @cached_property
     def _ref_documents(self) -> set[tuple[str, str]]:
-        return _documents(self.ref)
+        return documents_of(self.ref)
 
     @cached_property
     def _act_documents(self) -> set[tuple[str, str]]:
-        return _documents(self.act)
+        return documents_of(self.act)
 
 
 def _as_data(value: Held) -> Any:
@@ -254,7 +254,3 @@ def _as_data(value: Held) -> Any:
 def _rule_names(values: Values) -> set[str]:
     keys = ((name, Key.of(name)) for name in values if "/rules." in name)
     return {name for name, key in keys if key and not libraries.is_left_by_use(key, values[name])}
-
-
-def _documents(values: Values) -> set[tuple[str, str]]:
-    return {(key.folder, key.document) for key in map(Key.of, values) if key}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -50,6 +51,11 @@ class Key:
     def submodels(self) -> tuple[str, ...]:
         """The nested configs that it lies in, such as `text_config`."""
         return tuple(part for part in self.path.split(".")[:-1] if part.endswith("config"))
+
+
+def documents_of(names: Iterable[str]) -> set[tuple[str, str]]:
+    """The folder and the document of each value that is in one."""
+    return {(key.folder, key.document) for key in map(Key.of, names) if key}
 
 
 def last_word(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from tensorql.core.parts import PlainValue
-from tensorql.plain.keys import Key
+from tensorql.plain.keys import Key, documents_of
 from tensorql.plain.libraries import may_move, successor_of
 from tensorql.plain.pairs import Values, same
 
@@ -19,7 +19,7 @@ class Moves:
         self._act = act
         self._by_another_version = by_another_version
         self._keys = {name: key for name in act if (key := Key.of(name))}
-        self._documents = {(key.folder, key.document) for key in self._keys.values()}
+        self._documents = documents_of(self._keys)
         self._by_leaf: dict[str, list[str]] = defaultdict(list)
         self._new_by_word: dict[tuple[str, PlainValue], list[str]] = defaultdict(list)
         for name, key in self._keys.items():

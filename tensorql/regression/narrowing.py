@@ -9,6 +9,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.expr.join import pair
+from tensorql.expr.unseen import names_in
 from tensorql.formats.safetensors.writer import SafetensorsWriter
 from tensorql.language import ast as n
 from tensorql.planner.filter import select_rows
@@ -18,8 +19,7 @@ _BY_DEFAULT_TOLERANCE = {"status", "n_mismatch", "mismatch_pct"}
 
 def states_tolerance(expect: n.Node, options: Mapping[str, Any]) -> bool:
     """Whether a check says itself how far the values may be off."""
-    columns = {node.name.lower() for node in n.walk(expect) if isinstance(node, n.Name)}
-    return "atol" in options or "rtol" in options or columns.isdisjoint(_BY_DEFAULT_TOLERANCE)
+    return "atol" in options or "rtol" in options or names_in(expect).isdisjoint(_BY_DEFAULT_TOLERANCE)
 
 
 def narrowed(baseline: Snapshot, actual: Snapshot, where: n.Node | None, compact: bool) -> list[str]:

@@ -17,6 +17,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.execution.session import Session
 from tensorql.language.completion import Expectation, expected
 from tensorql.language.parser import parse
+from tensorql.planner.filter import ALLOWABLE
 from tensorql.shell import manual
 from tensorql.shell.help import TOPICS
 from tensorql.shell.vocabulary import glossary, registry
@@ -33,7 +34,7 @@ _GLOSSARY_OF = {
     "status": "statuses",
 }
 _FIXED = {
-    "allowance": ("missing", "extra", "shape", "value"),
+    "allowance": ALLOWABLE,
     "split option": ("sizes", "groups"),
     "coordinate": COORDINATES,
     "listing": ("snapshots", "metrics", "formats", "settings"),

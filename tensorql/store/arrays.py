@@ -17,7 +17,7 @@ from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
-from tensorql.store.layout import METADATA, SNAPSHOTS, ArraySpec
+from tensorql.store.layout import METADATA, ArraySpec, snapshot_key
 from tensorql.store.names import DamagedError, damaged, read_record
 
 _KEPT_CHUNKS = 256
@@ -37,7 +37,7 @@ class SnapshotHandle:
     """Fresh for each opening, so that nothing remembered from an earlier one hides new damage."""
 
     def key(self, inside: str) -> str:
-        return f"{SNAPSHOTS}/{self.id}/{inside}"
+        return f"{snapshot_key(self.id)}/{inside}"
 
     def damaged(self, reason: str) -> TensorQLError:
         return self._gone() or damaged(self.name, reason)

@@ -13,7 +13,7 @@ from typing import ClassVar, Literal
 
 from tensorql.core.errors import TensorQLError
 from tensorql.store.folder import Folder
-from tensorql.store.layout import METADATA, SNAPSHOTS
+from tensorql.store.layout import METADATA, snapshot_key
 
 LEASE_SUFFIX = ".lease"
 LEASE_SECONDS = 15 * 60
@@ -214,7 +214,7 @@ def _host() -> bytes:
 
 
 def _lease_key(snapshot_id: str) -> str:
-    return f"{SNAPSHOTS}/{snapshot_id}{LEASE_SUFFIX}"
+    return f"{snapshot_key(snapshot_id)}{LEASE_SUFFIX}"
 
 
 def _manifest_path(folder: Folder, snapshot_id: str) -> str:
@@ -222,4 +222,4 @@ def _manifest_path(folder: Folder, snapshot_id: str) -> str:
 
 
 def _manifest_key(snapshot_id: str) -> str:
-    return f"{SNAPSHOTS}/{snapshot_id}/{METADATA}"
+    return f"{snapshot_key(snapshot_id)}/{METADATA}"

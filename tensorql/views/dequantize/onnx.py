@@ -187,7 +187,7 @@ def _n_bits(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
 
 
 def _packed_bits(node: QuantizationConfig, words: Tensor) -> int:
-    bits = node.size("bits") if node.has("bits") else 4
+    bits = node.size_or("bits", 4)
     if bits not in (2, 4, 8) or words.dtype is not UINT8:
         raise UnknownLayout(f"this layout, {words.dtype} at {bits} bits, is not known")
     return bits
