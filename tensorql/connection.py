@@ -199,11 +199,10 @@ def connect(
     if not isinstance(store, str | os.PathLike | None):
         raise TensorQLError(f"a store is a path or a URL, not {store!r}")
     location = os.fspath(store) if store is not None else os.environ.get("TENSORQL_STORE") or _DEFAULT_STORE
-    workers, memory = (
-        workers if workers is None else checked_workers(workers),
-        memory if memory is None else parse_size(memory),
-    )
-    opened, executor = Store(location), Executor()
+    workers = workers if workers is None else checked_workers(workers)
+    memory = memory if memory is None else parse_size(memory)
+    opened = Store(location)
+    executor = Executor()
     if scheduler is not None:
         from tensorql.execution.cluster import cluster_executor
 

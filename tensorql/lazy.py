@@ -110,7 +110,8 @@ class LazyTensor:
         """A `dask.array.Array` whose chunks are read on demand."""
         from dask.array import from_array
 
-        chunks, meta = _tile(self._tensor), np.empty((0,) * self.ndim, self.dtype)
+        chunks = _tile(self._tensor)
+        meta = np.empty((0,) * self.ndim, self.dtype)
         return from_array(self, chunks, name=False, asarray=True, fancy=False, meta=meta)
 
     def __repr__(self) -> str:

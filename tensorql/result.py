@@ -19,7 +19,8 @@ class Result:
     """One statement's rows, summary and verdict. It runs once, when the first of them is asked for."""
 
     def __init__(self, query: Query, outcome: LogicalPlan | Answer) -> None:
-        self._query, self._outcome = query, outcome
+        self._query = query
+        self._outcome = outcome
 
     @property
     def _answer(self) -> Answer:

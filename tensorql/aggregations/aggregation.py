@@ -38,7 +38,8 @@ class AggregateState:
 
     def gather(self, wanted: Array) -> AggregateState:
         """The rows of each wanted id, tagged with that id's position in `wanted`. Needs sorted ids."""
-        first, stop = np.searchsorted(self.ids, wanted), np.searchsorted(self.ids, wanted, "right")
+        first = np.searchsorted(self.ids, wanted)
+        stop = np.searchsorted(self.ids, wanted, "right")
         place, within = ragged(stop - first)
         return AggregateState(place, self.data[first[place] + within])
 
@@ -145,7 +146,8 @@ class Tally(Aggregation):
 
     def tally(self, batch: Batch, cells: Array, left_out: Array | None) -> AggregateState:
         """Count the elements of `batch` by their integer `cells`."""
-        low, span = cells.min(), cells.max() - cells.min() + 1
+        low = cells.min()
+        span = cells.max() - cells.min() + 1
         keys = batch.segments.spread(np.arange(len(batch.ids)) * span - low) + cells
         keys = keys if left_out is None else keys[~left_out]
         if len(batch.ids) * span <= 4 * len(cells):

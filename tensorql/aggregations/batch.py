@@ -183,7 +183,8 @@ class Layout:
         sides = [Side(array, dtype) for array, dtype in zip(arrays, (self.ref, self.act))]
         start = int(self.segments.starts[first])
         segments = Segments(self.segments.starts[first:stop] - start, len(arrays[0]))
-        ids, planes = self.ids[first:stop], self.planes[first:stop]
+        ids = self.ids[first:stop]
+        planes = self.planes[first:stop]
         position = partial(_shifted, self.position, start)
         return Batch(sides[0], sides[-1], segments, ids, planes, position, self.rules, masked)
 
@@ -229,7 +230,8 @@ class Batch:
     def within(self, starts: Array, lengths: Array) -> Batch:
         """A copy of these runs of elements, each inside one segment, as segments of their own."""
         run, offset = ragged(lengths)
-        at, owners = starts[run] + offset, self.segments.containing(starts)
+        at = starts[run] + offset
+        owners = self.segments.containing(starts)
         return replace(
             self,
             ref=Side(self.ref.stored[at], self.ref.dtype),

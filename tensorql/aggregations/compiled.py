@@ -63,7 +63,9 @@ class KernelCall:
         options: tuple[Hashable, ...] = (),
         nonfinite: Literal["zero", "skip", "refuse"] = "zero",
     ) -> None:
-        self.layout, self.sides, segments = layout, sides, layout.segments
+        self.layout = layout
+        self.sides = sides
+        segments = layout.segments
         self.out = np.zeros((len(segments.starts) * records_per_segment, len(fields)))
         self.refused = np.zeros(len(segments.starts), bool)
         given = {"start": segments.starts, "length": segments.lengths, **arrays}
@@ -78,7 +80,8 @@ class KernelCall:
             frozenset(name for name, values in self.arrays.items() if not values.ndim),
             options,
         )
-        self._name, self._for_nonfinite = name, None
+        self._name = name
+        self._for_nonfinite = None
         self.routine = _compiled(name, signature)
         if nonfinite != "refuse" and all(dtype.inexact for dtype in signature.dtypes):
             if layout.rules.finite_only or len(sides) == 1:
@@ -96,7 +99,8 @@ class KernelCall:
         `again` says that a program has already called the routine on them.
         """
         sides = [np.ascontiguousarray(batch.side(side).stored) for side in (self.sides[0], self.sides[-1])]
-        stop, starts = first + len(batch.ids), self.arrays["start"]
+        stop = first + len(batch.ids)
+        starts = self.arrays["start"]
         size = int(starts[stop - 1] + self.arrays["length"][stop - 1] - starts[first])
         for side, array in zip(
             self.sides, sides
@@ -112,7 +116,8 @@ class KernelCall:
         if not again:
             call(first, stop)
         if self._for_nonfinite and self.refused[first:stop].any():
-            self.routine, self._for_nonfinite = _compiled(self._name, self._for_nonfinite), None
+            self.routine = _compiled(self._name, self._for_nonfinite)
+            self._for_nonfinite = None
             for number in (first + np.flatnonzero(self.refused[first:stop])).tolist():
                 self.refused[number] = False
                 call(number, number + 1)

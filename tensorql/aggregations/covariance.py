@@ -29,7 +29,8 @@ class Covariance(RowAggregation):
         return KernelCall("covariance", layout, fields=self.FIELDS, nonfinite="skip")
 
     def chunk(self, batch: Batch) -> Fields:
-        segments, centred = batch.segments, {}
+        segments = batch.segments
+        centred = {}
         fields = {"n": segments.lengths - segments.count(batch.unusable)}
         for letter, values, side in (("r", batch.r, batch.ref), ("a", batch.a, batch.act)):
             largest = fields[f"max_{letter}"] = segments.max(np.abs(values))
@@ -49,7 +50,9 @@ class Covariance(RowAggregation):
         return self.state_of(blocks.ids, fields)
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
-        count, powers, apart = fields["n"], {}, {}
+        count = fields["n"]
+        powers = {}
+        apart = {}
         merged = {"n": groups.sum(count)}
         for letter in "ra":
             merged[f"max_{letter}"], powers[letter] = common_units(fields[f"max_{letter}"], groups)

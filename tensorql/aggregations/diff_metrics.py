@@ -169,7 +169,8 @@ def top1(m: AggregateResults) -> Array:
 def error_ratio(m: AggregateResults) -> Array:
     if m.baseline is None:
         raise TensorQLError("error_ratio needs a known-good run", hints=["diff ref act against good"])
-    ours, theirs = _scaled_rmse(m), _scaled_rmse(m.baseline)
+    ours = _scaled_rmse(m)
+    theirs = _scaled_rmse(m.baseline)
     value = np.where(
         (ours == 0) & (theirs == 0), 1.0, ratio(ours, theirs, m.power("d") - m.baseline.power("d"))
     )

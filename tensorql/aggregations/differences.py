@@ -68,8 +68,10 @@ class Differences(_Tolerant):
         return super().from_kernel(call)
 
     def chunk(self, batch: Batch) -> Fields:
-        segments, abs_d = batch.segments, batch.abs_d
-        n_masked, n_nonfinite = segments.count(batch.excluded), segments.count(batch.unmatched)
+        segments = batch.segments
+        abs_d = batch.abs_d
+        n_masked = segments.count(batch.excluded)
+        n_nonfinite = segments.count(batch.unmatched)
         fields = {
             "n_compared": segments.lengths - n_masked,
             "n_masked": n_masked,
@@ -79,7 +81,8 @@ class Differences(_Tolerant):
             "scale_r": segments.max(batch.abs_r),
             "scale_a": segments.max(np.abs(batch.a)),
         }
-        r, a = scaled(batch.r, fields["scale_r"], segments), scaled(batch.a, fields["scale_a"], segments)
+        r = scaled(batch.r, fields["scale_r"], segments)
+        a = scaled(batch.a, fields["scale_a"], segments)
         d = scaled_difference(batch, fields["max_d"], segments)
         fields["sum_abs_d"] = segments.sum(abs_d if d is batch.d else np.abs(d))
         fields["size_sum"] = segments.sum(batch.abs_r if r is batch.r else np.abs(r))
@@ -134,8 +137,10 @@ class Details(_Tolerant):
 
     def chunk(self, batch: Batch) -> Fields:
         segments = batch.segments
-        max_d, max_r = segments.max(batch.abs_d), segments.max(batch.abs_r)
-        d, r = scaled_difference(batch, max_d, segments), scaled(batch.r, max_r, segments)
+        max_d = segments.max(batch.abs_d)
+        max_r = segments.max(batch.abs_r)
+        d = scaled_difference(batch, max_d, segments)
+        r = scaled(batch.r, max_r, segments)
         overflowed = np.isinf(max_d).any()
         mismatches = self._mismatches(batch)
         return {
@@ -187,7 +192,8 @@ class MaxRelative(Maximum):
         relative = batch.abs_d / batch.abs_r
         if (overflowed := np.isinf(batch.abs_d)).any():
             relative = np.where(overflowed, np.abs(batch.a / 4 - batch.r / 4) / np.abs(batch.r / 4), relative)
-        zero, segments = batch.abs_r == 0, batch.segments
+        zero = batch.abs_r == 0
+        segments = batch.segments
         at_zero = segments.count(zero & (batch.abs_d > 0)) > 0
         return {"max": segments.max(without(relative, zero)), "at_zero": at_zero}
 
@@ -227,7 +233,8 @@ class MaxUlp(Maximum):
 
 
 def _steps(r: Array, a: Array, dtype: DType) -> Array:
-    from_zero_r, from_zero_a = _steps_from_zero(r, dtype), _steps_from_zero(a, dtype)
+    from_zero_r = _steps_from_zero(r, dtype)
+    from_zero_a = _steps_from_zero(a, dtype)
     same_side = np.signbit(r) == np.signbit(a)
     through_zero: Array = from_zero_a.astype(float) + from_zero_r
     return np.where(same_side, np.abs(from_zero_a - from_zero_r), through_zero).astype(float, copy=False)

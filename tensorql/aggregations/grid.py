@@ -36,7 +36,8 @@ class Grid(Aggregation):
         return KernelCall("grid", layout, layout.places() | arrays)
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
-        cells, first_cell = call.arrays["cells"], call.arrays["first_cell"]
+        cells = call.arrays["cells"]
+        first_cell = call.arrays["first_cell"]
         at = np.flatnonzero(cells)
         segment = np.searchsorted(first_cell, at, "right") - 1
         row, column = np.divmod(at - first_cell[segment], call.arrays["width"][segment])

@@ -61,7 +61,8 @@ class Bins(Tally):
         return self.state_of(call.layout.ids[segment], {"cell": cell, "count": counts[segment, cell]})
 
     def reduce(self, batch: Batch) -> AggregateState:
-        values, left_out = batch.abs_d if self.side is None else batch.side(self.side).real, batch.masked
+        values = batch.abs_d if self.side is None else batch.side(self.side).real
+        left_out = batch.masked
         if self.side is None:
             left_out = either(batch.excluded, batch.unmatched)
         else:

@@ -25,7 +25,8 @@ class FourthMoments(OneSided, RowAggregation):
         return KernelCall("fourth_moments", layout, sides=[self.side], fields=self.FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
-        side, segments = batch.side(self.side), batch.segments
+        side = batch.side(self.side)
+        segments = batch.segments
         left_out = either(batch.masked, side.nonfinite)
         values = without(side.real, left_out)
         largest = segments.max(np.abs(values))
@@ -44,7 +45,8 @@ class FourthMoments(OneSided, RowAggregation):
         }
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
-        count, largest = fields["n"], groups.max(fields["largest"])
+        count = fields["n"]
+        largest = groups.max(fields["largest"])
         power = np.frexp(fields["largest"])[1] - groups.spread(np.frexp(largest)[1])
         m2, m3, m4 = (np.ldexp(fields[f"m{degree}"], degree * power) for degree in (2, 3, 4))
         centres = np.ldexp(fields["shift"], power), np.ldexp(fields["offset"], power)

@@ -22,7 +22,8 @@ from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
 from tensorql.aggregations.summary import Digest, InRange, Summary
 from tensorql.core.dtypes import Array
 
-_INF, _NAN = float("inf"), float("nan")
+_INF = float("inf")
+_NAN = float("nan")
 
 
 Needs = Callable[..., Sequence[Aggregation]]

@@ -58,7 +58,8 @@ class AggregateResults:
     def fields(self, aggregation: Aggregation) -> Fields:
         """One value of each field for each row; zero where nothing was measured."""
         if aggregation not in self.dense:
-            state, columns = self.source(aggregation), np.zeros((len(aggregation.FIELDS), self.n_rows))
+            state = self.source(aggregation)
+            columns = np.zeros((len(aggregation.FIELDS), self.n_rows))
             columns[:, state.ids] = state.data.T
             self.dense[aggregation] = aggregation.fields(columns.T)
         return self.dense[aggregation]

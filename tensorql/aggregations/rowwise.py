@@ -104,8 +104,10 @@ class RowErrors(Rowwise):
         return self._call("row_errors", layout)
 
     def states(self, batch: Batch, rows: Segments, columns: Array) -> Fields:
-        max_r, max_d = rows.max(batch.abs_r), rows.max(batch.abs_d)
-        r, d = scaled(batch.r, max_r, rows), scaled_difference(batch, max_d, rows)
+        max_r = rows.max(batch.abs_r)
+        max_d = rows.max(batch.abs_d)
+        r = scaled(batch.r, max_r, rows)
+        d = scaled_difference(batch, max_d, rows)
         return {
             "max_r": max_r,
             "max_d": max_d,
@@ -189,14 +191,17 @@ class Divergence(Rowwise):
         return self.merge_states(states | {"gain": np.zeros(1), "kl": np.zeros(1)}, rows)
 
     def merge_states(self, states: Fields, rows: Segments) -> Fields:
-        ref, act, empty = states["top_ref"], states["top_act"], states["mass"] == 0
+        ref = states["top_ref"]
+        act = states["top_act"]
+        empty = states["mass"] == 0
         top_ref, top_act = (rows.max(without(side, empty, -_LARGEST)) for side in (ref, act))
         p = without(np.exp(ref - rows.spread(top_ref)) * states["mass"], empty)
         q = without(np.exp(act - rows.spread(top_act) + states["gain"]) * states["mass"], empty)
         gap, rest = _exact_difference(act / KL_UNIT, ref / KL_UNIT)
         top_gap, top_rest = map(rows.spread, _exact_difference(top_act / KL_UNIT, top_ref / KL_UNIT))
         in_units = without((gap - top_gap) + (rest - top_rest) + states["gain"] / KL_UNIT, empty)
-        mass, x = rows.sum(p), in_units * KL_UNIT
+        mass = rows.sum(p)
+        x = in_units * KL_UNIT
         divisor = without(mass, mass == 0, 1.0)
         excess = rows.sum(np.where(x < 1, p * np.expm1(x), q - p)) / divisor
         gain = np.where(excess > -0.5, np.log1p(excess), np.log(rows.sum(q) / divisor))

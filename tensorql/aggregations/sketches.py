@@ -46,8 +46,10 @@ def quantiles(sketch: AggregateState, q: float, low: Array, high: Array) -> Arra
     if not len(sketch.ids):
         return result
     groups = Segments.of_equal(sketch.ids)
-    ids, (buckets, counts) = sketch.ids[groups.starts], sketch.data.T
-    through, last = np.cumsum(counts), groups.sum(counts) - 1
+    ids = sketch.ids[groups.starts]
+    (buckets, counts) = sketch.data.T
+    through = np.cumsum(counts)
+    last = groups.sum(counts) - 1
 
     def value_at(rank: Array) -> Array:
         found = np.searchsorted(through, (through - counts)[groups.starts] + rank, "right")
@@ -55,14 +57,17 @@ def quantiles(sketch: AggregateState, q: float, low: Array, high: Array) -> Arra
         return np.where(rank == last, high[ids], estimate)
 
     rank = q * last
-    below, above, share = value_at(np.floor(rank)), value_at(np.ceil(rank)), rank % 1
+    below = value_at(np.floor(rank))
+    above = value_at(np.ceil(rank))
+    share = rank % 1
     result[ids] = np.where(below == above, below, below * (1 - share) + above * share)
     return result
 
 
 class _Sketch(Tally):
     def kernel(self, layout: Layout) -> KernelCall:
-        runs, side = Segments.of_equal(layout.ids), self.only_side
+        runs = Segments.of_equal(layout.ids)
+        side = self.only_side
         most_cells = runs.sum(layout.segments.lengths).clip(max=2 * N_KEYS).sum()
         arrays = {
             "is_last": np.append(layout.ids[1:] != layout.ids[:-1], True),

@@ -34,16 +34,19 @@ def n_nonfinite(fields: Fields) -> Array:
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
     """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
-    numbers, summary = np.arange(len(starts)), Summary("ref")
+    numbers = np.arange(len(starts))
+    summary = Summary("ref")
     segments = Segments(np.asarray(starts, np.int64), len(values))
     layout = Layout(dtype, dtype, segments, numbers, numbers, np.asarray)
     batch = layout.batch(0, len(starts), [values])
-    rows, left = np.zeros((len(starts), len(FIELDS))), np.ones(len(starts), bool)
+    rows = np.zeros((len(starts), len(FIELDS)))
+    left = np.ones(len(starts), bool)
     if compiled and decodable(dtype):
         call = summary.kernel(layout)
         if not call.run(batch):
             return call.out
-        rows, left = call.out, call.refused
+        rows = call.out
+        left = call.refused
     with np.errstate(all="ignore"):
         for part in batch.parts():
             if (own := left[part.ids]).any():
@@ -69,7 +72,8 @@ class Summary(OneSided, RowAggregation):
         return KernelCall("summary", layout, sides=[self.side], fields=FIELDS)
 
     def chunk(self, batch: Batch) -> Fields:
-        side, segments = batch.side(self.side), batch.segments
+        side = batch.side(self.side)
+        segments = batch.segments
         left_out = either(batch.masked, side.nonfinite)
         fields = {"n_finite": segments.lengths - segments.count(left_out)}
         if side.nonfinite is not None:
@@ -94,7 +98,8 @@ class Summary(OneSided, RowAggregation):
         merged = {name: groups.sum(fields[name]) for name in FIELDS if name.startswith("n_")}
         merged |= _extremes(merged["n_finite"], fields["min"], fields["max"], count == 0, groups)
         _, power = common_units(largest(fields), groups)
-        shift, offset = np.ldexp(fields["shift"], power), np.ldexp(fields["offset"], power)
+        shift = np.ldexp(fields["shift"], power)
+        offset = np.ldexp(fields["offset"], power)
         merged["shift"], merged["offset"], apart = merge_centres(count, shift, offset, groups)
         merged["m2"] = groups.sum(np.ldexp(fields["m2"], 2 * power) + count * apart * apart)
         for name, degree in (("sum", 1), ("sum_abs", 1), ("sum_sq", 2)):

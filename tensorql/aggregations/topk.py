@@ -37,7 +37,8 @@ class TopK(Aggregation):
     def from_kernel(self, call: KernelCall) -> AggregateState:
         best = call.arrays["best"]
         fields = dict(zip(ENTRY, best[best[:, 0] > 0].T))
-        ids, elements = fields.pop("id").astype(np.int64), fields.pop("element").astype(np.int64)
+        ids = fields.pop("id").astype(np.int64)
+        elements = fields.pop("element").astype(np.int64)
         return self.state_of(ids, fields | {"position": call.layout.position(elements)})
 
     def reduce(self, batch: Batch) -> AggregateState:

@@ -109,7 +109,8 @@ class Dataflow:
                 row.columns.pop("replayed", None)
         else:
             value = self._new([] if is_source else self._sources([tensor]))
-        value.row, value.view = row, _view(tensor)
+        value.row = row
+        value.view = _view(tensor)
         if whole:
             self._values[_storage(tensor)] = value
         else:
@@ -137,7 +138,8 @@ class Dataflow:
         for value in self._unsettled:
             names = [frozenset([parent.row.name]) if parent.row else parent.above for parent in value.parents]
             value.above = names[0] if len(names) == 1 else frozenset().union(*names)
-            value.parents, value.place = (), None
+            value.parents = ()
+            value.place = None
             if value.row:
                 value.row.columns["inputs"] = sorted(value.above)
         self._unsettled.clear()

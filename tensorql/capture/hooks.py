@@ -40,7 +40,8 @@ def capture(
     from tensorql.capture.torch_recorder import TorchRecorder, uncompiled
     from tensorql.capture.training import TrainingRecorder
 
-    final, local = grads == "final", bool(grads) and grads != "final"
+    final = grads == "final"
+    local = bool(grads) and grads != "final"
     follows_updates = final or optimizer is not None
     if follows_updates:  # So that its names are those of a run in one process.
         model = without_ddp(uncompiled(model))

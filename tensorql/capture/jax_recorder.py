@@ -80,20 +80,23 @@ class JaxProgram:
 
 class _Interpreter:
     def __init__(self, writer: Writer, weights: bool) -> None:
-        self._writer, self._weights = writer, weights
+        self._writer = writer
+        self._weights = weights
         self._counts: Counter[Any] = Counter()
 
     def recorded(self, name: str, value: _Operand, **columns: Any) -> _Operand:
         dtype = getattr(value.array, "dtype", None)
         if not isinstance(dtype, np.dtype) or dtype == jax.dtypes.float0:  # A random key, or a token.
             return value
-        name, array = numbered(name, self._counts), np.asarray(value.array)
+        name = numbered(name, self._counts)
+        array = np.asarray(value.array)
         row = self._writer._record(name, array, inputs=list(value.sources), **columns)
         replayed = self._writer._replayed(row, array)
         return _Operand(value.array if replayed is array else jax.numpy.asarray(replayed), (name,))
 
     def evaluate(self, closed: Any, operands: Sequence[_Operand], scope: _Scope) -> list[_Operand]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr = getattr(closed, "jaxpr", closed)
+        constants = getattr(closed, "consts", ())
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Operand, constants), *operands]))
         uses = Counter(_variables([*jaxpr.outvars, *(atom for step in jaxpr.eqns for atom in step.invars)]))
 
@@ -111,7 +114,8 @@ class _Interpreter:
         return read(jaxpr.outvars)
 
     def _apply(self, equation: Any, operands: list[_Operand], scope: _Scope) -> list[_Operand]:
-        primitive, params = equation.primitive, equation.params
+        primitive = equation.primitive
+        params = equation.params
         op = primitive.name
         if op in _CALLS:
             path = (*scope.path, params["name"]) if op == "jit" else scope.path
@@ -125,10 +129,12 @@ class _Interpreter:
             return self._scan(params, operands, scope)
         with equation.ctx.manager:
             bound = primitive.bind(*(item.array for item in operands), **primitive.get_bind_params(params))
-        arrays, sources = bound if primitive.multiple_results else [bound], _sources(operands)
+        arrays = bound if primitive.multiple_results else [bound]
+        sources = _sources(operands)
         if not (self._weights or sources or op not in _WEIGHT_MOVES):
             return [_Operand(array) for array in arrays]
-        name, columns = "/".join((*scope.path, op)), {"kind": "output", "op": op, "node": scope.line}
+        name = "/".join((*scope.path, op))
+        columns = {"kind": "output", "op": op, "node": scope.line}
         return [
             self.recorded(name_at(name, (slot,) if slot else ()), _Operand(array, sources), **columns)
             for slot, array in enumerate(arrays)
@@ -142,7 +148,8 @@ class _Interpreter:
 
     def _scan(self, params: Any, operands: list[_Operand], scope: _Scope) -> list[_Operand]:
         constants, carry, stacks = _split(operands, params["num_consts"], params["num_carry"])
-        turns, direction = [], -1 if params["reverse"] else 1
+        turns = []
+        direction = -1 if params["reverse"] else 1
         for turn in range(params["length"])[::direction]:
             slices = [_Operand(stack.array[turn], stack.sources) for stack in stacks]
             results = self.evaluate(params["jaxpr"], [*constants, *carry, *slices], scope)

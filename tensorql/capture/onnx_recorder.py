@@ -25,9 +25,11 @@ class OnnxModel:
     def __init__(self, given: Any) -> None:
         """From a path, or a `ModelProto`."""
         if isinstance(given, onnx.ModelProto):
-            self.model, self._folder = given, ""
+            self.model = given
+            self._folder = ""
         else:
-            self.model, self._folder = _loaded(given), os.path.dirname(os.path.expanduser(given))
+            self.model = _loaded(given)
+            self._folder = os.path.dirname(os.path.expanduser(given))
         graph = self.model.graph
         self._weights = {tensor.name: tensor for tensor in graph.initializer}
         self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
@@ -122,7 +124,8 @@ class OnnxModel:
 
     def _run(self, node: Any, read: list[str], values: Mapping[str, Any]) -> dict[str, Any]:
         written = [name for name in node.output if name]
-        graph, feeds = onnx.GraphProto(name="node", node=[node]), {}
+        graph = onnx.GraphProto(name="node", node=[node])
+        feeds = {}
         alone = graph.node[0]
         # With the names taken out, one session serves every node of a kind. Subgraphs use the names.
         local = {name: f"v{at}" for at, name in enumerate([*read, *written])} if not _subgraphs(node) else {}
@@ -212,7 +215,8 @@ def _declaration(name: str, value: Any) -> Any:
 
 
 def _as_declared(given: Any, info: Any) -> Array:
-    value, declared = as_numpy(given), info.type.tensor_type
+    value = as_numpy(given)
+    declared = info.type.tensor_type
     if not declared.elem_type:
         raise TensorQLError(f"the ONNX model's input '{info.name}' is not a tensor")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)

@@ -31,7 +31,8 @@ class Replay:
     def __init__(self, reference: Snapshot) -> None:
         self.mark = replay_mark(reference)
         """What the `replayed` column holds for a tensor that was replaced."""
-        self._reference, catalog = reference, reference.catalog
+        self._reference = reference
+        catalog = reference.catalog
         self._coordinates = [key for key in catalog.coordinates if len(np.unique(catalog.optional[key])) > 1]
         self._fixed = {
             key: catalog.optional[key][0] for key in catalog.coordinates if key not in self._coordinates

@@ -15,7 +15,8 @@ class NameFilter:
     """Patterns for a tensor's name or its module's path, and module classes."""
 
     def __init__(self, option: str, given: Choice) -> None:
-        self.option, self.given = option, given is not None
+        self.option = option
+        self.given = given is not None
         items: list[Any]
         if given is None:
             items = []

@@ -18,7 +18,8 @@ class ModuleHook:
     def __init__(
         self, module: Any, function: Callable[..., Any], register: Callable[..., Any], **options: bool
     ):
-        self._module, self._function = module, function
+        self._module = module
+        self._function = function
         self._copies: list[Any] = []
         self._handle = register(self, with_kwargs=True, **options)
 

@@ -91,11 +91,19 @@ class TorchRecorder:
         first_step: int = 0,
     ) -> None:
         """`module_inputs` adds each module's first argument, where its parent's own code computed it."""
-        self._writer, self._model, self._include, self._exclude = writer, uncompiled(model), include, exclude
-        self._grads, self._cache, self._ops, self._module_inputs = grads, cache, ops, module_inputs
+        self._writer = writer
+        self._model = uncompiled(model)
+        self._include = include
+        self._exclude = exclude
+        self._grads = grads
+        self._cache = cache
+        self._ops = ops
+        self._module_inputs = module_inputs
         self._flow = Dataflow(lambda: len(writer._rows), [*model.parameters(), *model.buffers()])
-        self._calls, self._lock = _Calls(), threading.RLock()
-        self._forwards, self._first_step = 0, first_step
+        self._calls = _Calls()
+        self._lock = threading.RLock()
+        self._forwards = 0
+        self._first_step = first_step
         self._call_counts: Counter[Any] = Counter()
         self._name_counts: Counter[Any] = Counter()
         self._seen: set[str] = set()
@@ -116,7 +124,8 @@ class TorchRecorder:
                     self._unhooked.append(path)
                     continue
                 # A child's own pre-hooks are part of it. The root's prepare the run's inputs.
-                enter, first = partial(self._enter, path), module is not self._model
+                enter = partial(self._enter, path)
+                first = module is not self._model
                 before = ModuleHook(module, enter, module.register_forward_pre_hook, prepend=first)
                 hooks.enter_context(closing(before))
                 after = ModuleHook(module, self._leave, module.register_forward_hook, always_call=True)
@@ -142,7 +151,8 @@ class TorchRecorder:
         if not is_tensor(value):
             self._left_out[f"{name} ({type(value).__name__})"] = None
             return
-        op, step = type(module).__name__, self._first_step + step
+        op = type(module).__name__
+        step = self._first_step + step
         self._writer._record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
         self._recorded = True
 
@@ -175,7 +185,8 @@ class TorchRecorder:
 
     def _hook_gradients(self, hooks: ExitStack) -> None:
         for full_name, parameter in self._model.named_parameters():
-            name, owner = full_name.replace(f"{_COMPILED}.", ""), full_name.rpartition(".")[0]
+            name = full_name.replace(f"{_COMPILED}.", "")
+            owner = full_name.rpartition(".")[0]
             if torch.nn.parameter.is_lazy(parameter):
                 self._unhooked.append(name)
             elif parameter.requires_grad:
@@ -249,7 +260,8 @@ class TorchRecorder:
                     self._flow.settle()
 
     def _returned(self, call: _Call, args: Any, kwargs: Any, output: Any) -> Any:
-        is_root, n_parts = call.module is self._model, 0
+        is_root = call.module is self._model
+        n_parts = 0
         base = numbered(ROOT, self._call_counts) if is_root else call.name
         changed = [(old, new) for old, new, value in call.given if self._flow.value_of(new) is not value]
 
@@ -282,7 +294,8 @@ class TorchRecorder:
             return result
         with self._lock:
             written = self._flow.called(function, args, kwargs, result)
-            call, op = self._calls.open[-1], function.strip("_")
+            call = self._calls.open[-1]
+            op = function.strip("_")
             if not (self._ops and written) or _COPYING.fullmatch(op) or _is_one_function(call.module):
                 return result
             in_place = changes_in_place(function, kwargs)

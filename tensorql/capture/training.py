@@ -28,12 +28,10 @@ class TrainingRecorder:
                 "FullyShardedDataParallel keeps flat shards, which have no parameters' names",
                 hints=["use fully_shard; for gradients alone, use_orig_params=True also works"],
             )
-        self._recorder, self._model, self._optimizer, self._final_grads = (
-            recorder,
-            model,
-            optimizer,
-            final_grads,
-        )
+        self._recorder = recorder
+        self._model = model
+        self._optimizer = optimizer
+        self._final_grads = final_grads
         self._updates: Counter[int] = Counter()
         self._forwards_seen = 0
 
@@ -62,7 +60,8 @@ class TrainingRecorder:
                     self._recorder.record_at(step, name, f"{name}:grad", parameter.grad, "grad")
 
     def _after_update(self, optimizer: Any, *_: object) -> None:
-        step, record = self._updates[id(optimizer)] - 1, self._recorder.record_at
+        step = self._updates[id(optimizer)] - 1
+        record = self._recorder.record_at
         if step < 0:
             raise TensorQLError("the optimiser holds none of the captured model's parameters")
         for number, group in enumerate(optimizer.param_groups):

@@ -73,7 +73,10 @@ class Writer:
         """The last two serve `locate`. `partners` are the other side's names. With `keeps`, values are stored
         only for the names that it accepts, and only if they are not the replayed snapshot's.
         """
-        self._state, self._name, self._replace, self._source = state, name, replace, source
+        self._state = state
+        self._name = name
+        self._replace = replace
+        self._source = source
         self._codec = checked_codec(codec)
         self._replay = None if replay is None else Replay(replay)
         self._keeps = keeps
@@ -104,7 +107,8 @@ class Writer:
             return  # The files are the parent's, to commit or to delete.
         self._await_traced()
         with self._lock:
-            transaction, self._transaction = self._transaction, None
+            transaction = self._transaction
+            self._transaction = None
             assert transaction is not None
             try:
                 if kind is None and self._traced and self._traced.error:
@@ -230,7 +234,8 @@ class Writer:
 
     def _commit(self) -> None:
         self._check_whole()
-        rows, messages = self._rows, list(self._replay.warnings() if self._replay else ())
+        rows = self._rows
+        messages = list(self._replay.warnings() if self._replay else ())
         if self._used_in_child[0]:
             forked = "forked processes, such as a DataLoader's workers"
             messages.append(f"'{self._name}' holds nothing of what ran in {forked}: they cannot record")

@@ -37,7 +37,8 @@ def watchpoint_records(result: Result) -> list[dict[str, Any]]:
             continue  # Whether it hit is unknown, and by the debugger's own rule it did not.
         hits.setdefault(tuple(row[key] for key in _KEY), {})[row["parameter"]] = row["actual_value"]
     summary = result.summary
-    points, pinned = {point["id"]: point for point in summary["watchpoints"]}, summary["pinned"]
+    points = {point["id"]: point for point in summary["watchpoints"]}
+    pinned = summary["pinned"]
     return [
         {
             "name": _node_name(name, summary["nodes"].get(name)),
@@ -57,7 +58,8 @@ def tensor_record(tensor: LazyTensor) -> dict[str, Any]:
     """The record of a tensor such as `db["run[step=3]"][name]`. It holds every byte, as a list."""
     if not isinstance(tensor, LazyTensor):
         raise TensorQLError('tensor_record takes a lazy tensor, such as db["run[step=3]"]["NAME"]')
-    catalog, data = tensor._catalog, np.asarray(tensor).tobytes()
+    catalog = tensor._catalog
+    data = np.asarray(tensor).tobytes()
     numbers = {key: int(catalog.column(key)[0]) for key in ("step", "rank", "graph", "slot")}
     known: dict[str, Any] = {
         **catalog.pinned,

@@ -52,7 +52,8 @@ class Blob(ABC):
 
     def read_rows(self, offsets: Array, rows: Array) -> None:
         """Fill each row of a 2-D byte array from its offset."""
-        flat, length = rows.reshape(-1).data, rows.shape[1]
+        flat = rows.reshape(-1).data
+        length = rows.shape[1]
         self.read_many(offsets.tolist(), [flat[at : at + length] for at in range(0, len(flat), length)])
 
 
@@ -96,7 +97,8 @@ class LocalFile(Blob):
         try:
             count = os.preadv(descriptor, (buffer,), offset)
             while count < len(buffer):
-                offset, buffer = offset + count, buffer[count:]
+                offset = offset + count
+                buffer = buffer[count:]
                 count = os.preadv(descriptor, (buffer,), offset)
                 if count == 0:
                     raise TensorQLError(f"'{self.path}' is truncated, or changed while it was being read")

@@ -94,7 +94,8 @@ def ragged(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int
 
 def batches(sizes: Sequence[int], limit: int) -> list[int]:
     """The bounds of consecutive batches that each add up to at most `limit`, or hold one item."""
-    bounds, total = [0], 0
+    bounds = [0]
+    total = 0
     for number, size in enumerate(sizes):
         total += size
         if total > limit and number > bounds[-1]:

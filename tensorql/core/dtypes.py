@@ -105,7 +105,8 @@ def value_table(name: str) -> NDArray[np.float32]:
     codes = np.arange(256)
     magnitude_bits = exponent_bits + mantissa_bits
     magnitude = codes & ((1 << magnitude_bits) - 1)
-    exponent, fraction = magnitude >> mantissa_bits, magnitude % (1 << mantissa_bits) / (1 << mantissa_bits)
+    exponent = magnitude >> mantissa_bits
+    fraction = magnitude % (1 << mantissa_bits) / (1 << mantissa_bits)
     subnormal = (exponent == 0) & (mantissa_bits > 0)
     values = np.where(subnormal, fraction * 2.0 ** (1 - bias), (1 + fraction) * 2.0 ** (exponent - bias))
     if specials == "ieee":
@@ -155,7 +156,9 @@ _ALIASES = {
     "f8_e5m2": "float8_e5m2",
 }
 
-FLOAT32, FLOAT64, UNKNOWN = _BY_NAME["float32"], _BY_NAME["float64"], _BY_NAME["unknown"]
+FLOAT32 = _BY_NAME["float32"]
+FLOAT64 = _BY_NAME["float64"]
+UNKNOWN = _BY_NAME["unknown"]
 
 
 def dtype_named(name: str) -> DType:

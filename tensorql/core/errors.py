@@ -112,7 +112,8 @@ def printable(text: str) -> str:
 
 def did_you_mean(word: str, known: Iterable[str]) -> list[str]:
     """A hint that names the known word of which this is a misspelling or a part, or no hint."""
-    by_lower, typed = {candidate.lower(): candidate for candidate in known}, word.lower()[:200]
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    typed = word.lower()[:200]
     matches = [match for match in difflib.get_close_matches(typed, by_lower, n=5) if _is_slip(typed, match)]
     return [f"did you mean '{by_lower[match]}'?" for match in matches[:1]]
 

@@ -97,10 +97,12 @@ class Snapshot:
     def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:
         """From handles; `columns` are those of `Catalog.build`. `Undecodable` handles set `problem`."""
         problems = [tensor.problem if isinstance(tensor, Undecodable) else None for tensor in tensors]
-        dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
+        dtypes = [tensor.dtype for tensor in tensors]
+        shapes = [tensor.shape for tensor in tensors]
         catalog = Catalog.build(names, dtypes, shapes, **{"problem": problems, **columns})
         blobs: dict[int, tuple[int, Blob]] = {}
-        blob, offset = np.full(len(names), NULL), np.full(len(names), NULL)
+        blob = np.full(len(names), NULL)
+        offset = np.full(len(names), NULL)
         for row, tensor in enumerate(tensors):
             if isinstance(tensor, ByteTensor) and tensor.plain:
                 blob[row] = blobs.setdefault(id(tensor.blob), (len(blobs), tensor.blob))[0]

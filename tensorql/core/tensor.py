@@ -167,7 +167,9 @@ def read_strided(read_runs: Callable[[Array, int], Array], box: Box, strides: Sh
         length += (sizes[outer[-1]] - 1) * strides[outer.pop()]
     n_runs = prod(sizes[axis] for axis in outer)
     if n_runs > _MAX_ROWS or n_runs * length > prod(sizes) + MIB // dtype.itemsize:
-        start, middle, stop = box[longest].start, box[longest].start + sizes[longest] // 2, box[longest].stop
+        start = box[longest].start
+        middle = box[longest].start + sizes[longest] // 2
+        stop = box[longest].stop
         halves = [
             (*box[:longest], half, *box[longest + 1 :])
             for half in (slice(start, middle), slice(middle, stop))

@@ -45,7 +45,8 @@ def _families(names: tuple[str, ...]) -> Mapping[str, Member]:
         for name, own in parts.items():
             values.setdefault(found[name].pattern, set()).add(int(own[2 * run + 1]))
         for name, own in parts.items():
-            member, (before, digits, after) = found[name], own[2 * run : 2 * run + 3]
+            member = found[name]
+            (before, digits, after) = own[2 * run : 2 * run + 3]
             alone = before[-1:] in "./" and after[:1] in "./"
             if len(member.index) < len(LETTERS) and _counts(values[member.pattern], alone, not member.index):
                 pattern = f"{member.pattern}{{{LETTERS[len(member.index)]}}}{escaped(after)}"

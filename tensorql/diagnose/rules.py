@@ -33,7 +33,8 @@ def _with_wildcards(text: str) -> str:
 
 def rename_rules(source: str, target: str) -> list[Rule]:
     """Rules that would make this renaming and others like it, the shortest first."""
-    old, new = _PART.split(source), _PART.split(target)
+    old = _PART.split(source)
+    new = _PART.split(target)
     splits = [("", source, target, "")]
     for count in range(1, min(len(old), len(new)) + 1):
         if old[-count:] == new[-count:]:
@@ -57,13 +58,15 @@ def rename_rules(source: str, target: str) -> list[Rule]:
 
 def _abstractions(name: str, others: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """A pattern for `name` with wildcards for some of its numbers, and templates for `others` to match."""
-    parts, others_parts = DIGITS.split(name), [DIGITS.split(other) for other in others]
+    parts = DIGITS.split(name)
+    others_parts = [DIGITS.split(other) for other in others]
     shared = [at for at in range(1, len(parts), 2) if all(parts[at] in own[1::2] for own in others_parts)]
     for count in range(1, _MAX_WILDCARDS + 1):
         for chosen in combinations(shared[: len(LETTERS)], count):
             texts = [_filled(parts, chosen)]
             for own in others_parts:
-                free, places = list(range(1, len(own), 2)), []
+                free = list(range(1, len(own), 2))
+                places = []
                 for at in chosen:
                     places += [place for place in free if own[place] == parts[at]][:1]
                     free = [place for place in free if place not in places]
@@ -127,7 +130,8 @@ def rename_steps(
     renames: Mapping[str, str], names: Collection[str], loose: Collection[str], reserved: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """The steps, and the names after them. A rule may also rename `loose` names, to unreserved ones."""
-    current, steps = set(names), []
+    current = set(names)
+    steps = []
     parked = "~"
     while any(name.startswith(parked) for name in (*names, *reserved)):
         parked += "~"
@@ -136,7 +140,8 @@ def rename_steps(
     uses_parking = any(new in current for new in renames.values())
     choices = {old: rename_rules(old, new) for old, new in pending.items()}
     for pattern_text, template in _still_wanted(choices, pending):
-        pattern, listed = Pattern(pattern_text), list(current)
+        pattern = Pattern(pattern_text)
+        listed = list(current)
         fill = pattern.filler(template)
         moves = {listed[row]: fill(found) for row, found in pattern.matches(listed)}
         wanted = [old for old, new in moves.items() if pending.get(old) == new]

@@ -23,7 +23,8 @@ from tensorql.planner.comparison import Comparison
 from tensorql.planner.footprint import strides
 from tensorql.planner.nodes import BestRows, EarlyStop, LogicalAggregate
 
-_FIRST_STRIDE, _LONGEST_STRIDE = BLOCK // 2, 2048 * BLOCK
+_FIRST_STRIDE = BLOCK // 2
+_LONGEST_STRIDE = 2048 * BLOCK
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,8 @@ def _run_until(node: LogicalAggregate, stop_at: EarlyStop, scanner: Scanner) -> 
     rows = node.comparison.rows
     through = np.cumsum(node.comparison.join.catalog.numel[rows])
     states = [{call.aggregation: call.aggregation.merge([]) for call in r.calls} for r in node.requests()]
-    done, stride = 0, _FIRST_STRIDE
+    done = 0
+    stride = _FIRST_STRIDE
     while True:
         output = _output(node, node.comparison.only(rows[:done]), states)
         relation = output.relation()
@@ -81,14 +83,18 @@ def _run_until(node: LogicalAggregate, stop_at: EarlyStop, scanner: Scanner) -> 
             for aggregation, state in scanner.run(scan).items():
                 shifted = AggregateState(state.ids + output.results.n_rows, state.data)
                 so_far[aggregation] = AggregateState.joined([so_far[aggregation], shifted])
-        done, stride = min(stop, len(rows)), min(2 * stride, _LONGEST_STRIDE)
+        done = min(stop, len(rows))
+        stride = min(2 * stride, _LONGEST_STRIDE)
 
 
 def _run_for_best(node: LogicalAggregate, best: BestRows, scanner: Scanner) -> AggregateOutput:
     """Scan the tensors in strides, past the cache, and keep the states of the best rows so far."""
-    whole, kept, sums = node.comparison, list[TensorColumns](), []
+    whole = node.comparison
+    kept = list[TensorColumns]()
+    sums = []
     for stride in strides(node):
-        part, uncached = whole.only(whole.rows[stride]), replace(scanner, cache=StateCache(), bytes_read=0)
+        part = whole.only(whole.rows[stride])
+        uncached = replace(scanner, cache=StateCache(), bytes_read=0)
         states = [uncached.run(scan) for scan in lower_aggregate(node, uncached, part.rows).scans]
         scanner.bytes_read += uncached.bytes_read
         results = _output(node, part, states).results
@@ -108,7 +114,9 @@ def _all_of(parts: Sequence[TensorColumns], node: LogicalAggregate) -> TensorCol
 
 
 def _check_masks(scan: PhysicalScan, scanner: Scanner) -> None:
-    summary, rows, catalog = Summary("ref"), scan.request.rows, scan.request.join.catalog
+    summary = Summary("ref")
+    rows = scan.request.rows
+    catalog = scan.request.join.catalog
     state = scanner.run(scan)[summary]
     fields = summary.fields(state.data)
     masks = rows[state.ids]

@@ -45,7 +45,8 @@ def joined_columns(parts: Sequence[Selection], aggregations: Iterable[Aggregatio
 def joined_results(
     parts: Sequence[tuple[AggregateResults, Array]], aggregations: Iterable[Aggregation]
 ) -> AggregateResults:
-    first, starts = parts[0][0], np.cumsum([0, *(len(rows) for _, rows in parts)])
+    first = parts[0][0]
+    starts = np.cumsum([0, *(len(rows) for _, rows in parts)])
     columns = zip(*([column[rows] for column in vars(m.facts).values()] for m, rows in parts))
     states = {}
     for aggregation in aggregations:

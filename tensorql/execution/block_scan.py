@@ -71,7 +71,8 @@ class BlockScan(ScanTask):
         rest = [call for call in self.spec.calls if call not in from_records]
         sides = [side for side in self.readers if any(m.aggregation.only_side in (None, side) for m in rest)]
         skipped = np.zeros(len(blocks.span), bool)
-        ref, act = records.get("ref"), records.get("act")
+        ref = records.get("ref")
+        act = records.get("act")
         if (
             ref
             and act
@@ -88,7 +89,8 @@ class BlockScan(ScanTask):
         for call, accumulator in accumulators.items():
             which = slice(None) if call in route.from_records else route.skipped
             if records := route.records[call.aggregation.only_side or "ref"]:
-                ids, positions = self.ids[route.blocks.span[which]], route.blocks.position[which]
+                ids = self.ids[route.blocks.span[which]]
+                positions = route.blocks.position[which]
                 if len(ids):
                     known = KnownBlocks(ids, positions, records.digests[which], records.summaries[which])
                     accumulator.add(call.aggregation.from_blocks(known))
@@ -102,12 +104,11 @@ class BlockScan(ScanTask):
         )
 
     def _read(self, route: _Route, wanted: list[Wanted]) -> None:
-        blocks, readers = (
-            route.blocks.take(~route.skipped),
-            {side: self.readers[side] for side in route.sides},
-        )
+        blocks = route.blocks.take(~route.skipped)
+        readers = {side: self.readers[side] for side in route.sides}
         digests = {side: own.digests[~route.skipped] for side, own in route.records.items() if own}
-        ids, planes = self.ids[blocks.span], self.planes[blocks.span]
+        ids = self.ids[blocks.span]
+        planes = self.planes[blocks.span]
         reduce_blocks(readers, blocks, ids, planes, wanted, self.spec.compiled, digests)
 
 

@@ -55,7 +55,8 @@ class ClusterExecutor(Executor):
         return ClusterPool(self)
 
     def close(self) -> None:
-        own, self._own = self._own, None
+        own = self._own
+        self._own = None
         if own is not None:
             own.close()
 
@@ -80,7 +81,8 @@ class ClusterPool(ThreadPool):
 
     def __init__(self, executor: ClusterExecutor) -> None:
         super().__init__(executor)
-        self._client, self._address = executor.client, executor.address
+        self._client = executor.client
+        self._address = executor.address
 
     def window_size(self) -> int:
         return _TASKS_PER_THREAD * self._worker_threads()

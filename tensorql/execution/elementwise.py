@@ -65,9 +65,13 @@ def formula_of(operand: Tensor | float, numel: int, leaves: list[Leaf]) -> Formu
     left: Tensor | float
     right: Tensor | float
     if type(operand) is Cast:
-        symbol, left, right = "*", operand.source, 1.0
+        symbol = "*"
+        left = operand.source
+        right = 1.0
     elif type(operand) is Arithmetic and operand.symbol in _OPERATORS:
-        symbol, left, right = operand.symbol, operand.left, operand.right
+        symbol = operand.symbol
+        left = operand.left
+        right = operand.right
     else:
         raise NeedsPython
     return ElementwiseOperation(
@@ -87,7 +91,9 @@ def operate(arguments: Memory, dtype: DType, symbol: str, left: DType | None, ri
     which leaves the view itself to tell an overflow from a NaN that was there.
     """
     element = carrier(dtype)
-    result, count, places = Memory(arguments[0], element), arguments[1], (arguments[2], arguments[3])
+    result = Memory(arguments[0], element)
+    count = arguments[1]
+    places = (arguments[2], arguments[3])
     check = Variable(full(0, element))
     for at in loop(0, count, LANES):
         operands = [

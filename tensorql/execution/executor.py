@@ -42,9 +42,12 @@ class Executor:
         Close the generator before clearing what the tasks write: that waits for those still running.
         """
         report = self.progress or (lambda *_: None)
-        pending, pool = iter(tasks), self.open_pool()
+        pending = iter(tasks)
+        pool = self.open_pool()
         window: deque[tuple[Task[T], Any]] = deque()
-        size, done = 1, 0  # Until there is a task, a cluster is not even asked for its size.
+        # Until there is a task, a cluster is not even asked for its size.
+        size = 1
+        done = 0
         try:
             while True:
                 if len(window) <= size // 2 and (batch := list(islice(pending, 1))):
@@ -77,9 +80,11 @@ class ThreadPool:
     """Where the tasks of one run execute: as many threads as the memory budget affords."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._cancelled = executor, threading.Event()
+        self._executor = executor
+        self._cancelled = threading.Event()
         self._threads: ThreadPoolExecutor | None = None
-        self._n_threads, self._writes = 0, False
+        self._n_threads = 0
+        self._writes = False
 
     def window_size(self) -> int:
         return _TASKS_PER_WORKER * (self._executor.workers or default_workers())
@@ -90,7 +95,8 @@ class ThreadPool:
         if self._threads is None or n_threads != self._n_threads:
             if self._threads:
                 self._threads.shutdown()
-            self._threads, self._n_threads = ThreadPoolExecutor(n_threads, "tensorql"), n_threads
+            self._threads = ThreadPoolExecutor(n_threads, "tensorql")
+            self._n_threads = n_threads
         self._writes |= any(task.writes for task in tasks)
         return [self._threads.submit(run_task, task, self._cancelled) for task in tasks]
 

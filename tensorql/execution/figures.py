@@ -43,13 +43,13 @@ def histograms(
     pooled = measured.pooled(group_of_row, np.unique(group_of_row, return_index=True)[1])
     if of_values := part.join.one_sided:
         fields = pooled.fields(Summary("ref"))
-        low, high, left_out = fields["min"], fields["max"], n_nonfinite(fields)
+        low = fields["min"]
+        high = fields["max"]
+        left_out = n_nonfinite(fields)
     else:
-        low, high, left_out = (
-            np.zeros(len(labels)),
-            pooled["max_d"].clip(max=np.finfo(float).max),
-            pooled["n_nonfinite"],
-        )
+        low = np.zeros(len(labels))
+        high = pooled["max_d"].clip(max=np.finfo(float).max)
+        left_out = pooled["n_nonfinite"]
     bounds = list(zip(low.tolist(), high.tolist()))
     bins = Bins(
         "ref" if of_values else None,
@@ -69,10 +69,12 @@ def histograms(
 
 
 def heatmaps(part: Comparison, found: AggregateState, grid: Grid) -> list[Heatmap]:
-    figures, catalog = [], part.join.catalog
+    figures = []
+    catalog = part.join.catalog
     for number, row in enumerate(part.rows.tolist()):
         height, width = plane_of(catalog.shape[row])
-        row_edges, column_edges = cell_edges(height, grid.height), cell_edges(width, grid.width)
+        row_edges = cell_edges(height, grid.height)
+        column_edges = cell_edges(width, grid.width)
         cell, max_d, n_unmatched = found.gather(np.array([number])).data.T
         cells = np.zeros((len(row_edges) - 1, len(column_edges) - 1))
         cells[np.divmod(cell.astype(int), grid.width)] = np.where(n_unmatched > 0, np.nan, max_d)
@@ -101,10 +103,8 @@ def worst_tensors_drawn(
     whole = comparison.without_axes()
     for row in comparison.rows[worst].tolist():
         part = whole.only(np.array([row]))
-        again, label = (
-            scanner.aggregate(part, [part.options.differences, DEFAULT_GRID]),
-            part.join.catalog.label(row),
-        )
+        again = scanner.aggregate(part, [part.options.differences, DEFAULT_GRID])
+        label = part.join.catalog.label(row)
         figures += histograms(scanner, part, again, np.zeros(1, np.int64), [label], DEFAULT_BINS)
         figures += heatmaps(part, again.source(DEFAULT_GRID), DEFAULT_GRID)
     return figures

@@ -46,7 +46,8 @@ def reduce_files(reduction: Reduction, readers: Mapping[SideName, BlockReader], 
             buffers = {side: built.fill_from(reader) for side, reader in readers.items()}
         except NeedsPython:
             return False
-        n_fills, addresses = len(built.parts), {side: buffer.ctypes.data for side, buffer in buffers.items()}
+        n_fills = len(built.parts)
+        addresses = {side: buffer.ctypes.data for side, buffer in buffers.items()}
         for _, kernel in reduction.kernels:
             built.parts.append((np.arange(len(built.bounds) - 1), kernel.calls(addresses, built.bounds)))
         for step, part in built.failures([kernel for _, kernel in reduction.kernels]):
@@ -62,13 +63,15 @@ def reduce_files(reduction: Reduction, readers: Mapping[SideName, BlockReader], 
 
 class _FileProgram:
     def __init__(self, blocks: Blocks, open_files: ExitStack) -> None:
-        self.blocks, self.bounds = blocks, np.array(batches(blocks.count.tolist(), BLOCK))
+        self.blocks = blocks
+        self.bounds = np.array(batches(blocks.count.tolist(), BLOCK))
         self.parts: list[tuple[Array, Array]] = []
         """Rows of the program, with the step of each. Within a step, the parts run in order."""
         self._step = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
         begins = np.cumsum(blocks.count) - blocks.count
         self._within = begins - begins[self.bounds[self._step]]
-        self._open_files, self._descriptors = open_files, dict[LocalFile, int]()
+        self._open_files = open_files
+        self._descriptors = dict[LocalFile, int]()
         self._buffers: list[Array] = []
 
     def failures(self, kernels: Sequence[KernelCall]) -> Iterator[tuple[int, int]]:
@@ -78,8 +81,10 @@ class _FileProgram:
         """
         steps = np.concatenate([own for own, _ in self.parts])
         order = np.argsort(steps, kind="stable")
-        rows, steps = np.concatenate([rows for _, rows in self.parts])[order], steps[order]
-        parts, at = np.repeat(np.arange(len(self.parts)), [len(own) for own, _ in self.parts])[order], 0
+        rows = np.concatenate([rows for _, rows in self.parts])[order]
+        steps = steps[order]
+        parts = np.repeat(np.arange(len(self.parts)), [len(own) for own, _ in self.parts])[order]
+        at = 0
         while (at := program.run(rows, at)) < len(rows):
             check_cancelled()
             yield int(steps[at]), int(parts[at])
@@ -119,8 +124,10 @@ class _FileProgram:
 
     def _read(self, dtype: DType, descriptors: Array, offsets: Array) -> Array:
         """Takes a descriptor and an offset for each span. Neighbours in a file are read by one call."""
-        blocks, buffer = self.blocks, self._buffer(dtype)
-        descriptors, sizes = descriptors[blocks.span], blocks.count * dtype.itemsize
+        blocks = self.blocks
+        buffer = self._buffer(dtype)
+        descriptors = descriptors[blocks.span]
+        sizes = blocks.count * dtype.itemsize
         offsets = offsets[blocks.span] + blocks.position * dtype.itemsize
         apart = self._within == 0
         apart[1:] |= (descriptors[1:] != descriptors[:-1]) | (offsets[1:] != (offsets + sizes)[:-1])

@@ -38,7 +38,8 @@ def nodes_of(stage: Stage) -> Iterator[ScanNode | CombineNode]:
 
     The tree's shape depends on the number of tasks alone, so every scheduler gives the same bits.
     """
-    aggregations, keys = tuple(call.aggregation for call in stage.spec.calls), count()
+    aggregations = tuple(call.aggregation for call in stage.spec.calls)
+    keys = count()
     levels: list[list[int]] = [[]]
     for task in stage.tasks():
         yield (leaf := ScanNode(next(keys), task))

@@ -77,5 +77,6 @@ def _siblings(join: Join) -> list[int]:
     coordinates = [column.tolist() for column in join.coordinates.values()]
     for row in np.flatnonzero((slots != NULL) & (kinds == "output")).tolist():
         call = nodes[row], catalog.name[row].partition(":")[0], *(column[row] for column in coordinates)
-        siblings[row], latest[call] = latest.get(call, NULL), row
+        siblings[row] = latest.get(call, NULL)
+        latest[call] = row
     return siblings

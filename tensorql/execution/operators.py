@@ -110,7 +110,8 @@ def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
 
 def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation]:
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
-    executor, held = scanner.executor, held_memory(plan.logical)
+    executor = scanner.executor
+    held = held_memory(plan.logical)
     try:
         with np.errstate(all="ignore"), executor.holding(held):
             if executor.memory is not None and (plan.aggregate or held > STRIDE_BYTES):
@@ -119,5 +120,6 @@ def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation
     except BudgetError as error:
         raise error.covering(largest_task(plan, scanner)) from None
     answer = runtime.answer
-    answer.table, answer.gate = relation.to_table(), relation.gate
+    answer.table = relation.to_table()
+    answer.gate = relation.gate
     return answer, relation

@@ -62,7 +62,8 @@ class PhysicalAggregate:
 
     def cost(self) -> CostEstimate:
         """For a scan that may stop early, the most that it can cost."""
-        cost, held = CostEstimate.of(self.stages), 0
+        cost = CostEstimate.of(self.stages)
+        held = 0
         for join in (scan.request.join for scan in self.scans):
             held += sum(int(join.of_side(s, join.side(s)[0].catalog.nbytes, 0).sum()) for s in join.sides)
         return replace(cost, bytes_skipped=max(0, held - cost.bytes_to_read))
@@ -84,7 +85,8 @@ def lower(plan: LogicalPlan, scanner: Scanner) -> PhysicalPlan:
 def lower_aggregate(node: LogicalAggregate, scanner: Scanner, rows: Array | None = None) -> PhysicalAggregate:
     """With `rows`, for that stride of the node's rows alone."""
     claims: Claims = {}
-    skips, masks = node.skips_by_digest, _mask_request(node.comparison)
+    skips = node.skips_by_digest
+    masks = _mask_request(node.comparison)
     mask_scan = scanner.lower(masks, claims, skips_by_digest=skips) if masks else None
     rows_to_read = (
         None if node.pruned or (node.best and rows is not None) else np.arange(len(node.comparison.join))

@@ -17,7 +17,8 @@ class Reduction:
     """Over one layout. The kernels' states reach the accumulators at `finish`, whatever the batches."""
 
     def __init__(self, layout: Layout, wanted: Sequence[Wanted], compiled: bool) -> None:
-        self.layout, compiled = layout, compiled and decodable(layout.ref) and decodable(layout.act)
+        self.layout = layout
+        compiled = compiled and decodable(layout.ref) and decodable(layout.act)
         self.kernels: list[tuple[Wanted, KernelCall]] = []
         self.without_kernel: list[Wanted] = []
         for call, accumulator in wanted:
@@ -36,7 +37,8 @@ class Reduction:
         if not self.without_kernel and not any(refusals):
             return
         for part in batch.parts():
-            stop, takers = first + len(part.ids), list(self.without_kernel)
+            stop = first + len(part.ids)
+            takers = list(self.without_kernel)
             for wanted, kernel in self.kernels:
                 refused = kernel.refused[first:stop]
                 if refused.all():

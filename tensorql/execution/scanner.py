@@ -38,10 +38,12 @@ class PhysicalScan:
 
     def gather(self) -> States:
         """Once the stages have run: states whose ids count the request's result rows from 0."""
-        request, states = self.request, {}
+        request = self.request
+        states = {}
         place, ids = request.result_ids()
         for call in request.calls:
-            slot, aggregation = self.slots[call], call.aggregation
+            slot = self.slots[call]
+            aggregation = call.aggregation
             wanted = np.where(request.applies(call)[place], slot.rows(ids), NULL)
             state = states[aggregation] = (slot.entry.state or aggregation.merge([])).gather(wanted)
             if isinstance(aggregation, Differences):
@@ -76,7 +78,8 @@ class Scanner:
     ) -> PhysicalScan:
         """`shared` are other statements' requests, which are served too where a tensor is read anyway."""
         read = request if rows_to_read is None else replace(request, rows=rows_to_read)
-        slots, stages = self._slots(request), list[Stage]()
+        slots = self._slots(request)
+        stages = list[Stage]()
         if request.join.one_sided and shared and _lacking(read, slots, {}, dict(claims)).any():
             # A scan of a pair yields either side's statistics too, but not the other way round.
             for other in shared:
@@ -121,10 +124,8 @@ class Scanner:
         if shared and _lacking(request, slots, {}, dict(claims)).any():
             wishes = self._wishes(request, shared)
         slots = {**slots, **{call: self._slot(request, call) for call in wishes}}
-        lacking, compiled = (
-            _lacking(request, slots, wishes, claims),
-            worthwhile(self.kernel, request.n_elements),
-        )
+        lacking = _lacking(request, slots, wishes, claims)
+        compiled = worthwhile(self.kernel, request.n_elements)
         return [
             Stage(request, rows, ScanSpec(calls, compiled, skips_by_digest), [slots[call] for call in calls])
             for rows, calls in _passes(request, list(slots), lacking)
@@ -134,13 +135,18 @@ class Scanner:
         return {call: self._slot(request, call) for call in request.calls}
 
     def _slot(self, request: Request, call: AggregateCall) -> CacheSlot:
-        side, shareable = call.aggregation.only_side, call.aggregation.SHAREABLE
+        side = call.aggregation.only_side
+        shareable = call.aggregation.SHAREABLE
         what: Hashable
         if side and shareable and not request.slices:
             snapshot, own_rows = request.join.side(side)
-            identity, n_rows, what = snapshot.identity, len(snapshot.catalog), call.on_side("ref")
+            identity = snapshot.identity
+            n_rows = len(snapshot.catalog)
+            what = call.on_side("ref")
         else:
-            identity, n_rows, own_rows = request.join.identity, len(request.join), None
+            identity = request.join.identity
+            n_rows = len(request.join)
+            own_rows = None
             what = call, request.slices and request.slices.identity
         cache = self.cache if self.shortcuts and shareable and identity is not None else StateCache()
         return CacheSlot(cache.entry((identity, what), n_rows), own_rows)
@@ -193,7 +199,8 @@ def _passes(
     request: Request, calls: Sequence[AggregateCall], lacking: Array
 ) -> Iterator[tuple[Array, tuple[AggregateCall, ...]]]:
     """Rows that lack the same calls, with those of the calls that one pass over them can serve."""
-    comparable, tiled = request.comparable[request.rows], np.full(len(request.rows), bool(request.slices))
+    comparable = request.comparable[request.rows]
+    tiled = np.full(len(request.rows), bool(request.slices))
     if any(call.aggregation.NEEDS_BLOCKS for call in calls):
         tiled[comparable] |= needs_tiles(request, request.rows[comparable], request.join.sides)
     packed = np.packbits(np.column_stack([lacking, comparable, tiled]), axis=1)

@@ -25,7 +25,8 @@ class Session:
 
     def change(self, setting: str, value: Any) -> None:
         self.settings[setting] = value
-        self.executor.workers, self.executor.memory = self.settings["workers"], self.settings["memory"]
+        self.executor.workers = self.settings["workers"]
+        self.executor.memory = self.settings["memory"]
 
     def names(self) -> list[str]:
         return self.binder().names()

@@ -88,7 +88,8 @@ class Stage:
             weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
             if weight >= TASK_ELEMENTS:
                 yield TileScan(self.spec, held)
-                held, weight = [], 0
+                held = []
+                weight = 0
         if held:
             yield TileScan(self.spec, held)
 
@@ -102,7 +103,8 @@ class Stage:
             numel = first.catalog.numel[own[group]]
             in_place = all(_in_local_files(s, theirs[group[:1]]) for s, theirs in located)
             factor = _IN_PLACE_FACTOR if in_place and self.spec.compiled else 1
-            size, weights = factor * TASK_ELEMENTS, numel.clip(min=factor * _LEAST_WEIGHT)
+            size = factor * TASK_ELEMENTS
+            weights = numel.clip(min=factor * _LEAST_WEIGHT)
             for low, high in pairwise(batches(weights.tolist(), size)):
                 part = group[low:high]
                 readers = {
@@ -111,7 +113,8 @@ class Stage:
                 }
                 planes = _planes(first.catalog.shape[own[part]].tolist())
                 for start in range(0, int(numel[low]), size):
-                    starts, stops = np.full(len(part), start), numel[low:high].clip(max=start + size)
+                    starts = np.full(len(part), start)
+                    stops = numel[low:high].clip(max=start + size)
                     yield BlockScan(
                         self.spec, readers, self.request.first_ids[rows[part]], starts, stops, planes
                     )

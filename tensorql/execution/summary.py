@@ -60,7 +60,8 @@ def summarise(
 def _of_diff(
     whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int, origins: Origins | None
 ) -> dict[str, Any]:
-    catalog, ordered = whole.join.catalog, whole.join.ref.catalog.ordered
+    catalog = whole.join.catalog
+    ordered = whole.join.ref.catalog.ordered
     statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
     statuses[judged] = tensors.status[: len(judged)]
     counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
@@ -86,7 +87,8 @@ def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
 
 def broken_warnings(whole: Comparison, part: Comparison, found: AggregateResults) -> list[str]:
     """For statements whose rows are not tensors, and so cannot show a broken one."""
-    statuses, names = whole.statuses.copy(), whole.join.catalog.name
+    statuses = whole.statuses.copy()
+    names = whole.join.catalog.name
     if whole.join.one_sided:
         statuses[part.rows[n_nonfinite(found.fields(Summary("ref"))) > 0]] = NONFINITE
     else:

@@ -68,7 +68,8 @@ class TileSpan:
         )
 
     def split(self, elements: int) -> Iterator[TileSpan]:
-        n_tiles, step = prod(grid_shape(self.shape, self.tile)), max(1, elements // prod(self.tile))
+        n_tiles = prod(grid_shape(self.shape, self.tile))
+        step = max(1, elements // prod(self.tile))
         return (replace(self, numbers=range(n, min(n + step, n_tiles))) for n in range(0, n_tiles, step))
 
     def boxes(self) -> list[Box]:
@@ -84,7 +85,8 @@ class TileSpan:
 
     def _reduce_in_order(self, wanted: list[Wanted], spec: ScanSpec, per_id: int) -> None:
         """Along leading axes, the tiles are one flat range, and each id's elements a part of it."""
-        boxes, strides = self.boxes(), c_strides(self.shape)
+        boxes = self.boxes()
+        strides = c_strides(self.shape)
         start = sum(part.start * stride for part, stride in zip(boxes[0], strides))
         stop = start + sum(prod(box_shape(box)) for box in boxes)
         edges = np.arange(start // per_id * per_id, stop + per_id, per_id).clip(start, stop)
@@ -147,8 +149,10 @@ class TileSpan:
 
     def _layout(self, corner: list[int], sizes: Shape, length: int) -> Layout:
         """The tile at `corner` in segments of `length`, and of no more than a block."""
-        corner, sizes = [corner[axis] for axis in self._order], tuple(sizes[axis] for axis in self._order)
-        strides, id_strides = c_strides(self.shape), c_strides(tuple(self.shape[axis] for axis in self.axes))
+        corner = [corner[axis] for axis in self._order]
+        sizes = tuple(sizes[axis] for axis in self._order)
+        strides = c_strides(self.shape)
+        id_strides = c_strides(tuple(self.shape[axis] for axis in self.axes))
         starts = np.add.outer(np.arange(0, prod(sizes), length), np.arange(0, length, BLOCK)).reshape(-1)
         ids = _locate(corner, sizes[: len(self.axes)], id_strides, starts // prod(sizes[len(self.axes) :]))
         plane = plane_of(self.shape) if len(self.shape) - 1 not in self.axes else (1, 0)

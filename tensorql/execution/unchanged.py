@@ -33,19 +33,23 @@ def find_sharing(snapshot: Snapshot, older: Iterable[Snapshot], scanner: Scanner
     scanner = replace(
         scanner, cache=StateCache()
     )  # What a source held earlier says nothing of what it holds.
-    catalog, sizes = snapshot.catalog, _sizes(snapshot)
+    catalog = snapshot.catalog
+    sizes = _sizes(snapshot)
     rivals = {other: _sizes(other) for other in older}
     n_named = Counter(catalog.name.tolist() if catalog.coordinates else ())
     older_sizes = {size for theirs in rivals.values() for size in theirs.values()}
     rows = [row for row, size in sizes.items() if size in older_sizes or n_named[catalog.name[row]] > 1]
-    heads, own_sizes = _digests(_first_blocks(snapshot), sizes, rows, scanner), set(sizes.values())
-    donor, in_donor = None, set[int]()
+    heads = _digests(_first_blocks(snapshot), sizes, rows, scanner)
+    own_sizes = set(sizes.values())
+    donor = None
+    in_donor = set[int]()
     for other, theirs in rivals.items():
         alike = [row for row, size in theirs.items() if size in own_sizes]
         held = set(_digests_if_sound(_first_blocks(other), theirs, alike, scanner).values())
         matching = {row for row, key in heads.items() if key in held}
         if catalog.nbytes[list(matching)].sum() > catalog.nbytes[list(in_donor)].sum():
-            donor, in_donor = other, matching
+            donor = other
+            in_donor = matching
     n_alike = Counter(heads.values())
     suspects = [row for row, key in heads.items() if n_alike[key] > 1 or row in in_donor]
     digests = {row: heads[row] for row in suspects}
@@ -58,7 +62,8 @@ def find_sharing(snapshot: Snapshot, older: Iterable[Snapshot], scanner: Scanner
 def _links(
     snapshot: Snapshot, row_of: dict[Hashable, int], repeats: list[int], donor: Snapshot, scanner: Scanner
 ) -> dict[DType, LinkedChunks]:
-    sizes, links = _sizes(donor), {}
+    sizes = _sizes(donor)
+    links = {}
     recorded = _digests_if_sound(donor, sizes, list(sizes), scanner)
     partner = {row_of[key]: theirs for theirs, key in recorded.items() if key in row_of}
     for dtype, rows in rows_by_dtype(snapshot).items():
@@ -84,7 +89,8 @@ def _sizes(snapshot: Snapshot) -> Keys:
 def _digests(snapshot: Snapshot, sizes: Keys, rows: list[int], scanner: Scanner) -> Keys:
     if not rows:
         return {}
-    every, digest = np.arange(len(snapshot.catalog)), Digest("ref")
+    every = np.arange(len(snapshot.catalog))
+    digest = Digest("ref")
     join = Join(snapshot, snapshot, every, every, {}, every, "alone")
     wanted: Array = np.array(sorted(rows))
     state = scanner.aggregate(Comparison.of_catalog(join, None, []).only(wanted), [digest]).source(digest)
@@ -106,6 +112,7 @@ def _first_blocks(snapshot: Snapshot) -> Snapshot:
         tensor = snapshot.tensor(row)
         return sliced(reshaped(tensor, (tensor.numel,)), (slice(BLOCK),))
 
-    rows, shapes = range(len(catalog)), [(size,) for size in catalog.numel.clip(max=BLOCK).tolist()]
+    rows = range(len(catalog))
+    shapes = [(size,) for size in catalog.numel.clip(max=BLOCK).tolist()]
     cut = Catalog.build(list(map(str, rows)), list(map(catalog.dtype, rows)), shapes)
     return Snapshot(cut, first_block, snapshot.extents)

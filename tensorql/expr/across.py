@@ -30,7 +30,8 @@ def with_vacant_places(snapshot: Snapshot) -> Catalog:
     places = [unlabelled(label)[1] for label, reason in snapshot.unread.items() if reason == NO_TENSORS]
     if not places or not len(catalog):
         return catalog
-    first, count = catalog.coordinates_at(0), len(places)
+    first = catalog.coordinates_at(0)
+    count = len(places)
     columns = {key: [place.get(key, first.get(key)) for place in places] for key in catalog.coordinates}
     return Catalog.concat([catalog, Catalog.build([""] * count, [UNKNOWN] * count, [()] * count, **columns)])
 

@@ -183,7 +183,8 @@ class TableColumns(Columns):
         column = replace(column, state=np.where(column.blank, UNKNOWN, column.state))
         if worst is not None:
             broken = column.blank & is_broken(self.statuses())
-            state, values = np.where(broken, KNOWN, column.state), np.where(broken, worst, column.values)
+            state = np.where(broken, KNOWN, column.state)
+            values = np.where(broken, worst, column.values)
             column = replace(column, state=state, values=values)
         return replace(self, vectors={**self.vectors, name: column})
 

@@ -151,7 +151,8 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
     if symbol in ("and", "or"):
         return joined(symbol, condition(node.left, columns), condition(node.right, columns))
     if symbol in _ARITHMETIC:
-        first, second = numeric(node.left, columns), numeric(node.right, columns)
+        first = numeric(node.left, columns)
+        second = numeric(node.right, columns)
         result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
         whole = symbol != "/" and first.values.dtype.kind == second.values.dtype.kind == "i"
         exact = whole and (np.abs(result) < _EXACT_INTEGERS).all()

@@ -32,7 +32,8 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
     group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
     tested = names_in(expect)
     statuses = _statuses(members, tested)
-    worst_status, value_differs = np.full(columns.n_rows, EQUAL), np.zeros(columns.n_rows, bool)
+    worst_status = np.full(columns.n_rows, EQUAL)
+    value_differs = np.zeros(columns.n_rows, bool)
     np.minimum.at(worst_status, group_of_row, statuses)
     value_differs[group_of_row[_is_value(members) & (statuses == DIFFERS)]] = True
     holds = condition(expect, columns).holds

@@ -28,7 +28,8 @@ class GroupColumns(Columns):
     """Groups in the order of their first rows."""
 
     def __init__(self, members: Columns, keys: tuple[n.Node, ...]) -> None:
-        self.members, self.key_nodes = members, keys
+        self.members = members
+        self.key_nodes = keys
         columns = {unparse(key): evaluate(key, members) for key in keys}
         if any(column.flavour == "prefix" for column in columns.values()):
             raise TensorQLError(
@@ -78,7 +79,8 @@ class GroupColumns(Columns):
         return self.keys.get(unparse(node))
 
     def column(self, node: n.Name | n.Call) -> Vector:
-        name, arguments = name_of(node), node.arguments if isinstance(node, n.Call) else None
+        name = name_of(node)
+        arguments = node.arguments if isinstance(node, n.Call) else None
         if name == "count" and not arguments:
             return Vector.of("number", self.groups.lengths)
         if name in AGGREGATES and arguments is not None:
@@ -97,7 +99,8 @@ class GroupColumns(Columns):
 
     def _aggregate(self, function: str, argument: n.Node) -> Vector:
         read = numeric if function in _OF_ALL_ROWS else evaluate
-        column, groups = read(argument, self.members).take(self.order), self.groups
+        column = read(argument, self.members).take(self.order)
+        groups = self.groups
         present = column.state != NULL_VALUE
         if function == "count":
             counted = column.may_hold if column.kind == "truth" else ~column.blank
@@ -141,7 +144,8 @@ class NoRowsColumns(Columns):
 
 
 def _medians(column: Vector, present: Array, groups: Segments) -> Array:
-    values, counts = np.where(present, column.values, np.nan), groups.sum(present * 1)
+    values = np.where(present, column.values, np.nan)
+    counts = groups.sum(present * 1)
     ordered = values[np.lexsort([values, np.repeat(groups.starts, groups.lengths)])]
     low, high = (ordered[groups.starts + at] for at in ((counts - 1).clip(min=0) // 2, counts // 2))
     broken = present & column.blank

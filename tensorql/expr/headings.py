@@ -47,6 +47,7 @@ def all_of(conditions: Sequence[n.Node]) -> n.Node | None:
     """The reverse of `conjuncts`, as a shallow tree."""
     if len(conditions) < 2:
         return conditions[0] if conditions else None
-    left, right = all_of(conditions[: len(conditions) // 2]), all_of(conditions[len(conditions) // 2 :])
+    left = all_of(conditions[: len(conditions) // 2])
+    right = all_of(conditions[len(conditions) // 2 :])
     assert left is not None and right is not None
     return n.Binary("and", left, right, span=left.span)

@@ -113,18 +113,18 @@ class Join:
 
     def statuses(self, shapes: str) -> Array:
         """The status that each row has whatever its values; EQUAL where those decide."""
-        ref_codes, act_codes = self.dtype_codes("ref"), self.dtype_codes("act")
+        ref_codes = self.dtype_codes("ref")
+        act_codes = self.dtype_codes("act")
         opaque = np.array([dtype.kind == "opaque" for dtype in DTYPES])
         unknown = (ref_codes == DTYPES.index(UNKNOWN)) | (act_codes == DTYPES.index(UNKNOWN))
         readable = self.readable("ref") & self.readable("act")
         readable &= (ref_codes == act_codes) | ~(opaque[ref_codes] | opaque[act_codes])
         paired = (self.ref_rows != NULL) & (self.act_rows != NULL)
-        reshaped, sizes = paired & ~self.same_shape & ~unknown, _SAME_SIZES[shapes]
+        reshaped = paired & ~self.same_shape & ~unknown
+        sizes = _SAME_SIZES[shapes]
         for row in np.flatnonzero(reshaped).tolist():
-            ref_shape, act_shape = (
-                self.ref.catalog.shape[self.ref_rows[row]],
-                self.act.catalog.shape[self.act_rows[row]],
-            )
+            ref_shape = self.ref.catalog.shape[self.ref_rows[row]]
+            act_shape = self.act.catalog.shape[self.act_rows[row]]
             reshaped[row] = sizes(ref_shape) != sizes(act_shape)
         unchecked = ~readable & ((self.catalog.numel > 0) | unknown)
         tests = [self.act_rows == NULL, self.ref_rows == NULL, reshaped, unchecked]
@@ -133,7 +133,8 @@ class Join:
 
 def alone(snapshot: Snapshot) -> Join:
     """A snapshot with itself: the rows of a statement about one snapshot."""
-    catalog, rows = snapshot.catalog, snapshot.catalog.default_order
+    catalog = snapshot.catalog
+    rows = snapshot.catalog.default_order
     coordinates = {key: catalog.optional[key][rows] for key in catalog.coordinates}
     return Join(snapshot, snapshot, rows, rows, coordinates, catalog.seq[rows], "alone")
 
@@ -172,7 +173,8 @@ def _varying_only_in(has: Catalog, lacks: Catalog) -> list[str]:
 
 def _check_has_coordinates(catalog: Catalog, other: Catalog, other_name: str) -> None:
     for key in _varying_only_in(other, catalog):
-        count, last = len(np.unique(codes_of(other.optional[key]))), other.values_of(key)[-1]
+        count = len(np.unique(codes_of(other.optional[key])))
+        last = other.values_of(key)[-1]
         hints = [f"pin one, as in NAME[{pins_text({key: last})}]"]
         if other_name == "the reference":
             hints.append(f"or swap the sides: a reference with no {key} is compared with each {key}")
@@ -204,7 +206,9 @@ def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
 
     `with_first` also gives the tensors that have nothing to be compared with a row, as extra ones.
     """
-    catalog, places, none = snapshot.catalog, with_vacant_places(snapshot), np.zeros(0, np.int64)
+    catalog = snapshot.catalog
+    places = with_vacant_places(snapshot)
+    none = np.zeros(0, np.int64)
     sets = list(row_sets(places, len(catalog), key, with_first))
     ref_rows = np.concatenate([none, *(found.base for found in sets)])
     act_rows = np.concatenate([none, *(found.rows for found in sets)])
@@ -221,7 +225,8 @@ def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
 
 def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], Array]:
     shared = [key for key in ref.coordinates if key in act.coordinates]
-    ref_keys, act_keys = ref.keys(shared), act.keys(shared)
+    ref_keys = ref.keys(shared)
+    act_keys = act.keys(shared)
     if ref_keys == act_keys:
         partner = np.arange(len(ref))
     else:

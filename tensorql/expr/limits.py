@@ -15,7 +15,8 @@ from tensorql.language.unparse import unparse
 
 
 def limits_of(expect: n.Node, columns: Columns, statuses: Array) -> list[Limit]:
-    limits, broken = [], np.flatnonzero(is_broken(statuses)).tolist()
+    limits = []
+    broken = np.flatnonzero(is_broken(statuses)).tolist()
     for comparison in _comparisons(expect):
         sides = [comparison.left, comparison.right]
         if not any(isinstance(node, n.Name) for node in n.walk(comparison.left)):
@@ -23,7 +24,8 @@ def limits_of(expect: n.Node, columns: Columns, statuses: Array) -> list[Limit]:
         quantity, bound = (evaluate(side, columns) for side in sides)
         if quantity.kind != "number" or bound.kind != "number":
             continue
-        values, bounds = quantity.to_list(), bound.to_list()
+        values = quantity.to_list()
+        bounds = bound.to_list()
         if any(isinstance(number, complex) for number in (*values, *bounds)):
             continue
         for row in broken:

@@ -102,7 +102,8 @@ class MetricColumns:
 
     def _difference(self, metric: Metric, arguments: tuple[float, ...]) -> Vector:
         measured = self.measured
-        computed, broken = metric.finalize(measured, *arguments), is_broken(measured.status)
+        computed = metric.finalize(measured, *arguments)
+        broken = is_broken(measured.status)
         if metric.kind == "truth":
             return Vector.of("truth", computed & ~self._unread())
         if metric.kind == "finding":

@@ -49,9 +49,11 @@ def assemble(box: Box, dtype: DType, pieces: Iterable[tuple[Shape, Tensor]]) -> 
     shape = box_shape(box)
     if len(touched) == 1 and box_shape(touched[0][0]) == shape:
         return touched[0][1].read(touched[0][2])
-    values, filled = np.empty(shape, dtype.storage), np.zeros(shape, bool)
+    values = np.empty(shape, dtype.storage)
+    filled = np.zeros(shape, bool)
     for target, piece, source in touched:
-        values[target], filled[target] = piece.read(source), True
+        values[target] = piece.read(source)
+        filled[target] = True
     if not filled.all():
         raise TensorQLError("the pieces of a tensor leave a gap")
     return values

@@ -148,7 +148,8 @@ class _Index:
             return saved.snapshot(name, name)
 
     def _tensor(self, name: str) -> Tensor:
-        properties, shape = self._tensors[name]["properties"], size_of(self._tensors[name]["size"])
+        properties = self._tensors[name]["properties"]
+        shape = size_of(self._tensors[name]["size"])
         torch_type = (
             properties.state[0] if isinstance(properties.state, tuple) else properties.fields()["dtype"]
         )
@@ -166,7 +167,8 @@ class _Index:
         return tensor.parsed() if isinstance(tensor, Shard) else tensor
 
     def _shard(self, name: str, origin: Shape, dtype: DType, size: Shape, place: Place) -> Tensor | None:
-        file, start = place["relative_path"], place["offset"]
+        file = place["relative_path"]
+        start = place["offset"]
         with blaming(path := self._folder.location.child(file).path):
             data = self._file(file)
             if file not in self._slices:  # In safetensors mode, all of a file's tensors start at one header.

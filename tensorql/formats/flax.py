@@ -20,7 +20,10 @@ from tensorql.formats.registry import Candidate, Format
 from tensorql.io.limits import checked_shape
 from tensorql.io.region import Region, RegionReader
 
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension types.
+# Flax's extension types.
+_ARRAY = 1
+_COMPLEX = 2
+_SCALAR = 3
 _CHUNKED = "__msgpack_chunked_array__"
 _TYPES = {dtype.name: dtype for dtype in DTYPES if dtype.numeric}
 _MAX_OBJECTS = 30_000_000
@@ -60,7 +63,8 @@ class _ArrayFound(Exception):
 
 class _Parser:
     def __init__(self, file: Region, probing: bool = False) -> None:
-        self.reader, self._probing = RegionReader(file), probing
+        self.reader = RegionReader(file)
+        self._probing = probing
         self._allowance = _PROBED_OBJECTS if probing else _MAX_OBJECTS
 
     def value(self, depth: int = 0) -> Any:
@@ -107,14 +111,16 @@ class _Parser:
         return _unchunked(found) if _CHUNKED in found else found
 
     def _extension(self, size: int, depth: int) -> Any:
-        kind, end = self.reader.take(1)[0], self.reader.position + size
+        kind = self.reader.take(1)[0]
+        end = self.reader.position + size
         if kind == _COMPLEX and not self._probing:
             return complex(*self.value(depth + 1))
         if kind not in (_ARRAY, _SCALAR):
             return self._unknown(size)
         if self.reader.take(1) != b"\x93":
             raise self._damage()
-        shape, type_name = checked_shape(self.value(depth + 1)), self.value(depth + 1)
+        shape = checked_shape(self.value(depth + 1))
+        type_name = self.value(depth + 1)
         form, length = self._kind_and_size(self.reader.take(1)[0])
         if not isinstance(type_name, str) or form != "bytes" or self.reader.position + length != end:
             raise self._damage()
@@ -144,7 +150,8 @@ def _array(shape: Shape, type_name: str, data: Region) -> Tensor:
 
 def _unchunked(described: dict[Any, Any]) -> Tensor:
     """MessagePack cannot hold 4 GiB in one piece, so Flax cuts large arrays up."""
-    shape, chunks = checked_shape(list(described["shape"].values())), list(described["chunks"].values())
+    shape = checked_shape(list(described["shape"].values()))
+    chunks = list(described["chunks"].values())
     if undecodable := [chunk for chunk in chunks if isinstance(chunk, Undecodable)]:
         return Undecodable(UNKNOWN, shape, undecodable[0].problem)
     stored = [chunk.stored if isinstance(chunk, NarrowArray) else chunk for chunk in chunks]

@@ -76,7 +76,8 @@ def check_depth(depth: int) -> None:
 
 def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> None:
     check_depth(len(within))
-    read, others = [], []
+    read = []
+    others = []
     for name, is_folder in folder.entries.items():
         location = folder.location.child(name)
         if is_litter(name) or location.path in folder.ledger.files:

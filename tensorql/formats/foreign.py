@@ -55,7 +55,8 @@ def foreign_format(candidate: Candidate) -> str | None:
         (_STARTS[start] for start in _STARTS if re.match(start, candidate.head, re.DOTALL)), None
     ):
         return reason
-    file, name = Region.whole(candidate.content), candidate.location.name.lower()
+    file = Region.whole(candidate.content)
+    name = candidate.location.name.lower()
     if name.endswith(".index") and file.size > 8 and file.part(file.size - 8, 8).head(8) == _TABLE_END:
         return "it is a TensorFlow checkpoint, which is not supported"
     if name.endswith((".pb", ".mindir")):

@@ -59,7 +59,8 @@ class QuantizedTensor(FlatTensor):
         blocks = packed.reshape(-1, block_bytes)
         values = np.empty((len(blocks), per_block), np.float32)
         _decode(blocks, quantization, values)
-        rows, skips = values.reshape(len(starts), -1), (starts - firsts * per_block).tolist()
+        rows = values.reshape(len(starts), -1)
+        skips = (starts - firsts * per_block).tolist()
         if len(set(skips)) == 1:
             return rows[:, skips[0] : skips[0] + length]
         return np.stack([row[skip : skip + length] for row, skip in zip(rows, skips)])
@@ -115,10 +116,12 @@ def _open_part(file: Region) -> tuple[Snapshot, dict[str, int]]:
     if (version := reader.unsigned(4)) not in (2, 3):
         what = "big-endian GGUF" if version & 0xFFFF == 0 and version else f"GGUF version {version}"
         raise TensorQLError(f"it is {what}, which is not supported")
-    n_tensors, n_keys = reader.unsigned(8), reader.unsigned(8)
+    n_tensors = reader.unsigned(8)
+    n_keys = reader.unsigned(8)
     check_count(n_tensors)
     numbers, metadata = read_metadata(reader, n_keys)
-    names, entries = [], []
+    names = []
+    entries = []
     for _ in range(n_tensors):
         names.append(read_name(reader))
         check_rank(ndim := reader.unsigned(4))

@@ -78,7 +78,8 @@ KERNELS = {"Q8_0": _q8_0, "Q4_0": _q4_0, "Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _
 
 @routine
 def decode_blocks(arguments: Memory, type_name: str, block_bytes: int, per_block: int) -> Value:
-    blocks, values = Memory(arguments[0], I8), Memory(arguments[1], F32)
+    blocks = Memory(arguments[0], I8)
+    values = Memory(arguments[1], F32)
     for number in loop(0, arguments[2]):
         KERNELS[type_name](blocks.from_on(number * block_bytes), values.from_on(number * per_block))
     return scalar(0, I64)

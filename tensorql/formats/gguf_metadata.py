@@ -15,7 +15,8 @@ _NUMBERS = {
     for code, spelled in enumerate(["u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", "", "", "u8", "i8", "f8"])
     if spelled
 }
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _MAX_KEYS = 1_000_000
 _MAX_DEPTH = 16
 
@@ -30,7 +31,8 @@ def read_metadata(reader: RegionReader, n_keys: int) -> tuple[dict[str, int], Pl
     """The integers by their keys, and all the values as `metadata.KEY`."""
     if n_keys > _MAX_KEYS:
         raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
-    integers, found = {}, PlainValues()
+    integers = {}
+    found = PlainValues()
     for _ in range(n_keys):
         key = read_name(reader)
         if isinstance(value := _value(reader, reader.unsigned(4), 0), int):
@@ -49,7 +51,8 @@ def _value(reader: RegionReader, value_type: int, depth: int) -> object:
         return digest_of(_taken(reader, length))
     if value_type != _ARRAY or depth > _MAX_DEPTH:
         raise TensorQLError(f"its metadata is damaged near byte {reader.position:,}")
-    item_type, count = reader.unsigned(4), reader.unsigned(8)
+    item_type = reader.unsigned(4)
+    count = reader.unsigned(8)
     if item_type in _NUMBERS and count > MAX_LISTED:
         return _long_numbers(_taken(reader, count * _NUMBERS[item_type].itemsize), _NUMBERS[item_type])
     check_size(reader.position + 8 * count, "its header", MAX_HEADER_BYTES)

@@ -25,7 +25,8 @@ from tensorql.io.region import Region
 from tensorql.io.zips import has_member, zip_members
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-_KERAS_WEIGHTS, _KERAS_SETTINGS = "model.weights.h5", ("config.json", "metadata.json")
+_KERAS_WEIGHTS = "model.weights.h5"
+_KERAS_SETTINGS = ("config.json", "metadata.json")
 _USER_BLOCK = "metadata.userblock"
 _DIMENSION_SCALES = ("DIMENSION_LIST", "REFERENCE_LIST")  # Attributes that only link datasets to each other.
 _MAX_REPEATS = 100_000
@@ -78,7 +79,9 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    path, file, found = candidate.location.path, Region.whole(candidate.content), PlainValues()
+    path = candidate.location.path
+    file = Region.whole(candidate.content)
+    found = PlainValues()
     if _is_keras(candidate):
         members = zip_members(file, path, candidate.resources)
         file = members.pop(_KERAS_WEIGHTS)
@@ -106,7 +109,9 @@ class _Walk:
     """HDF5's own visit enters a group once, however many hard links lead to it."""
 
     def __init__(self, file: Region, path: str, found: PlainValues) -> None:
-        self._file, self._path, self._found = file, path, found
+        self._file = file
+        self._path = path
+        self._found = found
         self._datasets: dict[bytes, Tensor] = {}
         self._links: dict[bytes, bytes | None] = {}
         """Where each soft link points; None for a link to another file."""
@@ -165,7 +170,8 @@ class _Walk:
 
 
 def _tensor(dataset: Any, file: Region, key: bytes, path: str) -> Tensor:
-    h5py, shape = _library(), dataset.shape
+    h5py = _library()
+    shape = dataset.shape
     if shape is None:
         return Undecodable(UNKNOWN, (), "it has no dataspace")
     try:

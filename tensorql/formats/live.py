@@ -37,7 +37,10 @@ class SlicedTensor(Tensor):
 
 
 def from_object(source: object) -> Snapshot:
-    names, tensors, kinds, found = [], [], [], PlainValues()
+    names = []
+    tensors = []
+    kinds = []
+    found = PlainValues()
     inputs: dict[str, None] = {}
     for name, leaf in leaves(source, _children, 4 * MAX_TENSORS):
         value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
@@ -112,7 +115,8 @@ def _nested_shape(value: object, depth: int = 0) -> Shape | None:
 def _is_sliceable(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__getitem__"):
         return False
-    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    dtype = getattr(value, "dtype", None)
+    shape = getattr(value, "shape", None)
     if not isinstance(dtype, np.dtype) or dtype_of(dtype) is UNKNOWN or not isinstance(shape, tuple):
         return False
     return bool(shape) and all(type(size) is int for size in shape)

@@ -21,18 +21,44 @@ from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues
 from tensorql.formats.protobuf import Field, Message
 
 MODEL_GRAPH = 7
-_MODEL_OPSET, _MODEL_METADATA, _MODEL_TRAINING, _MODEL_FUNCTION = 8, 14, 20, 25
-_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT, _GRAPH_SPARSE = 1, 5, 11, 12, 15
-_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
-_NODE_DOMAIN, _NODE_OVERLOAD = 7, 8
-_FUNCTION_NAME, _FUNCTION_INPUT, _FUNCTION_OUTPUT, _FUNCTION_ATTRIBUTE, _FUNCTION_NODE = 1, 4, 5, 6, 7
-_FUNCTION_OPSET, _FUNCTION_DOMAIN, _FUNCTION_DEFAULT, _FUNCTION_OVERLOAD = 9, 10, 11, 13
-_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = 1, 2, 3
-_ATTRIBUTE_NAME, _ATTRIBUTE_TYPE, _ATTRIBUTE_REFERENCE = 1, 20, 21
+_MODEL_OPSET = 8
+_MODEL_METADATA = 14
+_MODEL_TRAINING = 20
+_MODEL_FUNCTION = 25
+_GRAPH_NODE = 1
+_GRAPH_INITIALIZER = 5
+_GRAPH_INPUT = 11
+_GRAPH_OUTPUT = 12
+_GRAPH_SPARSE = 15
+_NODE_INPUT = 1
+_NODE_OUTPUT = 2
+_NODE_NAME = 3
+_NODE_OP = 4
+_NODE_ATTRIBUTE = 5
+_NODE_DOMAIN = 7
+_NODE_OVERLOAD = 8
+_FUNCTION_NAME = 1
+_FUNCTION_INPUT = 4
+_FUNCTION_OUTPUT = 5
+_FUNCTION_ATTRIBUTE = 6
+_FUNCTION_NODE = 7
+_FUNCTION_OPSET = 9
+_FUNCTION_DOMAIN = 10
+_FUNCTION_DEFAULT = 11
+_FUNCTION_OVERLOAD = 13
+_SPARSE_VALUES = 1
+_SPARSE_INDICES = 2
+_SPARSE_DIMS = 3
+_ATTRIBUTE_NAME = 1
+_ATTRIBUTE_TYPE = 20
+_ATTRIBUTE_REFERENCE = 21
 
 # The fields that can hold an attribute's value, in the order of AttributeType, which starts at 1.
 _FLOAT, _INT, _TEXT, _TENSOR, _GRAPH, _FLOATS, _INTS, _TEXTS, _TENSORS, _GRAPHS = range(2, 12)
-_SPARSE, _SPARSES, _TYPE, _TYPES = 22, 23, 14, 15
+_SPARSE = 22
+_SPARSES = 23
+_TYPE = 14
+_TYPES = 15
 _FORMS = dict(enumerate([*range(_FLOAT, _GRAPHS + 1), _SPARSE, _SPARSES, _TYPE, _TYPES], 1))
 _ITEM_FORMS = {_TENSORS: _TENSOR, _GRAPHS: _GRAPH, _SPARSES: _SPARSE, _TYPES: _TYPE}
 _NUMBER_FORMS = (_FLOAT, _INT, _FLOATS, _INTS)
@@ -179,7 +205,8 @@ class ModelReader:
         """Holds its value under the name of its output, as an initializer would. False if it has none."""
         if node.inputs or len(node.outputs) != 1 or len(attributes) != 1:
             return False
-        (attribute,), (edge,) = attributes, node.outputs
+        (attribute,) = attributes
+        (edge,) = node.outputs
         if edge is None or _ATTRIBUTE_REFERENCE in attribute:
             return False
         form = self._form(attribute)

@@ -21,9 +21,16 @@ _TYPE_NAMES = """unknown f32 u8 i8 u16 i16 i32 i64 unknown bool f16 f64 u32 u64 
 _TYPES = dict(enumerate(map(dtype_named, _TYPE_NAMES.split())))
 TEXT_TYPE = 8
 
-DIMS, DATA_TYPE, STRING_DATA, NAME = 1, 2, 6, 8
-_SEGMENT, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 3, 9, 13, 14
-_FIXED_DATA, _VARINT_DATA = (4, 10), (5, 7, 11)
+DIMS = 1
+DATA_TYPE = 2
+STRING_DATA = 6
+NAME = 8
+_SEGMENT = 3
+_RAW_DATA = 9
+_EXTERNAL_DATA = 13
+_DATA_LOCATION = 14
+_FIXED_DATA = (4, 10)
+_VARINT_DATA = (5, 7, 11)
 
 TENSOR_SCHEMA = (
     {n: {VARINT, BYTES} for n in (DIMS, *_VARINT_DATA)}

@@ -12,7 +12,12 @@ from tensorql.formats.protobuf import Field, Message, Wire
 
 MAX_DEPTH = 32
 
-_TENSOR, _SEQUENCE, _MAP, _OPAQUE, _SPARSE, _OPTIONAL = 1, 4, 5, 7, 8, 9
+_TENSOR = 1
+_SEQUENCE = 4
+_MAP = 5
+_OPAQUE = 7
+_SPARSE = 8
+_OPTIONAL = 9
 
 
 def text_value(wire: Wire, field: Field) -> str:

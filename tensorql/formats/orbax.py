@@ -27,9 +27,13 @@ from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming, read_json
 from tensorql.io.region import Region
 
-_STEP, _TREE, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
+_STEP = "_CHECKPOINT_METADATA"
+_TREE = "_METADATA"
+_MANIFEST = "manifest.ocdbt"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
-_CUSTOM, _AGGREGATE, _UNFINISHED = "custom_metadata", "checkpoint", ".orbax-checkpoint-tmp"
+_CUSTOM = "custom_metadata"
+_AGGREGATE = "checkpoint"
+_UNFINISHED = ".orbax-checkpoint-tmp"
 _ITEM_PARTS = (_TREE, _MANIFEST, _AGGREGATE, "d")
 _JSON_ITEMS = ("metadata", "metrics", "_strings.json")
 _BOOKKEEPING = re.compile(
@@ -88,7 +92,8 @@ def open_folder(candidate: Candidate) -> Snapshot:
 
 def _contents(folder: Candidate, depth: int) -> Snapshot:
     """An item, or a folder of them. The item of a random key has its array one folder further down."""
-    found, parts = PlainValues(), {}
+    found = PlainValues()
+    parts = {}
     if _STEP in folder.entries:
         found.add("metadata", read_json(folder.child(_STEP).content, _STEP).get(_CUSTOM) or {})
     if is_item := _is_item(folder):
@@ -108,7 +113,8 @@ def _contents(folder: Candidate, depth: int) -> Snapshot:
 
 
 def _item(item: Candidate, found: PlainValues) -> Snapshot:
-    path, manifest = item.location.path, item.child(_MANIFEST if _MANIFEST in item.entries else _TREE).content
+    path = item.location.path
+    manifest = item.child(_MANIFEST if _MANIFEST in item.entries else _TREE).content
     tree = read_json(item.child(_TREE).content, _TREE) if _TREE in item.entries else {}
     listed = [
         ".".join(str(part["key"]) for part in entry["key_metadata"])
@@ -145,7 +151,8 @@ def _item(item: Candidate, found: PlainValues) -> Snapshot:
 
 def _tensor(spec: str, manifest: Blob, path: str, resources: Resources) -> Tensor:
     array = _opened(spec, manifest, resources)
-    dtype, shape = dtype_of(array.dtype.numpy_dtype), tuple(array.shape)
+    dtype = dtype_of(array.dtype.numpy_dtype)
+    shape = tuple(array.shape)
     if dtype is UNKNOWN:
         return Undecodable(dtype, shape, f"its type, {array.dtype.name}, is not supported")
     if problem := chunk_problem(array.chunk_layout.read_chunk.shape or (), dtype):

@@ -23,7 +23,8 @@ class PackedTensor(FlatTensor):
     def read_flat(self, start: int, stop: int) -> Array:
         bits = self.dtype.bits
         per_group, group_bytes = _group(bits)
-        first, last = start // per_group, -(-stop // per_group)
+        first = start // per_group
+        last = -(-stop // per_group)
         data = self.packed.read_flat(first * group_bytes, min(last * group_bytes, self.packed.numel))
         words: Array = data.view(np.uint8)
         if group_bytes > 1:

@@ -92,7 +92,8 @@ def _items(value: Inert) -> Iterator[Entry]:
 def _fields(value: Inert) -> Iterator[Entry]:
     """A dict, which may be the attributes of a module, an optimiser or a scheduler."""
     fields = value.fields()
-    is_module, groups = all(part in fields for part in _MODULE_PARTS), _parameter_groups(fields)
+    is_module = all(part in fields for part in _MODULE_PARTS)
+    groups = _parameter_groups(fields)
     derived = _derived_attributes(fields) if is_module else ()
     for key, child, reference in _items(value):
         if key in _MODULE_PARTS:
@@ -144,7 +145,8 @@ def key_text(key: Any, depth: int = 0) -> str:
 def leading_to_tensors(root: Any) -> tuple[set[int], int]:
     """The objects that hold a tensor at any depth, and how many objects there are in all."""
     parents: defaultdict[int, list[int]] = defaultdict(list, {id(root): []})
-    pending, reached = [root], []
+    pending = [root]
+    reached = []
     while pending:
         value = pending.pop()
         if is_tensor(value):

@@ -59,7 +59,8 @@ def _is_bare_tensor(value: Any) -> bool:
 
 def _tensor_attributes(tensor: Inert) -> list[tuple[object, Any]]:
     """Its flags, such as `_is_hf_initialized`, are left out: no state dict has them."""
-    state, found = attributes_of(tensor), list[tuple[object, Any]]()
+    state = attributes_of(tensor)
+    found = list[tuple[object, Any]]()
     for part in state if isinstance(state, tuple) else [state]:
         for key, child in part.fields().items() if isinstance(part, Inert) else ():
             if leading_to_tensors(child)[0]:

@@ -32,7 +32,9 @@ class Inert:
         return {key: value for key, value in pairs if isinstance(key, str)}
 
 
-DICT, SET, PERSISTENT = "dict", "set", "persistent id"
+DICT = "dict"
+SET = "set"
+PERSISTENT = "persistent id"
 _RECONSTRUCTORS = ("copy_reg._reconstructor", "copyreg._reconstructor")
 
 
@@ -46,7 +48,9 @@ class Unpickler:
 
     def load(self) -> Any:
         """The next pickle's value. The reader is left just after it."""
-        self._stack, self._outer, self._memo = [], [], {}
+        self._stack = []
+        self._outer = []
+        self._memo = {}
         take = self.reader.take
         try:
             for _ in range(MAX_OPERATIONS):
@@ -85,7 +89,8 @@ class Unpickler:
         self._stack = []
 
     def _marked(self) -> list[Any]:
-        marked, self._stack = self._stack, self._outer.pop()
+        marked = self._stack
+        self._stack = self._outer.pop()
         return marked
 
     def _append(self, values: Iterable[Any]) -> None:

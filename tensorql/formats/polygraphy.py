@@ -47,7 +47,8 @@ class Base64(Blob):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with blaming(self.path):
             for done in range(0, len(buffer), MIB):
-                start, stop = offset + done, offset + min(len(buffer), done + MIB)
+                start = offset + done
+                stop = offset + min(len(buffer), done + MIB)
                 quads = self.text.part(start // 3 * 4, (-(-stop // 3) - start // 3) * 4)
                 decoded = base64.b64decode(quads.head(quads.size), validate=True)
                 buffer[done : done + stop - start] = decoded[start % 3 :][: stop - start]
@@ -81,8 +82,12 @@ def open_results(candidate: Candidate) -> Snapshot:
 
 def _skeleton(blob: Blob) -> bytes:
     """The JSON with each payload replaced by its offset and length."""
-    file, skeleton = Region.whole(blob), bytearray()
-    window, start, at = b"", 0, 0  # `window` is the file from `start` on; `at` is how much is dealt with.
+    file = Region.whole(blob)
+    skeleton = bytearray()
+    # `window` is the file from `start` on; `at` is how much is dealt with.
+    window = b""
+    start = 0
+    at = 0
     payload: int | None = None
     while True:
         if payload is None and (match := _PAYLOAD.search(window, at)):
@@ -91,7 +96,8 @@ def _skeleton(blob: Blob) -> bytes:
             payload = start + at
         elif payload is not None and (end := window.find(b'"', at)) >= 0:
             skeleton += f"[{payload},{start + end - payload}]".encode()
-            at, payload = end + 1, None
+            at = end + 1
+            payload = None
         elif start + len(window) == file.size:
             if payload is not None:
                 raise TensorQLError("it is truncated in the middle of an array")
@@ -101,7 +107,8 @@ def _skeleton(blob: Blob) -> bytes:
             if payload is None:
                 skeleton += window[at:settled]
             check_size(len(skeleton), "its JSON, apart from base64 arrays,")
-            start, at = start + settled, 0
+            start = start + settled
+            at = 0
             window = file.part(start, file.size - start).head(4 * MIB)
 
 

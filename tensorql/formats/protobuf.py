@@ -13,7 +13,10 @@ from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import check_present, check_size
 from tensorql.io.region import Region, RegionReader
 
-VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+VARINT = 0
+FIXED64 = 1
+BYTES = 2
+FIXED32 = 5
 MAX_FIELDS = 20_000_000
 
 
@@ -33,7 +36,8 @@ Message = dict[int, list[Field]]
 class Wire:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self._reader, self._n_fields = RegionReader(region), 0
+        self._reader = RegionReader(region)
+        self._n_fields = 0
 
     def fields(self, message: Field | None = None) -> Iterator[Field]:
         """The fields of a nested message, or of the outermost."""
@@ -113,7 +117,8 @@ class Wire:
     def integers(self, fields: list[Field], dtype: Any) -> Array:
         """A repeated varint field, cut down to `dtype`."""
         data = np.frombuffer(self.joined(fields).read("a list of integers"), np.uint8)
-        parts, done = [np.empty(0, dtype)], 0
+        parts = [np.empty(0, dtype)]
+        done = 0
         while done < len(data):
             piece = data[done : done + MIB // 4]
             ends = np.flatnonzero(piece < 0x80) + 1

@@ -28,7 +28,8 @@ def is_pattern(location: Location) -> bool:
 
 def members(pattern: Location) -> list[SeriesMember]:
     """What matches, in order of coordinates. A numbered folder that lacks its file is an error."""
-    root, parts = pattern, list[str]()
+    root = pattern
+    parts = list[str]()
     while PLACEHOLDER.search(root.path):
         root, parts = root.parent, [root.name, *parts]
     stem = PLACEHOLDER.sub("", posixpath.splitext(pattern.name)[0]).strip("-_. ") or "tensor"
@@ -46,7 +47,8 @@ def members(pattern: Location) -> list[SeriesMember]:
 
 
 def _matches(parent: SeriesMember, part: str, folders_only: bool) -> list[SeriesMember]:
-    pattern, found = NamePattern(part), []
+    pattern = NamePattern(part)
+    found = []
     for name, is_folder in parent.location.entries().items():
         coordinates = pattern.match(name, parent.coordinates)
         if coordinates is not None and (is_folder or not folders_only):

@@ -50,7 +50,8 @@ def why_passed_over(name: str, is_folder: bool) -> str | None:
 
 def unused(folder: Candidate) -> list[str]:
     """The entries from which nothing has been read."""
-    used, start = folder.ledger.files, len(folder.location.path) + 1
+    used = folder.ledger.files
+    start = len(folder.location.path) + 1
     entered = {path[start:].partition("/")[0] for path in used if path.startswith(f"{folder.location.path}/")}
     return [name for name in folder.entries if name not in entered and not is_litter(name)]
 

@@ -31,7 +31,8 @@ def open_source(source: object, resources: Resources | None = None) -> Snapshot:
         return source
     if not isinstance(source, str | os.PathLike):
         return from_object(source)
-    location, ledger = locate(os.fsdecode(source), resources), SourceLedger()
+    location = locate(os.fsdecode(source), resources)
+    ledger = SourceLedger()
     with blaming(location), gc_paused(), reading():
         location = location.pinned()
         if is_pattern(location):

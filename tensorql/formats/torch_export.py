@@ -49,21 +49,26 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_file(candidate: Candidate) -> Snapshot:
-    path, resources = candidate.location.path, candidate.resources
+    path = candidate.location.path
+    resources = candidate.resources
     listed = zip_members(Region.whole(candidate.content), path, resources)
     root = next(match[1] or "" for match in map(_MARKER.fullmatch, listed) if match)
     members = {name.removeprefix(root): member for name, member in listed.items()}
     big_endian = "byteorder" in members and members["byteorder"].head(3) == b"big"
     matches = [match for name in members if (match := _TABLE.fullmatch(name) or _SAVED.fullmatch(name))]
     several = len({match["model"] for match in matches}) > 1
-    parts, used = {}, {match[0] for match in matches}
+    parts = {}
+    used = {match[0] for match in matches}
     for match in matches:
-        name, model = match[0], match["model"] if several else None
+        name = match[0]
+        model = match["model"] if several else None
         if match.re is _SAVED:
             if members[name].size:
                 parts[name] = pytorch.parse(members[name], path, resources).snapshot(model, candidate.stem)
             continue
-        keys, tensors, kinds = [], [], []
+        keys = []
+        tensors = []
+        kinds = []
         for key, entry in parse_json(members[name].read(name), name)["config"].items():
             used.add(place := f"data/{match['part']}/{entry['path_name']}")
             if place not in members:

@@ -124,7 +124,8 @@ class Checkpoint:
         keyed = [
             (id(call) if isinstance(one.tensor, Undecodable) else one.tensor, one) for one, call in found
         ]
-        seen, kept = {key for key, one in keyed if one.name in own}, []
+        seen = {key for key, one in keyed if one.name in own}
+        kept = []
         for key, one in keyed:
             if one.name in own or key not in seen:
                 seen.add(key)
@@ -199,7 +200,8 @@ class Checkpoint:
     def _view(
         self, storage: Inert, offset: int, sizes: Any, steps: Any, dtype: DType | None = None
     ) -> Tensor:
-        shape, strides = size_of(sizes), checked_shape(steps)
+        shape = size_of(sizes)
+        strides = checked_shape(steps)
         if storage.name != PERSISTENT:
             return Undecodable(
                 UNKNOWN, shape, f"its storage is made by {storage.name}, which is not supported"
@@ -216,7 +218,8 @@ class Checkpoint:
             return codes
         if axis is None:
             return Dequantized(FLOAT32, codes.shape, codes, float(scale), float(zero), 0)
-        scales, zeros = self._tensor(scale), self._tensor(zero)
+        scales = self._tensor(scale)
+        zeros = self._tensor(zero)
         if axis < 0 or not scales.shape == zeros.shape == (codes.shape[axis],):
             raise ValueError
         return Dequantized(FLOAT32, codes.shape, codes, scales, zeros, axis)
@@ -232,7 +235,8 @@ def strided_tensor(
     if (furthest + 1) * dtype.itemsize > storage.size:
         raise TensorQLError("a tensor reaches past the end of its storage")
     c_order = all(n <= 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape)))
-    offset, swapped = storage.offset + start * dtype.itemsize, big_endian and dtype.itemsize > 1
+    offset = storage.offset + start * dtype.itemsize
+    swapped = big_endian and dtype.itemsize > 1
     return ByteTensor(dtype, shape, storage.blob, offset, None if c_order else strides, swapped)
 
 
@@ -250,7 +254,8 @@ def size_of(size: Any) -> Shape:
 
 def _flagged(tensor: Tensor, metadata: list[Any]) -> Tensor:
     flags = metadata[0].fields() if metadata and metadata[0] is not None else {}
-    conjugate, negate = bool(flags.get("conj")), bool(flags.get("neg"))
+    conjugate = bool(flags.get("conj"))
+    negate = bool(flags.get("neg"))
     if not (conjugate or negate) or isinstance(tensor, Undecodable):
         return tensor
     return Negated(tensor.dtype, tensor.shape, tensor, conjugate, negate)
@@ -264,7 +269,8 @@ def numpy_array(shape: Any, dtype: Inert, fortran: Any, data: Any) -> Tensor:
     if isinstance(data, Inert):  # Protocol 2 has no bytes, and makes them by a call.
         data = data.arguments[0] if data.arguments else b""
     data = data.encode("latin-1") if isinstance(data, str) else data
-    code, order = dtype.arguments[0], dtype.state[1]
+    code = dtype.arguments[0]
+    order = dtype.state[1]
     if not (isinstance(data, bytes) and isinstance(code, str) and isinstance(order, str)):
         return Undecodable(UNKNOWN, checked_shape(shape), "it is a numpy array of objects")
     return described_tensor(order + code, bool(fortran), checked_shape(shape), Region.holding(data))

@@ -41,7 +41,8 @@ class Values:
         return packed_size(self.dtype, self.stop - self.start)
 
     def encoded(self) -> Array:
-        values, source = self.tensor.read_flat(self.start, self.stop), self.tensor.dtype
+        values = self.tensor.read_flat(self.start, self.stop)
+        source = self.tensor.dtype
         if self.dtype is not source and not source.native and self.dtype is FLOAT32:
             values = source.decode(values)
         return pack(values, self.dtype.bits) if self.dtype.bits < 8 else np.ascontiguousarray(values)
@@ -74,7 +75,8 @@ class FormatWriter(ABC):
     needs_checksums: ClassVar[bool] = False
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self.catalog = snapshot, snapshot.catalog
+        self.snapshot = snapshot
+        self.catalog = snapshot.catalog
         self.warnings: list[str] = []
         self.dtypes = [self._written_dtype(row) for row in range(len(self.catalog))]
         widened = [row for row, dtype in enumerate(self.dtypes) if dtype is not self.catalog.dtype(row)]
@@ -96,7 +98,8 @@ class FormatWriter(ABC):
 
     def values(self, row: int, file: str, offset: int, span: range | None = None) -> Iterator[Part]:
         """A tensor, or a span of its positions, in pieces that fit in memory."""
-        tensor, dtype = self.snapshot.tensor(row), self.dtypes[row]
+        tensor = self.snapshot.tensor(row)
+        dtype = self.dtypes[row]
         span = range(tensor.numel) if span is None else span
         step = min(SLAB, _PIECE_BYTES // dtype.itemsize)
         for start in span[::step]:
@@ -163,7 +166,8 @@ def tasks(parts: Iterable[Part], empty: WriteTask) -> Iterator[WriteTask]:
         nbytes += part.nbytes
         if nbytes >= TASK_BYTES or len(batch) >= _MAX_PARTS:
             yield replace(empty, parts=tuple(batch), nbytes=nbytes)
-            batch, nbytes = [], 0
+            batch = []
+            nbytes = 0
     if batch:
         yield replace(empty, parts=tuple(batch), nbytes=nbytes)
 
@@ -171,4 +175,5 @@ def tasks(parts: Iterable[Part], empty: WriteTask) -> Iterator[WriteTask]:
 def _write(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset = offset + written

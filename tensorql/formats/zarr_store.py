@@ -39,7 +39,8 @@ class _ChunkStore(Store):  # type: ignore[misc]
     def _read(self, key: str, byte_range: Any) -> bytes | None:
         if (blob := self.fetch(key)) is None:
             return None
-        start, stop = getattr(byte_range, "start", 0), min(blob.size, getattr(byte_range, "end", blob.size))
+        start = getattr(byte_range, "start", 0)
+        stop = min(blob.size, getattr(byte_range, "end", blob.size))
         start = getattr(byte_range, "offset", start)
         start = max(0, blob.size - byte_range.suffix) if hasattr(byte_range, "suffix") else start
         return Region.whole(blob).part(start, stop - start).read(f"its chunk '{key}'", 2 * MAX_CHUNK_BYTES)

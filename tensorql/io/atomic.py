@@ -15,7 +15,8 @@ from dataclasses import replace
 from tensorql.core.errors import os_errors
 from tensorql.io.permissions import ANYONE, OWNER_ONLY, Access, folder_mode_for, mode_within
 
-_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+_AT_CURRENT_FOLDER = -100
+_RENAME_EXCHANGE = 2
 _WRITING_FAILS_TOO = (errno.EEXIST, errno.ENOENT, errno.ENOSPC, errno.EDQUOT)
 """Any other error from `link` is taken to mean that there are no hard links. File systems give many."""
 _SUFFIX = ".tensorql-tmp"
@@ -31,7 +32,8 @@ class Draft:
     def __init__(
         self, target: str, *, is_folder: bool = False, scratch: str | None = None, mode: int = ANYONE
     ) -> None:
-        self.target, self._is_folder = target, is_folder
+        self.target = target
+        self._is_folder = is_folder
         self.path = _hidden_path(target, scratch)
         self.descriptor = -1
         try:
@@ -63,7 +65,8 @@ class Draft:
         return True
 
     def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
+        descriptor = self.descriptor
+        self.descriptor = -1
         if descriptor >= 0:
             with suppress(OSError):
                 os.close(descriptor)
@@ -175,7 +178,8 @@ def _link(draft: str, target: str) -> bool:
 
 def _swap_folders(draft: str, target: str) -> None:
     """May leave the old folder at `draft`. Only Linux can swap two in one step."""
-    swap, paths = getattr(ctypes.CDLL(None), "renameat2", None), (os.fsencode(draft), os.fsencode(target))
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = (os.fsencode(draft), os.fsencode(target))
     if swap and swap(_AT_CURRENT_FOLDER, paths[0], _AT_CURRENT_FOLDER, paths[1], _RENAME_EXCHANGE) == 0:
         return
     aside = _hidden_path(target)

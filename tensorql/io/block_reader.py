@@ -62,7 +62,8 @@ class BlockReader:
     @staticmethod
     def of(snapshot: Snapshot, rows: Array) -> BlockReader:
         """For rows of one dtype that are alike in `route`."""
-        extents, dtype = snapshot.extents.take(rows), snapshot.catalog.dtype(rows[0])
+        extents = snapshot.extents.take(rows)
+        dtype = snapshot.catalog.dtype(rows[0])
         if extents.blob[0] == NULL:
             return BlockReader.behind([snapshot.tensor(row) for row in rows.tolist()])
         used, blob = np.unique(extents.blob, return_inverse=True)
@@ -102,22 +103,30 @@ class BlockReader:
         sizes = [ends[stop] - ends[first] for first, stop in pairwise(bounds)]
         slabs = batches(sizes, self.read_elements)
         buffer = np.empty(min(ends[-1], max([self.read_elements, *sizes])), self.dtype.storage)
-        raw, size = buffer.view(np.uint8).data, self.dtype.itemsize
+        raw = buffer.view(np.uint8).data
+        size = self.dtype.itemsize
         if self.tensors:
-            owner, place = blocks.span, blocks.position
+            owner = blocks.span
+            place = blocks.position
         else:
-            owner, place = self.blob[blocks.span], self.offset[blocks.span] + blocks.position * size
+            owner = self.blob[blocks.span]
+            place = self.offset[blocks.span] + blocks.position * size
         apart = np.ones(len(owner), bool)
         apart[1:] = (np.diff(owner) != 0) | (
             np.diff(place) != blocks.count[:-1] * (1 if self.tensors else size)
         )
-        owners, places, breaks = owner.tolist(), place.tolist(), apart.tolist()
-        stored, wanted = self.stored, [] if digests is None else digests.tolist()
+        owners = owner.tolist()
+        places = place.tolist()
+        breaks = apart.tolist()
+        stored = self.stored
+        wanted = [] if digests is None else digests.tolist()
         if self.tensors and not any(breaks[1:]) and self.tensors[owners[0]].wants_long_reads:
             slabs = [0, len(sizes)]
         for first_batch, stop_batch in pairwise(slabs):
-            first, stop = bounds[first_batch], bounds[stop_batch]
-            base, slab = ends[first], buffer
+            first = bounds[first_batch]
+            stop = bounds[stop_batch]
+            base = ends[first]
+            slab = buffer
             joined = list(pairwise([first, *(n for n in range(first + 1, stop) if breaks[n]), stop]))
             if self.tensors and len(joined) == 1:
                 edges = [places[first] + ends[n] - base for n in bounds[first_batch : stop_batch + 1]]

@@ -41,7 +41,9 @@ class Clients:
 
     def request(self, url: str, action: str, call: Callable[[Any], T]) -> T:
         """`call` of the client that serves `url`. It must be safe to repeat."""
-        pauses, started, waits = iter(_PAUSES), time.monotonic(), 0
+        pauses = iter(_PAUSES)
+        started = time.monotonic()
+        waits = 0
         while True:
             try:
                 return self._attempt(url, call)

@@ -159,7 +159,8 @@ class _NewLocalFile(NewFile):
     """Written as a draft, since a task that runs twice must not truncate a finished file."""
 
     def __init__(self, path: str, action: str, mode: int) -> None:
-        self._action, self._unflushed = action, 0
+        self._action = action
+        self._unflushed = 0
         with os_errors(action):
             self._draft = atomic.Draft(path, mode=mode)
 

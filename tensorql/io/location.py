@@ -94,7 +94,8 @@ def locate(path: str, resources: Resources | None = None) -> Location:
     """The location that a user's path or URL means. Without `resources`, it has its own."""
     if not path or "\0" in path:
         raise TensorQLError(f"'{path}' is not a path")
-    path, resources = path.removeprefix("file://"), resources or Resources()
+    path = path.removeprefix("file://")
+    resources = resources or Resources()
     if is_url(path):
         scheme, _, rest = path.partition("://")
         host = rest.partition("/")[0].rpartition("]")[2]

@@ -76,8 +76,10 @@ class RegionReader:
     """Reads a header front to back, and never past its region."""
 
     def __init__(self, region: Region, position: int = 0) -> None:
-        self.region, self.position = region, position
-        self._window, self._window_start = b"", 0
+        self.region = region
+        self.position = position
+        self._window = b""
+        self._window_start = 0
 
     def take(self, length: int) -> bytes:
         at = self.position - self._window_start
@@ -85,7 +87,9 @@ class RegionReader:
             self.region.part(self.position, length)
             rest = self.region.part(self.position, self.region.size - self.position)
             ahead = MIB // 4 if self.region.blob.slow_to_seek else 16 * KIB
-            self._window, self._window_start, at = rest.head(max(length, ahead)), self.position, 0
+            self._window = rest.head(max(length, ahead))
+            self._window_start = self.position
+            at = 0
         self.position += length
         return self._window[at : at + length]
 
@@ -99,7 +103,8 @@ class RegionReader:
 
 class _RawFile(io.RawIOBase):
     def __init__(self, region: Region) -> None:
-        self._region, self._position = region, 0
+        self._region = region
+        self._position = 0
 
     def readable(self) -> bool:
         return True

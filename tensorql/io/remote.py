@@ -64,7 +64,8 @@ class RemoteFileSystem(FileSystem):
 
     def _find(self, path: str) -> dict[str, dict[str, Any]]:
         def found(client: Any) -> dict[str, dict[str, Any]]:
-            root, listing = client._strip_protocol(path), client.find(path, detail=True)
+            root = client._strip_protocol(path)
+            listing = client.find(path, detail=True)
             return {posixpath.relpath(file, root): info for file, info in listing.items()}
 
         return self.clients.request_if_there(path, "list", found) or {}
@@ -139,7 +140,9 @@ class RemoteFileSystem(FileSystem):
 
 class _Upload(NewFile):
     def __init__(self, filesystem: RemoteFileSystem, url: str) -> None:
-        self._filesystem, self._url, self._buffer = filesystem, url, io.BytesIO()
+        self._filesystem = filesystem
+        self._url = url
+        self._buffer = io.BytesIO()
 
     def write(self, data: memoryview | bytes) -> None:
         self._buffer.write(data)

@@ -57,7 +57,8 @@ def _balanced(operator: str, operands: list[Any]) -> Any:
     if len(operands) == 1:
         return operands[0]
     middle = (len(operands) + 1) // 2
-    left, right = _balanced(operator, operands[:middle]), _balanced(operator, operands[middle:])
+    left = _balanced(operator, operands[:middle])
+    right = _balanced(operator, operands[middle:])
     return n.Binary(operator, left, right, span=replace(left.span, end=right.span.end))
 
 
@@ -134,7 +135,8 @@ def _from(rule: str, parts: list[Any]) -> n.Statement:
     statement = parts[0] if rule == "from_verb" else n.Statement("from", source=parts[0], clauses=parts[1])
     if leading is None:
         return statement
-    (_, selections, span), clauses = leading, statement.clauses
+    (_, selections, span) = leading
+    clauses = statement.clauses
     if "select" in clauses.written:
         hints = ["join the two with commas"]
         raise TensorQLError("a statement takes 'select' only once", clauses.written["select"], hints)
@@ -176,7 +178,8 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
             )
         case "between":
             value, low, high = operands
-            above, below = n.Binary(">=", value, low, span=span), n.Binary("<=", value, high, span=span)
+            above = n.Binary(">=", value, low, span=span)
+            below = n.Binary("<=", value, high, span=span)
             return negated_if_asked(n.Binary("and", above, below))
         case "is_null":
             return negated_if_asked(n.Unary("is null", operands[0]))

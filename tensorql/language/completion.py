@@ -92,7 +92,8 @@ class _Place:
         if token == ")" and not self.callees and self.outer:
             self.outer.previous = ")"
             if self.outer.verb == "from":
-                self.outer.verb, self.outer.snapshots = self.verb, self.snapshots
+                self.outer.verb = self.verb
+                self.outer.snapshots = self.snapshots
             return self.outer
         self.advance(token)
         return self
@@ -100,9 +101,11 @@ class _Place:
     def advance(self, token: Token) -> None:
         word = keywords().get(token.type, "")
         if word == "from" and self.verb in ("", "select"):
-            self.verb, self.clause = word, ""
+            self.verb = word
+            self.clause = ""
         elif word and word not in ("explain", "analyze", "plot") and not self.verb:
-            self.verb, self.clause = _ALIASES.get(word, word), word * (word == "select")
+            self.verb = _ALIASES.get(word, word)
+            self.clause = word * (word == "select")
         elif word in _CLAUSES and not self.callees and self.step != "split":
             self.clause = word
         elif self.previous == "|":
@@ -182,7 +185,8 @@ def expected(text: str) -> Expectation:
     typed = piece if kind in ("word", "open") else ""
     before = text[: len(text) - len(typed)]
     # The lexer looks past a verb for a snapshot, so a name stands in for what is yet to be typed.
-    parser, place = grammar().parse_interactive(f"{before} _", start="script"), _Place()
+    parser = grammar().parse_interactive(f"{before} _", start="script")
+    place = _Place()
     try:
         for token in parser.lexer_thread.lex(parser.parser_state):
             if token.start_pos >= len(before):

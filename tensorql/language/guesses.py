@@ -11,7 +11,8 @@ from tensorql.language.grammar import QUERY_VERBS
 Unparsed = Callable[[str], int | None]
 """How many characters are left at a text's first error; None if it has none."""
 
-_LONGEST, _MOST_REWRITES = 2000, 5
+_LONGEST = 2000
+_MOST_REWRITES = 5
 _CLAUSE = r"(?:where|with|allow|per|group|expect|label|having|order|limit|select|into|against|across)\b"
 # Each string stands as a null character and its number, in quotes, so that no rule reaches into one.
 _PARTS = {

@@ -5,7 +5,8 @@ from tensorql.language.grammar import is_name
 from tensorql.language.values import constant, quoted
 
 _LEVELS = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6, "%": 6}
-_COMPARISON, _SIGN = 4, 7
+_COMPARISON = 4
+_SIGN = 7
 _STEP_KEYWORDS = {"map": "to", "derive": "from", "gather": "axis"}
 
 

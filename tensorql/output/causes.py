@@ -32,7 +32,8 @@ def has_causes(answer: Answer) -> bool:
 
 def draw_causes(answer: Answer, screen: Screen) -> list[str]:
     rows = answer.rows()
-    exceptions, shown = [row for row in rows if row["exception"]], {row["name"] for row in rows}
+    exceptions = [row for row in rows if row["exception"]]
+    shown = {row["name"] for row in rows}
     patterns = [
         p | {"names": names}
         for p in answer.summary["patterns"]
@@ -141,13 +142,17 @@ def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
     counts = [f"×{len(pattern['names']):,}" if len(pattern["names"]) > 1 else "" for pattern in patterns]
     if screen.width is not None:
         names = shortened(names, max(12, screen.width - 26))
-    name_width, count_width = max(map(width_of, names)), max(map(len, counts))
+    name_width = max(map(width_of, names))
+    count_width = max(map(len, counts))
     blocks = []
     for pattern, name, count in zip(patterns, names, counts):
-        cause, detail, error = pattern["cause"], printable(pattern["detail"]), pattern["max_rel_l2"]
+        cause = pattern["cause"]
+        detail = printable(pattern["detail"])
+        error = pattern["max_rel_l2"]
         style = None if pattern["convention"] else "yellow"
         if cause == "unknown" and pattern["status"] not in (None, "differs") and not error:
-            cause, style = pattern["status"], STATUS_STYLES.get(pattern["status"])
+            cause = pattern["status"]
+            style = STATUS_STYLES.get(pattern["status"])
         if error and "rel_l2" not in detail:
             detail = "; ".join(filter(None, [detail, f"rel_l2 {'up to ' * bool(count)}{error:.2g}"]))
         head = f"  {padded(name, name_width)}  {f'{count:>{count_width}}  ' if count_width else ''}"

@@ -13,8 +13,14 @@ from tensorql.output.names import shortened
 from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 
 LINE_COLORS = ("#3b6fd4", "#d98a00", "#2da44e", "#a855c7", "#14a3b8", "#8c6d3f", "#e06aa3", "#7a8a1e")
-GREY, RED = "#8c959f", "#d1242f"
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _BROKEN = 760, 110, 730, 56, 280, 38
+GREY = "#8c959f"
+RED = "#d1242f"
+_WIDTH = 760
+_LEFT = 110
+_RIGHT = 730
+_TOP = 56
+_BOTTOM = 280
+_BROKEN = 38
 _MOST_MARKED_POINTS = 3000
 
 
@@ -38,7 +44,8 @@ def _is_a_profile(chart: Chart) -> bool:
 
 
 def to_svg(chart: Chart) -> str:
-    scale, (low, high) = Scale.of(chart), x_range(chart)
+    scale = Scale.of(chart)
+    (low, high) = x_range(chart)
 
     def place(x: float, y: float | None) -> tuple[float, float]:
         down = _BROKEN if y is None else _BOTTOM - scale.share(y) * (_BOTTOM - _TOP)
@@ -58,7 +65,8 @@ def to_svg(chart: Chart) -> str:
         parts.append(_text(text, place(x, 0)[0], _BOTTOM + 18, "middle"))
     n_points = sum(len(line.xs) for line in chart.lines)
     for number, line in reversed(list(enumerate(chart.lines))):
-        color, points = line_color(number), list(map(place, line.xs, line.ys))
+        color = line_color(number)
+        points = list(map(place, line.xs, line.ys))
         is_drawn = line.is_joined and chart.categories is None
         parts += _strokes(line, points, color) if is_drawn else []
         for x, y, row, (across, down) in zip(line.xs, line.ys, line.rows, points):

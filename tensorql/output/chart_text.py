@@ -12,13 +12,15 @@ from tensorql.output.names import shortened
 from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 from tensorql.output.screen import Screen, padded, width_of
 
-_HEIGHT, _WIDEST = 11, 100
+_HEIGHT = 11
+_WIDEST = 100
 # Each line has a mark of its own, so that they can be told apart without colour.
 _MARKS = (("●", 33), ("■", 208), ("▲", 35), ("◆", 170), ("○", 44), ("□", 178), ("△", 99), ("◇", 137))
 
 
 def draw_chart(chart: Chart, screen: Screen) -> list[str]:
-    scale, width = Scale.of(chart), min(screen.width or 80, _WIDEST)
+    scale = Scale.of(chart)
+    width = min(screen.width or 80, _WIDEST)
     title = [screen.paint(line, "bold") for line in screen.wrap(printable(chart_title(chart, scale)))]
     if chart.categories is not None:
         return title + _bars(chart, scale, screen, width)
@@ -30,7 +32,8 @@ def _lines(chart: Chart, scale: Scale, screen: Screen, width: int) -> list[str]:
     broken = {x for line in chart.lines for x, y in zip(line.xs, line.ys) if y is None}
     labels |= {_HEIGHT: chart.gap_name} if broken else {}
     margin = max(map(len, labels.values()), default=0)
-    room, (low, high) = max(width - margin - 3, 8), x_range(chart)
+    room = max(width - margin - 3, 8)
+    (low, high) = x_range(chart)
 
     def column(x: float) -> int:
         return round((x - low) / (high - low) * (room - 1))
@@ -61,7 +64,8 @@ def _lines(chart: Chart, scale: Scale, screen: Screen, width: int) -> list[str]:
         for level, cells in reversed(list(enumerate(grid)))
     ]
     ticks = {column(x): text for x, text in x_ticks(chart, max(3, room // 10))}
-    axis, below = "".join("┬" if at in ticks else "─" for at in range(room)), ""
+    axis = "".join("┬" if at in ticks else "─" for at in range(room))
+    below = ""
     for at, text in ticks.items():
         start = min(max(at - len(text) // 2, 0), room - len(text))
         below = below.ljust(start) + text if start > len(below) or not below else below
@@ -87,9 +91,12 @@ def _bars(chart: Chart, scale: Scale, screen: Screen, width: int) -> list[str]:
         key=lambda point: point[:2],
     )
     names = [printable(f"{chart.categories[int(x)]} {label}".rstrip()) for x, _, label, _ in points]
-    names, numbers = shortened(names, width // 2), column_cells(chart.y_name, [y for *_, y in points])
-    name_width, number_width = max(map(width_of, names)), max(map(len, numbers))
-    room, lines = max(width - name_width - number_width - 4, 8), []
+    names = shortened(names, width // 2)
+    numbers = column_cells(chart.y_name, [y for *_, y in points])
+    name_width = max(map(width_of, names))
+    number_width = max(map(len, numbers))
+    room = max(width - name_width - number_width - 4, 8)
+    lines = []
     largest = max((abs(y) for *_, y in points if y), default=1.0)
     for name, number, (*_, y) in zip(names, numbers, points):
         bar = screen.paint(f"! {chart.gap_name}", "alarm")

@@ -39,7 +39,8 @@ def _histogram(histogram: Histogram, screen: Screen) -> list[str]:
         return []
     spellings = ([f"{edge:.{digits}g}" for edge in histogram.edges] for digits in range(3, 18))
     edges = next(texts for texts in spellings if len(set(texts)) >= len(set(histogram.edges)))
-    edge_width, tallest = max(map(len, edges)), max(histogram.counts)
+    edge_width = max(map(len, edges))
+    tallest = max(histogram.counts)
     count_width = len(f"{tallest:,}")
     room = max(8, min(screen.width or 80, _WIDEST) - 2 * edge_width - count_width - 8)
     lines = []
@@ -81,7 +82,8 @@ def _heatmap(heatmap: Heatmap, screen: Screen) -> list[str]:
         mark, color = next((mark, color) for share, mark, color in _SHADES if error <= share * top)
         return screen.paint(mark * repeat, color)
 
-    span, last = repeat * len(columns), str(heatmap.column_edges[-1] - 1)
+    span = repeat * len(columns)
+    last = str(heatmap.column_edges[-1] - 1)
     lines = [f"{'':{margin}}  0{last:>{span - 1}}"] if span > len(last) + 1 and last != "0" else []
     lines.append(f"{'':{margin}} ┌{'─' * span}┐")
     for group in rows:
@@ -119,7 +121,8 @@ def draw_profile(answer: Answer, profile: Profile, screen: Screen) -> list[str]:
     positive = [error for error in errors if 0 < error < math.inf]
     if not positive:
         return []
-    low, high = math.log(min(positive)), math.log(max(positive))
+    low = math.log(min(positive))
+    high = math.log(max(positive))
 
     def bar(error: float) -> str:
         if math.isnan(error):

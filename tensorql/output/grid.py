@@ -22,7 +22,8 @@ def is_array(answer: Answer) -> bool:
 
 
 def draw_array(answer: Answer, screen: Screen) -> list[str]:
-    indexes, shape = answer.table["index"], answer.summary["shape"]
+    indexes = answer.table["index"]
+    shape = answer.summary["shape"]
     spell = exact if screen.width is None or answer.n_rows == 1 else "{:.6g}".format
     texts = [cell(value, spell) for value in answer.table["value"]]
     name = cell(answer.table["name"][0])
@@ -33,7 +34,8 @@ def draw_array(answer: Answer, screen: Screen) -> list[str]:
     headings = [str(index[axis]) for index in indexes[:length]]
     labels = [cell([*index[:axis], ":", *index[axis + 1 :]]) for index in indexes[::length]]
     rows = [texts[start : start + length] for start in range(0, len(texts), length)]
-    size, margin = max(map(len, texts + headings)), max(map(len, labels))
+    size = max(map(len, texts + headings))
+    margin = max(map(len, labels))
     fitting = length if screen.width is None else max(1, (screen.width - margin) // (size + len(_GAP)))
 
     def line(label: str, cells: list[str]) -> str:

@@ -24,13 +24,15 @@ _SCRIPTS = ("page_dom.js", "page_table.js", "page_charts.js", "page.js")
 
 
 def to_page(run: ScriptRun) -> str:
-    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    style = _asset("page.css")
+    script = "\n".join(map(_asset, _SCRIPTS))
     # The policy lets nothing run or load but these two, whatever a tensor is called.
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     )
     answers = run.findings
-    sections, data = [], []
+    sections = []
+    data = []
     for number, answer in enumerate(answers):
         is_wanted = answer.passed is False or not run.gates or len(answers) == 1
         figures, note = _figures(answer, with_details=is_wanted and run.error is None)

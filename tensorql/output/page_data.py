@@ -21,7 +21,8 @@ _MOST_LIMITS = 3
 
 
 def section_data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict[str, Any]:
-    table, profiles = {} if answer.figures else _exceptions_first(answer), _profiles(answer)
+    table = {} if answer.figures else _exceptions_first(answer)
+    profiles = _profiles(answer)
     labels = row_labels(table, {name for profile in profiles for name in profile["names"]})
     is_located = answer.statement == "locate"
     worst = "The worst tensors that failed" if answer.gate else "The worst tensors"
@@ -100,7 +101,8 @@ def _gate_profiles(answer: Answer, gate: Gate) -> list[dict[str, Any]]:
     if not (limits := gate.limits()[:_MOST_LIMITS]):
         return []
     judgements = gate.judgements()
-    names, failed = [each.name for each in judgements], [each.failure is not None for each in judgements]
+    names = [each.name for each in judgements]
+    failed = [each.failure is not None for each in judgements]
     worst = gate.culprit.name if gate.culprit else None
     order = f", in {order_name(answer)}" if "order" in answer.summary and "count" not in answer.table else ""
     return [

@@ -15,7 +15,8 @@ from tensorql.output.page_data import row_labels
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import blame, gate_outcome, gate_title, headline, status_counts
 
-_MOST_FINDINGS, _MOST_PAIRS = 6, 3
+_MOST_FINDINGS = 6
+_MOST_PAIRS = 3
 _VERDICTS = {
     "equal": ("pass", "Every tensor is equal"),
     "rounding": ("pass", "No fault: the differences are rounding"),
@@ -51,7 +52,8 @@ def page_title(run: ScriptRun) -> str:
 
 
 def page_header(run: ScriptRun) -> str:
-    (tone, verdict), answers = _verdict(run), run.findings
+    (tone, verdict) = _verdict(run)
+    answers = run.findings
     pairs = f' <span class="sides">{as_text(pairs)}</span>' if (pairs := _pairs(answers)) else ""
     parts = [f"<p>{as_text(run.title or 'TensorQL report')}</p><h1>{as_text(verdict)}{pairs}</h1>"]
     if run.error is not None:
@@ -71,7 +73,8 @@ def _verdict(run: ScriptRun) -> tuple[str, str]:
     compared = [answer for answer in answers if "equal" in answer.summary]
     if len(compared) != 1:
         return "plain", counted(len(answers), "result") if len(answers) > 1 else "Results"
-    summary, counts = compared[0].summary, status_counts(compared[0])
+    summary = compared[0].summary
+    counts = status_counts(compared[0])
     if summary.get("exceptions"):
         return "fail", f"{counted(len(summary['exceptions']), 'exception')} found"
     if summary.get("origins") and not summary.get("replayed"):  # Without replay, one fault can hide others.
@@ -89,7 +92,8 @@ def _broken(counts: dict[str, int]) -> int:
 
 
 def _tally(counts: dict[str, int], is_complete: bool) -> str:
-    total, n_unlike = sum(counts.values()), counts.get("differs", 0) + _broken(counts)
+    total = sum(counts.values())
+    n_unlike = counts.get("differs", 0) + _broken(counts)
     tensors = counted(total, "tensor") + ("" if is_complete else " read")
     if n_unlike:
         return f"{n_unlike:,} of {tensors} {'differs' if n_unlike == 1 else 'differ'}"
@@ -106,7 +110,8 @@ def _pairs(answers: Sequence[Answer]) -> str:
 
 
 def _notes(answer: Answer) -> list[str]:
-    summary, notes = answer.summary, list(answer.notes)
+    summary = answer.summary
+    notes = list(answer.notes)
     if summary.get("verdict") == "undecided" and (answer.gate is None or answer.statement == "locate"):
         notes.insert(0, f"undecided: {summary['reason']}")
     if summary.get("output_rel_l2"):
@@ -127,7 +132,8 @@ def _finding_lists(answers: Sequence[Answer]) -> list[str]:
 
 
 def _findings(answer: Answer) -> dict[str, list[_Finding]]:
-    summary, patterns = answer.summary, answer.summary.get("patterns") or []
+    summary = answer.summary
+    patterns = answer.summary.get("patterns") or []
     return {
         "Exceptions, the likely bugs": _of_rows(answer, summary.get("exceptions") or []),
         "Where error is born": _of_rows(answer, summary.get("origins") or []),
@@ -179,7 +185,8 @@ def _finding_list(heading: str, findings: list[tuple[int, _Finding]]) -> str:
         )
         link = f'<a href="{address}"><code>{as_text(finding.title)}</code></a>'
         items.append(f"<li>{link} {cause}{as_text(finding.detail)}</li>")
-    shown, rest = "".join(items[:_MOST_FINDINGS]), items[_MOST_FINDINGS:]
+    shown = "".join(items[:_MOST_FINDINGS])
+    rest = items[_MOST_FINDINGS:]
     more = f"<details><summary>{len(rest):,} more</summary><ul>{''.join(rest)}</ul></details>" if rest else ""
     return f'<div class="findings"><h2>{heading}</h2><ul>{shown}</ul>{more}</div>'
 

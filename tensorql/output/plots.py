@@ -19,7 +19,10 @@ from tensorql.output.names import shortened
 from tensorql.output.scale import Scale, chart_title, x_range, x_ticks
 
 MAX_PANELS = 24
-_BLUE, _AMBER, _RED, _GREY = "#3b6fd4", "#d98a00", "#d1242f", "#8c959f"
+_BLUE = "#3b6fd4"
+_AMBER = "#d98a00"
+_RED = "#d1242f"
+_GREY = "#8c959f"
 _BROKEN_HEIGHT = 1.1
 _LARGEST = 1e290  # Past this, matplotlib's own arithmetic on the axis overflows.
 _STYLE = {
@@ -111,10 +114,12 @@ def _heatmap(axes: Any, heatmap: Heatmap) -> None:
 
 def _chart(axes: Any, chart: Chart) -> None:
     """Heights are shares of the scale, which has room for exact zeros below and broken rows above."""
-    scale, handles = Scale.of(chart), []
+    scale = Scale.of(chart)
+    handles = []
     for number, line in enumerate(chart.lines):
         heights = [math.nan if y is None else scale.share(y) for y in line.ys]
-        is_named, is_drawn = number < MOST_NAMED_LINES, line.is_joined and chart.categories is None
+        is_named = number < MOST_NAMED_LINES
+        is_drawn = line.is_joined and chart.categories is None
         style = {"lw": 1.3, "ms": 3.5 if is_drawn else 5, "zorder": 3} if is_named else {"lw": 0.4, "ms": 1}
         handles += axes.plot(line.xs, heights, "o-" if is_drawn else "o", color=line_color(number), **style)
     levels = scale.ticks(7)
@@ -141,7 +146,8 @@ def _profile(axes: Any, profile: Profile, answer: Answer) -> None:
     positive = errors[(errors > 0) & np.isfinite(errors)].clip(1 / _LARGEST, _LARGEST)
     floor, ceiling = (positive.min() / 10, positive.max() * 10) if len(positive) else (1e-8, 1.0)
     heights = np.nan_to_num(errors, nan=ceiling).clip(floor, ceiling)
-    statuses, broken = np.array(profile.statuses, object), np.isnan(errors)
+    statuses = np.array(profile.statuses, object)
+    broken = np.isnan(errors)
     axes.plot(np.where(broken, np.nan, heights), color=_GREY, lw=0.6)
     for label, rows, color, marker in (
         ("exactly 0", ~broken & (errors == 0), _GREY, "."),

@@ -22,12 +22,14 @@ def round_ticks(low: float, high: float, most: int, whole: bool = False) -> list
         return [low]
     power = 10.0 ** math.floor(math.log10(rough))
     step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough), whole)
-    first, last = math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9)
+    first = math.ceil(low / step - 1e-9)
+    last = math.floor(high / step + 1e-9)
     return [at * step for at in range(first, last + 1)]
 
 
 def x_range(chart: Chart) -> tuple[float, float]:
-    low, high = min(line.xs[0] for line in chart.lines), max(line.xs[-1] for line in chart.lines)
+    low = min(line.xs[0] for line in chart.lines)
+    high = max(line.xs[-1] for line in chart.lines)
     return (low, high) if high > low and chart.categories is None else (low - 0.5, high + 0.5)
 
 
@@ -51,12 +53,14 @@ class Scale:
     @staticmethod
     def of(chart: Chart) -> Scale:
         ys = [_clipped(y) for line in chart.lines for y in line.ys if y is not None] or [0.0]
-        low, high = min(ys), max(ys)
+        low = min(ys)
+        high = max(ys)
         least = min((y for y in ys if y > 0), default=high)
         if low >= 0 and high > _LOG_FROM * least:
             return Scale(math.floor(math.log10(least)), math.ceil(math.log10(high)), True, low == 0)
         if low == high:
-            low, high = min(low, 0), max(high, 0) if high else 1
+            low = min(low, 0)
+            high = max(high, 0) if high else 1
         return Scale(0 if 0 < low < high / 2 else low, high, False)
 
     def share(self, y: float) -> float:

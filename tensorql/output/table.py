@@ -34,7 +34,8 @@ def draw_table(table: Table, screen: Screen, query: str = "") -> list[str]:
     """Where the screen is too narrow, long text is cut and columns that `query` does not name are hidden."""
     columns = []
     for key, values in table.items():
-        title, cells = printable(key), column_cells(key, values)
+        title = printable(key)
+        cells = column_cells(key, values)
         width = max(map(len if "".join(cells).isascii() else width_of, cells), default=0)
         columns.append(_Column(title, cells, is_numeric(values), max(width, width_of(title))))
     hidden: list[str] = []
@@ -100,7 +101,8 @@ def _narrow_text(columns: list[_Column], width: int) -> None:
 
 
 def _drawn_cells(column: _Column, screen: Screen) -> list[str]:
-    width, whole = column.width, "".join(column.cells)
+    width = column.width
+    whole = "".join(column.cells)
     if whole.isascii() and "\n" not in whole:
         justify = str.rjust if column.numeric else str.ljust
         drawn = [justify(text, width) for text in column.cells]

@@ -16,13 +16,16 @@ def unread_pairs(ref: Mapping[str, str], act: Mapping[str, str], same_kind: bool
     """A pair for each part of either side. This reads the parts that both have."""
     for name, reason in (dict(act) | dict(ref)).items():
         parts = [UnreadPart.of(side[name]) for side in (ref, act) if name in side]
-        role, problem = Role.UNDECIDED, str(reason)
+        role = Role.UNDECIDED
+        problem = str(reason)
         if damage := _damage(parts):
-            role, problem = Role.BROKEN, damage
+            role = Role.BROKEN
+            problem = damage
         elif reason == NEEDED_TO_LOAD and same_kind and name not in ref:
             role = Role.SETTING
         elif len(parts) == 2 and not is_document(name) and _bytes_differ(*parts):
-            role, problem = Role.SETTING, _OTHER_BYTES
+            role = Role.SETTING
+            problem = _OTHER_BYTES
         of_ref = None if name in ref else ABSENT
         of_act = None if name in act else ABSENT
         yield ValuePair(name, of_ref, of_act, role, problem=problem)

@@ -40,7 +40,8 @@ def accept_only(statement: n.Statement, clauses: Collection[str]) -> None:
 
 def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
     """The clauses as nodes over `source`, in their documented order. Mistakes surface here, before a read."""
-    clauses, limit = resolve_aliases(written), limit_of(written)
+    clauses = resolve_aliases(written)
+    limit = limit_of(written)
     node: RowNode = source
     if clauses.group_by is not None:
         node = LogicalGroup(node, clauses.group_by, clauses.total)

@@ -73,7 +73,8 @@ class Comparison:
         """One row for each tensor, under the same mask."""
         if not self.slices or not self.per_axis:
             return self
-        identity, ones = (self.slices.identity, "whole"), np.ones_like(self.slices.counts)
+        identity = (self.slices.identity, "whole")
+        ones = np.ones_like(self.slices.counts)
         return replace(
             self, per_axis=(), slices=replace(self.slices, identity=identity, axes={}, counts=ones)
         )
@@ -100,7 +101,8 @@ class Comparison:
         return np.repeat(self.rows, self.slices.counts[self.rows]) if self.slices else self.rows
 
     def results(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
-        join, rows = self.join, self.result_rows
+        join = self.join
+        rows = self.result_rows
         sides = (join.dtype_codes("ref")[rows], join.dtype_codes("act")[rows])
         shapes = (join.catalog.shape[rows], join.same_shape[rows])
         facts = RowFacts(self.statuses[rows], *sides, *shapes, is_value(join)[rows])
@@ -126,7 +128,8 @@ class Comparison:
         return Request(self.join, self.rows, self.comparable, calls, n_elements, self.slices)
 
     def columns(self, measured: AggregateResults) -> TensorColumns:
-        join, rows = self.join, self.result_rows
+        join = self.join
+        rows = self.result_rows
         has_values = {side: self.has_values(side) for side in SIDES}
         index = None
         if self.slices and self.per_axis:
@@ -136,10 +139,12 @@ class Comparison:
         return TensorColumns(CatalogColumns(join, rows), metrics, index)
 
     def diff_warnings(self) -> list[str]:
-        join, found = self.join, []
+        join = self.join
+        found = []
         tensors = self.rows[~is_added(join)[self.rows]]
         paired = tensors[(join.ref_rows[tensors] != NULL) & (join.act_rows[tensors] != NULL)]
-        ref, act = join.dtype_codes("ref")[paired], join.dtype_codes("act")[paired]
+        ref = join.dtype_codes("ref")[paired]
+        act = join.dtype_codes("act")[paired]
         if (ref != act).any():
             kinds = dict.fromkeys(zip(ref[ref != act].tolist(), act[ref != act].tolist()))
             listed = ", ".join(f"{DTYPES[r].name} against {DTYPES[a].name}" for r, a in list(kinds)[:4])
@@ -161,7 +166,8 @@ class Comparison:
         return found
 
     def _unchecked_warnings(self) -> list[str]:
-        rows, join = self.rows[self.statuses[self.rows] == UNCHECKED], self.join
+        rows = self.rows[self.statuses[self.rows] == UNCHECKED]
+        join = self.join
         if len(rows):  # Unread parts have a warning in any mode.
             rows = rows[join.catalog.column("kind")[rows] != UNREAD_KIND]
         if not len(rows):

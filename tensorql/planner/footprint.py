@@ -44,7 +44,8 @@ _BUCKETS = {ValueSketch: 3072, ErrorSketch: 1536}
 """Of one sketch: enough for magnitudes that fill 24 binades."""
 _UNMERGED_LISTS = 192
 """Each block and each task gives `worst` its own list of candidates, and they wait for a merge."""
-_ELEMENTS_PER_PART, _MOST_PARTS = 1 << 24, 12
+_ELEMENTS_PER_PART = 1 << 24
+_MOST_PARTS = 12
 
 
 def held_memory(plan: LogicalPlan) -> int:
@@ -74,7 +75,8 @@ def held_memory(plan: LogicalPlan) -> int:
 def state_bytes(scan: LogicalAggregate) -> Array:
     """For each tensor of the scan, what its states take until its rows are computed."""
     comparison = scan.comparison
-    counts, numel = _counts(comparison), comparison.join.catalog.numel[comparison.rows].astype(float)
+    counts = _counts(comparison)
+    numel = comparison.join.catalog.numel[comparison.rows].astype(float)
     aggregations = [*scan.aggregations, *([comparison.options.differences] if scan.baseline else [])]
     across = _cuts_across(comparison)
     parts = np.where(across, np.ceil(numel / _ELEMENTS_PER_PART).clip(1, _MOST_PARTS), 1)
@@ -96,7 +98,8 @@ def strides(scan: LogicalAggregate) -> list[slice]:
 
 
 def _scan_bytes(scan: LogicalAggregate) -> int:
-    sizes, comparison = state_bytes(scan), scan.comparison
+    sizes = state_bytes(scan)
+    comparison = scan.comparison
     if scan.early_stop and not scan.early_stop.predicate:
         sizes = sizes[: scan.early_stop.count]
     if not scan.best:
@@ -110,7 +113,8 @@ def _scan_bytes(scan: LogicalAggregate) -> int:
 
 def _figure_cells(verb: str, scan: LogicalAggregate) -> int:
     """The cells of heatmaps, the bars of histograms, and the elements that `worst` lists."""
-    comparison, cells = scan.comparison, 0
+    comparison = scan.comparison
+    cells = 0
     for aggregation in scan.aggregations:
         if isinstance(aggregation, Grid):
             planes = ((1, 1, *shape)[-2:] for shape in comparison.join.catalog.shape[comparison.rows])

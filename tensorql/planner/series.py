@@ -65,7 +65,8 @@ def pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
             raise TensorQLError(
                 f"'{pin.key}' is not a coordinate", pin.span, ["pin run, step, rank or graph"]
             )
-        value, present = _pin_value(pin), part.catalog.values_of(pin.key)
+        value = _pin_value(pin)
+        present = part.catalog.values_of(pin.key)
         if value not in present:
             shown = [repr(item) for item in present]
             listed = ", ".join(shown if len(shown) <= _MOST_LISTED else [*shown[:8], "…", shown[-1]])

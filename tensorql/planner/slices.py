@@ -63,10 +63,13 @@ def plan_slices(
     """`rows` are those whose values get compared."""
     if options.mask is None and not per_axis:
         return None
-    shapes, counts, axes = join.catalog.shape, np.ones(len(join), np.int64), {}
+    shapes = join.catalog.shape
+    counts = np.ones(len(join), np.int64)
+    axes = {}
     for row in rows.tolist() if per_axis else ():
         if (found := _resolved(per_axis, shapes[row])) is not None and 0 not in shapes[row]:
-            axes[row], counts[row] = found, prod(shapes[row][axis] for axis in found)
+            axes[row] = found
+            counts[row] = prod(shapes[row][axis] for axis in found)
     if counts[rows].sum(dtype=float) > max(MAX_AXIS_ROWS, len(rows)):
         message = f"'per axis' would give {counts[rows].sum():,} rows; the limit is {MAX_AXIS_ROWS:,}"
         raise TensorQLError(message, hints=["narrow it with 'where'"])
@@ -104,14 +107,17 @@ def _masks(
         hints = did_you_mean(str(options.mask), catalog.name[:20_000].tolist())
         raise TensorQLError(f"the reference has no tensor '{options.mask}' to use as a mask", hints=hints)
     coordinates = [codes_of(catalog.optional[key]) for key in catalog.coordinates]
-    masks, used, unfit = {}, {int(candidates[0]): None} if len(candidates) == 1 else {}, []
+    masks = {}
+    used = {int(candidates[0]): None} if len(candidates) == 1 else {}
+    unfit = []
     is_state = join.of_side("ref", model_state(catalog), False)
     if not join.one_sided:  # The actual may know a kind that the reference does not.
         act_kinds = join.of_side("act", join.act.catalog.column("kind"), None)
         is_state |= np.array([kind not in (None, *ACTIVATION_KINDS) for kind in act_kinds], bool)
     spared = []
     for row in rows.tolist():
-        own, fitting = join.ref_rows[row], candidates
+        own = join.ref_rows[row]
+        fitting = candidates
         for column in coordinates:
             fitting = fitting[(column[fitting] == column[own]) | (column[fitting] == NULL)]
         if own in candidates:
@@ -126,7 +132,8 @@ def _masks(
         elif is_state[row]:
             spared.append(row)
         else:
-            masks[row], used[int(fitting[0])] = Mask(join.ref.tensor(int(fitting[0])), axes), None
+            masks[row] = Mask(join.ref.tensor(int(fitting[0])), axes)
+            used[int(fitting[0])] = None
     _warn(warnings, join, unfit, "that the mask does not fit in exactly one way: taken whole")
     _warn(warnings, join, spared, "that may be weights or other state, which no mask covers: taken whole")
     return masks, list(used)

@@ -45,7 +45,8 @@ def series_warnings(path: str, catalog: Catalog, resources: Resources) -> list[s
 
 def _for_wildcards(path: str, resources: Resources) -> str:
     """Each part with a `*` is told by the names beside the first one that it matches."""
-    parts, example = path.split("/"), path.split("/")
+    parts = path.split("/")
+    example = path.split("/")
     for at, part in enumerate(parts):
         if "*" not in part:
             continue
@@ -53,7 +54,8 @@ def _for_wildcards(path: str, resources: Resources) -> str:
         names = sorted(fnmatch.filter(locate(folder, resources).entries(), part))
         if not (names := [name for name in names if not name.startswith(".")]):
             return ""
-        numbered, example[at] = _numbered(names, every=True), names[0]
+        numbered = _numbered(names, every=True)
+        example[at] = names[0]
         if numbered is None or any(key in "/".join(parts[:at]) for key in re.findall(r"\{\w+\}", numbered)):
             numbered = part.replace("*", "{run}")
         parts[at] = numbered

@@ -11,7 +11,11 @@ from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.language import ast as n
 from tensorql.language import values
 
-NAN_PRESENT, INF_PRESENT, NO_PREVIOUS_STEP, UNREADABLE, VANISHED = 1, 2, 4, 8, 16
+NAN_PRESENT = 1
+INF_PRESENT = 2
+NO_PREVIOUS_STEP = 4
+UNREADABLE = 8
+VANISHED = 16
 """The bits of `error_code`."""
 
 _COMPARISONS = {"gt": operator.gt, "lt": operator.lt, "ge": operator.ge, "eq": operator.eq}

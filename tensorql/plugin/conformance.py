@@ -82,7 +82,8 @@ def every_dtype_and_shape_reads_to_the_bit(sample: Sample, folder: Path) -> None
 
 def a_diff_finds_one_changed_element_in_place_and_ingested(sample: Sample, folder: Path) -> None:
     arrays = sample.model()
-    path, changed = sample.written(folder / "a b ü", arrays), arrays["layers.1.weight"]
+    path = sample.written(folder / "a b ü", arrays)
+    changed = arrays["layers.1.weight"]
     index = [7, 3, 30][-changed.ndim :]
     changed[tuple(index)] += 1
     with connect(folder / "store") as db:
@@ -116,7 +117,8 @@ def identity_follows_the_values_and_inputs_cover_the_files(sample: Sample, folde
 
 
 def a_file_cut_short_is_an_error_or_unchecked_and_never_a_wrong_value(sample: Sample, folder: Path) -> None:
-    path, expected = sample.written(folder, sample.model()), sample.named(sample.model())
+    path = sample.written(folder, sample.model())
+    expected = sample.named(sample.model())
     noticed = 0
     for file, length in _cut_short(folder):
         try:
@@ -148,8 +150,10 @@ def a_source_rewritten_after_opening_never_gives_the_new_values(sample: Sample, 
 
 
 def a_url_reads_like_a_path(sample: Sample, folder: Path) -> None:
-    path, expected = sample.written(folder, sample.model()), sample.named(sample.model())
-    root, memory = f"/{os.urandom(8).hex()}", fsspec.filesystem("memory")
+    path = sample.written(folder, sample.model())
+    expected = sample.named(sample.model())
+    root = f"/{os.urandom(8).hex()}"
+    memory = fsspec.filesystem("memory")
     memory.pipe({f"{root}/{file.relative_to(folder)}": file.read_bytes() for file in _files_in(folder)})
     try:
         assert_reads_as(f"memory:/{Path(root, path.relative_to(folder))}", expected)
@@ -183,7 +187,8 @@ def check_place(name: str, place: Place, folder: Path) -> None:
     """A NaN there must be reported under `name`, and fail a strict gate, in place and ingested."""
     (folder / "clean").mkdir(parents=True)
     (folder / "broken").mkdir()
-    clean, broken = place(folder / "clean", 0.5), place(folder / "broken", float("nan"))
+    clean = place(folder / "clean", 0.5)
+    broken = place(folder / "broken", float("nan"))
     with connect(folder / "store") as db:
         db.ingest(broken, "stored")
         for source in (broken, "stored"):

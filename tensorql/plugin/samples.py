@@ -24,7 +24,8 @@ def require(condition: object, failure: str) -> None:
 
 
 def random_array(dtype: Any, shape: Shape, seed: int = 0) -> Array:
-    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    rng = np.random.default_rng(seed)
+    dtype = np.dtype(dtype)
     if dtype.kind in "biu" or "int" in dtype.name:
         return rng.integers(-100, 100, shape).astype(np.int64).astype(dtype)
     parts = rng.standard_normal((2, *shape)) * 2
@@ -38,12 +39,14 @@ def values(tensor: Tensor) -> Array:
 def read_all(source: object) -> dict[str, Array | str]:
     """Each tensor by its label; for one that cannot be decoded, the reason."""
     snapshot = open_source(source)
-    catalog, problems = snapshot.catalog, snapshot.catalog.column("problem")
+    catalog = snapshot.catalog
+    problems = snapshot.catalog.column("problem")
     return {catalog.label(row): problems[row] or values(snapshot.tensor(row)) for row in range(len(catalog))}
 
 
 def assert_same(actual: Any, expected: Any, name: str = "") -> None:
-    actual, expected = np.asarray(actual), np.asarray(expected)
+    actual = np.asarray(actual)
+    expected = np.asarray(expected)
     expected = expected if expected.dtype.isnative else expected.astype(expected.dtype.newbyteorder("="))
     read, written = (f"{array.dtype} {list(array.shape)}" for array in (actual, expected))
     require(read == written, f"'{name}' was written as {written}, and reads as {read}")
@@ -52,13 +55,16 @@ def assert_same(actual: Any, expected: Any, name: str = "") -> None:
 
 def assert_reads_as(source: object, expected: Arrays) -> None:
     """The same names, types, shapes and bits, by every way of reading: whole, boxes, ranges and extents."""
-    snapshot, rng = open_source(source), np.random.default_rng(0)
-    catalog, extents = snapshot.catalog, snapshot.extents
+    snapshot = open_source(source)
+    rng = np.random.default_rng(0)
+    catalog = snapshot.catalog
+    extents = snapshot.extents
     names = [catalog.label(row) for row in range(len(catalog))]
     require(sorted(names) == sorted(expected), f"the tensors are {sorted(names)}, not {sorted(expected)}")
     for row, name in enumerate(names):
         tensor: Tensor = pickle.loads(pickle.dumps(snapshot.tensor(row)))
-        array, to_numpy = np.asarray(expected[name]), tensor.dtype.to_numpy
+        array = np.asarray(expected[name])
+        to_numpy = tensor.dtype.to_numpy
         listed = catalog.dtype(row), catalog.shape[row]
         require(listed == (tensor.dtype, tensor.shape), f"the catalog's '{name}' is not the tensor's")
         assert_same(values(tensor), array, name)

@@ -30,7 +30,8 @@ class BitStream(Tensor):
             return np.empty(box_shape(box), np.uint8)
         *outer, columns = box
         per_group = 8 * self.words.dtype.itemsize  # This many codes fill `bits` words.
-        first, last = columns.start // per_group, -(-columns.stop // per_group)
+        first = columns.start // per_group
+        last = -(-columns.stop // per_group)
         stop = min(last * self.bits, self.words.shape[-1])
         words = self.words.read((*outer, slice(first * self.bits, stop)))
         if lacking := last * self.bits - stop:
@@ -49,7 +50,8 @@ def _split(data: Array, bits: int, high_first: bool) -> Array:
 
         compiled.run(kernels.split_bits(bits, high_first), data, codes, len(codes))
     elif bits == 4:
-        codes[high_first::2], codes[1 - high_first :: 2] = data & 15, data >> 4
+        codes[high_first::2] = data & 15
+        codes[1 - high_first :: 2] = data >> 4
     else:
         eights = np.pad(data.reshape(-1, bits), [(0, 0), (0, 8 - bits)]).view("<u8").reshape(-1)
         for position in range(8):
@@ -71,9 +73,11 @@ class WordRows(Tensor):
         if 0 in box_shape(box):
             return np.empty(box_shape(box), np.uint8)
         rows, columns = box
-        first, last = rows.start // len(self.shifts), -(-rows.stop // len(self.shifts))
+        first = rows.start // len(self.shifts)
+        last = -(-rows.stop // len(self.shifts))
         words = flattened(self.words.read((slice(first, last), columns))).reshape(last - first, -1)
-        words, shifts = words.view(np.uint32), self.shifts
+        words = words.view(np.uint32)
+        shifts = self.shifts
         codes = np.empty((len(words) * len(shifts), words.shape[1]), np.uint8)
         if compiled.is_worthwhile(codes.size):
             from tensorql.quantization import kernels

@@ -22,7 +22,9 @@ def _positions(start: Value, stop: Value) -> Iterator[tuple[Value, Callable[[Mem
 @routine
 def split_bits(arguments: Memory, bits: int, high_first: bool) -> Value:
     """Eight codes take `bits` bytes."""
-    data, codes, n_codes = Memory(arguments[0], I8), Memory(arguments[1], I8), arguments[2]
+    data = Memory(arguments[0], I8)
+    codes = Memory(arguments[1], I8)
+    n_codes = arguments[2]
     word = I32 if bits <= 4 else I64
     shifts = Value(ir.VectorType(word, LANES)([(lane ^ high_first) * bits for lane in range(LANES)]))
     for number in loop(0, n_codes // LANES):
@@ -33,12 +35,10 @@ def split_bits(arguments: Memory, bits: int, high_first: bool) -> Value:
 
 @routine
 def split_word_rows(arguments: Memory, bits: int, shifts: Sequence[int]) -> Value:
-    words, codes, n_rows, width = (
-        Memory(arguments[0], I32),
-        Memory(arguments[1], I8),
-        arguments[2],
-        arguments[3],
-    )
+    words = Memory(arguments[0], I32)
+    codes = Memory(arguments[1], I8)
+    n_rows = arguments[2]
+    width = arguments[3]
     for row in loop(0, n_rows):
         source = words.from_on(row * width)
         for position, shift in enumerate(shifts):
@@ -55,7 +55,9 @@ def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
     In runs, the factors of block b hold from column `blocks[b]` to the next such edge. Otherwise column c has
     those of `blocks[c]`. `rows` gives each row of codes its row of the factors.
     """
-    codes, rows, blocks = Memory(arguments[0], I8), Memory(arguments[1], I64), Memory(arguments[2], I64)
+    codes = Memory(arguments[0], I8)
+    rows = Memory(arguments[1], I64)
+    blocks = Memory(arguments[2], I64)
     values, table, *factors = (Memory(arguments[number], F32) for number in range(3, 8))
     n_rows, width, n_blocks = (arguments[number] for number in range(8, 11))
 
@@ -64,7 +66,8 @@ def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
         return (value - zero) * scale + bias
 
     for row in loop(0, n_rows):
-        source, target = codes.from_on(row * width), values.from_on(row * width)
+        source = codes.from_on(row * width)
+        target = values.from_on(row * width)
         own = [factor.from_on(rows[row] * n_blocks) for factor in factors]
         if not in_runs:
             for at in loop(0, width):
@@ -72,7 +75,9 @@ def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
                 target[at] = scaled(source[at], *(factor[block] for factor in own))
             continue
         for block in loop(0, n_blocks):
-            shared, start, stop = [factor[block] for factor in own], blocks[block], blocks[block + 1]
+            shared = [factor[block] for factor in own]
+            start = blocks[block]
+            stop = blocks[block + 1]
             if dtype is None:
                 for at in loop(start, stop):
                     target[at] = scaled(source[at], *shared)

@@ -56,7 +56,9 @@ class ScaledCodes(Tensor):
 
     def read_pieces(self, edges: Sequence[int]) -> Iterator[Array]:
         """Whole rows of codes are read once. Each piece is scaled in its turn, and so is in the cache."""
-        width, start, stop = self.shape[-1], edges[0], edges[-1]
+        width = self.shape[-1]
+        start = edges[0]
+        stop = edges[-1]
         if len(self.shape) != 2 or not 0 < 8 * width <= stop - start:
             values = super().read_flat(start, stop)
             yield from (values[low - start : high - start] for low, high in pairwise(edges))
@@ -99,7 +101,8 @@ class ScaledCodes(Tensor):
         """The block of each of these positions on the last axis, unless the blocks are plain runs."""
         if self.groups is None:
             return None
-        blocks, n_groups = self.groups.read((columns,)).astype(np.int64), -(-self.shape[-1] // self.block[-1])
+        blocks = self.groups.read((columns,)).astype(np.int64)
+        n_groups = -(-self.shape[-1] // self.block[-1])
         if not 0 <= blocks.min() <= blocks.max() < n_groups:
             raise TensorQLError(f"a group index is outside the {n_groups:,} groups that there are")
         return None if np.array_equal(blocks, self._consecutive_blocks(columns)) else blocks
@@ -128,12 +131,14 @@ class Operands:
     in_runs: bool
 
     def values(self, part: slice = slice(None)) -> Array:
-        codes, rows = self.codes[part], self.rows[part]
+        codes = self.codes[part]
+        rows = self.rows[part]
         if codes.itemsize == 1 and compiled.is_worthwhile(codes.size):
             from tensorql.quantization.kernels import scale_codes
 
             kernel = scale_codes(self.dtype if self.table is None else None, self.in_runs)
-            values, table = np.empty(codes.shape, np.float32), 0 if self.table is None else self.table
+            values = np.empty(codes.shape, np.float32)
+            table = 0 if self.table is None else self.table
             sizes = *codes.shape, self.factors[0].shape[1]
             compiled.run(kernel, codes, rows, self.blocks, values, table, *self.factors, *sizes)
             return values

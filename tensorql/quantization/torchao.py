@@ -83,7 +83,8 @@ def decoded_or_not(subclass: Subclass) -> Tensor:
 
 
 def _unpacked(subclass: Subclass) -> tuple[ScaledCodes, str]:
-    codes, zero = subclass.tensor("qdata"), subclass.optional("zero_point")
+    codes = subclass.tensor("qdata")
+    zero = subclass.optional("zero_point")
     form = "fp8" if codes.dtype.inexact else str(subclass.attributes.get("target_dtype", "int8"))
     return scaled(codes, subclass.block, subclass.tensor("scale"), zero or 0.0), form.removeprefix("torch.")
 
@@ -114,12 +115,14 @@ def _int4(subclass: Subclass) -> tuple[ScaledCodes, str]:
     if words.dtype.itemsize != 1 or min(len(part.shape) for part in (words, scale, bias)) < 2:
         raise UnknownLayout("its parts are not those of an Int4Tensor")
     codes = BitStream(UINT8, (*words.shape[:-1], 2 * words.shape[-1]), words, 4)
-    scale, bias = Transposed.of(scale), Transposed.of(bias)
+    scale = Transposed.of(scale)
+    bias = Transposed.of(bias)
     return scaled(codes, subclass.block, scale, bias=bias, table=_SIGNED_NIBBLES), "int4"
 
 
 def _int4_for_cpu(subclass: Subclass) -> tuple[ScaledCodes, str]:
-    words, factors = subclass.tensor("qdata"), subclass.tensor("scale_and_zero")
+    words = subclass.tensor("qdata")
+    factors = subclass.tensor("scale_and_zero")
     if subclass.cpu not in _ROWS_PER_PANEL:
         raise UnknownLayout("the layout of an Int4OpaqueTensor depends on the processor that packed it")
     if subclass.optional("qzeros") or len(words.shape) != 2 or factors.shape[2:] != (2,):
@@ -139,16 +142,19 @@ class Panels(Tensor):
     height: int
 
     def read(self, box: Box) -> Array:
-        (rows, columns), codes = box, np.empty(box_shape(box), np.uint8)
+        (rows, columns) = box
+        codes = np.empty(box_shape(box), np.uint8)
         for top in range(rows.start - rows.start % self.height, rows.stop if codes.size else 0, self.height):
-            half, start = min(self.height, self.shape[0] - top) // 2, top * self.shape[1] // 2
+            half = min(self.height, self.shape[0] - top) // 2
+            start = top * self.shape[1] // 2
             data = self.words.read_flat(start + columns.start * half, start + columns.stop * half)
             # A byte holds a row of each half of a whole panel, and two neighbours of a partial one.
             nibbles = np.stack([data & 15, data >> 4]).reshape(2, -1, half)
             panel = nibbles.transpose((0, 2, 1) if 2 * half == self.height else (2, 0, 1)).reshape(
                 2 * half, -1
             )
-            first, stop = max(top, rows.start), min(top + 2 * half, rows.stop)
+            first = max(top, rows.start)
+            stop = min(top + 2 * half, rows.stop)
             codes[first - rows.start : stop - rows.start] = panel[first - top : stop - top]
         return codes
 

@@ -65,7 +65,9 @@ class _RealPairs(Tensor):
     """A complex128 tensor as float64 with a last axis of two, since safetensors has no such type."""
 
     def __init__(self, source: Tensor) -> None:
-        self.source, self.dtype, self.shape = source, FLOAT64, (*source.shape, 2)
+        self.source = source
+        self.dtype = FLOAT64
+        self.shape = (*source.shape, 2)
 
     def read(self, box: Box) -> Array:
         return self.source.read(box[:-1]).copy(order="C")[..., None].view(FLOAT64.storage)[..., box[-1]]
@@ -140,7 +142,8 @@ def _decoded(snapshot: Snapshot, notes: dict[str, Any]) -> Baseline:
         raise ValueError
     sketches = {}
     for name, row in rows.items():
-        tensor, facts = snapshot.tensor(row), notes["sketches"][name]
+        tensor = snapshot.tensor(row)
+        facts = notes["sketches"][name]
         facts |= {"dtype": dtype_named(facts["dtype"]), "shape": tuple(facts["shape"])}
         projections = tensor.read_flat(0, tensor.numel).reshape(REPEATS, BUCKETS)
         sketches[name] = Sketch(**facts, projections=projections)

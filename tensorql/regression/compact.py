@@ -99,7 +99,8 @@ def _row(ref: Sketch | None, act: Sketch | None, equal_nan: bool) -> dict[str, A
         return row | {"status": "shape", "shape": f"{list(ref.shape)} → {list(act.shape)}".replace(", ", ",")}
     if ref.nonfinite_digest != act.nonfinite_digest or (ref.n_nan and not equal_nan):
         return row | {"status": "nonfinite"}
-    distance, numel = ref.distance(act), math.prod(ref.shape)
+    distance = ref.distance(act)
+    numel = math.prod(ref.shape)
     if not math.isfinite(distance) or not math.isfinite(ref.l2):
         return row | {"status": "unchecked"}
     rel_l2 = _ratio(distance, ref.l2)

@@ -36,7 +36,10 @@ class TensorRegression:
     def __init__(
         self, item: pytest.Item, folders: BaselineFolders, usage: Usage, temporary: pytest.TempPathFactory
     ) -> None:
-        self._item, self._folders, self._usage, self._temporary = item, folders, usage, temporary
+        self._item = item
+        self._folders = folders
+        self._usage = usage
+        self._temporary = temporary
         self._paths: set[str] = set()
         self._n_unnamed = 0
 
@@ -81,7 +84,8 @@ class TensorRegression:
 
     def _failure(self, comparison: _Comparison, location: Location, path: str) -> str | None:
         config = self._item.config
-        update, title = config.getoption("tensorql_update"), shown(path, config)
+        update = config.getoption("tensorql_update")
+        title = shown(path, config)
         if not location.is_file():
             if update or config.getoption("tensorql_update_new"):
                 return self._record(comparison, location, path)
@@ -158,7 +162,9 @@ class _Comparison:
     """One check's values and conditions."""
 
     def __init__(self, values: Snapshot, expect: str, compact: bool, options: dict[str, Any]) -> None:
-        self.values, self._expect, self._options = values, expect, options
+        self.values = values
+        self._expect = expect
+        self._options = options
         self._selection = {key: options.get(key) for key in ("where", "allow")}
         self._clauses = statement_of_call("diff", {**self._selection, "expect": expect})[0].clauses
         if compact:
@@ -218,7 +224,8 @@ def _named_once(snapshot: Snapshot) -> Snapshot:
     """With any step or rank as part of the name, since a baseline has no coordinates."""
     catalog = snapshot.catalog
     if broken := np.flatnonzero(~catalog.readable).tolist():
-        names, problem = some_of([catalog.label(row) for row in broken]), catalog.column("problem")[broken[0]]
+        names = some_of([catalog.label(row) for row in broken])
+        problem = catalog.column("problem")[broken[0]]
         raise TensorQLError(f"cannot check {names}: {problem}")
     if not catalog.coordinates:
         return snapshot

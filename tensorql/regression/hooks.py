@@ -50,7 +50,9 @@ class BaselineTracker:
     """Follows a run. Under xdist each worker has one, and the controller's adds up theirs."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.folders, self.usage = config, BaselineFolders.of(config), Usage()
+        self.config = config
+        self.folders = BaselineFolders.of(config)
+        self.usage = Usage()
         self._targets = [Path(os.path.abspath(config.invocation_params.dir / arg)) for arg in config.args]
         self._modules: dict[Path, str] = {}
         self._stopped_early = False

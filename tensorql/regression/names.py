@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-FOLDER, SUFFIX = "__tensors__", ".safetensors"
+FOLDER = "__tensors__"
+SUFFIX = ".safetensors"
 NAME_MARK = "@"
 """Between a test's name and that of one of its checks."""
 

@@ -17,7 +17,8 @@ from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.tensor import Tensor
 
-REPEATS, BUCKETS = 8, 64
+REPEATS = 8
+BUCKETS = 64
 _SEED = 20_011
 _CHUNK = 1 << 16
 
@@ -46,8 +47,12 @@ class Sketch:
 def sketch_of(tensor: Tensor) -> Sketch:
     # numpy keeps the raw stream of a bit generator the same in every release, unlike its distributions.
     streams = [np.random.PCG64([_SEED, part]) for part in range(2)]
-    digest, places = xxh3_64(), [xxh3_64(), xxh3_64()]
-    sums, l2, n_nan, n_inf = np.zeros((REPEATS, 2 * BUCKETS)), 0.0, 0, 0
+    digest = xxh3_64()
+    places = [xxh3_64(), xxh3_64()]
+    sums = np.zeros((REPEATS, 2 * BUCKETS))
+    l2 = 0.0
+    n_nan = 0
+    n_inf = 0
     rows = _ZeroRows(tensor.shape)
     with np.errstate(all="ignore"):
         for start in range(0, tensor.numel, _CHUNK):
@@ -61,7 +66,8 @@ def sketch_of(tensor: Tensor) -> Sketch:
                 if len(broken := np.flatnonzero(~np.isfinite(part))):
                     signs = np.nan_to_num(np.sign(part[broken])).astype(np.int64)
                     place.update((3 * (start + broken) + signs).astype("<i8").tobytes())
-                    n_nan, n_inf = n_nan + int((signs == 0).sum()), n_inf + int((signs != 0).sum())
+                    n_nan = n_nan + int((signs == 0).sum())
+                    n_inf = n_inf + int((signs != 0).sum())
                     part[broken] = 0
                 l2 = math.hypot(l2, _norm(part))
                 draws = stream.random_raw(len(part)).astype("<u8", copy=False).view(np.uint8)

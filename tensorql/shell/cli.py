@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
 _SHARED = "tensorql.options"
 
 
@@ -322,7 +323,8 @@ def _limit(context: click.Context, option: click.Parameter, values: tuple[float,
 
 
 def _limit_option(metric: str) -> Callable[[Command], Command]:
-    flag, description = f"--fail-{metric.replace('_', '-')}", f"Fail above this {metric}."
+    flag = f"--fail-{metric.replace('_', '-')}"
+    description = f"Fail above this {metric}."
     return click.option(flag, metric, type=float, multiple=True, callback=_limit, help=description)
 
 

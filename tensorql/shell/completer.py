@@ -140,7 +140,8 @@ def _columns(verb: str) -> dict[str, str]:
 
 
 def _paths(partial: str) -> dict[str, str]:
-    folder, start = partial[: partial.rfind("/") + 1], partial[partial.rfind("/") + 1 :]
+    folder = partial[: partial.rfind("/") + 1]
+    start = partial[partial.rfind("/") + 1 :]
     with os.scandir(os.path.expanduser(folder) or ".") as entries:
         shown = [entry for entry in entries if not entry.name.startswith(".") or start.startswith(".")]
     found = ((folder + e.name + "/", "folder") if e.is_dir() else (folder + e.name, "") for e in shown)

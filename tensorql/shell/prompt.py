@@ -19,7 +19,8 @@ from tensorql.core.secrets import without_secrets
 from tensorql.language.parser import UnfinishedError, parse
 from tensorql.shell.lexer import STYLE, StatementLexer
 
-PROMPT, CONTINUATION = "tql> ", "  .. "
+PROMPT = "tql> "
+CONTINUATION = "  .. "
 SHELL_COMMAND = re.compile(r"\s*[.\\]?(help|\?|quit|exit|q|clear)(?:\s+([^;\n]*?))?[\s;]*", re.IGNORECASE)
 
 
@@ -75,7 +76,8 @@ def _keys(completer: Completer) -> KeyBindings:
     @keys.add("tab", filter=~is_searching)
     def tab(event: KeyPressEvent) -> None:
         """Fill in what is certain, then go through the menu. The stock Tab is lost after fast typing."""
-        buffer, menu = event.current_buffer, event.current_buffer.complete_state
+        buffer = event.current_buffer
+        menu = event.current_buffer.complete_state
         if menu and menu.current_completion:
             buffer.complete_next()
             return

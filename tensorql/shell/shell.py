@@ -161,7 +161,8 @@ class Shell:
         gap = self.format != "json" and self._has_printed and (is_block or self._wants_gap)
         for number, text in enumerate(filter(None, parts)):
             self.print("\n" + text if gap and number == 0 else text)
-            self._has_printed, self._wants_gap = True, is_block
+            self._has_printed = True
+            self._wants_gap = is_block
 
     def _note(self, text: str) -> None:
         if text and not self.quiet:

@@ -66,7 +66,8 @@ def _unread_warnings(unread: dict[str, str]) -> list[str]:
 
 def _with_share(gate: Gate, comparison: Comparison, answer: Answer) -> Gate:
     """Says how much `allow`, a mask and `finite_only` left to compare, where no failed row shows it."""
-    selected, numel = comparison.selected, comparison.join.catalog.numel
+    selected = comparison.selected
+    numel = comparison.join.catalog.numel
     is_tensor = ~is_added(comparison.join)[selected]
     compared = comparison.comparable[selected]
     if is_tensor.any() and not (is_tensor & compared).any():

@@ -62,7 +62,8 @@ class LogicalDiff(LogicalMetrics, Operator):
 
     def produce(self, runtime: Runtime) -> Relation:
         output = runtime.aggregate()
-        whole, origins = self.input.comparison, trace(self.input, output, self._earlier(), runtime)
+        whole = self.input.comparison
+        origins = trace(self.input, output, self._earlier(), runtime)
         summarise(runtime.answer, whole, output.scanned, output.results, output.n_needed, origins)
         runtime.answer.details = partial(_details, runtime.scanner, output)
         return output.relation()

@@ -22,11 +22,15 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
     scanner = session.scanner()
     if isinstance(plan.root, LogicalLetResult):
         plan = plan.root.optimized(session)
-    physical, total, lines = lower(plan, scanner), CostEstimate(), []
+    physical = lower(plan, scanner)
+    total = CostEstimate()
+    lines = []
     for depth, node in _indented(plan.root):
-        cost, notes = CostEstimate(), [node.note()]
+        cost = CostEstimate()
+        notes = [node.note()]
         if physical.aggregate and node is physical.aggregate.node:
-            cost, notes = physical.aggregate.cost(), [_scan_note(physical.aggregate)]
+            cost = physical.aggregate.cost()
+            notes = [_scan_note(physical.aggregate)]
         elif isinstance(node, Operator):
             cost = node.cost(scanner)
         elif isinstance(node, Command):
@@ -62,12 +66,11 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
 
 def analyzed(explained: Answer, outcome: Answer) -> Answer:
     """For `explain analyze`: the plan, with what the statement then did."""
-    read, seconds = outcome.summary["bytes_read"], outcome.summary["seconds"]
+    read = outcome.summary["bytes_read"]
+    seconds = outcome.summary["seconds"]
     ran = f"ran: {counted(outcome.n_rows, 'row')}, {format_size(read)} read in {seconds:.2f} s"
-    lines, summary = (
-        [*explained.table["plan"], ran],
-        outcome.summary | explained.summary | {"bytes_read": read},
-    )
+    lines = [*explained.table["plan"], ran]
+    summary = outcome.summary | explained.summary | {"bytes_read": read}
     return Answer(
         "explain", {"plan": lines}, summary, outcome.warnings, message="\n".join(lines), gate=outcome.gate
     )

@@ -33,7 +33,8 @@ from tensorql.planner.nodes import LogicalView, PlanNode, SnapshotNode
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
     assert statement.target is not None
-    pattern, span = values.text(statement.target, "the path"), statement.target.span
+    pattern = values.text(statement.target, "the path")
+    span = statement.target.span
     with located(span):
         if locate(pattern).remote:
             raise TensorQLError(
@@ -120,10 +121,8 @@ def _check_exportable(snapshot: Snapshot, warnings: list[str]) -> None:
     if not len(catalog):
         raise TensorQLError("there is nothing to export: no tensor is selected", hints=warnings)
     if len(broken := np.flatnonzero(~catalog.readable)):
-        names, problem = (
-            some_of([catalog.label(row) for row in broken.tolist()]),
-            catalog.column("problem")[broken[0]],
-        )
+        names = some_of([catalog.label(row) for row in broken.tolist()])
+        problem = catalog.column("problem")[broken[0]]
         hint = f"leave it out with: where name != {values.quoted(catalog.name[broken[0]])}"
         raise TensorQLError(f"cannot export {names}: {problem}", hints=[hint])
 

@@ -29,7 +29,9 @@ _KINDS: dict[str, Kind] = {"name": "text", "row": "number", "col": "number", "ma
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "allow", *TABLE_CLAUSES))
     rows = binder.comparison(statement, (*DIFF_OPTIONS, "bins"))
-    whole, catalog, bins = rows.comparison, rows.comparison.join.catalog, rows.comparison.options.bins
+    whole = rows.comparison
+    catalog = rows.comparison.join.catalog
+    bins = rows.comparison.options.bins
     drawable = whole.rows[whole.comparable[whole.rows] & (catalog.numel[whole.rows] > 0)]
     chosen, is_cut = needed_pictures([catalog.label(row) for row in drawable.tolist()], statement.clauses)
     drawn = drawable[chosen]
@@ -58,7 +60,9 @@ class LogicalHeatmap(Operator):
         return Relation.of(TableColumns.of({}, _KINDS))
 
     def produce(self, runtime: Runtime) -> Relation:
-        drawn, results, answer = self.input.comparison, runtime.aggregate().results, runtime.answer
+        drawn = self.input.comparison
+        results = runtime.aggregate().results
+        answer = runtime.answer
         figures = heatmaps(drawn, results.source(self.grid), self.grid)
         cells = [
             (figure.name, row, column, error)

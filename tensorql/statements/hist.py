@@ -38,7 +38,8 @@ _KINDS: dict[str, Kind] = {"name": "text", "lo": "number", "hi": "number", "coun
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
-    of_errors, clauses = len(statement.snapshots) == 2, statement.clauses
+    of_errors = len(statement.snapshots) == 2
+    clauses = statement.clauses
     allow = ["allow"] if of_errors else []
     accept_only(statement, ("where", "with", *allow, "group by", *TABLE_CLAUSES))
     _check_is_no_tensor(statement, binder)
@@ -51,7 +52,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     picture_of_row = groups.group_of_row if groups else np.arange(len(drawable))
     of_rows = replace(clauses, group_by=None)
     chosen, is_cut = needed_pictures(labels, of_rows)
-    drawn, n_bins = np.isin(picture_of_row, chosen), whole.options.bins or DEFAULT_BINS
+    drawn = np.isin(picture_of_row, chosen)
+    n_bins = whole.options.bins or DEFAULT_BINS
     check_cell_count(len(chosen) * n_bins)
     bounds = whole.options.differences if of_errors else Summary("ref")
     source = LogicalHistogram(
@@ -68,7 +70,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
 
 def _check_is_no_tensor(statement: n.Statement, binder: Binder) -> None:
     """In `hist ref 'lm_head'` the text is taken for the path of a second snapshot."""
-    first, last = statement.snapshots[0], statement.snapshots[-1]
+    first = statement.snapshots[0]
+    last = statement.snapshots[-1]
     if last is first or not isinstance(last, n.Literal):
         return
     names = binder.snapshot(first).snapshot.catalog.name
@@ -107,7 +110,9 @@ class LogicalHistogram(Operator):
         return CostEstimate.of(scanner.follow_up(drawn.request([bins])).stages)
 
     def produce(self, runtime: Runtime) -> Relation:
-        drawn, bounds, answer = self.input.comparison, runtime.aggregate().results, runtime.answer
+        drawn = self.input.comparison
+        bounds = runtime.aggregate().results
+        answer = runtime.answer
         figures = histograms(runtime.scanner, drawn, bounds, self.picture_of_row, self.labels, self.n_bins)
         table: Table = {
             "name": [figure.name for figure in figures for _ in figure.counts],

@@ -36,18 +36,21 @@ _LEAST_LINKED_BYTES = MIB
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
-    (name, span), codec = target_of(statement), _codec(statement.clauses.options)
+    (name, span) = target_of(statement)
+    codec = _codec(statement.clauses.options)
     with located(span):
         check_not_let(name, binder.lets)
         binder.store.check_free(name, statement.replace)
     whole = binder.snapshot(statement.snapshots[0])
-    source, catalog = binder.subset(whole, statement.clauses.where), whole.snapshot.catalog
+    source = binder.subset(whole, statement.clauses.where)
+    catalog = whole.snapshot.catalog
     if not len(source.snapshot.catalog):
         reason = "'where' selects no tensor" if len(catalog) else "the source holds no tensor"
         place = statement.clauses.written.get("where", statement.snapshots[0].span)
         raise TensorQLError(f"there is nothing to ingest: {reason}", place, binder.warnings)
     _warn_of_unreadable(source.snapshot, binder.warnings)
-    plan, origin = Plan(source.snapshot, codec, binder.store.remote), _origin(statement.snapshots[0], binder)
+    plan = Plan(source.snapshot, codec, binder.store.remote)
+    origin = _origin(statement.snapshots[0], binder)
     skipped = int(catalog.nbytes[catalog.readable].sum()) - plan.nbytes
     return LogicalIngest(source, name, span, statement.replace, codec, origin, plan, skipped)
 
@@ -86,7 +89,8 @@ class LogicalIngest(Command):
         return one_row("ingest", row, message, bytes_read=plan.nbytes)
 
     def _without_unchanged(self, session: Session, draft: Transaction) -> Plan:
-        snapshot, store = self.input.snapshot, session.store
+        snapshot = self.input.snapshot
+        store = session.store
         can_link = not store.remote and self.plan.nbytes >= _LEAST_LINKED_BYTES
         older = list(store.newest(_OLDER_SNAPSHOTS, draft, _LEAST_LINKED_BYTES)) if can_link else []
         if not older and not snapshot.catalog.coordinates:

@@ -89,13 +89,16 @@ class LogicalLetResult(Command):
         return optimize([self.plan], session.settings | {"eager_metrics": True})[0]
 
     def run(self, session: Session) -> Answer:
-        plan, scanner = self.optimized(session), session.scanner()
+        plan = self.optimized(session)
+        scanner = session.scanner()
         answer, relation = execute_rows(lower(plan, scanner), scanner)
         assert isinstance(plan.root, LogicalProject) and relation.unprojected is not None
         kept = replace(answer, table={}, summary=dict(answer.summary), details=None)
         result = NamedResult(verb_of(plan.root, plan.verb), plan.root, relation.unprojected, kept)
         session.lets[self.name] = replace(self.definition, result=result)
-        answer.statement, answer.figures, answer.types = "let", (), relation.types()
+        answer.statement = "let"
+        answer.figures = ()
+        answer.types = relation.types()
         answer.summary["bytes_read"] = scanner.bytes_read + answer.summary.get("bytes_read", 0)
         if answer.gate is None:
             answer.message = f"{self.name} names {counted(answer.n_rows, 'row')}"

@@ -28,7 +28,8 @@ _METRIC_HINT = "'stats' and 'diff' compute metrics"
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
     read_options(statement.clauses.options, ("strict",))
-    joined, clauses = binder.join(statement), statement.clauses
+    joined = binder.join(statement)
+    clauses = statement.clauses
     rows = Comparison.of_catalog(joined.join, clauses.where, binder.warnings)
     return add_clauses(LogicalList(LogicalWhere(joined, clauses, rows)), clauses)
 

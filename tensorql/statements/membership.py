@@ -37,9 +37,11 @@ def with_members(statement: n.Statement, binder: Binder, run: RunRows | None) ->
 
 
 def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows | None) -> n.Members:
-    source, text = subquery.source, unparse(subquery)
+    source = subquery.source
+    text = unparse(subquery)
     if named := binder.result(source):
-        root, rows = named.root, named.relation
+        root = named.root
+        rows = named.relation
     elif isinstance(source, n.Statement):
         check_nested(source)
         root = bind_rows(source, binder)

@@ -22,7 +22,8 @@ METRIC_CLAUSES = ("where", "with", "per axis", "group by", "expect", *TABLE_CLAU
 
 def add_metric_clauses(source: LogicalMetrics, clauses: n.Clauses) -> PlanNode:
     """The scan gathers what the clauses name, and the rest of a plain pass until the optimiser drops that."""
-    root, comparison = add_clauses(source, clauses), source.input.comparison
+    root = add_clauses(source, clauses)
+    comparison = source.input.comparison
     used = used_aggregations(root, comparison)
     comparison.request(used)  # Refuses a metric that cannot be taken per axis.
     aggregations = tuple(dict.fromkeys([*used, *plain_aggregations(comparison)]))

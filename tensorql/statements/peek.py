@@ -44,11 +44,14 @@ _PAIR_KINDS: dict[str, Kind] = {
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", *TABLE_CLAUSES))
     assert statement.target is not None
-    clauses, name = statement.clauses, values.text(statement.target, "a tensor's name")
+    clauses = statement.clauses
+    name = values.text(statement.target, "a tensor's name")
     sources = tuple(binder.subset(binder.snapshot(node), clauses.where) for node in statement.snapshots)
     with located(statement.target.span):
         tensors = [_tensor_named(source.snapshot, name, statement) for source in sources]
-        shape, key, limit = tensors[0].shape, subscript_key(statement.subscripts), limit_of(clauses)
+        shape = tensors[0].shape
+        key = subscript_key(statement.subscripts)
+        limit = limit_of(clauses)
         if tensors[-1].shape != shape:
             message = f"'{name}' is {list(shape)} on one side and {list(tensors[-1].shape)} on the other"
             raise TensorQLError(message, hints=["peek at each side alone, or ask 'why' how they correspond"])
@@ -89,7 +92,8 @@ class LogicalPeek(Operator):
         return CostEstimate(bytes_to_read=self._nbytes)
 
     def produce(self, runtime: Runtime) -> Relation:
-        first, count = self.parts[0], self.count
+        first = self.parts[0]
+        count = self.count
         indices = product(*(axis[:count] if isinstance(axis, range) else [axis] for axis in self.axes))
         table: Table = {"name": [self.name] * count, "index": [list(at) for at in islice(indices, count)]}
         sides = [part.dtype.decode(part.read_flat(0, count)).tolist() for part in self.parts]

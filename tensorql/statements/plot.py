@@ -33,13 +33,15 @@ _BY_DEFAULT = (("rel_l2",), ("std", "mean"), ("residual",), ("abs_err",), ("valu
 
 def add_charts(answer: Answer, plan: LogicalPlan, relation: Relation) -> None:
     """A gate shows only its failures, so unless `plot` asks, it gets no chart of them."""
-    root, columns = plan.root, relation.columns
+    root = plan.root
+    columns = relation.columns
     if answer.figures or (answer.gate and not plan.plot) or not isinstance(root, LogicalProject):
         return
     assert isinstance(columns, TableColumns)
     keys = _keys(root)
     metrics = _metrics(root, columns.vectors, keys)
-    answer.charts, answer.plotted = partial(_charts, columns, keys, metrics), plan.plot
+    answer.charts = partial(_charts, columns, keys, metrics)
+    answer.plotted = plan.plot
     if plan.plot and not (metrics and answer.n_rows):
         answer.plotted = False
         answer.warnings.append(
@@ -101,8 +103,10 @@ def _charts(columns: TableColumns, keys: Mapping[str, str], metrics: Sequence[st
     for row in sorted(placed, key=places.__getitem__):
         parts = [("" if key == "name" else f"{key}=") + cell(cells[key][row]) for key in line_keys]
         rows_of_line.setdefault(", ".join(parts), []).append(row)
-    broken, charts = is_broken(columns.statuses()), []
-    unplaced, left_out = [row for row, place in enumerate(places) if place is None], ""
+    broken = is_broken(columns.statuses())
+    charts = []
+    unplaced = [row for row, place in enumerate(places) if place is None]
+    left_out = ""
     if unplaced:
         n_broken = int(broken[unplaced].sum())
         left_out = f"leaving out {counted(len(unplaced), 'row')} with no {x_name} ({n_broken:,} broken)"

@@ -74,7 +74,8 @@ def _is_only_looked_at(statement: n.Statement) -> bool:
 
 
 def _run(plan: LogicalPlan, session: Session) -> Answer:
-    started, scanner = time.perf_counter(), session.scanner()
+    started = time.perf_counter()
+    scanner = session.scanner()
     if isinstance(plan.root, Command):
         answer = plan.root.run(session)
     else:
@@ -84,7 +85,9 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
         answer.types = relation.types()
         add_charts(answer, plan, relation)
     add_caveats(answer, _first_plan(plan))
-    answer.text, answer.label, answer.sides = plan.text, plan.label or answer.label, plan.sides
+    answer.text = plan.text
+    answer.label = plan.label or answer.label
+    answer.sides = plan.sides
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
     answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
     answer.summary |= plan.summary
@@ -128,13 +131,15 @@ def with_parameters(statement: n.Statement, parameters: Mapping[str, object]) ->
 
 def bind(statement: n.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
     """Subqueries after `in` are run in `session`. Without one, their rows are unknown."""
-    started, binder = time.perf_counter(), replace(script, warnings=[], summary={})
+    started = time.perf_counter()
+    binder = replace(script, warnings=[], summary={})
     text = statement.span.text if statement.span else ""
     if isinstance(statement, n.Explain):
         inner = bind(statement.explained, binder, session if statement.analyze else None)
         root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
-    clauses, scanner = statement.clauses, session.scanner() if session else None
+    clauses = statement.clauses
+    scanner = session.scanner() if session else None
 
     def run_subquery(verb: str, root: PlanNode) -> Relation:
         assert scanner is not None
@@ -154,7 +159,8 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
 
         with located(clauses.written["into"]):
             check_report_path(into)
-    seconds, n_read = time.perf_counter() - started, scanner.bytes_read if scanner else 0
+    seconds = time.perf_counter() - started
+    n_read = scanner.bytes_read if scanner else 0
     return LogicalPlan(
         statement.verb,
         text,

@@ -35,14 +35,16 @@ _GATE_VERBS = ("list", "stats", "diff", "why", "watch")
 
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
-    source, clauses = statement.source, statement.clauses
+    source = statement.source
+    clauses = statement.clauses
     assert source is not None
     named = binder.result(source)
     if named is None and not isinstance(source, n.Statement):
         return bind_rows(_of_snapshot(source, statement), binder)
     accept_only(statement, _CLAUSES)
     if named:
-        inner, verb = named.root, named.verb
+        inner = named.root
+        verb = named.verb
         rows = LogicalFrom(LogicalResult(unparse_source(source), named), (inner,), clauses.where, verb)
     else:
         assert isinstance(source, n.Statement)

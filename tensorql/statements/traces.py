@@ -40,7 +40,8 @@ def trace(
     scan: LogicalAggregate, output: AggregateOutput, earlier: Comparison | None, runtime: Runtime
 ) -> Origins | None:
     """Find the origins, and give the scan's results their `excess` and `born`."""
-    comparison, scans = scan.comparison, [(output.scanned, output.results)]
+    comparison = scan.comparison
+    scans = [(output.scanned, output.results)]
     if not comparison.join.ref.catalog.ordered:
         return None
     if earlier:

@@ -41,8 +41,10 @@ class LogicalVerify(Command):
         return CostEstimate(self.plan.n_tasks, self.plan.nbytes, 0, self.plan.task_memory())
 
     def run(self, session: Session) -> Answer:
-        name, plan = self.name, self.plan
-        n_blocks, n_tensors = verify(plan, name, session.executor), len(plan.snapshot.catalog)
+        name = self.name
+        plan = self.plan
+        n_blocks = verify(plan, name, session.executor)
+        n_tensors = len(plan.snapshot.catalog)
         checked = f"{counted(n_tensors, 'tensor')}, {counted(n_blocks, 'block')}, {format_size(plan.nbytes)}"
         row = {"name": name, "tensors": n_tensors, "blocks": n_blocks, "nbytes": plan.nbytes}
         return one_row("verify", row, f"{name} is intact: {checked}", bytes_read=plan.nbytes)

@@ -99,7 +99,8 @@ class LogicalWatch(Operator):
         return Relation.of(TableColumns.of({}, self._kinds))
 
     def produce(self, runtime: Runtime) -> Relation:
-        comparison, results = self.input.comparison, runtime.aggregate().results
+        comparison = self.input.comparison
+        results = runtime.aggregate().results
         catalog = _watched(comparison)
         hits = [hit for point in self.points for hit in _hits(comparison, results, point)]
         unwatched = [
@@ -143,7 +144,8 @@ def _doubt_warnings(catalog: Catalog, hits: Sequence[_Hit]) -> list[str]:
 
 def _without_lone_absences(comparison: Comparison, warnings: list[str]) -> Comparison:
     """As in MindSpore, a tensor that a step lacks has no row, unless its rank has nothing at that step."""
-    join, rows = comparison.join, comparison.rows
+    join = comparison.join
+    rows = comparison.rows
     absent = join.act_rows == NULL
     if not absent[rows].any():
         return comparison
@@ -158,7 +160,8 @@ def _without_lone_absences(comparison: Comparison, warnings: list[str]) -> Compa
 
 def _watched(comparison: Comparison) -> Catalog:
     """The tensor of each row. One that has vanished is the step before's, at the step that lacks it."""
-    join, rows = comparison.join, comparison.rows
+    join = comparison.join
+    rows = comparison.rows
     own = np.where(join.act_rows[rows] == NULL, join.ref_rows[rows], join.act_rows[rows])
     return join.act.catalog.take(own).with_columns(**{key: c[rows] for key, c in join.coordinates.items()})
 
@@ -206,7 +209,8 @@ def _described(point: w.Watchpoint) -> dict[str, object]:
 
 
 def _needs(comparison: Comparison, point: w.Watchpoint) -> Iterator[Aggregation]:
-    side, differences = _current(comparison), comparison.options.differences
+    side = _current(comparison)
+    differences = comparison.options.differences
     yield Summary(side)
     if point.condition.across_steps:
         yield Summary("ref")

@@ -81,20 +81,28 @@ class LogicalDiagnose(Operator):
         return self._relation({}, np.zeros(0, np.int64), 0)
 
     def produce(self, runtime: Runtime) -> Relation:
-        comparison, results, answer = self.input.comparison, runtime.aggregate().results, runtime.answer
-        join, rows, scanner = comparison.join, comparison.rows, runtime.scanner
+        comparison = self.input.comparison
+        results = runtime.aggregate().results
+        answer = runtime.answer
+        join = comparison.join
+        rows = comparison.rows
+        scanner = runtime.scanner
         outcomes = dict(zip(rows.tolist(), outcomes_of(results)))
         measure = partial(scanner.aggregate, n_elements=int(join.catalog.numel[rows].sum()))
         added = added_rows(join)
         of_tensors = {row: outcome for row, outcome in outcomes.items() if row not in added}
         verifier = Verifier(comparison, measure, scanner, self.input.aggregations)
         summarise(answer, comparison, comparison, results, len(rows))
-        findings, fix, view = dict[int, Finding](), list[str](), list[str]()
+        findings = dict[int, Finding]()
+        fix = list[str]()
+        view = list[str]()
         if not all(outcome.matches for outcome in of_tensors.values()):
             pipeline = Pipeline(verifier, of_tensors, replace(self.context, floors=self._floors(verifier)))
             pipeline.explain()
             found = Findings(pipeline)
-            findings, fix, view = found.rows(), found.fix(answer.warnings), found.view()
+            findings = found.rows()
+            fix = found.fix(answer.warnings)
+            view = found.view()
         folded = patterns(join, outcomes, findings) if findings else []
         if self.baseline:
             answer.summary["within_noise"] = sum(
@@ -122,7 +130,8 @@ class LogicalDiagnose(Operator):
         return {row: o.residual for row, o in zip(rows.tolist(), outcomes) if o.residual is not None}
 
     def _relation(self, findings: Mapping[int, Finding], statuses: Array, n_compared: float) -> Relation:
-        join, found = self.input.comparison.join, findings.values()
+        join = self.input.comparison.join
+        found = findings.values()
         table: Table = {
             **join.identifiers(np.array(list(findings), np.int64)),
             "status": [STATUSES[code] for code in statuses.tolist()],

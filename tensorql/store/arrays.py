@@ -125,14 +125,17 @@ def _split(offsets: Sequence[int], buffers: Sequence[memoryview], unit: int) -> 
             number, inside = divmod(offset, unit)
             parts[number][0].append(inside)
             parts[number][1].append(buffer[: unit - inside])
-            offset, buffer = offset + unit - inside, buffer[unit - inside :]
+            offset = offset + unit - inside
+            buffer = buffer[unit - inside :]
     return parts
 
 
 def _open_chunk(array: StoredArray, number: int) -> Blob:
-    home, spec = array.home, array.spec
+    home = array.home
+    spec = array.spec
     key = array.chunk_key(number)
-    blob, path = home.folder.blob(key, None if spec.codec else spec.chunk_bytes), home.folder.at(key)
+    blob = home.folder.blob(key, None if spec.codec else spec.chunk_bytes)
+    path = home.folder.at(key)
     if blob is None:
         raise home.damaged(f"'{path}' is missing")
     if spec.codec:
@@ -153,8 +156,11 @@ class _CompressedChunk(Blob):
     """A compressed chunk: an index, then zstd frames of one piece each."""
 
     def __init__(self, home: SnapshotHandle, path: str, file: Blob, spec: ArraySpec) -> None:
-        self._home, self._path, self._file = home, path, file
-        self.size, self._piece_bytes = spec.chunk_bytes, BLOCK * spec.row_bytes
+        self._home = home
+        self._path = path
+        self._file = file
+        self.size = spec.chunk_bytes
+        self._piece_bytes = BLOCK * spec.row_bytes
         index_bytes = spec.chunk // BLOCK * 16
         if file.size < index_bytes:
             raise home.damaged(f"'{path}' is truncated")

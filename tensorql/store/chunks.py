@@ -30,7 +30,9 @@ class _NewShard(NewFile):
     def __init__(self, folder: Folder, key: str, piece_bytes: int) -> None:
         from numcodecs.zstd import Zstd
 
-        self._folder, self._key, self._piece_bytes = folder, key, piece_bytes
+        self._folder = folder
+        self._key = key
+        self._piece_bytes = piece_bytes
         self._zstd = Zstd(ZSTD_LEVEL)
         self._pieces: list[bytes] = []
         self._pending = bytearray()
@@ -68,7 +70,9 @@ class Appender:
     """An array whose length is not known until it ends."""
 
     def __init__(self, folder: Folder, key: str, spec: ArraySpec) -> None:
-        self._folder, self._key, self._spec = folder, key, spec
+        self._folder = folder
+        self._key = key
+        self._spec = spec
         self._file: NewFile | None = None
         self._nbytes = 0
 
@@ -88,7 +92,8 @@ class Appender:
         while data:
             number, filled = divmod(self._nbytes, self._spec.chunk_bytes)
             self._file = self._file or new_chunk(self._folder, self._key, self._spec, number)
-            part, data = data[: self._spec.chunk_bytes - filled], data[self._spec.chunk_bytes - filled :]
+            part = data[: self._spec.chunk_bytes - filled]
+            data = data[self._spec.chunk_bytes - filled :]
             self._file.write(part)
             self._nbytes += len(part)
             if self._nbytes % self._spec.chunk_bytes == 0:

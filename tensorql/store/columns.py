@@ -95,7 +95,8 @@ def _stored_part(reason: str, digest: str | None, damage: str | None) -> UnreadP
 
 def decode_catalog(columns: Mapping[str, Array]) -> Catalog:
     """Columns that this version does not know are ignored."""
-    labels, names = json.loads(columns[_LABELS].tobytes()), json.loads(columns["name"].tobytes())
+    labels = json.loads(columns[_LABELS].tobytes())
+    names = json.loads(columns["name"].tobytes())
     dtypes = [dtype_named(name) for name in labels["dtype"]]
     shapes = [tuple(shape) for shape in labels["shape"]]
     # One row for each label, so that codes and sizes are worked out and checked once.

@@ -112,15 +112,20 @@ def rows_by_dtype(snapshot: Snapshot) -> dict[DType, Array]:
 
 def feeds(snapshot: Snapshot, array: Placement) -> Iterator[Feed]:
     """A feed for each chunk of the array."""
-    rows, offsets, chunk = array.rows, array.offsets, array.spec.chunk
-    ends, route = offsets + snapshot.catalog.numel[rows], BlockReader.route(snapshot, rows)
+    rows = array.rows
+    offsets = array.offsets
+    chunk = array.spec.chunk
+    ends = offsets + snapshot.catalog.numel[rows]
+    route = BlockReader.route(snapshot, rows)
     begins_run = np.append(True, (offsets[1:] != ends[:-1]) | (route[1:] != route[:-1]))
     for low in range(0, int(ends[-1]), chunk):
-        first, stop = np.searchsorted(ends, low, "right"), np.searchsorted(offsets, low + chunk)
+        first = np.searchsorted(ends, low, "right")
+        stop = np.searchsorted(offsets, low + chunk)
         cuts = [first, *(first + 1 + np.flatnonzero(begins_run[first + 1 : stop])), stop]
         runs = []
         for part in (slice(*pair) for pair in pairwise(cuts)):
-            starts, stops = np.maximum(low, offsets[part]), np.minimum(low + chunk, ends[part])
+            starts = np.maximum(low, offsets[part])
+            stops = np.minimum(low + chunk, ends[part])
             blocks = Blocks.of_spans(starts - offsets[part], stops - offsets[part])
             runs.append(Run(int(starts[0]) - low, BlockReader.of(snapshot, rows[part]), blocks))
         yield Feed(snapshot.catalog.dtype(rows[0]), runs)

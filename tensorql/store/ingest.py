@@ -27,7 +27,10 @@ class Plan:
         remote: bool = False,
         sharing: Sharing = NOTHING_SHARED,
     ) -> None:
-        self.snapshot, self.sharing, self._remote, catalog = snapshot, sharing, remote, snapshot.catalog
+        self.snapshot = snapshot
+        self.sharing = sharing
+        self._remote = remote
+        catalog = snapshot.catalog
         self.arrays: dict[DType, Placement] = {}
         for dtype, every in rows_by_dtype(snapshot).items():
             if len(rows := every[~np.isin(every, sharing.rows)]):
@@ -49,7 +52,9 @@ class ReadChunk(Task[int]):
     """Returns how many blocks it read. A feed checks what it reads from a store."""
 
     def __init__(self, feed: Feed) -> None:
-        self.feed, self.nbytes, self.memory = feed, feed.nbytes, feed.memory
+        self.feed = feed
+        self.nbytes = feed.nbytes
+        self.memory = feed.memory
 
     def run(self) -> int:
         return sum(len(slab.starts) for slab in self.feed.read())
@@ -67,7 +72,8 @@ def link_shared(sharing: Sharing, transaction: Transaction) -> Sharing:
 def ingest(
     plan: Plan, transaction: Transaction, runner: TaskRunner, kernel: str, source: str | None
 ) -> NameRecord:
-    writer, transaction.notes = SnapshotWriter(transaction), encode_notes(plan.snapshot)
+    writer = SnapshotWriter(transaction)
+    transaction.notes = encode_notes(plan.snapshot)
     writer.copy(plan.snapshot, plan.arrays, plan.sharing, runner, kernel)
     return writer.commit(plan.snapshot.catalog, source)
 

@@ -21,8 +21,11 @@ CHUNK_BYTES = 32 * MIB
 ZSTD_LEVEL = 1
 
 METADATA = "zarr.json"
-NAMES, SNAPSHOTS = "names", "snapshots"
-VALUES, CATALOG, BLOCKS = "values", "catalog", "blocks"
+NAMES = "names"
+SNAPSHOTS = "snapshots"
+VALUES = "values"
+CATALOG = "catalog"
+BLOCKS = "blocks"
 
 ID = re.compile(r"[0-9a-f]{32}")
 DRAFT_FILE = re.compile(r"\.(zarr\.json|c(\.[0-9]+)+)\.[0-9a-f]{12}\.tensorql-tmp")
@@ -132,14 +135,17 @@ def place(
 ) -> tuple[ArraySpec, Array]:
     """An array for tensors of these sizes, none empty, and the offset of each in it."""
     ends = np.cumsum(numel)
-    total, chunk = int(ends[-1]), longest_chunk(dtype, remote)
+    total = int(ends[-1])
+    chunk = longest_chunk(dtype, remote)
     if fixed_chunk:
         chunk = fixed_chunk
     elif total <= chunk:
         chunk = count_blocks(total) * BLOCK if codec else total
     else:  # The last chunk is stored at full size, so share the values evenly.
         chunk = min(chunk, (count_blocks(total // -(-total // chunk)) + 1) * BLOCK)
-    gaps, shift, row = np.zeros(len(numel), np.int64), 0, 0
+    gaps = np.zeros(len(numel), np.int64)
+    shift = 0
+    row = 0
     while row < len(numel):
         end = int(ends[row] - numel[row]) + shift
         gaps[row] = start_of(int(numel[row]), end, chunk) - end

@@ -28,8 +28,10 @@ class Lease:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._descriptor = folder, -1
-        self._released, self._renewing = threading.Event(), threading.Lock()
+        self._folder = folder
+        self._descriptor = -1
+        self._released = threading.Event()
+        self._renewing = threading.Lock()
         self.id = os.urandom(16).hex()
         while not self._take():
             self.id = os.urandom(16).hex()
@@ -135,7 +137,8 @@ class Pins:
         with self._guard, suppress(OSError):
             self._in_process.add(self)
             # A script may name more snapshots than a process can open files. The rest are read without a pin.
-            held, limit = sum(len(pins._by_path) for pins in self._in_process), os.sysconf("SC_OPEN_MAX")
+            held = sum(len(pins._by_path) for pins in self._in_process)
+            limit = os.sysconf("SC_OPEN_MAX")
             if path not in self._by_path and 0 < limit <= 2 * held:
                 return None
             pin = self._by_path[path] = self._by_path.get(path) or Pin(path, self)

@@ -60,7 +60,8 @@ class Manifest:
     @staticmethod
     def read(folder: Folder, record: NameRecord, pins: Pins) -> Manifest:
         home = SnapshotHandle(folder, record.name, record.id, os.urandom(8))
-        held, data = pins.pin(folder, record.id), folder.read(home.key(METADATA))
+        held = pins.pin(folder, record.id)
+        data = folder.read(home.key(METADATA))
         if held is False:
             raise home.damaged("another process is deleting it")
         if data is None or xxh3_128_hexdigest(data) != record.manifest:
@@ -94,7 +95,8 @@ class Manifest:
             raise self.home.damaged("its catalog cannot be understood") from error
 
         def tensor(row: int, _held: Pin | None = self.held) -> Tensor:
-            dtype, shape = catalog.dtype(row), catalog.shape[row]
+            dtype = catalog.dtype(row)
+            shape = catalog.shape[row]
             if not catalog.readable[row]:
                 return Undecodable(dtype, shape, catalog.optional["problem"][row])
             if extents.blob[row] == NULL:
@@ -137,7 +139,8 @@ class Manifest:
         return np.frombuffer(data, array.spec.data_type)
 
     def _check_metadata_of(self, array_key: str) -> None:
-        folder, key = self.home.folder, self.home.key(f"{array_key}/{METADATA}")
+        folder = self.home.folder
+        key = self.home.key(f"{array_key}/{METADATA}")
         if folder.read(key) != self.arrays[array_key].spec.metadata():
             raise self.home.damaged(f"'{folder.at(key)}' is missing or was altered")
 

@@ -18,7 +18,8 @@ RECORDS_PER_CHUNK = 1 << 15
 
 def describe_blocks(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
     """A record, still without its checksum, for each block of contiguous `values`."""
-    data, bounds = values.view(np.uint8).data, [*(starts * dtype.itemsize).tolist(), values.nbytes]
+    data = values.view(np.uint8).data
+    bounds = [*(starts * dtype.itemsize).tolist(), values.nbytes]
     digests = b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(bounds)])
     records = np.zeros((len(starts), RECORD_WORDS), np.uint64)
     records[:, :DIGEST_WORDS] = np.frombuffer(digests, ">u8").reshape(-1, DIGEST_WORDS)

@@ -61,6 +61,7 @@ class _UnsyncedFile(NewFile):
         self.close()
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        descriptor = self._descriptor
+        self._descriptor = -1
         if descriptor >= 0:
             os.close(descriptor)

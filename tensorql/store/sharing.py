@@ -40,10 +40,12 @@ class LinkedChunks:
     def worth_making(older: Snapshot, rows: Array, older_rows: Array, n_elements: int) -> LinkedChunks | None:
         """The rows have one dtype, of which the new snapshot has `n_elements` to store."""
         every = LinkedChunks(older, rows, older_rows)
-        first, last = every._starts // every.chunk, every._ends // every.chunk
+        first = every._starts // every.chunk
+        last = every._ends // every.chunk
         in_use = np.bincount(first, every._numel)[first] + every._numel * (last > first)
         worth = in_use >= _LEAST_SHARE_OF_A_CHUNK * every.chunk
-        n_left, spec = n_elements - int(every._numel[worth].sum()), every.values.values.spec
+        n_left = n_elements - int(every._numel[worth].sum())
+        spec = every.values.values.spec
         # The rest is written in chunks of the same length. Unless that is whole blocks, one must hold it all.
         most_chunks = 1 if spec.chunk % BLOCK else _MOST_SHORT_CHUNKS
         fits = n_left <= most_chunks * spec.chunk or (most_chunks > 1 and 2 * spec.chunk_bytes >= CHUNK_BYTES)

@@ -56,8 +56,10 @@ class Store:
         self.resources = Resources()
         """The clients and caches of this store, and of the sources that its connection opens."""
         place = locate(location, self.resources)
-        self.location, self.remote = place.path, place.remote
-        self._folder, self._pins = Folder(place.path, place.filesystem), Pins()
+        self.location = place.path
+        self.remote = place.remote
+        self._folder = Folder(place.path, place.filesystem)
+        self._pins = Pins()
 
     def close(self) -> None:
         """Free clients and caches, and let other processes delete what was opened. It can still be used."""

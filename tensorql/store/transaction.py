@@ -48,12 +48,15 @@ class Transaction:
     """`close` deletes what was written, unless it was committed. Its files get the mode that `folder` has."""
 
     def __init__(self, folder: Folder, name: str, replace: bool, codec: str | None) -> None:
-        self.folder, self.name, self.codec = folder, name, codec
+        self.folder = folder
+        self.name = name
+        self.codec = codec
         self._store = folder.with_mode(ANYONE)
         """For the name record, which every user of the store must be able to read."""
         self.notes: dict[str, list[Any]] = {}
         """What is kept beside the catalog, from `encode_notes`."""
-        self._replace, self._may_be_named = replace, False
+        self._replace = replace
+        self._may_be_named = False
         self._cleanup = ExitStack()
         self._lease = Lease(folder)
         self._key = snapshot_key(self._lease.id)

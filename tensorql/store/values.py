@@ -81,10 +81,12 @@ class StoredValues(IndexedBlob):
             return np.empty((0, spec.width or 0), np.uint64)
         wanted = np.sort(blocks)
         ends = np.flatnonzero(np.diff(wanted) > _CHEAP_GAP)
-        starts, stops = wanted[np.append(0, ends + 1)], wanted[np.append(ends, -1)] + 1
+        starts = wanted[np.append(0, ends + 1)]
+        stops = wanted[np.append(ends, -1)] + 1
         places = np.append(0, np.cumsum(stops - starts))
         rows = np.empty((places[-1], spec.width or 0), np.uint64)
-        data, bounds = rows.reshape(-1).view(np.uint8).data, (places * spec.row_bytes).tolist()
+        data = rows.reshape(-1).view(np.uint8).data
+        bounds = (places * spec.row_bytes).tolist()
         buffers = [data[bounds[run] : bounds[run + 1]] for run in range(len(starts))]
         self.blocks.read_many((starts * spec.row_bytes).tolist(), buffers)
         run_of = np.searchsorted(starts, blocks, "right") - 1
@@ -108,7 +110,9 @@ class StoredTensor(FlatTensor):
     def read_flat(self, start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, self.dtype.storage)
-        verified, first, last = self._verified(), start // BLOCK, (stop - 1) // BLOCK
+        verified = self._verified()
+        first = start // BLOCK
+        last = (stop - 1) // BLOCK
         low = start if verified[first] else first * BLOCK
         high = stop if verified[last] else min(self.numel, (last + 1) * BLOCK)
         values = self._read(low, high)

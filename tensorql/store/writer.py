@@ -50,16 +50,15 @@ class SnapshotWriter:
         kernel: str,
     ) -> None:
         """Every tensor's place is known beforehand, so each chunk is a task. Linked chunks come first."""
-        transaction, catalog = self._transaction, snapshot.catalog
+        transaction = self._transaction
+        catalog = snapshot.catalog
         offsets, first_blocks = np.zeros((2, len(catalog)), np.int64)
         for dtype, link in sharing.links.items():
             offsets[link.rows] = link.offsets
             first_blocks[link.rows] = _first_blocks(catalog.numel[link.rows], transaction.n_blocks)
             self._describe_linked(dtype, link)
-        n_linked, n_blocks = (
-            {dtype: spec.n_chunks for dtype, spec in self._copied.items()},
-            transaction.n_blocks,
-        )
+        n_linked = {dtype: spec.n_chunks for dtype, spec in self._copied.items()}
+        n_blocks = transaction.n_blocks
         for dtype, array in arrays.items():
             start = n_linked.get(dtype, 0) * array.spec.chunk
             offsets[array.rows] = start + array.offsets
@@ -67,8 +66,10 @@ class SnapshotWriter:
             n_blocks += int(count_blocks(catalog.numel[array.rows]).sum())
             self._copied[dtype] = replace(array.spec, length=start + array.spec.length)
         for row, original in sharing.repeats.items():
-            offsets[row], first_blocks[row] = offsets[original], first_blocks[original]
-        self._offsets, self._first_blocks = offsets.tolist(), first_blocks.tolist()
+            offsets[row] = offsets[original]
+            first_blocks[row] = first_blocks[original]
+        self._offsets = offsets.tolist()
+        self._first_blocks = first_blocks.tolist()
 
         compiled = worthwhile(kernel, int(catalog.numel[catalog.readable].sum()))
         keys = {dtype: transaction.array(values_key(dtype)) for dtype in arrays}
@@ -84,17 +85,20 @@ class SnapshotWriter:
 
     def append(self, tensor: Tensor, kernel: str) -> None:
         """Write the next row's values now, in this thread, unless an earlier row has the same."""
-        offset, first_block = 0, self._transaction.n_blocks
+        offset = 0
+        first_block = self._transaction.n_blocks
         if tensor.numel and not isinstance(tensor, Undecodable):
             offset, first_block = self._place_of_twin(tensor) or self._append(tensor, kernel)
         self._offsets.append(offset)
         self._first_blocks.append(first_block)
 
     def _append(self, tensor: Tensor, kernel: str) -> tuple[int, int]:
-        array, digest = self._growing_array(tensor.dtype), xxh3_128()
+        array = self._growing_array(tensor.dtype)
+        digest = xxh3_128()
         place = start_of(tensor.numel, array.length, array.chunk), self._transaction.n_blocks
         self._elements += tensor.numel
-        slabs, compiled = slabs_of(tensor, place[0]), worthwhile(kernel, self._elements)
+        slabs = slabs_of(tensor, place[0])
+        compiled = worthwhile(kernel, self._elements)
         for records in _write(array, array.length, slabs, tensor.dtype, compiled):
             self._transaction.add_records(records)
             digest.update(records[:, :DIGEST_WORDS].astype(">u8").tobytes())
@@ -118,7 +122,8 @@ class SnapshotWriter:
     def commit(self, catalog: Catalog, source: str | None) -> NameRecord:
         """`catalog` has a row for each tensor that was written, in their order."""
         specs = self._copied | {dtype: array.finish() for dtype, array in self._growing.items()}
-        offsets, first_blocks = np.array(self._offsets, np.int64), np.array(self._first_blocks, np.int64)
+        offsets = np.array(self._offsets, np.int64)
+        first_blocks = np.array(self._first_blocks, np.int64)
         return self._transaction.commit(catalog, offsets, first_blocks, specs, source)
 
     def _growing_array(self, dtype: DType) -> Appender:
@@ -145,9 +150,14 @@ class WriteChunk(Task[Array]):
     def __init__(
         self, feed: Feed, folder: Folder, key: str, spec: ArraySpec, number: int, compiled: bool
     ) -> None:
-        self.feed, self.folder, self.key, self.spec, self.number = feed, folder, key, spec, number
+        self.feed = feed
+        self.folder = folder
+        self.key = key
+        self.spec = spec
+        self.number = number
         self.compiled = compiled
-        self.nbytes, self.memory = feed.nbytes, feed.memory + buffered_bytes(spec, folder.remote)
+        self.nbytes = feed.nbytes
+        self.memory = feed.memory + buffered_bytes(spec, folder.remote)
 
     def run(self) -> Array:
         dtype = self.feed.dtype

@@ -21,7 +21,8 @@ from tensorql.views.reshape import reshaped
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0].shape
     axis = checked_axis(axis, len(first))
-    before, after = first[:axis], first[axis + 1 :]
+    before = first[:axis]
+    after = first[axis + 1 :]
     for part in parts:
         if len(part.shape) != len(first) or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
             raise TensorQLError(f"cannot join {list(first)} and {list(part.shape)} along axis {axis}")
@@ -60,7 +61,8 @@ class Joined(Derived):
     def read(self, box: Box) -> Array:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), self.dtype.storage)
-        start, stop = box[self.axis].start, box[self.axis].stop
+        start = box[self.axis].start
+        stop = box[self.axis].stop
         pieces = []
         for number in range(bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop)):
             low, high = self.edges[number : number + 2]

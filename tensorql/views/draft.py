@@ -151,7 +151,8 @@ class ViewDraft:
         self.names.append(name)
         if (other := self._row_at.get(self._key(row))) is not None:
             raise TensorQLError(f"two tensors would be named '{self.label(row)}'", hints=[hint(other)])
-        self._live[row], self._tensors[row] = None, tensor
+        self._live[row] = None
+        self._tensors[row] = tensor
         self._index(row)
 
     def require_room(self, count: int) -> None:
@@ -164,7 +165,8 @@ class ViewDraft:
 
     def snapshot(self) -> Snapshot:
         """Rows whose values were left alone keep their byte ranges."""
-        base, rows = self._base, np.array(self.rows(), np.int64)
+        base = self._base
+        rows = np.array(self.rows(), np.int64)
         if "run" in self._columns:  # Runs are ordered by their first rows, which new rows must not change.
             rows = rows[np.argsort(codes_of(objects(self._columns["run"]))[rows], kind="stable")]
         changed = [row for row in self._live if row in self._tensors]
@@ -178,7 +180,8 @@ class ViewDraft:
         optional = {key: column for key, column in result.catalog.optional.items() if key == "problem"}
         for key, column in self._columns.items():
             optional[key] = (np.array(column, np.int64) if key in INTEGER_COLUMNS else objects(column))[rows]
-        names, pinned = objects(self.names)[rows], self._base.catalog.pinned
+        names = objects(self.names)[rows]
+        pinned = self._base.catalog.pinned
         catalog = replace(result.catalog, name=names, optional=optional, pinned=pinned)
         return replace(result, catalog=catalog).warning(*self.warnings)
 

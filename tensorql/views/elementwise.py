@@ -90,7 +90,8 @@ def tested(symbol: str, *operands: Operand) -> Operand:
 def where(condition: Operand, x: Operand, y: Operand) -> Operand:
     if not _tensors((condition, x, y)):
         return x if condition else y
-    dtype, truth = holding_type((x, y)), tested("!=", condition, 0)
+    dtype = holding_type((x, y))
+    truth = tested("!=", condition, 0)
     return _applied("where", dtype, dtype, truth, x, y)
 
 

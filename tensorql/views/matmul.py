@@ -65,7 +65,10 @@ class Product(Derived):
         return total
 
     def _factors(self, box: Box) -> Iterator[tuple[Array, Array]]:
-        left, right, sizes, inner = self.left, self.right, box_shape(box), self.left.shape[-1]
+        left = self.left
+        right = self.right
+        sizes = box_shape(box)
+        inner = self.left.shape[-1]
         step = max(1, WORKING_TILE // (prod(sizes[:-2]) * max(sizes[-2:])))
         for start in range(0, inner, step):
             part = slice(start, min(inner, start + step))

@@ -18,7 +18,8 @@ def permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     if sorted(order) != list(range(ndim)):
         raise TensorQLError(f"{list(axes)} does not name each axis of {list(tensor.shape)} once")
     if isinstance(tensor, Permuted):
-        order, tensor = tuple([tensor.axes[axis] for axis in order]), tensor.source
+        order = tuple([tensor.axes[axis] for axis in order])
+        tensor = tensor.source
     if list(order) == sorted(order):
         return tensor
     return Permuted(tensor.dtype, tuple(tensor.shape[axis] for axis in order), tensor, order)

@@ -45,7 +45,8 @@ def reduced(function: str, tensor: Tensor, axis: int | None, keepdims: bool) -> 
 def softmax(tensor: Tensor, axis: int, log: bool) -> Tensor:
     """Computed in float64, from the distance to the largest value."""
     require_ordered(tensor)
-    dtype, axis = result_type("/", tensor, 1), checked_axis(axis, len(tensor.shape))
+    dtype = result_type("/", tensor, 1)
+    axis = checked_axis(axis, len(tensor.shape))
     if not tensor.numel:
         return cast(tensor, dtype)
     shifted = combined("-", cast(tensor, FLOAT64), reduced("max", tensor, axis, keepdims=True))
@@ -70,7 +71,8 @@ class Reduced(UnaryView):
 
     @cached_property
     def _cell(self) -> Shape:
-        fast, length = moving_axis(self.source), self.source.shape[self.axis]
+        fast = moving_axis(self.source)
+        length = self.source.shape[self.axis]
         least = 1 if fast == self.axis else min(_LEAST_RUN, self.shape[fast])
         return tile_shape(self.shape, max(1, least, _PIECE // max(1, length)), [fast])
 
@@ -87,7 +89,8 @@ class Reduced(UnaryView):
         return values
 
     def _pieces(self, cell: Box) -> Iterator[tuple[int, Array]]:
-        length, step = self.source.shape[self.axis], max(1, _PIECE // int(np.prod(box_shape(cell))))
+        length = self.source.shape[self.axis]
+        step = max(1, _PIECE // int(np.prod(box_shape(cell))))
         for start in range(0, length, step):
             piece = self.source.read(with_part(cell, self.axis, start, min(length, start + step)))
             yield start, self.source.dtype.decode(piece)
@@ -97,7 +100,8 @@ class Reduced(UnaryView):
             return self._float_sum(cell) if self.dtype.inexact else self._integer_sum(cell)
         if self.function == "argmax":
             return self._argmax(cell)
-        choose, best = np.maximum if self.function == "max" else np.minimum, None
+        choose = np.maximum if self.function == "max" else np.minimum
+        best = None
         for _, piece in self._pieces(cell):
             found = choose.reduce(piece, self.axis, keepdims=True)
             best = found if best is None else choose(best, found)
@@ -113,7 +117,8 @@ class Reduced(UnaryView):
             return result.astype(self.dtype.storage)
 
     def _integer_sum(self, cell: Box) -> Array:
-        total, estimate = np.zeros(box_shape(cell), self.dtype.storage), np.zeros(box_shape(cell))
+        total = np.zeros(box_shape(cell), self.dtype.storage)
+        estimate = np.zeros(box_shape(cell))
         for _, piece in self._pieces(cell):
             total += piece.sum(self.axis, total.dtype, keepdims=True)
             estimate += piece.sum(self.axis, np.float64, keepdims=True)
@@ -121,7 +126,8 @@ class Reduced(UnaryView):
 
     def _argmax(self, cell: Box) -> Array:
         """The first of the largest. As in numpy, NaN counts as the largest."""
-        best, positions = None, np.zeros(box_shape(cell), np.int64)
+        best = None
+        positions = np.zeros(box_shape(cell), np.int64)
         for start, piece in self._pieces(cell):
             at = piece.argmax(self.axis, keepdims=True)
             found = np.take_along_axis(piece, at, self.axis)

@@ -85,14 +85,17 @@ class Reshaped(UnaryView):
         wastes = [cover.length / prod(sizes[own]) for cover, (own, _) in zip(covers, self._groups)]
         group = self._groups[wastes.index(max(wastes))][0]
         axis = next(axis for axis in range(group.start, group.stop) if sizes[axis] > 1)
-        start, middle, stop = box[axis].start, box[axis].start + sizes[axis] // 2, box[axis].stop
+        start = box[axis].start
+        middle = box[axis].start + sizes[axis] // 2
+        stop = box[axis].stop
         halves = with_part(box, axis, start, middle), with_part(box, axis, middle, stop)
         return np.concatenate([self.read(half) for half in halves], axis)
 
     @cached_property
     def _groups(self) -> list[tuple[slice, slice]]:
         """Runs of this tensor's axes and of the source's that hold the same elements."""
-        own, other = _cuts(self.shape), _cuts(self.source.shape)
+        own = _cuts(self.shape)
+        other = _cuts(self.source.shape)
         cuts = [(0, 0), *((own[count], other[count]) for count in own if count in other and count > 1)]
         return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(cuts)]
 

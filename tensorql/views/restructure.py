@@ -35,7 +35,8 @@ def split(
     groups: n.Node,
     axis_node: n.Node,
 ) -> None:
-    pattern, axis = pattern_of(pattern_node), values.integer(axis_node, "the axis")
+    pattern = pattern_of(pattern_node)
+    axis = values.integer(axis_node, "the axis")
     fillers = [pattern.filler(values.text(template, "a template")) for template in templates.items]
     n_groups = 1 if groups == _ABSENT else values.integer(groups, "groups")
     given = None if sizes == _ABSENT else values.integers(sizes, "a size")
@@ -46,7 +47,8 @@ def split(
         raise TensorQLError(message, sizes.span)
 
     def part(number: int, inputs: Sequence[Tensor]) -> Tensor:
-        (fused,), shape = inputs, inputs[0].shape
+        (fused,) = inputs
+        shape = inputs[0].shape
         at = checked_axis(axis, len(shape))
         edges = list(accumulate(_shares(shape[at], len(fillers), given, n_groups), initial=0))
         start, stop = edges[number : number + 2]
@@ -57,7 +59,8 @@ def split(
     found = draft.matches("split", pattern)
     draft.remove(found)
     for row, captures in found.items():
-        fused, columns = draft.tensor(row), draft.columns_at(row)
+        fused = draft.tensor(row)
+        columns = draft.columns_at(row)
         with making(partial(draft.label, row)):
             for number, fill in enumerate(fillers):
                 draft.add(fill(captures), over(partial(part, number), [fused]), columns, _collision_hint)
@@ -96,10 +99,12 @@ def _index_placeholder(has: Pattern, lacks: Pattern) -> str:
 
 
 def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
-    pattern, template = pattern_of(pattern_node), pattern_of(template_node)
+    pattern = pattern_of(pattern_node)
+    template = pattern_of(template_node)
     axis = values.integer(axis_node, "the axis")
     fill = Pattern(pattern.text + _index_placeholder(template, pattern)).filler(template.text)
-    found, wholes = draft.matches("unstack", pattern), {}
+    found = draft.matches("unstack", pattern)
+    wholes = {}
     for row in found:
         whole = draft.tensor(row)
         if isinstance(whole, Undecodable) and not -len(whole.shape) <= axis < len(whole.shape):
@@ -109,7 +114,8 @@ def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_
     draft.remove(wholes)
     for row, whole in wholes.items():
         with making(partial(draft.label, row)):
-            at, columns = checked_axis(axis, len(whole.shape)), draft.columns_at(row)
+            at = checked_axis(axis, len(whole.shape))
+            columns = draft.columns_at(row)
             if not whole.shape[at]:
                 raise TensorQLError(f"axis {at} of {list(whole.shape)} is empty, so nothing would be left")
             draft.require_room(whole.shape[at])
@@ -119,9 +125,12 @@ def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_
 
 
 def stack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
-    pattern, template = pattern_of(pattern_node), pattern_of(template_node)
-    axis, placeholder = values.integer(axis_node, "the axis"), _index_placeholder(pattern, template)
-    fill, place = pattern.filler(template.text), pattern.wildcards.index(placeholder)
+    pattern = pattern_of(pattern_node)
+    template = pattern_of(template_node)
+    axis = values.integer(axis_node, "the axis")
+    placeholder = _index_placeholder(pattern, template)
+    fill = pattern.filler(template.text)
+    place = pattern.wildcards.index(placeholder)
     stacks: dict[tuple[str, Hashable], list[tuple[int, int]]] = {}
     unnumbered = []
     for row, captures in draft.matches("stack", pattern).items():

@@ -75,7 +75,8 @@ def padded(tensor: Tensor, widths: Widths, mode: str, fill: float, axes: Sequenc
     if mode == "constant":
         tensor = cast(tensor, holding_type((tensor, fill)) if fill or tensor.dtype.inexact else tensor.dtype)
     for number, axis in enumerate(chosen):
-        pair, shape = widths[number % len(widths)], tensor.shape
+        pair = widths[number % len(widths)]
+        shape = tensor.shape
         if not any(pair):
             continue
         if mode == "constant":

@@ -59,13 +59,16 @@ class RowOrder(Positions):
     def _order(self) -> Array:
         n_rows = self.key.shape[0]
         table = reshaped(self.key, (n_rows, self.key.numel // n_rows))
-        order, ties = np.arange(n_rows, dtype=np.int32), np.zeros(n_rows, np.int32)
+        order = np.arange(n_rows, dtype=np.int32)
+        ties = np.zeros(n_rows, np.int32)
         width = max(1, min(_COLUMNS_AT_ONCE, WORKING_TILE // n_rows))
         for first in range(0, table.shape[1], width):
             columns = _columns(table, slice(first, min(table.shape[1], first + width)))[:, order]
             moves = np.lexsort([*columns[::-1], ties])
-            order, columns = order[moves], columns[:, moves]
-            before, after = columns[:, :-1], columns[:, 1:]
+            order = order[moves]
+            columns = columns[:, moves]
+            before = columns[:, :-1]
+            after = columns[:, 1:]
             differs = ((before != after) & ~(np.isnan(before) & np.isnan(after))).any(0)
             ties[1:] = np.cumsum(differs | (np.diff(ties) > 0))  # Rows that are equal so far share a number.
             if ties[-1] == n_rows - 1:

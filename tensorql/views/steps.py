@@ -43,7 +43,8 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
         derive=partial(_derive, others),
         sort_like=partial(_sort_like, others),
     )
-    view, draft = snapshot, None
+    view = snapshot
+    draft = None
     for step in steps:
         with located(step.span):
             if step.verb in edits:
@@ -51,7 +52,8 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
                 edits[step.verb](draft, *step.arguments)
             else:
                 before = view if draft is None else draft.snapshot()
-                view, draft = _REBUILDS[step.verb](before, *step.arguments), None
+                view = _REBUILDS[step.verb](before, *step.arguments)
+                draft = None
     view = view if draft is None else draft.snapshot()
     return replace(
         view,
@@ -101,7 +103,9 @@ class _Recipe:
     def __init__(
         self, own: ViewDraft, others: Others, expression: expressions.Expression, pattern: Pattern
     ) -> None:
-        self.own, self.others, self.expression = own, others, expression
+        self.own = own
+        self.others = others
+        self.expression = expression
         named = (found for found in expressions.references(expression) if found != SUBJECT)
         self.fillers = {reference: pattern.filler(reference.name) for reference in named}
 
@@ -120,7 +124,8 @@ class _Recipe:
 
 
 def _map(others: Others, draft: ViewDraft, pattern_node: n.Node, node: n.Node) -> None:
-    pattern, expression = pattern_of(pattern_node), expressions.bind(node)
+    pattern = pattern_of(pattern_node)
+    expression = expressions.bind(node)
     recipe = _Recipe(draft, others, expression, pattern)
     uses_subject = SUBJECT in expressions.references(expression)
     changed: dict[int, Tensor] = {}
@@ -140,7 +145,8 @@ def _derive(others: Others, draft: ViewDraft, template: n.Node, node: n.Node) ->
     driver = max(inputs, key=lambda found: (len(Pattern(found.name).wildcards), found.snapshot is None))
     pattern = Pattern(driver.name)
     recipe = _Recipe(draft, others, expression, pattern)
-    source, fill = recipe.source(driver), pattern.filler(values.text(template, "a template"))
+    source = recipe.source(driver)
+    fill = pattern.filler(values.text(template, "a template"))
     made = []
     for row, captures in source.matches("derive from", pattern).items():
         at = source.coordinates_at(row)
@@ -186,7 +192,8 @@ def _sort(draft: ViewDraft, *nodes: n.Node, like: ViewDraft | None = None) -> No
 
 def _pick(snapshot: Snapshot, node: n.Node) -> Snapshot:
     """`ref['name']`: that tensor alone, at each of its coordinates."""
-    catalog, name = snapshot.catalog, values.text(node, "a tensor's name")
+    catalog = snapshot.catalog
+    name = values.text(node, "a tensor's name")
     if not len(rows := np.flatnonzero(catalog.name == name)):
         raise TensorQLError(f"there is no tensor '{name}'", hints=name_hints(name, catalog))
     return replace(snapshot.take(rows), picked=True, plain_values={})

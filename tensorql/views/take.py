@@ -87,7 +87,8 @@ def picked(tensor: Tensor, axis: int, count: int, positions: Positions) -> Tenso
 
 def taken(tensor: Tensor, indices: Sequence[int], axis: int) -> Tensor:
     axis = checked_axis(axis, len(tensor.shape))
-    size, positions = tensor.shape[axis], np.array(indices, np.int64)
+    size = tensor.shape[axis]
+    positions = np.array(indices, np.int64)
     if len(outside := positions[(positions < -size) | (positions >= size)]):
         raise TensorQLError(f"index {outside[0]} is outside axis {axis} of {list(tensor.shape)}")
     return picked(tensor, axis, len(positions), Listed(np.where(positions < 0, positions + size, positions)))
@@ -126,7 +127,8 @@ class Taken(UnaryView):
 
     def _read_tile(self, box: Box) -> Array:
         """Nearby positions share a read, and no read is larger than the box or one block."""
-        axis, sizes = self.axis, box_shape(box)
+        axis = self.axis
+        sizes = box_shape(box)
         wanted = self.positions.between(box[axis].start, box[axis].stop)
         across = prod(sizes) // len(wanted)
         if np.ptp(wanted) < max(len(wanted), _CHEAP_GAP // across):

@@ -16,7 +16,8 @@ from tensorql.views.derived import UnaryView, checked_axis, moving_axis, read_ti
 
 def unpacked(tensor: Tensor, bits: int, axis: int, order: Sequence[int] | None, signed: bool) -> Tensor:
     """Each word gives its fields, counted from the lowest bits, in `order`."""
-    axis, width = checked_axis(axis, len(tensor.shape)), tensor.dtype.bits
+    axis = checked_axis(axis, len(tensor.shape))
+    width = tensor.dtype.bits
     if tensor.dtype.kind != "int":
         hints = [] if width % 8 else [f"to use the bytes, write bitcast(x, 'uint{width}')"]
         raise TensorQLError(f"unpack takes integers, not {tensor.dtype}", hints=hints)
@@ -40,7 +41,8 @@ class Unpacked(UnaryView):
         return read_tiled(self, box, self._compute, (moving_axis(self.source),))
 
     def _compute(self, box: Box) -> Array:
-        part, per_word = box[self.axis], len(self.order)
+        part = box[self.axis]
+        per_word = len(self.order)
         first = part.start // per_word
         words = self.source.read(with_part(box, self.axis, first, -(-part.stop // per_word)))
         unsigned = np.dtype(f"u{words.itemsize}")

@@ -89,9 +89,15 @@ class _Sums:
 
 def differences(segment: Segment) -> None:
     """Chunks are screened for a mismatch while there are errors beyond `atol` and none has been found."""
-    atol, rtol, sums = segment["atol"], segment["rtol"], _Sums()
-    max_d, worst_start, worst_stop = Variable(-1.0), Variable(0), Variable(0)
-    mismatched, screens, excess = Variable(scalar(0, BOOL)), Variable(scalar(1, BOOL)), Variable(0.0)
+    atol = segment["atol"]
+    rtol = segment["rtol"]
+    sums = _Sums()
+    max_d = Variable(-1.0)
+    worst_start = Variable(0)
+    worst_stop = Variable(0)
+    mismatched = Variable(scalar(0, BOOL))
+    screens = Variable(scalar(1, BOOL))
+    excess = Variable(0.0)
     size_max = Variable(0.0)
     for start, stop in segment.chunks(_CHUNK):
         with when(screens):
@@ -111,7 +117,8 @@ def differences(segment: Segment) -> None:
             worst_stop.set(stop)
     segment.refuse_unless(is_finite(sums.dd))
     worst = segment.first(lambda lanes: lanes.error() == max_d, worst_start, worst_stop)
-    worst, n_compared = where(worst < worst_stop, worst, 0), segment.n_kept()
+    worst = where(worst < worst_stop, worst, 0)
+    n_compared = segment.n_kept()
     segment.write(
         n_compared=n_compared,
         n_masked=segment.length - n_compared,
@@ -133,7 +140,8 @@ def differences(segment: Segment) -> None:
 
 
 def _detail_sums(part: Segment, atol: Value, rtol: Value) -> list[Value]:
-    (n_diff,), (n_mismatch,) = zeros(1, part.integer), zeros(1, I64, LANES // 2)
+    (n_diff,) = zeros(1, part.integer)
+    (n_mismatch,) = zeros(1, I64, LANES // 2)
     max_r, max_a = zeros(2, part.exact)
     sum_d, sum_abs_r, sum_tolerated = zeros(3, F64, LANES // 2)
     for lanes in part.vectors():
@@ -141,7 +149,8 @@ def _detail_sums(part: Segment, atol: Value, rtol: Value) -> list[Value]:
         max_a.raise_to(abs(lanes.act))
         max_r.raise_to(abs(lanes.ref))
         r = lanes.ref.to(F64)
-        d, size = lanes.act.to(F64) - r, abs(r)
+        d = lanes.act.to(F64) - r
+        size = abs(r)
         sum_d += d.pairs()
         sum_abs_r += size.pairs()
         beyond = abs(d) > atol + rtol * size

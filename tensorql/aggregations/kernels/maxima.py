@@ -24,7 +24,8 @@ from tensorql.core.machine.values import (
 
 def largest_error(segment: Segment, start: Value | int, stop: Value) -> Value:
     """Zero where the segment is refused."""
-    (largest,), (check,) = zeros(1), zeros(1, segment.exact)
+    (largest,) = zeros(1)
+    (check,) = zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
         largest.raise_to(lanes.error())
         check += lanes.zero_if_finite()
@@ -38,7 +39,8 @@ def max_error(segment: Segment) -> None:
 
 
 def max_relative(segment: Segment) -> None:
-    (largest,), (at_zero, check) = zeros(1), zeros(2, segment.exact)
+    (largest,) = zeros(1)
+    (at_zero, check) = zeros(2, segment.exact)
     for lanes in segment.vectors():
         divisor = where(lanes.ref == 0, np.inf, abs(lanes.ref))
         largest.raise_to(lanes.error() / divisor.to(F64))
@@ -49,9 +51,11 @@ def max_relative(segment: Segment) -> None:
 
 
 def max_ulp(segment: Segment, narrow: DType) -> None:
-    (farthest,), (check,) = zeros(1, segment.integer), zeros(1, segment.exact)
+    (farthest,) = zeros(1, segment.integer)
+    (check,) = zeros(1, segment.exact)
     for lanes in segment.vectors():
-        r, a = _steps_from_zero(lanes.ref, narrow), _steps_from_zero(lanes.act, narrow)
+        r = _steps_from_zero(lanes.ref, narrow)
+        a = _steps_from_zero(lanes.act, narrow)
         steps = where((lanes.ref.bits ^ lanes.act.bits) < 0, a + r, abs(a - r))
         farthest.set(intrinsic("umax", farthest, steps))
         check += lanes.zero_if_finite()
@@ -61,7 +65,8 @@ def max_ulp(segment: Segment, narrow: DType) -> None:
 
 def _steps_from_zero(value: Value, narrow: DType) -> Value:
     """The bits of the magnitude, once it is rounded to `narrow`."""
-    wide, size = FLOAT32 if value.element == F32 else FLOAT64, abs(value)
+    wide = FLOAT32 if value.element == F32 else FLOAT64
+    size = abs(value)
     steps = size.bits - (narrow.min_exponent - wide.min_exponent << wide.mantissa_bits)
     if dropped := wide.mantissa_bits - narrow.mantissa_bits:
         steps = (steps + ((1 << dropped - 1) - 1) + ((steps >> dropped) & 1)) >> dropped  # Ties go to even.
@@ -87,7 +92,8 @@ def grid(segment: Segment) -> None:
     picture = segment.arrays["cells"].from_on(segment["first_cell"])
     for row, column, start, stop in segment.rows():
         cells = picture.from_on(row % n_rows * height // n_rows * width)
-        cell, at = Variable(column * width // n_columns), Variable(start)
+        cell = Variable(column * width // n_columns)
+        at = Variable(start)
         for _ in while_(lambda: at < stop):  # noqa: B023
             edge = ((cell + 1) * n_columns + width - 1) // width
             end = minimum(start + edge - column, stop)

@@ -15,7 +15,9 @@ class _Centre:
     """One side's mean, as a shift and an offset from it, and its centred sum of squares."""
 
     def __init__(self) -> None:
-        self.shift, self.offset, self.m2 = Variable(0.0), Variable(0.0), Variable(0.0)
+        self.shift = Variable(0.0)
+        self.offset = Variable(0.0)
+        self.m2 = Variable(0.0)
 
     def settle(self, total: Value, squares: Value, count: Value) -> Value:
         """From the sums of the shifted values. Returns whether the shift was too far off to trust them."""
@@ -28,8 +30,10 @@ class _Centre:
 
 
 def summary(segment: Segment) -> None:
-    low, high = Variable(full(np.inf, segment.exact)), Variable(full(-np.inf, segment.exact))
-    (n_nonzero, n_neg), (total, sum_abs, sum_sq) = zeros(2, segment.integer), zeros(3)
+    low = Variable(full(np.inf, segment.exact))
+    high = Variable(full(-np.inf, segment.exact))
+    (n_nonzero, n_neg) = zeros(2, segment.integer)
+    (total, sum_abs, sum_sq) = zeros(3)
     for lanes in segment.vectors():
         low.lower_to(where(lanes.kept, lanes.ref, np.inf))
         high.raise_to(where(lanes.kept, lanes.ref, -np.inf))
@@ -40,7 +44,8 @@ def summary(segment: Segment) -> None:
         sum_abs += abs(x)
         sum_sq.add_product(x, x)
     segment.refuse_unless(is_finite(sum_sq.sum()))
-    count, centre = segment.n_kept().to(F64), _Centre()
+    count = segment.n_kept().to(F64)
+    centre = _Centre()
     cancels = Variable(centre.settle(total.sum(), sum_sq.sum(), count))
     for _ in loop(1, _MOST_ROUNDS):
         with when(cancels):
@@ -75,7 +80,9 @@ def summary(segment: Segment) -> None:
 
 
 def in_range(segment: Segment) -> None:
-    low, high, (count,) = segment["low"], segment["high"], zeros(1, I64)
+    low = segment["low"]
+    high = segment["high"]
+    (count,) = zeros(1, I64)
     for lanes in segment.vectors():
         x = lanes.r
         count += (lanes.kept & (x >= low) & (x <= high)).to(I64)
@@ -83,14 +90,20 @@ def in_range(segment: Segment) -> None:
 
 
 def fourth_moments(segment: Segment) -> None:
-    (total,), (sizes,) = zeros(1), zeros(1, segment.exact)
+    (total,) = zeros(1)
+    (sizes,) = zeros(1, segment.exact)
     for lanes in segment.vectors():
         total += lanes.r
         sizes.raise_to(abs(lanes.ref))
     segment.refuse_unless(is_finite(total.sum()))
-    count, largest, centre = segment.n_kept().to(F64), sizes.max().to(F64), _Centre()
+    count = segment.n_kept().to(F64)
+    largest = sizes.max().to(F64)
+    centre = _Centre()
     unit = where(largest > 0, ((largest.bits >> 52) + 1 << 52).view(F64), 1)
-    per_unit, m3, m4, n_rounds = 1 / unit, Variable(0.0), Variable(0.0), Variable(1)
+    per_unit = 1 / unit
+    m3 = Variable(0.0)
+    m4 = Variable(0.0)
+    n_rounds = Variable(1)
     centre.offset.set(total.sum() / maximum(count, 1) * per_unit)
     for done in loop(0, n_rounds):
         centre.move_to_mean()
@@ -110,15 +123,20 @@ def fourth_moments(segment: Segment) -> None:
 
 
 def covariance(segment: Segment) -> None:
-    count, ref, act, co = segment.n_kept().to(F64), _Centre(), _Centre(), Variable(0.0)
+    count = segment.n_kept().to(F64)
+    ref = _Centre()
+    act = _Centre()
+    co = Variable(0.0)
     n_rounds = Variable(1)
     for done in loop(0, n_rounds):
         ref.move_to_mean()
         act.move_to_mean()
         sum_u, sum_v, sum_uu, sum_vv, sum_uv = zeros(5)
         for lanes in segment.vectors():
-            r, a = lanes.r, lanes.a
-            u, v = where(lanes.kept, r - ref.shift, 0), where(lanes.kept, a - act.shift, 0)
+            r = lanes.r
+            a = lanes.a
+            u = where(lanes.kept, r - ref.shift, 0)
+            v = where(lanes.kept, a - act.shift, 0)
             sum_u += u
             sum_v += v
             sum_uu.add_product(u, u)

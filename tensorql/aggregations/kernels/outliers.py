@@ -48,8 +48,10 @@ def _count_and_sum(part: Segment, *criteria: Value) -> list[Value]:
 
 def outliers(segment: Segment, n_listed: int) -> None:
     """For each axis, `extents` gets the lowest `n_listed` indices of an outlier, and then the highest."""
-    criteria, first = [segment[name] for name in _CRITERIA], segment.element(1, 0)
-    (n_unequal, n_unlike_first), (largest,) = zeros(2, segment.integer), zeros(1, segment.exact)
+    criteria = [segment[name] for name in _CRITERIA]
+    first = segment.element(1, 0)
+    (n_unequal, n_unlike_first) = zeros(2, segment.integer)
+    (largest,) = zeros(1, segment.exact)
     for lanes in segment.vectors():
         n_unequal += (lanes.act != lanes.ref).to(segment.integer)
         n_unlike_first += (lanes.kept & (lanes.act != first.to(segment.exact))).to(segment.integer)
@@ -75,7 +77,8 @@ def _locate(segment: Segment, n_listed: int, is_outlier: Callable[[Lanes], Value
     sizes = segment.arrays["sizes"].from_on(segment.number * n_axes)
     columns = segment.arrays["extents"].from_on(segment.number * n_axes * (n_listed + 1))
     for row, column, start, stop in segment.rows():
-        at, shift = Variable(segment.first(is_outlier, start, stop)), column - start
+        at = Variable(segment.first(is_outlier, start, stop))
+        shift = column - start
         with when(at < stop):
             outer = Variable(row)
             for axis in loop(1, n_axes):

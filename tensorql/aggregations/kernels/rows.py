@@ -49,14 +49,17 @@ def _write_totals(segment: Segment, **totals: Operand) -> None:
 
 
 def row_errors(segment: Segment) -> None:
-    worst, n_rows = Variable(0.0), Variable(0)
+    worst = Variable(0.0)
+    n_rows = Variable(0)
     for row, _, start, stop in segment.rows():
         sum_rr, sum_dd = zeros(2)
         for lanes in segment.vectors(start, stop):
-            r, a = lanes.r, lanes.a
+            r = lanes.r
+            a = lanes.a
             sum_rr.add_product(r, r)
             sum_dd.add_product(a - r, a - r)
-        rr, dd = sum_rr.sum(), sum_dd.sum()
+        rr = sum_rr.sum()
+        dd = sum_dd.sum()
         segment.refuse_unless(is_finite(dd))
         with when(_is_whole(segment, row, start, stop, max_r=rr > 0, max_d=dd > 0, sum_rr=rr, sum_dd=dd)):
             worst.raise_to(where(dd > 0, intrinsic("sqrt", dd) / intrinsic("sqrt", rr), 0))
@@ -77,9 +80,11 @@ def _tops(segment: Segment, start: Value, stop: Value, takes_inf: bool = False) 
 
 
 def argmaxes(segment: Segment, takes_inf: bool) -> None:
-    n_rows, n_agree = Variable(0), Variable(0)
+    n_rows = Variable(0)
+    n_agree = Variable(0)
     for row, column, start, stop in segment.rows():
-        (top_ref, top_act), count = _tops(segment, start, stop, takes_inf), segment.n_kept(start, stop)
+        (top_ref, top_act) = _tops(segment, start, stop, takes_inf)
+        count = segment.n_kept(start, stop)
         at_ref = segment.first(lambda lanes, top=top_ref: lanes.ref == top, start, stop) + column - start  # type: ignore[misc]
         at_act = segment.first(lambda lanes, top=top_act: lanes.act == top, start, stop) + column - start  # type: ignore[misc]
         state = {"n": count, "top_ref": top_ref, "at_ref": at_ref, "top_act": top_act, "at_act": at_act}
@@ -92,13 +97,15 @@ def argmaxes(segment: Segment, takes_inf: bool) -> None:
 def divergence(segment: Segment) -> None:
     """With x the log ratio of the unnormalised weights, KL = log E[exp(x)] - E[x] under the reference."""
     n_rows = Variable(0)
-    sum_kl, sum_shift = Variable(0.0), Variable(0.0)
+    sum_kl = Variable(0.0)
+    sum_shift = Variable(0.0)
     for row, _, start, stop in segment.rows():
         top_ref, top_act = (maximum(top.to(F64), -np.finfo(float).max) for top in _tops(segment, start, stop))
         top_gap, top_rest = _exact_difference(top_act, top_ref)
         sum_p, sum_q, sum_x, sum_excess = zeros(4)
         for lanes in segment.vectors(start, stop):
-            r, a = lanes.r, lanes.a
+            r = lanes.r
+            a = lanes.a
             p, q = (where(lanes.kept, _exp(below), 0) for below in (r - top_ref, a - top_act))
             gap, rest = _exact_difference(a, r)
             x = (gap - top_gap) + (rest - top_rest)

@@ -74,11 +74,15 @@ def is_finite(value: Value) -> Value:
 
 class Segment:
     def __init__(self, arguments: Memory, number: Value, signature: KernelSignature) -> None:
-        self.number, self.dtypes, self._fields = number, signature.dtypes, signature.fields
-        self.zeroed, self._skips_zeroed = signature.zeroed, signature.skips_zeroed
+        self.number = number
+        self.dtypes = signature.dtypes
+        self._fields = signature.fields
+        self.zeroed = signature.zeroed
+        self._skips_zeroed = signature.skips_zeroed
         self.exact = F64 if any(exact_type(dtype) == F64 for dtype in self.dtypes) else F32
         self.integer = I64 if self.exact == F64 else I32
-        addresses, self._single = Memory(arguments[5], I64), signature.single
+        addresses = Memory(arguments[5], I64)
+        self._single = signature.single
         self.arrays = {
             name: Memory(addresses[at], carrier(dtype_named(dtype)))
             for at, (name, dtype) in enumerate(signature.arrays)
@@ -109,11 +113,13 @@ class Segment:
     ) -> list[Value]:
         """`work(part, *more)` as a `subroutine` that gives floats. It may use only the values of `part`."""
         memories = [*self._sides, *([self._mask] if self._mask else [])]
-        results, part = Memory.on_stack(F64, _MOST_RESULTS), copy(self)
+        results = Memory.on_stack(F64, _MOST_RESULTS)
+        part = copy(self)
         addresses = [memory.from_on(start).address for memory in memories]
         with subroutine(results.address, stop - start, *addresses, *more) as (out, part.length, *passed):
             own = [Memory(address, memory.element) for address, memory in zip(passed, memories)]
-            part._sides, part._mask = own[: len(self._sides)], self._mask and own[-1]
+            part._sides = own[: len(self._sides)]
+            part._mask = self._mask and own[-1]
             found = work(part, *passed[len(own) :])
             for at, value in enumerate(found):
                 Memory(out, F64)[at] = value
@@ -156,7 +162,8 @@ class Segment:
                 shown = kept
             else:
                 shown = kept & ~self._is_zeroed(ref, act)
-            ref, act = where(shown, ref, 0), where(shown, act, 0)
+            ref = where(shown, ref, 0)
+            act = where(shown, act, 0)
             yield Lanes(at, ref, act, ref.to(F64), act.to(F64), shown if self._skips_zeroed else kept)
 
     def _is_zeroed(self, ref: Value, act: Value) -> Value:
@@ -189,7 +196,8 @@ class Segment:
         """Each last-axis row, or part of one: its number, its first column, and its start and stop."""
         width = self["n_columns"]
         with when(width > 0):
-            first_row, first_column = self["origin"] // width, self["origin"] % width
+            first_row = self["origin"] // width
+            first_column = self["origin"] % width
             n_rows = where(self.length > 0, (first_column + self.length + width - 1) // width, 0)
             for number in loop(0, n_rows):
                 begin = number * width - first_column

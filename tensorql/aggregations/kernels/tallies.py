@@ -48,7 +48,8 @@ def _count(segment: Segment, table: Memory, n_copies: int, cell_of: Callable[[La
 
 def _take(table: Memory, cell: Value, n_copies: int) -> Value:
     """A cell's count, which starts again from zero."""
-    total, copies = Variable(0), table.from_on(cell * n_copies)
+    total = Variable(0)
+    copies = table.from_on(cell * n_copies)
     for copy in range(n_copies):
         total += copies[copy].to(I64)
         copies[copy] = 0
@@ -61,8 +62,13 @@ def _quantity(segment: Segment, lanes: Lanes) -> Value:
 
 def bins(segment: Segment) -> None:
     """Finds the nearest edge, works it out as `numpy.linspace` does, and compares the value with it."""
-    low, step, n_bins, table = segment["low"], segment["step"], segment["n_bins"], segment.arrays["table"]
-    of_errors, per_step, (check,) = len(segment.dtypes) == 2, 1 / step, zeros(1, F64, LANES // 2)
+    low = segment["low"]
+    step = segment["step"]
+    n_bins = segment["n_bins"]
+    table = segment.arrays["table"]
+    of_errors = len(segment.dtypes) == 2
+    per_step = 1 / step
+    (check,) = zeros(1, F64, LANES // 2)
 
     def cell_of(lanes: Lanes) -> Value:
         x = _quantity(segment, lanes)
@@ -84,8 +90,10 @@ def sketch(segment: Segment, finite_only: bool) -> None:
 
     A value's key is the top of its float64 bits. Its cell is twice its key, plus 1 if it is negative.
     """
-    table, state = segment.arrays["table"], segment.arrays["state"]
-    lowest, highest = Variable(full(N_KEYS, I32)), Variable(full(0, I32))
+    table = segment.arrays["table"]
+    state = segment.arrays["state"]
+    lowest = Variable(full(N_KEYS, I32))
+    highest = Variable(full(0, I32))
 
     def cell_of(lanes: Lanes) -> Value:
         top = (_quantity(segment, lanes).bits >> 32).to(I32)
@@ -105,11 +113,15 @@ def sketch(segment: Segment, finite_only: bool) -> None:
         count = _take(table, cell, SKETCH_COPIES)
         with when(count > 0):
             listed = segment.arrays["listed"].from_on(3 * n_listed)
-            listed[0], listed[1], listed[2] = segment.number, cell, count
+            listed[0] = segment.number
+            listed[1] = cell
+            listed[2] = count
             n_listed.set(n_listed + 1)
 
     with when(segment["is_last"] != 0):
         list_cell(Variable(1))
         for cell in loop(2 * state[1], 2 * state[2] + 2):
             list_cell(cell)
-        state[0], state[1], state[2] = n_listed, N_KEYS, 0
+        state[0] = n_listed
+        state[1] = N_KEYS
+        state[2] = 0

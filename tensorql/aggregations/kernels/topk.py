@@ -20,7 +20,8 @@ def _comes_before(key: list[Value], entry: Memory) -> Value:
 
 def top_errors(segment: Segment) -> None:
     """Stretches are searched in the order of their largest errors, until one has nothing for the list."""
-    maxima, n_stretches = Memory.on_stack(F64, BLOCK // _STRETCH), Variable(0)
+    maxima = Memory.on_stack(F64, BLOCK // _STRETCH)
+    n_stretches = Variable(0)
     for start, stop in segment.chunks(_STRETCH):
         maxima[n_stretches] = largest_error(segment, start, stop)
         n_stretches += 1
@@ -46,7 +47,8 @@ def _search(segment: Segment, start: Value, stop: Value, last: Memory) -> None:
     for _ in while_(lambda: at < stop):
         at.set(segment.first(lambda lanes: (lanes.error() >= last[0]) & (lanes.error() > 0), at, stop))
         with when(at < stop):
-            r, a = segment.element(0, at), segment.element(1, at)
+            r = segment.element(0, at)
+            a = segment.element(1, at)
             key = _key(segment, abs(a - r), at)
             with when(_comes_before(key, last)):
                 _insert(segment, key, [r, a])
@@ -54,7 +56,8 @@ def _search(segment: Segment, start: Value, stop: Value, last: Memory) -> None:
 
 
 def _insert(segment: Segment, key: list[Value], values: list[Value]) -> None:
-    best, width = segment.arrays["best"], len(ENTRY)
+    best = segment.arrays["best"]
+    width = len(ENTRY)
     place = Variable(segment["count"] - 1)
 
     def above() -> Memory:

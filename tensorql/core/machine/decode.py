@@ -28,7 +28,8 @@ ROUNDER = 1.5 * 2.0**52
 """Added to a float64 below 2**51, it leaves the nearest integer in the lowest bits."""
 ROUNDER_BITS = int(np.float64(ROUNDER).view(np.int64))
 
-_HALF_INF, _HALF_NAN = 0x7C00, 0x7E00
+_HALF_INF = 0x7C00
+_HALF_NAN = 0x7E00
 INTEGERS = {1: I8, 2: I16, 4: I32, 8: I64}
 
 
@@ -84,16 +85,20 @@ def _float16(code: Value) -> Value:
 
 def _one_byte_float(code: Value, dtype: DType) -> Value:
     """Its bits are moved to their places in a float16, whose value is then scaled for the other bias."""
-    n_magnitudes, table = 1 << dtype.bits - 1, value_table(dtype.name)
-    magnitude, sign = code & (n_magnitudes - 1), code >> dtype.bits - 1 << 15
-    half, scale = magnitude << 10 - dtype.mantissa_bits, scalar(2.0 ** (dtype.min_exponent + 14), F32)
+    n_magnitudes = 1 << dtype.bits - 1
+    table = value_table(dtype.name)
+    magnitude = code & (n_magnitudes - 1)
+    sign = code >> dtype.bits - 1 << 15
+    half = magnitude << 10 - dtype.mantissa_bits
+    scale = scalar(2.0 ** (dtype.min_exponent + 14), F32)
     if len(special := np.flatnonzero(~np.isfinite(table[:n_magnitudes]))):
         first = int(special[0])
         infinite = where(magnitude == first, scalar(_HALF_INF, I16), _HALF_NAN)
         half = where(magnitude < first, half, infinite if np.isinf(table[first]) else _HALF_NAN)
     elif n_magnitudes << 10 - dtype.mantissa_bits > _HALF_INF:  # Its top exponent holds numbers.
         top = half >= _HALF_INF
-        half, scale = where(top, half - 0x400, half), where(top, scale * 2, scale)
+        half = where(top, half - 0x400, half)
+        scale = where(top, scale * 2, scale)
     if np.isnan(table[n_magnitudes]):  # It has NaN in place of -0.
         half = where(code == n_magnitudes, _HALF_NAN, half)
     return _float16(half | sign) * scale

@@ -46,7 +46,9 @@ def _read(arguments: Memory) -> Value:
 
 @routine
 def _interpret(arguments: Memory) -> Value:
-    program, stop, emit = Memory(arguments[0], I64), Variable(arguments[2]), builder.get()
+    program = Memory(arguments[0], I64)
+    stop = Variable(arguments[2])
+    emit = builder.get()
     for number in loop(arguments[1], stop):
         row = program.from_on(number * _WIDTH)
         called = emit.inttoptr(row[0].raw, SIGNATURE.as_pointer())

@@ -46,7 +46,8 @@ class Routine:
         machine = target.create_target_machine(cpu, features, opt=2, jit=True)
         self._context = llvm.create_context()
         module = llvm.parse_assembly(source, self._context)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False

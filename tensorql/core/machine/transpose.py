@@ -21,7 +21,8 @@ def flattened_by_kernel(array: Array) -> Array:
     axis = max(axes, key=array.shape.__getitem__, default=None)
     if axis is None or array.itemsize not in INTEGERS or array.strides[-1] % array.itemsize:
         return flattened(array)
-    n_rows, n_columns = array.shape[axis], array.shape[-1]
+    n_rows = array.shape[axis]
+    n_columns = array.shape[-1]
     if min(n_rows, n_columns) < LANES or n_rows * n_columns < _LEAST_MATRIX:
         return flattened(array)
     copy = np.empty(array.shape, array.dtype)

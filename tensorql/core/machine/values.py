@@ -19,7 +19,9 @@ LANES = 8
 
 Type = Any
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 builder: ContextVar[Any] = ContextVar("builder")
@@ -44,7 +46,8 @@ def _comparison(symbol: str) -> Callable[..., Value]:
 
 class Value:
     def __init__(self, raw: Any) -> None:
-        self._raw, self._type = raw, raw.type
+        self._raw = raw
+        self._type = raw.type
 
     @property
     def raw(self) -> Any:
@@ -65,11 +68,18 @@ class Value:
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
-    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
-    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
-    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # For integers that are not negative.
-    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __sub__ = _operator("sub", "fsub")
+    __rsub__ = _operator("sub", "fsub", reflected=True)
+    __truediv__ = _operator("", "fdiv")
+    __rtruediv__ = _operator("", "fdiv", reflected=True)
+    # For integers that are not negative.
+    __floordiv__ = _operator("udiv")
+    __mod__ = _operator("urem")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__: Callable[..., Value] = _comparison("==")  # type: ignore[assignment]
     __ne__: Callable[..., Value] = _comparison("!=")  # type: ignore[assignment]
@@ -93,7 +103,8 @@ class Value:
         """The same number in another type. A float becomes an integer by truncation, and must fit."""
         if element == self.element:
             return Value(self.raw)
-        signed, widens = signed and self.element != BOOL, bits_of(element) > bits_of(self.element)
+        signed = signed and self.element != BOOL
+        widens = bits_of(element) > bits_of(self.element)
         if element in _FLOAT_BITS and self.is_float:
             how = "fpext" if widens else "fptrunc"
         elif element in _FLOAT_BITS:
@@ -176,7 +187,8 @@ class Memory:
     """Elements of one type, from an address on. Nothing checks an index, and nothing need be aligned."""
 
     def __init__(self, address: Value, element: Type) -> None:
-        self.address, self.element = address, element
+        self.address = address
+        self.element = element
         self._first = builder.get().inttoptr(address.raw, element.as_pointer())
 
     @staticmethod
@@ -262,7 +274,8 @@ def intrinsic(name: str, *operands: Operand) -> Value:
 
 def call(name: str, result: Type, *arguments: Value) -> Value:
     """A function of LLVM or of the C library."""
-    module, raws = builder.get().module, [argument.raw for argument in arguments]
+    module = builder.get().module
+    raws = [argument.raw for argument in arguments]
     if name not in module.globals:
         ir.Function(module, ir.FunctionType(result, [raw.type for raw in raws]), name)
     return Value(builder.get().call(module.globals[name], raws))
@@ -271,7 +284,8 @@ def call(name: str, result: Type, *arguments: Value) -> Value:
 @contextmanager
 def writing(function: Any) -> Iterator[list[Value]]:
     """Appends instructions to an empty function, whose arguments it gives."""
-    variables, body = function.append_basic_block("variables"), function.append_basic_block("body")
+    variables = function.append_basic_block("variables")
+    body = function.append_basic_block("body")
     ir.IRBuilder(variables).branch(body)
     token = builder.set(ir.IRBuilder(body))
     try:
@@ -286,7 +300,8 @@ def subroutine(*passed: Value) -> Iterator[list[Value]]:
 
     Around an inner loop, that keeps the outer loop's values from taking its registers.
     """
-    module, raws = builder.get().module, [value.raw for value in passed]
+    module = builder.get().module
+    raws = [value.raw for value in passed]
     signature = ir.FunctionType(ir.VoidType(), [raw.type for raw in raws])
     function = ir.Function(module, signature, module.get_unique_name("subroutine"))
     function.attributes.add("noinline")
@@ -341,7 +356,8 @@ def _as_value(operand: Operand, element: Type) -> Value:
 def _alike(*operands: Operand, n_lanes: int = 0) -> list[Any]:
     """Python's numbers take the type of the values, and scalars fill the lanes if any is a vector."""
     values = [operand for operand in operands if isinstance(operand, Value)]
-    element, n_lanes = values[0].element, max(n_lanes, *(value.n_lanes for value in values))
+    element = values[0].element
+    n_lanes = max(n_lanes, *(value.n_lanes for value in values))
     raws = []
     for operand in operands:
         if not isinstance(operand, Value):

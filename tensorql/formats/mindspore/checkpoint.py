@@ -19,9 +19,14 @@ from tensorql.io.limits import check_count, checked_shape
 from tensorql.io.region import Region
 
 _VALUE = 1
-_TAG, _TENSOR, _MAP_TENSOR = 1, 2, 3
-_DIMS, _TYPE, _CONTENT = 1, 2, 3
-_CHECKSUM, _CHECKSUM_BYTES = b"crc_num", 17
+_TAG = 1
+_TENSOR = 2
+_MAP_TENSOR = 3
+_DIMS = 1
+_TYPE = 2
+_CONTENT = 3
+_CHECKSUM = b"crc_num"
+_CHECKSUM_BYTES = 17
 _TYPES = {dtype.name: dtype for dtype in DTYPES if dtype.numeric and dtype.bits >= 8}
 _TEXT = "str"
 
@@ -48,7 +53,10 @@ def open_file(candidate: Candidate) -> Snapshot:
     file = Region.whole(candidate.content)
     if file.size > _CHECKSUM_BYTES and file.part(file.size - _CHECKSUM_BYTES, 7).head(7) == _CHECKSUM:
         file = file.part(0, file.size - _CHECKSUM_BYTES)
-    wire, names, tensors, found = Wire(file), [], [], PlainValues()
+    wire = Wire(file)
+    names = []
+    tensors = []
+    found = PlainValues()
     fields = wire.grouped()
     if set(fields) != {_VALUE}:
         raise TensorQLError("it is damaged: it holds something other than named values")
@@ -74,7 +82,8 @@ def _content(wire: Wire, slices: list[Message]) -> Region:
 
 
 def _tensor(wire: Wire, name: str, slices: list[Message]) -> Tensor:
-    type_name, data = wire.text(slices[0].get(_TYPE)), _content(wire, slices)
+    type_name = wire.text(slices[0].get(_TYPE))
+    data = _content(wire, slices)
     shape = checked_shape(wire.integers(slices[0].get(_DIMS, []), np.int64)[:1000].tolist())
     shape = () if shape == (0,) and data.size else shape  # How it writes a scalar.
     if (dtype := _TYPES.get(type_name.lower())) is None:

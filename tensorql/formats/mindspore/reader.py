@@ -150,7 +150,8 @@ def open_dump(candidate: Candidate) -> Snapshot:
 
 def _passed_over(candidate: Candidate, iterations: list[_Iteration], files: list[_File]) -> dict[str, str]:
     """Whatever else lies in the iterations' folders, or on the way to them."""
-    root, folders = candidate.location.path, {candidate.location.path: candidate.location}
+    root = candidate.location.path
+    folders = {candidate.location.path: candidate.location}
     for folder in (iteration.folder for iteration in iterations):
         while folder.path not in folders:
             folders[folder.path], folder = folder, folder.parent

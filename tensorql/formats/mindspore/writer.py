@@ -22,7 +22,8 @@ _MAX_FILE_NAME = 255
 
 
 class MindSporeWriter(FormatWriter):
-    name, marker = "mindspore", dump_names.EXPORT_MARKER
+    name = "mindspore"
+    marker = dump_names.EXPORT_MARKER
     kept_columns = ("step", "rank", "graph", "seq", "op", "node", "slot", "kind")
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -76,7 +77,8 @@ class MindSporeWriter(FormatWriter):
             return orders
         scopes = self.catalog.column("node")
         for row in self.catalog.seq.argsort(kind="stable"):
-            (rank, graph, _), match = self._places[row], TENSOR_NAME.fullmatch(self._names[row])
+            (rank, graph, _) = self._places[row]
+            match = TENSOR_NAME.fullmatch(self._names[row])
             assert match is not None
             if match["op"] == PARAMETER and self._names[row] == self.catalog.name[row]:
                 continue  # A dump's own parameters are not nodes that run.

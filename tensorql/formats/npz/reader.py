@@ -14,13 +14,16 @@ from tensorql.io.zips import MAGIC, has_member, zip_members
 def probe(candidate: Candidate) -> bool:
     if candidate.blob is None:
         return False
-    archive, empty = Region.whole(candidate.blob), candidate.head.startswith(MAGIC[1])
+    archive = Region.whole(candidate.blob)
+    empty = candidate.head.startswith(MAGIC[1])
     return empty or has_member(archive, candidate.head, lambda name: name.lower().endswith(".npy"))
 
 
 def open_file(candidate: Candidate) -> Snapshot:
     members = zip_members(Region.whole(candidate.content), candidate.location.path, candidate.resources)
-    names, tensors, others = [], [], []
+    names = []
+    tensors = []
+    others = []
     for name, member in members.items():
         head = member.head(256)
         if name.startswith("__MACOSX/"):

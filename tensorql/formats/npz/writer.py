@@ -20,11 +20,14 @@ NPY_CODES = {
     dtype: ("<" if dtype.itemsize > 1 else "|") + code for code, dtype in TYPES.items() if dtype.native
 }
 _MAX_NAME_BYTES = 65_000
-_CRC_POLYNOMIAL, _CRC_ONE = 0xEDB88320, 1 << 31
+_CRC_POLYNOMIAL = 0xEDB88320
+_CRC_ONE = 1 << 31
 
 
 class NpzWriter(FormatWriter):
-    name, suffix, needs_checksums = "npz", ".npz", True
+    name = "npz"
+    suffix = ".npz"
+    needs_checksums = True
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
@@ -38,12 +41,10 @@ class NpzWriter(FormatWriter):
         for row, name in enumerate(names):
             member = zipfile.ZipInfo(f"{name}.npy")
             size = len(self._npy_header(row)) + int(self.catalog.numel[row]) * self.dtypes[row].itemsize
-            member.header_offset, member.file_size, member.compress_size, member.CRC = (
-                self._end,
-                size,
-                size,
-                0,
-            )
+            member.header_offset = self._end
+            member.file_size = size
+            member.compress_size = size
+            member.CRC = 0
             self._end += len(member.FileHeader(zip64=True)) + size
             self._members.append(member)
 
@@ -53,7 +54,8 @@ class NpzWriter(FormatWriter):
 
     def parts(self) -> Iterator[Part]:
         for row, member in enumerate(self._members):
-            start, header = member.header_offset + len(member.FileHeader(zip64=True)), self._npy_header(row)
+            start = member.header_offset + len(member.FileHeader(zip64=True))
+            header = self._npy_header(row)
             yield Part("", start, header)
             yield from self.values(row, "", start + len(header))
 
@@ -63,7 +65,8 @@ class NpzWriter(FormatWriter):
             done = member.CRC = 0
             while done < member.file_size:
                 length, crc = next(pending)
-                done, member.CRC = done + length, _multiply(member.CRC, _shift(length)) ^ crc
+                done = done + length
+                member.CRC = _multiply(member.CRC, _shift(length)) ^ crc
             yield Part("", member.header_offset, member.FileHeader(zip64=True))
         directory = _Tail(self._end)
         with zipfile.ZipFile(directory, "w") as archive:
@@ -100,7 +103,8 @@ def _multiply(first: int, second: int) -> int:
     product = 0
     while first:
         product ^= second if first & _CRC_ONE else 0
-        first, second = first << 1 & 0xFFFFFFFF, second >> 1 ^ (_CRC_POLYNOMIAL if second & 1 else 0)
+        first = first << 1 & 0xFFFFFFFF
+        second = second >> 1 ^ (_CRC_POLYNOMIAL if second & 1 else 0)
     return product
 
 

@@ -67,7 +67,8 @@ def is_safetensors(head: bytes) -> bool:
 
 def open_file(candidate: Candidate) -> Snapshot:
     snapshot, metadata = read_header(Region.whole(candidate.content), candidate.head)
-    order, found = metadata.pop(ORDER_KEY, None), PlainValues()
+    order = metadata.pop(ORDER_KEY, None)
+    found = PlainValues()
     found.add("metadata", metadata)
     snapshot = found.onto(snapshot)
     if SLICES_KEY in metadata and candidate.location.name.startswith("shard-"):
@@ -79,7 +80,8 @@ def open_file(candidate: Candidate) -> Snapshot:
 
 def read_header(file: Region, head: bytes | None = None) -> tuple[Snapshot, dict[Any, Any]]:
     """The tensors and the metadata. `head` is the start of the file."""
-    blob, length = file.blob, int.from_bytes((head or file.head(8))[:8], "little")
+    blob = file.blob
+    length = int.from_bytes((head or file.head(8))[:8], "little")
     check_size(length, "its header")
     try:
         text = blob.read(file.part(8, length).offset, length).decode().strip(" \t\r\n")
@@ -127,7 +129,8 @@ def with_order(snapshot: Snapshot, order: str | bytes, candidate: Candidate) -> 
 
 def _compact_header(text: str) -> _Header | None:
     """Several times faster than a JSON parser, and in a third of the memory. None for any other spelling."""
-    metadata, start = None, 1
+    metadata = None
+    start = 1
     if text.startswith(_METADATA_START):
         try:
             metadata, end = json.JSONDecoder().raw_decode(text, len(_METADATA_START))
@@ -151,7 +154,8 @@ def _compact_header(text: str) -> _Header | None:
 def _any_header(text: str) -> _Header:
     entries = parse_json(text, "its header")
     metadata = entries.pop(METADATA, None)
-    keys, offsets = [], []
+    keys = []
+    offsets = []
     for name, entry in entries.items():
         match entry:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if all(

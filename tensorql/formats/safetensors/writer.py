@@ -19,7 +19,9 @@ _CODES = {dtype: code for code, dtype in TYPES.items()}
 
 
 class SafetensorsWriter(FormatWriter):
-    name, suffix, kept_columns = "safetensors", ".safetensors", ("seq",)
+    name = "safetensors"
+    suffix = ".safetensors"
+    kept_columns = ("seq",)
     holds_metadata = True
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -36,7 +38,8 @@ class SafetensorsWriter(FormatWriter):
         self._offsets: dict[int, int] = {}
         end = 0
         for row in sorted(range(len(names)), key=lambda row: -self.dtypes[row].bits):  # Keeps all aligned.
-            dtype, self._offsets[row] = self.dtypes[row], end
+            dtype = self.dtypes[row]
+            self._offsets[row] = end
             offsets = end, (end := end + packed_size(dtype, int(self.catalog.numel[row])))
             entries[names[row]] = {
                 "dtype": _CODES[dtype],

@@ -31,7 +31,9 @@ from tensorql.io.limits import blaming, checked_shape, read_json
 from tensorql.io.location import Location
 from tensorql.io.remote import RemoteFile, RemoteFileSystem
 
-V3, _V2_ARRAY, _V2_GROUP = "zarr.json", ".zarray", ".zgroup"
+V3 = "zarr.json"
+_V2_ARRAY = ".zarray"
+_V2_GROUP = ".zgroup"
 _V2_ATTRIBUTES = ".zattrs"
 _NODE_FILES = (V3, _V2_ARRAY, _V2_GROUP, _V2_ATTRIBUTES, ".zmetadata")
 _CHUNK_NAME = re.compile(r"(c|[0-9]+)(\.[0-9]+)*")
@@ -130,7 +132,10 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
-    names, tensors, order, found = [], [], [], PlainValues()
+    names = []
+    tensors = []
+    order = []
+    found = PlainValues()
     for path, folder, metadata in _arrays(candidate, (), found):
         with blaming(folder):
             exported = metadata.get("attributes", {}).get(EXPORT_KEY)
@@ -184,7 +189,8 @@ def _account_for(
 
 
 def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]) -> Tensor:
-    shape, v3 = checked_shape(metadata["shape"]), metadata["zarr_format"] == 3
+    shape = checked_shape(metadata["shape"])
+    v3 = metadata["zarr_format"] == 3
     type_key = "data_type" if v3 else "dtype"
     spelled = str(metadata[type_key])
     stored = _BY_NAME.get(spelled) or npy.TYPES.get(spelled.lstrip("<>|"))
@@ -214,7 +220,9 @@ def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]
         separator = encoding.get("configuration", {}).get("separator", "/" if default else ".")
         big_endian = codecs[0].get("configuration", {}).get("endian") == "big"
     else:
-        default, separator, big_endian = False, metadata.get("dimension_separator") or ".", spelled[0] == ">"
+        default = False
+        separator = metadata.get("dimension_separator") or "."
+        big_endian = spelled[0] == ">"
     fortran = not v3 and metadata["order"] == "F" and len(shape) > 1
     raw = RawArray(dtype, shape, library, chunk, ("c",) if default else (), separator, fortran, big_endian)
     return (raw.piece((0,) * len(shape)) if chunk == shape else None) or raw

@@ -21,7 +21,10 @@ _UNSAFE = re.compile(r"[/\\:\x00-\x1f\ud800-\udfff]|^\.|^__")
 
 
 class ZarrWriter(FormatWriter):
-    name, suffix, marker, kept_columns = "zarr", ".zarr", V3, ("seq",)
+    name = "zarr"
+    suffix = ".zarr"
+    marker = V3
+    kept_columns = ("seq",)
     holds_metadata = True
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -48,7 +51,8 @@ class ZarrWriter(FormatWriter):
 
     def parts(self) -> Iterator[Part]:
         for row, folder in enumerate(self._folders):
-            shape, dtype = self.catalog.shape[row], self.dtypes[row]
+            shape = self.catalog.shape[row]
+            dtype = self.dtypes[row]
             chunk = _chunk_shape(shape, dtype)
             yield Part(f"{folder}/{V3}", 0, self._metadata(row, chunk))
             for box in tiles(shape, chunk):

@@ -46,13 +46,12 @@ def _decode(layer: Layer) -> Decoded:
         )
     else:
         scales = layer.part("{weight}.absmax", "float32", "float16", "bfloat16")
-    block, per_word = _field(state, "blocksize", int), 2 * words.dtype.itemsize
+    block = _field(state, "blocksize", int)
+    per_word = 2 * words.dtype.itemsize
     if scales.numel * block == prod(shape) > 0 and shape and shape[-1] % lcm(block, per_word) == 0:
         # No block crosses a row, as is usual, so a tile can be read without the rest of its rows.
-        words, scales = (
-            reshaped(words, (-1, shape[-1] // per_word)),
-            reshaped(scales, (-1, shape[-1] // block)),
-        )
+        words = reshaped(words, (-1, shape[-1] // per_word))
+        scales = reshaped(scales, (-1, shape[-1] // block))
         codes = BitStream(UINT8, (words.shape[0], shape[-1]), words, 4, high_first=True)
     else:
         codes = BitStream(UINT8, (prod(shape),), words, 4, high_first=True)

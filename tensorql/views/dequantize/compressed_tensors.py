@@ -20,7 +20,8 @@ from tensorql.views.dequantize.settings import HARMLESS, Settings, names
 from tensorql.views.reshape import reshaped
 
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
-_LAST_PADDED, _FIRST_DENSE = (0, 12), (0, 21)
+_LAST_PADDED = (0, 12)
+_FIRST_DENSE = (0, 21)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ def _fits(layer: Layer, groups: Groups, errors: list[Exception]) -> list[_Fit]:
 
 
 def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
-    layout, weights = group.get(str, "format") or layer.config.required(str, "format"), group.under("weights")
+    layout = group.get(str, "format") or layer.config.required(str, "format")
+    weights = group.under("weights")
     if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized"):
         _require_type(weights, "float")
         if weights.size_or("num_bits", 4) != 4:
@@ -104,7 +106,8 @@ def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
         return _float4(layer, layout[:5], weights.size("group_size"))
     if layout != "pack-quantized" and layout not in _UNPACKED:
         raise UnknownLayout(f"the {layout} layout of compressed-tensors is not known")
-    bits, scales = weights.size("num_bits"), floats.as_scales(layer.part("{weight}_scale"))
+    bits = weights.size("num_bits")
+    scales = floats.as_scales(layer.part("{weight}_scale"))
     asymmetric = weights.get(bool, "symmetric") is False or layer.has("{weight}_zero_point")
     zero: Tensor | float = layer.part("{weight}_zero_point") if asymmetric else 0.0
     if layout in _UNPACKED:
@@ -112,7 +115,8 @@ def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
     else:
         codes, zero = _packed(layer, bits, zero, scales)
     _require_type(weights, "float" if codes.dtype.inexact else "int")
-    block, groups = _block(weights, codes), layer.optional("{weight}_g_idx")
+    block = _block(weights, codes)
+    groups = layer.optional("{weight}_g_idx")
     if groups is not None and (layer.small_part("{weight}_g_idx") == -1).any():
         groups = None
     if (
@@ -179,7 +183,8 @@ def _unpacked(words: Tensor, role: str, shape: Shape, bits: int, padded: bool) -
     require_shape(words, role, (*shape[:-1], n_words), f"{list(shape)} at {bits} bits")
     if not padded:
         return BitStream(UINT8, shape, words, bits)
-    columns, shifts = Transposed.of(reshaped(words, (-1, n_words))), tuple(range(0, 33 - bits, bits))
+    columns = Transposed.of(reshaped(words, (-1, n_words)))
+    shifts = tuple(range(0, 33 - bits, bits))
     return reshaped(
         Transposed.of(WordRows(UINT8, (shape[-1], columns.shape[1]), columns, bits, shifts)), shape
     )

@@ -14,9 +14,11 @@ from tensorql.views.dequantize.settings import HARMLESS, Settings
 from tensorql.views.permute import transposed
 from tensorql.views.reshape import reshaped
 
-FLOAT4, E8M0 = dtype_named("float4_e2m1fn"), dtype_named("float8_e8m0fnu")
+FLOAT4 = dtype_named("float4_e2m1fn")
+E8M0 = dtype_named("float8_e8m0fnu")
 FLOAT8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-MX_BLOCK, NV_BLOCK = 32, 16
+MX_BLOCK = 32
+NV_BLOCK = 16
 
 
 def along_rows(tensor: Tensor, *sides: int) -> Shape:

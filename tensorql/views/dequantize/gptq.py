@@ -42,12 +42,15 @@ def _gptq(layer: Layer) -> Decoded:
     if bits not in (2, 3, 4, 8):
         raise UnknownLayout(f"GPTQ's layout at {bits} bits is not known")
     words, packed_zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
-    scales, groups = layer.part("{module}scales", ndim=2), layer.optional("{module}g_idx")
+    scales = layer.part("{module}scales", ndim=2)
+    groups = layer.optional("{module}g_idx")
     if groups is None and config.get(bool, "desc_act"):
         raise TensorQLError(f"'{layer.name_of('{module}g_idx')}' is absent, though desc_act is true")
-    n_out, n_in = words.shape[1], words.shape[0] * 32 // bits if groups is None else groups.numel
+    n_out = words.shape[1]
+    n_in = words.shape[0] * 32 // bits if groups is None else groups.numel
     group_size = _group_size(config, n_in)
-    n_groups, settings = -(-n_in // group_size), f"{n_in:,} inputs at {bits} bits in groups of {group_size}"
+    n_groups = -(-n_in // group_size)
+    settings = f"{n_in:,} inputs at {bits} bits in groups of {group_size}"
     require_shape(words, "qweight", (-(-n_in * bits // 32), n_out), settings)
     require_shape(packed_zeros, "qzeros", (n_groups, -(-n_out * bits // 32)), settings)
     require_shape(scales, "scales", (n_groups, n_out), settings)
@@ -104,9 +107,12 @@ def _awq(layer: Layer) -> Decoded:
     if config.get(str, "backend") == "llm-awq":
         raise UnknownLayout("the layout of llm-awq is not known")
     words, zeros = (layer.part(f"{{module}}{name}", "int32", ndim=2) for name in ("qweight", "qzeros"))
-    scales, n_in, n_out = layer.part("{module}scales", ndim=2), words.shape[0], 8 * words.shape[1]
+    scales = layer.part("{module}scales", ndim=2)
+    n_in = words.shape[0]
+    n_out = 8 * words.shape[1]
     group_size = _group_size(config, n_in)
-    n_groups, settings = -(-n_in // group_size), f"{n_in:,} inputs in groups of {group_size}"
+    n_groups = -(-n_in // group_size)
+    settings = f"{n_in:,} inputs in groups of {group_size}"
     require_shape(zeros, "qzeros", (n_groups, n_out // 8), settings)
     require_shape(scales, "scales", (n_groups, n_out), settings)
     codes, zeros = (

@@ -208,7 +208,8 @@ def _bnb4(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
 
 
 def _gathered(node: QuantizationConfig, parts: _Parts) -> tuple[Tensor, str]:
-    codes, scale = parts.codes, parts.scale
+    codes = parts.codes
+    scale = parts.scale
     if not codes.shape or len(scale.shape) != len(codes.shape):
         raise UnknownLayout("its scales do not have as many axes as its codes")
     zero: Factor = parts.zero or 0.0

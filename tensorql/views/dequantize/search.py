@@ -43,8 +43,11 @@ class _Checkpoint:
     """One member of a series, which has a config of its own."""
 
     def __init__(self, snapshot: Snapshot, rows: Mapping[str, int], values: Mapping[str, PlainValue]) -> None:
-        self.snapshot, self.rows, self.values = snapshot, rows, values
-        self.configs, self.nodes = configs_by_folder(values), onnx_nodes(values)
+        self.snapshot = snapshot
+        self.rows = rows
+        self.values = values
+        self.configs = configs_by_folder(values)
+        self.nodes = onnx_nodes(values)
 
     def layers(self, coded_rows: Sequence[int]) -> Iterator[Layer]:
         found = set()
@@ -56,7 +59,8 @@ class _Checkpoint:
 
     def _layer(self, row: int) -> Layer | None:
         """The layer whose codes are in this row, if there is one."""
-        name, shape = self.snapshot.catalog.name[row], self.snapshot.catalog.shape[row]
+        name = self.snapshot.catalog.name[row]
+        shape = self.snapshot.catalog.shape[row]
         if name in self.nodes:
             return next(self._readings(row, ONNX, *self.nodes[name]))[0]
         folder, config = next(item for item in self.configs.items() if name.startswith(item[0]))

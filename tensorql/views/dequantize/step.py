@@ -47,8 +47,10 @@ def dequantize(snapshot: Snapshot) -> Snapshot:
         _check_no_config_is_damaged(snapshot)
     weights, storages = zip(*_all_decoded(layers))
     rows = [layer.row for layer in layers]
-    names, storage = snapshot.catalog.name.copy(), snapshot.catalog.column("storage").copy()
-    names[rows], storage[rows] = [layer.name for layer in layers], storages
+    names = snapshot.catalog.name.copy()
+    storage = snapshot.catalog.column("storage").copy()
+    names[rows] = [layer.name for layer in layers]
+    storage[rows] = storages
     kept, warnings = _kept(snapshot, layers)
     kept[rows] = True
     result = snapshot.with_tensors(dict(zip(rows, weights))).with_columns(storage=storage)
@@ -114,7 +116,8 @@ def _decoded(layer: Layer, beside: Sequence[str]) -> Decoded:
 
 def _kept(snapshot: Snapshot, layers: Sequence[Layer]) -> tuple[Array, list[str]]:
     """Which rows are no part of a layer, and what there is to say about the layers."""
-    kept, notes = np.ones(len(snapshot.catalog), bool), defaultdict(list)
+    kept = np.ones(len(snapshot.catalog), bool)
+    notes = defaultdict(list)
     for layer in layers:
         kept[list(layer.used)] = False
         kept[[layer.rows[name] for name in layer.declared_parts if name in layer.rows]] = False
