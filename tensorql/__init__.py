@@ -3,13 +3,15 @@
 The names in `__all__` are the public API. They load on first use, so that `tensorql --help` starts fast.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorql.connection import Connection, connect, diff, why
     from tensorql.core.errors import TensorQLError
-    from tensorql.ports.locate import locate
+    from tensorql.locate.api import locate
     from tensorql.result import Result
     from tensorql.testing import assert_close
 
@@ -31,7 +33,7 @@ _HOMES = {
     "connect": "connection",
     "diff": "connection",
     "why": "connection",
-    "locate": "ports.locate",
+    "locate": "locate.api",
     "Result": "result",
     "TensorQLError": "core.errors",
     "assert_close": "testing",
@@ -49,3 +51,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+class _Package(ModuleType):
+    """Python binds each subpackage that it loads to its name here, where `locate` must stay the function."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensorql.core.errors import TensorQLError
 from tensorql.core.secrets import without_secrets
 from tensorql.core.units import parse_size
-from tensorql.execution.executor import Executor
+from tensorql.execution.executors.executor import Executor
 from tensorql.execution.session import Session
 from tensorql.language import ast as n
 from tensorql.planner.settings import checked_workers
@@ -24,10 +24,10 @@ from tensorql.statements.script import has_effect, run, run_script, statements_o
 from tensorql.store.store import Store
 
 if TYPE_CHECKING:
-    from tensorql.capture.selection import Choice
     from tensorql.capture.writer import Writer
     from tensorql.core.snapshot import Snapshot
     from tensorql.lazy import LazySnapshot
+    from tensorql.runtimes.torch.selection import Choice
 
 _DEFAULT_STORE = "tensorql.zarr"
 
@@ -85,7 +85,7 @@ class Connection:
         first_step: int = 0,
     ) -> AbstractContextManager[Writer]:
         """Inside this context, store the output of each module of a torch model, in execution order."""
-        from tensorql.capture.hooks import capture
+        from tensorql.runtimes.torch.capture import capture
 
         return capture(
             self._state,
@@ -107,7 +107,7 @@ class Connection:
         self, model: Any, name: str, inputs: Any, replay: object = None, *, replace: bool = False
     ) -> dict[str, Any]:
         """Run an ONNX model on `inputs`, store each node's output, and return the model's outputs."""
-        from tensorql.capture.onnx_recorder import OnnxModel
+        from tensorql.runtimes.onnx.recorder import OnnxModel
 
         loaded = OnnxModel(model)
         with self.writer(name, replace=replace, replay=replay) as writer:
@@ -124,7 +124,7 @@ class Connection:
         **kwargs: Any,
     ) -> Any:
         """Call a JAX function, store each equation's output, and return what the function returns."""
-        from tensorql.capture.jax_recorder import JaxProgram
+        from tensorql.runtimes.jax.recorder import JaxProgram
 
         with self.writer(name, replace=replace, replay=replay) as writer:
             return JaxProgram(function, args, kwargs).record(writer)
@@ -144,7 +144,8 @@ class Connection:
         node: n.Node = n.Parameter("snapshot")
         if isinstance(snapshot, str) and snapshot.endswith(("]", ")")) and snapshot not in self:
             node = statements_of(f"list {snapshot}", {})[0].snapshots[0]
-        return LazySnapshot(self._state.binder({"snapshot": snapshot}).snapshot(node).snapshot)
+        opened = self._state.binder({"snapshot": snapshot}).snapshot(node)
+        return LazySnapshot(opened.snapshot, self._state.settings["kernel"])
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and (name in self._state.lets or name in self._state.store)
@@ -204,7 +205,7 @@ def connect(
     opened = Store(location)
     executor = Executor()
     if scheduler is not None:
-        from tensorql.execution.cluster import cluster_executor
+        from tensorql.execution.executors.cluster import cluster_executor
 
         executor = cluster_executor(scheduler)
     state = Session(opened, executor)

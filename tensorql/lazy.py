@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.blob import reading
 from tensorql.core.boxes import SLAB, Shape, tile_shape, tiles
 from tensorql.core.catalog import pins_text
 from tensorql.core.dtypes import Array
@@ -17,9 +16,11 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import counted
-from tensorql.views.derived import moving_axis
-from tensorql.views.lookup import coordinates_at, name_hints, rows_by_name, tensor_at
-from tensorql.views.slice import sliced
+from tensorql.io.local_file import reading
+from tensorql.jit.policy import kernel_setting
+from tensorql.names.hints import name_hints
+from tensorql.views.operations.derived import moving_axis
+from tensorql.views.operations.slice import sliced
 
 
 class _UnknownTensor(TensorQLError, KeyError):
@@ -29,9 +30,12 @@ class _UnknownTensor(TensorQLError, KeyError):
 class LazySnapshot(Mapping[str, "LazyTensor"]):
     """The tensors of a snapshot by name, in default order."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, kernel: str = "auto") -> None:
         self._snapshot = snapshot.take(snapshot.catalog.default_order).derived_from([snapshot], "in order")
-        self._rows = rows_by_name(self._snapshot.catalog)
+        self._kernel = kernel
+        self._rows: dict[str, list[int]] = {}
+        for row, name in enumerate(self._snapshot.catalog.name.tolist()):
+            self._rows.setdefault(name, []).append(row)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -48,12 +52,12 @@ class LazySnapshot(Mapping[str, "LazyTensor"]):
             raise _UnknownTensor(f"there is no tensor {name!r}", hints=name_hints(str(name), catalog))
         rows = self._rows[name]
         if len(rows) > 1:
-            first = coordinates_at(catalog, rows[0])
+            first = catalog.coordinates_at(rows[0])
             varying = [key for key in first if len(set(catalog.optional[key][rows].tolist())) > 1]
             pins = pins_text({key: first[key] for key in varying}) or "step=0"
             hint = f'pin the coordinates, as in db["NAME[{pins}]"]'
             raise TensorQLError(f"{len(rows):,} tensors are named '{name}'", hints=[hint])
-        return LazyTensor(self._snapshot, rows[0])
+        return LazyTensor(self._snapshot, rows[0], self._kernel)
 
     def __repr__(self) -> str:
         return f"<snapshot of {counted(len(self._snapshot.catalog), 'tensor')}>"
@@ -62,9 +66,10 @@ class LazySnapshot(Mapping[str, "LazyTensor"]):
 class LazyTensor:
     """Subscripts work as numpy's basic ones do, read only their slice, and return numpy values."""
 
-    def __init__(self, snapshot: Snapshot, row: int) -> None:
+    def __init__(self, snapshot: Snapshot, row: int, kernel: str) -> None:
+        self._kernel = kernel
         self._catalog = snapshot.catalog.take(np.array([row]))
-        self._tensor = tensor_at(snapshot, row)
+        self._tensor = snapshot.tensor_at(row)
         self._tensorql_inputs = snapshot.inputs
         """So that a copy of it is no wider than the files that it comes from."""
 
@@ -121,7 +126,7 @@ class LazyTensor:
         if isinstance(tensor, Undecodable):
             raise TensorQLError(f"the values of '{self.name}' cannot be read: {tensor.problem}")
         stored = np.empty(tensor.shape, tensor.dtype.storage)
-        with reading():
+        with kernel_setting(self._kernel), reading():
             for box in tiles(tensor.shape, _tile(tensor)):
                 stored[box] = tensor.read(box)
         return tensor.dtype.to_numpy(stored)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.secrets import without_secrets
 from tensorql.planner.nodes import LogicalPlan
@@ -106,6 +106,6 @@ class Result:
         return str(self)
 
     def _repr_html_(self) -> str:
-        from tensorql.output.notebook import to_html
+        from tensorql.output.html.notebook import to_html
 
         return to_html(self._answer)

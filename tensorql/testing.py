@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from tensorql.answer.answer import Answer
 from tensorql.connection import diff
-from tensorql.core.answer import Answer
 from tensorql.output.formats import render
 
 __all__ = ["assert_close"]

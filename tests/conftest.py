@@ -1,4 +1,11 @@
+import os
+
 import pytest
+
+from tensorql.jit.policy import using_compiler
+
+# Processes that tests start inherit this, so their routines check each index too.
+os.environ["TENSORQL_CHECK_BOUNDS"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -7,3 +14,11 @@ def _away_from_the_users_files(tmp_path, monkeypatch):
     monkeypatch.delenv("TENSORQL_STORE", raising=False)
     monkeypatch.delenv("COLUMNS", raising=False)  # readline sets it, and it would wrap printed results.
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _the_compiler_works():
+    """numpy takes over from a kernel that fails to compile, so no other test would notice one."""
+    yield
+    with using_compiler():  # It raises if the compiler has failed in this process.
+        pass

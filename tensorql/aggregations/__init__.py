@@ -1,1 +1,1 @@
-"""Mergeable summaries of values, and the metrics that follow from them."""
+"""Aggregations summarise values in states that can be merged, and metrics follow from those states."""

@@ -1,4 +1,4 @@
-"""An aggregation: it makes states from values or from stored blocks, and merges them."""
+"""An aggregation makes states from values or from stored blocks, and merges them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensorql.aggregations.batch import Batch, Layout, Segments, SideName
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array, DType
 
@@ -19,7 +19,7 @@ Fields = dict[str, Array]
 
 @dataclass(frozen=True, eq=False)
 class AggregateState:
-    """Rows of float64 fields, each tagged with the result row that it counts towards."""
+    """A state has rows of float64 fields, each tagged with the result row that it counts towards."""
 
     ids: Array
     data: Array
@@ -32,12 +32,15 @@ class AggregateState:
         return AggregateState(self.ids[which], self.data[which])
 
     def by_id(self) -> AggregateState:
-        """Sorted, with the rows of one id in the order they had."""
+        """Return the state sorted, with the rows of one id in the order they had."""
         unsorted = (self.ids[1:] < self.ids[:-1]).any()
         return self.take(np.argsort(self.ids, kind="stable")) if unsorted else self
 
     def gather(self, wanted: Array) -> AggregateState:
-        """The rows of each wanted id, tagged with that id's position in `wanted`. Needs sorted ids."""
+        """Return the rows of each wanted id, tagged with that id's position in `wanted`.
+
+        The ids must be sorted.
+        """
         first = np.searchsorted(self.ids, wanted)
         stop = np.searchsorted(self.ids, wanted, "right")
         place, within = ragged(stop - first)
@@ -46,7 +49,7 @@ class AggregateState:
 
 @dataclass(frozen=True, eq=False)
 class KnownBlocks:
-    """Blocks that need no reading, as ingest described them."""
+    """`KnownBlocks` are blocks that need no reading, as ingest described them."""
 
     ids: Array
     positions: Array
@@ -55,7 +58,7 @@ class KnownBlocks:
 
 
 def pack(names: Sequence[str], n_rows: int, fields: Mapping[str, Array]) -> Array:
-    """A matrix with these columns; those not given are zero."""
+    """Return a matrix with these columns; those not given are zero."""
     data = np.zeros((n_rows, len(names)))
     for name, values in fields.items():
         data[:, names.index(name)] = values
@@ -68,31 +71,31 @@ class Aggregation(ABC):
     FIELDS: ClassVar[tuple[str, ...]]
     SHORTCUT: ClassVar[bool] = False
     SHAREABLE: ClassVar[bool] = True
-    """Whether an id's state depends on its own values alone, so that it can be cached."""
+    """`SHAREABLE` says whether an id's state depends on its own values alone, so that it can be cached."""
     NEEDS_BLOCKS: ClassVar[bool] = False
-    """Whether segments must be whole blocks rather than tiles."""
+    """`NEEDS_BLOCKS` says whether segments must be whole blocks rather than tiles."""
     NEEDS_RUNS: ClassVar[bool] = False
-    """Whether its kernel needs a layout that is `in_runs`."""
+    """`NEEDS_RUNS` says whether its kernel needs a layout that is `in_runs`."""
 
     @property
     def only_side(self) -> SideName | None:
-        """The one side that it looks at, if it compares nothing."""
+        """Return the one side that it looks at, if it compares nothing."""
         return None
 
     def has_shortcut(self, dtype: DType) -> bool:
-        """Whether `from_blocks` serves: any block of `only_side`, else finite ones that match."""
+        """Tell whether `from_blocks` serves: any block of `only_side`, else finite ones that match."""
         return self.SHORTCUT
 
     @abstractmethod
     def reduce(self, batch: Batch) -> AggregateState:
-        """For a batch of up to one block's worth of elements."""
+        """Return the state of a batch of up to one block's worth of elements."""
 
     def kernel(self, layout: Layout) -> KernelCall | None:
-        """The compiled form of `reduce`, which is its oracle and takes the segments that it refuses."""
+        """Return the compiled form of `reduce`. `reduce` is its oracle, and takes what it refuses."""
         return None
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
-        """The state of the segments that were not refused. By default, each has one record."""
+        """Return the state of the segments that were not refused. By default, each has one record."""
         state = AggregateState(call.layout.ids, call.out)
         return state.take(~call.refused) if call.refused.any() else state
 
@@ -110,7 +113,7 @@ class Aggregation(ABC):
         return dict(zip(self.FIELDS, data.T))
 
     def merge(self, parts: Sequence[AggregateState]) -> AggregateState:
-        """All of `parts` combined, in the order given."""
+        """Return all of `parts` combined, in the order given."""
         if not any(len(part.ids) for part in parts):
             return self.state_of(np.zeros(0, np.int64), {})
         with np.errstate(all="ignore"):
@@ -118,7 +121,10 @@ class Aggregation(ABC):
 
 
 class RowAggregation(Aggregation):
-    """An aggregation with one row of state for each segment. Those merge into one for each id."""
+    """A `RowAggregation` is an aggregation with one row of state for each segment.
+
+    Those merge into one for each id.
+    """
 
     @abstractmethod
     def chunk(self, batch: Batch) -> Fields: ...
@@ -140,7 +146,7 @@ class RowAggregation(Aggregation):
 
 
 class Tally(Aggregation):
-    """Counts in numbered cells, of which only those in use are kept."""
+    """A tally counts in numbered cells, of which only those in use are kept."""
 
     FIELDS: ClassVar[tuple[str, ...]] = ("cell", "count")
 
@@ -167,6 +173,6 @@ class Tally(Aggregation):
 
 
 def by_cell(state: AggregateState) -> tuple[AggregateState, Segments]:
-    """Sorted by id and first field, with the runs in which both agree."""
+    """Return the state sorted by id and first field, with the runs in which both agree."""
     ordered = state.take(np.lexsort([state.data[:, 0], state.ids]))
     return ordered, Segments.of_equal(ordered.ids, ordered.data[:, 0])

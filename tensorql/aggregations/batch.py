@@ -1,4 +1,4 @@
-"""A batch of values in memory, cut into segments, with the arrays that aggregations share."""
+"""A batch holds values in memory, cut into segments, with the arrays that aggregations share."""
 
 from __future__ import annotations
 
@@ -6,32 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, Generic, Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK, batches, ragged
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.once import once
 
 SideName = Literal["ref", "act"]
 SIDES: tuple[SideName, ...] = ("ref", "act")
-T = TypeVar("T")
-
-
-class once(Generic[T]):
-    """`functools.cached_property` without the lock that, on Python 3.11, all instances share."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute = compute
-
-    def __get__(self, instance: Any, owner: type) -> T:
-        value = instance.__dict__[self.compute.__name__] = self.compute(instance)
-        return value
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What becomes of positions that hold NaN or inf."""
+    """`Rules` say what becomes of positions that hold NaN or inf."""
 
     equal_nan: bool = False
     finite_only: bool = False
@@ -47,14 +36,13 @@ class Side:
 
     @once
     def wide(self) -> Array:
-        """As float64 or complex128."""
-        return self.dtype.decode(self.stored).astype(
-            complex if self.dtype.kind == "complex" else float, copy=False
-        )
+        """Return the values as float64 or complex128."""
+        wide_type = complex if self.dtype.kind == "complex" else float
+        return self.dtype.decode(self.stored).astype(wide_type, copy=False)
 
     @once
     def remainder(self) -> Array | None:
-        """What `wide` rounded off a 64-bit integer."""
+        """Return what `wide` rounded off a 64-bit integer."""
         if self.dtype.kind != "int" or self.dtype.bits < 64:
             return None
         rest: Array = ((self.stored >> 32) * 2.0**32 - self.wide) + (self.stored & 0xFFFFFFFF)
@@ -62,26 +50,26 @@ class Side:
 
     @once
     def nonfinite(self) -> Array | None:
-        """Where NaN and inf are; None if nowhere."""
+        """Return where NaN and inf are, or None if they are nowhere."""
         if not self.dtype.inexact or (finite := np.isfinite(self.wide)).all():
             return None
         return ~finite
 
     @once
     def real(self) -> Array:
-        """The values that statistics describe: of complex numbers, the modulus."""
+        """Return the values that statistics describe: of complex numbers, the modulus."""
         if self.dtype.kind != "complex":
             return self.wide
         return np.where(np.isnan(self.wide), np.nan, np.abs(self.wide))
 
     def elements(self, at: Array) -> tuple[Array, Array]:
-        """Exact values as two floats each: real and imaginary part, or rounded value and remainder."""
+        """Return exact values as two floats each: real and imaginary part, or rounded value and remainder."""
         few = Side(self.stored[at], self.dtype)
         return few.wide.real, few.wide.imag if few.remainder is None else few.remainder
 
 
 def exact_value(first: float, second: float, dtype: DType) -> complex:
-    """The Python number that `Side.elements` took apart."""
+    """Return the Python number that `Side.elements` took apart."""
     if dtype.kind == "complex":
         return complex(first, second)
     if dtype.kind == "float":
@@ -101,14 +89,14 @@ def either(first: Array | None, second: Array | None) -> Array | None:
 
 @dataclass(eq=False)
 class Segments:
-    """Consecutive non-empty runs of an array."""
+    """`Segments` are consecutive runs of an array, none of them empty."""
 
     starts: Array
     size: int
 
     @staticmethod
     def of_equal(*keys: Array) -> Segments:
-        """The runs over which every key stays the same."""
+        """Return the runs over which every key stays the same."""
         begins = np.zeros(len(keys[0]), bool)
         begins[:1] = True
         for key in keys:
@@ -116,7 +104,7 @@ class Segments:
         return Segments(np.flatnonzero(begins), len(begins))
 
     def cut_by(self, key: Array) -> Segments:
-        """These runs, cut further wherever `key` changes."""
+        """Return these runs, cut further wherever `key` changes."""
         begins = np.append(True, key[1:] != key[:-1])
         begins[self.starts] = True
         return Segments(np.flatnonzero(begins), self.size)
@@ -140,11 +128,11 @@ class Segments:
         return np.add.reduceat(flags.view(np.uint8), self.starts, dtype=np.int32)
 
     def spread(self, per_segment: Array) -> Array:
-        """One value for each element, or something that broadcasts to that."""
+        """Return one value for each element, or something that broadcasts to that."""
         return per_segment if len(self.starts) == 1 else np.repeat(per_segment, self.lengths)
 
     def first(self, flags: Array) -> Array:
-        """The first flagged element of each segment, or its start if it has none."""
+        """Return the first flagged element of each segment, or its start if it has none."""
         if len(self.starts) == 1:
             return np.array([flags.argmax()])
         flagged = np.append(np.flatnonzero(flags), self.size)
@@ -157,7 +145,7 @@ class Segments:
 
 @dataclass(eq=False)
 class Layout:
-    """All that a `Batch` has but its values. One layout may cover many batches."""
+    """A layout is all that a `Batch` has but its values. One layout may cover many batches."""
 
     ref: DType
     act: DType
@@ -168,18 +156,18 @@ class Layout:
     rules: Rules = STRICT
     masked: bool = False
     in_runs: bool = True
-    """Whether the elements of each segment are neighbours in their tensor."""
+    """`in_runs` says whether the elements of each segment are neighbours in their tensor."""
 
     def dtype(self, name: SideName) -> DType:
         return self.ref if name == "ref" else self.act
 
     def places(self) -> dict[str, Array]:
-        """What a kernel needs to find the rows of each segment."""
+        """Return what a kernel needs to find the rows of each segment."""
         n_rows, n_columns = self.planes.T
         return {"origin": self.position(self.segments.starts), "n_rows": n_rows, "n_columns": n_columns}
 
     def batch(self, first: int, stop: int, arrays: Sequence[Array], masked: Array | None = None) -> Batch:
-        """Some of the segments, with the values of one side or of both."""
+        """Return some of the segments, with the values of one side or of both."""
         sides = [Side(array, dtype) for array, dtype in zip(arrays, (self.ref, self.act))]
         start = int(self.segments.starts[first])
         segments = Segments(self.segments.starts[first:stop] - start, len(arrays[0]))
@@ -196,11 +184,17 @@ class Batch:
     """In a scan of one snapshot, both sides are the same object."""
     segments: Segments
     ids: Array
-    """The result row that each segment belongs to."""
+    """`ids` holds the result row that each segment belongs to."""
     planes: Array
-    """For each segment, the sizes of its tensor's last two axes. A last size of 0 means no whole rows."""
+    """`planes` holds the sizes of the last two axes of each segment's tensor.
+
+    A last size of 0 means no whole rows.
+    """
     position: Callable[[Array], Array]
-    """From elements of this batch to C-order positions in their tensors. Rises within a segment."""
+    """`position` maps elements of this batch to C-order positions in their tensors.
+
+    It rises within a segment.
+    """
     rules: Rules = STRICT
     masked: Array | None = None
 
@@ -208,7 +202,7 @@ class Batch:
         return self.ref if name == "ref" else self.act
 
     def parts(self) -> Iterator[Batch]:
-        """The same segments, in batches of up to one block's worth, which bounds numpy's temporaries."""
+        """Yield the same segments, in batches of up to one block, which bounds numpy's temporaries."""
         if self.segments.size <= BLOCK:
             yield self
             return
@@ -228,7 +222,7 @@ class Batch:
             )
 
     def within(self, starts: Array, lengths: Array) -> Batch:
-        """A copy of these runs of elements, each inside one segment, as segments of their own."""
+        """Return a copy of these runs of elements, each inside one segment, as segments of their own."""
         run, offset = ragged(lengths)
         at = starts[run] + offset
         owners = self.segments.containing(starts)
@@ -253,7 +247,7 @@ class Batch:
 
     @once
     def unusable(self) -> Array | None:
-        """Positions that stay out of the sums."""
+        """Return positions that stay out of the sums."""
         return either(self.masked, self.nonfinite)
 
     @once
@@ -263,7 +257,9 @@ class Batch:
         matched = self.ref.wide == self.act.wide
         if self.rules.equal_nan:
             matched |= np.isnan(self.ref.wide) & np.isnan(self.act.wide)
-        flags: Array = self.nonfinite & ~(matched if self.excluded is None else matched | self.excluded)
+        if self.excluded is not None:
+            matched |= self.excluded
+        flags: Array = self.nonfinite & ~matched
         return flags
 
     @once
@@ -276,7 +272,7 @@ class Batch:
 
     @once
     def d(self) -> Array:
-        """a - r, zero where unusable. Infinite only where float64 overflows."""
+        """Return a - r, with zero where unusable. It is infinite only where float64 overflows."""
         difference: Array = self.a - self.r
         if self.ref.remainder is None and self.act.remainder is None:
             return difference

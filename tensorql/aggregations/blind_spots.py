@@ -1,4 +1,4 @@
-"""Errors that a metric cannot see. The registry says which metric has which."""
+"""A blind spot is an error that a metric cannot see. The registry says which metric has which."""
 
 # mypy: no-warn-return-any
 
@@ -11,25 +11,31 @@ import numpy as np
 
 from tensorql.aggregations import diff_metrics as d
 from tensorql.aggregations.differences import MaxRelative
+from tensorql.aggregations.kernels.constants import KL_UNIT, SHIFT_ROUNDING
 from tensorql.aggregations.results import AggregateResults, PooledResults
-from tensorql.aggregations.rowwise import KL_UNIT, SHIFT_ROUNDING, Divergence
+from tensorql.aggregations.rowwise import Divergence
 from tensorql.aggregations.summary import Summary
-from tensorql.core.dtypes import DTYPES, Array
+from tensorql.core.dtypes import Array
 
-_COMPLEX = np.array([dtype.kind == "complex" for dtype in DTYPES])
 _NOTABLE_REL_L2 = 0.1
 _ROUNDED_SUM = 0.02
-"""How far above 1 a row of probabilities may sum once it is rounded. The top few of a row sum to less."""
+"""A row of probabilities may sum to this much above 1 once it is rounded.
+
+The top few of a row sum to less.
+"""
 
 
 @dataclass(frozen=True)
 class BlindSpot:
     unseen: str
     remedy: str
-    """A column that does see it."""
+    """`remedy` is a column that does see it."""
     test: Callable[[AggregateResults], Array]
     inherited: bool = True
-    """Whether a group has it if a member does. If not, the test applies to the group's pooled elements."""
+    """`inherited` says whether a group has it if a member does.
+
+    If not, the test applies to the group's pooled elements.
+    """
 
     def rows(self, m: AggregateResults) -> Array:
         if self.inherited and isinstance(m, PooledResults):
@@ -61,7 +67,7 @@ def _one_element_rows(m: AggregateResults) -> Array:
 
 
 def _complex_values(m: AggregateResults) -> Array:
-    return (_COMPLEX[m.facts.ref_dtype] | _COMPLEX[m.facts.act_dtype]) & m.beyond_tolerance
+    return m.is_complex & m.beyond_tolerance
 
 
 def _shifted_log_probabilities(m: AggregateResults) -> Array:
@@ -80,7 +86,7 @@ def _probabilities(m: AggregateResults) -> Array:
 
 
 def _beyond_angle(similarity: Callable[[AggregateResults], Array]) -> Callable[[AggregateResults], Array]:
-    """Rows more than twice as far apart as two vectors of one length at that angle."""
+    """Make a test for rows over twice as far apart as two vectors of one length at that angle."""
     return lambda m: m.rel_l2 > np.maximum(_NOTABLE_REL_L2, 2 * np.sqrt(2 - 2 * similarity(m)))
 
 

@@ -1,4 +1,4 @@
-"""Centred second moments of a pair, for `pearson` and `nmse`."""
+"""`Covariance` gathers the centred second moments of a pair, for `pearson` and `nmse`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlocks, RowAggregation
 from tensorql.aggregations.batch import Batch, Layout, Segments
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, inner, scaled, times_two_to
 from tensorql.core.dtypes import Array, DType
@@ -56,12 +56,10 @@ class Covariance(RowAggregation):
         merged = {"n": groups.sum(count)}
         for letter in "ra":
             merged[f"max_{letter}"], powers[letter] = common_units(fields[f"max_{letter}"], groups)
-            shift, offset = (
-                times_two_to(
-                    fields[f"{name}_{letter}"] + 1j * fields[f"{name}_{letter}_imag"], powers[letter]
-                )
-                for name in ("shift", "offset")
-            )
+            shift = fields[f"shift_{letter}"] + 1j * fields[f"shift_{letter}_imag"]
+            offset = fields[f"offset_{letter}"] + 1j * fields[f"offset_{letter}_imag"]
+            shift = times_two_to(shift, powers[letter])
+            offset = times_two_to(offset, powers[letter])
             shift, offset, apart[letter] = merge_centres(count, shift, offset, groups)
             merged |= _centre_fields(letter, shift, offset)
         for name, (x, y) in _PRODUCTS.items():
@@ -71,5 +69,9 @@ class Covariance(RowAggregation):
 
 
 def _centre_fields(letter: str, shift: Array, offset: Array) -> Fields:
-    parts = {f"shift_{letter}": shift, f"offset_{letter}": offset}
-    return {name: v.real for name, v in parts.items()} | {f"{name}_imag": v.imag for name, v in parts.items()}
+    return {
+        f"shift_{letter}": shift.real,
+        f"shift_{letter}_imag": shift.imag,
+        f"offset_{letter}": offset.real,
+        f"offset_{letter}_imag": offset.imag,
+    }

@@ -1,4 +1,4 @@
-"""From merged states to the metrics of a pair."""
+"""These functions work out the metrics of a pair from merged states."""
 
 # mypy: no-warn-return-any
 
@@ -27,7 +27,7 @@ def _scaled_rmse(m: AggregateResults) -> Array:
 
 
 def _decibels(m: AggregateResults, signal: Array, noise: Array) -> Array:
-    """From amplitudes in the units of r and of d."""
+    """Return a level from amplitudes in the units of r and of d."""
     level = 20 * (np.log10(signal) - np.log10(noise)) + _DECIBELS_PER_DOUBLING * (m.power("r") - m.power("d"))
     return np.where(noise == 0, np.inf, level)
 
@@ -41,9 +41,7 @@ def rmse(m: AggregateResults) -> Array:
 
 
 def bias(m: AggregateResults) -> Array:
-    is_complex = np.array([dtype.kind == "complex" for dtype in DTYPES])
-    modulus = is_complex[m.facts.ref_dtype] | is_complex[m.facts.act_dtype]
-    total = np.where(modulus, np.hypot(m["sum_d"], m["sum_d_imag"]), m["sum_d"])
+    total = np.where(m.is_complex, np.hypot(m["sum_d"], m["sum_d_imag"]), m["sum_d"])
     return ratio(total, m["n_compared"], m.power("d"))
 
 
@@ -87,9 +85,8 @@ def cosine(m: AggregateResults) -> Array:
 def pearson(m: AggregateResults) -> Array:
     moments = m.fields(Covariance())
     spreads = np.sqrt(moments["m2_r"]) * np.sqrt(moments["m2_a"])
-    return np.where(
-        m["max_d"] == 0, 1.0, np.where(spreads == 0, np.nan, (moments["co"] / spreads).clip(-1, 1))
-    )
+    value = np.where(spreads == 0, np.nan, (moments["co"] / spreads).clip(-1, 1))
+    return np.where(m["max_d"] == 0, 1.0, value)
 
 
 def update_ratio(m: AggregateResults) -> Array:
@@ -97,7 +94,9 @@ def update_ratio(m: AggregateResults) -> Array:
 
 
 def near_update_floor(m: AggregateResults) -> Array:
-    """Rows whose `update_ratio` the floor lowers by a tenth or more, unless it still shows a total change."""
+    """Flag the rows whose `update_ratio` the floor lowers by a tenth or more, unless it still shows a total
+    change.
+    """
     is_lowered = m.mean("sum_abs_r", "r") < 10 * _UPDATE_RATIO_FLOOR
     return (m["max_d"] > 0) & is_lowered & (update_ratio(m) < 1)
 
@@ -109,9 +108,9 @@ def mismatch_pct(m: AggregateResults) -> Array:
 def bitwise(m: AggregateResults) -> Array:
     if isinstance(m, PooledResults):
         return m.over_members(np.minimum, bitwise(m.members), True)
-    return (
-        (m.fields(BytesDiffer())["max"] == 0) & (m.facts.ref_dtype == m.facts.act_dtype) & m.facts.same_shape
-    )
+    same_bytes = m.fields(BytesDiffer())["max"] == 0
+    same_type = m.facts.ref_dtype == m.facts.act_dtype
+    return same_bytes & same_type & m.facts.same_shape
 
 
 def _at_worst(m: AggregateResults, *columns: Array) -> list[tuple[bool, ...]]:
@@ -171,7 +170,6 @@ def error_ratio(m: AggregateResults) -> Array:
         raise TensorQLError("error_ratio needs a known-good run", hints=["diff ref act against good"])
     ours = _scaled_rmse(m)
     theirs = _scaled_rmse(m.baseline)
-    value = np.where(
-        (ours == 0) & (theirs == 0), 1.0, ratio(ours, theirs, m.power("d") - m.baseline.power("d"))
-    )
+    value = ratio(ours, theirs, m.power("d") - m.baseline.power("d"))
+    value = np.where((ours == 0) & (theirs == 0), 1.0, value)
     return np.where(is_broken(m.baseline.status) | m.baseline.meaningless, np.nan, value)

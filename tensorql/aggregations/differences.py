@@ -1,4 +1,4 @@
-"""The aggregations behind a diff's status and its everyday metrics."""
+"""These aggregations are behind a diff's status and its everyday metrics."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, Fields, KnownBlocks, RowAggregation
 from tensorql.aggregations.batch import Batch, Layout, Segments, either, without
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.scale import common_units, inner, scaled, scaled_difference
 from tensorql.aggregations.tolerance import ORDINARY_SIZE, default_tolerance
 from tensorql.core.dtypes import Array, DType, narrower_float
@@ -18,17 +18,17 @@ from tensorql.core.dtypes import Array, DType, narrower_float
 _COUNTS = ("n_compared", "n_masked", "n_nonfinite")
 _WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")
 
-# For each sum, the sides whose units it is in.
+# Each sum is in the units of these sides.
 _SUMS = {"sum_abs_d": "d", "sum_dd": "dd", "sum_rr": "rr", "sum_aa": "aa", "sum_ra": "ra", "size_sum": "r"}
 
 UNITS = {"d": "max_d", "r": "scale_r", "a": "scale_a"}
-"""The fields that pick the units. A `scale` is the largest magnitude, or any that picks the same."""
+"""These fields pick the units. A `scale` is the largest magnitude, or any that picks the same."""
 
 
 @dataclass(frozen=True)
 class _Tolerant(RowAggregation):
     tolerance: tuple[float, float] | None = None
-    """atol and rtol; None for those of the dtypes."""
+    """`tolerance` holds atol and rtol, or None for those of the dtypes."""
 
     SHORTCUT = True
 
@@ -47,7 +47,9 @@ class _Tolerant(RowAggregation):
 
 @dataclass(frozen=True)
 class Differences(_Tolerant):
-    """What every diff needs. The kernel's time goes with the number of fields, so the rest are `Details`.
+    """`Differences` gathers what every diff needs.
+
+    The kernel's time goes with the number of fields, so the rest are `Details`.
 
     `size_sum` is the sum of |r|, and `size_max` the largest |r| up to `ORDINARY_SIZE`. They only decide the
     status of a row without a mismatch, so the kernel stops gathering them at the first.
@@ -115,21 +117,21 @@ class Differences(_Tolerant):
             merged[name] = groups.sum(np.ldexp(fields[name], sum(powers[letter] for letter in letters)))
         broken = fields["n_nonfinite"] > 0
         largest = (fields["max_d"] == groups.spread(merged["max_d"])) & (fields["n_compared"] > 0)
-        position = without(
-            fields["worst_at"], ~np.where(groups.spread(groups.max(broken)), broken, largest), np.inf
-        )
+        group_is_broken = groups.spread(groups.max(broken))
+        is_candidate = np.where(group_is_broken, broken, largest)
+        position = without(fields["worst_at"], ~is_candidate, np.inf)
         winner = groups.first(position == groups.spread(groups.min(position)))
         return merged | {name: fields[name][winner] for name in _WORST}
 
 
 @dataclass(frozen=True)
 class Details(_Tolerant):
-    """Counts, maxima and plain sums that only some metrics need."""
+    """`Details` gathers the counts, maxima and plain sums that only some metrics need."""
 
     FIELDS = (
         *("n_diff", "n_mismatch", "scale_d", "max_r", "max_a", "sum_d", "sum_abs_r", "sum_d_imag"),
-        "quarter_max_d",  # Set only where the largest difference overflows.
-        "sum_tolerated",  # The sum of |d| over the elements that are no mismatch. It is in units of 1.
+        "quarter_max_d",  # This is set only where the largest difference overflows.
+        "sum_tolerated",  # This sums |d| over the elements that are no mismatch, in units of 1.
     )
 
     def kernel(self, layout: Layout) -> KernelCall:
@@ -141,10 +143,8 @@ class Details(_Tolerant):
         max_r = segments.max(batch.abs_r)
         d = scaled_difference(batch, max_d, segments)
         r = scaled(batch.r, max_r, segments)
-        overflowed = np.isinf(max_d).any()
         mismatches = self._mismatches(batch)
-        return {
-            **({"quarter_max_d": segments.max(np.abs(batch.a / 4 - batch.r / 4))} if overflowed else {}),
+        fields = {
             "n_diff": segments.count(either(batch.abs_d > 0, batch.unmatched)),
             "n_mismatch": segments.count(mismatches),
             "sum_tolerated": segments.sum(without(batch.abs_d, mismatches)),
@@ -153,8 +153,12 @@ class Details(_Tolerant):
             "max_a": segments.max(np.abs(batch.a)),
             "sum_d": segments.sum(d.real),
             "sum_abs_r": segments.sum(batch.abs_r if r is batch.r else np.abs(r)),
-            **({"sum_d_imag": segments.sum(d.imag)} if d.dtype.kind == "c" else {}),
         }
+        if np.isinf(max_d).any():
+            fields["quarter_max_d"] = segments.max(np.abs(batch.a / 4 - batch.r / 4))
+        if d.dtype.kind == "c":
+            fields["sum_d_imag"] = segments.sum(d.imag)
+        return fields
 
     def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
         known = dict(zip(summary.FIELDS, blocks.summaries.T))
@@ -171,7 +175,7 @@ class Details(_Tolerant):
 
 
 class Maximum(RowAggregation):
-    """The largest of some quantity that is zero where the sides agree."""
+    """A `Maximum` keeps the largest of some quantity that is zero where the sides agree."""
 
     FIELDS: ClassVar[tuple[str, ...]] = ("max",)
     SHORTCUT = True
@@ -208,9 +212,8 @@ class BytesDiffer(Maximum):
             return {"max": np.ones(len(batch.ids))}
         word = f"u{min(8, batch.ref.dtype.itemsize)}"
         differs = batch.ref.stored.view(word) != batch.act.stored.view(word)
-        differs = (
-            differs.reshape(batch.segments.size, -1).any(1) if len(differs) > batch.segments.size else differs
-        )
+        if len(differs) > batch.segments.size:  # An element takes several words.
+            differs = differs.reshape(batch.segments.size, -1).any(1)
         return {"max": batch.segments.count(differs) > 0}
 
 

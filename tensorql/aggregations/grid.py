@@ -1,4 +1,4 @@
-"""The cells behind `heatmap`."""
+"""`Grid` gathers the cells behind `heatmap`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks, by_cell
 from tensorql.aggregations.batch import Batch, Layout, Segments
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
 
 
 def cell_edges(size: int, most_cells: int) -> list[int]:
@@ -18,7 +18,10 @@ def cell_edges(size: int, most_cells: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Grid(Aggregation):
-    """The largest error in each cell of a grid over the last two axes. Cells with no error are left out."""
+    """A `Grid` keeps the largest error in each cell over the last two axes.
+
+    Cells with no error are left out.
+    """
 
     height: int
     width: int

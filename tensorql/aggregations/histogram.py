@@ -1,4 +1,4 @@
-"""The counts behind `hist`."""
+"""`Bins` gathers the counts behind `hist`."""
 
 from __future__ import annotations
 
@@ -8,26 +8,27 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Tally
 from tensorql.aggregations.batch import SIDES, Batch, Layout, SideName, either
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.aggregations.kernels.constants import BIN_COPIES
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
 
-BIN_COPIES = 8
 _MOST_COUNTERS = 8 * BLOCK
 _LEAST_STEP_IN_ULPS = 64
 
 
 def bin_edges(low: float, high: float, n_bins: int) -> Array:
-    share = np.arange(n_bins + 1) / n_bins
-    edges = (
-        np.linspace(low, high, n_bins + 1) if np.isfinite(high - low) else low * (1 - share) + high * share
-    )
+    if np.isfinite(high - low):
+        edges = np.linspace(low, high, n_bins + 1)
+    else:
+        share = np.arange(n_bins + 1) / n_bins
+        edges = low * (1 - share) + high * share
     return np.maximum.accumulate(edges)
 
 
 @dataclass(frozen=True, eq=False)
 class Bins(Tally):
-    """Counts of one side's values, or of |d| from 0 up, in equal bins between each id's bounds."""
+    """`Bins` counts one side's values, or |d| from 0 up, in equal bins between each id's bounds."""
 
     side: SideName | None
     n_bins: int
@@ -62,11 +63,10 @@ class Bins(Tally):
 
     def reduce(self, batch: Batch) -> AggregateState:
         values = batch.abs_d if self.side is None else batch.side(self.side).real
-        left_out = batch.masked
         if self.side is None:
             left_out = either(batch.excluded, batch.unmatched)
         else:
-            left_out = either(left_out, batch.side(self.side).nonfinite)
+            left_out = either(batch.masked, batch.side(self.side).nonfinite)
         parts = zip(batch.ids.tolist(), np.split(values, batch.segments.starts[1:]))
         cells = [
             np.searchsorted(bin_edges(*self.bounds[row], self.n_bins)[1:-1], part, "right")

@@ -1,4 +1,4 @@
-"""Centred moments up to the fourth, for `kurtosis`."""
+"""`FourthMoments` gathers centred moments up to the fourth, for `kurtosis`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import Fields, RowAggregation
 from tensorql.aggregations.batch import Batch, Layout, Segments, SideName, either, without
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import OneSided
@@ -17,7 +17,7 @@ from tensorql.core.dtypes import Array
 
 @dataclass(frozen=True)
 class FourthMoments(OneSided, RowAggregation):
-    """In units of the power of two above `largest`, since fourth powers soon leave float64."""
+    """The moments are in units of the power of two above `largest`, as fourth powers soon leave float64."""
 
     FIELDS = ("n", "largest", "shift", "offset", "m2", "m3", "m4")
 

@@ -1,4 +1,4 @@
-"""Every metric, as a record. NaN from `finalize` means that a row has no value."""
+"""Every metric is a record here. NaN from `finalize` means that a row has no value."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.covariance import Covariance
 from tensorql.aggregations.differences import BytesDiffer, Differences, MaxRelative, MaxUlp
+from tensorql.aggregations.digest import Digest
 from tensorql.aggregations.kurtosis import FourthMoments, kurtosis
 from tensorql.aggregations.results import AggregateResults, PooledResults
 from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
 from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
-from tensorql.aggregations.summary import Digest, InRange, Summary
+from tensorql.aggregations.summary import InRange, Summary
 from tensorql.core.dtypes import Array
 
 _INF = float("inf")
@@ -27,7 +28,8 @@ _NAN = float("nan")
 
 
 Needs = Callable[..., Sequence[Aggregation]]
-"""Takes the diff's `Differences`, or a statistic's side, and then the metric's own arguments."""
+"""Such a function takes the diff's `Differences`, or a statistic's side, and then the metric's own arguments.
+"""
 
 
 def _plain_sums(subject: Differences | SideName, *_: float) -> Sequence[Aggregation]:
@@ -45,27 +47,35 @@ _DIFFERENCES_ALONE = _only()
 class Metric:
     description: str
     finalize: Callable[..., Array]
-    """Takes an `AggregateResults`, then for a statistic the side, then the metric's own arguments."""
+    """`finalize` takes an `AggregateResults`, then for a statistic the side, then the metric's own arguments.
+    """
     kind: Literal["value", "count", "share", "truth", "finding", "index", "element", "text"] = "value"
     """A `value` has none in a broken row. A `finding` is true, false or unknown. The rest are known wherever
     the values were read."""
     worst: float | None = _INF
-    """What a broken row compares and sorts as: NaN if both directions are bad, None if neither is."""
+    """`worst` is what a broken row compares and sorts as: NaN if both directions are bad, None if neither is.
+    """
     arguments: tuple[str, ...] = ()
     plain: bool = True
-    """Part of `select *`."""
+    """`plain` says whether it is part of `select *`."""
     needs: Needs = _plain_sums
-    """The aggregations that `finalize` may read. A diff always gathers `Differences` as well."""
+    """`needs` gives the aggregations that `finalize` may read.
+
+    A diff always gathers `Differences` as well.
+    """
     blind_spots: tuple[blind.BlindSpot, ...] = ()
-    """Where a metric of a diff is unknown, because the row has an error that it cannot see."""
+    """A metric of a diff is unknown in a row that has one of these errors, which it cannot see."""
     ignores: blind.BlindSpot | None = None
-    """What it leaves out on purpose. A gate that passes such a row warns of it."""
+    """`ignores` is what it leaves out on purpose. A gate that passes such a row warns of it."""
     skips: tuple[str, ...] = ()
-    """The counts of NaN or infinities that make a statistic unknown. For a `value`, all of them do."""
+    """`skips` holds the counts of NaN or infinities that make a statistic unknown.
+
+    For a `value`, all of them do.
+    """
 
 
 TRACED_METRICS = ("excess", "born")
-"""These depend on earlier rows. `execution/origins.py` works them out, once the scan is done."""
+"""These depend on earlier rows. `trace/origins.py` works them out, once the scan is done."""
 
 
 def _excess(m: AggregateResults) -> Array:
@@ -77,7 +87,9 @@ def _excess(m: AggregateResults) -> Array:
 def _born(m: AggregateResults) -> Array:
     if isinstance(m, PooledResults):
         members = _born(m.members)
-        return np.where(m.over_members(np.fmax, members, 0.0), 1.0, m.over_members(np.maximum, members, 0.0))
+        any_is_born = m.over_members(np.fmax, members, 0.0)
+        # Where none is born, one unknown member makes the group unknown.
+        return np.where(any_is_born, 1.0, m.over_members(np.maximum, members, 0.0))
     return m.traced.get("born", np.full(m.n_rows, np.nan))
 
 

@@ -1,4 +1,6 @@
-"""The merged states of some result rows, with what metrics need to know about those rows."""
+"""`AggregateResults` holds the merged states of some result rows, with what metrics need to know about those
+rows.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +10,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields
-from tensorql.aggregations.batch import once
 from tensorql.aggregations.differences import UNITS, Differences
 from tensorql.aggregations.scale import exponent, ratio
 from tensorql.aggregations.tolerance import beyond_shrunk_tolerance
-from tensorql.core.answer import BROKEN_STATUSES, STATUSES
 from tensorql.core.dtypes import DTYPES, Array
-
-MISSING, EXTRA, SHAPE, UNCHECKED, NONFINITE, DIFFERS, CLOSE, EQUAL = range(len(STATUSES))
-"""Status codes. The lowest is the worst."""
+from tensorql.core.once import once
+from tensorql.core.statuses import BROKEN_STATUSES, CLOSE, DIFFERS, EQUAL, NONFINITE, UNCHECKED
 
 _OPAQUE = np.array([dtype.kind == "opaque" for dtype in DTYPES])
+_COMPLEX = np.array([dtype.kind == "complex" for dtype in DTYPES])
 
 
 def is_broken(status: Array) -> Array:
@@ -27,10 +27,10 @@ def is_broken(status: Array) -> Array:
 
 @dataclass(frozen=True)
 class RowFacts:
-    """What the catalogs say of each result row."""
+    """`RowFacts` holds what the catalogs say of each result row."""
 
     status: Array
-    """The status that needs no values, or EQUAL where values decide."""
+    """`status` is the status that needs no values, or EQUAL where values decide."""
     ref_dtype: Array
     act_dtype: Array
     shape: Array
@@ -43,20 +43,26 @@ class RowFacts:
 class AggregateResults:
     facts: RowFacts
     source: Callable[[Aggregation], AggregateState]
-    """Gives the state of an aggregation, with row numbers as its ids."""
+    """`source` gives the state of an aggregation, with row numbers as its ids."""
     differences: Differences = field(default_factory=Differences)
     baseline: AggregateResults | None = None
-    """The same rows, compared with the snapshot after `against`."""
+    """`baseline` holds the same rows, compared with the snapshot after `against`."""
     traced: dict[str, Array] = field(default_factory=dict, kw_only=True)
-    """`excess` and `born`, which depend on other rows. NaN stands for unknown."""
+    """`traced` holds `excess` and `born`, which depend on other rows. NaN stands for unknown."""
     dense: dict[Aggregation, Fields] = field(default_factory=dict)
 
     @property
     def n_rows(self) -> int:
         return len(self.facts.status)
 
+    @property
+    def is_complex(self) -> Array:
+        """Flag the rows in which either side is complex."""
+        flags: Array = _COMPLEX[self.facts.ref_dtype] | _COMPLEX[self.facts.act_dtype]
+        return flags
+
     def fields(self, aggregation: Aggregation) -> Fields:
-        """One value of each field for each row; zero where nothing was measured."""
+        """Return one value of each field for each row. It is zero where nothing was measured."""
         if aggregation not in self.dense:
             state = self.source(aggregation)
             columns = np.zeros((len(aggregation.FIELDS), self.n_rows))
@@ -65,11 +71,11 @@ class AggregateResults:
         return self.dense[aggregation]
 
     def __getitem__(self, name: str) -> Array:
-        """A field of `Differences` or of `Details`."""
+        """Return a field of `Differences` or of `Details`."""
         return self.fields(self.differences if name in Differences.FIELDS else self.differences.details)[name]
 
     def power(self, letter: str) -> Array:
-        """The exponent of the units that sums over r, a or d are in."""
+        """Return the exponent of the units that sums over r, a or d are in."""
         return exponent(self[UNITS[letter]])
 
     @once
@@ -77,14 +83,14 @@ class AggregateResults:
         return ratio(np.sqrt(self["sum_dd"]), np.sqrt(self["sum_rr"]), self.power("d") - self.power("r"))
 
     def mean(self, total: str, letter: str) -> Array:
-        """Of a sum that is in the units of r, a or d."""
+        """Return the mean from a sum that is in the units of r, a or d."""
         return ratio(self[total], self["n_compared"], self.power(letter))
 
     def root_mean(self, squares: str, letter: str) -> Array:
         return np.ldexp(np.sqrt(ratio(self[squares], self["n_compared"])), self.power(letter))
 
     def too_large_for(self, error: Array, size: Array) -> Array:
-        """Rows whose error is beyond the default tolerance for a reference of that size."""
+        """Flag the rows whose error is beyond the default tolerance for a reference of that size."""
         if self.differences.tolerance is not None:
             return np.zeros(self.n_rows, bool)
         return beyond_shrunk_tolerance(error, size, self.facts.ref_dtype, self.facts.act_dtype)
@@ -113,13 +119,13 @@ class AggregateResults:
 
     @once
     def meaningless(self) -> Array:
-        """Rows that differ in text, or in codes which are not values."""
+        """Flag the rows that differ in text, or in codes which are not values."""
         flags: Array = _OPAQUE[self.facts.ref_dtype] & (self["max_d"] > 0)
         flags |= self.facts.status == DIFFERS
         return flags
 
     def pooled(self, group_of_row: Array, first_rows: Array) -> PooledResults:
-        """One row for each group, over all its elements."""
+        """Return one row for each group, over all its elements."""
 
         def source(aggregation: Aggregation) -> AggregateState:
             state = self.source(aggregation)

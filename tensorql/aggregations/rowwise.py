@@ -1,4 +1,7 @@
-"""Metrics over last-axis rows. A row can be longer than a block, so rows are merged until they are whole."""
+"""Some metrics run over last-axis rows.
+
+A row can be longer than a block, so its parts are merged until it is whole.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +13,17 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, by_cell
 from tensorql.aggregations.batch import Batch, Layout, Segments, without
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.aggregations.kernels.constants import KL_UNIT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
 from tensorql.aggregations.scale import common_units, exponent, inner, ratio, scaled, scaled_difference
 from tensorql.core.dtypes import Array
 
-TOTAL = -1
-"""In place of a row number: the totals of the rows that are whole."""
-RECORDS_PER_SEGMENT = 3
 _BOOKKEEPING = ("row", "seen", "length")
 _LARGEST = np.finfo(float).max
 
-KL_UNIT = 2.0**64
-"""Logits reach float64's limits. In this unit, neither their differences nor a sum over rows overflows."""
-
-SHIFT_ROUNDING = 2.0**-5
-"""Rounding may shift a whole row by this much, and by this share of its largest logit besides."""
-
 
 class Rowwise(Aggregation):
-    """Keeps a state for each unfinished row, and one total for each id."""
+    """A `Rowwise` aggregation keeps a state for each unfinished row, and one total for each id."""
 
     NEEDS_RUNS = True
 
@@ -40,7 +35,7 @@ class Rowwise(Aggregation):
 
     @abstractmethod
     def score(self, states: Fields) -> Fields:
-        """What each whole row adds to the totals."""
+        """Return what each whole row adds to the totals."""
 
     @abstractmethod
     def total(self, scores: Fields, groups: Segments) -> Fields: ...
@@ -71,9 +66,8 @@ class Rowwise(Aggregation):
             return self._fold(state)
         pending, rows = by_cell(state.take(~is_total))
         states = self.fields(pending.data)
-        merged = {name: states[name][rows.starts] for name in _BOOKKEEPING} | {
-            "seen": rows.sum(states["seen"])
-        }
+        merged = {name: states[name][rows.starts] for name in _BOOKKEEPING}
+        merged["seen"] = rows.sum(states["seen"])
         joined = self.state_of(pending.ids[rows.starts], merged | self.merge_states(states, rows))
         return self._fold(_concat(state.take(is_total), joined))
 
@@ -225,11 +219,12 @@ class Divergence(Rowwise):
 
 
 def _exact_difference(first: Array, second: Array) -> tuple[Array, Array]:
-    """Knuth's two-sum: the rounded difference, and what the rounding lost."""
+    """Return the rounded difference and what the rounding lost, by Knuth's two-sum."""
     rounded = first - second
     taken = first - rounded
     return rounded, (first - (rounded + taken)) + (taken - second)
 
 
 def _expm1_less_x(x: Array) -> Array:
-    return np.where(np.abs(x) < 1e-3, x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))), np.expm1(x) - x)
+    series = x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120)))
+    return np.where(np.abs(x) < 1e-3, series, np.expm1(x) - x)

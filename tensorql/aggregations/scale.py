@@ -1,4 +1,4 @@
-"""Powers of two that keep sums of squares inside float64.
+"""Powers of two keep sums of squares inside float64.
 
 A sum is held in units of `2 ** exponent(largest)`, where `largest` is the greatest magnitude that went
 into it. The exponent is 0 for all ordinary data, and follows from a field that the state has anyway.
@@ -27,7 +27,7 @@ def times_two_to(values: Array, power: Array) -> Array:
 
 
 def scaled(values: Array, largest: Array, segments: Segments) -> Array:
-    """`values` in the units of their segment."""
+    """Return `values` in the units of their segment."""
     power = exponent(largest)
     return times_two_to(values, -segments.spread(power)) if power.any() else values
 
@@ -40,16 +40,16 @@ def scaled_difference(batch: Batch, largest: Array, segments: Segments) -> Array
 
 
 def common_units(largest: Array, groups: Segments) -> tuple[Array, Array]:
-    """Each group's largest magnitude, and the power that takes each member to the group's units."""
+    """Return each group's largest magnitude, and the power that takes each member to the group's units."""
     overall = groups.max(largest)
     return overall, np.where(largest > 0, exponent(largest) - groups.spread(exponent(overall)), 0)
 
 
 def inner(first: Array, second: Array) -> Array:
-    """The real part of first * conj(second), element by element."""
+    """Return the real part of first * conj(second), element by element."""
     return (first * second.conj()).real
 
 
 def ratio(top: Array, bottom: Array, power: Array | int = 0) -> Array:
-    """top / bottom * 2**power, where 0 / 0 is 0 and any other x / 0 is inf."""
+    """Return top / bottom * 2**power, where 0 / 0 is 0 and any other x / 0 is inf."""
     return np.where(top == 0, 0.0, np.ldexp(top / bottom, power))

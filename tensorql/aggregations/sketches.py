@@ -1,4 +1,4 @@
-"""Mergeable quantile sketches: counts in buckets that are 1/64 of a binade wide."""
+"""A quantile sketch counts values in buckets that are 1/64 of a binade wide, so sketches can be merged."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ import numpy as np
 from tensorql.aggregations import summary
 from tensorql.aggregations.aggregation import AggregateState, KnownBlocks, Tally
 from tensorql.aggregations.batch import SIDES, Batch, Layout, Segments, either, without
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.aggregations.kernels.constants import BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 
-BUCKET_BITS = 6
-_BUCKETS_PER_BINADE = 1 << BUCKET_BITS  # A bucket's middle is within 0.8% of all of it.
+_BUCKETS_PER_BINADE = 1 << BUCKET_BITS
 _EXPONENT_BIAS = 1074
 _LARGEST = np.finfo(float).max
 
-# The kernel's key of a value is the top of its float64 bits, less `FIRST_KEY`. It meets none beyond 2**±360.
-FIRST_KEY = (1023 - 360) * _BUCKETS_PER_BINADE
-N_KEYS = 720 * _BUCKETS_PER_BINADE
-SKETCH_COPIES = 2
 _BUCKET_OF_KEY_ZERO = FIRST_KEY + (_EXPONENT_BIAS - 1021) * _BUCKETS_PER_BINADE
 
 
 def _buckets(values: Array) -> Array:
-    """Bucket numbers that sort as the finite `values` do; 0 holds zero alone."""
+    """Return bucket numbers that sort as the finite `values` do. Bucket 0 holds zero alone."""
     fraction, power = np.frexp(values)
     within = (np.abs(fraction) * (2 * _BUCKETS_PER_BINADE)).astype(np.int32)
     return ((power + _EXPONENT_BIAS) * _BUCKETS_PER_BINADE + within) * np.sign(fraction).astype(np.int32)  # type: ignore[no-any-return]
@@ -39,7 +35,10 @@ def _middles(buckets: Array) -> Array:
 
 
 def quantiles(sketch: AggregateState, q: float, low: Array, high: Array) -> Array:
-    """numpy's linear quantile for each id below `len(low)`, given each one's extremes; NaN for no values."""
+    """Return numpy's linear quantile for each id below `len(low)`, given each one's extremes.
+
+    An id with no values gets NaN.
+    """
     if not 0 <= q <= 1:
         raise TensorQLError(f"a quantile lies between 0 and 1, not at {q}")
     result = np.full(len(low), np.nan)
@@ -72,9 +71,8 @@ class _Sketch(Tally):
         arrays = {
             "is_last": np.append(layout.ids[1:] != layout.ids[:-1], True),
             "table": np.zeros(2 * N_KEYS * SKETCH_COPIES, np.int32),
-            "state": np.array(
-                [0, N_KEYS, 0]
-            ),  # The cells listed, and the lowest and highest key in the table.
+            # The state holds the number of cells listed, and the lowest and highest key in the table.
+            "state": np.array([0, N_KEYS, 0]),
             "listed": np.empty((most_cells, 3), np.int32),
         }
         finite_only = side is not None or layout.rules.finite_only
@@ -89,7 +87,8 @@ class _Sketch(Tally):
 
     def from_kernel(self, call: KernelCall) -> AggregateState:
         segment, cell, count = call.arrays["listed"][: call.arrays["state"][0]].T
-        bucket = np.where(cell == 1, 0, (cell // 2 + _BUCKET_OF_KEY_ZERO) * (1 - cell % 2 * 2))
+        sign = 1 - 2 * (cell % 2)
+        bucket = np.where(cell == 1, 0, sign * (cell // 2 + _BUCKET_OF_KEY_ZERO))
         return self.state_of(call.layout.ids[segment], {"cell": bucket, "count": count})
 
 

@@ -1,4 +1,4 @@
-"""From merged states to the statistics of one side."""
+"""These functions work out the statistics of one side from merged states."""
 
 # mypy: no-warn-return-any
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import Fields
 from tensorql.aggregations.batch import SideName
+from tensorql.aggregations.digest import Digest
 from tensorql.aggregations.results import AggregateResults, PooledResults
 from tensorql.aggregations.scale import exponent, ratio
 from tensorql.aggregations.sketches import ValueSketch, quantiles
-from tensorql.aggregations.summary import Digest, InRange, Summary, largest, n_nonfinite
+from tensorql.aggregations.summary import InRange, Summary, largest, n_nonfinite
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
@@ -42,7 +43,12 @@ def count(*names: str) -> Statistic:
     return lambda m, side: np.sum([m.fields(Summary(side))[name] for name in names], axis=0)
 
 
-std = _of_finite_values(lambda f, power: np.ldexp(np.sqrt(f["m2"] / (f["n_finite"] - 1).clip(min=1)), power))
+def _std(fields: Fields, power: Array) -> Array:
+    variance = fields["m2"] / (fields["n_finite"] - 1).clip(min=1)
+    return np.ldexp(np.sqrt(variance), power)
+
+
+std = _of_finite_values(_std)
 absmax = _of_finite_values(lambda fields, _: largest(fields))
 l2 = _of_finite_values(lambda fields, power: np.ldexp(np.sqrt(fields["sum_sq"]), power))
 value_range = _of_finite_values(lambda fields, _: fields["max"] - fields["min"])

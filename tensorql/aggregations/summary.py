@@ -1,26 +1,29 @@
-"""The statistics of one side. Ingest stores these fields for every block."""
+"""A summary holds the statistics of one side. Ingest stores its fields for every block."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, Fields, KnownBlocks, RowAggregation
 from tensorql.aggregations.batch import Batch, Layout, Segments, SideName, either, without
-from tensorql.aggregations.compiled import KernelCall, decodable
+from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, scaled
-from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array, DType
+from tensorql.jit.policy import CompilerError, decodable
 
 FIELDS = (
     *("n_finite", "n_nan", "n_posinf", "n_neginf", "n_zero", "n_neg", "min", "max"),
     *("sum", "sum_abs", "sum_sq", "shift", "offset", "m2", "first", "first_rest"),
 )
-"""Part of the store format. Sums, `shift`, `offset` and `m2` are in the units of `scale`.
-`first` and `first_rest` are the segment's first element, as `Side.elements` gives it."""
+"""These fields are part of the store format.
+
+Sums, `shift`, `offset` and `m2` are in the units that `scale.py` describes. `first` and `first_rest` are the
+segment's first element, as `Side.elements` gives it.
+"""
 
 
 def largest(fields: Fields) -> Array:
@@ -33,7 +36,7 @@ def n_nonfinite(fields: Fields) -> Array:
 
 
 def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
-    """A row of `FIELDS` for each segment of flat, storage-typed `values`."""
+    """Return a row of `FIELDS` for each segment of flat, storage-typed `values`."""
     numbers = np.arange(len(starts))
     summary = Summary("ref")
     segments = Segments(np.asarray(starts, np.int64), len(values))
@@ -42,11 +45,12 @@ def summarise(values: Array, dtype: DType, starts: Array, compiled: bool) -> Arr
     rows = np.zeros((len(starts), len(FIELDS)))
     left = np.ones(len(starts), bool)
     if compiled and decodable(dtype):
-        call = summary.kernel(layout)
-        if not call.run(batch):
-            return call.out
-        rows = call.out
-        left = call.refused
+        with suppress(CompilerError):
+            call = summary.kernel(layout)
+            if not call.run(batch):
+                return call.out
+            rows = call.out
+            left = call.refused
     with np.errstate(all="ignore"):
         for part in batch.parts():
             if (own := left[part.ids]).any():
@@ -132,29 +136,3 @@ class InRange(OneSided, RowAggregation):
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
         return {"count": groups.sum(fields["count"])}
-
-
-@dataclass(frozen=True)
-class Digest(OneSided, RowAggregation):
-    """The first block's xxh3-128, plus that of each later block rehashed with its number."""
-
-    FIELDS = ("word0", "word1", "word2", "word3")
-    SHORTCUT = True
-    NEEDS_BLOCKS = True
-
-    def chunk(self, batch: Batch) -> Fields:
-        blocks = np.split(batch.side(self.side).stored, batch.segments.starts[1:])
-        digests = [xxhash.xxh3_128_digest(block.view(np.uint8).data) for block in blocks]
-        return self._words(digests, batch.position(batch.segments.starts))
-
-    def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
-        digests = [halves.tobytes() for halves in blocks.digests.astype(">u8")]
-        return self.state_of(blocks.ids, self._words(digests, blocks.positions))
-
-    def _words(self, digests: list[bytes], positions: Array) -> Fields:
-        numbered = zip(digests, (positions // BLOCK).tolist())
-        placed = [xxhash.xxh3_128_digest(digest, number) if number else digest for digest, number in numbered]
-        return self.fields(np.frombuffer(b"".join(placed), ">u4").reshape(-1, 4))
-
-    def combine(self, fields: Fields, groups: Segments) -> Fields:
-        return {name: groups.sum(words.astype(np.uint64)) % 2**32 for name, words in fields.items()}

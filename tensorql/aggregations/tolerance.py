@@ -1,4 +1,4 @@
-"""The default tolerance: that of `torch.testing`, with an `atol` that shrinks with a small tensor."""
+"""The default tolerance is that of `torch.testing`, with an `atol` that shrinks with a small tensor."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ ORDINARY_SIZE = 2.0**-8
 
 
 def default_tolerance(ref: DType, act: DType) -> tuple[float, float]:
-    """atol and rtol: the looser of the two types', or exact if either type is."""
+    """Return atol and rtol: the looser of the two types', or exact if either type is."""
     if not ref.rtol or not act.rtol:
         return 0.0, 0.0
     return max(ref.atol, act.atol), max(ref.rtol, act.rtol)
 
 
 def underflow(dtype: DType) -> float:
-    """The error that this type may put on a value near zero.
+    """Return the error that this type may put on a value near zero.
 
     Processors keep the subnormals of float16, but may flush those of wider types to zero.
     """
@@ -33,7 +33,9 @@ _UNDERFLOWS = np.array([underflow(dtype) for dtype in DTYPES])
 
 
 def beyond_shrunk_tolerance(error: Array, size: Array, ref_dtypes: Array, act_dtypes: Array) -> Array:
-    """For the error and the reference's size in one norm, and the codes of both sides' types."""
+    """Flag the rows that differ, given the error and the reference's size in one norm, and the codes of both
+    types.
+    """
     atol, rtol = _TOLERANCES[ref_dtypes, act_dtypes].T
     floor = np.maximum(_UNDERFLOWS[ref_dtypes], _UNDERFLOWS[act_dtypes])
     allowed = floor + (atol / ORDINARY_SIZE + rtol) * size

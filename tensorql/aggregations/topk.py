@@ -1,4 +1,4 @@
-"""The elements behind `worst`."""
+"""`TopK` finds the elements behind `worst`."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
 from tensorql.aggregations.batch import Batch, Layout, without
-from tensorql.aggregations.compiled import KernelCall
+from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.aggregations.kernels.constants import ENTRY
 from tensorql.core.dtypes import Array
 
-ENTRY = ("abs_err", "id", "element", "ref_value", "act_value")
-"""What the kernel lists of an element."""
 _MOST_INSERTED = 256  # The kernel's time for each element that it lists grows with the list.
+
+
+def severity(batch: Batch) -> Array:
+    """Return each element's error. It is infinite only for an unmatched NaN or inf."""
+    return without(np.minimum(batch.abs_d, np.finfo(float).max), batch.unmatched, np.inf)
 
 
 @dataclass(frozen=True)
 class TopK(Aggregation):
-    """The `count` largest errors over all ids; unmatched NaN and inf come first."""
+    """`TopK` keeps the `count` largest errors over all ids. Unmatched NaN and inf come first."""
 
     count: int
     FIELDS = ("unmatched", "abs_err", "position", "ref_value", "ref_rest", "act_value", "act_rest")
@@ -42,19 +46,24 @@ class TopK(Aggregation):
         return self.state_of(ids, fields | {"position": call.layout.position(elements)})
 
     def reduce(self, batch: Batch) -> AggregateState:
-        error = without(np.minimum(batch.abs_d, np.finfo(float).max), batch.unmatched, np.inf)
+        error = severity(batch)
         at = self.eligible(batch, np.flatnonzero(error))
         if len(at) > self.count:
             bar = np.partition(error[at], -self.count)[-self.count]
             at = at[error[at] >= bar]
             ids = batch.ids[batch.segments.containing(at)]
             at = at[np.lexsort([ids, -error[at]])[: self.count]]
-        columns = (error[at] == np.inf, batch.abs_d[at], batch.position(at))
-        columns += (*batch.ref.elements(at), *batch.act.elements(at))  # type: ignore[assignment]
-        return self.state_of(batch.ids[batch.segments.containing(at)], dict(zip(self.FIELDS, columns)))
+        fields = {
+            "unmatched": error[at] == np.inf,
+            "abs_err": batch.abs_d[at],
+            "position": batch.position(at),
+        }
+        fields["ref_value"], fields["ref_rest"] = batch.ref.elements(at)
+        fields["act_value"], fields["act_rest"] = batch.act.elements(at)
+        return self.state_of(batch.ids[batch.segments.containing(at)], fields)
 
     def eligible(self, batch: Batch, differing: Array) -> Array:
-        """Which of the batch's differing elements may be listed."""
+        """Return those of the batch's differing elements that may be listed."""
         return differing
 
     def from_blocks(self, blocks: KnownBlocks) -> AggregateState:

@@ -9,18 +9,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tensorql.core.blob import reading
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import FLOAT32, Array, DType
 from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
-from tensorql.execution.lineage import replay_mark
 from tensorql.formats.live import tensor_of
 from tensorql.formats.live_torch import is_torch_tensor
+from tensorql.io.local_file import reading
 from tensorql.store.layout import count_blocks
 from tensorql.store.values import StoredTensor
+from tensorql.trace.lineage import replay_mark
 
 _PIECE = 8 * BLOCK
 

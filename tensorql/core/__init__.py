@@ -1,1 +1,1 @@
-"""The data model: types, shapes, catalogs, tensors, snapshots and answers."""
+"""The data model is made of element types, boxes, catalogs, tensors, snapshots and errors."""

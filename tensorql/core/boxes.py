@@ -1,4 +1,4 @@
-"""N-d boxes, and the fixed grids that cut a tensor into them."""
+"""A box is an N-dimensional range of a tensor, and a fixed grid cuts a tensor into boxes."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -8,13 +8,16 @@ from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
-"""One slice per axis, each with plain bounds inside the tensor and no step."""
+"""A box has one slice for each axis, with plain bounds inside the tensor and no step."""
 
 BLOCK = 1 << 17
-"""Elements in a block, the unit of digests and aggregate states. Part of the store format."""
+"""A block, the unit of digests and aggregate states, has this many elements.
+
+That is part of the store format.
+"""
 
 SLAB = 32 * BLOCK
-"""The most elements that anything asks of a tensor in one read."""
+"""Nothing asks a tensor for more than this many elements in one read."""
 
 
 def whole(shape: Shape) -> Box:
@@ -26,7 +29,7 @@ def box_shape(box: Box) -> Shape:
 
 
 def c_strides(shape: Shape) -> Shape:
-    """Elements between neighbours along each axis, in C order."""
+    """Return the number of elements between neighbours along each axis, in C order."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -35,7 +38,7 @@ def unravel(position: int, shape: Shape) -> list[int]:
 
 
 def flat_range(box: Box, shape: Shape) -> tuple[int, int] | None:
-    """The C-order positions that `box` covers, if they have no gaps."""
+    """Return the C-order positions that `box` covers, if they have no gaps."""
     sizes = box_shape(box)
     outermost = next((axis for axis, size in enumerate(sizes) if size != 1), len(sizes))
     if sizes[outermost + 1 :] != shape[outermost + 1 :]:
@@ -45,7 +48,7 @@ def flat_range(box: Box, shape: Shape) -> tuple[int, int] | None:
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that hold C-order positions `start` to `stop`, in order."""
+    """Yield the few boxes that hold C-order positions `start` to `stop`, in order."""
     if not shape:
         if start < stop:
             yield ()
@@ -61,11 +64,14 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def tile_shape(shape: Shape, elements: int, fast_axes: Sequence[int] = ()) -> Shape:
-    """A tile of at most `elements`, long on each of `fast_axes` and otherwise contiguous in C order."""
+    """Return a tile of at most `elements`, long on each of `fast_axes` and else contiguous in C order."""
     tile = [1] * len(shape)
     shortest_first = sorted(set(fast_axes), key=lambda axis: (shape[axis], axis))
     for done, axis in enumerate(shortest_first):
-        share = 1 << ((elements // prod(tile)).bit_length() - 1) // (len(shortest_first) - done)
+        room = elements // prod(tile)
+        n_waiting = len(shortest_first) - done
+        # The axes that still wait share the room equally, in powers of two.
+        share = 1 << ((room.bit_length() - 1) // n_waiting)
         tile[axis] = max(1, min(shape[axis], share))
     for axis in reversed(range(len(shape))):
         tile[axis] = max(1, min(shape[axis], elements // (prod(tile) // tile[axis])))
@@ -77,7 +83,7 @@ def grid_shape(shape: Shape, tile: Shape) -> Shape:
 
 
 def tile_at(shape: Shape, tile: Shape, number: int) -> Box:
-    """Tile `number` of the grid, counted in C order."""
+    """Return tile `number` of the grid, counted in C order."""
     cell = unravel(number, grid_shape(shape, tile))
     return tuple(slice(at * side, min(size, (at + 1) * side)) for at, side, size in zip(cell, tile, shape))
 
@@ -87,13 +93,13 @@ def tiles(shape: Shape, tile: Shape) -> Iterator[Box]:
 
 
 def ragged(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For `counts[i]` items of each owner i: every item's owner, and its number within that owner."""
+    """Given `counts[i]` items for each owner i, return every item's owner and its number in that owner."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
 def batches(sizes: Sequence[int], limit: int) -> list[int]:
-    """The bounds of consecutive batches that each add up to at most `limit`, or hold one item."""
+    """Return the bounds of consecutive batches that each add up to at most `limit`, or hold one item."""
     bounds = [0]
     total = 0
     for number, size in enumerate(sizes):

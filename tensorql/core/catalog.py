@@ -1,4 +1,4 @@
-"""What a snapshot holds, as columns: everything that can be known without reading values."""
+"""A catalog says what a snapshot holds, as columns: everything that can be known without reading values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_NDIM = 32
 MAX_NUMEL = 1 << 50
 
 NULL = -1
-"""No value, in an integer column. Text columns use None."""
+"""This stands for no value in an integer column. Text columns use None."""
 
 Coordinate = int | str
 COORDINATES = ("run", "step", "rank", "graph")
@@ -36,12 +36,15 @@ _LENGTH_MARKS = {length: f"0{chr(48 + length)}" for length in range(100)}
 
 
 def objects(items: Sequence[Any]) -> Array:
-    """A 1-D object array, also when the items are tuples."""
+    """Return a 1-D object array, also when the items are tuples."""
     return np.fromiter(items, dtype=object, count=len(items))
 
 
 def codes_of(coordinate: Array) -> Array:
-    """Integers that sort as a coordinate does, with NULL for no value. Runs keep the order they come in."""
+    """Return integers that sort as a coordinate does, with NULL for no value.
+
+    Runs keep the order they come in.
+    """
     if coordinate.dtype != object:
         return coordinate
     runs = coordinate.tolist()
@@ -50,12 +53,12 @@ def codes_of(coordinate: Array) -> Array:
 
 
 def with_nulls(column: Array) -> list[Any]:
-    """An optional column's values, with None for no value."""
+    """Return an optional column's values, with None for no value."""
     return [None if value == NULL else value for value in column.tolist()]
 
 
 def pins_text(coordinates: Mapping[str, Coordinate]) -> str:
-    """As they are written between a snapshot's brackets."""
+    """Return coordinates as they are written between a snapshot's brackets."""
     spelled = (
         "'" + value.replace("'", "''") + "'" if isinstance(value, str) else value
         for value in coordinates.values()
@@ -64,7 +67,7 @@ def pins_text(coordinates: Mapping[str, Coordinate]) -> str:
 
 
 def natural_keys(names: Sequence[str]) -> list[str]:
-    """Sort keys under which `2` comes before `10`."""
+    """Return sort keys under which `2` comes before `10`."""
     joined = "\0".join(names)  # One pass over all names is several times faster.
     if joined.count("\0") >= len(names):
         joined = "\0".join(name.replace("\0", "\1") for name in names)
@@ -83,13 +86,16 @@ def natural_sorted(names: Iterable[str]) -> list[str]:
 class Catalog:
     name: Array
     dtype_code: Array
-    """Positions in `DTYPES`, which are not stable between releases."""
+    """`dtype_code` holds positions in `DTYPES`, which are not stable between releases."""
     shape: Array
     numel: Array
     optional: Mapping[str, Array] = field(default_factory=dict)
-    """Those of `INTEGER_COLUMNS` and `TEXT_COLUMNS` that the source has. `seq` means execution order."""
+    """`optional` holds those of `INTEGER_COLUMNS` and `TEXT_COLUMNS` that the source has.
+
+    `seq` means execution order.
+    """
     pinned: Mapping[str, Coordinate] = field(default_factory=dict)
-    """The coordinates that `[step=3]` fixed, and so removed from the columns."""
+    """`pinned` holds the coordinates that `[step=3]` fixed, and so removed from the columns."""
 
     @staticmethod
     def build(
@@ -105,7 +111,7 @@ class Catalog:
 
     @staticmethod
     def concat(catalogs: Sequence[Catalog]) -> Catalog:
-        """The rows of one or more catalogs. Execution order survives only if all have it."""
+        """Join the rows of one or more catalogs. Execution order survives only if all have it."""
         keys = {key for catalog in catalogs for key in catalog.optional}
         if not all(catalog.ordered or not len(catalog) for catalog in catalogs):
             keys.discard("seq")
@@ -126,7 +132,7 @@ class Catalog:
         return Catalog(*columns, optional, self.pinned)
 
     def with_columns(self, **columns: Any) -> Catalog:
-        """A copy with these optional columns set. A column with no values is removed."""
+        """Return a copy with these optional columns set. A column with no values is removed."""
         optional = dict(self.optional)
         for key, given in columns.items():
             optional.pop(key, None)
@@ -139,7 +145,7 @@ class Catalog:
         return replace(self, optional=optional)
 
     def column(self, key: str) -> Array:
-        """An optional column; all null if the source lacks it."""
+        """Return an optional column; all null if the source lacks it."""
         if key in self.optional:
             return self.optional[key]
         return np.full(len(self), NULL) if key in INTEGER_COLUMNS else np.full(len(self), None)
@@ -148,13 +154,13 @@ class Catalog:
         return DTYPES[int(self.dtype_code[row])]
 
     def by_dtype(self, describe: Callable[[DType], Any]) -> Array:
-        """`describe` of each row's dtype."""
+        """Return `describe` of each row's dtype."""
         table: Array = np.array([describe(dtype) for dtype in DTYPES])
         return (table.astype(object) if table.dtype.kind == "U" else table).take(self.dtype_code)
 
     @cached_property
     def nbytes(self) -> Array:
-        """Bytes of each tensor as it is read: one for each element of a sub-byte type."""
+        """Return the bytes of each tensor as it is read: one for each element of a sub-byte type."""
         return np.multiply(self.numel, self.by_dtype(lambda dtype: dtype.itemsize))
 
     @cached_property
@@ -170,7 +176,7 @@ class Catalog:
         return tuple(key for key in COORDINATES if key in self.optional)
 
     def values_of(self, key: str) -> list[Coordinate]:
-        """The values that a coordinate takes, in order."""
+        """Return the values that a coordinate takes, in order."""
         if key not in self.optional:
             return []
         codes, first_rows = np.unique(codes_of(self.optional[key]), return_index=True)
@@ -182,7 +188,7 @@ class Catalog:
 
     @cached_property
     def seq(self) -> Array:
-        """Position in execution order where the source records one, else in natural name order."""
+        """Return each position in execution order if the source records one, else in natural name order."""
         if self.ordered:
             return self.optional["seq"]
         names = self.name.tolist()
@@ -191,29 +197,31 @@ class Catalog:
 
     @cached_property
     def default_order(self) -> Array:
-        """Row numbers by run, step, rank, graph and seq."""
+        """Return row numbers by run, step, rank, graph and seq."""
         return np.lexsort([self.seq, *(codes_of(self.optional[key]) for key in reversed(self.coordinates))])
 
     def keys(self, coordinates: Sequence[str] | None = None) -> list[Hashable]:
-        """What identifies each tensor: its name, with its coordinates if there are any."""
+        """Return what identifies each tensor: its name, with its coordinates if there are any."""
         columns = [self.column(key) for key in (self.coordinates if coordinates is None else coordinates)]
         names: list[Hashable] = self.name.tolist()
         return list(zip(names, *(column.tolist() for column in columns))) if columns else names
 
     def label(self, row: int) -> str:
-        """A tensor's name and coordinates, for a message."""
+        """Return a tensor's name and coordinates, for a message."""
         pins = pins_text(self.coordinates_at(row))
         return f"{self.name[row]} [{pins}]" if pins else str(self.name[row])
 
     def collision(self) -> tuple[int, int] | None:
-        """Two rows with one name and the same coordinates, if there are any."""
+        """Return two rows with one name and the same coordinates, if there are any."""
         keys = self.keys()
         if len(set(keys)) == len(keys):
             return None
         first_row: dict[Hashable, int] = {}
-        return next(
-            (first_row[key], row) for row, key in enumerate(keys) if first_row.setdefault(key, row) != row
-        )
+        for row, key in enumerate(keys):
+            if key in first_row:
+                return first_row[key], row
+            first_row[key] = row
+        return None
 
 
 def _integers(key: str, values: Any) -> Array:

@@ -1,4 +1,7 @@
-"""The element types. Values travel in a `storage` type that plain numpy has: bfloat16 as its bits."""
+"""Each element type has a `storage` type that plain numpy has, in which its values travel.
+
+bfloat16 travels as its bits.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ class DType:
     bits: int
     mantissa_bits: int = 0
     min_exponent: int = 0
-    """Of the smallest normal value."""
+    """`min_exponent` is that of the smallest normal value."""
     rtol: float = 0.0
     atol: float = 0.0
 
@@ -48,7 +51,7 @@ class DType:
 
     @property
     def native(self) -> bool:
-        """Whether stored values mean what numpy takes them to mean."""
+        """Tell whether stored values mean what numpy takes them to mean."""
         return self.name not in _MINIFLOATS and self.name != "bfloat16"
 
     @property
@@ -56,7 +59,7 @@ class DType:
         return 2.0**-self.mantissa_bits if self.inexact else 0.0
 
     def decode(self, stored: Array) -> Array:
-        """The exact values, in a type that numpy computes with."""
+        """Return the exact values, in a type that numpy computes with."""
         if self.native:
             return stored
         if self.name == "bfloat16":
@@ -64,13 +67,13 @@ class DType:
         return np.asarray(value_table(self.name)[stored])
 
     def encode(self, values: Array) -> Array:
-        """`values` converted to this type, as stored."""
+        """Return `values` converted to this type, as stored."""
         with np.errstate(all="ignore"):
             return np.asarray(values).astype(self.storage if self.native else self.numpy).view(self.storage)
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """The type in which users get these values. Imports ml_dtypes where numpy has none."""
+        """Return the type in which users get these values. Imports ml_dtypes where numpy has none."""
         if not self.numeric or self.storage.name == self.name:
             return self.storage
         import ml_dtypes
@@ -82,7 +85,7 @@ class DType:
         return stored.astype(self.numpy) if self.kind == "int" else stored.view(self.numpy)
 
 
-# exponent bits, mantissa bits, bias, and which codes are not numbers
+# Each has its exponent bits, its mantissa bits, its bias, and the codes that are not numbers.
 _MINIFLOATS = {
     "float8_e4m3fn": (4, 3, 7, "top"),
     "float8_e5m2": (5, 2, 15, "ieee"),
@@ -100,7 +103,10 @@ _MINIFLOATS = {
 
 @cache
 def value_table(name: str) -> NDArray[np.float32]:
-    """The value of each code of a one-byte float. Computed, since importing ml_dtypes can take a second."""
+    """Return the value of each code of a one-byte float.
+
+    It is computed, since importing ml_dtypes can take a second.
+    """
     exponent_bits, mantissa_bits, bias, specials = _MINIFLOATS[name]
     codes = np.arange(256)
     magnitude_bits = exponent_bits + mantissa_bits
@@ -138,7 +144,7 @@ DTYPES: tuple[DType, ...] = (
     # Safetensors states no bit order for these, so their 6-bit codes are not values.
     DType("packed_float6_e2m3", "opaque", _U8, 6),
     DType("packed_float6_e3m2", "opaque", _U8, 6),
-    DType("text", "opaque", _U8, 8),  # Of a plain value that is a row and no number.
+    DType("text", "opaque", _U8, 8),  # A plain value that is a row and no number has this type.
     DType("void8", "raw", _U8, 8),
     DType("void16", "raw", np.dtype("uint16"), 16),
     DType("unknown", "raw", _U8, 8),
@@ -170,12 +176,12 @@ def dtype_named(name: str) -> DType:
 
 @cache
 def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
-    """The type of a numpy or ml_dtypes array; `UNKNOWN` for text, objects, records and long doubles."""
+    """Return the type of an array, which is `UNKNOWN` for text, objects, records and long doubles."""
     return UNKNOWN if numpy_dtype.names else _BY_NAME.get(numpy_dtype.name, UNKNOWN)
 
 
 def to_storage(array: Array) -> Array:
-    """A numpy or ml_dtypes array in its storage type and this machine's byte order."""
+    """Return a numpy or ml_dtypes array in its storage type and this machine's byte order."""
     dtype = dtype_of(array.dtype)
     if dtype.kind == "int" or not array.dtype.isnative:
         return array.astype(dtype.storage, copy=False)
@@ -183,6 +189,6 @@ def to_storage(array: Array) -> Array:
 
 
 def narrower_float(first: DType, second: DType) -> DType | None:
-    """Whichever has the coarser steps, among the inexact types."""
+    """Return whichever of the inexact types has the coarser steps."""
     inexact = [dtype for dtype in (first, second) if dtype.inexact]
     return min(inexact, key=lambda dtype: (dtype.mantissa_bits, dtype.name), default=None)

@@ -1,4 +1,4 @@
-"""The one error type that users see, and the helpers that word it."""
+"""Users see one error type, `TensorQLError`. The helpers here word its messages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _AFTER_SCHEME = re.compile(r"(?<=://)[^'@]+(?=')")
 
 @dataclass(frozen=True)
 class Span:
-    """A range of characters in a script."""
+    """A `Span` is a range of characters in a script."""
 
     script: str = field(repr=False)
     start: int
@@ -53,7 +53,10 @@ def _moved(place: int, removed: Sequence[tuple[int, int]]) -> int:
 
 
 class TensorQLError(Exception):
-    """Any error that a user can cause: a bad query, a bad file, a damaged store. It holds no secret."""
+    """A `TensorQLError` is any error that a user can cause: a bad query, a bad file, a damaged store.
+
+    It holds no secret.
+    """
 
     def __init__(self, message: str, span: Span | None = None, hints: Sequence[str] = ()) -> None:
         self.message = _shown(message, span)
@@ -104,14 +107,14 @@ def _redact_causes(error: BaseException | None) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a tensor's name cannot drive a terminal."""
+    """Return `text` with control characters spelled out, so that a tensor's name cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> list[str]:
-    """A hint that names the known word of which this is a misspelling or a part, or no hint."""
+    """Return a hint that names the known word of which this is a misspelling or a part, or no hint."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     typed = word.lower()[:200]
     matches = [match for match in difflib.get_close_matches(typed, by_lower, n=5) if _is_slip(typed, match)]
@@ -126,11 +129,14 @@ def _is_slip(typed: str, known: str) -> bool:
         return True
     edits = difflib.SequenceMatcher(None, typed, known).get_opcodes()
     cost = sum(max(end - start, to - at) for tag, start, end, at, to in edits if tag != "equal")
-    return cost <= max(1, min(len(typed), len(known)) // 4 + (len(typed) > 5 and typed[:3] == known[:3]))
+    allowed = min(len(typed), len(known)) // 4
+    if len(typed) > 5 and typed[:3] == known[:3]:
+        allowed += 1
+    return cost <= max(1, allowed)
 
 
 def some_of(names: Sequence[str], shown: int = 3) -> str:
-    """The first few names, for a message."""
+    """Return the first few names, for a message."""
     listed = ", ".join(f"'{name}'" for name in names[:shown])
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
 

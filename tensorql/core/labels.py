@@ -1,4 +1,4 @@
-"""A plain value's name together with its coordinates, as in `epoch [step=3, rank=0]`."""
+"""A label is a plain value's name together with its coordinates, as in `epoch [step=3, rank=0]`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from tensorql.core.catalog import COORDINATES, Coordinate, pins_text
 
 NO_TENSORS = "it holds no tensors"
-"""Why a member of a series is unread. Its label is all that tells of its coordinates."""
+"""This is why a member of a series is unread. Its label is all that tells of its coordinates."""
 
 _PIN = rf"run='(?:[^']|'')*+'|(?:{'|'.join(COORDINATES[1:])})=[0-9]{{1,18}}"
 _LABEL = re.compile(rf"(.*) \[((?:{_PIN})(?:, (?:{_PIN}))*)\]", re.DOTALL)
 
 
 def labelled(name: str, coordinates: Mapping[str, Coordinate]) -> str:
-    """In the form of `Catalog.label`."""
+    """Return the label, in the form of `Catalog.label`."""
     pins = pins_text({key: coordinates[key] for key in COORDINATES if key in coordinates})
     return f"{name} [{pins}]" if pins else name
 
@@ -23,5 +23,8 @@ def labelled(name: str, coordinates: Mapping[str, Coordinate]) -> str:
 def unlabelled(label: str) -> tuple[str, dict[str, Coordinate]]:
     if (match := _LABEL.fullmatch(label)) is None:
         return label, {}
-    pins = (pin.split("=", 1) for pin in re.findall(_PIN, match[2]))
-    return match[1], {key: text[1:-1].replace("''", "'") if key == "run" else int(text) for key, text in pins}
+    coordinates: dict[str, Coordinate] = {}
+    for pin in re.findall(_PIN, match[2]):
+        key, text = pin.split("=", 1)
+        coordinates[key] = text[1:-1].replace("''", "'") if key == "run" else int(text)
+    return match[1], coordinates

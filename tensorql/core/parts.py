@@ -1,4 +1,4 @@
-"""Text that stands for a file or a part of one, and can tell more about it when a gate asks.
+"""Some text stands for a file or a part of one, and can tell more about it when a gate asks.
 
 Each class is a `str`, so a reader that knows no more than a reason or a digest just gives that. The rest is
 found out on demand, since most statements never ask and the files can be large.
@@ -13,7 +13,7 @@ from typing import Any, Self
 PlainValue = bool | int | float | complex | str | None
 
 NEEDED_TO_LOAD = "it is absent, and the library cannot load the folder without it"
-"""Why a shard index, or the usual weights file of a model folder, is among the unread parts."""
+"""This is why a shard index, or the usual weights file of a model folder, is among the unread parts."""
 
 
 class _Annotated(str):
@@ -23,12 +23,12 @@ class _Annotated(str):
 
 
 class UnreadPart(_Annotated):
-    """The reason why a part was not read."""
+    """A `UnreadPart` is the reason why a part was not read."""
 
     digest: Callable[[], str | None]
-    """Gives text that is equal only for the same bytes, or None if they are out of reach."""
+    """`digest` gives text that is equal only for the same bytes, or None if they are out of reach."""
     damage: Callable[[], str | None]
-    """Says what is wrong with the part, or gives None if it looks sound."""
+    """`damage` says what is wrong with the part, or gives None if it looks sound."""
 
     def __new__(
         cls,
@@ -47,15 +47,17 @@ class UnreadPart(_Annotated):
 
     @classmethod
     def of(cls, reason: str) -> Self:
-        """For any reason in `Snapshot.unread`. Nothing more is known of one that is plain text."""
+        """Wrap any reason in `Snapshot.unread`. Nothing more is known of one that is plain text."""
         return reason if isinstance(reason, cls) else cls(reason)
 
 
 class FileDigest(_Annotated):
-    """The digest of a file whose content can be spelled in several ways, such as a tokenizer's."""
+    """A `FileDigest` is the digest of a file whose content can be spelled in several ways, such as a
+    tokenizer's.
+    """
 
     content: Callable[[], Mapping[str, PlainValue]]
-    """Gives what the file says, which does not depend on the spelling."""
+    """`content` gives what the file says, which does not depend on the spelling."""
 
     def __new__(cls, digest: str, content: Callable[[], Mapping[str, PlainValue]]) -> Self:
         text = super().__new__(cls, digest)

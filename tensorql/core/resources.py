@@ -1,4 +1,4 @@
-"""What is kept between reads, and who frees it."""
+"""Clients and caches are kept between reads, and freed by their owner."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 
 class Resources:
-    """The clients and caches of one owner: a connection's store, or a source opened without one.
+    """`Resources` holds the clients and caches of one owner: a connection's store, or a source opened without
+    one.
 
     Handles refer to it. All that it holds can be made again, so they still work after `close`.
     """
@@ -19,14 +20,14 @@ class Resources:
         self._held: dict[object, Any] = {}
 
     def get(self, kind: type[T]) -> T:
-        """This owner's one instance of `kind`, made on first use."""
+        """Return this owner's one instance of `kind`, made on first use."""
         found: T | None = self._held.get(kind)
         if found is None:
             found = self._held.setdefault(kind, kind())
         return found
 
     def memoized(self, function: Callable[..., T], maxsize: int) -> Callable[..., T]:
-        """`function`, with this owner's cache of its most recent results."""
+        """Return `function`, with this owner's cache of its most recent results."""
         found: Callable[..., T] | None = self._held.get(function)
         if found is None:
             found = self._held.setdefault(function, lru_cache(maxsize)(function))

@@ -1,4 +1,4 @@
-"""Credentials, and how text is kept and shown without them."""
+"""Credentials are taken out of text before it is kept or shown."""
 
 from __future__ import annotations
 
@@ -77,22 +77,22 @@ _LONGEST_NAME = 200
 
 
 def without_secrets(text: str) -> str:
-    """For what is shown: without well-known tokens, or any URL's user, password, query and fragment."""
+    """Return text to show: without well-known tokens, or any URL's user, password, query and fragment."""
     return _without_tokens(without_ranges(text, _url_ranges(text)))
 
 
 def path_without_secrets(path: str) -> str:
-    """For text that is known to be one path or URL, which then does not end at a space."""
+    """Do the same for text that is known to be one path or URL, which then does not end at a space."""
     return without_secrets(f"`{path}`")[1:].removesuffix("`")
 
 
 def secret_ranges(text: str) -> list[Range]:
-    """Where those lie, in order."""
+    """Return where the secrets of a text lie, in order."""
     return merged([*_url_ranges(text), *(token.span() for token in _TOKEN.finditer(text))])
 
 
 def redacted_values(values: Mapping[str, T]) -> dict[str, T | str]:
-    """What a snapshot keeps of its plain values. In a list, one item may be the name of the next."""
+    """Return what a snapshot keeps of its plain values. In a list, one item may be the name of the next."""
     kept: dict[str, T | str] = {}
     previous = None
     for name, value in values.items():
@@ -106,19 +106,25 @@ def redacted_values(values: Mapping[str, T]) -> dict[str, T | str]:
 
 
 def _names_next_item(previous: str, name: str) -> bool:
-    """As `--hub_token` does in a command line, or `HF_TOKEN` in a pair. A list of words is left alone."""
+    """Tell whether an item names the next, as `--hub_token` does in a command line, or `HF_TOKEN` in a pair.
+
+    A list of words is left alone.
+    """
     is_a_name = _FLAG_OR_VARIABLE.fullmatch(previous) is not None
     return is_a_name and _LATER_ITEM.fullmatch(name) is not None and _name_kind(previous) == "sure"
 
 
 def redacted_value(name: str, text: str) -> str:
-    """What a snapshot keeps of a plain value that is text. All but its credentials stays, to be compared."""
+    """Return what a snapshot keeps of a plain value that is text.
+
+    All but its credentials stays, to be compared.
+    """
     kept = _hidden(name, text) or _without_assigned(without_credentials(text))
     return text if kept == text or _OF_A_TOKENIZER.search(name) else kept
 
 
 def without_credentials(text: str) -> str:
-    """Like `without_secrets`, but a URL keeps the parts of its query that grant nothing."""
+    """Work as `without_secrets` does, but let a URL keep the parts of its query that grant nothing."""
     if urls := list(urls_in(text)):
         for start, end in reversed(merged(url.query for url in urls)):
             text = text[:start] + _QUERY_PARAMETER.sub(_unsigned, text[start:end]) + text[end:]
@@ -143,7 +149,9 @@ def _url_ranges(text: str) -> list[Range]:
 
 
 def _url_credentials(url: str) -> Iterator[str]:
-    """In pieces too, since a client cuts a password at a character that it does not expect."""
+    """Yield a URL's credentials, in pieces too, since a client cuts a password at a character that it does
+    not expect.
+    """
     for parts in urls_in(url):
         user = url[slice(*parts.user)].removesuffix("@")
         if user:
@@ -177,7 +185,7 @@ def _unsigned(parameter: re.Match[str]) -> str:
 
 
 def _without_assigned(text: str) -> str:
-    """For JSON, YAML, headers and command lines."""
+    """Hide the credentials that JSON, YAML, headers and command lines assign to a name."""
     if not _CREDENTIAL_STEM.search(text.lower()):
         return text
     pieces = []
@@ -207,14 +215,14 @@ def _assigned_values(assignment: re.Match[str]) -> list[re.Match[str]]:
 
 
 def _is_prose(assignment: re.Match[str]) -> bool:
-    """As in "tell me the secret: apples"."""
+    """Tell whether this is a sentence, such as "tell me the secret: apples"."""
     before = assignment.string[max(0, assignment.start() - 2) : assignment.start()]
     is_a_word = assignment["name"].isalpha() and not assignment["quote"]
     return is_a_word and ":" in assignment["sign"] and before[:1].isalpha() and before[1:] == " "
 
 
 def _hidden(name: str, text: str) -> str | None:
-    """What stands for the text, if its name shows it to be a credential."""
+    """Return what stands for the text, if its name shows it to be a credential."""
     kind = _name_kind(name)
     if kind is None or _NO_CREDENTIAL.fullmatch(text):
         return None

@@ -1,4 +1,4 @@
-"""A set of named tensors: a catalog, and a way to reach each row's values."""
+"""A snapshot is a set of named tensors: a catalog, and a way to reach each row's values."""
 
 from __future__ import annotations
 
@@ -19,25 +19,23 @@ from tensorql.core.parts import PlainValue
 from tensorql.core.secrets import redacted_values
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 
-__all__ = ["BlockRecords", "Extents", "IndexedBlob", "PlainValue", "Snapshot"]
-
 
 @dataclass(frozen=True, eq=False)
 class BlockRecords:
-    """What ingest noted about some blocks, one row each."""
+    """`BlockRecords` holds what ingest noted about some blocks, one row each."""
 
     digests: Array
-    """The xxh3-128 of the block's bytes, as uint64 pairs: high half, low half."""
+    """A digest is the xxh3-128 of the block's bytes, as a uint64 pair: the high half, then the low half."""
     summaries: Array
-    """Rows of `aggregations.summary.FIELDS`."""
+    """`summaries` holds rows of `aggregations.summary.FIELDS`."""
 
 
 class IndexedBlob(Blob):
-    """Stored values, which have a record for each block. `read_into` does not check them."""
+    """An `IndexedBlob` holds stored values, with a record for each block. `read_into` does not check them."""
 
     @abstractmethod
     def records(self, blocks: Array) -> BlockRecords:
-        """The records of these block numbers, checked for damage."""
+        """Return the records of these block numbers, checked for damage."""
 
     @abstractmethod
     def check(self, data: memoryview, digest: Sequence[int]) -> None:
@@ -46,15 +44,17 @@ class IndexedBlob(Blob):
 
 @dataclass(frozen=True, eq=False)
 class Extents:
-    """Where tensors lie as plain little-endian C-order bytes, so that scans need no object per tensor."""
+    """`Extents` say where tensors lie as plain little-endian C-order bytes, so that scans need no object per
+    tensor.
+    """
 
     blobs: Sequence[Blob]
     blob: Array
-    """For each row its position in `blobs`, or NULL if it must be read through its `Tensor`."""
+    """`blob` gives each row's position in `blobs`, or NULL if the row must be read through its `Tensor`."""
     offset: Array
-    """In bytes."""
+    """An offset is in bytes."""
     first_block: Array
-    """The number of the tensor's first block in an `IndexedBlob`, else NULL."""
+    """`first_block` is the number of the tensor's first block in an `IndexedBlob`, else NULL."""
 
     @staticmethod
     def concat(parts: Sequence[Extents]) -> Extents:
@@ -74,28 +74,40 @@ class Extents:
 class Snapshot:
     catalog: Catalog
     tensor: Callable[[int], Tensor]
-    """Makes the handle of a row. It stays in this process; the handles travel."""
+    """`tensor` makes the handle of a row. The function stays in this process, and the handles travel."""
     extents: Extents
     identity: Hashable | None = None
-    """Equal only for the same rows with the same values. None is never cached."""
+    """Identities are equal only for the same rows with the same values.
+
+    A snapshot with None is never cached.
+    """
     inputs: tuple[str, ...] = ()
-    """The files and folders that the values come from."""
+    """`inputs` holds the files and folders that the values come from."""
     warnings: tuple[str, ...] = ()
     plain_values: Mapping[str, PlainValue] = field(default_factory=dict)
-    """The numbers, booleans and text beside the tensors, such as `epoch` and `config.vocab_size`.
+    """`plain_values` holds the numbers, booleans and text beside the tensors, such as `epoch` and
+    `config.vocab_size`.
 
     In a series each name ends in its coordinates, as `core.labels` writes and parses them.
     """
     unread: Mapping[str, str] = field(default_factory=dict)
-    """The files and parts that were passed over, by their path in the source, each with the reason."""
+    """`unread` holds the files and parts that were passed over, by their path in the source, each with the
+    reason.
+    """
     picked: bool = False
-    """Whether `ref['name']` chose its tensor. Two such snapshots pair whatever their names."""
+    """`picked` says whether `ref['name']` chose its tensor. Two such snapshots pair whatever their names."""
     source_kind: str | None = None
-    """The name of its format, `folder` or `live`. Only a source of the same kind can have lost a setting."""
+    """`source_kind` is the name of its format, `folder` or `live`.
+
+    Only a source of the same kind can have lost a setting.
+    """
 
     @staticmethod
     def of(names: Sequence[str], tensors: Sequence[Tensor], **columns: Any) -> Snapshot:
-        """From handles; `columns` are those of `Catalog.build`. `Undecodable` handles set `problem`."""
+        """Make a snapshot from handles.
+
+        `columns` are those of `Catalog.build`, and `Undecodable` handles set `problem`.
+        """
         problems = [tensor.problem if isinstance(tensor, Undecodable) else None for tensor in tensors]
         dtypes = [tensor.dtype for tensor in tensors]
         shapes = [tensor.shape for tensor in tensors]
@@ -135,7 +147,7 @@ class Snapshot:
         )
 
     def take(self, rows: Array) -> Snapshot:
-        """These row numbers only. The result has no identity until `derived_from` gives it one."""
+        """Keep these row numbers only. The result has no identity until `derived_from` gives it one."""
         return replace(
             self,
             catalog=self.catalog.take(rows),
@@ -144,11 +156,18 @@ class Snapshot:
             identity=None,
         )
 
+    def tensor_at(self, row: int) -> Tensor:
+        """Return the handle of a row, which is `Undecodable` if the catalog says that it cannot be read."""
+        catalog = self.catalog
+        if catalog.readable[row]:
+            return self.tensor(row)
+        return Undecodable(catalog.dtype(row), catalog.shape[row], catalog.optional["problem"][row])
+
     def with_columns(self, **columns: Any) -> Snapshot:
         return replace(self, catalog=self.catalog.with_columns(**columns))
 
     def with_tensors(self, changed: Mapping[int, Tensor]) -> Snapshot:
-        """With other handles in these rows. The result has no identity."""
+        """Return a copy with other handles in these rows. The result has no identity."""
         rows = np.fromiter(changed, np.int64, len(changed))
         new = Snapshot.of(self.catalog.name[rows].tolist(), list(changed.values()))
         kept = {key: column[rows] for key, column in self.catalog.optional.items() if key != "problem"}
@@ -157,37 +176,44 @@ class Snapshot:
         return Snapshot.concat([self, new.with_columns(**kept)]).take(order)
 
     def derived_from(self, parents: Sequence[Snapshot], how: Hashable) -> Snapshot:
-        """With the identity of the result of doing `how` to `parents`."""
+        """Return a copy with the identity of the result of doing `how` to `parents`."""
         identities = tuple(parent.identity for parent in parents)
         return replace(self, identity=None if None in identities else (identities, how))
 
     def with_values(self, values: Mapping[str, PlainValue]) -> Snapshot:
-        """With these plain values too. A credential among them is not kept."""
+        """Return a copy with these plain values too. A credential among them is not kept."""
         kept = redacted_values(values)
         return replace(self, plain_values={**self.plain_values, **kept}) if kept else self
 
     def with_unread(self, unread: Mapping[str, str]) -> Snapshot:
-        """With these parts named as passed over, each with a reason such as "it is encrypted"."""
+        """Return a copy with these parts named as passed over, each with a reason like "it is encrypted"."""
         return replace(self, unread={**self.unread, **unread}) if unread else self
 
     def at(self, coordinates: Mapping[str, Coordinate]) -> Snapshot:
-        """As one member of a series: its tensors, plain values and unread parts get these coordinates."""
+        """Return this as one member of a series: its tensors, plain values and unread parts get these
+        coordinates.
+        """
 
         def placed(named: Mapping[str, Any]) -> dict[str, Any]:
-            split = ((*unlabelled(label), value) for label, value in named.items())
-            return {labelled(name, {**own, **coordinates}): value for name, own, value in split}
+            found = {}
+            for label, value in named.items():
+                name, own = unlabelled(label)
+                found[labelled(name, {**own, **coordinates})] = value
+            return found
 
         snapshot = self.with_columns(**coordinates)
         return replace(snapshot, plain_values=placed(self.plain_values), unread=placed(self.unread))
 
     def with_values_at(self, key: str, number: Coordinate) -> Snapshot:
-        """With only those plain values and unread parts that a pin such as `[step=3]` keeps."""
+        """Return a copy with only those plain values and unread parts that a pin such as `[step=3]` keeps."""
 
         def kept(named: Mapping[str, Any]) -> dict[str, Any]:
-            split = ((*unlabelled(label), value) for label, value in named.items())
-            return {
-                labelled(name, own): value for name, own, value in split if own.pop(key, number) == number
-            }
+            found = {}
+            for label, value in named.items():
+                name, coordinates = unlabelled(label)
+                if coordinates.pop(key, number) == number:
+                    found[labelled(name, coordinates)] = value
+            return found
 
         return replace(self, plain_values=kept(self.plain_values), unread=kept(self.unread))
 

@@ -1,4 +1,4 @@
-"""One tensor's values, served box by box."""
+"""A tensor serves its values box by box."""
 
 from __future__ import annotations
 
@@ -12,7 +12,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tensorql.core.blob import Blob
-from tensorql.core.boxes import Box, Shape, box_shape, c_strides, flat_boxes, flat_range
+from tensorql.core.boxes import (
+    BLOCK,
+    Box,
+    Shape,
+    box_shape,
+    c_strides,
+    flat_boxes,
+    flat_range,
+    tile_shape,
+    tiles,
+)
 from tensorql.core.dtypes import Array, DType, to_storage
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import KIB, MIB
@@ -23,35 +33,40 @@ _CACHE_SET_STRIDE = 256
 
 
 class Tensor(ABC):
-    """A small, picklable handle. Reads return `dtype.storage` values that the caller must not change."""
+    """A tensor is a small handle that pickles.
+
+    Reads return `dtype.storage` values that the caller must not change.
+    """
 
     dtype: DType
     shape: Shape
 
     @abstractmethod
     def read(self, box: Box) -> Array:
-        """The values in `box`, in memory proportional to it."""
+        """Return the values in `box`, in memory proportional to it."""
 
     def read_flat(self, start: int, stop: int) -> Array:
-        """C-order positions `start` to `stop`, contiguous."""
+        """Return C-order positions `start` to `stop`, as a contiguous array."""
         parts = [flattened(self.read(box)) for box in flat_boxes(self.shape, start, stop)]
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts) if parts else np.empty(0, self.dtype.storage)
 
     def read_pieces(self, edges: Sequence[int]) -> Iterator[Array]:
-        """One `read_flat`, cut at these positions."""
+        """Yield the result of one `read_flat`, cut at these positions."""
         values = self.read_flat(edges[0], edges[-1])
         return (values[low - edges[0] : high - edges[0]] for low, high in pairwise(edges))
 
     @property
     def wants_long_reads(self) -> bool:
-        """Whether `read_pieces` gains from a whole task's range, and can take it in the memory of a slab."""
+        """Tell whether `read_pieces` gains from a whole task's range, and can take it in the memory of a
+        slab.
+        """
         return False
 
     @property
     def fast_axis(self) -> int:
-        """The axis whose neighbours are stored side by side. Scans make their tiles long on it."""
+        """Return the axis whose neighbours are stored side by side. Scans make their tiles long on it."""
         return len(self.shape) - 1
 
     @property
@@ -60,7 +75,7 @@ class Tensor(ABC):
 
 
 class FlatTensor(Tensor):
-    """A tensor that is simplest to read by C-order range."""
+    """A `FlatTensor` is a tensor that is simplest to read by C-order range."""
 
     @abstractmethod
     def read_flat(self, start: int, stop: int) -> Array: ...
@@ -71,20 +86,20 @@ class FlatTensor(Tensor):
         return read_strided(self.read_runs, box, c_strides(self.shape), self.dtype)
 
     def read_runs(self, starts: Array, length: int) -> Array:
-        """One row of `length` values from each of `starts`."""
+        """Return one row of `length` values from each of `starts`."""
         return np.stack([self.read_flat(start, start + length) for start in starts.tolist()])
 
 
 @dataclass(frozen=True)
 class ByteTensor(Tensor):
-    """Values that lie in a blob as they are stored, from byte `offset` on."""
+    """A `ByteTensor` holds values that lie in a blob as they are stored, from byte `offset` on."""
 
     dtype: DType
     shape: Shape
     blob: Blob
     offset: int
     strides: Shape | None = None
-    """In elements, none negative; None for C order."""
+    """Strides are in elements, and none is negative. None stands for C order."""
     big_endian: bool = False
 
     @property
@@ -111,7 +126,7 @@ class ByteTensor(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class ArrayTensor(Tensor):
-    """A numpy or ml_dtypes array in memory."""
+    """An `ArrayTensor` is a numpy or ml_dtypes array in memory."""
 
     dtype: DType
     shape: Shape
@@ -127,7 +142,10 @@ class ArrayTensor(Tensor):
 
 @dataclass(frozen=True)
 class Undecodable(Tensor):
-    """A tensor that is there, but whose values cannot be read. Its rows are `unchecked`."""
+    """An `Undecodable` is a tensor that is there, but whose values cannot be read.
+
+    Its rows are `unchecked`.
+    """
 
     dtype: DType
     shape: Shape
@@ -137,8 +155,14 @@ class Undecodable(Tensor):
         raise TensorQLError(f"the values cannot be read: {self.problem}")
 
 
+def decoded_blocks(tensor: Tensor) -> Iterator[Array]:
+    """Yield all the values of a tensor, up to a block at a time."""
+    for box in tiles(tensor.shape, tile_shape(tensor.shape, BLOCK)):
+        yield tensor.dtype.decode(tensor.read(box))
+
+
 def flattened(array: Array) -> Array:
-    """Contiguous and in C order."""
+    """Return the values as one contiguous run in C order."""
     transposed = array.ndim > 1 and array.strides[-2] == array.itemsize and min(array.shape[-2:]) > 16
     if transposed and array.strides[-1] % _CACHE_SET_STRIDE == 0:
         # Columns a power of two apart evict each other from the cache. A padded copy is five times faster.
@@ -156,7 +180,7 @@ def _fast_axis(shape: Shape, strides: Shape) -> int:
 
 
 def read_strided(read_runs: Callable[[Array, int], Array], box: Box, strides: Shape, dtype: DType) -> Array:
-    """The values of `box`, fetched as equal-length runs of elements."""
+    """Return the values of `box`, fetched as equal-length runs of elements."""
     sizes = box_shape(box)
     if 0 in sizes:
         return np.empty(sizes, dtype.storage)
@@ -168,8 +192,8 @@ def read_strided(read_runs: Callable[[Array, int], Array], box: Box, strides: Sh
     n_runs = prod(sizes[axis] for axis in outer)
     if n_runs > _MAX_ROWS or n_runs * length > prod(sizes) + MIB // dtype.itemsize:
         start = box[longest].start
-        middle = box[longest].start + sizes[longest] // 2
         stop = box[longest].stop
+        middle = start + sizes[longest] // 2
         halves = [
             (*box[:longest], half, *box[longest + 1 :])
             for half in (slice(start, middle), slice(middle, stop))

@@ -1,4 +1,4 @@
-"""Sizes and counts as people write them."""
+"""Read and spell sizes and counts as people write them."""
 
 import re
 
@@ -11,13 +11,14 @@ _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGN
 
 
 def parse_size(size: object) -> int:
-    """Bytes in `size`: `512MiB` and `512M` count in 1024s, `512MB` in 1000s."""
+    """Return the bytes in `size`: `512MiB` and `512M` count in 1024s, and `512MB` in 1000s."""
     match = _SIZE.fullmatch(str(size))
     if match is None:
         raise TensorQLError(f"'{size}' is not a size", hints=["write it like 512MiB or 4GB"])
     number, prefix, suffix = match.groups()
     base = 1000 if (suffix or "").lower() == "b" else 1024
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * base**power)
 
 
 def format_size(nbytes: float) -> str:

@@ -1,4 +1,4 @@
-"""Finds the parts of URLs that may be secret, in any text. A URL need not be well formed."""
+"""Find the parts of URLs that may be secret, in any text. A URL need not be well formed."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _BARE_ADDRESS = re.compile(r"""(?<![^\s'"=])[\w.%+-]+:(?!//)[^\s'"@]{1,256}@(?=[
 
 @dataclass(frozen=True)
 class UrlParts:
-    """Places in the text. A part that is absent is an empty range."""
+    """`UrlParts` holds places in the text. A part that is absent is an empty range."""
 
     user: Range
-    """With any password, and with its `@`."""
+    """`user` includes any password, and its `@`."""
     query: Range
-    """With any fragment, and with its `?` or `#`."""
+    """`query` includes any fragment, and its `?` or `#`."""
 
 
 def urls_in(text: str) -> Iterator[UrlParts]:
@@ -50,7 +50,7 @@ def urls_in(text: str) -> Iterator[UrlParts]:
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """In order, with no overlaps and none that is empty."""
+    """Return the ranges in order, with no overlaps and none that is empty."""
     result: list[Range] = []
     for start, end in sorted(ranges):
         if result and start <= result[-1][1]:
@@ -85,7 +85,10 @@ def _parts(text: str, mark: re.Match[str], limit: int) -> UrlParts:
 
 
 def _user_ends(text: str, start: int, limit: int, scheme: str, ending: re.Pattern[str]) -> Range:
-    """The earliest and the latest place at which the host may start. A password may hold any character."""
+    """Return the earliest and the latest place at which the host may start.
+
+    A password may hold any character.
+    """
     if _USER_BEFORE_PASSWORD.match(text, start, limit):
         first = text.find("@", start, _end(_SURE_END, text, start, limit))
         if first >= 0:

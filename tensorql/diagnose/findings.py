@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from tensorql.aggregations.results import DIFFERS, EXTRA, MISSING, NONFINITE, SHAPE
 from tensorql.core.errors import some_of
-from tensorql.diagnose.fixes import Change, Copy, Fix, joined_steps
+from tensorql.core.statuses import DIFFERS, EXTRA, MISSING, NONFINITE, SHAPE
+from tensorql.diagnose.fix.fixes import Change, Copy, Fix, joined_steps
+from tensorql.diagnose.fix.terms import Named, Term, X
 from tensorql.diagnose.hypothesis import Verdict, composed
-from tensorql.diagnose.links import FAR_OFF, Link, assumed
+from tensorql.diagnose.match.links import FAR_OFF, Link, assumed
 from tensorql.diagnose.pipeline import Pipeline
-from tensorql.diagnose.terms import Named, Term, X
 
 _NOT_ATTENTION = re.compile(r"(?!.*(att|rope|rot|qk))(.*(ffn|mlp|expert|feed_?forward))", re.IGNORECASE)
 _HEADS = re.compile(r"of size (\d+) along axis (\d+)")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import takewhile
 
-from tensorql.aggregations.results import CLOSE, DIFFERS, EQUAL
-from tensorql.diagnose.terms import Named, Term, X
+from tensorql.core.statuses import CLOSE, DIFFERS, EQUAL
+from tensorql.diagnose.fix.terms import Named, Term, X
 
 MOVES_VALUES = ("transposed", "permuted_axes", "reshaped", "layout", "rotary", "permuted_rows", "flipped")
 

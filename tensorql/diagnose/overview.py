@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorql.aggregations.results import EXTRA
-from tensorql.core.answer import STATUSES
-from tensorql.diagnose.families import families
+from tensorql.core.statuses import EXTRA, STATUSES
 from tensorql.diagnose.findings import Finding
 from tensorql.diagnose.hypothesis import Outcome
-from tensorql.expr.join import Join
+from tensorql.names.families import families
+from tensorql.relational.join import Join
 
 _QUOTED = re.compile(r"(?<!\w)'([^']*)'")
 _SLICE = re.compile(r"slice \d+ along")

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorql.aggregations.results import DIFFERS, NONFINITE
 from tensorql.core.boxes import whole
-from tensorql.diagnose.conventions import Conventions
-from tensorql.diagnose.exceptions import FAR_ABOVE, Exceptions
+from tensorql.core.statuses import DIFFERS, NONFINITE
+from tensorql.diagnose.causes.likely_bugs import FAR_ABOVE, Exceptions
+from tensorql.diagnose.causes.residuals import Residuals
+from tensorql.diagnose.causes.updates import Base, explain_updates
+from tensorql.diagnose.evidence.propagation import Propagation, propagation
+from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.hypothesis import Outcome
-from tensorql.diagnose.links import Link, Linker
-from tensorql.diagnose.pairing import items_of
-from tensorql.diagnose.propagation import Propagation, propagation
-from tensorql.diagnose.residuals import Residuals
-from tensorql.diagnose.structure import Structure
-from tensorql.diagnose.updates import Base, explain_updates
-from tensorql.diagnose.verifier import Verifier
+from tensorql.diagnose.match.conventions import Conventions
+from tensorql.diagnose.match.links import Link, Linker
+from tensorql.diagnose.match.pairing import items_of
+from tensorql.diagnose.structure.steps import Structure
 
 _CHANGES_VALUES = ("scaled", "offset", "rounded", "mapped", "channel_scaled")
 _ROUNDINGS_OF_A_RUN = 8

@@ -1,1 +1,1 @@
-"""From a logical plan to its answer: the physical plan, scan tasks and executors."""
+"""A logical plan becomes its answer here, through the physical plan, scan tasks and executors."""

@@ -1,4 +1,4 @@
-"""Runs the scan of a plan, whole, or in strides where `limit` needs only some rows."""
+"""Run the scan of a plan, whole, or in strides where `limit` needs only some rows."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from tensorql.core.errors import TensorQLError
 from tensorql.execution.best_rows import best_of, joined_columns, joined_sums
 from tensorql.execution.cache import StateCache
 from tensorql.execution.physical import PhysicalAggregate, lower_aggregate
-from tensorql.execution.scanner import PhysicalScan, Scanner, States, source_of
-from tensorql.execution.summary import by_tensor
-from tensorql.expr.columns import TensorColumns
-from tensorql.expr.relation import Relation
+from tensorql.execution.scan.scanner import PhysicalScan, Scanner, States, source_of
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.footprint import strides
 from tensorql.planner.nodes import BestRows, EarlyStop, LogicalAggregate
+from tensorql.relational.columns import TensorColumns
+from tensorql.relational.relation import Relation
 
 _FIRST_STRIDE = BLOCK // 2
 _LONGEST_STRIDE = 2048 * BLOCK
@@ -30,12 +29,15 @@ _LONGEST_STRIDE = 2048 * BLOCK
 @dataclass(frozen=True, eq=False)
 class AggregateOutput:
     scanned: Comparison
-    """The rows that were read: all that were selected, unless the scan stopped early."""
+    """`scanned` holds the rows that were read: all that were selected, unless the scan stopped early."""
     results: AggregateResults
     n_needed: int
-    """How many of the result rows the answer rests on."""
+    """`n_needed` says how many of the result rows the answer rests on."""
     best: TensorColumns | None = None
-    """Under `keep_best`, the rows that are left. The other fields then have one row for each tensor."""
+    """Under `keep_best`, `best` holds the rows that are left.
+
+    The other fields then have one row for each tensor.
+    """
 
     def relation(self) -> Relation:
         return Relation.of(self.best or self.scanned.columns(self.results))
@@ -102,7 +104,7 @@ def _run_for_best(node: LogicalAggregate, best: BestRows, scanner: Scanner) -> A
         if sum(columns.n_rows for columns in kept) > 2 * best.count:
             kept = [joined_columns([best_of(_all_of(kept, node), best)], node.aggregations)]
         if not whole.join.one_sided:
-            sums.append(joined_sums([by_tensor(part, results)]))
+            sums.append(joined_sums([part.by_tensor(results)]))
         del states, results  # Before the next stride is read.
     tensors = whole.without_axes()
     measured = joined_sums(sums) if sums else tensors.results(source_of({}))
@@ -120,10 +122,13 @@ def _check_masks(scan: PhysicalScan, scanner: Scanner) -> None:
     state = scanner.run(scan)[summary]
     fields = summary.fields(state.data)
     masks = rows[state.ids]
-    if len(all_zero := np.setdiff1d(rows, masks[fields["n_zero"] < catalog.numel[masks]])):
+    all_zero = np.setdiff1d(rows, masks[fields["n_zero"] < catalog.numel[masks]])
+    if len(all_zero):
         label = catalog.label(int(all_zero[0]))
         raise TensorQLError(f"the mask '{label}' is all zero, so nothing would be compared")
-    if len(additive := masks[(fields["n_neg"] + fields["n_neginf"] > 0) & (fields["max"] <= 0)]):
+    has_negatives = fields["n_neg"] + fields["n_neginf"] > 0
+    additive = masks[has_negatives & (fields["max"] <= 0)]
+    if len(additive):
         label = catalog.label(int(additive[0]))
         hint = "on both sides, map it to where(x = 0, 1, 0)"
         message = f"the mask '{label}' looks additive, so only the positions that it hides would be compared"

@@ -1,4 +1,4 @@
-"""For `order by … limit`: what is kept of a stride's rows once its states are dropped."""
+"""Under `order by … limit`, only the best rows of a stride are kept once its states are dropped."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
 from tensorql.aggregations.results import AggregateResults, RowFacts
 from tensorql.core.dtypes import Array
-from tensorql.execution.scanner import source_of
-from tensorql.expr.columns import CatalogColumns, TensorColumns
-from tensorql.expr.metric_columns import MetricColumns
-from tensorql.expr.relation import Relation
+from tensorql.execution.scan.scanner import source_of
 from tensorql.expr.vector import Vector
 from tensorql.planner.nodes import BestRows
+from tensorql.relational.columns import CatalogColumns, TensorColumns
+from tensorql.relational.metric_columns import MetricColumns
+from tensorql.relational.relation import Relation
 
 Selection = tuple[TensorColumns, Array]
-"""Columns, and some of their rows in ascending order."""
+"""A selection is some columns, and some of their rows in ascending order."""
 
 
 def best_of(columns: TensorColumns, best: BestRows) -> Selection:
@@ -29,7 +29,7 @@ def best_of(columns: TensorColumns, best: BestRows) -> Selection:
 
 
 def joined_columns(parts: Sequence[Selection], aggregations: Iterable[Aggregation]) -> TensorColumns:
-    """The selected rows alone, with copies of their states."""
+    """Return the selected rows alone, with copies of their states."""
     first = parts[0][0]
     catalog = CatalogColumns(first.catalog.join, np.concatenate([c.catalog.rows[rows] for c, rows in parts]))
     has_values = {
@@ -60,7 +60,9 @@ def joined_results(
 
 
 def joined_sums(parts: Sequence[AggregateResults]) -> AggregateResults:
-    """What a diff's summary needs of these rows, with no reference to the states of other aggregations."""
+    """Return what a diff's summary needs of these rows, with no reference to the states of other
+    aggregations.
+    """
     whole = joined_results([(part, np.arange(part.n_rows)) for part in parts], [parts[0].differences])
     baselines = [part.baseline for part in parts if part.baseline]
     return JudgedResults(
@@ -74,7 +76,7 @@ def joined_sums(parts: Sequence[AggregateResults]) -> AggregateResults:
 
 @dataclass(eq=False, kw_only=True)
 class JudgedResults(AggregateResults):
-    """Rows whose statuses were found from more than the states that remain."""
+    """These rows have statuses that were found from more than the states that remain."""
 
     statuses: Array
 

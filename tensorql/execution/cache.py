@@ -1,4 +1,4 @@
-"""The states that a connection has computed, so that a script reads each tensor once."""
+"""A connection keeps the states that it has computed, so that a script reads each tensor once."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _MAX_ENTRIES = 1024
 
 @dataclass(eq=False)
 class CacheEntry:
-    """The state of one aggregation, for one snapshot or join."""
+    """A `CacheEntry` holds the state of one aggregation, for one snapshot or join."""
 
     done: Array
-    """Whether each row has been aggregated."""
+    """`done` says whether each row has been aggregated."""
     state: AggregateState | None = None
     earlier: Array | None = None
-    """Whether each row was read from a file before the script in hand."""
+    """`earlier` says whether each row was read from a file before the script in hand."""
 
     @property
     def nbytes(self) -> int:
@@ -35,17 +35,16 @@ class CacheEntry:
         done = self.done.copy()
         done[rows] = True
         # One statement, so that Ctrl-C cannot leave rows that are counted twice or not at all.
-        self.state = state.by_id()
-        self.done = done
+        self.state, self.done = state.by_id(), done
 
 
 @dataclass(frozen=True, eq=False)
 class CacheSlot:
-    """Where one call of a request is kept. Statistics belong to their snapshot, not to a pair."""
+    """A slot says where one call of a request is kept. Statistics belong to their snapshot, not to a pair."""
 
     entry: CacheEntry
     own_rows: Array | None
-    """From the join's rows to the snapshot's; None if the entry is the join's."""
+    """`own_rows` maps the join's rows to the snapshot's. It is None if the entry is the join's."""
 
     def rows(self, rows: Array) -> Array:
         return rows if self.own_rows is None else self.own_rows[rows]
@@ -54,9 +53,9 @@ class CacheSlot:
 @dataclass
 class StateCache:
     entries: dict[Hashable, CacheEntry] = field(default_factory=dict)
-    """Least recently used first."""
+    """The least recently used entry comes first."""
     was_reused: bool = False
-    """Whether a scan has taken rows that are `earlier`."""
+    """`was_reused` says whether a scan has taken rows that are `earlier`."""
 
     def entry(self, key: Hashable, n_rows: int) -> CacheEntry:
         found = self.entries.pop(key, None) or CacheEntry(np.zeros(n_rows, bool))

@@ -1,10 +1,13 @@
-"""A physical plan as a dask graph: its scan tasks, their merges, and one node that finalises the rows."""
+"""A physical plan becomes a dask graph: scan tasks, their merges, and a node that finalises the rows."""
 
 from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 from uuid import uuid4
 
@@ -13,14 +16,13 @@ from dask.task_spec import Task, TaskRef
 
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
-from tensorql.core.task import run_task
 from tensorql.execution.cache import StateCache
-from tensorql.execution.executor import Executor
-from tensorql.execution.graph import ScanNode, nodes_of
+from tensorql.execution.executors.executor import Executor, run_task
 from tensorql.execution.operators import Command, Operator, execute
 from tensorql.execution.physical import PhysicalPlan, lower
-from tensorql.execution.scan_task import ScanResult
-from tensorql.execution.scanner import Scanner
+from tensorql.execution.scan.merge_tree import MergeTree
+from tensorql.execution.scan.scanner import Scanner
+from tensorql.execution.scan.task import ScanResult, merge_results
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import with_aggregate
 
@@ -33,18 +35,25 @@ def to_delayed(plan: LogicalPlan, scanner: Scanner) -> Any:
     graph: dict[object, Any] = {}
     roots = []
     for number, stage in enumerate(physical.aggregate.stages if physical.aggregate else ()):
-        keys = {}
-        for node in nodes_of(stage):
-            if isinstance(node, ScanNode):
-                key = keys[node.key] = (f"scan-{token}", number, node.key)
-                graph[key] = Task(key, run_task, node.task)
-            else:
-                key = keys[node.key] = (f"combine-{token}", number, node.key)
-                graph[key] = Task(key, node.combine, *(TaskRef(keys[source]) for source in node.inputs))
-        roots.append(TaskRef(key))
+        scan_keys = ((f"scan-{token}", number, at) for at in count())
+        combine_keys = ((f"combine-{token}", number, at) for at in count())
+        merge = partial(_add_node, graph, combine_keys, partial(merge_results, stage.spec))
+        tree = MergeTree(merge)
+        for task in stage.tasks():
+            tree.add(_add_node(graph, scan_keys, run_task, [task, scanner.executor.kernel]))
+        roots.append(tree.root())
     final = f"finalize-{token}"
     graph[final] = Task(final, _finalize, _without_values(physical), *roots)
     return Delayed(final, graph)
+
+
+def _add_node(
+    graph: dict[object, Any], keys: Iterator[object], function: Callable[..., Any], arguments: Sequence[Any]
+) -> Any:
+    """Add a call to the graph under the next key, and return a reference to its result."""
+    key = next(keys)
+    graph[key] = Task(key, function, *arguments)
+    return TaskRef(key)
 
 
 def _check_is_one_scan(plan: LogicalPlan) -> None:

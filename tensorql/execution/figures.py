@@ -1,4 +1,4 @@
-"""From aggregation states to histograms and heatmaps."""
+"""Histograms and heatmaps are made from aggregation states."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from tensorql.aggregations.aggregation import AggregateState
 from tensorql.aggregations.grid import Grid, cell_edges
 from tensorql.aggregations.histogram import Bins, bin_edges
 from tensorql.aggregations.registry import DIFF_METRICS
-from tensorql.aggregations.results import CLOSE, NONFINITE, AggregateResults
+from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import Summary, n_nonfinite
-from tensorql.core.answer import Heatmap, Histogram
+from tensorql.answer.answer import Heatmap, Histogram
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
-from tensorql.execution.scanner import Scanner
-from tensorql.execution.summary import by_tensor
-from tensorql.execution.tile_scan import plane_of
+from tensorql.core.statuses import CLOSE, NONFINITE
+from tensorql.execution.scan.scanner import Scanner
+from tensorql.execution.scan.tiles import plane_of
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import DEFAULT_BINS
 
@@ -41,7 +41,8 @@ def histograms(
     n_bins: int,
 ) -> list[Histogram]:
     pooled = measured.pooled(group_of_row, np.unique(group_of_row, return_index=True)[1])
-    if of_values := part.join.one_sided:
+    of_values = part.join.one_sided
+    if of_values:
         fields = pooled.fields(Summary("ref"))
         low = fields["min"]
         high = fields["max"]
@@ -51,20 +52,21 @@ def histograms(
         high = pooled["max_d"].clip(max=np.finfo(float).max)
         left_out = pooled["n_nonfinite"]
     bounds = list(zip(low.tolist(), high.tolist()))
-    bins = Bins(
-        "ref" if of_values else None,
-        n_bins,
-        {row: bounds[g] for row, g in zip(part.rows.tolist(), group_of_row)},
-    )
+    bounds_of_row = {row: bounds[group] for row, group in zip(part.rows.tolist(), group_of_row)}
+    bins = Bins("ref" if of_values else None, n_bins, bounds_of_row)
     found = scanner.aggregate(part, [bins]).source(bins)
     counts = np.zeros((len(labels), n_bins), np.int64)
-    np.add.at(
-        counts, (group_of_row[found.ids], found.data[:, 0].astype(int)), found.data[:, 1].astype(np.int64)
-    )
+    cells, tallies = found.data.astype(np.int64).T
+    np.add.at(counts, (group_of_row[found.ids], cells), tallies)
+    quantity = "value" if of_values else "abs_err"
     figures = []
-    for label, (lo, hi), tally, n_left_out in zip(labels, bounds, counts.tolist(), left_out.tolist()):
-        edges, tally = (bin_edges(lo, hi, n_bins).tolist(), tally) if lo < hi else ([lo, hi], [sum(tally)])
-        figures.append(Histogram(label, "value" if of_values else "abs_err", edges, tally, int(n_left_out)))
+    for label, (least, most), tally, n_left_out in zip(labels, bounds, counts.tolist(), left_out.tolist()):
+        if least < most:
+            edges = bin_edges(least, most, n_bins).tolist()
+        else:
+            edges = [least, most]
+            tally = [sum(tally)]
+        figures.append(Histogram(label, quantity, edges, tally, int(n_left_out)))
     return figures
 
 
@@ -85,9 +87,9 @@ def heatmaps(part: Comparison, found: AggregateState, grid: Grid) -> list[Heatma
 def worst_tensors_drawn(
     scanner: Scanner, comparison: Comparison, measured: AggregateResults, among: Sequence[int] | None
 ) -> list[Histogram | Heatmap]:
-    """A histogram and a heatmap of the error in each of a diff's worst tensors, for its report."""
+    """Return a histogram and a heatmap of the error in each of a diff's worst tensors, for its report."""
     with np.errstate(all="ignore"):
-        tensors = by_tensor(comparison, measured)
+        tensors = comparison.by_tensor(measured)
         faulty = np.flatnonzero((tensors.status >= NONFINITE) & (tensors.status <= CLOSE))
         if among is not None:
             faulty = faulty[np.isin(comparison.rows[faulty], comparison.result_rows[list(among)])]
@@ -95,10 +97,9 @@ def worst_tensors_drawn(
         born = DIFF_METRICS["born"].finalize(tensors)
         ranked = np.append(faulty[born[faulty] == 1], ranked)
     # A module and its last child have one output, which is worth drawing once.
-    errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)[
-        ranked
-    ]
-    worst = ranked[np.sort(np.unique(errors, axis=0, return_index=True)[1])][:_DRAWN_IN_REPORTS]
+    errors = np.stack([tensors.rel_l2, tensors["max_d"], tensors["n_nonfinite"], tensors["worst_at"]], 1)
+    _, distinct = np.unique(errors[ranked], axis=0, return_index=True)
+    worst = ranked[np.sort(distinct)][:_DRAWN_IN_REPORTS]
     figures: list[Histogram | Heatmap] = []
     whole = comparison.without_axes()
     for row in comparison.rows[worst].tolist():

@@ -1,4 +1,4 @@
-"""Executes a physical plan: the statement's own node first, and then the shared clauses over its rows."""
+"""Execute a physical plan: the statement's own node first, and then the shared clauses over its rows."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.dtypes import FLOAT64
 from tensorql.execution.aggregate import AggregateOutput, run_aggregate
-from tensorql.execution.budget import BudgetError
+from tensorql.execution.executors.budget import BudgetError
 from tensorql.execution.physical import CostEstimate, PhysicalPlan
-from tensorql.execution.scan_task import NUMPY_SCRATCH
-from tensorql.execution.scanner import Scanner
+from tensorql.execution.scan.scanner import Scanner
+from tensorql.execution.scan.task import NUMPY_SCRATCH
 from tensorql.execution.session import Session
-from tensorql.expr.columns import CatalogColumns
-from tensorql.expr.nulls import count_lost_to_null
-from tensorql.expr.relation import Relation
 from tensorql.io.block_reader import BATCH_BYTES, slab_elements
 from tensorql.planner.footprint import STRIDE_BYTES, held_memory
 from tensorql.planner.nodes import ClauseNode, LogicalSource, LogicalWhere, PlanNode
+from tensorql.relational.columns import CatalogColumns
+from tensorql.relational.nulls import count_lost_to_null
+from tensorql.relational.relation import Relation
 
 LARGEST_TASK = NUMPY_SCRATCH + 2 * 3 * slab_elements(FLOAT64) * FLOAT64.itemsize + 2 * BATCH_BYTES
 """No task takes more than a compiled scan of two views, which holds three slabs of each."""
@@ -30,7 +30,7 @@ LARGEST_TASK = NUMPY_SCRATCH + 2 * 3 * slab_elements(FLOAT64) * FLOAT64.itemsize
 
 @dataclass(frozen=True)
 class Runtime:
-    """What an operator runs with."""
+    """A `Runtime` holds what an operator runs with."""
 
     plan: PhysicalPlan
     scanner: Scanner
@@ -51,7 +51,7 @@ class Runtime:
 
 
 def _count_lost_by_where(source: PlanNode) -> int:
-    """The tensors that `where` left out only because a negated test met a null."""
+    """Return the tensors that `where` left out only because a negated test met a null."""
     found = next((node for node in source.walk() if isinstance(node, LogicalWhere)), None)
     if found is None or found.clauses.where is None:
         return 0
@@ -61,21 +61,23 @@ def _count_lost_by_where(source: PlanNode) -> int:
 
 
 class Operator(LogicalSource):
-    """The node of a statement that has rows."""
+    """An `Operator` is the node of a statement that has rows."""
 
     reads_values: ClassVar[bool] = False
-    """Whether it reads tensors itself, beyond the plan's scan."""
+    """`reads_values` says whether it reads tensors itself, beyond the plan's scan."""
 
     @abstractmethod
     def produce(self, runtime: Runtime) -> Relation: ...
 
     def cost(self, scanner: Scanner) -> CostEstimate:
-        """Of what it reads itself, as far as that is known in advance."""
+        """Return the cost of what it reads itself, as far as that is known in advance."""
         return CostEstimate()
 
 
 class Command(PlanNode):
-    """The node of a statement that takes none of the shared clauses, such as `ingest` or `set`."""
+    """A `Command` is the node of a statement that takes none of the shared clauses, such as `ingest` or
+    `set`.
+    """
 
     @property
     def has_effect(self) -> bool:
@@ -93,7 +95,9 @@ class Command(PlanNode):
 
 
 def largest_task(plan: PhysicalPlan, scanner: Scanner) -> int:
-    """The memory of the largest task of any pass, with those that are planned only as the statement runs."""
+    """Return the memory of the largest task of any pass, with those that are planned only as the statement
+    runs.
+    """
     if plan.aggregate is None:
         return 0
     sizes = [plan.aggregate.task_memory()]
@@ -104,7 +108,7 @@ def largest_task(plan: PhysicalPlan, scanner: Scanner) -> int:
 
 
 def execute(plan: PhysicalPlan, scanner: Scanner) -> Answer:
-    """For a plan that has rows."""
+    """Execute a plan that has rows."""
     return execute_rows(plan, scanner)[0]
 
 

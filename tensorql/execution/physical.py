@@ -1,4 +1,4 @@
-"""The physical plan: a logical plan with the stages that its scan needs now, given the cache."""
+"""The physical plan is a logical plan with the stages that its scan needs now, given the cache."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.execution.cache import StateCache
-from tensorql.execution.scanner import Claims, PhysicalScan, Scanner
-from tensorql.execution.stage import Stage
-from tensorql.expr.join import alone
+from tensorql.execution.scan.scanner import Claims, PhysicalScan, Scanner
+from tensorql.execution.scan.stage import Stage
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import LogicalAggregate, LogicalPlan
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.rules import aggregate_of
+from tensorql.relational.join import alone
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class CostEstimate:
 class PhysicalAggregate:
     node: LogicalAggregate
     masks: PhysicalScan | None
-    """Counts the zeros of each mask, since one that is all zero is an error."""
+    """This scan counts the zeros of each mask, since one that is all zero is an error."""
     scans: Sequence[PhysicalScan]
-    """One for each of the node's requests."""
+    """There is one scan for each of the node's requests."""
 
     @property
     def stages(self) -> list[Stage]:
@@ -61,11 +61,14 @@ class PhysicalAggregate:
         return max((task.memory for stage in self.stages for task in stage.tasks()), default=0)
 
     def cost(self) -> CostEstimate:
-        """For a scan that may stop early, the most that it can cost."""
+        """Return the cost. For a scan that may stop early, that is the most that it can cost."""
         cost = CostEstimate.of(self.stages)
         held = 0
-        for join in (scan.request.join for scan in self.scans):
-            held += sum(int(join.of_side(s, join.side(s)[0].catalog.nbytes, 0).sum()) for s in join.sides)
+        for scan in self.scans:
+            join = scan.request.join
+            for side in join.sides:
+                snapshot, _ = join.side(side)
+                held += int(join.of_side(side, snapshot.catalog.nbytes, 0).sum())
         return replace(cost, bytes_skipped=max(0, held - cost.bytes_to_read))
 
 
@@ -83,14 +86,13 @@ def lower(plan: LogicalPlan, scanner: Scanner) -> PhysicalPlan:
 
 
 def lower_aggregate(node: LogicalAggregate, scanner: Scanner, rows: Array | None = None) -> PhysicalAggregate:
-    """With `rows`, for that stride of the node's rows alone."""
+    """Plan the node's scans. With `rows`, they are for that stride of its rows alone."""
     claims: Claims = {}
     skips = node.skips_by_digest
     masks = _mask_request(node.comparison)
     mask_scan = scanner.lower(masks, claims, skips_by_digest=skips) if masks else None
-    rows_to_read = (
-        None if node.pruned or (node.best and rows is not None) else np.arange(len(node.comparison.join))
-    )
+    is_stride = node.best is not None and rows is not None
+    rows_to_read = None if node.pruned or is_stride else np.arange(len(node.comparison.join))
     scans = [
         scanner.lower(
             request if rows is None else replace(request, rows=rows),

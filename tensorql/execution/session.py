@@ -1,4 +1,4 @@
-"""What a connection holds between statements."""
+"""A session holds what a connection keeps between statements."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from tensorql.core.errors import TensorQLError
 from tensorql.execution.cache import StateCache
-from tensorql.execution.executor import Executor
-from tensorql.execution.scanner import Scanner
+from tensorql.execution.executors.executor import Executor
+from tensorql.execution.scan.scanner import Scanner
 from tensorql.planner.binder import Binder, Let
 from tensorql.planner.settings import SETTINGS
 from tensorql.store.store import Store
@@ -23,10 +23,14 @@ class Session:
     lets: dict[str, Let] = field(default_factory=dict)
     cache: StateCache = field(default_factory=StateCache)
 
+    def __post_init__(self) -> None:
+        self.executor.kernel = self.settings["kernel"]
+
     def change(self, setting: str, value: Any) -> None:
         self.settings[setting] = value
         self.executor.workers = self.settings["workers"]
         self.executor.memory = self.settings["memory"]
+        self.executor.kernel = self.settings["kernel"]
 
     def names(self) -> list[str]:
         return self.binder().names()
@@ -36,7 +40,7 @@ class Session:
 
     def scanner(self) -> Scanner:
         """Each statement has its own, which counts the bytes that it reads."""
-        return Scanner(self.executor, self.cache, self.settings["kernel"], self.settings["shortcuts"])
+        return Scanner(self.executor, self.cache, self.settings["shortcuts"])
 
     def close(self) -> None:
         self.cache.entries.clear()

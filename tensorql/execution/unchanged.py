@@ -1,4 +1,4 @@
-"""Finds by their digests the tensors that an ingest need not write again."""
+"""Find by their digests the tensors that an ingest need not write again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorql.aggregations.summary import Digest
+from tensorql.aggregations.digest import Digest
 from tensorql.core.boxes import BLOCK
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array, DType
@@ -16,23 +16,22 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.execution.cache import StateCache
-from tensorql.execution.scanner import Scanner
-from tensorql.expr.join import Join
+from tensorql.execution.scan.scanner import Scanner
 from tensorql.planner.comparison import Comparison
+from tensorql.relational.join import Join
 from tensorql.store.feed import rows_by_dtype
 from tensorql.store.sharing import LinkedChunks, Sharing
-from tensorql.views.reshape import reshaped
-from tensorql.views.slice import sliced
+from tensorql.views.operations.reshape import reshaped
+from tensorql.views.operations.slice import sliced
 
 Keys = dict[int, Hashable]
-"""For some rows, something that is equal where their values are."""
+"""Keys give some rows a value that is equal where their tensors are."""
 
 
 def find_sharing(snapshot: Snapshot, older: Iterable[Snapshot], scanner: Scanner) -> Sharing:
     """Tensors are told apart by size, then by their first block, and only then read whole."""
-    scanner = replace(
-        scanner, cache=StateCache()
-    )  # What a source held earlier says nothing of what it holds.
+    # What a source held earlier says nothing of what it holds.
+    scanner = replace(scanner, cache=StateCache())
     catalog = snapshot.catalog
     sizes = _sizes(snapshot)
     rivals = {other: _sizes(other) for other in older}
@@ -55,8 +54,14 @@ def find_sharing(snapshot: Snapshot, older: Iterable[Snapshot], scanner: Scanner
     digests = {row: heads[row] for row in suspects}
     digests |= _digests(snapshot, sizes, [row for row in suspects if catalog.numel[row] > BLOCK], scanner)
     firsts: dict[Hashable, int] = {}
-    repeats = {row: first for row, key in digests.items() if (first := firsts.setdefault(key, row)) != row}
-    return Sharing(repeats, _links(snapshot, firsts, list(repeats), donor, scanner) if donor else {})
+    repeats = {}
+    for row, key in digests.items():
+        if key in firsts:
+            repeats[row] = firsts[key]
+        else:
+            firsts[key] = row
+    links = _links(snapshot, firsts, list(repeats), donor, scanner) if donor else {}
+    return Sharing(repeats, links)
 
 
 def _links(
@@ -68,14 +73,14 @@ def _links(
     partner = {row_of[key]: theirs for theirs, key in recorded.items() if key in row_of}
     for dtype, rows in rows_by_dtype(snapshot).items():
         to_store = rows[~np.isin(rows, repeats)]
-        if not len(held := to_store[np.isin(to_store, list(partner))]):
+        held = to_store[np.isin(to_store, list(partner))]
+        if not len(held):
             continue
         theirs = np.array([partner[row] for row in held.tolist()])
         link = LinkedChunks.worth_making(donor, held, theirs, int(snapshot.catalog.numel[to_store].sum()))
         # Reading the older values checks them, so that damage is never inherited.
-        if link and _digests_if_sound(
-            donor, sizes, link.older_rows.tolist(), replace(scanner, shortcuts=False)
-        ):
+        reader = replace(scanner, shortcuts=False)
+        if link and _digests_if_sound(donor, sizes, link.older_rows.tolist(), reader):
             links[dtype] = link
     return links
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorql.core.catalog import INTEGER_COLUMNS, NULL, Catalog, objects
+from tensorql.core.dtypes import Array
 from tensorql.expr.vector import Vector
-
-_NUMBERED_PART = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-_MAX_LAYER_DIGITS = 18
+from tensorql.names.layers import layer_numbers, name_patterns
 
 
 @dataclass(frozen=True)
 class CatalogColumn:
     description: str
     read: Callable[[Catalog], Vector]
+    of_all_names: bool = False
+    """`of_all_names` says that a row's value depends on the other names in the catalog."""
+
+    def at(self, catalog: Catalog, rows: Array) -> Vector:
+        if self.of_all_names:
+            return self.read(catalog).take(rows)
+        return self.read(catalog.take(rows))
 
 
 def _optional(key: str) -> Callable[[Catalog], Vector]:
@@ -33,11 +38,13 @@ def _optional(key: str) -> Callable[[Catalog], Vector]:
 
 
 def _layer(catalog: Catalog) -> Vector:
-    found = map(_NUMBERED_PART.search, catalog.name)
-    layers = np.array(
-        [int(part[0]) if part and len(part[0]) <= _MAX_LAYER_DIGITS else NULL for part in found], np.int64
-    )
+    numbers = layer_numbers(catalog.name.tolist())
+    layers = np.array([NULL if number is None else number for number in numbers], np.int64)
     return Vector.of("number", layers, layers == NULL)
+
+
+def _pattern(catalog: Catalog) -> Vector:
+    return Vector.of("text", objects(name_patterns(catalog.name.tolist())))
 
 
 def _inputs(catalog: Catalog) -> Vector:
@@ -67,11 +74,8 @@ CATALOG_COLUMNS = {
         "place in execution order, else in natural name order", lambda c: Vector.of("number", c.seq)
     ),
     "kind": CatalogColumn("such as param, buffer, input, output, grad or constant", _optional("kind")),
-    "layer": CatalogColumn("the first all-digit dotted part of the name", _layer),
-    "pattern": CatalogColumn(
-        "the name with * for each all-digit dotted part",
-        lambda c: Vector.of("text", objects([_NUMBERED_PART.sub("*", name) for name in c.name])),
-    ),
+    "layer": CatalogColumn("the first number in the name that counts layers", _layer, of_all_names=True),
+    "pattern": CatalogColumn("the name with * for each number that counts", _pattern, of_all_names=True),
     "run": CatalogColumn("coordinate: which of several snapshots, as text", _optional("run")),
     "step": CatalogColumn("coordinate: training step or forward call", _optional("step")),
     "rank": CatalogColumn("coordinate: process or device", _optional("rank")),

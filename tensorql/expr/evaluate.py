@@ -10,9 +10,9 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tensorql.aggregations.results import EQUAL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, located
+from tensorql.core.statuses import EQUAL
 from tensorql.expr.predicates import KIND_NAMES, compare, is_listed, is_member, joined, match_text, negation
 from tensorql.expr.vector import FILLERS, KNOWN, UNKNOWN, Vector
 from tensorql.language import ast as n

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.answer import STATUSES
 from tensorql.core.catalog import natural_sorted
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.statuses import STATUSES
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
 from tensorql.language.ast import Constants, Members
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.blob import reading
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_named, dtype_of
 from tensorql.core.errors import TensorQLError, require
@@ -21,6 +20,7 @@ from tensorql.formats.plain import MAX_DOCUMENT_BYTES, PlainValues, Skipped
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.unread import unread_bytes
 from tensorql.io.limits import blaming, check_count
+from tensorql.io.local_file import reading
 from tensorql.io.region import Region
 from tensorql.io.zips import has_member, zip_members
 

@@ -11,7 +11,7 @@ from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import DTYPES, FLOAT32, UNKNOWN, Array, DType, dtype_named
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats.packed import PackedTensor
-from tensorql.quantization.torchao import Subclass, decoded_or_not
+from tensorql.quantization.torchao_subclasses import Subclass, decoded_or_not
 
 FLOAT4_PAIRS = "float4_e2m1fn_x2"
 TORCH_DTYPES = {

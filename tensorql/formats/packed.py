@@ -1,4 +1,4 @@
-"""Elements of 2, 4 or 6 bits, packed into bytes with the lowest bits first."""
+"""Elements of 2, 4 or 6 bits are packed into bytes with the lowest bits first."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array, DType, dtype_named
 from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor
+from tensorql.quantization.codes import as_stored, split_bytes
 
 
 @dataclass(frozen=True)
@@ -18,25 +19,17 @@ class PackedTensor(FlatTensor):
     dtype: DType
     shape: Shape
     packed: Tensor
-    """The bytes."""
+    """`packed` holds the bytes."""
 
     def read_flat(self, start: int, stop: int) -> Array:
         bits = self.dtype.bits
-        per_group, group_bytes = _group(bits)
-        first = start // per_group
-        last = -(-stop // per_group)
-        data = self.packed.read_flat(first * group_bytes, min(last * group_bytes, self.packed.numel))
-        words: Array = data.view(np.uint8)
-        if group_bytes > 1:
-            triples = np.pad(words, (0, -len(words) % 3)).reshape(-1, 3).astype(np.uint32)
-            words = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16
-        codes = np.empty((len(words), per_group), np.uint8)
-        for position in range(per_group):
-            codes[:, position] = words >> (position * bits) & ((1 << bits) - 1)
-        values = codes.reshape(-1)[start - first * per_group : stop - first * per_group]
-        if self.dtype.storage == np.int8:
-            return (values << (8 - bits)).view(np.int8) >> (8 - bits)
-        return values
+        first = start // 8  # Eight elements take `bits` bytes.
+        last = -(-stop // 8)
+        data = self.packed.read_flat(first * bits, min(last * bits, self.packed.numel)).view(np.uint8)
+        if lacking := (last - first) * bits - len(data):
+            data = np.pad(data, (0, lacking))
+        codes = split_bytes(data, bits)[start - 8 * first : stop - 8 * first]
+        return as_stored(codes, bits, self.dtype)
 
 
 def packed_size(dtype: DType, numel: int) -> int:
@@ -44,7 +37,7 @@ def packed_size(dtype: DType, numel: int) -> int:
 
 
 def tensor_in(blob: Blob, offset: int, dtype: DType, shape: Shape) -> Tensor:
-    """Little-endian C-order values, packed if their type is narrower than a byte."""
+    """Return little-endian C-order values, packed if their type is narrower than a byte."""
     if dtype.bits >= 8:
         return ByteTensor(dtype, shape, blob, offset)
     packed = ByteTensor(dtype_named("uint8"), (packed_size(dtype, prod(shape)),), blob, offset)
@@ -52,7 +45,7 @@ def tensor_in(blob: Blob, offset: int, dtype: DType, shape: Shape) -> Tensor:
 
 
 def pack(values: Array, bits: int) -> Array:
-    """The bytes of one-byte values that make up a whole number of bytes once packed."""
+    """Return the bytes of one-byte values that make up a whole number of bytes once packed."""
     per_group, group_bytes = _group(bits)
     codes = values.view(np.uint8).reshape(-1, per_group) & ((1 << bits) - 1)
     words = np.zeros(len(codes), "<u4")
@@ -62,5 +55,5 @@ def pack(values: Array, bits: int) -> Array:
 
 
 def _group(bits: int) -> tuple[int, int]:
-    """The fewest elements that fill whole bytes, and those bytes."""
+    """Return the fewest elements that fill whole bytes, and those bytes."""
     return lcm(bits, 8) // bits, lcm(bits, 8) // 8

@@ -14,8 +14,8 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tensorql.core.catalog import MAX_TENSORS
 from tensorql.core.errors import TensorQLError
-from tensorql.core.parts import UnreadPart
-from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.parts import PlainValue, UnreadPart
+from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import KIB, MIB, counted
 from tensorql.formats.nested import Children, dotted, leaves

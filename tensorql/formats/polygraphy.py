@@ -16,7 +16,7 @@ from tensorql.core.units import MIB
 from tensorql.formats import npy
 from tensorql.formats.live import is_tensor, tensor_of
 from tensorql.formats.plain import snapshot_of_tree
-from tensorql.formats.pytorch import saved_tensors
+from tensorql.formats.pytorch.reader import saved_tensors
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import beside, side_files, unused
 from tensorql.io.limits import blaming, check_size, parse_json

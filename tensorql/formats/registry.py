@@ -21,18 +21,18 @@ HEAD_BYTES = 4096
 _BUILT_IN = (
     "safetensors.reader",
     "npy",
-    "pytorch",
+    "pytorch.reader",
     "npz.reader",
-    "torch_export",
-    "gguf",
-    "distributed",
+    "pytorch.exported",
+    "gguf.reader",
+    "pytorch.distributed",
     "zarr.reader",
     "orbax",
     "sharded",
     "polygraphy",
     "mindspore.reader",
     "mindspore.checkpoint",
-    "onnx",
+    "onnx.reader",
     "flax",
     "hdf5",  # Last, since its magic number can lie far into a file.
 )

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from tensorql.core.catalog import Coordinate
 from tensorql.core.errors import TensorQLError, some_of
-from tensorql.core.placeholders import PLACEHOLDER, NamePattern, series_order
 from tensorql.io.location import Location
+from tensorql.names.placeholders import PLACEHOLDER, NamePattern, series_order
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
-from tensorql.core.blob import reading
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.labels import NO_TENSORS
+from tensorql.core.parts import PlainValue
 from tensorql.core.resources import Resources
-from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import failed_download, foreign_format
 from tensorql.formats.live import from_object
 from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
+from tensorql.io.local_file import reading
 from tensorql.io.location import Location, locate
 from tensorql.io.urls import names_version
 

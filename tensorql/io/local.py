@@ -9,11 +9,12 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from tensorql.core.blob import Blob, LocalFile
+from tensorql.core.blob import Blob
 from tensorql.core.errors import os_errors
 from tensorql.core.units import MIB
 from tensorql.io import atomic
 from tensorql.io.filesystem import FileSystem, NewFile
+from tensorql.io.local_file import LocalFile
 from tensorql.io.permissions import folder_mode_for
 
 _ATTEMPTS = 5
@@ -61,11 +62,11 @@ class LocalFileSystem(FileSystem):
         return None
 
     def blob(self, path: str) -> Blob:
-        return LocalFile.at(path, self.resources)
+        return LocalFile.at(path)
 
     def immutable_blob(self, path: str, size: int | None) -> Blob | None:
         with _reading_if_there(path):
-            return LocalFile(path, os.stat(path).st_size, resources=self.resources)
+            return LocalFile(path, os.stat(path).st_size)
         return None
 
     def create(self, path: str, action: str) -> NewFile:

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.blob import Blob, reading
+from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
 from tensorql.core.resources import Resources
 from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import blaming, check_count
+from tensorql.io.local_file import reading
 from tensorql.io.region import Region
 
 MAGIC = (b"PK\3\4", b"PK\5\6")

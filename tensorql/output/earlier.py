@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.core.units import KIB
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
-from tensorql.expr.columns import AGGREGATES, split_side
+from tensorql.relational.columns import AGGREGATES, split_side
 
 MARK = "Report by TensorQL"
 """In the metadata of pictures and Parquet files."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, printable, require
 from tensorql.core.secrets import without_secrets
 from tensorql.io.atomic import replacing
@@ -55,7 +55,7 @@ def write_report(
 
             write_parquet([*run.findings, *run.error_rows], draft)
         elif extension in (".png", ".svg"):
-            from tensorql.output.plots import write_picture
+            from tensorql.output.charts.plots import write_picture
 
             write_picture(answers, draft, extension[1:])
         else:
@@ -65,7 +65,7 @@ def write_report(
 
 def _text(run: ScriptRun, extension: str) -> str:
     if extension == ".html":
-        from tensorql.output.page import to_page
+        from tensorql.output.html.page import to_page
 
         return to_page(run)
     if extension == ".xml":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, did_you_mean
 
 FORMATS = ("table", "json", "csv", "markdown")
@@ -12,8 +12,8 @@ def render(answer: Answer, format: str, width: int | None = None, color: bool = 
     """`answer` as text with no final newline. Only a table uses `color`, or is fitted to `width`."""
     match format:
         case "table":
-            from tensorql.output.screen import Screen
-            from tensorql.output.terminal import draw_answer
+            from tensorql.output.text.screen import Screen
+            from tensorql.output.text.terminal import draw_answer
 
             return "\n".join(draw_answer(answer, Screen(width, color)))
         case "json" | "csv":

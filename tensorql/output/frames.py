@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorql.core.answer import Answer
-from tensorql.core.cells import cell
+from tensorql.answer.answer import Answer
+from tensorql.answer.cells import cell
 from tensorql.core.errors import printable, require
 from tensorql.output.earlier import MARK
 

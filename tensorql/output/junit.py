@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import printable
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import blame, gate_title

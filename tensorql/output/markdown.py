@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tensorql.core.answer import Answer, Table
-from tensorql.core.cells import column_cells, is_numeric
+from tensorql.answer.answer import Answer, Table
+from tensorql.answer.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
-from tensorql.output.causes import fixed_diff
 from tensorql.output.summary import blame, gate_outcome, gate_title, headline, summary_phrases
+from tensorql.output.text.causes import fixed_diff
 
 _FOLDED_ABOVE = 25
 _INERT_WORD = re.compile(

@@ -8,8 +8,8 @@ import json
 import math
 from typing import Any
 
-from tensorql.core.answer import Answer
-from tensorql.core.cells import cell
+from tensorql.answer.answer import Answer
+from tensorql.answer.cells import cell
 from tensorql.core.errors import printable
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.secrets import without_credentials, without_secrets
 
 _NUMBERS = {type(None), bool, int, float, complex}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 
 
 @dataclass(frozen=True)

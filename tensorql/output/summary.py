@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorql.core.answer import STATUSES, Answer, Culprit, Gate
-from tensorql.core.cells import cell, exact
+from tensorql.answer.answer import Answer, Culprit, Gate
+from tensorql.answer.cells import cell, exact
 from tensorql.core.errors import printable
+from tensorql.core.statuses import STATUSES
 from tensorql.core.units import counted, format_size
-from tensorql.output.screen import STATUS_STYLES, Screen
+from tensorql.output.text.screen import STATUS_STYLES, Screen
 
 _VERDICT_LINES = 22
 

@@ -12,14 +12,13 @@ import numpy as np
 
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
-from tensorql.core.placeholders import PLACEHOLDER
 from tensorql.core.secrets import path_without_secrets, without_secrets
 from tensorql.core.snapshot import Snapshot
-from tensorql.expr.join import Join, across, alone, pair
 from tensorql.formats.source import open_source
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse_source
+from tensorql.names.placeholders import PLACEHOLDER
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.filter import select_tensors
 from tensorql.planner.graph_constants import without_graph_constants
@@ -41,8 +40,9 @@ from tensorql.planner.results import NamedResult
 from tensorql.planner.series import matching_names, pinned, run_names, series_of
 from tensorql.planner.source_hints import series_hints, series_warnings
 from tensorql.planner.value_rows import with_value_rows, with_values_as_tensors
+from tensorql.quantization.unpaired_scales import settle_unpaired_scales
+from tensorql.relational.join import Join, across, alone, pair
 from tensorql.store.store import Store
-from tensorql.views.dequantize import settle_unpaired_scales
 
 MAX_LET_DEPTH = 50
 
@@ -176,7 +176,7 @@ class Binder:
                 case n.Runs(members):
                     return self._runs(members, scope)
             assert isinstance(node, n.View)
-            from tensorql.views.steps import apply_steps
+            from tensorql.views.steps.apply import apply_steps
 
             source = self._resolve(node.snapshot, scope)
             viewed = apply_steps(source.snapshot, node.steps, lambda other: self._other(other, scope))

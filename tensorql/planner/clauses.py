@@ -10,7 +10,6 @@ import numpy as np
 from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
-from tensorql.expr.columns import split_side
 from tensorql.expr.headings import all_of, conjuncts, heading_of, named_columns
 from tensorql.language import ast as n
 from tensorql.language import values
@@ -25,6 +24,7 @@ from tensorql.planner.nodes import (
     LogicalSource,
     RowNode,
 )
+from tensorql.relational.columns import split_side
 
 TABLE_CLAUSES = ("label", "having", "order by", "limit", "select", "into")
 """What every statement with rows takes."""

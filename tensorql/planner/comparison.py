@@ -8,27 +8,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
-from tensorql.aggregations.batch import SIDES, SideName
-from tensorql.aggregations.results import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED, AggregateResults, RowFacts
+from tensorql.aggregations.batch import SIDES, Segments, SideName
+from tensorql.aggregations.results import AggregateResults, RowFacts
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.units import counted
-from tensorql.expr.columns import CatalogColumns, TensorColumns
-from tensorql.expr.join import Join, partner_rows
-from tensorql.expr.metric_columns import MetricColumns
 from tensorql.expr.vector import Vector
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.names.patterns import escaped
 from tensorql.plain.pairs import UNREAD_KIND
 from tensorql.planner.filter import allowed, select_rows
 from tensorql.planner.options import Options
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
 from tensorql.planner.value_rows import is_added, is_value, value_statuses, with_own_values
-from tensorql.views.dequantize import advice_for
-from tensorql.views.patterns import escaped
+from tensorql.quantization.step import advice_for
+from tensorql.relational.columns import CatalogColumns, TensorColumns
+from tensorql.relational.join import Join, partner_rows
+from tensorql.relational.metric_columns import MetricColumns
 
 _MANY_UNPAIRED = 4
 
@@ -107,6 +108,13 @@ class Comparison:
         shapes = (join.catalog.shape[rows], join.same_shape[rows])
         facts = RowFacts(self.statuses[rows], *sides, *shapes, is_value(join)[rows])
         return AggregateResults(facts, source, self.options.differences)
+
+    def by_tensor(self, measured: AggregateResults) -> AggregateResults:
+        """Return one row for each of `rows`, also under `per axis`."""
+        if not self.per_axis:
+            return measured
+        tensors = Segments.of_equal(self.result_rows)
+        return measured.pooled(np.repeat(np.arange(len(self.rows)), tensors.lengths), tensors.starts)
 
     def has_values(self, side: SideName) -> Array:
         """For each result row, whether that side's tensor is there and holds numbers."""

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorql.core.answer import STATUSES
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.statuses import STATUSES
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
-from tensorql.expr.columns import CatalogColumns, split_side
 from tensorql.expr.evaluate import condition
-from tensorql.expr.join import Join, alone
 from tensorql.expr.predicates import like
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.judged_values import ALLOW_VALUE
+from tensorql.relational.columns import CatalogColumns, split_side
+from tensorql.relational.join import Join, alone
 
 ALLOWABLE = ("missing", "extra", "shape", ALLOW_VALUE)
 _MAX_NAMES_SEARCHED = 5000

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorql.core.blob import reading
 from tensorql.core.snapshot import Snapshot
+from tensorql.io.local_file import reading
 
 _INDEX_TYPES = ("int64", "int32", "bool")
 

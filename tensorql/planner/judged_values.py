@@ -8,12 +8,12 @@ from functools import cached_property
 
 from tensorql.core.catalog import NULL
 from tensorql.core.labels import NO_TENSORS
-from tensorql.expr.join import Join
 from tensorql.expr.predicates import like
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.plain.pairs import ABSENT, Role, ValuePair
 from tensorql.planner.value_pairs import paired_unread, paired_values
+from tensorql.relational.join import Join
 
 ALLOW_VALUE = "value"
 _FEW_NAMES = 4

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.aggregations.summary import Summary
-from tensorql.expr.columns import AGGREGATES, name_of, split_side
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import ClauseNode, LogicalGate, PlanNode
+from tensorql.relational.columns import AGGREGATES, name_of, split_side
 
 _OF_ONE_TENSOR = ("worst_index", "ref_value", "act_value", "digest")
 

@@ -8,15 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
-from tensorql.core.answer import Sides
+from tensorql.answer.answer import Sides
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
-from tensorql.expr.columns import CatalogColumns
-from tensorql.expr.group import NoRowsColumns
 from tensorql.expr.headings import names
-from tensorql.expr.join import Join
-from tensorql.expr.relation import Relation
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.unparse import unparse, unparse_option
@@ -24,6 +20,10 @@ from tensorql.plain.pairs import ValuePair
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.judged_values import JoinedValues
 from tensorql.planner.request import Request
+from tensorql.relational.columns import CatalogColumns
+from tensorql.relational.group import NoRowsColumns
+from tensorql.relational.join import Join
+from tensorql.relational.relation import Relation
 
 GroupKeys = tuple[n.Node, ...] | None
 """The expressions of `group by`, or None without that clause."""

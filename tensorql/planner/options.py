@@ -9,9 +9,9 @@ from typing import Any
 from tensorql.aggregations.batch import Rules
 from tensorql.aggregations.differences import Differences
 from tensorql.core.errors import TensorQLError, did_you_mean
-from tensorql.expr.join import SHAPE_RULES
 from tensorql.language import values
 from tensorql.language.ast import Node, Option
+from tensorql.relational.join import SHAPE_RULES
 
 DEFAULT_BINS = 20
 MAX_BINS = 1000

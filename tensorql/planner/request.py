@@ -12,8 +12,8 @@ from tensorql.aggregations.batch import STRICT, Rules, SideName
 from tensorql.aggregations.summary import OneSided
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array
-from tensorql.expr.join import Join
 from tensorql.planner.slices import Slices
+from tensorql.relational.join import Join
 
 
 @dataclass(frozen=True)

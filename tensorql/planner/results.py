@@ -5,18 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorql.core.answer import Answer
-from tensorql.expr.relation import Relation
+from tensorql.answer.answer import Answer
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
-from tensorql.planner.nodes import (
-    ClauseNode,
-    GroupKeys,
-    LogicalGroup,
-    LogicalProject,
-    LogicalSource,
-    RowNode,
-)
+from tensorql.planner.nodes import ClauseNode, GroupKeys, LogicalGroup, LogicalProject, LogicalSource, RowNode
+from tensorql.relational.relation import Relation
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,11 +11,11 @@ import numpy as np
 
 from tensorql.core.catalog import COORDINATES, Coordinate
 from tensorql.core.errors import TensorQLError
-from tensorql.core.placeholders import PLACEHOLDER, NamePattern, series_order
 from tensorql.core.snapshot import Snapshot
 from tensorql.io.limits import check_count
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.names.placeholders import PLACEHOLDER, NamePattern, series_order
 
 Coordinates = Mapping[str, Coordinate]
 _MOST_LISTED = 10

@@ -15,9 +15,9 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, some_of
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import counted
-from tensorql.expr.join import Join
 from tensorql.planner.options import Options
 from tensorql.planner.parameters import ACTIVATION_KINDS, model_state
+from tensorql.relational.join import Join
 
 MAX_AXIS_ROWS = 2_000_000
 

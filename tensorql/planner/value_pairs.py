@@ -11,11 +11,11 @@ import numpy as np
 from tensorql.core.catalog import NULL, Catalog, codes_of
 from tensorql.core.parts import PlainValue
 from tensorql.core.snapshot import Snapshot
-from tensorql.expr.join import Join
 from tensorql.plain.compare import Source, value_pairs
 from tensorql.plain.members import ByPlace, Place
 from tensorql.plain.pairs import Role, ValuePair, is_nan
 from tensorql.plain.unread import unread_pairs
+from tensorql.relational.join import Join
 
 T = TypeVar("T")
 _Compare = Callable[[Mapping[str, T], Mapping[str, T]], list[ValuePair]]

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorql.aggregations.results import DIFFERS, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.catalog import NULL, Catalog, codes_of
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, dtype_named, dtype_of
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.parts import PlainValue
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.statuses import DIFFERS, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
-from tensorql.expr.join import Join
 from tensorql.plain.pairs import ABSENT, UNREAD_KIND, VALUE_KIND, Held, ValuePair, spelled
+from tensorql.relational.join import Join
 
 _TEXT = dtype_named("text")
 

@@ -1,1 +1,1 @@
-"""Tensors of packed codes and scales, which formats and views both build on."""
+"""Quantised tensors are decoded here: packed codes, their scales, and each library's way to store them."""

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorql.core.boxes import BLOCK, tile_shape, tiles
 from tensorql.core.snapshot import Snapshot
-from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.core.tensor import Tensor, Undecodable, decoded_blocks
 
 SCALE_KIND = "activation_scale"
 ZERO_POINT_KIND = "activation_zero_point"
@@ -49,8 +48,7 @@ def flaw_of(tensor: Tensor, kind: str) -> str | None:
         return "cannot be read as real numbers"
     if not tensor.numel:
         return "is empty"
-    for box in tiles(tensor.shape, tile_shape(tensor.shape, BLOCK)):
-        values = tensor.dtype.decode(tensor.read(box))
+    for values in decoded_blocks(tensor):
         if not np.isfinite(values).all():
             return "is not finite"
         if kind == SCALE_KIND and not (values > 0).all():

@@ -1,65 +1,79 @@
-"""The compiled loops that unpack and scale codes. Importing this loads LLVM."""
+"""Compiled loops unpack and scale codes. Importing this loads LLVM."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-
-from llvmlite import ir
+from collections.abc import Callable, Iterator
 
 from tensorql.core.dtypes import DType
-from tensorql.core.machine.decode import decode
-from tensorql.core.machine.routine import routine
-from tensorql.core.machine.values import F32, I8, I32, I64, LANES, Memory, Value, loop, scalar
+from tensorql.jit.decode import INTEGERS, decode
+from tensorql.jit.llvm import ir
+from tensorql.jit.memory import Memory
+from tensorql.jit.routine import RoutineArguments, routine
+from tensorql.jit.values import F32, I8, I32, I64, LANES, Value, loop, scalar
 
 
 def _positions(start: Value, stop: Value) -> Iterator[tuple[Value, Callable[[Memory, Value], Value]]]:
-    """Whole vectors and then single elements, each with the way to load one."""
+    """Yield the positions of whole vectors and then of single elements, each with the way to load one."""
     middle = stop - (stop - start) % LANES
-    yield from ((at, Memory.vector) for at in loop(start, middle, LANES))
-    yield from ((at, Memory.__getitem__) for at in loop(middle, stop))
+    for at in loop(start, middle, LANES):
+        yield at, Memory.vector
+    for at in loop(middle, stop):
+        yield at, Memory.__getitem__
 
 
 @routine
-def split_bits(arguments: Memory, bits: int, high_first: bool) -> Value:
-    """Eight codes take `bits` bytes."""
-    data = Memory(arguments[0], I8)
-    codes = Memory(arguments[1], I8)
-    n_codes = arguments[2]
+def split_bits(arguments: RoutineArguments, bits: int, high_first: bool) -> Value:
+    """Unpack groups of eight codes, each of which takes `bits` bytes."""
+    n_groups = arguments.integer()
+    data = arguments.memory(I8, n_groups * bits)
+    codes = arguments.memory(I8, n_groups * LANES)
     word = I32 if bits <= 4 else I64
     shifts = Value(ir.VectorType(word, LANES)([(lane ^ high_first) * bits for lane in range(LANES)]))
-    for number in loop(0, n_codes // LANES):
-        packed = Memory(data.from_on(number * bits).address, ir.IntType(8 * bits))[0]
-        codes[number * LANES] = packed.to(word, signed=False) >> shifts & (1 << bits) - 1
+    mask = (1 << bits) - 1
+    for number in loop(0, n_groups):
+        packed = data.from_on(number * bits).view(ir.IntType(8 * bits))[0]
+        codes[number * LANES] = (packed.to(word, signed=False) >> shifts) & mask
     return scalar(0, I64)
 
 
 @routine
-def split_word_rows(arguments: Memory, bits: int, shifts: Sequence[int]) -> Value:
-    words = Memory(arguments[0], I32)
-    codes = Memory(arguments[1], I8)
-    n_rows = arguments[2]
-    width = arguments[3]
+def split_word_rows(arguments: RoutineArguments, word_size: int, bits: int) -> Value:
+    """Unpack each row of words into a row of codes for each shift."""
+    word = INTEGERS[word_size]
+    n_rows = arguments.integer()
+    width = arguments.integer()
+    shifts = arguments.memory(I64)
+    words = arguments.memory(word, n_rows * width)
+    codes = arguments.memory(I8, n_rows * shifts.length * width)
+    mask = (1 << bits) - 1
     for row in loop(0, n_rows):
         source = words.from_on(row * width)
-        for position, shift in enumerate(shifts):
-            target = codes.from_on((row * len(shifts) + position) * width)
+        for position in loop(0, shifts.length):
+            shift = shifts[position].to(word)
+            target = codes.from_on((row * shifts.length + position) * width)
             for at, load in _positions(scalar(0, I64), width):
-                target[at] = load(source, at) >> shift & (1 << bits) - 1
+                target[at] = (load(source, at) >> shift) & mask
     return scalar(0, I64)
 
 
 @routine
-def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
-    """Codes of no `dtype` are looked up in the table.
+def scale_codes(arguments: RoutineArguments, dtype: DType | None, in_runs: bool) -> Value:
+    """Compute `(code - zero) * scale + bias`. Codes of no `dtype` are looked up in a table first.
 
     In runs, the factors of block b hold from column `blocks[b]` to the next such edge. Otherwise column c has
     those of `blocks[c]`. `rows` gives each row of codes its row of the factors.
     """
-    codes = Memory(arguments[0], I8)
-    rows = Memory(arguments[1], I64)
-    blocks = Memory(arguments[2], I64)
-    values, table, *factors = (Memory(arguments[number], F32) for number in range(3, 8))
-    n_rows, width, n_blocks = (arguments[number] for number in range(8, 11))
+    n_rows = arguments.integer()
+    width = arguments.integer()
+    n_blocks = arguments.integer()
+    codes = arguments.memory(I8, n_rows * width)
+    values = arguments.memory(F32, n_rows * width)
+    rows = arguments.memory(I64, n_rows)
+    blocks = arguments.memory(I64, n_blocks + 1 if in_runs else width)
+    zeros = arguments.memory(F32)
+    scales = arguments.memory(F32)
+    biases = arguments.memory(F32)
+    table = arguments.memory(F32, 256 if dtype is None else 0)
 
     def scaled(code: Value, zero: Value, scale: Value, bias: Value) -> Value:
         value = table[code.to(I64, signed=False)] if dtype is None else decode(code, dtype)
@@ -68,14 +82,14 @@ def scale_codes(arguments: Memory, dtype: DType | None, in_runs: bool) -> Value:
     for row in loop(0, n_rows):
         source = codes.from_on(row * width)
         target = values.from_on(row * width)
-        own = [factor.from_on(rows[row] * n_blocks) for factor in factors]
+        factors = [matrix.part(rows[row] * n_blocks, n_blocks) for matrix in (zeros, scales, biases)]
         if not in_runs:
             for at in loop(0, width):
                 block = blocks[at]
-                target[at] = scaled(source[at], *(factor[block] for factor in own))
+                target[at] = scaled(source[at], *(factor[block] for factor in factors))
             continue
         for block in loop(0, n_blocks):
-            shared = [factor[block] for factor in own]
+            shared = [factor[block] for factor in factors]
             start = blocks[block]
             stop = blocks[block + 1]
             if dtype is None:

@@ -12,21 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.blob import reading
 from tensorql.core.boxes import Box
 from tensorql.core.dtypes import FLOAT64, Array, dtype_named
 from tensorql.core.errors import TensorQLError, os_errors, some_of
-from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.parts import PlainValue
+from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, ByteTensor, Tensor
 from tensorql.core.units import MIB
-from tensorql.execution.executor import Executor
-from tensorql.execution.export import export
-from tensorql.formats.carried import METADATA_PREFIX
+from tensorql.execution.executors.executor import Executor
+from tensorql.formats.export.carried import METADATA_PREFIX
+from tensorql.formats.export.run import export
 from tensorql.formats.registry import SourceLedger
 from tensorql.formats.safetensors.reader import is_safetensors, read_header
 from tensorql.formats.safetensors.writer import SafetensorsWriter
 from tensorql.formats.source import find, open_candidate
 from tensorql.io.limits import blaming
+from tensorql.io.local_file import reading
 from tensorql.io.location import Location
 from tensorql.io.region import Region
 from tensorql.regression.sketch import BUCKETS, REPEATS, Sketch, sketch_of

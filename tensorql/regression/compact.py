@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.answer import STATUSES, Answer, Table
+from tensorql.answer.answer import Answer, Table
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
-from tensorql.expr.columns import TableColumns
+from tensorql.core.statuses import STATUSES
 from tensorql.expr.evaluate import condition
-from tensorql.expr.gate import judge
 from tensorql.expr.vector import Kind
 from tensorql.language.ast import Clauses
 from tensorql.planner.filter import allowed
 from tensorql.regression.baseline import CompactBaseline
 from tensorql.regression.sketch import Sketch
+from tensorql.relational.columns import TableColumns
+from tensorql.relational.gate import judge
 
 _OPTIONS = ("where", "allow", "against", "equal_nan", "strict")
 _SHARE_OF_AN_ELEMENT = 0.25

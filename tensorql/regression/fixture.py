@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pytest
 
+from tensorql.answer.answer import Answer
 from tensorql.connection import diff, why
-from tensorql.core.answer import Answer
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.resources import Resources

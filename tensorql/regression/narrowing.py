@@ -8,11 +8,11 @@ from typing import Any
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
-from tensorql.expr.join import pair
-from tensorql.expr.unseen import names_in
 from tensorql.formats.safetensors.writer import SafetensorsWriter
 from tensorql.language import ast as n
 from tensorql.planner.filter import select_rows
+from tensorql.relational.join import pair
+from tensorql.relational.unseen import names_in
 
 _BY_DEFAULT_TOLERANCE = {"status", "n_mismatch", "mismatch_pct"}
 

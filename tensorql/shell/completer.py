@@ -10,8 +10,8 @@ from itertools import islice
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
+from tensorql.answer.cells import cell
 from tensorql.core.catalog import COORDINATES
-from tensorql.core.cells import cell
 from tensorql.core.dtypes import DTYPES
 from tensorql.core.errors import TensorQLError
 from tensorql.execution.session import Session

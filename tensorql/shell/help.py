@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tensorql.core.errors import TensorQLError, did_you_mean
-from tensorql.output.screen import Screen, wrapped
+from tensorql.output.text.screen import Screen, wrapped
 from tensorql.shell import manual
 from tensorql.shell.vocabulary import GLOSSARIES, glossary, registry
 

@@ -217,7 +217,7 @@ OTHER_TOPICS = {
     ),
 }
 
-STATUSES = {
+STATUS_MEANINGS = {
     "missing": "only in the reference",
     "extra": "only in the actual",
     "shape": "the shapes differ",

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tensorql.answer.answer import Answer
 from tensorql.connection import connect
-from tensorql.core.answer import Answer
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
 from tensorql.output.summary import verdict
-from tensorql.output.terminal import draw_answer
+from tensorql.output.text.terminal import draw_answer
 from tensorql.shell.progress import ProgressBar
 from tensorql.shell.streams import screen_of, warn, write_line
 from tensorql.statements.outputs import ProtectedPaths

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from tensorql.core.errors import TensorQLError, os_errors, printable
 from tensorql.core.secrets import without_secrets
-from tensorql.output.screen import Screen
+from tensorql.output.text.screen import Screen
 
 _ASCII_DRAWING = dict(zip("─│┌┐└┘…·█▓▒░▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "-|++++~.#*+:|||####__--==#"))
 _MAX_SCRIPT_BYTES = 8 << 20  # More than the longest script takes in any encoding.

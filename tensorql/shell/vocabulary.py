@@ -15,8 +15,8 @@ _REGISTRIES = {
     "statistics": ("aggregations.registry", "STATS_METRICS"),
     "options": ("planner.options", "OPTIONS"),
     "watchpoints": ("planner.watchpoints", "CONDITIONS"),
-    "functions": ("views.functions", "FUNCTIONS"),
-    "causes": ("diagnose.causes", "CAUSES"),
+    "functions": ("views.steps.functions", "FUNCTIONS"),
+    "causes": ("diagnose.causes.registry", "CAUSES"),
     "settings": ("planner.settings", "SETTINGS"),
 }
 GLOSSARIES = ("clauses", "statuses", *_REGISTRIES, "formats")
@@ -31,7 +31,7 @@ def registry(name: str) -> Mapping[str, Any]:
 def glossary(name: str) -> dict[str, str]:
     """One of `GLOSSARIES`: each word with its description."""
     if name == "statuses":
-        return manual.STATUSES
+        return manual.STATUS_MEANINGS
     if name == "formats":
         from tensorql.formats.registry import formats
 

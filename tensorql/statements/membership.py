@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensorql.core.errors import TensorQLError
-from tensorql.execution.budget import BudgetError
+from tensorql.execution.executors.budget import BudgetError
 from tensorql.expr.evaluate import evaluate
-from tensorql.expr.relation import Relation
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN
 from tensorql.language import ast as n
 from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalGate, LogicalProject
-from tensorql.statements.subquery import check_nested
-from tensorql.statements.verbs import bind_rows, refusal_before
+from tensorql.relational.relation import Relation
+from tensorql.statements.dispatch import bind_rows, refusal_before
+from tensorql.statements.verbs.subquery import check_nested
 
 RunRows = Callable[[str, LogicalProject], Relation]
 """Runs the plan of a statement with this verb, and gives its projected rows."""

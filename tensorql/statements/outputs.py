@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tensorql.core.errors import TensorQLError, located
-from tensorql.core.placeholders import PLACEHOLDER
 from tensorql.execution.session import Session
 from tensorql.expr.headings import heading_of
 from tensorql.formats.source import open_source
@@ -18,6 +17,7 @@ from tensorql.io.location import locate
 from tensorql.io.urls import is_url
 from tensorql.language import ast as n
 from tensorql.language import values
+from tensorql.names.placeholders import PLACEHOLDER
 from tensorql.statements.named_paths import paths_in, paths_of_lets, possible_paths
 from tensorql.store.layout import METADATA
 

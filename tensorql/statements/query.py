@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.execution.session import Session
 from tensorql.language import ast as n
 from tensorql.output.redaction import redacted
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import optimize
-from tensorql.statements.explain import explain
 from tensorql.statements.script import bind, run
-from tensorql.statements.subquery import LogicalResult
+from tensorql.statements.verbs.explain import explain
+from tensorql.statements.verbs.subquery import LogicalResult
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tensorql.core.answer import Culprit, Judgement
+from tensorql.answer.answer import Culprit, Judgement
 from tensorql.core.errors import printable
-from tensorql.expr.relation import Relation
 from tensorql.plain.pairs import ValuePair
 from tensorql.planner.judged_values import accepting_clause
 from tensorql.planner.nodes import ClauseNode, LogicalGate, LogicalProject, LogicalWhere, PlanNode, RowNode
 from tensorql.planner.results import LogicalFrom
+from tensorql.relational.relation import Relation
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tensorql.core.answer import Answer
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, located
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
-from tensorql.expr.relation import Relation
+from tensorql.jit.policy import compiler_warnings, kernel_setting
 from tensorql.language import ast as n
 from tensorql.language import values
 from tensorql.language.grammar import QUERY_VERBS
@@ -21,14 +21,15 @@ from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalPlan, PlanNode
 from tensorql.planner.results import LogicalFrom
 from tensorql.planner.rules import optimize
-from tensorql.statements.caveats import add_caveats
-from tensorql.statements.explain import analyzed, explain
-from tensorql.statements.let import LogicalLetResult
+from tensorql.relational.relation import Relation
+from tensorql.statements.dispatch import bind_verb
 from tensorql.statements.outputs import check_outputs
-from tensorql.statements.plot import add_charts
-from tensorql.statements.sides import sides_of
-from tensorql.statements.subquery import LogicalResult, verb_of
-from tensorql.statements.verbs import bind_verb
+from tensorql.statements.shared.caveats import add_caveats
+from tensorql.statements.shared.sides import sides_of
+from tensorql.statements.verbs.explain import analyzed, explain
+from tensorql.statements.verbs.let import LogicalLetResult
+from tensorql.statements.verbs.plot import add_charts
+from tensorql.statements.verbs.subquery import LogicalResult, verb_of
 
 _READING_VERBS = (*QUERY_VERBS, "from", "show")
 
@@ -77,9 +78,11 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     started = time.perf_counter()
     scanner = session.scanner()
     if isinstance(plan.root, Command):
-        answer = plan.root.run(session)
+        with kernel_setting(session.settings["kernel"]):
+            answer = plan.root.run(session)
     else:
-        answer, relation = execute_rows(lower(plan, scanner), scanner)
+        with kernel_setting(session.settings["kernel"]):
+            answer, relation = execute_rows(lower(plan, scanner), scanner)
         if any(isinstance(node, LogicalFrom) for node in plan.root.walk()):
             answer.figures = ()  # They show the inner statement's rows, not these.
         answer.types = relation.types()
@@ -88,7 +91,7 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.text = plan.text
     answer.label = plan.label or answer.label
     answer.sides = plan.sides
-    answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings]))
+    answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings, *compiler_warnings()]))
     answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
     answer.summary |= plan.summary
     answer.summary["seconds"] = plan.seconds + time.perf_counter() - started
@@ -151,9 +154,11 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
     if any(isinstance(node, n.Subquery) for node in n.walk(statement)):
         from tensorql.statements.membership import with_members
 
-        statement = with_members(statement, binder, run_subquery if session else None)
+        with kernel_setting(binder.settings["kernel"]):
+            statement = with_members(statement, binder, run_subquery if session else None)
     label, into = (values.text(node) if node else None for node in (_label_of(statement), clauses.into))
-    root = bind_verb(statement, binder)
+    with kernel_setting(binder.settings["kernel"]):  # Some views and options read values as they are bound.
+        root = bind_verb(statement, binder)
     if into is not None:
         from tensorql.output.files import check_report_path
 

@@ -69,12 +69,10 @@ def link_shared(sharing: Sharing, transaction: Transaction) -> Sharing:
     return Sharing(sharing.repeats, links)
 
 
-def ingest(
-    plan: Plan, transaction: Transaction, runner: TaskRunner, kernel: str, source: str | None
-) -> NameRecord:
+def ingest(plan: Plan, transaction: Transaction, runner: TaskRunner, source: str | None) -> NameRecord:
     writer = SnapshotWriter(transaction)
     transaction.notes = encode_notes(plan.snapshot)
-    writer.copy(plan.snapshot, plan.arrays, plan.sharing, runner, kernel)
+    writer.copy(plan.snapshot, plan.arrays, plan.sharing, runner)
     return writer.commit(plan.snapshot.catalog, source)
 
 

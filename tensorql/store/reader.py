@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from tensorql.aggregations.digest import DIGEST_WORDS
 from tensorql.aggregations.summary import FIELDS
 from tensorql.core.catalog import MAX_TENSORS, NULL, Catalog
 from tensorql.core.dtypes import DTYPES, Array
@@ -34,7 +35,6 @@ from tensorql.store.layout import (
 )
 from tensorql.store.leases import Pin, Pins
 from tensorql.store.names import NameRecord, read_record
-from tensorql.store.records import DIGEST_WORDS
 from tensorql.store.values import StoredTensor, StoredValues
 
 T = TypeVar("T")

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_64_intdigest
 
+from tensorql.aggregations.digest import DIGEST_WORDS, block_digests
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.dtypes import Array, DType
 
-DIGEST_WORDS = 2
 RECORD_WORDS = DIGEST_WORDS + len(FIELDS) + 1
 RECORDS_PER_CHUNK = 1 << 15
 
 
 def describe_blocks(values: Array, dtype: DType, starts: Array, compiled: bool) -> Array:
     """A record, still without its checksum, for each block of contiguous `values`."""
-    data = values.view(np.uint8).data
-    bounds = [*(starts * dtype.itemsize).tolist(), values.nbytes]
-    digests = b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(bounds)])
     records = np.zeros((len(starts), RECORD_WORDS), np.uint64)
-    records[:, :DIGEST_WORDS] = np.frombuffer(digests, ">u8").reshape(-1, DIGEST_WORDS)
+    records[:, :DIGEST_WORDS] = block_digests(values, starts)
     records[:, DIGEST_WORDS:-1] = summarise(values, dtype, starts, compiled).view(np.uint64)
     return records
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from tensorql.core.answer import Table
+from tensorql.answer.answer import Table
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.resources import Resources
 from tensorql.io.location import locate

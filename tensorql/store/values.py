@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
+from tensorql.aggregations.digest import DIGEST_WORDS
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.snapshot import BlockRecords, IndexedBlob
@@ -15,7 +16,7 @@ from tensorql.core.tensor import FlatTensor
 from tensorql.store.arrays import GoneError, StoredArray
 from tensorql.store.forwarding import Forwarding
 from tensorql.store.layout import count_blocks
-from tensorql.store.records import DIGEST_WORDS, checksums
+from tensorql.store.records import checksums
 
 _CHEAP_GAP = 16  # Records that are read and thrown away to save a call.
 _KEPT_OPENINGS = 16

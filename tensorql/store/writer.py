@@ -7,25 +7,25 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
-from xxhash import xxh3_128, xxh3_128_digest
 
-from tensorql.aggregations.compiled import worthwhile
+from tensorql.aggregations.digest import DIGEST_WORDS, RunningDigest, block_digests
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task, TaskRunner
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.io.filesystem import NewFile
+from tensorql.jit.policy import compiles_job, kernel_setting
 from tensorql.store.chunks import Appender, buffered_bytes, new_chunk
 from tensorql.store.feed import Feed, Placement, Slab, feeds, slabs_of
 from tensorql.store.folder import Folder
 from tensorql.store.layout import ArraySpec, count_blocks, longest_chunk, start_of, values_key
 from tensorql.store.names import NameRecord
-from tensorql.store.records import DIGEST_WORDS, describe_blocks
+from tensorql.store.records import describe_blocks
 from tensorql.store.sharing import LinkedChunks, Sharing
 from tensorql.store.transaction import Transaction
 
-_GLIMPSE = 16
+_FINGERPRINT_ELEMENTS = 16
 
 
 class SnapshotWriter:
@@ -47,7 +47,6 @@ class SnapshotWriter:
         arrays: Mapping[DType, Placement],
         sharing: Sharing,
         runner: TaskRunner,
-        kernel: str,
     ) -> None:
         """Every tensor's place is known beforehand, so each chunk is a task. Linked chunks come first."""
         transaction = self._transaction
@@ -71,7 +70,7 @@ class SnapshotWriter:
         self._offsets = offsets.tolist()
         self._first_blocks = first_blocks.tolist()
 
-        compiled = worthwhile(kernel, int(catalog.numel[catalog.readable].sum()))
+        compiled = compiles_job(runner.kernel, int(catalog.numel[catalog.readable].sum()))
         keys = {dtype: transaction.array(values_key(dtype)) for dtype in arrays}
         tasks = (
             WriteChunk(feed, transaction.folder, keys[dtype], array.spec, number, compiled)
@@ -88,31 +87,31 @@ class SnapshotWriter:
         offset = 0
         first_block = self._transaction.n_blocks
         if tensor.numel and not isinstance(tensor, Undecodable):
-            offset, first_block = self._place_of_twin(tensor) or self._append(tensor, kernel)
+            with kernel_setting(kernel):
+                offset, first_block = self._place_of_equal(tensor) or self._append(tensor, kernel)
         self._offsets.append(offset)
         self._first_blocks.append(first_block)
 
     def _append(self, tensor: Tensor, kernel: str) -> tuple[int, int]:
         array = self._growing_array(tensor.dtype)
-        digest = xxh3_128()
+        digest = RunningDigest()
         place = start_of(tensor.numel, array.length, array.chunk), self._transaction.n_blocks
         self._elements += tensor.numel
         slabs = slabs_of(tensor, place[0])
-        compiled = worthwhile(kernel, self._elements)
+        compiled = compiles_job(kernel, self._elements)
         for records in _write(array, array.length, slabs, tensor.dtype, compiled):
             self._transaction.add_records(records)
-            digest.update(records[:, :DIGEST_WORDS].astype(">u8").tobytes())
-        self._appended.setdefault(_glimpse(tensor), {})[digest.digest()] = place
+            digest.add(records[:, :DIGEST_WORDS])
+        self._appended.setdefault(_fingerprint(tensor), {})[digest.value()] = place
         return place
 
-    def _place_of_twin(self, tensor: Tensor) -> tuple[int, int] | None:
-        if not (alike := self._appended.get(_glimpse(tensor))):
+    def _place_of_equal(self, tensor: Tensor) -> tuple[int, int] | None:
+        if not (alike := self._appended.get(_fingerprint(tensor))):
             return None
-        digest = xxh3_128()
+        digest = RunningDigest()
         for slab in slabs_of(tensor, 0):
-            for block in np.split(slab.values, slab.starts[1:]):
-                digest.update(xxh3_128_digest(block.view(np.uint8).data))
-        return alike.get(digest.digest())
+            digest.add(block_digests(slab.values, slab.starts))
+        return alike.get(digest.value())
 
     def _describe_linked(self, dtype: DType, link: LinkedChunks) -> None:
         for records in link.records():
@@ -139,9 +138,9 @@ def _first_blocks(numel: Array, start: int) -> Array:
     return start + np.cumsum(counts) - counts  # type: ignore[no-any-return]
 
 
-def _glimpse(tensor: Tensor) -> Hashable:
+def _fingerprint(tensor: Tensor) -> Hashable:
     """Enough to tell most tensors apart without hashing them."""
-    return tensor.dtype, tensor.numel, tensor.read_flat(0, min(tensor.numel, _GLIMPSE)).tobytes()
+    return tensor.dtype, tensor.numel, tensor.read_flat(0, min(tensor.numel, _FINGERPRINT_ELEMENTS)).tobytes()
 
 
 class WriteChunk(Task[Array]):

@@ -1,1 +1,1 @@
-"""Lazy renames and tensor expressions: a snapshot in, a snapshot out."""
+"""A view is a snapshot that is computed lazily from others."""

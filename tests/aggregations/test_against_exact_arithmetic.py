@@ -8,6 +8,13 @@ from support import exact
 import tensorql as tql
 from tensorql.core.boxes import BLOCK
 
+
+@pytest.fixture(autouse=True)
+def _as_users_run_them(monkeypatch):
+    """Other tests compile the kernels with bounds checks. These test the code that is released."""
+    monkeypatch.delenv("TENSORQL_CHECK_BOUNDS")
+
+
 BF16, F8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 PAIRS = [
     *(

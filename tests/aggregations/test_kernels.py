@@ -14,15 +14,15 @@ from safetensors.numpy import save_file
 import tensorql as tql
 from tensorql.aggregations.aggregation import RowAggregation
 from tensorql.aggregations.batch import Layout, Segments
-from tensorql.aggregations.compiled import decodable
 from tensorql.aggregations.rowwise import Rowwise
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import DTYPES, dtype_named
-from tensorql.core.machine import program, routine
-from tensorql.core.machine.transpose import flattened_by_kernel
-from tensorql.diagnose.localization import OutlierCriteria, Outliers
+from tensorql.diagnose.evidence.localization import OutlierCriteria, Outliers
 from tensorql.io.block_reader import BlockReader
+from tensorql.jit import program, routine
+from tensorql.jit.policy import decodable
+from tensorql.jit.transpose import flattened_by_kernel
 
 BF16 = ml_dtypes.bfloat16
 EVERY_METRIC = """select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99),
@@ -199,7 +199,7 @@ def test_a_file_that_changes_under_the_compiled_loop_is_an_error(monkeypatch, ch
 
 
 def test_a_routine_outlives_the_function_that_wrote_it():
-    calls = program.calls(routine.routine(lambda arguments: arguments[0] == 7)(), np.arange(9))
+    calls = program.calls(routine.routine(lambda arguments: arguments.integer() == 7)(), np.arange(9))
     gc.collect()
     assert program.run(calls) == 7
 

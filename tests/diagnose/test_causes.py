@@ -8,7 +8,7 @@ from support.views import ar
 from support.why import causes, query, statuses, why
 
 import tensorql as tql
-from tensorql.diagnose.causes import CAUSES
+from tensorql.diagnose.causes.registry import CAUSES
 
 BFLOAT16 = ml_dtypes.bfloat16
 

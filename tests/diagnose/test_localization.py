@@ -5,7 +5,7 @@ import pytest
 
 from tensorql.aggregations.batch import Batch, Segments, Side
 from tensorql.core.dtypes import FLOAT64
-from tensorql.diagnose.localization import MAX_LISTED, Extent, OutlierCriteria, Outliers
+from tensorql.diagnose.evidence.localization import MAX_LISTED, Extent, OutlierCriteria, Outliers
 
 SHAPE = (3, 20, 30)
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from support.why import causes, query, statuses, why
 
 import tensorql as tql
-from tensorql.core.task import run_task
+from tensorql.execution.executors.executor import run_task
 
 
 def model(layers=3, seed=0):
@@ -193,10 +193,10 @@ def test_an_onnx_export_is_paired_unaided():
 
 
 def test_the_tasks_and_their_results_pickle_as_a_cluster_needs(monkeypatch):
-    def run_elsewhere(task, cancelled):
-        return pickle.loads(pickle.dumps(run_task(pickle.loads(pickle.dumps(task)))))
+    def run_elsewhere(task, kernel, cancelled):
+        return pickle.loads(pickle.dumps(run_task(pickle.loads(pickle.dumps(task)), kernel)))
 
-    monkeypatch.setattr("tensorql.execution.executor.run_task", run_elsewhere)
+    monkeypatch.setattr("tensorql.execution.executors.executor.run_task", run_elsewhere)
     ref = model(1)
     changes = {"embed.weight": ref["embed.weight"][::-1], "layers.0.q.weight": np.ones((16, 16), np.float32)}
     assert causes(why(ref, ref | changes)[0]) == {

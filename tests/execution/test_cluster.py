@@ -11,7 +11,7 @@ from support.stores import assert_holds, assert_tidy, names_in, small_chunks  # 
 
 import tensorql as tql
 from tensorql.core.units import MIB
-from tensorql.execution import cluster
+from tensorql.execution.executors import cluster
 
 pytestmark = pytest.mark.heavy
 

@@ -25,7 +25,7 @@ QUERIES = [
 
 @pytest.fixture
 def db(monkeypatch):
-    monkeypatch.setattr("tensorql.execution.stage.TASK_ELEMENTS", BLOCK)
+    monkeypatch.setattr("tensorql.execution.scan.stage.TASK_ELEMENTS", BLOCK)
     random = np.random.default_rng(0)
     ref = {f"slat.{at}": random.standard_normal(size * BLOCK, np.float32) for at, size in enumerate((66, 2))}
     ref |= {"small": np.ones((2, 3), np.float32), "mask": np.array([1, 0, 1], np.int8)}

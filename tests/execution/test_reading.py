@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 
 import tensorql as tql
 from tensorql.core.boxes import BLOCK
-from tensorql.core.task import run_task
 from tensorql.core.units import MIB
-from tensorql.execution import budget, executor
+from tensorql.execution.executors import budget, executor
+from tensorql.execution.executors.executor import run_task
 from tensorql.shell.shell import Shell
 
 TENSOR = 4 * BLOCK
@@ -146,7 +146,10 @@ def test_workers_and_memory_do_not_change_a_bit(large, kernel):
     ],
 )
 def test_tasks_pickle_and_stay_within_their_price(large, query, monkeypatch):
-    monkeypatch.setattr(executor, "run_task", lambda task, _: run_task(pickle.loads(pickle.dumps(task))))
+    def run_a_copy(task, kernel, cancelled):
+        return run_task(pickle.loads(pickle.dumps(task)), kernel)
+
+    monkeypatch.setattr(executor, "run_task", run_a_copy)
     db = tql.connect(workers=1)
     db.execute("set kernel = numpy; set shortcuts = false")
     price = db.query(f"explain {query}", **large).summary["memory"] - budget.PROCESS_MEMORY
@@ -186,7 +189,7 @@ def test_container_limits(tmp_path, files, cores, memory):
 
 
 def test_progress_moves_with_each_task(db, monkeypatch):
-    monkeypatch.setattr("tensorql.execution.stage.TASK_ELEMENTS", BLOCK)
+    monkeypatch.setattr("tensorql.execution.scan.stage.TASK_ELEMENTS", BLOCK)
     reports = []
     db._state.executor.progress = lambda activity, done, total: reports.append(done)
     assert read(db, f"diff {PAIR}") == reports[-1]

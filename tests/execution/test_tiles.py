@@ -5,9 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tensorql as tql
-from tensorql.core.blob import LocalFile
 from tensorql.core.dtypes import FLOAT32
 from tensorql.core.tensor import ByteTensor, flattened
+from tensorql.io.local_file import LocalFile
+from tensorql.jit.policy import kernel_setting
 
 SHAPES = [(5, 7), (3, 4, 5), (2, 3, 5, 7), (401, 523), (3, 300, 211), (2, 150_001)]
 
@@ -105,13 +106,13 @@ def test_a_transpose_whose_columns_lie_a_power_of_two_apart(shape):
     assert np.array_equal(flattened(array), array.reshape(-1))
 
 
-@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "python"])
-def test_rows_that_lie_apart_in_a_file_and_one_past_its_end(tmp_path, monkeypatch, compiled):
-    monkeypatch.setattr("tensorql.core.blob._RowMeter.pays_to_compile", lambda *_: compiled)
+@pytest.mark.parametrize("kernel", ["compiled", "numpy"])
+def test_rows_that_lie_apart_in_a_file_and_one_past_its_end(tmp_path, kernel):
     data = np.random.default_rng(0).integers(0, 256, (100, 50), np.uint8)
     data.tofile(tmp_path / "data")
     file, rows = LocalFile.at(str(tmp_path / "data")), np.zeros((100, 20), np.uint8)
-    file.read_rows(np.arange(100) * 50 + 30, rows)
+    with kernel_setting(kernel):
+        file.read_rows(np.arange(100) * 50 + 30, rows)
     assert np.array_equal(rows, data[:, 30:])
-    with pytest.raises(tql.TensorQLError, match="truncated"):
+    with pytest.raises(tql.TensorQLError, match="truncated"), kernel_setting(kernel):
         file.read_rows(np.arange(100) * 50 + 31, rows)

@@ -74,7 +74,7 @@ def test_tensors_in_attributes_and_in_functions(tmp_path):
 
 
 def test_a_list_too_long_for_plain_values_is_a_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorql.formats.onnx_model.MAX_DOCUMENT_BYTES", 8)
+    monkeypatch.setattr("tensorql.formats.onnx.model.MAX_DOCUMENT_BYTES", 8)
     node = helper.make_node("Scaler", ["x"], ["y"], "scaler", scale=[1.0, 2.0, 3.0])
     assert_reads_as(write_onnx(tmp_path, {}, [node]), {"scaler.scale": np.array([1, 2, 3], np.float32)})
 

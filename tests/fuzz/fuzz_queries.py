@@ -9,14 +9,14 @@ from support.formats import random_array
 import tensorql as tql
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.core.dtypes import DTYPES
-from tensorql.diagnose.causes import CAUSES
-from tensorql.execution.export import WRITERS
+from tensorql.diagnose.causes.registry import CAUSES
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
+from tensorql.formats.export.run import WRITERS
 from tensorql.output.formats import render
 from tensorql.planner.options import OPTIONS, STATS_OPTIONS
 from tensorql.planner.settings import SETTINGS
 from tensorql.planner.watchpoints import CONDITIONS
-from tensorql.views.functions import FUNCTIONS
+from tensorql.views.steps.functions import FUNCTIONS
 
 # No literal can name a URL or anything outside the working folder, however the tokens are shuffled.
 TEXTS = [

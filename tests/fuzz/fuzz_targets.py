@@ -13,8 +13,8 @@ from fuzz_queries import queries
 from support import dumps
 from support.formats import CASES, random_array, write_gguf, write_onnx
 
-from tensorql.core.blob import reading
 from tensorql.formats.source import open_source
+from tensorql.io.local_file import reading
 
 EDGES = [
     0,

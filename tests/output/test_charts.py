@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.output.chart_svg import to_svg
+from tensorql.output.charts.svg import to_svg
 from tensorql.output.formats import render
 
 STEPS = range(0, 60, 10)

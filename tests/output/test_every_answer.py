@@ -13,7 +13,7 @@ from rich.cells import cell_len
 import tensorql as tql
 from tensorql.output.files import write_report
 from tensorql.output.formats import render
-from tensorql.output.notebook import to_html
+from tensorql.output.html.notebook import to_html
 
 SHARED = {
     "scalar": np.float32(1),

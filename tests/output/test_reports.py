@@ -11,12 +11,12 @@ from markdown_it import MarkdownIt
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
 from tensorql import TensorQLError
-from tensorql.core.answer import Answer, Heatmap, Histogram
+from tensorql.answer.answer import Answer, Heatmap, Histogram
 from tensorql.core.errors import printable
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
 from tensorql.output.frames import to_arrow, to_pandas
-from tensorql.output.notebook import to_html
+from tensorql.output.html.notebook import to_html
 
 
 class Page(HTMLParser):

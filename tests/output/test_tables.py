@@ -6,12 +6,12 @@ from rich.cells import cell_len
 from rich.text import Text
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
-from tensorql.core.answer import Answer, Histogram
-from tensorql.core.cells import exact, similarity
+from tensorql.answer.answer import Answer, Histogram
+from tensorql.answer.cells import exact, similarity
 from tensorql.language.parser import parse
 from tensorql.output.formats import render
-from tensorql.output.names import shortened
 from tensorql.output.summary import verdict
+from tensorql.output.text.names import shortened
 
 LONG_NAMES = [
     f"base_model.model.language_model.layers.{layer}.self_attn.{part}_proj.weight"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.core.answer import BROKEN_STATUSES
 from tensorql.core.boxes import BLOCK
+from tensorql.core.statuses import BROKEN_STATUSES
 from tensorql.planner import footprint, rules
 
 COMPARISONS = {"<": operator.lt, ">": operator.gt, ">=": operator.ge}

@@ -7,7 +7,9 @@ import pytest
 
 import tensorql as tql
 from tensorql.core.units import MIB
-from tensorql.execution import budget, cache, scanner
+from tensorql.execution import cache
+from tensorql.execution.executors import budget
+from tensorql.execution.scan import scanner
 from tensorql.planner import footprint
 
 
@@ -102,7 +104,7 @@ def test_sketches_of_rows_that_are_not_the_best_are_dropped(monkeypatch):
     ],
 )
 def test_states_and_rows_beyond_the_budget_are_refused_before_a_read(query, monkeypatch):
-    monkeypatch.setattr(scanner, "run_stage", lambda *_: pytest.fail("it read values"))
+    monkeypatch.setattr(scanner.Scanner, "_run_stage", lambda *_: pytest.fail("it read values"))
     x = np.zeros((1024, 1024), np.float32)
     with pytest.raises(tql.TensorQLError, match="too small") as caught:
         tql.connect(memory="250MiB").execute(query, x=x)

@@ -7,7 +7,7 @@ from support.views import snapshot_of, view
 
 import tensorql as tql
 from tensorql.core.snapshot import Snapshot
-from tensorql.views.dequantize import settle_unpaired_scales
+from tensorql.quantization.unpaired_scales import settle_unpaired_scales
 
 CASE = "compressed-tensors fp8/tensor"
 SCALES = ["fc.input_scale", "fc.input_global_scale", "fc.activation_scale", "attn.k_scale", "attn.q_scale"]

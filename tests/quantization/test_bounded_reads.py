@@ -10,8 +10,8 @@ from support.views import Counting, view
 
 from tensorql.core.boxes import SLAB, tile_at, tile_shape
 from tensorql.core.dtypes import dtype_named
-from tensorql.quantization import compiled
-from tensorql.views.dequantize.schemes import SCHEMES
+from tensorql.jit.policy import kernel_setting
+from tensorql.quantization.schemes.registry import SCHEMES
 
 N = 1 << 16
 STATE = {"shape": [N, N], "blocksize": 64, "nested_blocksize": 256, "nested_offset": 0.5}
@@ -60,8 +60,8 @@ def test_every_scheme_is_covered():
 
 
 @pytest.mark.parametrize("case", LAYERS)
-def test_a_box_is_read_in_bounded_memory(case, monkeypatch):
-    monkeypatch.setattr(compiled, "is_worthwhile", lambda n_elements: False)  # numpy has more temporaries.
+@kernel_setting("numpy")  # numpy has more temporaries.
+def test_a_box_is_read_in_bounded_memory(case):
     (parts, config, _), reads = sample(case), []
     for name, part in LAYERS[case].items():
         parts[f"fc.{name}"] = Counting(dtype_named(part[0]), part[1:], reads) if type(part) is tuple else part

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorql.formats import gguf_kernels
-from tensorql.quantization import compiled
+from tensorql.quantization.gguf import kernels as gguf_kernels
 
 gguf = pytest.importorskip("gguf")
 
@@ -14,7 +13,7 @@ def test_a_kernel_gives_the_bits_of_the_library(name):
     per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.default_rng(0).integers(256, size=300 * block_bytes, dtype=np.uint8)
     values = np.empty(300 * per_block, np.float32)
-    compiled.run(gguf_kernels.decode_blocks(name, block_bytes, per_block), data, values, 300)
+    gguf_kernels.decode_blocks(name, block_bytes, per_block)(300, data, values)
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(data, kind)
     np.testing.assert_array_equal(values, expected)

@@ -5,8 +5,8 @@ import pytest
 from support.quantized import CASES, assert_decodes_to, checkpoint, sample
 from support.views import values_of, view
 
-from tensorql.quantization import compiled
-from tensorql.views.dequantize import looks_quantized
+from tensorql.jit.policy import kernel_setting
+from tensorql.quantization.step import looks_quantized
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -20,17 +20,19 @@ def test_a_layer_becomes_the_weight_that_its_library_decodes(case):
     assert_decodes_to(values_of(result.tensor(0)), decoded)
 
 
-@pytest.mark.parametrize("with_kernels", [False, True])
+@pytest.mark.parametrize("kernel", ["numpy", "compiled"])
 @pytest.mark.parametrize("case", CASES)
-def test_any_box_has_the_bits_of_the_whole(case, with_kernels, monkeypatch):
+def test_any_box_has_the_bits_of_the_whole(case, kernel):
     tensor = view(checkpoint(*sample(case)[:2]), "dequantize").tensor(0)
     everything, rng = values_of(tensor), np.random.default_rng(0)
-    monkeypatch.setattr(compiled, "is_worthwhile", lambda n_elements: with_kernels)
-    assert values_of(tensor).tobytes() == everything.tobytes()
-    for _ in range(12):
-        box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in tensor.shape)
-        np.testing.assert_array_equal(tensor.read(box), everything[box], strict=True)
-        start, stop = sorted(rng.integers(0, tensor.numel + 1, 2).tolist())
-        np.testing.assert_array_equal(tensor.read_flat(start, stop), everything.reshape(-1)[start:stop])
-    edges = [1, tensor.numel // 3, tensor.numel - 2]
-    np.testing.assert_array_equal(np.concatenate([*tensor.read_pieces(edges)]), everything.reshape(-1)[1:-2])
+    with kernel_setting(kernel):
+        assert values_of(tensor).tobytes() == everything.tobytes()
+        for _ in range(12):
+            box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in tensor.shape)
+            np.testing.assert_array_equal(tensor.read(box), everything[box], strict=True)
+            start, stop = sorted(rng.integers(0, tensor.numel + 1, 2).tolist())
+            np.testing.assert_array_equal(tensor.read_flat(start, stop), everything.reshape(-1)[start:stop])
+        edges = [1, tensor.numel // 3, tensor.numel - 2]
+        np.testing.assert_array_equal(
+            np.concatenate([*tensor.read_pieces(edges)]), everything.reshape(-1)[1:-2]
+        )

@@ -10,7 +10,7 @@ from prompt_toolkit.document import Document
 
 import tensorql as tql
 from tensorql.language.completion import expected, lexemes
-from tensorql.output.screen import Screen
+from tensorql.output.text.screen import Screen
 from tensorql.shell import manual
 from tensorql.shell.completer import StatementCompleter
 from tensorql.shell.help import TOPICS, help_text

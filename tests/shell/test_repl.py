@@ -92,7 +92,7 @@ def test_ctrl_c_lets_an_import_finish(start, tmp_path):
         "import signal, sys\n"
         "class Finder:\n"
         "    def find_spec(self, name, *_):\n"
-        "        if name == 'tensorql.statements.stats':\n"
+        "        if name == 'tensorql.statements.verbs.stats':\n"
         "            signal.raise_signal(signal.SIGINT)\n"
         "            open('imported', 'w').close()\n"
         "sys.meta_path.insert(0, Finder())\n"

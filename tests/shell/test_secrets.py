@@ -202,7 +202,7 @@ def test_a_store(host, template):
 @pytest.mark.parametrize("scheme", ["tcp://", "", "unknown://"])
 def test_a_scheduler(host, scheme, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("tensorql.execution.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("tensorql.execution.executors.cluster.CONNECT_SECONDS", 0.2)
 
     def refuse(*_, **__):
         raise OSError("no connection")

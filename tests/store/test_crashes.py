@@ -9,15 +9,7 @@ from itertools import count
 import numpy as np
 import pytest
 from support import forking
-from support.stores import (
-    assert_holds,
-    assert_tidy,
-    chunk_bytes,
-    group_of,
-    holders,
-    names_in,
-    record_path,
-)
+from support.stores import assert_holds, assert_tidy, chunk_bytes, group_of, holders, names_in, record_path
 
 import tensorql as tql
 from tensorql.core.boxes import BLOCK

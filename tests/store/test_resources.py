@@ -10,9 +10,6 @@ from support import forking
 from support.stores import assert_holds, sample
 
 import tensorql as tql
-from tensorql.core import blob
-from tensorql.core.machine import program
-from tensorql.core.resources import Resources
 from tensorql.formats.source import open_source
 from tensorql.io import clients, zips
 from tensorql.store.leases import Pins
@@ -113,10 +110,3 @@ def test_handles_travel_without_their_caches_and_share_those_of_the_worker(locat
         for _ in range(2):
             assert np.array_equal(pickle.loads(message).read_flat(0, 4), values[:4])
     assert len(checks) == 1
-
-
-def test_the_compiled_loop_is_used_at_once_when_it_is_loaded(tmp_path, monkeypatch):
-    (tmp_path / "data").write_bytes(bytes(range(200)))
-    calls, rows = counting(monkeypatch, program, "read_rows"), np.zeros((100, 1), np.uint8)
-    blob.LocalFile.at(str(tmp_path / "data"), Resources()).read_rows(np.arange(100) * 2, rows)
-    assert (rows[:, 0].tolist(), len(calls)) == (list(range(0, 200, 2)), 1)

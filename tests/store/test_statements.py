@@ -5,15 +5,7 @@ import os
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.stores import (
-    assert_holds,
-    assert_tidy,
-    contents,
-    files_under,
-    group_of,
-    names_in,
-    sample,
-)
+from support.stores import assert_holds, assert_tidy, contents, files_under, group_of, names_in, sample
 
 import tensorql as tql
 from tensorql.core.boxes import BLOCK

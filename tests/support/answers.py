@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tensorql.core.answer import Answer, Culprit, Gate, Heatmap, Histogram, Judgement, Profile
+from tensorql.answer.answer import Answer, Culprit, Gate, Heatmap, Histogram, Judgement, Profile
 
 HOSTILE_NAMES = [
     "<script>alert(1)</script>",

@@ -9,7 +9,7 @@ from tensorql.core.dtypes import dtype_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.language.parser import parse
-from tensorql.views.steps import apply_steps
+from tensorql.views.steps.apply import apply_steps
 
 
 def ar(*shape, dtype=np.float32):

@@ -7,8 +7,8 @@ from support.views import Counting, view
 
 from tensorql.core.boxes import SLAB, tile_at, tile_shape
 from tensorql.core.dtypes import FLOAT32
-from tensorql.views import memo
-from tensorql.views.functions import FUNCTIONS
+from tensorql.views.operations import memo
+from tensorql.views.steps.functions import FUNCTIONS
 
 SIDE = 1 << 16
 SCATTERED = [at * 7919 % SIDE for at in range(600)]

@@ -11,10 +11,10 @@ from tensorql.core.blob import MemoryBlob
 from tensorql.core.boxes import c_strides
 from tensorql.core.dtypes import dtype_of
 from tensorql.core.tensor import ByteTensor
-from tensorql.views import derived, matmul, reduce, sort
-from tensorql.views import reshape as reshaped
-from tensorql.views import take as taken
-from tensorql.views.functions import FUNCTIONS
+from tensorql.views.operations import derived, matmul, reduce, sort
+from tensorql.views.operations import reshape as reshaped
+from tensorql.views.operations import take as taken
+from tensorql.views.steps.functions import FUNCTIONS
 
 
 class Writer:

@@ -10,7 +10,7 @@ from tensorql.core.dtypes import UNKNOWN
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Undecodable
 from tensorql.formats.source import open_source
-from tensorql.views.patterns import Pattern, escaped
+from tensorql.names.patterns import Pattern, escaped
 
 
 def listed(snapshot):

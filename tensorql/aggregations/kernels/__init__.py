@@ -1,30 +1,5 @@
-"""The compiled forms of the aggregations. A kernel describes the work on one `Segment`, in symbolic values.
+"""Kernels are the compiled forms of the aggregations. Each describes the work on one `Segment`.
 
-It is compiled for the types, the mask and the options at hand. A kernel refuses a segment that it cannot do
+A kernel is compiled for the types, the mask and the options at hand. It refuses a segment that it cannot do
 exactly, such as one that holds NaN, and numpy then does that segment.
 """
-
-from collections.abc import Callable
-
-from tensorql.aggregations.kernels import differences, maxima, moments, outliers, rows, tallies, topk
-
-KERNELS: dict[str, Callable[..., None]] = {
-    "differences": differences.differences,
-    "details": differences.details,
-    "max_error": maxima.max_error,
-    "max_relative": maxima.max_relative,
-    "max_ulp": maxima.max_ulp,
-    "bytes_differ": maxima.bytes_differ,
-    "grid": maxima.grid,
-    "summary": moments.summary,
-    "in_range": moments.in_range,
-    "fourth_moments": moments.fourth_moments,
-    "covariance": moments.covariance,
-    "row_errors": rows.row_errors,
-    "argmaxes": rows.argmaxes,
-    "divergence": rows.divergence,
-    "outliers": outliers.outliers,
-    "top_errors": topk.top_errors,
-    "bins": tallies.bins,
-    "sketch": tallies.sketch,
-}

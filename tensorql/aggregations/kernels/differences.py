@@ -1,4 +1,4 @@
-"""The kernels of `Differences` and `Details`."""
+"""These are the kernels of `Differences` and `Details`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from functools import partial
 
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
-from tensorql.core.machine.values import (
+from tensorql.jit.values import (
     BOOL,
     F64,
     I64,
@@ -32,7 +32,7 @@ def _mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
 
 
 def _chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> list[Value]:
-    """The loop behind every `diff`. Its time follows its instructions, and it just fits 16 registers."""
+    """This loop is behind every `diff`. Its time follows its instructions, and it just fits 16 registers."""
     dd, rr, aa = zeros(3)
     abs_d, abs_r, largest, excess = zeros(4, F64, LANES // 2)
     for lanes in chunk.vectors():
@@ -69,7 +69,10 @@ class _Sums:
         self.abs_d, self.abs_r, self.dd, self.rr, self.aa, self.chunk_max = (Variable(0.0) for _ in range(6))
 
     def add(self, segment: Segment, start: Value, stop: Value, *rtol: Value, sized: bool = True) -> Value:
-        """Returns the largest error, each less `rtol` times its reference if that is given."""
+        """Add to the sums.
+
+        Return the largest error, each less `rtol` times its reference if that is given.
+        """
         *parts, largest, excess = segment.apart(partial(_chunk_sums, sized=sized), start, stop, *rtol)
         for total, part in zip((self.abs_d, self.abs_r, self.dd, self.rr, self.aa), parts):
             total += part

@@ -1,4 +1,4 @@
-"""The kernels that keep the largest of something."""
+"""These kernels keep the largest of something."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
 from tensorql.core.dtypes import FLOAT32, FLOAT64, DType
-from tensorql.core.machine.decode import carrier
-from tensorql.core.machine.values import (
+from tensorql.jit.decode import carrier
+from tensorql.jit.values import (
     F32,
     F64,
     Value,
@@ -23,7 +23,7 @@ from tensorql.core.machine.values import (
 
 
 def largest_error(segment: Segment, start: Value | int, stop: Value) -> Value:
-    """Zero where the segment is refused."""
+    """Return the largest error in a range, or zero where the segment is refused."""
     (largest,) = zeros(1)
     (check,) = zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
@@ -64,12 +64,17 @@ def max_ulp(segment: Segment, narrow: DType) -> None:
 
 
 def _steps_from_zero(value: Value, narrow: DType) -> Value:
-    """The bits of the magnitude, once it is rounded to `narrow`."""
+    """Return the bits of the magnitude, once it is rounded to `narrow`."""
     wide = FLOAT32 if value.element == F32 else FLOAT64
     size = abs(value)
-    steps = size.bits - (narrow.min_exponent - wide.min_exponent << wide.mantissa_bits)
-    if dropped := wide.mantissa_bits - narrow.mantissa_bits:
-        steps = (steps + ((1 << dropped - 1) - 1) + ((steps >> dropped) & 1)) >> dropped  # Ties go to even.
+    rebias = (narrow.min_exponent - wide.min_exponent) << wide.mantissa_bits
+    steps = size.bits - rebias
+    dropped = wide.mantissa_bits - narrow.mantissa_bits
+    if dropped:
+        # Ties go to even.
+        below_half = (1 << (dropped - 1)) - 1
+        is_odd = (steps >> dropped) & 1
+        steps = (steps + below_half + is_odd) >> dropped
     if narrow.min_exponent == wide.min_exponent:
         return steps
     rounder = scalar(2.0 ** (narrow.min_exponent + dropped), value.element)
@@ -87,7 +92,7 @@ def bytes_differ(segment: Segment) -> None:
 
 
 def grid(segment: Segment) -> None:
-    """Raises the cells of the segment's picture. Those that numpy raises again stay the same."""
+    """Raise the cells of the segment's picture. Those that numpy raises again stay the same."""
     n_rows, n_columns, height, width = (segment[name] for name in ("n_rows", "n_columns", "height", "width"))
     picture = segment.arrays["cells"].from_on(segment["first_cell"])
     for row, column, start, stop in segment.rows():

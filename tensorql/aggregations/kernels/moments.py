@@ -1,18 +1,18 @@
-"""The kernels of `Summary`, `InRange`, `FourthMoments` and `Covariance`."""
+"""These are the kernels of `Summary`, `InRange`, `FourthMoments` and `Covariance`."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
-from tensorql.core.machine.values import F64, I64, Value, Variable, full, loop, maximum, when, where
+from tensorql.jit.values import F64, I64, Value, Variable, full, loop, maximum, when, where
 
 _CANCELLATION = 0.99
 _MOST_ROUNDS = 3
 
 
 class _Centre:
-    """One side's mean, as a shift and an offset from it, and its centred sum of squares."""
+    """A `_Centre` holds one side's mean, as a shift and an offset from it, and its centred sum of squares."""
 
     def __init__(self) -> None:
         self.shift = Variable(0.0)
@@ -20,7 +20,10 @@ class _Centre:
         self.m2 = Variable(0.0)
 
     def settle(self, total: Value, squares: Value, count: Value) -> Value:
-        """From the sums of the shifted values. Returns whether the shift was too far off to trust them."""
+        """Set the fields from the sums of the shifted values.
+
+        Return whether the shift was too far off to trust them.
+        """
         self.offset.set(total / maximum(count, 1))
         self.m2.set(maximum(squares - total * self.offset, 0))
         return total * self.offset * (1 - _CANCELLATION) > self.m2 * _CANCELLATION
@@ -99,7 +102,8 @@ def fourth_moments(segment: Segment) -> None:
     count = segment.n_kept().to(F64)
     largest = sizes.max().to(F64)
     centre = _Centre()
-    unit = where(largest > 0, ((largest.bits >> 52) + 1 << 52).view(F64), 1)
+    next_power_of_two = (((largest.bits >> 52) + 1) << 52).view(F64)
+    unit = where(largest > 0, next_power_of_two, 1)
     per_unit = 1 / unit
     m3 = Variable(0.0)
     m4 = Variable(0.0)

@@ -1,16 +1,16 @@
-"""The kernel of `diagnose.localization.Outliers`."""
+"""This is the kernel of `Outliers`, which `why` uses to say where an error lies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
-from tensorql.core.machine.values import (
+from tensorql.jit.memory import Memory
+from tensorql.jit.values import (
     F64,
     I32,
     I64,
     LANES,
-    Memory,
     Value,
     Variable,
     full,
@@ -27,7 +27,7 @@ _CRITERIA = ("atol", "rtol", "background")
 
 
 def _bounds(lanes: Lanes, atol: Value, rtol: Value, background: Value) -> tuple[Value, Value]:
-    """The errors above which an element is a mismatch, and an outlier."""
+    """Return the errors above which an element is a mismatch, and an outlier."""
     tolerance = atol + rtol * abs(lanes.r)
     return tolerance, maximum(background, tolerance)
 

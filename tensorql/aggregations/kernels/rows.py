@@ -1,4 +1,4 @@
-"""The kernels of the metrics over last-axis rows.
+"""These are the kernels of the metrics over last-axis rows.
 
 A segment has three records: the end of a row that began earlier, the totals of its whole rows, and the
 start of a row that goes on.
@@ -10,10 +10,10 @@ from math import factorial, log
 
 import numpy as np
 
+from tensorql.aggregations.kernels.constants import KL_UNIT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
-from tensorql.aggregations.rowwise import KL_UNIT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
-from tensorql.core.machine.decode import ROUNDER
-from tensorql.core.machine.values import (
+from tensorql.jit.decode import ROUNDER
+from tensorql.jit.values import (
     F64,
     I64,
     Operand,
@@ -36,7 +36,7 @@ _LOST_DIGITS = 1e-4
 
 
 def _is_whole(segment: Segment, row: Value, start: Value, stop: Value, **state: Operand) -> Value:
-    """If it is not, its state is recorded."""
+    """Return whether the row is whole. If it is not, its state is recorded."""
     whole = stop - start == segment["n_columns"]
     with when(~whole):
         bookkeeping = {"row": row, "seen": stop - start, "length": segment["n_columns"]}
@@ -68,7 +68,7 @@ def row_errors(segment: Segment) -> None:
 
 
 def _tops(segment: Segment, start: Value, stop: Value, takes_inf: bool = False) -> tuple[Value, Value]:
-    """Each side's largest kept value, or -inf."""
+    """Return each side's largest kept value, or -inf."""
     ref, act = (Variable(full(-np.inf, segment.exact)) for _ in range(2))
     (check,) = zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
@@ -85,8 +85,9 @@ def argmaxes(segment: Segment, takes_inf: bool) -> None:
     for row, column, start, stop in segment.rows():
         (top_ref, top_act) = _tops(segment, start, stop, takes_inf)
         count = segment.n_kept(start, stop)
-        at_ref = segment.first(lambda lanes, top=top_ref: lanes.ref == top, start, stop) + column - start  # type: ignore[misc]
-        at_act = segment.first(lambda lanes, top=top_act: lanes.act == top, start, stop) + column - start  # type: ignore[misc]
+        to_column = column - start
+        at_ref = segment.first(lambda lanes: lanes.ref == top_ref, start, stop) + to_column  # noqa: B023
+        at_act = segment.first(lambda lanes: lanes.act == top_act, start, stop) + to_column  # noqa: B023
         state = {"n": count, "top_ref": top_ref, "at_ref": at_ref, "top_act": top_act, "at_act": at_act}
         with when(_is_whole(segment, row, start, stop, **state) & (count > 0)):
             n_rows += 1
@@ -137,7 +138,10 @@ def _exact_difference(first: Value, second: Value) -> tuple[Value, Value]:
 
 
 def _expm1_less_x(x: Value) -> Value:
-    """Taylor's series, good to 1e-14 within `_SERIES_REACH`. Its even and odd terms run side by side."""
+    """Sum Taylor's series, which is good to 1e-14 within `_SERIES_REACH`.
+
+    Its even and odd terms run side by side.
+    """
     square = x * x
     even: Operand = 1 / factorial(12)
     odd: Operand = 1 / factorial(11)
@@ -149,7 +153,7 @@ def _expm1_less_x(x: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    """For x <= 0."""
+    """Return exp(x), for x <= 0."""
     shifted = fma(x, 1 / log(2), ROUNDER)
     power = shifted - ROUNDER
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))

@@ -1,4 +1,4 @@
-"""What a kernel sees of one segment, and the loop over segments around it."""
+"""A kernel sees one segment at a time. The loop over segments is around it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorql.aggregations.compiled import KernelSignature
+from tensorql.aggregations.kernels.signature import KernelSignature
 from tensorql.core.dtypes import dtype_named
-from tensorql.core.machine.decode import carrier, decode, decode_wide, exact_type
-from tensorql.core.machine.routine import routine
-from tensorql.core.machine.values import (
+from tensorql.jit.arrays import WORDS_PER_ARRAY
+from tensorql.jit.decode import carrier, decode, decode_wide, exact_type
+from tensorql.jit.memory import Memory, subroutine
+from tensorql.jit.routine import RoutineArguments, routine
+from tensorql.jit.values import (
     BOOL,
     F32,
     F64,
@@ -20,7 +22,6 @@ from tensorql.core.machine.values import (
     I32,
     I64,
     LANES,
-    Memory,
     Operand,
     Type,
     Value,
@@ -32,7 +33,6 @@ from tensorql.core.machine.values import (
     lowest_bit,
     minimum,
     scalar,
-    subroutine,
     when,
     where,
     while_,
@@ -45,22 +45,25 @@ ORDINARY_EXPONENT = 300
 
 @dataclass(frozen=True)
 class Lanes:
-    """Some neighbouring elements of each side. Lanes that are masked, or lie past the end, hold zeros."""
+    """`Lanes` are some neighbouring elements of each side.
+
+    Those that are masked, or lie past the end, hold zeros.
+    """
 
     at: Value
     ref: Value
     act: Value
-    """Both in the segment's `exact` type."""
+    """`ref` and `act` are in the segment's `exact` type."""
     r: Value
     a: Value
-    """The same as float64. What a kernel does not use is not computed."""
+    """`r` and `a` are the same as float64. What a kernel does not use is not computed."""
     kept: Value
 
     def error(self) -> Value:
         return abs(self.a - self.r)
 
     def zero_if_finite(self) -> Value:
-        """And NaN otherwise."""
+        """Return zero where both sides are finite, and NaN elsewhere."""
         return fma(self.ref, 0, self.act * 0)
 
 
@@ -72,33 +75,46 @@ def is_finite(value: Value) -> Value:
     return abs(value) < np.inf
 
 
+@dataclass(frozen=True)
+class Call:
+    """A `Call` holds what one call of a kernel was given for all its segments."""
+
+    sides: list[Memory]
+    mask: Memory | None
+    first: Value
+    """`first` is the number of the segment that the sides start with."""
+    tables: Memory
+    """`tables` lists the places of the arrays in the signature."""
+
+
 class Segment:
-    def __init__(self, arguments: Memory, number: Value, signature: KernelSignature) -> None:
+    def __init__(self, call: Call, number: Value, signature: KernelSignature) -> None:
         self.number = number
         self.dtypes = signature.dtypes
-        self._fields = signature.fields
         self.zeroed = signature.zeroed
-        self._skips_zeroed = signature.skips_zeroed
         self.exact = F64 if any(exact_type(dtype) == F64 for dtype in self.dtypes) else F32
         self.integer = I64 if self.exact == F64 else I32
-        addresses = Memory(arguments[5], I64)
-        self._single = signature.single
         self.arrays = {
-            name: Memory(addresses[at], carrier(dtype_named(dtype)))
+            name: call.tables.listed(at, carrier(dtype_named(dtype)))
             for at, (name, dtype) in enumerate(signature.arrays)
         }
+        self._fields = signature.fields
+        self._skips_zeroed = signature.skips_zeroed
+        self._single = signature.single
         self.length = self["length"]
-        start = self["start"] - self.arrays["start"][arguments[3]]
-        self._sides = [Memory(arguments[at], carrier(d)).from_on(start) for at, d in enumerate(self.dtypes)]
-        self._mask = Memory(arguments[2], I8).from_on(start) if signature.masked else None
+        start = self["start"] - self.arrays["start"].part(call.first, 1)[0]
+        self._sides = [side.part(start, self.length) for side in call.sides]
+        self._mask = call.mask.part(start, self.length) if call.mask else None
 
     def __getitem__(self, name: str) -> Value:
-        """This segment's element of an array of the call."""
-        return self.arrays[name][0 if name in self._single else self.number]
+        """Return this segment's element of an array of the call."""
+        at = 0 if name in self._single else self.number
+        return self.arrays[name].part(at, 1)[0]
 
     def write(self, slot: Value | int = 0, n_slots: int = 1, /, **fields: Operand) -> None:
         """Fill one of this segment's `n_slots` records. Fields that are not given stay zero."""
-        record = self.arrays["out"].from_on((self.number * n_slots + slot) * len(self._fields))
+        width = len(self._fields)
+        record = self.arrays["out"].part((self.number * n_slots + slot) * width, width)
         for name, value in fields.items():
             assert not (isinstance(value, Value) and value.n_lanes), name
             record[self._fields.index(name)] = value
@@ -111,18 +127,17 @@ class Segment:
     def apart(
         self, work: Callable[..., Sequence[Value]], start: Value, stop: Value, *more: Value
     ) -> list[Value]:
-        """`work(part, *more)` as a `subroutine` that gives floats. It may use only the values of `part`."""
-        memories = [*self._sides, *([self._mask] if self._mask else [])]
+        """Run `work(part, *more)` as a subroutine that gives floats. It may use only the values of `part`."""
+        memories = [*self._sides, self._mask] if self._mask else self._sides
         results = Memory.on_stack(F64, _MOST_RESULTS)
+        passed = [results, *(memory.from_on(start) for memory in memories)]
         part = copy(self)
-        addresses = [memory.from_on(start).address for memory in memories]
-        with subroutine(results.address, stop - start, *addresses, *more) as (out, part.length, *passed):
-            own = [Memory(address, memory.element) for address, memory in zip(passed, memories)]
+        with subroutine(passed, [stop - start, *more]) as ((out, *own), (part.length, *own_more)):
             part._sides = own[: len(self._sides)]
             part._mask = self._mask and own[-1]
-            found = work(part, *passed[len(own) :])
+            found = work(part, *own_more)
             for at, value in enumerate(found):
-                Memory(out, F64)[at] = value
+                out[at] = value
         return [results[at] for at in range(len(found))]
 
     def chunks(self, size: int) -> Iterator[tuple[Value, Value]]:
@@ -130,7 +145,7 @@ class Segment:
             yield start, minimum(start + size, self.length)
 
     def stored(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[tuple[Value, ...]]:
-        """A position, the kept lanes and each side's bits: of whole vectors, and then of the rest.
+        """Yield a position, the kept lanes and each side's bits: of whole vectors, and then of the rest.
 
         A `stop` that is a `Variable` may be lowered to end the loop early.
         """
@@ -184,7 +199,7 @@ class Segment:
         return count.sum().to(I64)
 
     def first(self, test: Callable[[Lanes], Value], start: Value, stop: Value) -> Value:
-        """The first kept position that passes the test, or `stop`."""
+        """Return the first kept position that passes the test, or `stop`."""
         found = Variable(stop)
         for lanes in self.vectors(start, found):
             flags = (test(lanes) & lanes.kept).flags()
@@ -193,7 +208,7 @@ class Segment:
         return found
 
     def rows(self) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Each last-axis row, or part of one: its number, its first column, and its start and stop."""
+        """Yield each last-axis row, or part of one: its number, its first column, and its start and stop."""
         width = self["n_columns"]
         with when(width > 0):
             first_row = self["origin"] // width
@@ -219,14 +234,19 @@ class Segment:
 
 
 @routine
-def over_segments(arguments: Memory, kernel: Callable[..., None], signature: KernelSignature) -> Value:
-    """Takes the addresses of both sides and the mask, a range of segments, and the arrays' addresses.
-
-    It fails if it refused any of the segments.
-    """
+def over_segments(
+    arguments: RoutineArguments, kernel: Callable[..., None], signature: KernelSignature
+) -> Value:
+    """Run a kernel on a range of segments, and fail if it refused any of them."""
+    first = arguments.integer()
+    stop = arguments.integer()
+    tables = arguments.memory(I64, WORDS_PER_ARRAY * len(signature.arrays))
+    sides = [arguments.memory(carrier(dtype)) for dtype in signature.dtypes]
+    mask = arguments.memory(I8) if signature.masked else None
+    call = Call(sides, mask, first, tables)
     refused = Variable(scalar(0, I8))
-    for number in loop(arguments[3], arguments[4]):
-        segment = Segment(arguments, number, signature)
+    for number in loop(first, stop):
+        segment = Segment(call, number, signature)
         segment.empty_unless_ordinary()
         kernel(segment, *signature.options)
         refused.raise_to(segment["refused"])

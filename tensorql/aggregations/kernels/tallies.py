@@ -1,4 +1,4 @@
-"""The kernels that count elements in cells: the bins of a histogram, and the buckets of a sketch.
+"""These kernels count elements in cells: the bins of a histogram, and the buckets of a sketch.
 
 Vectors work out the cells of a chunk, and a scalar loop then counts them. Neighbours count in different
 copies of the table, since an increment must wait for the previous one of the same counter.
@@ -8,16 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tensorql.aggregations.histogram import BIN_COPIES
+from tensorql.aggregations.kernels.constants import BIN_COPIES, BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
-from tensorql.aggregations.sketches import BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
-from tensorql.core.machine.decode import ROUNDER
-from tensorql.core.machine.values import (
+from tensorql.jit.decode import ROUNDER
+from tensorql.jit.memory import Memory
+from tensorql.jit.values import (
     F64,
     I32,
     I64,
     LANES,
-    Memory,
     Value,
     Variable,
     fma,
@@ -47,7 +46,7 @@ def _count(segment: Segment, table: Memory, n_copies: int, cell_of: Callable[[La
 
 
 def _take(table: Memory, cell: Value, n_copies: int) -> Value:
-    """A cell's count, which starts again from zero."""
+    """Return a cell's count, which then starts again from zero."""
     total = Variable(0)
     copies = table.from_on(cell * n_copies)
     for copy in range(n_copies):
@@ -61,7 +60,7 @@ def _quantity(segment: Segment, lanes: Lanes) -> Value:
 
 
 def bins(segment: Segment) -> None:
-    """Finds the nearest edge, works it out as `numpy.linspace` does, and compares the value with it."""
+    """Find the nearest edge, work it out as `numpy.linspace` does, and compare the value with it."""
     low = segment["low"]
     step = segment["step"]
     n_bins = segment["n_bins"]
@@ -76,7 +75,8 @@ def bins(segment: Segment) -> None:
         nearest = fma(x if of_errors else x - low, per_step, ROUNDER)  # Errors are counted from 0.
         offset = (nearest - ROUNDER) * step
         below = x < (offset if of_errors else offset + low)
-        return minimum(maximum((nearest.bits - below.to(I64)).to(I32) + 1, 1), n_bins.to(I32))
+        bin_number = (nearest.bits - below.to(I64)).to(I32)
+        return minimum(maximum(bin_number + 1, 1), n_bins.to(I32))
 
     _count(segment, table, BIN_COPIES, cell_of)
     segment.refuse_unless(is_finite(check.sum()) & (step > 0))
@@ -97,7 +97,7 @@ def sketch(segment: Segment, finite_only: bool) -> None:
 
     def cell_of(lanes: Lanes) -> Value:
         top = (_quantity(segment, lanes).bits >> 32).to(I32)
-        key = ((top & 0x7FFFFFFF) >> 20 - BUCKET_BITS) - FIRST_KEY
+        key = ((top & 0x7FFFFFFF) >> (20 - BUCKET_BITS)) - FIRST_KEY
         finite = key < N_KEYS
         nonzero = finite & (key > 0)
         lowest.lower_to(where(nonzero, key, N_KEYS))
@@ -107,7 +107,8 @@ def sketch(segment: Segment, finite_only: bool) -> None:
 
     _count(segment, table, SKETCH_COPIES, cell_of)
     n_listed = Variable(state[0])
-    state[1], state[2] = minimum(lowest.min().to(I64), state[1]), maximum(highest.max().to(I64), state[2])
+    state[1] = minimum(lowest.min().to(I64), state[1])
+    state[2] = maximum(highest.max().to(I64), state[2])
 
     def list_cell(cell: Value) -> None:
         count = _take(table, cell, SKETCH_COPIES)

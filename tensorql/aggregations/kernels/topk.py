@@ -1,18 +1,19 @@
-"""The kernel of `TopK`. It keeps one ordered list, `best`, for all the segments of a call."""
+"""This is the kernel of `TopK`. It keeps one ordered list, `best`, for all the segments of a call."""
 
 from __future__ import annotations
 
+from tensorql.aggregations.kernels.constants import ENTRY
 from tensorql.aggregations.kernels.maxima import largest_error
 from tensorql.aggregations.kernels.segment import Segment
-from tensorql.aggregations.topk import ENTRY
 from tensorql.core.boxes import BLOCK
-from tensorql.core.machine.values import F64, Memory, Value, Variable, loop, minimum, when, where, while_
+from tensorql.jit.memory import Memory
+from tensorql.jit.values import F64, Value, Variable, loop, minimum, when, where, while_
 
 _STRETCH = 1024
 
 
 def _comes_before(key: list[Value], entry: Memory) -> Value:
-    """By the larger error, then the lower id, then the earlier element."""
+    """Order by the larger error, then the lower id, then the earlier element."""
     error, row, element = key
     earlier = (row < entry[1]) | ((row == entry[1]) & (element < entry[2]))
     return (error > entry[0]) | ((error == entry[0]) & (error > 0) & earlier)

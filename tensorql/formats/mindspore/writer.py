@@ -10,11 +10,11 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.export.writer import FormatWriter, Part
 from tensorql.formats.mindspore import dump_names
 from tensorql.formats.mindspore.dump_names import CONSTANTS_FOLDER, ORDER_FOLDER, PARAMETER, TENSOR_NAME
 from tensorql.formats.npz.writer import NPY_CODES, npy_header
 from tensorql.formats.safetensors.writer import is_unicode
-from tensorql.formats.writer import FormatWriter, Part
 
 _NETWORK = "Net"
 _TIMESTAMP = 2_000_000_000_000_000  # Fixed, so that an export can be repeated to the byte.

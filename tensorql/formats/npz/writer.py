@@ -12,9 +12,9 @@ from numpy.lib.format import write_array_header_1_0
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
+from tensorql.formats.export.writer import FormatWriter, Part
 from tensorql.formats.npy import TYPES
 from tensorql.formats.safetensors.writer import is_unicode
-from tensorql.formats.writer import FormatWriter, Part
 
 NPY_CODES = {
     dtype: ("<" if dtype.itemsize > 1 else "|") + code for code, dtype in TYPES.items() if dtype.native

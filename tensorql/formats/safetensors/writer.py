@@ -9,10 +9,10 @@ from math import prod
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
-from tensorql.formats.carried import metadata_of
+from tensorql.formats.export.carried import metadata_of
+from tensorql.formats.export.writer import FormatWriter, Part
 from tensorql.formats.packed import packed_size
 from tensorql.formats.safetensors.reader import METADATA, ORDER_KEY, TYPES
-from tensorql.formats.writer import FormatWriter, Part
 from tensorql.io.limits import check_size
 
 _CODES = {dtype: code for code, dtype in TYPES.items()}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tensorql.core.blob import Blob, LocalFile
+from tensorql.core.blob import Blob
 from tensorql.core.boxes import Box, Shape, box_shape, c_strides
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, DType, to_storage
 from tensorql.core.errors import TensorQLError
@@ -28,6 +28,7 @@ from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.side_files import is_litter
 from tensorql.formats.unread import unread_file
 from tensorql.io.limits import blaming, checked_shape, read_json
+from tensorql.io.local_file import LocalFile
 from tensorql.io.location import Location
 from tensorql.io.remote import RemoteFile, RemoteFileSystem
 
@@ -87,7 +88,7 @@ class DecodedArray(Tensor):
     def read(self, box: Box) -> Array:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), self.dtype.storage)
-        from tensorql.formats.zarr_store import open_array
+        from tensorql.formats.zarr.chunk_store import open_array
 
         with blaming(self.files.folder):
             values = np.asarray(open_array(self.files.get, json.loads(self.metadata))[box])

@@ -10,10 +10,11 @@ from math import prod
 
 from tensorql.core.boxes import Shape, flat_range, grid_shape, tile_shape, tiles
 from tensorql.core.dtypes import UNKNOWN, DType, dtype_named
-from tensorql.core.snapshot import PlainValue, Snapshot
+from tensorql.core.parts import PlainValue
+from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB
-from tensorql.formats.carried import metadata_of
-from tensorql.formats.writer import FormatWriter, Part
+from tensorql.formats.export.carried import metadata_of
+from tensorql.formats.export.writer import FormatWriter, Part
 from tensorql.formats.zarr.reader import EXPORT_KEY, V3
 
 _CHUNK_BYTES = 16 * MIB

@@ -24,7 +24,7 @@ from support.formats import (
 )
 
 import tensorql as tql
-from tensorql.formats import writer as parts
+from tensorql.formats.export import writer as parts
 from tensorql.formats.source import open_source
 from tensorql.formats.zarr import writer as zarr_writer
 

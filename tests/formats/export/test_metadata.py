@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import tensorql as tql
-from tensorql.formats import carried
+from tensorql.formats.export import carried
 
 ONES = np.ones(2, np.float32)
 TAGS = json.dumps({f"tag {number}": number for number in range(9000)})

@@ -1,0 +1,1 @@
+"""Each cause proposes repairs or tests a symptom. `registry.py` lists them."""

@@ -1,0 +1,1 @@
+"""What `why` found is turned into the steps of a view."""

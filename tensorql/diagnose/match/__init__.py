@@ -1,0 +1,1 @@
+"""Each tensor of the reference is paired with the one of the actual that holds it."""

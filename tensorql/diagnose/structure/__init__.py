@@ -1,0 +1,1 @@
+"""These steps come before pairing: they decode, cut, join and fold tensors until each has one counterpart."""

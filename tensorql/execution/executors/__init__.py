@@ -1,0 +1,1 @@
+"""An executor runs tasks on threads or on a cluster, within the memory budget."""

@@ -1,0 +1,122 @@
+"""`having` and `order by` run inside the scan of `worst`, so that they see every element and few are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorql.aggregations.aggregation import AggregateState, Fields, RowAggregation
+from tensorql.aggregations.batch import Batch, Layout, Segments
+from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.aggregations.topk import TopK, severity
+from tensorql.core.dtypes import Array
+from tensorql.execution.scan.element_columns import ElementColumns, TensorFacts
+from tensorql.expr.evaluate import condition
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
+
+
+@dataclass(frozen=True, eq=False)
+class ElementChoice:
+    """An `ElementChoice` says which differing elements count, and in what order."""
+
+    wanted: Array
+    """`wanted` says for each row of the join whether its tensor's elements may be listed."""
+    predicates: tuple[n.Node, ...] = ()
+    """`predicates` holds the conditions that look at elements."""
+    orderings: tuple[n.Ordering, ...] = ()
+    tensors: TensorFacts | None = None
+    """Only predicates and orderings need them."""
+
+    @property
+    def goes_by_error(self) -> bool:
+        """Tell whether the largest errors are the first, among finite elements."""
+        keys = [(unparse(ordering.expression), ordering.descending) for ordering in self.orderings]
+        return not self.predicates and keys in ([], [("abs_err", True)])
+
+    def passing(self, batch: Batch, differing: Array) -> Array:
+        if not self.wanted[batch.ids].all():
+            differing = differing[self.wanted[batch.ids[batch.segments.containing(differing)]]]
+        for predicate in self.predicates:
+            differing = differing[condition(predicate, self.columns(batch, differing)).may_hold]
+        return differing
+
+    def columns(self, batch: Batch, at: Array) -> ElementColumns:
+        assert self.tensors is not None
+        return ElementColumns.of_batch(self.tensors, batch, at)
+
+
+@dataclass(frozen=True, eq=False)
+class FirstElements(TopK):
+    """This keeps the first `count` of the chosen elements.
+
+    Of those that tie, the larger error comes first.
+    """
+
+    choice: ElementChoice
+
+    # `TopK` compares by `count` alone, which would let two choices share a state.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def kernel(self, layout: Layout, wanted: Array | bool = True) -> KernelCall | None:
+        if not self.choice.goes_by_error:
+            return None
+        return super().kernel(layout, wanted & self.choice.wanted[layout.ids])
+
+    def reduce(self, batch: Batch) -> AggregateState:
+        return super().reduce(batch) if self.choice.wanted[batch.ids].any() else self.merge([])
+
+    def eligible(self, batch: Batch, differing: Array) -> Array:
+        at = self.choice.passing(batch, differing)
+        if not self.choice.orderings or len(at) <= self.count:
+            return at
+        columns = self.choice.columns(batch, at)
+        ties = [-severity(batch)[at], columns.ids, batch.position(at)]
+        first: Array = at[_least([*columns.sort_keys(self.choice.orderings), *ties], self.count)]
+        return first
+
+    def ranking(self, state: AggregateState) -> Array:
+        by_error = super().ranking(state)
+        if not self.choice.orderings:
+            return by_error
+        assert self.choice.tensors is not None
+        ordered = state.take(by_error)
+        columns = ElementColumns.of_state(self.choice.tensors, ordered.ids, self.fields(ordered.data))
+        keys = columns.sort_keys(self.choice.orderings)
+        ranked: Array = by_error[np.lexsort([np.arange(len(by_error)), *reversed(keys)])]
+        return ranked
+
+
+@dataclass(frozen=True, eq=False)
+class ElementCount(RowAggregation):
+    """This counts how many of each tensor's elements are chosen."""
+
+    choice: ElementChoice
+    FIELDS = ("count",)
+    SHAREABLE = False
+    SHORTCUT = True
+
+    def chunk(self, batch: Batch) -> Fields:
+        chosen = self.choice.passing(batch, np.flatnonzero(severity(batch)))
+        return {"count": np.diff(np.searchsorted(chosen, batch.segments.starts), append=len(chosen))}
+
+    def combine(self, fields: Fields, groups: Segments) -> Fields:
+        return {"count": groups.sum(fields["count"])}
+
+
+def _least(keys: Sequence[Array], count: int) -> Array:
+    """Return the `count` rows that sort first by `keys`, in their own order. It takes no sort."""
+    chosen = np.zeros(len(keys[0]), bool)
+    tied = np.arange(len(chosen))
+    for key in keys:
+        candidates = key[tied]
+        bar = np.partition(candidates, count - 1)[count - 1]
+        below = tied[candidates < bar]
+        chosen[below] = True
+        count -= len(below)
+        tied = tied[candidates == bar]
+    chosen[tied[:count]] = True
+    return np.flatnonzero(chosen)

@@ -1,0 +1,1 @@
+"""GGUF is the format of llama.cpp."""

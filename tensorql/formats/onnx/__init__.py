@@ -1,0 +1,1 @@
+"""ONNX models are read as protocol buffers, without the onnx library."""

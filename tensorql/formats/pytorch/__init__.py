@@ -1,0 +1,1 @@
+"""PyTorch's files are read as inert pickles, without torch."""

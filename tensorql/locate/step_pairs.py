@@ -1,0 +1,107 @@
+"""Steps of a reference and a port that are one and the same, and each side's runs in the other's terms."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorql.core.boxes import Shape
+from tensorql.core.catalog import Catalog, objects
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
+from tensorql.locate.axis_order import AxisOrder, long_sizes
+from tensorql.trace.graph import TraceGraph, first_rows
+
+_MOST = 0.9
+
+_Target = tuple[str, AxisOrder | None]
+
+
+@dataclass(frozen=True)
+class StepPair:
+    reference: str
+    port: str
+    layout: AxisOrder | None = None
+    """None leaves both tensors as they are."""
+    echoes: tuple[str, ...] = ()
+    """Steps at which the port computes the same thing again, and so must be replayed too."""
+
+
+def names_settle_it(reference: TraceGraph, port: TraceGraph) -> bool:
+    """Whether steps of one name are the same step, and few others are left to pair.
+
+    Names that are counted as they come, such as `mul@3`, all shift where one side has a step more.
+    """
+    shared = [(step, port.index[name]) for step, name in enumerate(reference.names) if name in port.index]
+    if len(shared) < _MOST * min(len(reference), len(port)):
+        return False
+    for ours, theirs in shared:
+        same_size = reference.sizes[ours] == port.sizes[theirs]
+        if same_size and long_sizes(reference.shapes[ours]) != long_sizes(port.shapes[theirs]):
+            return False
+    if len(shared) == len(reference) == len(port) or not (reference.is_known and port.is_known):
+        return True
+    partner = dict(shared)
+    of_reference, of_port = reference.nearest_among(partner), port.nearest_among(set(partner.values()))
+    return all(
+        reference.ops[ours] == port.ops[theirs]
+        and {partner[s] for s in of_reference[ours]} == of_port[theirs]
+        for ours, theirs in shared
+    )
+
+
+def for_replay(reference: Snapshot, port: Catalog, pairs: Sequence[StepPair]) -> Snapshot:
+    """The reference's paired tensors, under the names and in the layouts of the port.
+
+    A step of the port is in two pairs where the port leaves a step out, and then the later pair counts.
+    """
+    targets: dict[str, list[_Target]] = {}
+    sources = {name: pair for pair in pairs for name in pair.echoes} | {pair.port: pair for pair in pairs}
+    for name, pair in sources.items():
+        targets.setdefault(pair.reference, []).append((name, pair.layout))
+    return _converted(reference, targets, port, AxisOrder.as_port).derived_from([reference], object())
+
+
+def as_reference(reference: Catalog, pairs: Sequence[StepPair], apart: set[str], trace: Snapshot) -> Snapshot:
+    """`trace` under the reference's names and layouts. The names `apart` mean another step there."""
+    renamed = {name: f"port:{name}" for name in apart} | {pair.port: pair.reference for pair in pairs}
+    targets: dict[str, list[_Target]] = {}
+    for pair in pairs:
+        targets.setdefault(pair.port, []).append((pair.reference, pair.layout))
+    catalog = trace.catalog
+    for name in catalog.name:
+        targets.setdefault(name, [(renamed.get(name, name), None)])
+    inputs = [
+        text and json.dumps([renamed.get(name, name) for name in json.loads(text)])
+        for text in catalog.column("inputs").tolist()
+    ]
+    converted = _converted(trace.with_columns(inputs=inputs), targets, reference, AxisOrder.as_reference)
+    return converted.derived_from([trace], object())
+
+
+def _converted(
+    trace: Snapshot,
+    targets: Mapping[str, Sequence[_Target]],
+    other: Catalog,
+    convert: Callable[[AxisOrder, Tensor, Shape], Tensor],
+) -> Snapshot:
+    """A row for each of a tensor's new names, in the shape that this name has in `other` at its step."""
+    found = [
+        (row, *target) for row, name in enumerate(trace.catalog.name) for target in targets.get(name, ())
+    ]
+    trace, names = (
+        trace.take(np.array([row for row, _, _ in found], np.int64)),
+        [name for _, name, _ in found],
+    )
+    firsts, of_step = first_rows(other), {key: row for row, key in enumerate(other.keys(["step"]))}
+    steps, changed = trace.catalog.column("step").tolist(), {}
+    for row, (_, name, layout) in enumerate(found):
+        if layout and trace.catalog.readable[row]:
+            shape = other.shape[of_step.get((name, steps[row]), firsts[name])]
+            if layout != AxisOrder() or long_sizes(shape) != long_sizes(trace.catalog.shape[row]):
+                changed[row] = convert(layout, trace.tensor(row), shape)
+    trace = replace(trace, catalog=replace(trace.catalog, name=objects(names)))
+    return trace.with_tensors(changed) if changed else trace

@@ -1,0 +1,133 @@
+"""Name patterns: which numbers of a name count layers or experts, and how another name spells them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice, product
+from typing import TypeVar
+
+from tensorql.names.patterns import escaped
+
+T = TypeVar("T")
+
+DIGITS = re.compile(r"((?<![0-9])[0-9]{1,9}(?![0-9]))")
+LETTERS = "nmkji"
+
+_LAST_WORD = re.compile(r"[^\W\d_]+(?=[\W\d_]*$)")
+_WORD = re.compile(r"[^\W\d_]+")
+WORD_FOR_LAYER = re.compile(r"(layers?|blocks?|blk|stages?|(?<![^./])h)[-_]?\Z", re.IGNORECASE)
+_MAX_SPELLINGS = 256
+
+
+@dataclass(frozen=True)
+class Member:
+    """A name, as one of its family: `layers.3.fc1.weight` is index (3,) of `layers.{n}.fc1.weight`."""
+
+    pattern: str
+    index: tuple[int, ...]
+    runs: tuple[int, ...]
+    """Which of the name's numbers those are."""
+
+
+def families(names: Iterable[str]) -> Mapping[str, Member]:
+    return _families(tuple(names))
+
+
+@lru_cache(maxsize=4)  # Each stage asks again about the same two catalogs.
+def _families(names: tuple[str, ...]) -> Mapping[str, Member]:
+    parts = {name: DIGITS.split(name) for name in names}
+    found = {name: Member(escaped(own[0]), (), ()) for name, own in parts.items()}
+    run = 0
+    while parts := {name: own for name, own in parts.items() if len(own) > 2 * run + 1}:
+        values: dict[str, set[int]] = {}
+        for name, own in parts.items():
+            values.setdefault(found[name].pattern, set()).add(int(own[2 * run + 1]))
+        for name, own in parts.items():
+            member = found[name]
+            before, digits, after = own[2 * run : 2 * run + 3]
+            counts = _count_things(values[member.pattern], before, after, is_first=not member.index)
+            if counts and len(member.index) < len(LETTERS):
+                pattern = f"{member.pattern}{{{LETTERS[len(member.index)]}}}{escaped(after)}"
+                found[name] = Member(pattern, (*member.index, int(digits)), (*member.runs, run))
+            else:
+                found[name] = Member(member.pattern + digits + escaped(after), member.index, member.runs)
+        run += 1
+    return found
+
+
+def _count_things(values: set[int], before: str, after: str, is_first: bool) -> bool:
+    """Tell whether the numbers at one place count like things, unlike the roles in `fc1` and `mlp.2`."""
+    if not is_first:
+        return len(values) >= 5 or {0, 1, 2} <= values
+    is_announced = before[-1:] in "./" or WORD_FOR_LAYER.search(before) is not None
+    ends_a_part = after[:1] in "./"
+    return (is_announced and ends_a_part) or len(values) >= 3 or values == {0, 1}
+
+
+@dataclass(frozen=True)
+class Slot:
+    position: int
+    """In the index."""
+    shift: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A name on the other side, for each index of a family."""
+
+    parts: tuple[str | Slot, ...]
+
+    def of(self, index: Sequence[int]) -> str:
+        return "".join(
+            part if isinstance(part, str) else str(index[part.position] + part.shift).zfill(part.width)
+            for part in self.parts
+        )
+
+    @property
+    def is_shifted(self) -> bool:
+        return any(isinstance(part, Slot) and part.shift for part in self.parts)
+
+
+def spellings(name: str, index: Sequence[int], shifts: Sequence[int] = (0,)) -> list[Spelling]:
+    """The ways in which `name` could hold each number of `index` once. Those that use its first lead."""
+    choices: list[list[str | Slot]] = []
+    for at, part in enumerate(DIGITS.split(name)):
+        width = len(part) if len(part) > 1 and part[0] == "0" else 0
+        slots = [
+            Slot(position, shift, width)
+            for position, value in enumerate(index if at % 2 else ())
+            for shift in shifts
+            if int(part) == value + shift
+        ]
+        choices.append([*slots, part])
+    return [
+        Spelling(parts)
+        for parts in islice(product(*choices), _MAX_SPELLINGS)
+        if sorted(part.position for part in parts if isinstance(part, Slot)) == list(range(len(index)))
+    ]
+
+
+def module_of(name: str) -> str:
+    """Equal for a weight and its bias."""
+    return _LAST_WORD.sub("", name, 1)
+
+
+def trigrams(name: str) -> frozenset[str]:
+    words = _WORD.findall(name.lower())
+    return frozenset(word[at : at + 3] for word in words for at in range(max(1, len(word) - 2)))
+
+
+def affinity(first: str, second: str) -> int:
+    return len(trigrams(first) & trigrams(second))
+
+
+def spread(members: Sequence[T], count: int) -> list[T]:
+    """The first two, and others up to the last, so that neither one fault nor an early one hits them all."""
+    if len(members) <= count:
+        return list(members)
+    later = (1 + (len(members) - 2) * at // (count - 2) for at in range(count - 1))
+    return [members[0], *(members[at] for at in later)]

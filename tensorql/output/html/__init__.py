@@ -1,0 +1,1 @@
+"""Answers are drawn as HTML for reports and for notebooks."""

@@ -1,0 +1,100 @@
+"""The HTML report: one page that works offline. Its script draws the tables and charts from embedded data."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+from tensorql.answer.answer import Answer, Heatmap, Histogram
+from tensorql.core.errors import TensorQLError, printable
+from tensorql.core.statuses import BROKEN_STATUSES, STATUSES
+from tensorql.output.charts.svg import charts_beside_table, to_svg
+from tensorql.output.html.notebook import html_table
+from tensorql.output.html.page_data import section_data
+from tensorql.output.html.page_header import as_lines, as_text, badge, page_header, page_title
+from tensorql.output.script import ScriptRun
+from tensorql.output.summary import gate_title, summary_phrases
+from tensorql.output.text.causes import fixed_diff
+
+MAX_FIGURES = 60
+_SCRIPTS = ("page_dom.js", "page_table.js", "page_charts.js", "page.js")
+
+
+def to_page(run: ScriptRun) -> str:
+    style = _asset("page.css")
+    script = "\n".join(map(_asset, _SCRIPTS))
+    # The policy lets nothing run or load but these two, whatever a tensor is called.
+    policy = (
+        f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    )
+    answers = run.findings
+    sections = []
+    data = []
+    for number, answer in enumerate(answers):
+        is_wanted = answer.passed is False or not run.gates or len(answers) == 1
+        figures, note = _figures(answer, with_details=is_wanted and run.error is None)
+        sections.append(_section(number, answer, not answer.passed or len(answers) == 1, note))
+        data.append(section_data(answer, figures))
+    embedded = {"statuses": STATUSES, "broken": BROKEN_STATUSES, "sections": data}
+    payload = json.dumps(embedded, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,"><title>{page_title(run)}</title><style>{style}</style></head>
+<body>{page_header(run)}
+<main>{"".join(sections)}</main><div id="tip" role="status" hidden></div>
+<script id="data" type="application/json">{payload}</script><script>{script}</script></body></html>"""
+
+
+def _asset(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> str:
+    has_condition = answer.gate and answer.statement != "locate"
+    title = gate_title(answer) if has_condition else printable(answer.label or answer.statement)
+    facts = " · ".join(text for text, _ in summary_phrases(answer, cost=True) if text not in answer.notes)
+    parts = [f"<pre>{as_lines(answer.text)}</pre>"] if answer.text not in ("", "locate") else []
+    parts += [f'<p class="warning">{as_text(text)}</p>' for text in [*answer.warnings, *filter(None, [note])]]
+    if answer.message is not None:
+        parts.append(f"<pre>{as_lines(answer.message)}</pre>")
+    parts += _view(answer)
+    parts += [f'<div class="wide">{to_svg(chart)}</div>' for chart in charts_beside_table(answer)]
+    if answer.n_rows:
+        parts.append(f"<noscript>{html_table(answer)}</noscript>")
+    heading = f'{badge(answer)}<h2>{escape(title)}</h2><span class="facts">{escape(facts)}</span>'
+    parts.insert(0, f"<summary>{heading}</summary>")
+    opened = " open" if is_open else ""
+    return f'<details id="section-{number}"{opened}>{"".join(parts)}</details>'
+
+
+def _view(answer: Answer) -> list[str]:
+    """The steps that `why` proposes, or that `align` or `locate` has applied."""
+    summary = answer.summary
+    if fix := fixed_diff(answer):
+        is_whole = summary["view"] in (None, summary["fix"])
+        title = "The fix, to paste" if is_whole else "The fix for all but the exceptions, to paste"
+        return [f"<h3>{title}</h3><pre>", escape("\n".join(fix)), "</pre>"]
+    applied = summary.get("view" if answer.statement == "locate" else "aligned")
+    return [f"<h3>The actual is aligned by</h3><pre>{as_lines(applied)}</pre>"] if applied else []
+
+
+def _figures(answer: Answer, with_details: bool) -> tuple[Sequence[Histogram | Heatmap], str | None]:
+    """With a note on those that are left out."""
+    if len(answer.figures) > MAX_FIGURES:
+        return answer.figures[:MAX_FIGURES], f"Only the first {MAX_FIGURES} figures are drawn."
+    if answer.figures or answer.details is None or not with_details:
+        return answer.figures, None
+    try:
+        return answer.details(), None
+    except TensorQLError as error:  # A later statement may have dropped the snapshot.
+        return (), f"The worst tensors could not be read again for their figures: {error.message}"

@@ -1,0 +1,204 @@
+"""The top of the report: the verdict on which two sides, then the likely bugs, then the gates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+from urllib.parse import quote
+
+from tensorql.answer.answer import Answer
+from tensorql.core.errors import printable
+from tensorql.core.units import counted
+from tensorql.output.html.page_data import row_labels
+from tensorql.output.script import ScriptRun
+from tensorql.output.summary import blame, gate_outcome, gate_title, headline, status_counts
+
+_MOST_FINDINGS = 6
+_MOST_PAIRS = 3
+_VERDICTS = {
+    "equal": ("pass", "Every tensor is equal"),
+    "rounding": ("pass", "No fault: the differences are rounding"),
+    "undecided": ("differs", "Undecided"),
+}
+
+
+@dataclass(frozen=True)
+class _Finding:
+    title: str
+    row: str
+    """The label that its link selects."""
+    cause: str = ""
+    detail: str = ""
+
+
+def as_text(text: str) -> str:
+    return escape(printable(text))
+
+
+def as_lines(text: str) -> str:
+    return "\n".join(map(as_text, text.split("\n")))
+
+
+def badge(answer: Answer) -> str:
+    outcome = "pass" if answer.passed else "fail"
+    return f'<span class="badge {outcome}">{outcome.upper()}</span>' if answer.gate else ""
+
+
+def page_title(run: ScriptRun) -> str:
+    parts = (_verdict(run)[1], _pairs(run.findings), run.title or "TensorQL report")
+    return as_text(" · ".join(filter(None, parts)))
+
+
+def page_header(run: ScriptRun) -> str:
+    (tone, verdict) = _verdict(run)
+    answers = run.findings
+    pairs = f' <span class="sides">{as_text(pairs)}</span>' if (pairs := _pairs(answers)) else ""
+    parts = [f"<p>{as_text(run.title or 'TensorQL report')}</p><h1>{as_text(verdict)}{pairs}</h1>"]
+    if run.error is not None:
+        parts.append(f'<pre class="error">{as_lines(run.error)}</pre>')
+    notes = dict.fromkeys(note for answer in answers for note in _notes(answer))
+    parts += [f'<p class="warning">{as_text(note)}</p>' for note in notes]
+    parts += _finding_lists(answers)
+    return f'<header class="{tone}">{"".join(parts)}{_gate_list(answers)}</header>'
+
+
+def _verdict(run: ScriptRun) -> tuple[str, str]:
+    answers = run.findings
+    if run.error is not None:
+        return "fail", "ERROR: the script did not finish"
+    if run.gates and [answer.statement for answer in answers] != ["locate"]:
+        return "pass" if all(answer.passed for answer in run.gates) else "fail", headline(run.gates)
+    compared = [answer for answer in answers if "equal" in answer.summary]
+    if len(compared) != 1:
+        return "plain", counted(len(answers), "result") if len(answers) > 1 else "Results"
+    summary = compared[0].summary
+    counts = status_counts(compared[0])
+    if summary.get("exceptions"):
+        return "fail", f"{counted(len(summary['exceptions']), 'exception')} found"
+    if summary.get("origins") and not summary.get("replayed"):  # Without replay, one fault can hide others.
+        return "fail", f"Fault: error is first born at {summary['origins'][0]}"
+    if summary.get("origins"):
+        return "fail", f"Fault: error is born in {counted(len(summary['origins']), 'place')}"
+    if summary.get("verdict") in _VERDICTS and (run.gates or not _broken(counts)):
+        tone, words = _VERDICTS[summary["verdict"]]
+        return "fail" if run.gates and not run.gates[0].passed else tone, words
+    return "plain", _tally(counts, summary.get("complete", True))
+
+
+def _broken(counts: dict[str, int]) -> int:
+    return sum(count for status, count in counts.items() if status not in ("differs", "close", "equal"))
+
+
+def _tally(counts: dict[str, int], is_complete: bool) -> str:
+    total = sum(counts.values())
+    n_unlike = counts.get("differs", 0) + _broken(counts)
+    tensors = counted(total, "tensor") + ("" if is_complete else " read")
+    if n_unlike:
+        return f"{n_unlike:,} of {tensors} {'differs' if n_unlike == 1 else 'differ'}"
+    return f"{tensors}, all {' or '.join(reversed(counts))}" if total else "Nothing was compared"
+
+
+def _pairs(answers: Sequence[Answer]) -> str:
+    """Such as `act against ref`."""
+    named = list(dict.fromkeys(answer.sides.names for answer in answers if answer.sides))
+    paired = {name for names in named if len(names) > 1 for name in names}
+    texts = [" against ".join(reversed(names)) for names in named if len(names) > 1 or names[0] not in paired]
+    more = [f"and {len(texts) - _MOST_PAIRS:,} more"] if len(texts) > _MOST_PAIRS else []
+    return "; ".join([*texts[:_MOST_PAIRS], *more])
+
+
+def _notes(answer: Answer) -> list[str]:
+    summary = answer.summary
+    notes = list(answer.notes)
+    if summary.get("verdict") == "undecided" and (answer.gate is None or answer.statement == "locate"):
+        notes.insert(0, f"undecided: {summary['reason']}")
+    if summary.get("output_rel_l2"):
+        notes.append(f"The outputs are off by rel_l2 {summary['output_rel_l2']:.2g}.")
+    return notes
+
+
+def _finding_lists(answers: Sequence[Answer]) -> list[str]:
+    """Several statements may find the same thing. It is listed once, with its cause if one of them has it."""
+    lists: dict[str, dict[str, tuple[int, _Finding]]] = {}
+    for number, answer in enumerate(answers):
+        for heading, findings in _findings(answer).items():
+            listed = lists.setdefault(heading, {})
+            for finding in findings:
+                key = f"{_pairs([answer])} {finding.title} {finding.cause}"
+                listed.setdefault(key, (number, finding))
+    return [_finding_list(heading, list(listed.values())) for heading, listed in lists.items() if listed]
+
+
+def _findings(answer: Answer) -> dict[str, list[_Finding]]:
+    summary = answer.summary
+    patterns = answer.summary.get("patterns") or []
+    return {
+        "Exceptions, the likely bugs": _of_rows(answer, summary.get("exceptions") or []),
+        "Where error is born": _of_rows(answer, summary.get("origins") or []),
+        "Differences that no view undoes": [_of_pattern(each) for each in patterns if not each["convention"]],
+        "Conventions": [_of_pattern(each) for each in patterns if each["convention"]],
+    }
+
+
+def _of_rows(answer: Answer, names: Sequence[str]) -> list[_Finding]:
+    rows: dict[object, dict[str, Any]] = {}
+    for row in answer.rows() if names and "cause" in answer.table else ():
+        rows.setdefault(row.get("name"), row)
+    findings = []
+    for name in names:
+        row = rows.get(name, {"name": name})
+        (label,) = row_labels({key: [value] for key, value in row.items()})
+        cause = "" if row.get("cause") in (None, "unknown") else row["cause"]
+        detail = None if row.get("change") and not cause else row.get("detail")
+        error = (
+            f"rel_l2 {row['rel_l2']:.2g}" if row.get("rel_l2") and "rel_l2" not in (detail or "") else None
+        )
+        status = row.get("status") if row.get("status") != "differs" else None
+        findings.append(
+            _Finding(
+                label,
+                label,
+                cause or status or "",
+                "; ".join(filter(None, [row.get("change"), detail, error])),
+            )
+        )
+    return findings
+
+
+def _of_pattern(pattern: dict[str, Any]) -> _Finding:
+    names = pattern["names"]
+    title = pattern["pattern"] + (f" ×{len(names):,}" if len(names) > 1 else "")
+    is_unexplained = pattern["cause"] == "unknown" and pattern["status"] != "differs"
+    return _Finding(
+        title, names[0], pattern["status" if is_unexplained else "cause"], pattern["detail"] or ""
+    )
+
+
+def _finding_list(heading: str, findings: list[tuple[int, _Finding]]) -> str:
+    items = []
+    for number, finding in findings:
+        address = f"#section-{number}&amp;row.{number}={quote(printable(finding.row), safe='')}"
+        cause = (
+            f"<strong>{as_text(finding.cause)}{':' * bool(finding.detail)}</strong> " if finding.cause else ""
+        )
+        link = f'<a href="{address}"><code>{as_text(finding.title)}</code></a>'
+        items.append(f"<li>{link} {cause}{as_text(finding.detail)}</li>")
+    shown = "".join(items[:_MOST_FINDINGS])
+    rest = items[_MOST_FINDINGS:]
+    more = f"<details><summary>{len(rest):,} more</summary><ul>{''.join(rest)}</ul></details>" if rest else ""
+    return f'<div class="findings"><h2>{heading}</h2><ul>{shown}</ul>{more}</div>'
+
+
+def _gate_list(answers: Sequence[Answer]) -> str:
+    """Those that failed come first."""
+    items = []
+    for number, answer in sorted(enumerate(answers), key=lambda pair: bool(pair[1].passed)):
+        if (gate := answer.gate) and (answer.statement != "locate" or len(answers) > 1):
+            link = f'<a href="#section-{number}">{escape(gate_title(answer))}</a>'
+            worst = f"<code>{escape(blame(gate.culprit))}</code>" if gate.culprit and not gate.passed else ""
+            own_notes = tuple(note for note in gate.notes if note not in answer.notes)
+            outcome = f"<span>{escape(gate_outcome(replace(gate, notes=own_notes)))}</span>"
+            items.append(f"<li>{badge(answer)}<div>{link} {outcome}{worst}</div></li>")
+    return f'<h2>Gates</h2><ul class="gates">{"".join(items)}</ul>' if items else ""

@@ -1,0 +1,1 @@
+"""Answers are drawn as text for terminals and pipes."""

@@ -1,0 +1,146 @@
+"""`expect`: judges every row, whatever `having` and `limit` go on to show."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorql.aggregations.registry import DIFF_METRICS
+from tensorql.aggregations.results import is_broken
+from tensorql.aggregations.summary import Summary
+from tensorql.answer.answer import Culprit, Gate, Judgement
+from tensorql.answer.cells import column_cells
+from tensorql.core.dtypes import Array
+from tensorql.core.statuses import DIFFERS, EQUAL, NONFINITE, STATUSES, UNCHECKED
+from tensorql.expr.evaluate import Columns, condition, evaluate
+from tensorql.expr.headings import heading_of, named_columns
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
+from tensorql.plain.pairs import UNREAD_KIND
+from tensorql.relational.columns import CatalogColumns, TableColumns, TensorColumns
+from tensorql.relational.group import GroupColumns
+from tensorql.relational.limits import limits_of
+from tensorql.relational.result_columns import ResultColumns, tensor_rows
+from tensorql.relational.unseen import ignored_warnings, names_in, unseen_by
+
+
+def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
+    """The gate, and which rows of `columns` failed it."""
+    members = columns.members if isinstance(columns, GroupColumns) else columns
+    group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
+    tested = names_in(expect)
+    statuses = _statuses(members, tested)
+    worst_status = np.full(columns.n_rows, EQUAL)
+    value_differs = np.zeros(columns.n_rows, bool)
+    np.minimum.at(worst_status, group_of_row, statuses)
+    value_differs[group_of_row[_is_value(members) & (statuses == DIFFERS)]] = True
+    holds = condition(expect, columns).holds
+    failed = ~holds | is_broken(worst_status) | value_differs
+    keys = columns.key_nodes if isinstance(columns, GroupColumns) else ()
+    shown = {heading_of(node): evaluate(node, columns) for node in named_columns(expect, keys)}
+    shown = {
+        heading: column for heading, column in shown.items() if heading not in ("prefix", "name", "status")
+    }
+    is_diff = _is_diff(members)
+    unseen = list(unseen_by(tested, columns))
+
+    def reasons(rows: Array) -> list[str]:
+        cells = {heading: _cells(heading, column.take(rows).to_list()) for heading, column in shown.items()}
+        found = []
+        for at, code in enumerate(worst_status[rows].tolist()):
+            parts = [STATUSES[code]] if is_diff or code != EQUAL else []
+            if code > NONFINITE and value_differs[rows[at]]:
+                parts.append("and a setting must be equal")
+            elif code > NONFINITE:
+                parts += [f"{heading} = {items[at]}" for heading, items in cells.items()]
+                parts += dict.fromkeys(f"as {text}" for text, flags in unseen if flags[rows[at]])
+            found.append(", ".join(parts) or "the condition is false")
+        return found
+
+    def judgements() -> list[Judgement]:
+        why = dict(zip(np.flatnonzero(failed).tolist(), reasons(np.flatnonzero(failed))))
+        return [
+            Judgement(label, why.get(row))
+            for row, label in enumerate(columns.labels(np.arange(columns.n_rows)))
+        ]
+
+    culprit = None
+    if failed.any():
+        worst = _worst(expect, members, np.flatnonzero(failed[group_of_row]), statuses)
+        culprit = Culprit(members.labels(worst)[0], reasons(group_of_row[worst])[0])
+        if is_diff:
+            index, ref, act = (
+                _value(members, name, worst) for name in ("worst_index", "ref_value", "act_value")
+            )
+            culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
+    n_seen = columns.n_seen()
+    warnings = ignored_warnings(members, tested, ~failed[group_of_row])
+    found = tensor_rows(members)
+    gate = Gate(unparse(expect), columns.n_rows, int(failed.sum()), not n_seen, culprit, judgements, n_seen)
+    failed_rows = found[1][failed[group_of_row]].tolist() if found else None
+    limits = partial(limits_of, expect, columns, worst_status)
+    return replace(gate, warnings=tuple(warnings), limits=limits, failed_rows=failed_rows), failed
+
+
+def _statuses(members: Columns, tested: set[str]) -> Array:
+    """A gate on one snapshot also takes NaN and +inf for broken, unless it counts them or leaves them out."""
+    if isinstance(members, ResultColumns):
+        return _statuses(members.source, tested)[members.rows]
+    statuses = members.statuses()
+    if isinstance(members, GroupColumns):
+        np.minimum.at(statuses, members.group_of_row, _statuses(members.members, tested))
+    if isinstance(members, CatalogColumns):
+        return np.where(members.join.catalog.column("kind")[members.rows] == UNREAD_KIND, UNCHECKED, statuses)
+    if not isinstance(members, TensorColumns) or not members.metrics.one_sided:
+        return statuses
+    if members.metrics.finite_only:
+        return statuses
+    counts = members.measured.fields(Summary("ref"))
+    unasked_nan = (counts["n_nan"] > 0) & ("n_nan" not in tested)
+    # A setting such as a limit or the best loss so far is infinite on purpose.
+    overflowed = (counts["n_posinf"] > 0) & ~_is_value(members)
+    unasked_inf = overflowed & tested.isdisjoint(("n_inf", "n_posinf"))
+    return np.where(unasked_nan | unasked_inf, np.minimum(statuses, NONFINITE), statuses)
+
+
+def _is_value(members: Columns) -> Array:
+    if isinstance(members, ResultColumns):
+        return _is_value(members.source)[members.rows]
+    if isinstance(members, GroupColumns):
+        differs = _is_value(members.members) & (members.members.statuses() == DIFFERS)
+        return np.isin(np.arange(members.n_rows), members.group_of_row[differs])
+    if isinstance(members, TensorColumns):
+        return members.measured.facts.is_value
+    if isinstance(members, TableColumns) and members.is_value is not None:
+        return members.is_value
+    return np.zeros(members.n_rows, bool)
+
+
+def _is_diff(columns: Columns) -> bool:
+    tensors = tensor_rows(columns)
+    return tensors is not None and not tensors[0].metrics.one_sided
+
+
+def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Array:
+    """The most broken of `rows`, else the one furthest off in the gate's first metric."""
+    if not _is_diff(columns):
+        return rows[[np.minimum(status[rows], DIFFERS).argmin()]]
+    tested = (
+        node for node in n.walk(expect) if isinstance(node, n.Name) and node.name.lower() in DIFF_METRICS
+    )
+    name = next((t.name.lower() for t in tested if DIFF_METRICS[t.name.lower()].kind == "value"), "max_abs")
+    error = evaluate(n.Name(name), columns).values[rows]
+    error = -error if DIFF_METRICS[name].worst == -np.inf else np.abs(error)
+    severity = status[rows].clip(max=NONFINITE + 1 + (name == "max_abs"))
+    return rows[np.lexsort([-np.nan_to_num(error, nan=np.inf), severity])[:1]]
+
+
+def _value(columns: Columns, column: str, row: Array) -> Any:
+    return evaluate(n.Name(column), columns).take(row).to_list()[0]
+
+
+def _cells(heading: str, items: list[Any]) -> list[str]:
+    return ["no value" if item is None else cell for item, cell in zip(items, column_cells(heading, items))]

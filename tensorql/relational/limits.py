@@ -1,0 +1,47 @@
+"""The limits that a gate's condition sets, such as `max_abs < 1e-3`, with each row's value, for charts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorql.aggregations.results import is_broken
+from tensorql.answer.answer import Limit
+from tensorql.core.dtypes import Array
+from tensorql.core.statuses import STATUSES
+from tensorql.expr.evaluate import Columns, evaluate
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse
+
+
+def limits_of(expect: n.Node, columns: Columns, statuses: Array) -> list[Limit]:
+    limits = []
+    broken = np.flatnonzero(is_broken(statuses)).tolist()
+    for comparison in _comparisons(expect):
+        sides = [comparison.left, comparison.right]
+        if not any(isinstance(node, n.Name) for node in n.walk(comparison.left)):
+            sides.reverse()
+        quantity, bound = (evaluate(side, columns) for side in sides)
+        if quantity.kind != "number" or bound.kind != "number":
+            continue
+        values = quantity.to_list()
+        bounds = bound.to_list()
+        if any(isinstance(number, complex) for number in (*values, *bounds)):
+            continue
+        for row in broken:
+            values[row] = None
+        limits.append(
+            Limit(unparse(sides[0]), values, bounds, [STATUSES[code] for code in statuses.tolist()])
+        )
+    return limits
+
+
+def _comparisons(node: n.Node) -> Iterator[n.Binary]:
+    if isinstance(node, n.Unary):
+        yield from _comparisons(node.operand)
+    elif isinstance(node, n.Binary) and node.operator in ("and", "or"):
+        yield from _comparisons(node.left)
+        yield from _comparisons(node.right)
+    elif isinstance(node, n.Binary) and node.operator in ("<", "<=", ">", ">="):
+        yield node

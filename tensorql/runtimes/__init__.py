@@ -1,0 +1,1 @@
+"""A runtime runs, records and replays one kind of model."""

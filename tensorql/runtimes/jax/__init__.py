@@ -1,0 +1,1 @@
+"""This runtime runs JAX functions."""

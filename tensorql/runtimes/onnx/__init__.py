@@ -1,0 +1,1 @@
+"""This runtime runs ONNX models through ONNX Runtime."""

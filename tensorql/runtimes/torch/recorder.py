@@ -1,0 +1,373 @@
+"""The torch adapter: hooks on modules, and a hook on the functions that run inside them."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from tensorql.capture.distributed import is_dtensor
+from tensorql.capture.names import (
+    ROOT,
+    Path,
+    arguments_of,
+    cache_tensors,
+    legacy_cache_name,
+    name_at,
+    numbered,
+    parts_of,
+    with_parts,
+)
+from tensorql.capture.writer import Writer
+from tensorql.core.errors import TensorQLError, some_of
+from tensorql.formats.live import is_tensor
+from tensorql.runtimes.torch.dataflow import (
+    Dataflow,
+    FunctionHook,
+    StorageValue,
+    changes_in_place,
+    tensors_in,
+)
+from tensorql.runtimes.torch.hook import ModuleHook
+from tensorql.runtimes.torch.selection import NameFilter
+
+_COMPILED = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+_COPYING = re.compile(
+    "to|type|type_as|float|half|bfloat16|double|cpu|cuda|contiguous|clone|reshape|flatten|get"
+)
+"""Whether these run depends on a tensor's type, device or strides, so two sound runs differ in them."""
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, _COMPILED, model)
+
+
+def plain_path(path: str) -> str:
+    """A parameter's name, as if nothing were compiled or wrapped for sharding."""
+    return ".".join(part for part in path.split(".") if part not in (_COMPILED, "_fsdp_wrapped_module"))
+
+
+def module_paths(model: Any) -> Iterator[tuple[str, Any]]:
+    """Each module with its path, as if nothing were compiled."""
+    for full_path, module in model.named_modules():
+        if _COMPILED not in module._modules:
+            yield ".".join(part for part in full_path.split(".") if part != _COMPILED) or ROOT, module
+
+
+@dataclass(eq=False)
+class _Call:
+    """A module's call that has not returned yet."""
+
+    path: str
+    module: Any
+    name: str
+    """The path, numbered if the module was called before in this step."""
+    given: Sequence[tuple[Any, Any, StorageValue | None]] = ()
+    """Each tensor that the caller passed, what the module got for it, and what that held at first."""
+    dtensor: Any = None
+    """Its output before tensor parallelism cut that down to this rank's shard."""
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Call] = []
+        self.function_hook = ExitStack()
+
+
+class TorchRecorder:
+    def __init__(
+        self,
+        writer: Writer,
+        model: Any,
+        include: NameFilter,
+        exclude: NameFilter,
+        *,
+        grads: bool = False,
+        cache: bool = False,
+        ops: bool = False,
+        module_inputs: bool = False,
+        first_step: int = 0,
+    ) -> None:
+        """`module_inputs` adds each module's first argument, where its parent's own code computed it."""
+        self._writer = writer
+        self._model = uncompiled(model)
+        self._include = include
+        self._exclude = exclude
+        self._grads = grads
+        self._cache = cache
+        self._ops = ops
+        self._module_inputs = module_inputs
+        self._flow = Dataflow(lambda: len(writer._rows), [*model.parameters(), *model.buffers()])
+        self._calls = _Calls()
+        self._lock = threading.RLock()
+        self._forwards = 0
+        self._first_step = first_step
+        self._call_counts: Counter[Any] = Counter()
+        self._name_counts: Counter[Any] = Counter()
+        self._seen: set[str] = set()
+        self._left_out: dict[str, None] = {}
+        self._unhooked: list[str] = []
+        self._recorded = self._cache_left_out = False
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        if isinstance(self._model, torch.jit.ScriptModule):
+            raise TensorQLError("a TorchScript module cannot be hooked", hints=["capture the eager model"])
+        with ExitStack() as hooks:
+            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))  # A graph skips new hooks.
+            hooks.callback(self._calls.function_hook.close)  # Ctrl-C skips the hook that would.
+            for path, module in module_paths(self._model):
+                if isinstance(module, torch.jit.ScriptModule):
+                    self._unhooked.append(path)
+                    continue
+                # A child's own pre-hooks are part of it. The root's prepare the run's inputs.
+                enter = partial(self._enter, path)
+                first = module is not self._model
+                before = ModuleHook(module, enter, module.register_forward_pre_hook, prepend=first)
+                hooks.enter_context(closing(before))
+                after = ModuleHook(module, self._leave, module.register_forward_hook, always_call=True)
+                hooks.enter_context(closing(after))
+                if any(map(is_dtensor, module.parameters(recurse=False))):
+                    early = ModuleHook(module, self._note_dtensor, module.register_forward_hook, prepend=True)
+                    hooks.enter_context(closing(early))
+            if self._grads:
+                self._hook_gradients(hooks)
+            yield
+
+    @property
+    def n_forwards(self) -> int:
+        return self._forwards
+
+    def record_at(self, step: int, parameter: str, name: str, value: Any, kind: str) -> None:
+        """Record something that belongs to a parameter, outside any forward call."""
+        self._seen.add(kind)
+        path = parameter.rpartition(".")[0]
+        module = self._model.get_submodule(path)
+        if not self._is_chosen(name, path or ROOT, module):
+            return
+        if not is_tensor(value):
+            self._left_out[f"{name} ({type(value).__name__})"] = None
+            return
+        op = type(module).__name__
+        step = self._first_step + step
+        self._writer._record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
+        self._recorded = True
+
+    def has_recorded(self, kind: str) -> bool:
+        return kind in self._seen
+
+    def check_recorded(self) -> None:
+        if not self._recorded and not self._writer._in_child():
+            reason = "include and exclude left nothing" if self._seen else "the model was not called"
+            raise TensorQLError(f"nothing was captured: {reason}", hints=self._unmatched())
+
+    def warnings(self) -> Iterator[str]:
+        if self._left_out:
+            advice = "; cache=True records key-value caches" if self._cache_left_out else ""
+            yield f"left out, since they are not tensors: {some_of(list(self._left_out), 8)}{advice}"
+        yield from self.unhooked_warnings()
+        if self._grads and "grad" not in self._seen:
+            yield "grads=True recorded nothing: call backward() inside the block"
+        if self._cache and "cache" not in self._seen:
+            yield "cache=True recorded nothing: the model returned no key-value cache"
+        yield from self._unmatched()
+
+    def unhooked_warnings(self) -> Iterator[str]:
+        if self._unhooked:
+            yield f"left out, since TorchScript and lazy parameters take no hooks: {some_of(self._unhooked)}"
+
+    def _unmatched(self) -> list[str]:
+        idle = ((chosen.option, chosen.unused()) for chosen in (self._include, self._exclude))
+        return [f"{option} matched nothing with {some_of(items)}" for option, items in idle if items]
+
+    def _hook_gradients(self, hooks: ExitStack) -> None:
+        for full_name, parameter in self._model.named_parameters():
+            name = full_name.replace(f"{_COMPILED}.", "")
+            owner = full_name.rpartition(".")[0]
+            if torch.nn.parameter.is_lazy(parameter):
+                self._unhooked.append(name)
+            elif parameter.requires_grad:
+                call = _Call(
+                    name.rpartition(".")[0] or ROOT, self._model.get_submodule(owner), f"{name}:grad"
+                )
+                hooks.enter_context(parameter.register_hook(partial(self._gradient, call)))
+
+    def _gradient(self, call: _Call, gradient: Any) -> None:
+        if not self._writer._in_child():
+            with self._lock:
+                self._record(call.name, gradient, "grad", call)
+
+    def _enter(self, path: str, module: Any, args: Any, kwargs: Any) -> Any:
+        if self._passes_over():
+            return None
+        calls = self._calls.open
+        starts_step = module is self._model and not any(call.module is module for call in calls)
+        if not calls:
+            self._calls.function_hook.enter_context(FunctionHook(self._function_called))
+        with self._lock, torch._C.DisableTorchFunction():
+            if starts_step:
+                if self._forwards:  # What ran before the first forward, such as an encoder, shares its step.
+                    self._call_counts.clear()
+                    self._name_counts.clear()
+                self._forwards += 1
+            call = _Call(path, module, ROOT if module is self._model else numbered(path, self._call_counts))
+            calls.append(call)
+            replaced = (
+                self._root_inputs(call, args, kwargs) if starts_step else self._input(call, args, kwargs)
+            )
+            new_of = {id(old): new for old, new in replaced if new is not old}
+            given = ((old, new_of.get(id(old), old)) for old in tensors_in([*args, *kwargs.values()]))
+            call.given = [(old, new, self._flow.value_of(new)) for old, new in given]
+            return with_parts((args, kwargs), lambda _, part: new_of.get(id(part), part)) if new_of else None
+
+    def _root_inputs(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+        parts = enumerate(parts_of(arguments_of(call.module, args, kwargs)))
+        return [
+            (part, self._record(name_at("input", keys), part, "input", call, at))
+            for at, (keys, part) in parts
+        ]
+
+    def _input(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+        """A fault in the code between two modules shows in this row, and not in the module that follows."""
+        name = name_at(call.name, ("input",))
+        wanted = name in self._writer._partners
+        if len(self._calls.open) < 2 or not (wanted or self._module_inputs):
+            return []
+        first = args[0] if args else next(iter(arguments_of(call.module, args, kwargs).values()), None)
+        if not torch.is_tensor(first) or (self._flow.is_recorded(first) and not wanted):
+            return []
+        return [(first, self._record(name, first, "argument", self._calls.open[-2]))]
+
+    def _note_dtensor(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if self._calls.open and self._calls.open[-1].module is module and is_dtensor(output):
+            self._calls.open[-1].dtensor = output
+
+    def _leave(self, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        calls = self._calls.open
+        if self._passes_over() or not calls or calls[-1].module is not module:
+            return None
+        try:
+            with self._lock, torch._C.DisableTorchFunction():
+                return self._returned(calls[-1], args, kwargs, output)
+        finally:
+            calls.pop()
+            if not calls:
+                self._calls.function_hook.close()
+                with self._lock:
+                    self._flow.settle()
+
+    def _returned(self, call: _Call, args: Any, kwargs: Any, output: Any) -> Any:
+        is_root = call.module is self._model
+        n_parts = 0
+        base = numbered(ROOT, self._call_counts) if is_root else call.name
+        changed = [(old, new) for old, new, value in call.given if self._flow.value_of(new) is not value]
+
+        def recorded(keys: Path, part: Any) -> Any:
+            nonlocal n_parts
+            n_parts += 1
+            if self._cache and (cached := legacy_cache_name(keys)):
+                return self._record(cached, part, "cache", call) if is_root else part
+            name = base if keys == (0,) and isinstance(output, list | tuple) else name_at(base, keys)
+            if not keys and call.dtensor is not None and call.dtensor.shape != part.shape:
+                self._record(name, call.dtensor, "output", call, 0)
+                return part
+            in_place = any(part is new for _, new in changed)
+            return self._record(name, part, "output", call, n_parts - 1, in_place=in_place)
+
+        replayed = with_parts(output, recorded)
+        for old, new in changed:  # The module changed its argument, and the caller may rely on that.
+            if old is not new:
+                self._flow.overwrite(old, new)
+        if is_root and self._cache and output is not None:
+            caches = (cache_tensors(value) for _, value in parts_of((output, args, kwargs)))
+            for name, tensor in next(filter(None, caches), ()):
+                self._record(name, tensor, "cache", call)
+        return replayed
+
+    def _function_called(
+        self, function: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> Any:
+        if self._passes_over() or not self._calls.open:
+            return result
+        with self._lock:
+            written = self._flow.called(function, args, kwargs, result)
+            call = self._calls.open[-1]
+            op = function.strip("_")
+            if not (self._ops and written) or _COPYING.fullmatch(op) or _is_one_function(call.module):
+                return result
+            in_place = changes_in_place(function, kwargs)
+            base = name_at("forward" if call.module is self._model else call.name, (op,))
+
+            def recorded(keys: Path, part: Any) -> Any:
+                if not any(part is tensor for tensor in written) or not part.is_floating_point():
+                    return part
+                return self._record(base, part, "output", call, op=op, in_place=in_place)
+
+            return with_parts(result, recorded)
+
+    def _record(
+        self,
+        name: str,
+        value: Any,
+        role: str,
+        call: _Call,
+        slot: int | None = None,
+        *,
+        op: str | None = None,
+        in_place: bool = False,
+    ) -> Any:
+        """Gives what the run goes on with. With `in_place`, others hold `value` and must see it too."""
+        self._seen.add(role)
+        if not self._is_chosen(name, call.path, call.module):
+            return value
+        if not is_tensor(value):
+            if not (is_cache := cache_tensors(value) is not None) or not self._cache:
+                self._cache_left_out |= is_cache
+                self._left_out[f"{name} ({type(value).__name__})"] = None
+            return value
+        row = self._writer._record(
+            numbered(name, self._name_counts),
+            value,
+            step=self._first_step + max(0, self._forwards - 1),
+            kind={"cache": "buffer", "argument": "input"}.get(role, role),
+            op=op or type(call.module).__name__,
+            node=call.path,
+            slot=slot,
+        )
+        self._recorded = True
+        if row is None or role == "grad":
+            return value
+        if not torch.is_tensor(value):
+            row.columns["inputs"] = [] if role == "input" else None
+            return value
+        if role == "cache":
+            self._flow.observed(row, value)
+            return value
+        replacement = self._writer._replayed(row, value)
+        if in_place and replacement is not value and self._flow.is_writable(value):
+            value.data.copy_(replacement)
+            replacement = value
+        self._flow.recorded(row, value, replacement, is_source=role == "input")
+        return replacement
+
+    def _is_chosen(self, name: str, path: str, module: Any) -> bool:
+        included = self._include.matches(name, path, module) or not self._include.given
+        return not self._exclude.matches(name, path, module) and included
+
+    def _passes_over(self) -> bool:
+        """Gradient checkpointing runs modules again during backward; those are not further calls."""
+        return self._writer._in_child() or bool(torch._C._current_graph_task_id() != -1)
+
+
+def _is_one_function(module: Any) -> bool:
+    """Such as `Linear`, whose output is already recorded."""
+    return type(module).forward.__module__.startswith("torch.nn.") and not module._modules

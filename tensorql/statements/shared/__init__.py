@@ -1,0 +1,1 @@
+"""Several verbs use these helpers."""

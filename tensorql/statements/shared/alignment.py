@@ -1,0 +1,84 @@
+"""`with align = true`: the statement is rewritten with a view that applies the actual's conventions."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from tensorql.core.errors import TensorQLError
+from tensorql.core.secrets import without_secrets
+from tensorql.execution.scan.scanner import Scanner
+from tensorql.language import ast as n
+from tensorql.language import values
+from tensorql.language.unparse import unparse_source
+from tensorql.planner.binder import Binder
+from tensorql.planner.options import DIFF_OPTIONS, read_options
+
+
+def aligned(statement: n.Statement, binder: Binder) -> n.Statement:
+    """The statement without the option."""
+    written = statement.clauses.options
+    asked = [option for option in written if option.key == "align"]
+    if not asked:
+        return statement
+    if len(asked) > 1:
+        raise TensorQLError("the option 'align' is given twice", asked[1].span)
+    rest = tuple(option for option in written if option.key != "align")
+    statement = replace(statement, clauses=replace(statement.clauses, options=rest))
+    if not values.boolean(asked[0].value, "align"):
+        return statement
+    if len(statement.snapshots) != 2:
+        raise TensorQLError(
+            "align needs two snapshots", asked[0].span, ["as in: diff ref act with align = true"]
+        )
+    ref, act = statement.snapshots
+    act, view = _aligned(ref, act, rest, binder)
+    against = _aligned(ref, statement.against, rest, binder)[0] if statement.against else None
+    binder.summary |= {"view": view, "aligned": view}
+    return replace(statement, snapshots=(ref, act), against=against)
+
+
+def _aligned(
+    ref: n.Node, act: n.Node, written: tuple[n.Option, ...], binder: Binder
+) -> tuple[n.Node, str | None]:
+    from tensorql.diagnose.fix.align import alignment
+    from tensorql.diagnose.fix.terms import parsed_steps
+    from tensorql.diagnose.pipeline import Context
+
+    options = read_options(tuple(option for option in written if option.key in DIFF_OPTIONS), DIFF_OPTIONS)
+    scanner = binder.scanner()
+    assert isinstance(scanner, Scanner)
+    sides = (binder.snapshot(node).snapshot for node in (ref, act))
+    steps = alignment(next(sides), next(sides), scanner, options, Context(name_in_steps(ref, binder)))
+    view = " | ".join(steps)
+    return (n.View(act, parsed_steps(view), span=act.span), view) if steps else (act, None)
+
+
+def name_in_steps(node: n.Node, binder: Binder) -> str | None:
+    """What `tensor(…, snapshot=…)` can call a snapshot. A view has no such name, nor has a signed URL."""
+    match node:
+        case n.Name(name):
+            return name
+        case n.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
+            return path
+        case n.Parameter(name):
+            return _text_of(node, binder) or f"${name}"
+    return None
+
+
+def spelled_source(node: n.Node, binder: Binder) -> str:
+    """As a statement to paste would write it, with a path or a name in place of a parameter."""
+    if isinstance(node, n.Parameter) and (text := _text_of(node, binder)):
+        is_name = isinstance(binder.parameters[node.name], str) and _is_name(text, binder)
+        return unparse_source(n.Name(text) if is_name else n.Literal(text))
+    return node.span.text if node.span and not isinstance(node, n.View) else unparse_source(node)
+
+
+def _is_name(text: str, binder: Binder) -> bool:
+    return text in binder.lets or text in binder.store
+
+
+def _text_of(node: n.Parameter, binder: Binder) -> str | None:
+    given = values.parameter_value(node, binder.parameters)
+    text = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
+    return str(text) if text and without_secrets(text) == text else None

@@ -1,0 +1,94 @@
+"""The `summary` of a `stats` or a `diff`. It counts tensors, also under `per axis` and `group by`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorql.aggregations.results import AggregateResults, is_broken
+from tensorql.aggregations.summary import Summary, n_nonfinite
+from tensorql.answer.answer import Answer, Profile
+from tensorql.core.dtypes import Array
+from tensorql.core.errors import some_of
+from tensorql.core.statuses import BROKEN_STATUSES, CLOSE, EQUAL, NONFINITE, STATUSES
+from tensorql.core.units import counted
+from tensorql.planner.comparison import Comparison
+from tensorql.trace.origins import Evidence, Origins, find_origins
+from tensorql.trace.verdict import verdict_of
+
+
+def origins_of(whole: Comparison, scans: Sequence[tuple[Comparison, AggregateResults]]) -> Origins | None:
+    """From the rows that these scans read. None without execution order."""
+    if whole.join.one_sided or not whole.join.ref.catalog.ordered:
+        return None
+    return find_origins(
+        whole.join, Evidence.of(whole, [(part.rows, part.by_tensor(measured)) for part, measured in scans])
+    )
+
+
+def summarise(
+    answer: Answer,
+    whole: Comparison,
+    part: Comparison,
+    measured: AggregateResults,
+    n_counted: int,
+    origins: Origins | None = None,
+) -> None:
+    """Value statuses count through the first `n_counted` result rows of `part`."""
+    judged = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
+    uncounted = whole.rows[len(judged) :]
+    complete = not whole.comparable[uncounted].any()
+    answer.summary = {"selected": len(whole.selected)}
+    if not whole.join.one_sided:
+        tensors = part.by_tensor(measured)
+        origins = origins or origins_of(whole, [(part, measured)])
+        answer.summary |= _of_diff(whole, judged, tensors, len(uncounted) * complete, origins)
+        answer.profile = lambda: _profile(part, tensors)
+    answer.summary["complete"] = complete
+
+
+def _of_diff(
+    whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int, origins: Origins | None
+) -> dict[str, Any]:
+    catalog = whole.join.catalog
+    ordered = whole.join.ref.catalog.ordered
+    statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
+    statuses[judged] = tensors.status[: len(judged)]
+    counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
+    judged = whole.rows[: len(judged) + n_after]
+    first = judged[statuses[judged] < CLOSE][:1]
+    verdict = verdict_of(whole.join, origins, judged)
+    if len(judged) < len(whole.rows) and verdict["verdict"] in ("equal", "rounding"):
+        verdict |= {"verdict": "undecided", "reason": "the rows after the limit were not judged"}
+    return {
+        **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
+        "first": next(iter(catalog.name[first]), None),
+        "order": "execution" if ordered else "name",
+        **verdict,
+    }
+
+
+def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
+    with np.errstate(all="ignore"):
+        errors = np.where(is_broken(tensors.status) | tensors.meaningless, np.array(None), tensors.rel_l2)
+    names = [part.join.catalog.label(row) for row in part.rows.tolist()]
+    return Profile(names, [STATUSES[code] for code in tensors.status.tolist()], errors.tolist())
+
+
+def broken_warnings(whole: Comparison, part: Comparison, found: AggregateResults) -> list[str]:
+    """For statements whose rows are not tensors, and so cannot show a broken one."""
+    statuses = whole.statuses.copy()
+    names = whole.join.catalog.name
+    if whole.join.one_sided:
+        statuses[part.rows[n_nonfinite(found.fields(Summary("ref"))) > 0]] = NONFINITE
+    else:
+        with np.errstate(all="ignore"):
+            statuses[part.rows] = found.status
+    named = {status: whole.rows[statuses[whole.rows] == code] for code, status in enumerate(BROKEN_STATUSES)}
+    return [
+        f"{counted(len(rows), 'broken tensor')}, status {status}: {some_of(names[rows].tolist())}"
+        for status, rows in named.items()
+        if len(rows)
+    ]

@@ -1,0 +1,181 @@
+"""`from`: further clauses over the rows of a statement, or of a result that `let` named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tensorql.aggregations.registry import STATS_METRICS
+from tensorql.core.errors import TensorQLError
+from tensorql.core.units import counted
+from tensorql.execution.operators import Operator, Runtime
+from tensorql.expr.headings import heading_of, named_columns
+from tensorql.language import ast as n
+from tensorql.language.unparse import unparse, unparse_source
+from tensorql.planner.binder import Binder
+from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
+from tensorql.planner.needs import column_needs, used_aggregations
+from tensorql.planner.nodes import (
+    ClauseNode,
+    LogicalAggregate,
+    LogicalGate,
+    LogicalMetrics,
+    LogicalProject,
+    PlanNode,
+)
+from tensorql.planner.results import LogicalFrom, NamedResult
+from tensorql.planner.rules import replace_aggregate
+from tensorql.relational.columns import AGGREGATES
+from tensorql.relational.relation import Relation
+from tensorql.statements.dispatch import bind_rows
+from tensorql.statements.result_gate import with_settings_judged
+
+_CLAUSES = ("where", "group by", "expect", *TABLE_CLAUSES)
+_GATE_VERBS = ("list", "stats", "diff", "why", "watch")
+
+
+def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+    source = statement.source
+    clauses = statement.clauses
+    assert source is not None
+    named = binder.result(source)
+    if named is None and not isinstance(source, n.Statement):
+        return bind_rows(_of_snapshot(source, statement), binder)
+    accept_only(statement, _CLAUSES)
+    if named:
+        inner = named.root
+        verb = named.verb
+        rows = LogicalFrom(LogicalResult(unparse_source(source), named), (inner,), clauses.where, verb)
+    else:
+        assert isinstance(source, n.Statement)
+        check_nested(source)
+        outside = tuple(part for part in n.walk(clauses) if isinstance(part, n.Name))
+        if not source.clauses.select:
+            source = replace(source, clauses=replace(source.clauses, named_outside=outside))
+        inner = bind_rows(source, binder)
+        rows = LogicalFrom(inner.input, (inner,), clauses.where, verb_of(inner, source.verb))
+    if clauses.expect:
+        _check_can_be_a_gate(rows, clauses)
+    root = _with_own_headings(add_clauses(rows, clauses), inner)
+    if clauses.expect:
+        root = with_settings_judged(root, _chain(rows))
+    _check_was_gathered(root)
+    return _gathering_for(root)
+
+
+def check_nested(statement: n.Statement) -> None:
+    if span := statement.clauses.written.get("into"):
+        hint = "put it on the outer statement, or name the result and write: from NAME into 'PATH'"
+        raise TensorQLError("a statement inside another cannot take 'into'", span, [hint])
+
+
+def verb_of(root: PlanNode, verb: str) -> str:
+    """Of the statement that first made the rows."""
+    found = next((node.verb for node in root.walk() if isinstance(node, LogicalFrom)), None)
+    if found or verb != "from":
+        return found or verb
+    return "stats" if any(isinstance(node, LogicalMetrics) for node in root.walk()) else "list"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalResult(Operator):
+    name: str
+    result: NamedResult
+
+    def describe(self) -> str:
+        return f"Result {self.name}"
+
+    def note(self) -> str:
+        return counted(len(self.result.relation.rows), "row")
+
+    def empty(self) -> Relation:
+        return replace(self.result.root.input.empty(), gate=None)
+
+    def produce(self, runtime: Runtime) -> Relation:
+        first = self.result.answer
+        runtime.answer.summary = first.summary | {"bytes_read": 0}
+        runtime.answer.warnings += first.warnings
+        runtime.answer.profile = first.profile
+        return replace(self.result.relation, gate=None)  # Its verdict was given when it was named.
+
+
+def _of_snapshot(snapshot: n.Node, statement: n.Statement) -> n.Statement:
+    """`from SNAP` is `list SNAP`, or `stats SNAP` if it names a statistic."""
+    named = {part.name.lower() for part in n.walk(statement.clauses) if isinstance(part, n.Name)}
+    named |= {part.function for part in n.walk(statement.clauses) if isinstance(part, n.Call)} - {*AGGREGATES}
+    verb = "stats" if named & STATS_METRICS.keys() else "list"
+    return n.Statement(verb, (snapshot,), clauses=statement.clauses, span=statement.span)
+
+
+def _check_can_be_a_gate(rows: LogicalFrom, clauses: n.Clauses) -> None:
+    span = clauses.written["expect"]
+    if rows.verb not in _GATE_VERBS:
+        message = f"the rows of '{rows.verb}' cannot be a gate, since a broken tensor may have none"
+        raise TensorQLError(message, span, ["put 'expect' on a diff or on stats"])
+    if any(isinstance(node, LogicalGate) for node in rows.walk()):
+        raise TensorQLError("a statement takes 'expect' only once", span, ["join the two with 'and'"])
+
+
+def _chain(root: PlanNode) -> Iterator[PlanNode]:
+    """Every node down to the snapshots, through the results that `let` named."""
+    for node in root.walk():
+        yield node
+        if isinstance(node, LogicalResult):
+            yield from _chain(node.result.root)
+
+
+def _with_own_headings(root: LogicalProject, inner: LogicalProject) -> LogicalProject:
+    """Columns are named in any case, yet an alias keeps its capitals."""
+    spelled = {heading.lower(): heading for heading in inner.columns}
+    columns = {
+        spelled.get(heading, heading) if heading == heading_of(node) else heading: node
+        for heading, node in root.columns.items()
+    }
+    return replace(root, columns=columns)
+
+
+def _source_below(root: PlanNode) -> PlanNode:
+    while isinstance(root, ClauseNode):
+        root = root.input
+    return root
+
+
+def _gathering_for(root: LogicalProject) -> PlanNode:
+    """The inner scan also gathers what the outer clauses name."""
+    source = _source_below(root)
+    if not isinstance(source, LogicalMetrics):
+        return root
+    used = used_aggregations(root, source.input.comparison)
+    source.input.comparison.request(used)  # Refuses a metric that cannot be taken per axis.
+    return replace_aggregate(root, aggregations=tuple(dict.fromkeys([*source.input.aggregations, *used])))
+
+
+def _check_was_gathered(root: LogicalProject) -> None:
+    """A named result is never read again, so it has no metric that would need another pass."""
+    first = source = _source_below(root)
+    while isinstance(source, LogicalResult):
+        source = _source_below(source.result.root)
+    if not isinstance(first, LogicalResult) or not isinstance(source, LogicalMetrics):
+        return
+    scan: LogicalAggregate = source.input
+    for column in _columns_used(root):
+        if not set(column_needs(column, scan.comparison)) <= set(scan.aggregations):
+            hint = f"name it in the statement after 'let', as in: select *, {unparse(column)}"
+            message = f"the result {first.name} was made without '{unparse(column)}', and is not read again"
+            raise TensorQLError(message, column.span, [hint])
+
+
+def _columns_used(root: PlanNode) -> list[n.Name | n.Call]:
+    """Those that the clauses above the first `select` name."""
+    used: list[n.Name | n.Call] = []
+    for node in root.walk():
+        if isinstance(node, LogicalFrom) and node.inner[0].selected:
+            used = []  # All that came before were its aliases.
+            if isinstance(node.input, LogicalResult):
+                break
+            expressions = list(node.shown.values())
+        else:
+            expressions = list(node.expressions()) if isinstance(node, ClauseNode) else []
+        parts = (part for item in expressions for column in named_columns(item) for part in n.walk(column))
+        used += [part for part in parts if isinstance(part, n.Name | n.Call)]
+    return used
