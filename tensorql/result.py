@@ -41,9 +41,9 @@ class Result:
     def rows(self) -> list[dict[str, Any]]:
         return self._answer.rows()
 
-    @property
+    @cached_property
     def summary(self) -> dict[str, Any]:
-        return self._answer.summary
+        return self._answer.summary.as_dict()
 
     @property
     def passed(self) -> bool | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorql.answer.chart import Chart
+from tensorql.answer.summary import AnswerSummary
 
 Table = dict[str, list[Any]]
 """A table's columns hold None, bool, int, float, complex, str, or lists of those."""
@@ -112,7 +113,7 @@ class Answer:
     statement: str
     """`statement` is the verb: `diff`, `ingest`, `explain`."""
     table: Table = field(default_factory=dict)
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: AnswerSummary = field(default_factory=AnswerSummary)
     warnings: list[str] = field(default_factory=list)
     text: str = ""
     """`text` is the statement as written."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from tensorql.answer.summary import FoldedPattern
 from tensorql.core.statuses import EXTRA, STATUSES
 from tensorql.diagnose.findings import Finding
 from tensorql.diagnose.hypothesis import Outcome
@@ -19,7 +19,7 @@ _SYMPTOMS = ("unknown", "inherited", "localized", "constant", "overflow", "input
 
 def patterns(
     join: Join, outcomes: Mapping[int, Outcome], findings: Mapping[int, Finding]
-) -> list[dict[str, Any]]:
+) -> list[FoldedPattern]:
     """Leaves out the exceptions, and the second row of a tensor that has a name on each side."""
     members = {**families(join.act.catalog.name.tolist()), **families(join.ref.catalog.name.tolist())}
     general = {name: member.pattern for name, member in members.items()}
@@ -40,14 +40,14 @@ def patterns(
         names, details = join.catalog.name[rows].tolist(), {findings[row].detail for row in rows}
         errors = [error for row in rows if (error := findings[row].remains) is not None]
         found.append(
-            {
-                "pattern": pattern if len(set(names)) > 1 else names[0],
-                "status": status,
-                "cause": cause,
-                "convention": cause not in _SYMPTOMS and bool(gist),
-                "detail": details.pop() if len(details) == 1 else gist,
-                "max_rel_l2": max(errors, default=None),
-                "names": names,
-            }
+            FoldedPattern(
+                pattern=pattern if len(set(names)) > 1 else names[0],
+                status=status,
+                cause=cause,
+                convention=cause not in _SYMPTOMS and bool(gist),
+                detail=details.pop() if len(details) == 1 else gist,
+                max_rel_l2=max(errors, default=None),
+                names=names,
+            )
         )
     return found

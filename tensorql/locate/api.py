@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.answer.answer import Answer, Culprit, Gate, Judgement, Sides
+from tensorql.answer.summary import Located, TraceVerdict
 from tensorql.capture.names import is_output
 from tensorql.connection import Connection, connect
 from tensorql.core.errors import TensorQLError
@@ -73,8 +74,8 @@ def locate(
     answer.warnings = list(
         dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
     )
-    answer.summary["snapshots"] = runs.names if runs.kept else {}
-    answer.summary |= {"bytes_read": runs.bytes_read, "seconds": time.perf_counter() - started}
+    answer.summary.bytes_read = runs.bytes_read
+    answer.summary.seconds = time.perf_counter() - started
     answer.sides = Sides((_title("the reference", reference), _title("the port", port)))
     answer = redacted(answer)
     if into is not None:
@@ -110,28 +111,37 @@ def _located(runs: PortRuns, reference: ModelSide | Snapshot, port: ModelSide) -
 
     answer, rows = Answer("locate", text="locate"), origin_rows(join, origins)
     summarise(answer, comparison, comparison, results, len(join), origins)
-    summary, outputs = answer.summary, Outputs.of(runs, reference, alignment.as_reference(free))
+    outputs = Outputs.of(runs, reference, alignment.as_reference(free))
+    trace = answer.summary.trace or TraceVerdict()
     if reason := too_little_paired(join, origins, comparison.rows):
         rows = []  # With so little to go by, the first pair that differs is no place of birth.
     elif not rows:
         epsilon = float(epsilons_of(join)[evidence.status > EXTRA].max(initial=0))
-        reason = outputs.unpaired() or summary["reason"] or outputs.doubt(epsilon, floor.of_outputs)
+        reason = outputs.unpaired() or trace.reason or outputs.doubt(epsilon, floor.of_outputs)
     if reason:
-        summary |= {"verdict": "undecided", "reason": reason, "origins": []}
-    elif summary["verdict"] == "equal" and not outputs.equal:
-        summary["verdict"] = "rounding"
-    summary["paired"], summary["output_rel_l2"] = int((evidence.status > EXTRA).sum()), outputs.rel_l2
-    summary["floor"], summary["view"] = floor.measured_in and floor.measured_in.name, alignment.view
+        trace = replace(trace, verdict="undecided", reason=reason, origins=[])
+    elif trace.verdict == "equal" and not outputs.equal:
+        trace = replace(trace, verdict="rounding")
+    answer.summary.trace = trace
+    answer.summary.located = Located(
+        paired=int((evidence.status > EXTRA).sum()),
+        output_rel_l2=outputs.rel_l2,
+        floor=floor.measured_in.name if floor.measured_in else None,
+        view=alignment.view,
+        snapshots=runs.names if runs.kept else {},
+    )
     answer.table = describe(join, origins, rows, ref_side, port)
     answer.table |= places_in_port(join, rows, alignment.port_names)
-    answer.gate = _gate(answer, list(dict.fromkeys(join.catalog.name[evidence.status > EXTRA].tolist())))
+    answer.gate = _gate(
+        answer, trace, list(dict.fromkeys(join.catalog.name[evidence.status > EXTRA].tolist()))
+    )
     return answer
 
 
-def _gate(answer: Answer, names: list[str]) -> Gate:
+def _gate(answer: Answer, trace: TraceVerdict, names: list[str]) -> Gate:
     failures = {row["name"]: row["change"] or row["detail"] or row["status"] for row in answer.rows()}
-    if answer.summary["verdict"] == "undecided":
-        names, failures = [*names, "the verdict"], {"the verdict": f"undecided: {answer.summary['reason']}"}
+    if trace.verdict == "undecided":
+        names, failures = [*names, "the verdict"], {"the verdict": f"undecided: {trace.reason}"}
     judgements = [Judgement(name, failures.get(name)) for name in names]
     culprit = next((Culprit(name, failure) for name, failure in failures.items()), None)
     return Gate("not born", len(names), len(failures), False, culprit, judgements.copy)

@@ -55,7 +55,7 @@ def write_report(
 
             write_parquet([*run.findings, *run.error_rows], draft)
         elif extension in (".png", ".svg"):
-            from tensorql.output.charts.plots import write_picture
+            from tensorql.output.charts.pictures import write_picture
 
             write_picture(answers, draft, extension[1:])
         else:

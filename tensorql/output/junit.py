@@ -35,7 +35,7 @@ def to_junit(run: ScriptRun) -> str:
 def _add_gate(suite: Element, answer: Answer) -> None:
     gate = answer.gate
     assert gate is not None
-    suite.set("time", f"{answer.summary.get('seconds', 0):.3f}")
+    suite.set("time", f"{answer.summary.seconds or 0:.3f}")
     for judgement in gate.judgements():
         failure = None if judgement.failure is None else printable(judgement.failure)
         if failure is not None and gate.culprit and gate.culprit.name == judgement.name:

@@ -9,7 +9,7 @@ from tensorql.answer.answer import Answer, Table
 from tensorql.answer.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
 from tensorql.output.summary import blame, gate_outcome, gate_title, headline, summary_phrases
-from tensorql.output.text.causes import fixed_diff
+from tensorql.output.text.views_to_paste import fixed_diff
 
 _FOLDED_ABOVE = 25
 _INERT_WORD = re.compile(

@@ -36,7 +36,7 @@ def to_json(answer: Answer) -> str:
         "statement": answer.statement,
         "columns": columns,
         "rows": [dict(zip(columns, row)) for row in zip(*map(jsonable, answer.table.values()))],
-        "summary": jsonable(answer.summary),
+        "summary": jsonable(answer.summary.as_dict()),
         "passed": answer.passed,
         "label": answer.label,
         "warnings": answer.warnings,

@@ -1,4 +1,4 @@
-"""The sentences around a table: what was counted, and which gates held."""
+"""The sentences around a table say what was counted, and which gates held."""
 
 from __future__ import annotations
 
@@ -13,53 +13,60 @@ from tensorql.output.text.screen import STATUS_STYLES, Screen
 
 _VERDICT_LINES = 22
 
+Phrase = tuple[str, str | None]
+"""A phrase is some words and their style."""
+
 
 def status_counts(answer: Answer) -> dict[str, int]:
-    """The statuses that occur, worst first."""
-    counts = {status: answer.summary.get(status) for status in STATUSES}
-    return {status: count for status, count in counts.items() if isinstance(count, int) and count}
+    """Return the count of each status that occurs, worst first."""
+    counts = answer.summary.statuses.counts if answer.summary.statuses else {}
+    return {status: counts[status] for status in STATUSES if counts.get(status)}
 
 
-def verdict_phrases(answer: Answer) -> list[tuple[str, str | None]]:
-    """What a comparison of two traces comes to; nothing for any other answer."""
-    summary = answer.summary
-    if origins := summary.get("origins"):
-        n_more = len(origins) - 1
+def verdict_phrases(answer: Answer) -> list[Phrase]:
+    """Say what a comparison of two traces comes to. Any other answer gets no phrase."""
+    trace = answer.summary.trace
+    if trace is None or trace.verdict is None:
+        return []
+    if trace.origins:
+        n_more = len(trace.origins) - 1
         more = f", and in {counted(n_more, 'more place')}" if n_more else ""
-        return [(f"fault: error is born at {cell(origins[0])}{more}", "bold")]
-    if summary.get("verdict") == "undecided":
-        return [(f"undecided: {cell(summary['reason'])}", "yellow")]
-    return [(summary["verdict"], "green")] if summary.get("verdict") else []
+        return [(f"fault: error is born at {cell(trace.origins[0])}{more}", "bold")]
+    if trace.verdict == "undecided":
+        return [(f"undecided: {cell(trace.reason)}", "yellow")]
+    return [(trace.verdict, "green")]
 
 
-def summary_phrases(answer: Answer, cost: bool = False) -> list[tuple[str, str | None]]:
-    """Each with its style. `cost` adds bytes and seconds, which vary from run to run."""
+def summary_phrases(answer: Answer, cost: bool = False) -> list[Phrase]:
+    """`cost` adds bytes and seconds, which vary from run to run."""
     summary = answer.summary
     phrases = verdict_phrases(answer)
-    selected = summary.get("selected")
-    if answer.gate is None and answer.n_rows != selected and not answer.figures:
+    if answer.gate is None and answer.n_rows != summary.selected and not answer.figures:
         phrases.append((counted(answer.n_rows, "value" if answer.statement == "peek" else "row"), None))
-    if selected is not None:
-        phrases.append((counted(selected, "tensor"), None))
-    phrases += [(f"{n:,} {status}", STATUS_STYLES[status]) for status, n in status_counts(answer).items()]
-    if summary.get("complete") is False:
+    if summary.selected is not None:
+        phrases.append((counted(summary.selected, "tensor"), None))
+    for status, count in status_counts(answer).items():
+        phrases.append((f"{count:,} {status}", STATUS_STYLES[status]))
+    if summary.complete is False:
         phrases.append(("stopped early at the limit", None))
-    if summary.get("replayed"):
+    if summary.trace and summary.trace.replayed:
         phrases.append(("replayed", None))
-    if summary.get("first") is not None and summary.get("verdict") == "undecided":
-        phrases.append((f"first to differ: {cell(summary['first'])}", None))
+    if summary.verdict == "undecided" and summary.statuses and summary.statuses.first is not None:
+        phrases.append((f"first to differ: {cell(summary.statuses.first)}", None))
     if answer.gate is None:
         phrases += [(note, "yellow") for note in answer.notes]
-    return phrases + cost_phrases(answer) if cost else phrases
+    if cost:
+        phrases += cost_phrases(answer)
+    return phrases
 
 
-def cost_phrases(answer: Answer) -> list[tuple[str, str | None]]:
+def cost_phrases(answer: Answer) -> list[Phrase]:
+    summary = answer.summary
     words = []
-    if "bytes_read" in answer.summary and answer.statement not in ("list", "show"):
-        nbytes = answer.summary["bytes_read"]
-        words.append(f"read {format_size(nbytes)}" if nbytes else "read nothing")
-    if "seconds" in answer.summary:
-        words.append(f"{answer.summary['seconds']:.2f} s")
+    if summary.bytes_read is not None and answer.statement not in ("list", "show"):
+        words.append(f"read {format_size(summary.bytes_read)}" if summary.bytes_read else "read nothing")
+    if summary.seconds is not None:
+        words.append(f"{summary.seconds:.2f} s")
     return [(" in ".join(words), "dim")] if words else []
 
 
@@ -69,7 +76,7 @@ def gate_title(answer: Answer) -> str:
 
 
 def gate_outcome(gate: Gate) -> str:
-    """It may hold users' text."""
+    """The result may hold users' text."""
     return "; ".join([_rows_judged(gate), *gate.notes])
 
 
@@ -103,7 +110,7 @@ def gate_lines(answer: Answer, screen: Screen) -> list[str]:
 
 
 def headline(answers: Sequence[Answer]) -> str:
-    """For a script with at least one gate."""
+    """The script must have at least one gate."""
     outcomes = [answer.passed for answer in answers if answer.gate]
     if all(outcomes):
         return f"PASSED: {counted(len(outcomes), 'gate')} held"
@@ -111,7 +118,7 @@ def headline(answers: Sequence[Answer]) -> str:
 
 
 def verdict(answers: Sequence[Answer], width: int | None = None, color: bool = False) -> str:
-    """How a script's gates went. Passed ones give way to keep it to one screen; failed ones never do."""
+    """Say how a script's gates went. Passed ones give way to keep it to one screen. Failed ones never do."""
     screen = Screen(width, color)
     gates = [answer for answer in answers if answer.gate]
     failed = [answer for answer in gates if not answer.passed]

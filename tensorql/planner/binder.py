@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.secrets import path_without_secrets, without_secrets
@@ -73,8 +74,8 @@ class Binder:
     """The same for `let` names. Holding the definition keeps its id from being used again."""
     scanner: Callable[[], object] = object
     """Makes a scanner, for `align`, which must read values before a statement can be bound."""
-    summary: dict[str, object] = field(default_factory=dict)
-    """What binding adds to the summary of the statement in hand."""
+    summary: AnswerSummary = field(default_factory=AnswerSummary)
+    """`summary` holds what binding adds to the summary of the statement in hand."""
 
     def snapshot(self, node: n.Node) -> SnapshotNode:
         """What a syntax node means. The snapshot's warnings become the statement's."""

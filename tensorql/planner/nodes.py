@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
 from tensorql.answer.answer import Sides
+from tensorql.answer.summary import Aligned
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
@@ -68,7 +69,7 @@ class LogicalPlan:
     bytes_read: int = 0
     """By the subqueries that binding ran."""
     plot: bool = False
-    summary: Mapping[str, object] = field(default_factory=dict)
+    aligned: Aligned | None = None
     """What binding found, such as the view that `align` applied."""
     sides: Sides | None = None
 

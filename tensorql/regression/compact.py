@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.answer.answer import Answer, Table
+from tensorql.answer.summary import AnswerSummary, StatusCounts
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
@@ -79,7 +80,7 @@ def compact_diff(
     shown = ["name", "status", "dtype", "shape", *list(kinds)[3:]]
     table = _table([row for row, has_failed in zip(rows, failed) if has_failed], dict.fromkeys(shown))
     counts = {status: statuses.count(status) for status in STATUSES}
-    return Answer("diff", table, {"selected": len(rows), **counts}, gate=gate)
+    return Answer("diff", table, AnswerSummary(len(rows), StatusCounts(counts)), gate=gate)
 
 
 def _status_codes(rows: list[dict[str, Any]]) -> Array:

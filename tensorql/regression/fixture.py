@@ -193,7 +193,7 @@ class _Comparison:
             equal_nan = self._options.get("equal_nan", False)
             tensors = compact_diff(baseline, self.actual, self._clauses, against, equal_nan)
             plain_values = self._plain_values_against(recorded)
-        has_other_values = bool(plain_values.summary["values_differ"]) and not self._clauses.allow
+        has_other_values = bool(plain_values.summary.values_differ) and not self._clauses.allow
         return _Verdict(tensors, plain_values, self._narrowed(recorded), has_other_values)
 
     def _plain_values_against(self, outline: Snapshot) -> Answer:

@@ -1,113 +1,40 @@
-"""The `tensorql` command. It imports the engine only once there is work, so that `--help` is quick."""
+"""The `tensorql` command imports the engine only once there is work, so that `--help` is quick."""
 
 from __future__ import annotations
 
 import gc
 import io
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from tensorql import __version__
+from tensorql.shell.flags import (
+    SHARED,
+    comparison_options,
+    given_parameters,
+    limit_option,
+    parameter_option,
+    report_options,
+    shared_options,
+    single_option,
+    strict_option,
+)
 
 if TYPE_CHECKING:
-    from tensorql.shell.shell import Shell
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+    from tensorql.shell.shell import Script, Shell
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
-_SHARED = "tensorql.options"
-
-
-def _override(given: dict[Any, Any], key: object, value: object, what: str) -> None:
-    """The later one wins, so that an alias can set defaults."""
-    if given.get(key, value) != value:
-        click.echo(f"warning: {what} is given more than once; the last one is used", err=True)
-    given[key] = value
-
-
-def _remember(context: click.Context, option: click.Parameter, values: tuple[object, ...]) -> None:
-    """The group and its commands share these options."""
-    for value in values:
-        _override(context.meta.setdefault(_SHARED, {}), option.name, value, option.opts[0])
-
-
-def _only_one(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str:
-    if len(set(values)) > 1:
-        raise click.BadParameter("it can be given only once")
-    return values[0] if values else ""
-
-
-def _single(*names: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(*names, multiple=True, callback=_only_one, **settings)
-
-
-def shared_options(command: Command) -> Command:
-    formats = click.Choice(["table", "json", "csv", "markdown"], case_sensitive=False)
-    options: dict[str, dict[str, Any]] = {
-        "--store": {
-            "type": click.Path(readable=False),
-            "metavar": "PATH_OR_URL",
-            "help": "The store. Default: $TENSORQL_STORE, else ./tensorql.zarr.",
-        },
-        "--format": {"type": formats, "metavar": "FORMAT", "help": "table (default), json, csv or markdown."},
-        "--workers": {"type": int, "metavar": "N", "help": "Threads. Default: every core."},
-        "--memory": {"metavar": "SIZE", "help": "Memory budget, such as 512MiB."},
-        "--scheduler": {"metavar": "ADDRESS", "help": "Run on this dask cluster."},
-        "--quiet": {"is_flag": True, "help": "Print only results, warnings and errors."},
-    }
-    for flag, settings in reversed(options.items()):
-        command = _shared_option(flag, **settings)(command)
-    return command
-
-
-def _shared_option(flag: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(flag, multiple=True, expose_value=False, callback=_remember, **settings)
-
-
-def strict_option(command: Command) -> Command:
-    description = "Judge provenance and every unread part too, and insist on a gate."
-    return _shared_option("--strict", is_flag=True, help=description)(command)
-
-
-def _collect(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
-    context.meta.setdefault(f"tensorql.{option.name}", []).extend(values)
-
-
-def _collected(flag: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(flag, multiple=True, expose_value=False, callback=_collect, **settings)
-
-
-def report_options(command: Command) -> Command:
-    report = "Write a report: .html, .md, .json, .csv, .xml, .parquet, .png or .svg."
-    command = _collected("--report", type=click.Path(), metavar="FILE", help=report)(command)
-    return _collected("--junit", type=click.Path(), metavar="FILE", help="Write JUnit XML.")(command)
-
-
-def parameter_option(command: Command) -> Command:
-    return _collected("--param", metavar="NAME=VALUE", help="The value of $NAME. Repeatable.")(command)
-
-
-def _parameters(context: click.Context) -> dict[str, object]:
-    from tensorql.language.values import Argument
-
-    parameters: dict[str, object] = {}
-    for pair in context.meta.get("tensorql.param", ()):
-        name, equals, value = pair.partition("=")
-        if not equals or not name.strip().removeprefix("$").isidentifier():
-            raise click.BadParameter(f"{pair!r} is not NAME=VALUE", context, param_hint="--param")
-        name = name.strip().removeprefix("$")
-        _override(parameters, name, Argument(value), f"--param {name}")
-    return parameters
 
 
 def _shared(context: click.Context) -> dict[str, Any]:
     from tensorql.shell.streams import prepare_streams
 
-    options: dict[str, Any] = context.meta.get(_SHARED, {})
+    options: dict[str, Any] = context.meta.get(SHARED, {})
     prepare_streams(for_programs=options.get("format", "table") != "table")
     return options
 
@@ -122,34 +49,23 @@ def _session(context: click.Context) -> Shell:
 
 def _run(
     context: click.Context,
-    script: str,
+    script: Script,
     parameters: Mapping[str, object] | None = None,
     origin: str | None = None,
     title: str | None = None,
 ) -> NoReturn:
     reports: list[tuple[str, str | None]] = [(path, ".xml") for path in context.meta["tensorql.junit"]]
     reports += [(path, None) for path in context.meta["tensorql.report"]]
-    parameters = {**_parameters(context), **(parameters or {})}
+    parameters = {**given_parameters(context), **(parameters or {})}
     context.exit(_session(context).run_script(script, parameters, origin, reports, title or origin))
 
 
 def _refuse_unused(context: click.Context, command: str) -> None:
-    """Flags before a command that would do nothing with them."""
-    if command in ("ingest", "hook-diff") and "strict" in context.meta.get(_SHARED, {}):
+    """Refuse flags before a command that would do nothing with them."""
+    if command in ("ingest", "hook-diff") and "strict" in context.meta.get(SHARED, {}):
         raise click.UsageError(f"--strict does not go with '{command}'")
     if command == "hook-diff" and (context.meta["tensorql.junit"] or context.meta["tensorql.report"]):
         raise click.UsageError(f"'{command}' writes no reports")
-
-
-def _all_of(keyword: str, conditions: Sequence[str]) -> str:
-    """One condition that holds where each of these does."""
-    if len(conditions) == 1:
-        return conditions[0]
-    from tensorql.language.parser import parse_clause
-
-    for condition in conditions:
-        parse_clause(keyword, condition)  # Each must stand alone, or it could reach out of its brackets.
-    return " and ".join(f"({condition}\n)" for condition in conditions)
 
 
 class _Commands(click.Group):
@@ -205,7 +121,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
             raise click.UsageError("a report needs -c or a script; in the shell, use: into 'FILE'")
         from tensorql.shell.repl import Repl
 
-        Repl(_session(context), _parameters(context)).loop()
+        Repl(_session(context), given_parameters(context)).loop()
     else:
         from tensorql.shell.streams import read_script
 
@@ -228,7 +144,7 @@ def run(context: click.Context, script: str) -> None:
 
 @tensorql.command()
 @click.argument("path", type=click.Path(readable=False))
-@_single("--as", "name", required=True, metavar="NAME", help="The snapshot's name.")
+@single_option("--as", "name", required=True, metavar="NAME", help="The snapshot's name.")
 @click.option("--replace", is_flag=True, help="Take the place of a snapshot of that name.")
 @shared_options
 @click.pass_context
@@ -239,102 +155,73 @@ def ingest(context: click.Context, path: str, name: str, replace: bool) -> None:
 
 
 @tensorql.command(short_help="Compare two snapshots, given as names or paths.")
-@click.argument("ref", type=click.Path(readable=False))
-@click.argument("act", type=click.Path(readable=False))
-@click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
-@click.option("--expect", metavar="COND", multiple=True, help="The gate, as in 'rel_l2<=1e-3'. Repeatable.")
-@click.option(
-    "--allow", metavar="STATUS", multiple=True, help="Accept missing, extra, shape or value. Repeatable."
+@comparison_options(
+    expect="The gate, as in 'rel_l2<=1e-3'. Repeatable.",
+    align="Find and undo renames, layouts, fusion and quantisation first.",
 )
-@click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
-@click.option("--align", is_flag=True, help="Find and undo renames, layouts, fusion and quantisation first.")
-@report_options
-@strict_option
-@shared_options
 @click.pass_context
-def diff(
-    context: click.Context,
-    ref: str,
-    act: str,
-    where: tuple[str, ...],
-    expect: tuple[str, ...],
-    allow: tuple[str, ...],
-    options: tuple[str, ...],
-    align: bool,
-) -> None:
+def diff(context: click.Context, /, expect: tuple[str, ...], **flags: Any) -> None:
     """Compare two snapshots, given as names or paths.
 
     Lists the tensors that fail the gate. By default, every tensor must be equal or close.
     """
     from tensorql.testing import DEFAULT_GATE
 
-    clauses = _clauses(where, [*options, *["align = true"] * align], allow, expect or [DEFAULT_GATE])
-    _run(context, f"diff $ref $act{clauses}", {"ref": ref, "act": act}, title=f"{ref} against {act}")
-
-
-def _clauses(
-    where: Sequence[str], options: Sequence[str], allow: Sequence[str], expect: Sequence[str]
-) -> str:
-    clauses = {
-        "where": _all_of("where", [condition for condition in where if condition]),
-        "with": "\n, ".join(options),
-        "allow": "\n, ".join(text.removeprefix("allow ") for text in allow),  # A failure prints it whole.
-    }
-    # A line each, so that a comment in one clause cannot swallow the gate.
-    gate = f"\nexpect {_all_of('expect', expect)}" if expect else ""
-    return "".join(f"\n{key} {text}" for key, text in clauses.items() if text) + gate
+    _compare(context, "diff", expect=expect or [DEFAULT_GATE], **flags)
 
 
 @tensorql.command(short_help="Say why two snapshots differ, and which tensors are the likely bugs.")
-@click.argument("ref", type=click.Path(readable=False))
-@click.argument("act", type=click.Path(readable=False))
 @click.option("--against", metavar="GOOD", help="A run that is known to be good, as the noise floor.")
 @click.option("--base", metavar="SNAP", help="The model that both sides were tuned or merged from.")
-@click.option("--where", metavar="COND", multiple=True, help="Which tensors, as in 'ndim=2'. Repeatable.")
-@click.option("--expect", metavar="COND", multiple=True, help="A gate, as in 'not exception'. Repeatable.")
-@click.option(
-    "--allow", metavar="STATUS", multiple=True, help="Accept missing, extra, shape or value. Repeatable."
+@comparison_options(
+    expect="A gate, as in 'not exception'. Repeatable.",
+    align="Apply the conventions, and explain only what remains.",
 )
-@click.option("--with", "options", metavar="KEY=VALUE", multiple=True, help="An option, as in atol=1e-3.")
-@click.option("--align", is_flag=True, help="Apply the conventions, and explain only what remains.")
-@report_options
-@strict_option
-@shared_options
 @click.pass_context
-def why(
-    context: click.Context, /, ref: str, act: str, against: str | None, base: str | None, **flags: Any
-) -> None:
+def why(context: click.Context, /, **flags: Any) -> None:
     """Say why two snapshots differ, given as names or paths. There is no gate unless you give one."""
-    options = [*flags["options"], *["align = true"] * flags["align"], *["base = $base"] * (base is not None)]
-    clauses = _clauses(flags["where"], options, flags["allow"], flags["expect"])
-    statement = f"why $ref $act{' against $good' * (against is not None)}{clauses}"
-    _run(
-        context,
-        statement,
-        {"ref": ref, "act": act, "good": against, "base": base},
-        title=f"{ref} against {act}",
-    )
+    _compare(context, "why", **flags)
 
 
-def _limit(context: click.Context, option: click.Parameter, values: tuple[float, ...]) -> float | None:
-    if any(value != value for value in values):
-        raise click.BadParameter("no error is greater than NaN, so this limit could never fail")
-    return min(values, default=None)
+def _compare(
+    context: click.Context,
+    verb: str,
+    ref: str,
+    act: str,
+    where: Sequence[str],
+    expect: Sequence[str],
+    allow: Sequence[str],
+    options: Sequence[str],
+    align: bool,
+    against: str | None = None,
+    base: str | None = None,
+) -> NoReturn:
+    from tensorql.statements.call import statement_of_flags
 
-
-def _limit_option(metric: str) -> Callable[[Command], Command]:
-    flag = f"--fail-{metric.replace('_', '-')}"
-    description = f"Fail above this {metric}."
-    return click.option(flag, metric, type=float, multiple=True, callback=_limit, help=description)
+    texts = {
+        "where": [condition for condition in where if condition],
+        "with": [option for option in options if option],
+        "allow": [
+            text.removeprefix("allow ") for text in allow if text
+        ],  # A failure prints the whole clause.
+        "expect": list(expect),
+    }
+    if align:
+        texts["with"].append("align = true")
+    if base is not None:
+        texts["with"].append("base = $base")
+    build = partial(statement_of_flags, verb, texts, against is not None)
+    parameters = {"ref": ref, "act": act, "against": against, "base": base}
+    _run(context, build, parameters, title=f"{ref} against {act}")
 
 
 @tensorql.command("hook-diff")
-@_single("--reference", required=True, type=click.Path(readable=False), help="The reference's hooks.")
-@_single("--actual", required=True, type=click.Path(readable=False), help="The hooks to check.")
-@_single("--prefix", help="Only the keys that start with this.")
-@_limit_option("max_abs")
-@_limit_option("mean_abs")
-@_limit_option("rmse")
+@single_option("--reference", required=True, type=click.Path(readable=False), help="The reference's hooks.")
+@single_option("--actual", required=True, type=click.Path(readable=False), help="The hooks to check.")
+@single_option("--prefix", help="Only the keys that start with this.")
+@limit_option("max_abs")
+@limit_option("mean_abs")
+@limit_option("rmse")
 @click.option("--allow-missing", "missing", is_flag=True, help="Accept keys that the actual lacks.")
 @click.option("--allow-shape-mismatch", "shape", is_flag=True, help="Accept shapes that differ.")
 @click.option("--allow-extra", "extra", is_flag=True, help="Accept keys that only the actual has.")

@@ -11,6 +11,7 @@ from typing import Any
 from tensorql.answer.answer import Answer
 from tensorql.connection import connect
 from tensorql.core.errors import TensorQLError, printable
+from tensorql.language import ast as n
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
 from tensorql.output.summary import verdict
@@ -18,10 +19,13 @@ from tensorql.output.text.terminal import draw_answer
 from tensorql.shell.progress import ProgressBar
 from tensorql.shell.streams import screen_of, warn, write_line
 from tensorql.statements.outputs import ProtectedPaths
-from tensorql.statements.script import run_script, statements_of
+from tensorql.statements.script import run_script, statements_of, with_parameters
+
+Script = str | Callable[[], n.Statement]
+"""A script is text, or builds one statement. Building can fail, and a report must then say so."""
 
 Report = tuple[str, str | None]
-"""A path, and the extension that it is taken to have."""
+"""A report is a path, and the extension that it is taken to have."""
 
 _HELP = re.compile(r"\s*[.\\]?help(?:[ \t]+([\w ]*\w))?[\s;]*", re.IGNORECASE)
 _STDIN = "/dev/stdin"  # A script that is redirected from a file is that file.
@@ -38,7 +42,8 @@ class Shell:
         self.db._state.change("strict", strict)
         self.print: Callable[[str], None] = lambda text: write_line(sys.stdout, text)
         self._progress = ProgressBar()
-        self._wants_gap = self._has_printed = False
+        self._wants_gap = False
+        self._has_printed = False
         if sys.stderr.isatty() and not quiet:
             self.db._state.executor.progress = self._progress
 
@@ -46,13 +51,14 @@ class Shell:
         self.db.close()
 
     def run(
-        self, script: str, parameters: Mapping[str, object], origin: str | None = None
+        self, script: Script, parameters: Mapping[str, object], origin: str | None = None
     ) -> Iterator[Answer]:
         """Print each statement's answer as it finishes, and the verdict after the last."""
         state = self.db._state
-        statements = statements_of(script, parameters, origin)
+        statements = _statements(script, parameters, origin)
         answers = run_script(state, statements, parameters, script_file=origin or _STDIN, may_reuse=True)
-        self._wants_gap = self._has_printed = False
+        self._wants_gap = False
+        self._has_printed = False
         gates: list[Answer] = []
         n_answers = 0
         try:
@@ -70,14 +76,14 @@ class Shell:
 
     def run_script(
         self,
-        script: str,
+        script: Script,
         parameters: Mapping[str, object],
         origin: str | None = None,
         reports: Sequence[Report] = (),
         title: str | None = None,
     ) -> int:
         """Run, write the reports, and return the exit code."""
-        if (asked := _HELP.fullmatch(script)) and not reports:
+        if isinstance(script, str) and (asked := _HELP.fullmatch(script)) and not reports:
             from tensorql.shell.help import help_text
 
             self.print(help_text(asked[1] or "", screen_of(sys.stdout)))
@@ -106,12 +112,13 @@ class Shell:
             self._note(f"wrote {printable(path)}")
         return int(False in outcomes)
 
-    def _protected_paths(self, script: str, parameters: Mapping[str, object], file: str) -> ProtectedPaths:
+    def _protected_paths(self, script: Script, parameters: Mapping[str, object], file: str) -> ProtectedPaths:
         """Reports are written even for a script that does not parse."""
         try:
-            return ProtectedPaths.of(self.db._state, statements_of(script, parameters), parameters, file)
+            return ProtectedPaths.of(self.db._state, _statements(script, parameters), parameters, file)
         except TensorQLError:
-            return ProtectedPaths.of_unparsed(self.db._state, script, parameters, file)
+            text = script if isinstance(script, str) else ""
+            return ProtectedPaths.of_unparsed(self.db._state, text, parameters, file)
 
     def _tell_of_reuse(self) -> None:
         cache = self.db._state.cache
@@ -167,3 +174,11 @@ class Shell:
     def _note(self, text: str) -> None:
         if text and not self.quiet:
             write_line(sys.stderr, text)
+
+
+def _statements(
+    script: Script, parameters: Mapping[str, object], origin: str | None = None
+) -> list[n.Statement]:
+    if isinstance(script, str):
+        return statements_of(script, parameters, origin)
+    return [with_parameters(script(), parameters)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorql.answer.answer import Answer
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.errors import TensorQLError, located
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
@@ -92,9 +93,12 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.label = plan.label or answer.label
     answer.sides = plan.sides
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings, *compiler_warnings()]))
-    answer.summary["bytes_read"] = plan.bytes_read + answer.summary.get("bytes_read", scanner.bytes_read)
-    answer.summary |= plan.summary
-    answer.summary["seconds"] = plan.seconds + time.perf_counter() - started
+    summary = answer.summary
+    summary.bytes_read = plan.bytes_read + (
+        scanner.bytes_read if summary.bytes_read is None else summary.bytes_read
+    )
+    summary.aligned = plan.aligned or summary.aligned
+    summary.seconds = plan.seconds + time.perf_counter() - started
     answer = redacted(answer)
     if plan.into is not None:
         from tensorql.output.files import write_report
@@ -135,7 +139,7 @@ def with_parameters(statement: n.Statement, parameters: Mapping[str, object]) ->
 def bind(statement: n.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
     """Subqueries after `in` are run in `session`. Without one, their rows are unknown."""
     started = time.perf_counter()
-    binder = replace(script, warnings=[], summary={})
+    binder = replace(script, warnings=[], summary=AnswerSummary())
     text = statement.span.text if statement.span else ""
     if isinstance(statement, n.Explain):
         inner = bind(statement.explained, binder, session if statement.analyze else None)
@@ -176,7 +180,7 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
         seconds,
         n_read,
         statement.plot,
-        binder.summary,
+        binder.summary.aligned,
         sides_of(statement, binder),
     )
 

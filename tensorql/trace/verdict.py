@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorql.answer.cells import rounded
+from tensorql.answer.summary import TraceVerdict
 from tensorql.core.dtypes import Array
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.relational.join import Join
@@ -16,15 +15,16 @@ _LEAST_PAIRED = 0.25
 """Of the side with fewer tensors. A module and its last child count twice, but may pair once."""
 
 
-def verdict_of(join: Join, origins: Origins | None, rows: Array) -> dict[str, Any]:
-    """The summary's keys, for these rows of the join. `origins` is None without execution order."""
+def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict:
+    """Return the verdict on these rows of the join. `origins` is None without execution order."""
     if origins is None:
-        return {"verdict": None, "origins": [], "replayed": False, "reason": None}
+        return TraceVerdict()
     born = list(dict.fromkeys(join.catalog.name[rows[origins.blame[rows] == Blame.BORN]].tolist()))
     reason = None if born else too_little_paired(join, origins, rows) or _doubt(join, origins, rows)
     is_equal = np.isin(origins.evidence.status[rows], (EQUAL, MISSING, EXTRA)).all()
-    verdict = "fault" if born else "undecided" if reason else "equal" if is_equal else "rounding"
-    return {"verdict": verdict, "origins": born, "replayed": origins.replayed, "reason": reason}
+    if born or reason:
+        return TraceVerdict("fault" if born else "undecided", born, origins.replayed, reason)
+    return TraceVerdict("equal" if is_equal else "rounding", [], origins.replayed)
 
 
 def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:

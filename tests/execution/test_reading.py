@@ -80,7 +80,7 @@ def test_ten_gates_read_the_pair_once(db):
 
 
 def read_in(shell, script):
-    return sum(answer.summary["bytes_read"] for answer in shell.run(script, {}))
+    return sum(answer.summary.bytes_read for answer in shell.run(script, {}))
 
 
 def test_a_refined_query_in_the_shell_reads_nothing_until_a_file_changes(db):
@@ -95,7 +95,7 @@ def test_a_refined_query_in_the_shell_reads_nothing_until_a_file_changes(db):
         file.seek(-4, os.SEEK_END)
         file.write(np.float32("nan").tobytes())
     os.utime("act.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert next(shell.run(f"diff {PAIR}", {})).summary["nonfinite"] == 1
+    assert next(shell.run(f"diff {PAIR}", {})).summary.statuses.counts["nonfinite"] == 1
 
 
 def test_eager_metrics_cover_a_plain_pass(db):

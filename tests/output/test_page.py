@@ -3,6 +3,7 @@
 import pytest
 from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
+from tensorql.answer.summary import TraceVerdict
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.output.files import write_report
 
@@ -41,7 +42,7 @@ def test_ten_thousand_rows_sort_filter_and_turn_pages(open_report):
 
 def test_names_stay_text(open_report):
     answer = diff_answer(["<script>", *HOSTILE_NAMES], gate=True, label="<script>", warnings=HOSTILE_NAMES)
-    answer.summary["origins"] = [HOSTILE_NAMES[1]]
+    answer.summary.trace = TraceVerdict("fault", [HOSTILE_NAMES[1]])
     page = open_report([answer], title="</title><script>alert(1)</script>")
     assert names(page) == ["<script>", *map(printable, HOSTILE_NAMES)]
     assert page.locator("script").count() == 2

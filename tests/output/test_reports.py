@@ -12,6 +12,7 @@ from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
 from tensorql import TensorQLError
 from tensorql.answer.answer import Answer, Heatmap, Histogram
+from tensorql.answer.summary import AnswerSummary, TraceVerdict
 from tensorql.core.errors import printable
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
@@ -34,14 +35,14 @@ class Page(HTMLParser):
 
 def test_json_is_strict_and_one_line():
     values = [None, math.inf, -math.inf, math.nan, 0.1, 2**63 + 1, 1 - 2j, [1, math.inf]]
-    line = render(Answer("peek", {"value": values}, {"worst": math.inf}, ["careful"]), "json")
+    line = render(Answer("peek", {"value": values}, AnswerSummary(seconds=math.inf), ["careful"]), "json")
     assert "\n" not in line
     spelled = [None, "inf", "-inf", "nan", 0.1, 2**63 + 1, {"real": 1.0, "imag": -2.0}, [1, "inf"]]
     assert list(json.loads(line, parse_constant=pytest.fail).items()) == [
         ("statement", "peek"),
         ("columns", ["value"]),
         ("rows", [{"value": value} for value in spelled]),
-        ("summary", {"worst": "inf"}),
+        ("summary", {"seconds": "inf"}),
         ("passed", None),
         ("label", None),
         ("warnings", ["careful"]),
@@ -132,7 +133,7 @@ def test_pictures_draw_awkward_data_and_keep_names_as_text(tmp_path):
     write_report([Answer("hist", figures=figures)], tmp_path / "figures.svg")
     assert "$\\bad{$ <b>" in ElementTree.parse(tmp_path / "figures.svg").getroot().itertext()
     stepped = diff_answer(["a [step=0]", "b [step=0]"], [1e-7, 0.5])
-    stepped.summary["origins"] = ["b"]
+    stepped.summary.trace = TraceVerdict("fault", ["b"])
     write_report([stepped], tmp_path / "profile.svg")
     assert "error is born at b" in ElementTree.parse(tmp_path / "profile.svg").getroot().itertext()
     write_report([diff_answer(list("abcd"), [0.0, 1e-3, math.inf, None])], tmp_path / "profile.PNG")

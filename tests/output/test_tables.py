@@ -8,6 +8,7 @@ from support.answers import HEATMAP, HISTOGRAM, HOSTILE_NAMES, diff_answer
 
 from tensorql.answer.answer import Answer, Histogram
 from tensorql.answer.cells import exact, similarity
+from tensorql.answer.summary import AnswerSummary, Diagnosis, Peeked
 from tensorql.language.parser import parse
 from tensorql.output.formats import render
 from tensorql.output.summary import verdict
@@ -102,7 +103,7 @@ def test_numbers_never_look_better_than_they_are():
 
 def peek_answer(indexes, shape):
     table = {"name": ["w"] * len(indexes), "index": indexes, "value": [float(i) for i in range(len(indexes))]}
-    return Answer("peek", table, {"shape": shape})
+    return Answer("peek", table, AnswerSummary(peeked=Peeked(shape)))
 
 
 def test_peek_is_drawn_as_an_array_with_its_own_indices():
@@ -143,7 +144,7 @@ def test_close_histogram_edges_get_the_digits_that_part_them():
 
 def test_why_ends_with_a_statement_that_parses():
     fix = "map 'a|b' to transpose(x) | rename 'it''s' to 'b'"
-    summary = {"fix": fix, "view": fix, "snapshots": ["'r.npz'", "(act | skip 'x')"]}
+    summary = AnswerSummary(diagnosis=Diagnosis({}, fix, fix, [], [], ["'r.npz'", "(act | skip 'x')"]))
     text = render(Answer("why", {}, summary, text="why 'r.npz' (act | skip 'x') where ndim=2"), "table")
     assert parse(text.partition("paste:\n")[2]) == parse(
         f"diff 'r.npz' (act | skip 'x' | {fix}) where ndim=2"

@@ -46,7 +46,7 @@ def test_stored_snapshots_stay_cached():
     db = tql.connect()
     db.ingest({"w": W}, "a")
     db.ingest({"w": 2 * W}, "b")
-    assert [db.query("diff a b").summary["bytes_read"] for _ in range(2)] == [2 * W.nbytes, 0]
+    assert [db.query("diff a b").summary.bytes_read for _ in range(2)] == [2 * W.nbytes, 0]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_shell_says_when_it_reuses_and_only_then(capsys):
 
     def outcome(text):
         answers = list(shell.run(text, {}))
-        return answers[-1].summary["bytes_read"], NOTE in capsys.readouterr().err
+        return answers[-1].summary.bytes_read, NOTE in capsys.readouterr().err
 
     assert outcome("stats 'x.npz' where name = 'a'; stats 'x.npz' where name = 'a'") == (0, False)
     assert outcome("stats 'x.npz' where name = 'b'") == (W.nbytes, False)

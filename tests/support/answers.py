@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tensorql.answer.answer import Answer, Culprit, Gate, Heatmap, Histogram, Judgement, Profile
+from tensorql.answer.summary import AnswerSummary, StatusCounts
 
 HOSTILE_NAMES = [
     "<script>alert(1)</script>",
@@ -32,7 +33,7 @@ def diff_answer(names, errors=None, gate=False, **fields):
         **dict.fromkeys(["max_abs", "mean_abs", "rmse", "rel_l2"], errors),
         "cosine": [None if error is None else 1 - min(error, 1.0) for error in errors],
     }
-    summary = {"selected": len(names), **Counter(statuses), "order": "execution", "bytes_read": 2048}
+    summary = AnswerSummary(len(names), StatusCounts(Counter(statuses), order="execution"), bytes_read=2048)
     answer = Answer("diff", table, summary, profile=lambda: Profile(list(names), statuses, errors), **fields)
     answer.text = answer.text or "diff ref act"
     if gate:

@@ -10,7 +10,6 @@ import numpy as np
 from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.core.boxes import whole
 from tensorql.core.dtypes import Array
-from tensorql.diagnose.evidence.survey import Channels
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.diagnose.hypothesis import Repair
@@ -23,6 +22,17 @@ _FORMS: tuple[tuple[str, str, str, Callable[[Array], Array]], ...] = (
     ("{0}", "*", "divided by {}", lambda v: 1 / v),
     ("1 + {0}", "/", "times one plus {}", lambda v: 1 + v),
 )
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The actual is the reference times a factor for each index of an axis."""
+
+    axis: int
+    factors: Array
+    """NaN where the reference is all zeros."""
+    misfit: float
+    """The `rel_l2` that remains in a typical channel."""
 
 
 def described(channels: Channels) -> str:

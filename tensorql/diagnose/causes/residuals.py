@@ -14,7 +14,7 @@ from tensorql.diagnose.causes.symptoms import Discrepancy
 from tensorql.diagnose.evidence.localization import OutlierCriteria, largest_value
 from tensorql.diagnose.evidence.propagation import Propagation
 from tensorql.diagnose.evidence.sample import FLOAT16
-from tensorql.diagnose.evidence.survey import Survey, SurveyTask
+from tensorql.diagnose.evidence.survey import survey_errors
 from tensorql.diagnose.evidence.verifier import Match, Verifier
 from tensorql.diagnose.hypothesis import Hypothesis, Verdict
 from tensorql.diagnose.match.links import Link
@@ -117,7 +117,7 @@ class Residuals:
 
     def survey(self, reference: str | None, skipped: Collection[int]) -> None:
         """The last resorts, and failing those a description."""
-        tasks = {}
+        outcomes = {}
         for row in (row for row in self._open() if row not in skipped):
             ref, act = (self.aligned.tensor(side, self.at[row]) for side in ("ref", "act"))
             outcome = self.links[row].outcome
@@ -126,10 +126,8 @@ class Residuals:
                 and ref.shape == act.shape
                 and "complex" not in (ref.dtype.kind, act.dtype.kind)
             ):
-                tasks[row] = SurveyTask(ref, act, outcome, self.aligned.mask(self.at[row]))
-        surveys: dict[int, Survey] = dict(
-            zip(tasks, self.verifier.run(list(tasks.values()), "describing errors"))
-        )
+                outcomes[self.at[row]] = outcome
+        surveys = {self.rows[at]: survey for at, survey in survey_errors(self.aligned, outcomes).items()}
         suppliers, proposed = (
             Suppliers(self.verifier, reference),
             {row: [*s.hypotheses] for row, s in surveys.items()},

@@ -7,12 +7,13 @@ from html import escape
 from tensorql.answer.answer import Answer
 from tensorql.answer.cells import column_cells, is_numeric
 from tensorql.core.errors import printable
-from tensorql.output.charts.svg import charts_to_show, to_svg
+from tensorql.output.charts.lines import charts_to_show
+from tensorql.output.charts.svg import to_svg
 from tensorql.output.formats import render
 from tensorql.output.summary import blame, gate_outcome, gate_title, summary_phrases
-from tensorql.output.text.causes import fixed_diff
 from tensorql.output.text.grid import is_array
 from tensorql.output.text.screen import STATUS_STYLES
+from tensorql.output.text.views_to_paste import fixed_diff
 
 MAX_ROWS = 60
 _MAX_LINES = 200

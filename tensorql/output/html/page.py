@@ -1,4 +1,4 @@
-"""The HTML report: one page that works offline. Its script draws the tables and charts from embedded data."""
+"""The HTML report is one page that works offline. Its script draws tables and charts from embedded data."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from pathlib import Path
 from tensorql.answer.answer import Answer, Heatmap, Histogram
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.core.statuses import BROKEN_STATUSES, STATUSES
-from tensorql.output.charts.svg import charts_beside_table, to_svg
+from tensorql.output.charts.lines import charts_beside_table
+from tensorql.output.charts.svg import to_svg
 from tensorql.output.html.notebook import html_table
 from tensorql.output.html.page_data import section_data
 from tensorql.output.html.page_header import as_lines, as_text, badge, page_header, page_title
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import gate_title, summary_phrases
-from tensorql.output.text.causes import fixed_diff
+from tensorql.output.text.views_to_paste import fixed_diff, pastes_whole_fix
 
 MAX_FIGURES = 60
 _SCRIPTS = ("page_dom.js", "page_table.js", "page_charts.js", "page.js")
@@ -60,10 +61,10 @@ def _digest(text: str) -> str:
 
 
 def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> str:
-    has_condition = answer.gate and answer.statement != "locate"
+    has_condition = answer.gate and not answer.summary.located
     title = gate_title(answer) if has_condition else printable(answer.label or answer.statement)
     facts = " · ".join(text for text, _ in summary_phrases(answer, cost=True) if text not in answer.notes)
-    parts = [f"<pre>{as_lines(answer.text)}</pre>"] if answer.text not in ("", "locate") else []
+    parts = [f"<pre>{as_lines(answer.text)}</pre>"] if answer.text and not answer.summary.located else []
     parts += [f'<p class="warning">{as_text(text)}</p>' for text in [*answer.warnings, *filter(None, [note])]]
     if answer.message is not None:
         parts.append(f"<pre>{as_lines(answer.message)}</pre>")
@@ -78,18 +79,23 @@ def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> st
 
 
 def _view(answer: Answer) -> list[str]:
-    """The steps that `why` proposes, or that `align` or `locate` has applied."""
+    """Return the steps that `why` proposes, or that `align` or `locate` has applied."""
     summary = answer.summary
     if fix := fixed_diff(answer):
-        is_whole = summary["view"] in (None, summary["fix"])
-        title = "The fix, to paste" if is_whole else "The fix for all but the exceptions, to paste"
+        title = (
+            "The fix, to paste"
+            if pastes_whole_fix(answer)
+            else "The fix for all but the exceptions, to paste"
+        )
         return [f"<h3>{title}</h3><pre>", escape("\n".join(fix)), "</pre>"]
-    applied = summary.get("view" if answer.statement == "locate" else "aligned")
-    return [f"<h3>The actual is aligned by</h3><pre>{as_lines(applied)}</pre>"] if applied else []
+    applied = summary.located or summary.aligned
+    if applied and applied.view:
+        return [f"<h3>The actual is aligned by</h3><pre>{as_lines(applied.view)}</pre>"]
+    return []
 
 
 def _figures(answer: Answer, with_details: bool) -> tuple[Sequence[Histogram | Heatmap], str | None]:
-    """With a note on those that are left out."""
+    """Return the figures to draw, with a note on any that are left out."""
     if len(answer.figures) > MAX_FIGURES:
         return answer.figures[:MAX_FIGURES], f"Only the first {MAX_FIGURES} figures are drawn."
     if answer.figures or answer.details is None or not with_details:

@@ -1,39 +1,41 @@
-"""What the report's script draws of an answer: its table, its charts' points and its figures, as JSON."""
+"""The report's script gets an answer's table, profiles and figures from here, as JSON."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from tensorql.answer.answer import Answer, Gate, Heatmap, Histogram, Table
+import numpy as np
+
+from tensorql.answer.answer import Answer, Heatmap, Histogram, Table
 from tensorql.answer.cells import column_cells, is_numeric, rounded
 from tensorql.core.catalog import COORDINATES
 from tensorql.core.errors import printable
 from tensorql.core.labels import labelled
-from tensorql.output.charts.figures_text import figure_caption, landmark, order_name
-from tensorql.output.charts.svg import charts_beside_table
+from tensorql.output.charts.figures import lay_out_figure
+from tensorql.output.charts.lines import charts_beside_table
+from tensorql.output.charts.marks import Dots, Drawing, Stroke
+from tensorql.output.charts.profiles import RowProfile, error_profile, gate_profiles, lay_out_profile
 from tensorql.output.records import jsonable
-
-_MOST_LIMITS = 3
 
 
 def section_data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict[str, Any]:
     table = {} if answer.figures else _exceptions_first(answer)
     profiles = _profiles(answer)
-    labels = row_labels(table, {name for profile in profiles for name in profile["names"]})
-    is_located = answer.statement == "locate"
+    labels = row_labels(table, {name for profile in profiles for name in profile.names})
+    rows_title = "Rows that failed" if answer.gate else "Rows"
     worst = "The worst tensors that failed" if answer.gate else "The worst tensors"
     return {
         "columns": [_column(key, values) for key, values in table.items()],
         "labels": None if labels == table.get("name") else list(map(printable, labels)),
-        "rowsTitle": "Where error is born" if is_located else "Rows that failed" if answer.gate else "Rows",
+        "rowsTitle": "Where error is born" if answer.summary.located else rows_title,
         "figuresTitle": None if answer.figures else worst,
         "figures": [_figure(figure) for figure in figures],
         "howToDraw": _how_to_draw(answer),
-        "profiles": [profile | {"names": list(map(printable, profile["names"]))} for profile in profiles],
+        "profiles": [_profile(profile) for profile in profiles],
     }
 
 
@@ -45,7 +47,7 @@ def _exceptions_first(answer: Answer) -> Table:
 
 
 def row_labels(table: Table, points: Collection[str] = ()) -> list[str]:
-    """What charts and figures call each row: a tensor with its coordinates, or a group's keys."""
+    """Return what charts and figures call each row: a tensor with its coordinates, or a group's keys."""
     labels = []
     for values in zip(*table.values()):
         row = dict(zip(table, values))
@@ -61,7 +63,7 @@ def row_labels(table: Table, points: Collection[str] = ()) -> list[str]:
 
 def _how_to_draw(answer: Answer) -> dict[str, str]:
     """The script completes a statement with the `where` of the chosen tensor."""
-    if answer.statement == "locate":
+    if answer.summary.located:
         return {"advice": "Call locate with store= to keep its runs, and draw them with heatmap."}
     if answer.sides is None or not answer.sides.statement_tail:
         return {"advice": "The heatmap and hist statements draw them."}
@@ -69,59 +71,73 @@ def _how_to_draw(answer: Answer) -> dict[str, str]:
     return {"advice": "To draw one, run:", "statement": printable(f"{verb} {answer.sides.statement_tail}")}
 
 
-def _profiles(answer: Answer) -> list[dict[str, Any]]:
-    """One for each limit of a gate, else that of `rel_l2`."""
+def _profiles(answer: Answer) -> list[RowProfile]:
+    """Return a profile for each limit of a gate, or else that of `rel_l2`."""
     gate = answer.gate
-    if gate and (profiles := _gate_profiles(answer, gate)):
+    summary = answer.summary
+    if gate and (profiles := gate_profiles(answer, gate)):
         return profiles
-    if answer.profile is None or (answer.summary.get("order") == "name" and charts_beside_table(answer)):
+    if answer.profile is None or (not summary.in_execution_order and charts_beside_table(answer)):
         return []
-    profile = answer.profile()
-    data = {
-        "title": f"Error in {order_name(answer)}",
-        "quantity": "rel_l2",
-        "names": profile.names,
-        "statuses": profile.statuses,
-        "values": list(map(_number, profile.rel_l2)),
-    }
-    verdicts = {each.name: each.failure is not None for each in gate.judgements()} if gate else {}
-    if answer.statement == "locate":  # It judges a tensor once, whatever its steps.
+    profile = error_profile(answer)
+    failed = _failed(answer, profile.names)
+    landmark = profile.landmark if summary.in_execution_order else None
+    if summary.exceptions and summary.exceptions[0] in profile.names:
+        landmark = profile.names.index(summary.exceptions[0]), "first exception"
+    if gate and landmark and not failed[landmark[0]]:
+        landmark = None
+    return [replace(profile, failed=failed, landmark=landmark)]
+
+
+def _failed(answer: Answer, names: Sequence[str]) -> list[bool | None]:
+    judgements = answer.gate.judgements() if answer.gate else []
+    verdicts = {judgement.name: judgement.failure is not None for judgement in judgements}
+    if answer.summary.located:  # It judges a tensor once, whatever its steps.
         born = set(row_labels(answer.table))
-        verdicts = {name: name in born for name in profile.names if born and name.split(" [")[0] in verdicts}
-    failed = [verdicts.get(name) for name in profile.names]
-    ring = landmark(answer, profile) if answer.summary.get("order") == "execution" else None
-    if (exceptions := answer.summary.get("exceptions")) and exceptions[0] in profile.names:
-        ring = profile.names.index(exceptions[0]), "first exception"
-    if gate and ring and not failed[ring[0]]:
-        ring = None
-    return [data | {"failed": failed, "landmark": ring}]
+        verdicts = {name: name in born for name in names if born and name.split(" [")[0] in verdicts}
+    return [verdicts.get(name) for name in names]
 
 
-def _gate_profiles(answer: Answer, gate: Gate) -> list[dict[str, Any]]:
-    if not (limits := gate.limits()[:_MOST_LIMITS]):
-        return []
-    judgements = gate.judgements()
-    names = [each.name for each in judgements]
-    failed = [each.failure is not None for each in judgements]
-    worst = gate.culprit.name if gate.culprit else None
-    order = f", in {order_name(answer)}" if "order" in answer.summary and "count" not in answer.table else ""
-    return [
-        {
-            "title": printable(f"{limit.quantity} against its limit{order}"),
-            "quantity": printable(limit.quantity),
-            "names": names,
-            "statuses": limit.statuses,
-            "values": list(map(_number, limit.values)),
-            "limits": list(map(_number, limit.bounds)),
-            "failed": failed,
-            "landmark": (names.index(worst), "worst") if worst in names and limit is limits[0] else None,
-        }
-        for limit in limits
-    ]
+def _profile(profile: RowProfile) -> dict[str, Any]:
+    return {
+        "quantity": profile.quantity,
+        "names": list(map(printable, profile.names)),
+        "statuses": profile.statuses,
+        "values": list(map(_number, profile.values)),
+        "limits": profile.limits and list(map(_number, profile.limits)),
+        "failed": profile.failed,
+        "first": profile.landmark and profile.landmark[0],
+        "drawing": _drawing(lay_out_profile(profile), n_ticks=3),
+    }
+
+
+def _drawing(drawing: Drawing, n_ticks: int) -> dict[str, Any]:
+    """Places keep only the digits that a screen can show."""
+    cells = drawing.cells
+    return {
+        "title": drawing.title,
+        "height": drawing.height,
+        "levels": drawing.levels(7),
+        "ticks": drawing.x.ticks(n_ticks),
+        "strokes": [_placed(stroke) for stroke in drawing.strokes],
+        "dots": [_placed(dots) | {"rows": dots.rows} for dots in drawing.dots],
+        "bars": [bar.height for bar in drawing.bars],
+        "cells": cells
+        and {
+            "top": cells.top,
+            "shades": [[shade and round(shade, 3) for shade in row] for row in cells.shades],
+        },
+        "callout": drawing.callout,
+        "legend": drawing.legend,
+    }
+
+
+def _placed(marks: Stroke | Dots) -> dict[str, Any]:
+    return {"tone": marks.tone, "xs": np.round(marks.xs, 4).tolist(), "ys": np.round(marks.ys, 3).tolist()}
 
 
 def _number(number: float | None) -> float | str | None:
-    """With the digits that tell a cosine from 1."""
+    """Keep the digits that tell a cosine from 1."""
     if number is None or not math.isfinite(number):
         return number and str(number)
     return float(f"{max(min(number, 1e308), -1e308):.9g}")
@@ -143,7 +159,9 @@ def _column(key: str, values: list[Any]) -> dict[str, Any]:
 
 
 def _figure(figure: Histogram | Heatmap) -> dict[str, Any]:
-    data = {**jsonable(asdict(figure)), "name": printable(figure.name), "caption": figure_caption(figure)}
+    drawing = lay_out_figure(figure)
+    data: dict[str, Any] = jsonable(vars(figure))
+    data |= {"name": drawing.title, "caption": drawing.caption, "drawing": _drawing(drawing, n_ticks=4)}
     if isinstance(figure, Heatmap):
         data["cells"] = [[_brief(error) for error in row] for row in figure.cells]
     return data

@@ -1,4 +1,4 @@
-"""The top of the report: the verdict on which two sides, then the likely bugs, then the gates."""
+"""The top of the report gives the verdict and its two sides, then the likely bugs, and then the gates."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tensorql.answer.answer import Answer
+from tensorql.answer.summary import FoldedPattern
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.output.html.page_data import row_labels
@@ -28,7 +29,7 @@ _VERDICTS = {
 class _Finding:
     title: str
     row: str
-    """The label that its link selects."""
+    """`row` is the label that its link selects."""
     cause: str = ""
     detail: str = ""
 
@@ -52,7 +53,7 @@ def page_title(run: ScriptRun) -> str:
 
 
 def page_header(run: ScriptRun) -> str:
-    (tone, verdict) = _verdict(run)
+    tone, verdict = _verdict(run)
     answers = run.findings
     pairs = f' <span class="sides">{as_text(pairs)}</span>' if (pairs := _pairs(answers)) else ""
     parts = [f"<p>{as_text(run.title or 'TensorQL report')}</p><h1>{as_text(verdict)}{pairs}</h1>"]
@@ -68,23 +69,29 @@ def _verdict(run: ScriptRun) -> tuple[str, str]:
     answers = run.findings
     if run.error is not None:
         return "fail", "ERROR: the script did not finish"
-    if run.gates and [answer.statement for answer in answers] != ["locate"]:
-        return "pass" if all(answer.passed for answer in run.gates) else "fail", headline(run.gates)
-    compared = [answer for answer in answers if "equal" in answer.summary]
+    is_located_alone = len(answers) == 1 and answers[0].summary.located is not None
+    if run.gates and not is_located_alone:
+        tone = "pass" if all(answer.passed for answer in run.gates) else "fail"
+        return tone, headline(run.gates)
+    compared = [answer for answer in answers if answer.summary.statuses]
     if len(compared) != 1:
         return "plain", counted(len(answers), "result") if len(answers) > 1 else "Results"
-    summary = compared[0].summary
-    counts = status_counts(compared[0])
-    if summary.get("exceptions"):
-        return "fail", f"{counted(len(summary['exceptions']), 'exception')} found"
-    if summary.get("origins") and not summary.get("replayed"):  # Without replay, one fault can hide others.
-        return "fail", f"Fault: error is first born at {summary['origins'][0]}"
-    if summary.get("origins"):
-        return "fail", f"Fault: error is born in {counted(len(summary['origins']), 'place')}"
-    if summary.get("verdict") in _VERDICTS and (run.gates or not _broken(counts)):
-        tone, words = _VERDICTS[summary["verdict"]]
-        return "fail" if run.gates and not run.gates[0].passed else tone, words
-    return "plain", _tally(counts, summary.get("complete", True))
+    return _verdict_of_comparison(compared[0])
+
+
+def _verdict_of_comparison(answer: Answer) -> tuple[str, str]:
+    summary = answer.summary
+    counts = status_counts(answer)
+    if summary.exceptions:
+        return "fail", f"{counted(len(summary.exceptions), 'exception')} found"
+    if summary.trace and summary.origins:
+        if summary.trace.replayed:
+            return "fail", f"Fault: error is born in {counted(len(summary.origins), 'place')}"
+        return "fail", f"Fault: error is first born at {summary.origins[0]}"  # One fault can hide others.
+    if summary.verdict in _VERDICTS and (answer.gate or not _broken(counts)):
+        tone, words = _VERDICTS[summary.verdict]
+        return "fail" if answer.passed is False else tone, words
+    return "plain", _tally(counts, summary.complete is not False)
 
 
 def _broken(counts: dict[str, int]) -> int:
@@ -101,7 +108,7 @@ def _tally(counts: dict[str, int], is_complete: bool) -> str:
 
 
 def _pairs(answers: Sequence[Answer]) -> str:
-    """Such as `act against ref`."""
+    """Name the sides, as in `act against ref`."""
     named = list(dict.fromkeys(answer.sides.names for answer in answers if answer.sides))
     paired = {name for names in named if len(names) > 1 for name in names}
     texts = [" against ".join(reversed(names)) for names in named if len(names) > 1 or names[0] not in paired]
@@ -112,10 +119,10 @@ def _pairs(answers: Sequence[Answer]) -> str:
 def _notes(answer: Answer) -> list[str]:
     summary = answer.summary
     notes = list(answer.notes)
-    if summary.get("verdict") == "undecided" and (answer.gate is None or answer.statement == "locate"):
-        notes.insert(0, f"undecided: {summary['reason']}")
-    if summary.get("output_rel_l2"):
-        notes.append(f"The outputs are off by rel_l2 {summary['output_rel_l2']:.2g}.")
+    if summary.trace and summary.verdict == "undecided" and (answer.gate is None or summary.located):
+        notes.insert(0, f"undecided: {summary.trace.reason}")
+    if summary.located and summary.located.output_rel_l2:
+        notes.append(f"The outputs are off by rel_l2 {summary.located.output_rel_l2:.2g}.")
     return notes
 
 
@@ -133,12 +140,12 @@ def _finding_lists(answers: Sequence[Answer]) -> list[str]:
 
 def _findings(answer: Answer) -> dict[str, list[_Finding]]:
     summary = answer.summary
-    patterns = answer.summary.get("patterns") or []
+    patterns = summary.diagnosis.patterns if summary.diagnosis else []
     return {
-        "Exceptions, the likely bugs": _of_rows(answer, summary.get("exceptions") or []),
-        "Where error is born": _of_rows(answer, summary.get("origins") or []),
-        "Differences that no view undoes": [_of_pattern(each) for each in patterns if not each["convention"]],
-        "Conventions": [_of_pattern(each) for each in patterns if each["convention"]],
+        "Exceptions, the likely bugs": _of_rows(answer, summary.exceptions),
+        "Where error is born": _of_rows(answer, summary.origins),
+        "Differences that no view undoes": [_of_pattern(each) for each in patterns if not each.convention],
+        "Conventions": [_of_pattern(each) for each in patterns if each.convention],
     }
 
 
@@ -152,37 +159,29 @@ def _of_rows(answer: Answer, names: Sequence[str]) -> list[_Finding]:
         (label,) = row_labels({key: [value] for key, value in row.items()})
         cause = "" if row.get("cause") in (None, "unknown") else row["cause"]
         detail = None if row.get("change") and not cause else row.get("detail")
-        error = (
-            f"rel_l2 {row['rel_l2']:.2g}" if row.get("rel_l2") and "rel_l2" not in (detail or "") else None
-        )
+        error = None
+        if row.get("rel_l2") and "rel_l2" not in (detail or ""):
+            error = f"rel_l2 {row['rel_l2']:.2g}"
         status = row.get("status") if row.get("status") != "differs" else None
-        findings.append(
-            _Finding(
-                label,
-                label,
-                cause or status or "",
-                "; ".join(filter(None, [row.get("change"), detail, error])),
-            )
-        )
+        explanation = "; ".join(filter(None, [row.get("change"), detail, error]))
+        findings.append(_Finding(label, label, cause or status or "", explanation))
     return findings
 
 
-def _of_pattern(pattern: dict[str, Any]) -> _Finding:
-    names = pattern["names"]
-    title = pattern["pattern"] + (f" ×{len(names):,}" if len(names) > 1 else "")
-    is_unexplained = pattern["cause"] == "unknown" and pattern["status"] != "differs"
-    return _Finding(
-        title, names[0], pattern["status" if is_unexplained else "cause"], pattern["detail"] or ""
-    )
+def _of_pattern(pattern: FoldedPattern) -> _Finding:
+    names = pattern.names
+    title = pattern.pattern + (f" ×{len(names):,}" if len(names) > 1 else "")
+    is_unexplained = pattern.cause == "unknown" and pattern.status != "differs"
+    cause = pattern.status if is_unexplained else pattern.cause
+    return _Finding(title, names[0], cause or "", pattern.detail or "")
 
 
 def _finding_list(heading: str, findings: list[tuple[int, _Finding]]) -> str:
     items = []
     for number, finding in findings:
         address = f"#section-{number}&amp;row.{number}={quote(printable(finding.row), safe='')}"
-        cause = (
-            f"<strong>{as_text(finding.cause)}{':' * bool(finding.detail)}</strong> " if finding.cause else ""
-        )
+        colon = ":" if finding.detail else ""
+        cause = f"<strong>{as_text(finding.cause)}{colon}</strong> " if finding.cause else ""
         link = f'<a href="{address}"><code>{as_text(finding.title)}</code></a>'
         items.append(f"<li>{link} {cause}{as_text(finding.detail)}</li>")
     shown = "".join(items[:_MOST_FINDINGS])
@@ -195,7 +194,7 @@ def _gate_list(answers: Sequence[Answer]) -> str:
     """Those that failed come first."""
     items = []
     for number, answer in sorted(enumerate(answers), key=lambda pair: bool(pair[1].passed)):
-        if (gate := answer.gate) and (answer.statement != "locate" or len(answers) > 1):
+        if (gate := answer.gate) and (not answer.summary.located or len(answers) > 1):
             link = f'<a href="#section-{number}">{escape(gate_title(answer))}</a>'
             worst = f"<code>{escape(blame(gate.culprit))}</code>" if gate.culprit and not gate.passed else ""
             own_notes = tuple(note for note in gate.notes if note not in answer.notes)

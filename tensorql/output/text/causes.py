@@ -1,31 +1,29 @@
-"""The answer of `why`: the verdict and the exceptions, a line for each pattern, and the view to paste."""
+"""Draw the answer of `why`: the verdict, the exceptions, and a line for each pattern."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorql.answer.answer import Answer
 from tensorql.answer.cells import cell
+from tensorql.answer.summary import FoldedPattern
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
-from tensorql.language.parser import parse
 from tensorql.output.text.names import shortened
 from tensorql.output.text.screen import STATUS_STYLES, Screen, padded, width_of
 
 Row = dict[str, Any]
 
-_SCREEN = 56
 _EXCEPTION_LINES = 18
 _PATTERN_LINES = 18
-_FEWEST_STEPS = 8
-_STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|`[^`]*`|[^|])+""")
 _PARTICULARS = re.compile(r"(?<!\w)'[^']*'|[0-9][0-9.,:e-]*")
 
 
 def has_causes(answer: Answer) -> bool:
-    """False once `select` has picked the columns."""
+    """It has none to draw once `select` has picked the columns."""
     needed = {"name", "status", "cause", "detail", "fix", "residual", "exception"}
     return answer.statement == "why" and answer.n_rows > 0 and needed <= answer.table.keys()
 
@@ -33,51 +31,66 @@ def has_causes(answer: Answer) -> bool:
 def draw_causes(answer: Answer, screen: Screen) -> list[str]:
     rows = answer.rows()
     exceptions = [row for row in rows if row["exception"]]
-    shown = {row["name"] for row in rows}
-    patterns = [
-        p | {"names": names}
-        for p in answer.summary["patterns"]
-        if (names := [n for n in p["names"] if n in shown])
-    ]
-    if len(rows) < sum(answer.summary["causes"].values()) or answer.summary.get("strict"):
-        # A clause chose the rows, so each is wanted, also the second of a renamed tensor.
-        folded = {name for pattern in patterns for name in pattern["names"]}
-        patterns += [_alone(row) for row in rows if not row["exception"] and row["name"] not in folded]
-    conventions = [pattern for pattern in patterns if pattern["convention"]]
-    others = [pattern for pattern in patterns if not pattern["convention"]]
-    lines = [
-        *(screen.paint(line, "bold") for line in screen.wrap(_verdict(exceptions, conventions, others))),
-        "",
-    ]
+    patterns = _shown_patterns(answer, rows)
+    conventions = [pattern for pattern in patterns if pattern.convention]
+    others = [pattern for pattern in patterns if not pattern.convention]
+    verdict = _verdict(len(exceptions), conventions, others)
+    lines = [screen.paint(line, "bold") for line in screen.wrap(verdict)]
+    lines.append("")
     if exceptions:
         lines += [screen.paint("Exceptions", "alarm"), *_exceptions(exceptions, screen), ""]
-    for title, own, other in (
-        ("Other differences", others, conventions),
-        ("Conventions", conventions, others),
-    ):
+    for title, own in (("Other differences", others), ("Conventions", conventions)):
         if own:
-            room = _PATTERN_LINES - min(len(other), _PATTERN_LINES // 2)
+            room = _PATTERN_LINES - min(len(patterns) - len(own), _PATTERN_LINES // 2)
             lines += [screen.paint(title, "bold"), *_patterns(own, room, screen), ""]
     return lines
 
 
-def _alone(row: Row) -> Row:
-    return row | {"pattern": row["name"], "names": [row["name"]], "convention": False, "max_rel_l2": None}
+def _shown_patterns(answer: Answer, rows: Sequence[Row]) -> list[FoldedPattern]:
+    diagnosis = answer.summary.diagnosis
+    assert diagnosis is not None
+    shown = {row["name"] for row in rows}
+    patterns = []
+    for pattern in diagnosis.patterns:
+        if names := [name for name in pattern.names if name in shown]:
+            patterns.append(replace(pattern, names=names))
+    if len(rows) < sum(diagnosis.causes.values()):
+        # A clause chose the rows, so each is wanted, also the second of a renamed tensor.
+        folded = {name for pattern in patterns for name in pattern.names}
+        patterns += [_alone(row) for row in rows if not row["exception"] and row["name"] not in folded]
+    return patterns
 
 
-def _verdict(exceptions: Sequence[Row], conventions: Sequence[Row], others: Sequence[Row]) -> str:
-    n_others, n_usual = (sum(len(pattern["names"]) for pattern in own) for own in (others, conventions))
-    likely = "the likely bug" if len(exceptions) == 1 else "the likely bugs"
-    sentences = [f"{counted(len(exceptions), 'exception')}, {likely}."] if exceptions else []
-    if n_others:
-        how = " otherwise" if exceptions or conventions else ", and none stands out" if n_others > 1 else ""
-        sentences.append(f"{counted(n_others, 'tensor')} differ{'s' * (n_others == 1)}{how}.")
+def _alone(row: Row) -> FoldedPattern:
+    return FoldedPattern(row["name"], row["status"], row["cause"], False, row["detail"], None, [row["name"]])
+
+
+def _verdict(n_exceptions: int, conventions: Sequence[FoldedPattern], others: Sequence[FoldedPattern]) -> str:
+    n_usual = sum(len(pattern.names) for pattern in conventions)
+    n_others = sum(len(pattern.names) for pattern in others)
+    sentences = []
+    if n_exceptions:
+        likely = "the likely bug" if n_exceptions == 1 else "the likely bugs"
+        sentences.append(f"{counted(n_exceptions, 'exception')}, {likely}.")
+    elif not others:
+        sentences.append("No exceptions.")
     if n_usual:
-        left = max(pattern["max_rel_l2"] or 0 for pattern in conventions)
-        remains = f", which leaves rel_l2 {'up to ' * (n_usual > 1)}{left:.2g}" if left else ""
-        sentence = f"{counted(n_usual, 'tensor')} differ{'s' * (n_usual == 1)} by a convention{remains}."
-        sentences.insert(bool(exceptions), sentence)
-    return " ".join(sentences if exceptions or others else ["No exceptions.", *sentences])
+        left = max(pattern.max_rel_l2 or 0 for pattern in conventions)
+        remains = f", which leaves {_error(left, n_usual)}" if left else ""
+        sentences.append(f"{_differ(n_usual)} by a convention{remains}.")
+    if n_others and (n_exceptions or conventions):
+        sentences.append(f"{_differ(n_others)} otherwise.")
+    elif n_others:
+        sentences.append(_differ(n_others) + (", and none stands out." if n_others > 1 else "."))
+    return " ".join(sentences)
+
+
+def _differ(count: int) -> str:
+    return f"{counted(count, 'tensor')} {'differs' if count == 1 else 'differ'}"
+
+
+def _error(largest: float, count: int) -> str:
+    return f"rel_l2 up to {largest:.2g}" if count > 1 else f"rel_l2 {largest:.2g}"
 
 
 def _exceptions(rows: Sequence[Row], screen: Screen) -> list[str]:
@@ -102,8 +115,8 @@ def _more(count: int, clauses: str, screen: Screen) -> list[str]:
     ]
 
 
-def _patterns(patterns: Sequence[Row], room: int, screen: Screen) -> list[str]:
-    """A line for each; failing that, for each set that differs only in names, or for each cause."""
+def _patterns(patterns: Sequence[FoldedPattern], room: int, screen: Screen) -> list[str]:
+    """Give each pattern a line. If they are many, join those that differ only in names, or share a cause."""
     for keys in (None, ("cause", "status", "detail"), ("cause",)):
         groups = patterns if keys is None else _merged(patterns, keys)
         blocks = _blocks(groups, screen)
@@ -117,45 +130,49 @@ def _patterns(patterns: Sequence[Row], room: int, screen: Screen) -> list[str]:
     return lines
 
 
-def _merged(patterns: Sequence[Row], keys: Sequence[str]) -> list[Row]:
-    groups: dict[tuple[str, ...], list[Row]] = {}
+def _merged(patterns: Sequence[FoldedPattern], keys: Sequence[str]) -> list[FoldedPattern]:
+    groups: dict[tuple[str, ...], list[FoldedPattern]] = {}
     for pattern in patterns:
-        general = pattern | {"detail": _PARTICULARS.sub("", pattern["detail"])}
-        groups.setdefault(tuple(general[key] for key in keys), []).append(pattern)
+        general = replace(pattern, detail=_PARTICULARS.sub("", pattern.detail))
+        groups.setdefault(tuple(getattr(general, key) for key in keys), []).append(pattern)
     return [own[0] if len(own) == 1 else _together(own) for own in groups.values()]
 
 
-def _together(patterns: Sequence[Row]) -> Row:
-    first = max(patterns, key=lambda pattern: len(pattern["names"]))
-    alike = {key: len({pattern[key] for pattern in patterns}) == 1 for key in ("detail", "status")}
-    return first | {
-        "pattern": f"{first['pattern']} and {len(patterns) - 1:,} more",
-        "names": [name for pattern in patterns for name in pattern["names"]],
-        "detail": first["detail"] if alike["detail"] or not first["detail"] else f"e.g. {first['detail']}",
-        "status": first["status"] if alike["status"] else None,
-        "max_rel_l2": max(pattern["max_rel_l2"] or 0 for pattern in patterns),
-    }
+def _together(patterns: Sequence[FoldedPattern]) -> FoldedPattern:
+    first = max(patterns, key=lambda pattern: len(pattern.names))
+    has_one_detail = all(pattern.detail == first.detail for pattern in patterns)
+    has_one_status = all(pattern.status == first.status for pattern in patterns)
+    return replace(
+        first,
+        pattern=f"{first.pattern} and {len(patterns) - 1:,} more",
+        names=[name for pattern in patterns for name in pattern.names],
+        detail=first.detail if has_one_detail or not first.detail else f"e.g. {first.detail}",
+        status=first.status if has_one_status else None,
+        max_rel_l2=max(pattern.max_rel_l2 or 0 for pattern in patterns),
+    )
 
 
-def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
-    names = [cell(pattern["pattern"]) for pattern in patterns]
-    counts = [f"×{len(pattern['names']):,}" if len(pattern["names"]) > 1 else "" for pattern in patterns]
+def _blocks(patterns: Sequence[FoldedPattern], screen: Screen) -> list[list[str]]:
+    names = [cell(pattern.pattern) for pattern in patterns]
+    counts = [f"×{len(pattern.names):,}" if len(pattern.names) > 1 else "" for pattern in patterns]
     if screen.width is not None:
         names = shortened(names, max(12, screen.width - 26))
     name_width = max(map(width_of, names))
     count_width = max(map(len, counts))
     blocks = []
     for pattern, name, count in zip(patterns, names, counts):
-        cause = pattern["cause"]
-        detail = printable(pattern["detail"])
-        error = pattern["max_rel_l2"]
-        style = None if pattern["convention"] else "yellow"
-        if cause == "unknown" and pattern["status"] not in (None, "differs") and not error:
-            cause = pattern["status"]
-            style = STATUS_STYLES.get(pattern["status"])
+        cause = pattern.cause
+        detail = printable(pattern.detail)
+        error = pattern.max_rel_l2
+        style = None if pattern.convention else "yellow"
+        if cause == "unknown" and pattern.status and pattern.status != "differs" and not error:
+            cause = pattern.status
+            style = STATUS_STYLES.get(pattern.status)
         if error and "rel_l2" not in detail:
-            detail = "; ".join(filter(None, [detail, f"rel_l2 {'up to ' * bool(count)}{error:.2g}"]))
-        head = f"  {padded(name, name_width)}  {f'{count:>{count_width}}  ' if count_width else ''}"
+            detail = "; ".join(filter(None, [detail, _error(error, len(pattern.names))]))
+        head = f"  {padded(name, name_width)}  "
+        if count_width:
+            head += f"{count:>{count_width}}  "
         line = head + screen.paint(cause, style) + (":" if detail else "")
         if screen.width is None or width_of(f"{head}{cause}: {detail}") <= screen.width:
             blocks.append([f"{line} {detail}".rstrip()])
@@ -167,61 +184,3 @@ def _blocks(patterns: Sequence[Row], screen: Screen) -> list[list[str]]:
 def _coordinates(row: Row) -> str:
     pins = [f"{key}={row[key]}" for key in ("run", "step", "rank", "graph") if row.get(key) is not None]
     return f" [{', '.join(pins)}]" if pins else ""
-
-
-def _steps(view: str) -> list[str]:
-    return [printable(step.strip()) for step in _STEP.findall(view)]
-
-
-def fixed_diff(answer: Answer) -> list[str]:
-    """The lines of a `diff` with the conventions applied, or the fix if there are none; a step on each."""
-    summary = answer.summary
-    if answer.statement != "why" or summary.get("aligned") or not (summary.get("view") or summary.get("fix")):
-        return []
-    ref, act = summary["snapshots"]
-    steps = [f"  | {step}" for step in _steps(summary["view"] or summary["fix"])]
-    act = act[1:-1] if act.startswith("(") and act.endswith(")") else act
-    text = "\n".join([f"diff {ref} ({act}", *steps]) + " ".join([")", *_kept_clauses(answer)])
-    return [printable(line) for line in text.split("\n")]
-
-
-def _kept_clauses(answer: Answer) -> list[str]:
-    clauses = parse(answer.text or "why ref act")[0].clauses
-    options = [
-        option.span.text for option in clauses.options if option.span and option.key not in ("base", "align")
-    ]
-    where = [span.text for key, span in clauses.written.items() if key == "where"]
-    return [*where, *([f"with {', '.join(options)}"] if options else [])]
-
-
-def paste_lines(answer: Answer, screen: Screen, used: int) -> list[str]:
-    """What follows the answer of `why`, of which `used` lines are drawn."""
-    if not (lines := fixed_diff(answer)):
-        return []
-    summary = answer.summary
-    is_fix = summary["view"] in (None, summary["fix"])
-    title = "To apply the fix, paste:" if is_fix else "To apply the fix but for the exceptions, paste:"
-    height = sum(-(-width_of(line) // screen.width) if screen.width else 1 for line in lines)
-    if height > max(_SCREEN - used - 2, _FEWEST_STEPS):
-        if screen.width is None:
-            lines = [" ".join(line.strip() for line in lines)]
-        else:
-            key = "fix" if is_fix else "view"
-            title = f"The {len(lines) - 1:,} steps of the fix are in summary.{key} of --format json. "
-            title += "To apply the names and layouts, paste:"
-            lines = ["diff {} {} with align = true".format(*map(printable, summary["snapshots"]))]
-    return ["", *screen.wrap(title), *(screen.paint(line, "green") for line in lines)]
-
-
-def alignment_lines(answer: Answer, screen: Screen) -> list[str]:
-    """What `with align = true` applied."""
-    if "aligned" not in answer.summary:
-        return []
-    if not (view := answer.summary["aligned"]):
-        return [screen.paint("align found no convention to apply", "dim")]
-    steps = [f"  | {step}" for step in _steps(view)]
-    if screen.width is not None and len(steps) > _PATTERN_LINES:
-        steps[_PATTERN_LINES - 1 :] = [
-            f"  and {len(steps) - _PATTERN_LINES + 1:,} more steps, in summary.view"
-        ]
-    return [*(screen.paint(line, "dim") for line in ("The actual is aligned by:", *steps)), ""]

@@ -1,4 +1,4 @@
-"""The values of `peek`, laid out as an array."""
+"""The values of `peek` are laid out as an array."""
 
 from __future__ import annotations
 
@@ -13,17 +13,25 @@ _GAP = "  "
 
 
 def is_array(answer: Answer) -> bool:
-    """False once clauses have picked among the rows or columns, or shuffled them."""
-    if answer.statement != "peek" or list(answer.table) != ["name", "index", "value"] or not answer.n_rows:
+    """It is no array once clauses have picked among the rows or columns, or shuffled them."""
+    peeked = answer.summary.peeked
+    if (
+        answer.statement != "peek"
+        or peeked is None
+        or list(answer.table) != ["name", "index", "value"]
+        or not answer.n_rows
+    ):
         return False
     indexes = answer.table["index"]
     axes = [dict.fromkeys(positions) for positions in zip(*indexes)]
-    return answer.n_rows == prod(answer.summary["shape"]) and list(map(list, product(*axes))) == indexes
+    return answer.n_rows == prod(peeked.shape) and list(map(list, product(*axes))) == indexes
 
 
 def draw_array(answer: Answer, screen: Screen) -> list[str]:
     indexes = answer.table["index"]
-    shape = answer.summary["shape"]
+    peeked = answer.summary.peeked
+    assert peeked is not None
+    shape = peeked.shape
     spell = exact if screen.width is None or answer.n_rows == 1 else "{:.6g}".format
     texts = [cell(value, spell) for value in answer.table["value"]]
     name = cell(answer.table["name"][0])
@@ -41,7 +49,7 @@ def draw_array(answer: Answer, screen: Screen) -> list[str]:
     def line(label: str, cells: list[str]) -> str:
         return screen.paint(label.ljust(margin), "dim") + "".join(_GAP + text.rjust(size) for text in cells)
 
-    title = "  ".join(filter(None, [name, answer.summary.get("dtype"), cell(shape)]))
+    title = "  ".join(filter(None, [name, peeked.dtype, cell(shape)]))
     lines = [screen.paint(part, "bold") for part in screen.wrap(title)]
     for start in range(0, length, fitting):  # Wide arrays go on below, in bands of columns.
         band = slice(start, start + fitting)

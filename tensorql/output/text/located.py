@@ -1,4 +1,4 @@
-"""The answer of `locate`: each origin with its cause, and the verdict."""
+"""Draw the answer of `locate`: each origin with its cause, and the verdict."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ _SHOWN_ALIKE = 2
 
 def draw_located(answer: Answer, screen: Screen) -> list[str]:
     summary = answer.summary
+    located = summary.located
+    assert located is not None and summary.statuses is not None
     phrases = verdict_phrases(answer)
-    if summary["verdict"] == "fault":
+    if summary.verdict == "fault":
         phrases = [(f"fault: error is born in {counted(answer.n_rows, 'place')}", "bold")]
-    phrases.append((f"{counted(summary['paired'], 'tensor')} compared", None))
-    if n_alone := summary["missing"] + summary["extra"]:
+    phrases.append((f"{counted(located.paired, 'tensor')} compared", None))
+    if n_alone := summary.statuses.counts["missing"] + summary.statuses.counts["extra"]:
         phrases.append((f"{n_alone:,} on one side only", None))
-    if summary["output_rel_l2"]:
-        phrases.append((f"outputs are off by rel_l2 {summary['output_rel_l2']:.2g}", None))
+    if located.output_rel_l2:
+        phrases.append((f"outputs are off by rel_l2 {located.output_rel_l2:.2g}", None))
     warnings = [line for text in answer.warnings for line in screen.wrap(f"warning: {printable(text)}")]
     parts = _origins(answer, screen), [*screen.flow(phrases, " · "), *warnings]
     return ["\n".join(part) for part in parts if part]

@@ -1,32 +1,33 @@
-"""A whole answer as text for people."""
+"""Draw a whole answer as text for people."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from types import ModuleType
+
 from tensorql.answer.answer import Answer
-from tensorql.answer.chart import Chart
 from tensorql.core.errors import printable
-from tensorql.output.charts.figures_text import draw_figure, draw_profile
 from tensorql.output.summary import cost_phrases, gate_lines, summary_phrases
-from tensorql.output.text.causes import alignment_lines, draw_causes, has_causes, paste_lines
+from tensorql.output.text.causes import draw_causes, has_causes
 from tensorql.output.text.grid import draw_array, is_array
 from tensorql.output.text.located import draw_located
 from tensorql.output.text.screen import Screen
 from tensorql.output.text.table import draw_table
+from tensorql.output.text.views_to_paste import alignment_lines, paste_lines
 
-_SHORTEST_PROFILE = 8
 _FEWEST_STEPS = 3
 _NOTICEABLE_SECONDS = 0.1
 
 
 def draw_answer(answer: Answer, screen: Screen) -> list[str]:
-    """The rows or figures, then what is said of them. A pager takes each part by itself."""
-    if answer.statement == "locate":
+    """Return the rows or figures, and then what is said of them. A pager takes each part by itself."""
+    if answer.summary.located:
         return draw_located(answer, screen)
     on_terminal = screen.width is not None
     body: list[str] = []
     if answer.message is not None:
         lines = [part for line in answer.message.split("\n") for part in screen.wrap(printable(line))]
-        if on_terminal and len(lines) == 1 and answer.summary.get("seconds", 0) >= _NOTICEABLE_SECONDS:
+        if on_terminal and len(lines) == 1 and (answer.summary.seconds or 0) >= _NOTICEABLE_SECONDS:
             lines += screen.flow([(lines.pop(), None), *cost_phrases(answer)], " · ")
     else:
         body = _body(answer, screen) if answer.written is None or answer.passed is False else []
@@ -44,9 +45,9 @@ def draw_answer(answer: Answer, screen: Screen) -> list[str]:
 
 def _body(answer: Answer, screen: Screen) -> list[str]:
     if answer.figures:
-        return [line for figure in answer.figures for line in (*draw_figure(figure, screen), "")][:-1]
+        return _spaced(_painter().draw_figure(figure, screen) for figure in answer.figures)
     if answer.plotted and answer.charts and (charts := answer.charts()):
-        return [line for chart in charts for line in (*_chart(chart, screen), "")][:-1]
+        return _spaced(_painter().draw_chart(chart, screen) for chart in charts)
     if is_array(answer):
         return draw_array(answer, screen)
     if has_causes(answer):
@@ -54,18 +55,22 @@ def _body(answer: Answer, screen: Screen) -> list[str]:
     if not answer.n_rows:
         return []
     lines = draw_table(answer.table, screen, answer.text)
-    over_steps = screen.width is not None and len(set(answer.table.get("step", ()))) >= _FEWEST_STEPS
-    if over_steps and answer.charts and (charts := answer.charts()):
-        lines += ["", *_chart(charts[0], screen)]
-    elif (
-        screen.width is not None and answer.profile is not None and answer.summary.get("order") == "execution"
-    ):
-        profile = answer.profile()
-        lines += draw_profile(answer, profile, screen) if len(profile.names) >= _SHORTEST_PROFILE else []
+    if screen.width is None:
+        return lines
+    is_over_steps = len(set(answer.table.get("step", ()))) >= _FEWEST_STEPS
+    if is_over_steps and answer.charts and (charts := answer.charts()):
+        lines += ["", *_painter().draw_chart(charts[0], screen)]
+    elif answer.profile is not None and answer.summary.in_execution_order:
+        lines += _painter().draw_profile(answer, screen)
     return lines
 
 
-def _chart(chart: Chart, screen: Screen) -> list[str]:
-    from tensorql.output.charts.text import draw_chart  # Most answers have none, and start-up counts.
+def _spaced(blocks: Iterable[list[str]]) -> list[str]:
+    """Join blocks of lines with an empty line between them."""
+    return [line for block in blocks for line in (*block, "")][:-1]
 
-    return draw_chart(chart, screen)
+
+def _painter() -> ModuleType:
+    from tensorql.output.charts import text  # Most answers have no chart, and start-up counts.
+
+    return text

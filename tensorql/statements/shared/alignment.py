@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from tensorql.answer.summary import Aligned
 from tensorql.core.errors import TensorQLError
 from tensorql.core.secrets import without_secrets
 from tensorql.execution.scan.scanner import Scanner
@@ -34,7 +35,7 @@ def aligned(statement: n.Statement, binder: Binder) -> n.Statement:
     ref, act = statement.snapshots
     act, view = _aligned(ref, act, rest, binder)
     against = _aligned(ref, statement.against, rest, binder)[0] if statement.against else None
-    binder.summary |= {"view": view, "aligned": view}
+    binder.summary.aligned = Aligned(view)
     return replace(statement, snapshots=(ref, act), against=against)
 
 

@@ -25,7 +25,7 @@ def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
         unseen += add_value_notes(answer, rows.input.beside, rows.input.judged)
     if sources := list(_sources(plan.root)):
         unread = {name: reason for source in sources for name, reason in source.snapshot.unread.items()}
-        answer.summary["unread"] = list(unread)
+        answer.summary.unread = list(unread)
         if unread:
             answer.notes.append(f"not read: {printable(some_of(list(unread)))}")
             unseen += _unread_warnings(unread)
@@ -73,7 +73,8 @@ def _with_share(gate: Gate, comparison: Comparison, answer: Answer) -> Gate:
     if is_tensor.any() and not (is_tensor & compared).any():
         gate = replace(gate, vacuous=True)  # Equal settings must not stand in for the tensors.
     total = float(numel[selected[is_tensor | compared]].sum(dtype=float))
-    percent = answer.summary["compared_pct"] = 100 * gate.n_seen / total if total else 0.0
+    percent = 100 * gate.n_seen / total if total else 0.0
+    answer.summary.compared_pct = percent
     if gate.vacuous or gate.n_seen >= total or not (gate.passed or len(comparison.rows) < len(selected)):
         return gate
     share = f"{floor(10 * percent) / 10:g}%" if percent >= 0.1 else "less than 0.1%"

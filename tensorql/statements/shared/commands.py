@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorql.answer.answer import Answer
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.errors import Span
 from tensorql.language import ast as n
 from tensorql.language import values
@@ -10,7 +11,7 @@ from tensorql.language import values
 
 def one_row(verb: str, row: dict[str, object], message: str, bytes_read: int = 0) -> Answer:
     table = {column: [value] for column, value in row.items()}
-    return Answer(verb, table, {"bytes_read": bytes_read}, message=message)
+    return Answer(verb, table, AnswerSummary(bytes_read=bytes_read), message=message)
 
 
 def target_of(statement: n.Statement) -> tuple[str, Span | None]:

@@ -46,7 +46,7 @@ def show_pictures(
     figure_of_row = np.repeat(np.arange(len(figures)), [_n_rows(figure) for figure in figures])
     answer.figures = [figures[number] for number in dict.fromkeys(figure_of_row[kept].tolist())]
     if len(kept) < len(rows.rows):
-        answer.summary["complete"] = False
+        answer.summary.complete = False
 
 
 def _n_rows(figure: Histogram | Heatmap) -> int:

@@ -1,18 +1,30 @@
-"""The `summary` of a `stats` or a `diff`. It counts tensors, also under `per axis` and `group by`."""
+"""The `summary` of a `stats` or a `diff` counts tensors, also under `per axis` and `group by`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.aggregations.results import AggregateResults, is_broken
 from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.answer.answer import Answer, Profile
+from tensorql.answer.summary import AnswerSummary, StatusCounts
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
-from tensorql.core.statuses import BROKEN_STATUSES, CLOSE, EQUAL, NONFINITE, STATUSES
+from tensorql.core.statuses import (
+    BROKEN_STATUSES,
+    CLOSE,
+    DIFFERS,
+    EQUAL,
+    EXTRA,
+    MISSING,
+    NONFINITE,
+    SHAPE,
+    STATUSES,
+    UNCHECKED,
+)
 from tensorql.core.units import counted
 from tensorql.planner.comparison import Comparison
 from tensorql.trace.origins import Evidence, Origins, find_origins
@@ -20,7 +32,7 @@ from tensorql.trace.verdict import verdict_of
 
 
 def origins_of(whole: Comparison, scans: Sequence[tuple[Comparison, AggregateResults]]) -> Origins | None:
-    """From the rows that these scans read. None without execution order."""
+    """Find the origins among the rows that these scans read. There are none without execution order."""
     if whole.join.one_sided or not whole.join.ref.catalog.ordered:
         return None
     return find_origins(
@@ -40,34 +52,31 @@ def summarise(
     judged = part.rows[part.rows <= part.result_rows[n_counted - 1]] if n_counted else part.rows[:0]
     uncounted = whole.rows[len(judged) :]
     complete = not whole.comparable[uncounted].any()
-    answer.summary = {"selected": len(whole.selected)}
-    if not whole.join.one_sided:
-        tensors = part.by_tensor(measured)
-        origins = origins or origins_of(whole, [(part, measured)])
-        answer.summary |= _of_diff(whole, judged, tensors, len(uncounted) * complete, origins)
-        answer.profile = lambda: _profile(part, tensors)
-    answer.summary["complete"] = complete
-
-
-def _of_diff(
-    whole: Comparison, judged: Array, tensors: AggregateResults, n_after: int, origins: Origins | None
-) -> dict[str, Any]:
-    catalog = whole.join.catalog
-    ordered = whole.join.ref.catalog.ordered
-    statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)
+    answer.summary = AnswerSummary(len(whole.selected), complete=complete)
+    if whole.join.one_sided:
+        return
+    tensors = part.by_tensor(measured)
+    statuses = np.where(whole.comparable, len(STATUSES), whole.statuses)  # What was not read has no status.
     statuses[judged] = tensors.status[: len(judged)]
+    if complete:
+        judged = whole.rows
+    trace = verdict_of(whole.join, origins or origins_of(whole, [(part, measured)]), judged)
+    if len(judged) < len(whole.rows) and trace.verdict in ("equal", "rounding"):
+        trace = replace(trace, verdict="undecided", reason="the rows after the limit were not judged")
+    answer.summary.statuses = _counted(whole, statuses, judged)
+    answer.summary.trace = trace
+    answer.profile = lambda: _profile(part, tensors)
+
+
+def _counted(whole: Comparison, statuses: Array, judged: Array) -> StatusCounts:
     counts = np.bincount(statuses[whole.selected], minlength=len(STATUSES))
-    judged = whole.rows[: len(judged) + n_after]
-    first = judged[statuses[judged] < CLOSE][:1]
-    verdict = verdict_of(whole.join, origins, judged)
-    if len(judged) < len(whole.rows) and verdict["verdict"] in ("equal", "rounding"):
-        verdict |= {"verdict": "undecided", "reason": "the rows after the limit were not judged"}
-    return {
-        **{STATUSES[code]: int(counts[code]) for code in (EQUAL, *range(CLOSE, 1, -1), 0, 1)},
-        "first": next(iter(catalog.name[first]), None),
-        "order": "execution" if ordered else "name",
-        **verdict,
-    }
+    listed = (EQUAL, CLOSE, DIFFERS, NONFINITE, UNCHECKED, SHAPE, MISSING, EXTRA)
+    unlike = judged[statuses[judged] < CLOSE]
+    return StatusCounts(
+        {STATUSES[code]: int(counts[code]) for code in listed},
+        first=whole.join.catalog.name[unlike[0]] if len(unlike) else None,
+        order="execution" if whole.join.ref.catalog.ordered else "name",
+    )
 
 
 def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
@@ -78,7 +87,7 @@ def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
 
 
 def broken_warnings(whole: Comparison, part: Comparison, found: AggregateResults) -> list[str]:
-    """For statements whose rows are not tensors, and so cannot show a broken one."""
+    """Name the broken tensors, for a statement whose rows are not tensors and so cannot show one."""
     statuses = whole.statuses.copy()
     names = whole.join.catalog.name
     if whole.join.one_sided:

@@ -24,7 +24,7 @@ def add_value_notes(answer: Answer, beside: JoinedValues, judged: Sequence[Value
     settings = [*by_role[Role.BROKEN], *by_role[Role.SETTING]]
     provenance = [pair for pair in by_role[Role.PROVENANCE] if pair.ref is not ABSENT]
     changed = [pair for pair in provenance if pair.act is not ABSENT]
-    answer.summary["values_differ"] = [pair.label for pair in (*settings, *changed)]
+    answer.summary.values_differ = [pair.label for pair in (*settings, *changed)]
     if settings:
         answer.notes.append(_of_settings(settings))
     if unread := [pair for pair in _failed(answer, judged) if pair.problem is not None and pair.fails]:

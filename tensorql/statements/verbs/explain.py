@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tensorql.answer.answer import Answer
+from tensorql.answer.summary import AnswerSummary, PlanCost
 from tensorql.core.units import counted, format_size
 from tensorql.execution.executors.budget import PROCESS_MEMORY, BudgetError
 from tensorql.execution.operators import Command, Operator, largest_task
@@ -53,24 +55,18 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
         f"bytes skipped: {format_size(total.bytes_skipped)}",
         f"memory: up to {format_size(memory)}",
     ]
-    summary = {
-        "tasks": total.tasks,
-        "workers": workers,
-        "bytes_to_read": total.bytes_to_read,
-        "bytes_skipped": total.bytes_skipped,
-        "memory": memory,
-        "bytes_read": 0,
-    }
+    planned = PlanCost(total.tasks, workers, total.bytes_to_read, total.bytes_skipped, memory)
+    summary = AnswerSummary(plan=planned, bytes_read=0)
     return Answer("explain", {"plan": lines}, summary, message="\n".join(lines))
 
 
 def analyzed(explained: Answer, outcome: Answer) -> Answer:
     """For `explain analyze`: the plan, with what the statement then did."""
-    read = outcome.summary["bytes_read"]
-    seconds = outcome.summary["seconds"]
+    read = outcome.summary.bytes_read or 0
+    seconds = outcome.summary.seconds or 0
     ran = f"ran: {counted(outcome.n_rows, 'row')}, {format_size(read)} read in {seconds:.2f} s"
     lines = [*explained.table["plan"], ran]
-    summary = outcome.summary | explained.summary | {"bytes_read": read}
+    summary = replace(outcome.summary, plan=explained.summary.plan)
     return Answer(
         "explain", {"plan": lines}, summary, outcome.warnings, message="\n".join(lines), gate=outcome.gate
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorql.answer.answer import Answer, Table
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.catalog import COORDINATES, NULL, Coordinate, codes_of, pins_text
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
 from tensorql.core.labels import labelled, unlabelled
@@ -96,7 +97,7 @@ class LogicalExport(Command):
         }
         what = f"{counted(len(self.input.snapshot.catalog), 'tensor')} ({format_size(self._nbytes)})"
         message = f"exported {what} to {some_of(list(writers))}"
-        return Answer("export", table, {"bytes_read": self._nbytes}, message=message)
+        return Answer("export", table, AnswerSummary(bytes_read=self._nbytes), message=message)
 
 
 def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[FormatWriter]:

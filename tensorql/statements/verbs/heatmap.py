@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tensorql.aggregations.grid import Grid
+from tensorql.answer.summary import AnswerSummary
 from tensorql.execution.figures import DEFAULT_GRID, check_cell_count, heatmaps
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.scan.tiles import plane_of
@@ -68,7 +69,7 @@ class LogicalHeatmap(Operator):
             for column, error in zip(figure.column_edges, errors)
         ]
         answer.warnings += broken_warnings(self.selected, drawn, results)
-        answer.summary = {"selected": len(self.selected.selected), "complete": not self.is_cut}
+        answer.summary = AnswerSummary(len(self.selected.selected), complete=not self.is_cut)
         table = {name: [cell[at] for cell in cells] for at, name in enumerate(_KINDS)}
         rows = Relation.of(TableColumns.of(table, _KINDS))
         show_pictures(answer, figures, rows, self.clauses)

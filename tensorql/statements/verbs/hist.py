@@ -10,6 +10,7 @@ import numpy as np
 from tensorql.aggregations.histogram import Bins
 from tensorql.aggregations.summary import Summary
 from tensorql.answer.answer import Table
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import counted
@@ -118,7 +119,7 @@ class LogicalHistogram(Operator):
             "count": [count for figure in figures for count in figure.counts],
         }
         answer.warnings += broken_warnings(self.selected, drawn, bounds)
-        answer.summary = {"selected": len(self.selected.selected), "complete": not self.is_cut}
+        answer.summary = AnswerSummary(len(self.selected.selected), complete=not self.is_cut)
         rows = Relation.of(TableColumns.of(table, _KINDS))
         show_pictures(answer, figures, rows, self.clauses)
         return rows

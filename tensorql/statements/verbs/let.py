@@ -88,13 +88,13 @@ class LogicalLetResult(Command):
         scanner = session.scanner()
         answer, relation = execute_rows(lower(plan, scanner), scanner)
         assert isinstance(plan.root, LogicalProject) and relation.unprojected is not None
-        kept = replace(answer, table={}, summary=dict(answer.summary), details=None)
+        kept = replace(answer, table={}, summary=replace(answer.summary), details=None)
         result = NamedResult(verb_of(plan.root, plan.verb), plan.root, relation.unprojected, kept)
         session.lets[self.name] = replace(self.definition, result=result)
         answer.statement = "let"
         answer.figures = ()
         answer.types = relation.types()
-        answer.summary["bytes_read"] = scanner.bytes_read + answer.summary.get("bytes_read", 0)
+        answer.summary.bytes_read = scanner.bytes_read + (answer.summary.bytes_read or 0)
         if answer.gate is None:
             answer.message = f"{self.name} names {counted(answer.n_rows, 'row')}"
         return answer

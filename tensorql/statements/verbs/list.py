@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.dtypes import Array
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.catalog_columns import every_catalog_column
@@ -53,7 +54,7 @@ class LogicalList(Operator):
 
     def produce(self, runtime: Runtime) -> Relation:
         rows = self.input.comparison.rows
-        runtime.answer.summary = {"selected": len(rows), "complete": True}
+        runtime.answer.summary = AnswerSummary(len(rows), complete=True)
         return self._relation(rows)
 
     def _relation(self, rows: Array) -> Relation:

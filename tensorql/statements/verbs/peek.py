@@ -9,6 +9,7 @@ from itertools import islice, product
 import numpy as np
 
 from tensorql.answer.answer import Table
+from tensorql.answer.summary import AnswerSummary, Peeked
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import pins_text
 from tensorql.core.errors import TensorQLError, did_you_mean, located
@@ -97,8 +98,10 @@ class LogicalPeek(Operator):
         sides = [part.dtype.decode(part.read_flat(0, count)).tolist() for part in self.parts]
         table |= {"value": sides[0], "ref_value": sides[0], "act_value": sides[-1]}
         table["abs_err"] = [abs(act - ref) if act != ref else 0.0 for ref, act in zip(sides[0], sides[-1])]
-        summary = {"shape": list(first.shape), "dtype": first.dtype.name, "bytes_read": self._nbytes}
-        runtime.answer.summary = summary | {"complete": count == first.numel}
+        peeked = Peeked(list(first.shape), first.dtype.name)
+        runtime.answer.summary = AnswerSummary(
+            peeked=peeked, complete=count == first.numel, bytes_read=self._nbytes
+        )
         return self._relation(table)
 
     def _relation(self, table: Table) -> Relation:

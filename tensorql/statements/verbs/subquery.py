@@ -93,7 +93,7 @@ class LogicalResult(Operator):
 
     def produce(self, runtime: Runtime) -> Relation:
         first = self.result.answer
-        runtime.answer.summary = first.summary | {"bytes_read": 0}
+        runtime.answer.summary = replace(first.summary, bytes_read=0)
         runtime.answer.warnings += first.warnings
         runtime.answer.profile = first.profile
         return replace(self.result.relation, gate=None)  # Its verdict was given when it was named.

@@ -16,6 +16,7 @@ from tensorql.aggregations.registry import STATS_METRICS
 from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.scale import ratio
 from tensorql.aggregations.summary import InRange, Summary
+from tensorql.answer.summary import AnswerSummary, Watched
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
@@ -116,13 +117,12 @@ class LogicalWatch(Operator):
             table[key] = [None if value == NULL else value for value in catalog.column(key)[rows].tolist()]
         table |= {key: [getattr(hit, key) for hit in hits] for key in _COLUMNS if key not in table}
         nodes = catalog.column("node")
-        runtime.answer.summary = {
-            "selected": len(comparison.rows),
-            "watchpoints": [_described(point) for point in self.points],
-            "nodes": {catalog.name[at]: nodes[at] for at in rows if nodes[at] is not None},
-            "pinned": dict(catalog.pinned),
-            "complete": True,
-        }
+        watched = Watched(
+            watchpoints=[_described(point) for point in self.points],
+            nodes={catalog.name[at]: nodes[at] for at in rows if nodes[at] is not None},
+            pinned=dict(catalog.pinned),
+        )
+        runtime.answer.summary = AnswerSummary(len(comparison.rows), watched=watched, complete=True)
         codes = np.array(table["error_code"], np.int64)
         statuses = np.select([codes == w.VANISHED, codes != 0], [MISSING, UNCHECKED], EQUAL)
         n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from tensorql.answer.answer import Table
+from tensorql.answer.summary import Aligned, Diagnosis
 from tensorql.core.dtypes import Array
 from tensorql.core.statuses import STATUSES
 from tensorql.diagnose.causes.updates import Base
@@ -53,7 +54,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     context = Context(name_in_steps(statement.snapshots[0], binder), base)
     spelled = [spelled_source(node, binder) for node in statement.snapshots]
     return add_clauses(
-        LogicalDiagnose(scan, context, baseline, spelled, binder.summary.get("aligned")), statement.clauses
+        LogicalDiagnose(scan, context, baseline, spelled, binder.summary.aligned), statement.clauses
     )
 
 
@@ -65,7 +66,7 @@ class LogicalDiagnose(Operator):
     """The same rows, with the run after `against` as the actual."""
     snapshots: Sequence[str]
     """The two sides, as a statement to paste names them."""
-    aligned: object
+    aligned: Aligned | None
     """The steps that `align` has already applied."""
     reads_values = True
 
@@ -103,20 +104,20 @@ class LogicalDiagnose(Operator):
             view = found.view()
         folded = patterns(join, outcomes, findings) if findings else []
         if self.baseline:
-            answer.summary["within_noise"] = sum(
-                not o.matches and r not in findings for r, o in of_tensors.items()
-            )
+            unlike = [row for row, outcome in of_tensors.items() if not outcome.matches]
+            answer.summary.within_noise = sum(row not in findings for row in unlike)
         for row in (row for row in added if row in outcomes and not outcomes[row].matches):
             findings[row] = Finding("unknown", added[row])
         exceptions = (join.catalog.name[row] for row, finding in findings.items() if finding.exception)
-        answer.summary |= {
-            "causes": dict(Counter(finding.cause for finding in findings.values()).most_common()),
-            "fix": joined_text([*([str(self.aligned)] if self.aligned else []), *fix], answer.warnings),
-            "view": joined_text(view, []),
-            "exceptions": list(dict.fromkeys(exceptions)),
-            "patterns": folded,
-            "snapshots": list(self.snapshots),
-        }
+        applied = [self.aligned.view] if self.aligned and self.aligned.view else []
+        answer.summary.diagnosis = Diagnosis(
+            causes=dict(Counter(finding.cause for finding in findings.values()).most_common()),
+            fix=joined_text([*applied, *fix], answer.warnings),
+            view=joined_text(view, []),
+            exceptions=list(dict.fromkeys(exceptions)),
+            patterns=folded,
+            snapshots=list(self.snapshots),
+        )
         statuses = np.array([outcomes[row].status for row in findings], np.int64)
         return self._relation(findings, statuses, results["n_compared"].sum())
 

@@ -10,6 +10,7 @@ import numpy as np
 from tensorql.aggregations.aggregation import AggregateState
 from tensorql.aggregations.batch import exact_value
 from tensorql.aggregations.results import AggregateResults
+from tensorql.answer.summary import AnswerSummary
 from tensorql.core.boxes import unravel
 from tensorql.core.dtypes import DTYPES
 from tensorql.core.errors import TensorQLError
@@ -125,7 +126,7 @@ class LogicalElements(Operator):
 
     def _summarise(self, runtime: Runtime, results: AggregateResults, complete: bool) -> None:
         comparison = self.input.comparison
-        runtime.answer.summary = {"selected": len(comparison.selected), "complete": complete}
+        runtime.answer.summary = AnswerSummary(len(comparison.selected), complete=complete)
         runtime.answer.warnings += broken_warnings(comparison, comparison, results)
 
     def _relation(self, scanned: Comparison, state: AggregateState) -> Relation:

@@ -1,0 +1,156 @@
+"""A summary holds what a statement found besides its rows. Each kind of statement fills in its own part.
+
+Users see it as one flat mapping, which `as_dict` makes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, is_dataclass
+from typing import Any, Literal
+
+Verdict = Literal["equal", "rounding", "fault", "undecided"]
+
+
+@dataclass(frozen=True)
+class StatusCounts:
+    """`StatusCounts` count the tensors of a comparison."""
+
+    counts: dict[str, int]
+    """`counts` has an entry for each status."""
+    first: str | None = None
+    """`first` names the first tensor that is neither equal nor close."""
+    order: Literal["execution", "name"] = "name"
+
+
+@dataclass(frozen=True)
+class TraceVerdict:
+    """A `TraceVerdict` says what two traces come to. Without execution order, there is no verdict."""
+
+    verdict: Verdict | None = None
+    origins: list[str] = field(default_factory=list)
+    """`origins` names the tensors at which error is born."""
+    replayed: bool = False
+    reason: str | None = None
+    """`reason` says why the verdict is `undecided`."""
+
+
+@dataclass(frozen=True)
+class Located:
+    """`Located` holds what `locate` adds to the verdict."""
+
+    paired: int
+    output_rel_l2: float | None
+    floor: str | None
+    """`floor` names the type in which the noise was measured."""
+    view: str | None
+    snapshots: dict[str, str]
+
+
+@dataclass(frozen=True)
+class FoldedPattern:
+    """A `FoldedPattern` stands for the tensors of one name pattern that differ in the same way."""
+
+    pattern: str
+    status: str | None
+    cause: str
+    convention: bool
+    detail: str
+    max_rel_l2: float | None
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A `Diagnosis` holds what `why` found."""
+
+    causes: dict[str, int]
+    fix: str | None
+    """`fix` holds the steps that undo every difference that steps can undo."""
+    view: str | None
+    """`view` holds those of them that undo conventions."""
+    exceptions: list[str]
+    patterns: list[FoldedPattern]
+    snapshots: list[str]
+    """`snapshots` holds the two sides, as a statement to paste names them."""
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """`Aligned` holds the steps that `with align = true` applied, if it found any."""
+
+    view: str | None
+
+
+@dataclass(frozen=True)
+class Watched:
+    watchpoints: list[dict[str, Any]]
+    nodes: dict[str, str]
+    """`nodes` gives the graph node of each tensor that has one."""
+    pinned: dict[str, int | str]
+
+
+@dataclass(frozen=True)
+class Peeked:
+    shape: list[int]
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class PlanCost:
+    tasks: int
+    workers: int
+    bytes_to_read: int
+    bytes_skipped: int
+    memory: int
+
+
+@dataclass
+class AnswerSummary:
+    """A field is None where the statement has nothing to say of it."""
+
+    selected: int | None = None
+    statuses: StatusCounts | None = None
+    trace: TraceVerdict | None = None
+    watched: Watched | None = None
+    peeked: Peeked | None = None
+    complete: bool | None = None
+    """`complete` is False if `limit` stopped the reading early."""
+    located: Located | None = None
+    within_noise: int | None = None
+    diagnosis: Diagnosis | None = None
+    values_differ: list[str] | None = None
+    unread: list[str] | None = None
+    compared_pct: float | None = None
+    plan: PlanCost | None = None
+    bytes_read: int | None = None
+    aligned: Aligned | None = None
+    seconds: float | None = None
+
+    @property
+    def in_execution_order(self) -> bool:
+        return self.statuses is not None and self.statuses.order == "execution"
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.trace.verdict if self.trace else None
+
+    @property
+    def origins(self) -> list[str]:
+        return self.trace.origins if self.trace else []
+
+    @property
+    def exceptions(self) -> list[str]:
+        return self.diagnosis.exceptions if self.diagnosis else []
+
+    def as_dict(self) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for key, value in vars(self).items():
+            if isinstance(value, StatusCounts):
+                flat |= {**value.counts, "first": value.first, "order": value.order}
+            elif isinstance(value, Aligned):
+                flat |= {"view": value.view, "aligned": value.view}
+            elif is_dataclass(value) and not isinstance(value, type):
+                flat |= asdict(value)
+            elif value is not None:
+                flat[key] = value
+        return flat
