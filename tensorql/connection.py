@@ -1,4 +1,4 @@
-"""The Python entry points."""
+"""These are the Python entry points."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _DEFAULT_STORE = "tensorql.zarr"
 
 
 class Connection:
-    """A store, with this connection's settings, names and cached states. Made by `connect`."""
+    """A connection is a store, with its own settings, names and cached states. `connect` makes one."""
 
     def __init__(self, state: Session) -> None:
         self._state = state
@@ -132,13 +132,13 @@ class Connection:
     def writer(
         self, name: str, *, replace: bool = False, codec: str | None = None, replay: object = None
     ) -> Writer:
-        """A context whose `add(name, array)` streams tensors into a new snapshot, in execution order."""
+        """Return a context whose `add(name, array)` streams into a new snapshot, in execution order."""
         from tensorql.capture.writer import Writer
 
         return Writer(self._state, name, replace=replace, codec=codec, replay=self._snapshot(replay))
 
     def __getitem__(self, snapshot: str) -> LazySnapshot:
-        """The lazy tensors of a snapshot: a name, a path, or text such as `run[step=3]`."""
+        """Return the lazy tensors of a snapshot: a name, a path, or text such as `run[step=3]`."""
         from tensorql.lazy import LazySnapshot
 
         node: n.Node = n.Parameter("snapshot")
@@ -167,12 +167,13 @@ class Connection:
         return f"<tensorql.Connection to {without_secrets(self._state.store.location)}>"
 
     def _snapshot(self, given: Any) -> Snapshot | None:
-        """What `db[given]` holds, for an option that takes a snapshot."""
+        """Return what `db[given]` holds, for an option that takes a snapshot."""
         from tensorql.lazy import LazySnapshot
 
-        return (
-            None if given is None else (given if isinstance(given, LazySnapshot) else self[given])._snapshot
-        )
+        if given is None:
+            return None
+        lazy = given if isinstance(given, LazySnapshot) else self[given]
+        return lazy._snapshot
 
     def _built(self, statement: n.Statement, parameters: Mapping[str, object], text: str = "") -> Result:
         """Run now a statement that was built from nodes: live tensors may change once the caller moves on."""
@@ -216,7 +217,7 @@ def connect(
 
 @dataclass(frozen=True)
 class _Path:
-    """Text that is a path or a URL, and never a snapshot's name."""
+    """This text is a path or a URL, and never a snapshot's name."""
 
     text: str
 

@@ -1,4 +1,4 @@
-"""Snapshots and tensors as Python objects that read values only when asked."""
+"""These Python objects stand for snapshots and tensors, and read values only when asked."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from tensorql.views.operations.slice import sliced
 
 
 class _UnknownTensor(TensorQLError, KeyError):
-    """A `KeyError` too, as a mapping's must be."""
+    """It is a `KeyError` too, as a mapping's must be."""
 
 
 class LazySnapshot(Mapping[str, "LazyTensor"]):
-    """The tensors of a snapshot by name, in default order."""
+    """A lazy snapshot holds tensors by name, in default order."""
 
     def __init__(self, snapshot: Snapshot, kernel: str = "auto") -> None:
         self._snapshot = snapshot.take(snapshot.catalog.default_order).derived_from([snapshot], "in order")
@@ -71,7 +71,7 @@ class LazyTensor:
         self._catalog = snapshot.catalog.take(np.array([row]))
         self._tensor = snapshot.tensor_at(row)
         self._tensorql_inputs = snapshot.inputs
-        """So that a copy of it is no wider than the files that it comes from."""
+        """A copy of the tensor is then no more widely readable than the files that it comes from."""
 
     @property
     def name(self) -> str:
@@ -112,7 +112,7 @@ class LazyTensor:
         return np.asarray(self._read(self._tensor), dtype)
 
     def to_dask(self) -> Any:
-        """A `dask.array.Array` whose chunks are read on demand."""
+        """Return a `dask.array.Array` whose chunks are read on demand."""
         from dask.array import from_array
 
         chunks = _tile(self._tensor)

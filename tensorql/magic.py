@@ -1,4 +1,4 @@
-"""The `%%tql` and `%tql` magics: `%load_ext tensorql`."""
+"""`%load_ext tensorql` adds the `%%tql` and `%tql` magics."""
 
 from __future__ import annotations
 

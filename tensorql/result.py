@@ -1,4 +1,4 @@
-"""What a query returns in Python."""
+"""A query returns a `Result` in Python."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorql.statements.script import run
 
 
 class Result:
-    """One statement's rows, summary and verdict. It runs once, when the first of them is asked for."""
+    """A result holds one statement's rows, summary and verdict. It runs once, when one is first asked for."""
 
     def __init__(self, query: Query, outcome: LogicalPlan | Answer) -> None:
         self._query = query
@@ -30,7 +30,7 @@ class Result:
 
     @property
     def statement(self) -> str:
-        """The verb, such as `diff`."""
+        """This is the verb, such as `diff`."""
         return self._answer.statement
 
     @property
@@ -47,7 +47,7 @@ class Result:
 
     @property
     def passed(self) -> bool | None:
-        """Whether the gate held; None without `expect`."""
+        """This says whether the gate held. It is None without `expect`."""
         return self._answer.passed
 
     @property
@@ -59,11 +59,11 @@ class Result:
         return self._answer.warnings
 
     def explain(self) -> str:
-        """The plan, with its tasks, bytes and memory. Reads no values."""
+        """Return the plan, with its tasks, bytes and memory. This reads no values."""
         return self._query.explain().message or ""
 
     def to_dask(self) -> Any:
-        """A `dask.delayed` whose value is `rows`. Its graph holds the scan tasks and their merges."""
+        """Return a `dask.delayed` whose value is `rows`. Its graph holds the scan tasks and their merges."""
         return self._query.to_dask()
 
     def to_pandas(self) -> Any:
@@ -82,7 +82,7 @@ class Result:
         return to_polars(self._answer)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
-        """Arrow's stream interface, by which DuckDB and Polars query a result directly."""
+        """This is Arrow's stream interface, by which DuckDB and Polars query a result directly."""
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

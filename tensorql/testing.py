@@ -1,4 +1,4 @@
-"""An assertion for test suites."""
+"""`assert_close` is an assertion for test suites."""
 
 from __future__ import annotations
 

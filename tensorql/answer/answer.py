@@ -59,9 +59,7 @@ class Gate:
     warnings: tuple[str, ...] = ()
     limits: Callable[[], list[Limit]] = list
     failed_rows: Sequence[int] | None = None
-    """`failed_rows` lists the measured tensors or slices that failed, alone or in a group, where that is
-    known.
-    """
+    """`failed_rows` lists the measured tensors or slices that failed, alone or in a group, if known."""
 
     @property
     def passed(self) -> bool:

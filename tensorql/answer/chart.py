@@ -18,9 +18,7 @@ class Line:
 
     @property
     def is_joined(self) -> bool:
-        """Return False if two rows share an x, since the columns then do not say which points belong
-        together.
-        """
+        """It is not if two rows share an x, as the columns then do not say which points belong together."""
         return len(set(self.xs)) == len(self.xs)
 
 

@@ -1,1 +1,1 @@
-"""Streaming tensors into the store while a program makes them."""
+"""The writer streams tensors into the store while a program makes them."""

@@ -1,4 +1,4 @@
-"""Tensors and models of torch.distributed. Whoever has one has imported it, so this module never does."""
+"""Handle the tensors and models of torch.distributed. Whoever has one has imported it, so this never does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`writer.tap` of values that JAX is tracing. The compiled code calls back with them each time it runs."""
+"""`writer.tap` takes values that JAX is tracing. The compiled code calls back with them each time it runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def is_traced(value: Any) -> bool:
 class TracedTaps:
     def __init__(self) -> None:
         self.error: Exception | None = None
-        """The first that a callback met."""
+        """`error` is the first that a callback met."""
         self._thread = threading.local()
 
     def tap(self, value: Any, record: Callable[[Any], Any]) -> Any:
@@ -56,6 +56,6 @@ class TracedTaps:
         return filled(tapped(*tracers.values()))
 
     def wait(self) -> None:
-        """For the compiled code, which runs in the background, so that rows stay in order."""
+        """Wait for the compiled code, which runs in the background, so that rows stay in order."""
         if not getattr(self._thread, "in_callback", False):
             jax.effects_barrier()

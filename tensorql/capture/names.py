@@ -1,4 +1,4 @@
-"""Names for the things that a module takes and returns."""
+"""Name the things that a module takes and returns."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorql.formats.live import is_tensor
 from tensorql.formats.live_torch import is_torch_tensor
 
 ROOT = "output"
-"""The root module's path, and so the name of what a run returns."""
+"""This is the root module's path, and so the name of what a run returns."""
 LEGACY_CACHE_FIELD = "past_key_values"
 _MAX_DEPTH = 8
 
@@ -22,17 +22,18 @@ T = TypeVar("T")
 
 
 def parts_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Everything but None inside tuples, lists, dicts and dataclasses, each with the keys that lead to it."""
+    """Yield all but None inside tuples, lists, dicts and dataclasses, each with the keys that lead to it."""
     inside = None if len(path) >= _MAX_DEPTH or is_tensor(value) else _members(value)
     if inside is None:
-        yield from [] if value is None else [(path, value)]
+        if value is not None:
+            yield path, value
         return
     for key, member in inside:
         yield from parts_of(member, (*path, key))
 
 
 def with_parts(value: T, change: Callable[[Path, Any], Any], path: Path = ()) -> T:
-    """`value` with each of its `parts_of` changed. A container is copied only if something in it changes."""
+    """Change each of the `parts_of` a value. A container is copied only if something in it changes."""
     inside = None if len(path) >= _MAX_DEPTH or is_tensor(value) else _members(value)
     if inside is None:
         return value if value is None else cast(T, change(path, value))
@@ -59,23 +60,23 @@ def _rebuilt(container: Any, parts: dict[object, Any], changed: dict[object, Any
 
 
 def numbered(name: str, counts: Counter[Any], within: object = None) -> str:
-    """`name` the first time, and then `name@1`, `name@2`."""
+    """Return `name` the first time, and then `name@1` and `name@2`."""
     counts[name, within] += 1
     return name if counts[name, within] == 1 else f"{name}@{counts[name, within] - 1}"
 
 
 def is_output(name: str) -> bool:
-    """Whether this is the name of something that the run as a whole returned."""
+    """Tell whether this is the name of something that the run as a whole returned."""
     return name.partition(":")[0].partition("@")[0] == ROOT
 
 
 def name_at(base: str, path: Path) -> str:
-    """Joined with colons, since dots would collide with child modules."""
+    """The parts are joined with colons, since dots would collide with child modules."""
     return ":".join([base, *map(str, path)])
 
 
 def arguments_of(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[object, Any]:
-    """By name, in the order of the signature, whether they were passed by position or by keyword."""
+    """Return them by name, in the order of the signature, whether passed by position or by keyword."""
     try:
         signature = inspect.signature(module.forward)
         bound = signature.bind(*args, **kwargs).arguments
@@ -88,7 +89,7 @@ def arguments_of(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def cache_tensors(cache: Any, prefix: str = "cache") -> list[tuple[str, Any]] | None:
-    """The keys, values and other states in one of transformers' caches; None for any other object."""
+    """Return the keys, values and other states in a cache of transformers, or None for any other."""
     if hasattr(cache, "self_attention_cache"):
         crossed = cache_tensors(cache.cross_attention_cache, f"{prefix}.cross")
         return [*(cache_tensors(cache.self_attention_cache, prefix) or ()), *(crossed or ())]
@@ -106,7 +107,7 @@ def cache_tensors(cache: Any, prefix: str = "cache") -> list[tuple[str, Any]] | 
 
 
 def _states(holder: Any) -> dict[str, Any]:
-    """Its attributes, less the counters of tokens, which differ between kinds of cache."""
+    """Return its attributes, less the counters of tokens, which differ between kinds of cache."""
     renamed = {"keys": "key", "values": "value"}
     return {
         renamed.get(name, name): state

@@ -1,4 +1,4 @@
-"""Replay: the reference's value of a tensor, in the type, layout and device of the run that asks for it."""
+"""Replay gives a run the reference's value of a tensor, in that run's type, layout and device."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.live import tensor_of
 from tensorql.formats.live_torch import is_torch_tensor
 from tensorql.io.local_file import reading
+from tensorql.jit.policy import kernel_setting
 from tensorql.store.layout import count_blocks
 from tensorql.store.values import StoredTensor
 from tensorql.trace.lineage import replay_mark
@@ -28,9 +29,10 @@ T = TypeVar("T")
 
 
 class Replay:
-    def __init__(self, reference: Snapshot) -> None:
+    def __init__(self, reference: Snapshot, kernel: str) -> None:
+        self._kernel = kernel
         self.mark = replay_mark(reference)
-        """What the `replayed` column holds for a tensor that was replaced."""
+        """`mark` is what the `replayed` column holds for a tensor that was replaced."""
         self._reference = reference
         catalog = reference.catalog
         self._coordinates = [key for key in catalog.coordinates if len(np.unique(catalog.optional[key])) > 1]
@@ -42,7 +44,7 @@ class Replay:
         self._used = False
 
     def replacement(self, name: str, columns: Mapping[str, Any], value: T) -> T | None:
-        """The reference's value in place of `value`; None if it has none that fits."""
+        """Return the reference's value in place of `value`, or None if it has none that fits."""
         tensor = tensor_of(value)
         if isinstance(tensor, Undecodable) or not tensor.dtype.numeric:
             return None
@@ -53,7 +55,7 @@ class Replay:
         return None if array is None else cast(T, _like(value, array))
 
     def array(self, name: str, columns: Mapping[str, Any], dtype: DType, shape: Shape) -> Array | None:
-        """As a new numpy array of this type and shape. `columns` has the tensor's coordinates."""
+        """Return it as a new numpy array of this type and shape. `columns` has the tensor's coordinates."""
         if (row := self._row(name, columns)) is None:
             return None
         source = self._reference.tensor(row)
@@ -67,15 +69,17 @@ class Replay:
             self.refuse(name, "the reference has another kind of type")
             return None
         self._used = True
-        return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
+        with kernel_setting(self._kernel):
+            return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
 
     def equal_row(self, name: str, columns: Mapping[str, Any], tensor: Tensor) -> int | None:
-        """The reference's row, if its stored digests show that it holds these very bytes."""
+        """Return the reference's row, if its stored digests show that it holds these very bytes."""
         row = self._row(name, columns)
         source = None if row is None or isinstance(tensor, Undecodable) else self._reference.tensor(row)
-        if not isinstance(source, StoredTensor) or (source.dtype, source.shape) != (
-            tensor.dtype,
-            tensor.shape,
+        if (
+            not isinstance(source, StoredTensor)
+            or source.dtype != tensor.dtype
+            or source.shape != tensor.shape
         ):
             return None
         digests = source.blob.records(source.first_block + np.arange(count_blocks(source.numel))).digests

@@ -1,4 +1,4 @@
-"""`db.writer`: a snapshot written one tensor at a time. Every framework's adapter records through it."""
+"""`db.writer` writes a snapshot one tensor at a time. Every framework's adapter records through it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Row:
-    """A recorded tensor. Until the commit, an adapter may correct its columns and its place."""
+    """A row is a recorded tensor. Until the commit, an adapter may correct its columns and its place."""
 
     name: str
     dtype: DType
@@ -52,11 +52,16 @@ class Row:
     place: tuple[float, ...]
     """Execution order follows it. It starts as the number of rows that were recorded before."""
     equal_to: int | None = None
-    """The row of the replayed snapshot that holds its values, if they were not stored for that reason."""
+    """`equal_to` is the row of the replayed snapshot that holds its values, if they were not stored for that
+    reason.
+    """
 
 
 class Writer:
-    """Streams tensors to the store. Leaving the `with` block commits them; an exception commits nothing."""
+    """A writer streams tensors to the store.
+
+    Leaving its `with` block commits them, unless by an exception.
+    """
 
     def __init__(
         self,
@@ -70,15 +75,17 @@ class Writer:
         keeps: Callable[[str], bool] | None = None,
         partners: Collection[str] = (),
     ) -> None:
-        """The last two serve `locate`. `partners` are the other side's names. With `keeps`, values are stored
-        only for the names that it accepts, and only if they are not the replayed snapshot's.
+        """`keeps` and `partners` serve `locate`.
+
+        With `keeps`, values are stored only for the names that it accepts, and only if they are not the
+        replayed snapshot's. `partners` are the other side's names.
         """
         self._state = state
         self._name = name
         self._replace = replace
         self._source = source
         self._codec = checked_codec(codec)
-        self._replay = None if replay is None else Replay(replay)
+        self._replay = None if replay is None else Replay(replay, state.settings["kernel"])
         self._keeps = keeps
         self._partners = {*partners, *(() if replay is None else replay.catalog.name.tolist())}
         self._transaction: Transaction | None = None
@@ -174,7 +181,7 @@ class Writer:
         return with_parts(value, tapped)
 
     def _record(self, name: str, value: Any, **given: Any) -> Row | None:
-        """`add`, for adapters. None in a forked process."""
+        """This is `add` for adapters. It returns None in a forked process."""
         if self._in_child():
             return None
         self._await_traced()
@@ -206,7 +213,9 @@ class Writer:
         return row
 
     def _replayed(self, row: Row | None, value: T) -> T:
-        """What follows the recording of `value` as `row`: the reference's value if it can, else `value`."""
+        """Return what follows the recording of `value` as `row`: the reference's value if possible, else
+        `value`.
+        """
         if row is None or self._replay is None:
             return value
         is_equal = row.equal_to is not None

@@ -1,1 +1,1 @@
-"""Expressions over columns, and the relation that operators pass."""
+"""Expressions are evaluated over whole columns, with null and unknown values."""

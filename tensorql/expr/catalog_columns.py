@@ -1,4 +1,4 @@
-"""The catalog columns: all that `where` may use, since they cost no data reads."""
+"""The catalog columns are all that `where` may use, since they cost no data reads."""
 
 from __future__ import annotations
 
@@ -90,5 +90,8 @@ CATALOG_COLUMNS = {
 
 
 def every_catalog_column() -> list[str]:
-    """Those of `select *`. `prefix` is only a test, and `inputs` can be as long as the catalog."""
+    """Return the columns of `select *`.
+
+    `prefix` is only a test, and `inputs` can be as long as the catalog.
+    """
     return [name for name in CATALOG_COLUMNS if name not in ("prefix", "inputs")]

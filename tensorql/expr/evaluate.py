@@ -1,4 +1,4 @@
-"""Evaluates expressions over whole columns. Over no rows, the same evaluation is the type check."""
+"""Evaluate expressions over whole columns. Over no rows, the same evaluation is the type check."""
 
 from __future__ import annotations
 
@@ -31,31 +31,31 @@ _EXACT_INTEGERS = 2**53
 
 
 class Columns(ABC):
-    """Rows whose columns can be named."""
+    """`Columns` are rows whose columns can be named."""
 
     n_rows: int
 
     @abstractmethod
     def column(self, node: n.Name | n.Call) -> Vector:
-        """The column, or an error that suggests the nearest one."""
+        """Return the column, or an error that suggests the nearest one."""
 
     @abstractmethod
     def names(self) -> list[str]: ...
 
     @abstractmethod
     def labels(self, rows: Array) -> list[str]:
-        """What a verdict or a figure calls these rows."""
+        """Return what a verdict or a figure calls these rows."""
 
     def statuses(self) -> Array:
-        """Each row's status code. A broken row fails any gate."""
+        """Return each row's status code. A broken row fails any gate."""
         return np.full(self.n_rows, EQUAL)
 
     def n_seen(self) -> float:
-        """How much there was to judge in all. A gate that judged nothing fails."""
+        """Return how much there was to judge in all. A gate that judged nothing fails."""
         return self.n_rows
 
     def known(self, node: n.Node) -> Vector | None:
-        """A whole expression that these columns hold ready, such as a group's key."""
+        """Return a whole expression that these columns hold ready, such as a group's key."""
         return None
 
 
@@ -83,7 +83,7 @@ def numeric(node: n.Node, columns: Columns) -> Vector:
 
 
 def _typed(node: n.Node) -> n.Node:
-    """A command-line parameter as the number that it spells, if it does."""
+    """Return a command-line parameter as the number that it spells, if it does."""
     return replace(node, value=values.constant(node)) if isinstance(node, n.Literal) else node
 
 
@@ -124,7 +124,8 @@ def _computed(result: Array, *operands: Vector) -> Vector:
     blank = reduce(np.logical_or, (operand.blank for operand in operands))
     undefined = np.isnan(result) & (state == KNOWN)
     for operand in operands:
-        undefined |= False if operand.broken is None else operand.broken
+        if operand.broken is not None:
+            undefined |= operand.broken
     return Vector("number", result, np.where(undefined, UNKNOWN, state), blank | np.isnan(result))
 
 
@@ -151,15 +152,7 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
     if symbol in ("and", "or"):
         return joined(symbol, condition(node.left, columns), condition(node.right, columns))
     if symbol in _ARITHMETIC:
-        first = numeric(node.left, columns)
-        second = numeric(node.right, columns)
-        result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
-        whole = symbol != "/" and first.values.dtype.kind == second.values.dtype.kind == "i"
-        exact = whole and (np.abs(result) < _EXACT_INTEGERS).all()
-        column = _computed(result.astype(np.int64) if exact else result, first, second)
-        # Dividing by a broken row's worst value, or multiplying two of them, says nothing about the row.
-        lost = second.blank & (second.state == KNOWN) & (symbol in "/%" or (symbol == "*" and first.blank))
-        return replace(column, state=np.where(lost, UNKNOWN, column.state))
+        return _arithmetic(symbol, numeric(node.left, columns), numeric(node.right, columns))
     if isinstance(node.right, n.Members):
         return is_member(evaluate(node.left, columns), node.right)
     if isinstance(node.right, n.Constants):
@@ -176,22 +169,37 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
         )
     _check_named_numbers(node)
     if isinstance(node.left, n.Literal) and not isinstance(node.right, n.Literal):
-        return _compare(
-            symbol.translate(str.maketrans("<>", "><")), evaluate(node.right, columns), node.left, columns
-        )
+        mirrored = symbol.translate(str.maketrans("<>", "><"))
+        return _compare(mirrored, evaluate(node.right, columns), node.left, columns)
     return _compare(symbol, evaluate(node.left, columns), node.right, columns)
+
+
+def _arithmetic(symbol: str, first: Vector, second: Vector) -> Vector:
+    result = _ARITHMETIC[symbol](first.values.astype(float), second.values.astype(float))
+    is_whole = symbol != "/" and first.values.dtype.kind == second.values.dtype.kind == "i"
+    if is_whole and (np.abs(result) < _EXACT_INTEGERS).all():
+        result = result.astype(np.int64)
+    column = _computed(result, first, second)
+    if symbol in "+-":
+        return column
+    # Dividing by a broken row's worst value, or multiplying two of them, says nothing about the row.
+    lost = second.blank & (second.state == KNOWN)
+    if symbol == "*":
+        lost &= first.blank
+    return replace(column, state=np.where(lost, UNKNOWN, column.state))
 
 
 def _check_named_numbers(comparison: n.Binary) -> None:
     """`nan > 0` and `inf = 0` are meant to count, and would give one answer for every row."""
     words = [node for node in n.walk(comparison) if isinstance(node, n.Name | n.Call)]
-    numbers = [w for w in words if isinstance(w, n.Name) and w.name.lower() in values.NAMED_NUMBERS]
+    numbers = [
+        word for word in words if isinstance(word, n.Name) and word.name.lower() in values.NAMED_NUMBERS
+    ]
     for number in numbers:
         is_nan = number.name.lower() == "nan"
         if len(numbers) == len(words) or (is_nan and number in (comparison.left, comparison.right)):
-            hint = (
-                f"{'n_nan' if is_nan else 'n_inf'} counts such elements in stats, and n_nonfinite in a diff"
-            )
+            count = "n_nan" if is_nan else "n_inf"
+            hint = f"{count} counts such elements in stats, and n_nonfinite in a diff"
             problem = "that nothing compares with" if is_nan else "and not a column"
             raise TensorQLError(f"'{number.name}' is a number {problem}", number.span, [hint])
 
@@ -220,11 +228,8 @@ def _compare(symbol: str, subject: Vector, other: n.Node, columns: Columns) -> V
     try:
         return compare(symbol, subject, evaluate(other, columns))
     except TensorQLError as error:
-        if (
-            subject.kind == "text"
-            and isinstance(other, n.Name)
-            and error.message.startswith("unknown column")
-        ):
+        is_unknown = error.message.startswith("unknown column")
+        if is_unknown and subject.kind == "text" and isinstance(other, n.Name):
             error.hints = (f"text needs quotes: '{other.name}'",)
         raise
 
@@ -242,14 +247,11 @@ def _case(node: n.Case, columns: Columns) -> Vector:
         replace(result, values=empty.values) if result.kind == "null" else result for result in results
     ]
     chosen = results[-1]
-    for test, result in reversed(
-        [(condition(when, columns), then) for when, then in zip(node.conditions, results)]
-    ):
-        picked = (
-            np.where(test.holds, getattr(result, part), getattr(chosen, part))
-            for part in ("values", "state", "blank")
-        )
-        picked_values, state, blank = picked
+    tests = [condition(when, columns) for when in node.conditions]
+    for test, result in reversed(list(zip(tests, results))):
+        picked = np.where(test.holds, result.values, chosen.values)
+        state = np.where(test.holds, result.state, chosen.state)
+        blank = np.where(test.holds, result.blank, chosen.blank)
         unknown = test.state == UNKNOWN
-        chosen = Vector(kind, picked_values, np.where(unknown, UNKNOWN, state), blank | unknown)
+        chosen = Vector(kind, picked, np.where(unknown, UNKNOWN, state), blank | unknown)
     return chosen

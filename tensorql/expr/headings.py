@@ -1,4 +1,4 @@
-"""Which columns an expression names, and what their headings are."""
+"""Find which columns an expression names, and what their headings are."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def heading_of(node: n.Node) -> str:
 
 
 def named_columns(node: n.Node, keys: tuple[n.Node, ...] = ()) -> Iterator[n.Node]:
-    """The columns, metric calls and aggregates in an expression, apart from group keys."""
+    """Yield the columns, metric calls and aggregates in an expression, apart from group keys."""
     if any(unparse(node) == unparse(key) for key in keys):
         return
     if isinstance(node, n.Name):
@@ -37,14 +37,14 @@ def columns_in(node: n.Node) -> set[str]:
 
 
 def conjuncts(node: n.Node | None) -> list[n.Node]:
-    """The conditions that `and` joins."""
+    """Return the conditions that `and` joins."""
     if isinstance(node, n.Binary) and node.operator == "and":
         return [*conjuncts(node.left), *conjuncts(node.right)]
     return [] if node is None else [node]
 
 
 def all_of(conditions: Sequence[n.Node]) -> n.Node | None:
-    """The reverse of `conjuncts`, as a shallow tree."""
+    """Undo `conjuncts`, and make a shallow tree."""
     if len(conditions) < 2:
         return conditions[0] if conditions else None
     left = all_of(conditions[: len(conditions) // 2])

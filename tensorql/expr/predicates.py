@@ -1,4 +1,4 @@
-"""Comparisons, text tests and sort keys of columns."""
+"""Compare columns, test their text, and make their sort keys."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import fnmatch
 import operator
 import re
 import warnings
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def is_member(subject: Vector, members: Members) -> Vector:
 
 
 def is_listed(subject: Vector, listed: Constants) -> Vector:
-    """What comparing with each constant in turn would give, by one lookup for each row."""
+    """Return what comparing with each constant in turn would give, by one lookup for each row."""
     subject_kind = "number" if subject.kind == "truth" else subject.kind
     if subject_kind != listed.kind:
         raise TensorQLError(f"cannot compare {KIND_NAMES[subject.kind]} with {KIND_NAMES[listed.kind]}")
@@ -137,23 +137,23 @@ def match_text(symbol: str, subject: Vector, pattern: str) -> Vector:
 
 
 def ranks(column: Vector) -> Array:
-    """Numbers that sort as the values do: text in natural order, statuses worst first."""
+    """Return numbers that sort as the values do: text in natural order, statuses worst first."""
     if column.kind not in ("text", "list"):
         return column.values if column.broken is None else np.where(column.broken, np.inf, column.values)
     distinct = set(column.values.tolist())
-    ordered = (
-        STATUSES
-        if column.flavour == "status"
-        else natural_sorted(distinct)
-        if column.kind == "text"
-        else sorted(distinct)
-    )
+    ordered: Sequence[Any]
+    if column.flavour == "status":
+        ordered = STATUSES
+    elif column.kind == "text":
+        ordered = natural_sorted(distinct)
+    else:
+        ordered = sorted(distinct)
     place = {value: at for at, value in enumerate(ordered)}
     return np.array([place.get(value, 0) for value in column.values.tolist()], np.int64)
 
 
 def sort_keys(column: Vector, descending: bool) -> list[Array]:
-    """For `np.lexsort`. In either direction unknown values come first and null ones last."""
+    """Return keys for `np.lexsort`. In either direction unknown values come first and null ones last."""
     place = ranks(column).astype(float)
     has_no_place = np.isnan(place) | (column.blank & (column.state != KNOWN))
     place = np.where(has_no_place, 0, -place if descending else place)

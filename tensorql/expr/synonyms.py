@@ -1,4 +1,4 @@
-"""What other tools call a column or a function, for the hint of an error."""
+"""Other tools call a column or a function by other names, which the hint of an error translates."""
 
 from __future__ import annotations
 
@@ -60,7 +60,6 @@ def synonym_hints(node: n.Name | n.Call, known: Collection[str]) -> list[str]:
             if column in known:
                 return [f"write {ours}"]
             if f"act_{column}" in known:
-                return [
-                    f"write {' or '.join(ours.replace(column, side + column) for side in ('ref_', 'act_'))}"
-                ]
+                sided = [ours.replace(column, side + column) for side in ("ref_", "act_")]
+                return [f"write {' or '.join(sided)}"]
     return []

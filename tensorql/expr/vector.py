@@ -1,4 +1,4 @@
-"""The value of an expression in every row, and what is known about it."""
+"""A vector holds the value of an expression in every row, and what is known about it."""
 
 from __future__ import annotations
 
@@ -22,16 +22,19 @@ FILLERS: dict[Kind, Any] = {"number": 0, "text": "", "truth": False, "list": (),
 class Vector:
     kind: Kind
     values: Array
-    """What conditions and sorting see. A broken row's metric holds its worst possible value."""
+    """`values` holds what conditions and sorting see.
+
+    A broken row's metric holds its worst possible value.
+    """
     state: Array
     blank: Array
-    """Rows that print as null."""
+    """`blank` flags the rows that print as null."""
     shown: Array | None = None
-    """What prints, where that is not `values`."""
+    """`shown` holds what prints, where that is not `values`."""
     broken: Array | None = None
-    """Rows whose count is known, yet which also compare and sort as infinite."""
+    """`broken` flags the rows whose count is known, yet which also compare and sort as infinite."""
     flavour: Literal["dtype", "status", "prefix", None] = None
-    """Changes how comparisons and sorting treat the column."""
+    """`flavour` changes how comparisons and sorting treat the column."""
 
     @staticmethod
     def of(kind: Kind, values: Array, absent: Array | None = None, state: int = NULL_VALUE) -> Vector:
@@ -50,18 +53,18 @@ class Vector:
 
     @staticmethod
     def of_list(items: list[Any], kind: Kind | None = None) -> Vector:
-        """From Python values, with None for null."""
+        """Make a vector from Python values, with None for null."""
         absent = np.array([item is None for item in items], bool)
         kind = kind or next((kind_of(item) for item in items if item is not None), "null")
         filled = [FILLERS[kind] if item is None else item for item in items]
         if kind in ("text", "list"):
-            return Vector.of(
-                kind, objects([tuple(item) for item in filled] if kind == "list" else filled), absent
-            )
+            filled = [tuple(item) for item in filled] if kind == "list" else filled
+            return Vector.of(kind, objects(filled), absent)
         values = np.array([abs(item) if isinstance(item, complex) else item for item in filled])
-        values = values.astype(
-            bool if kind == "truth" else values.dtype if values.dtype.kind == "i" else float
-        )
+        if kind == "truth":
+            values = values.astype(bool)
+        elif values.dtype.kind != "i":
+            values = values.astype(float)
         column = Vector.of(kind, values, absent)
         return replace(column, state=np.where(values != values, UNKNOWN, column.state), shown=objects(filled))
 
@@ -94,4 +97,6 @@ class Vector:
 def kind_of(value: object) -> Kind:
     if isinstance(value, bool):
         return "truth"
-    return "text" if isinstance(value, str) else "list" if isinstance(value, tuple | list) else "number"
+    if isinstance(value, str):
+        return "text"
+    return "list" if isinstance(value, tuple | list) else "number"

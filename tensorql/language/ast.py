@@ -1,4 +1,4 @@
-"""Syntax nodes: immutable, and equal when they say the same thing, wherever they were written."""
+"""Syntax nodes are immutable. They are equal when they say the same thing, wherever they were written."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Name(Node):
-    """A column, a snapshot or a bare word, in the case it was written in."""
+    """A name is a column, a snapshot or a bare word, in the case that it was written in."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class Literal(Node):
-    """None, a bool, a number or text. Where a snapshot is wanted, text is a path."""
+    """A literal is None, a bool, a number or text. Where a snapshot is wanted, text is a path."""
 
     value: Any
 
@@ -48,14 +48,17 @@ class ListOf(Node):
 @dataclass(frozen=True)
 class Unary(Node):
     operator: str
-    """`-`, `+`, `not` or `is null`."""
+    """`operator` is `-`, `+`, `not` or `is null`."""
     operand: Node
 
 
 @dataclass(frozen=True)
 class Binary(Node):
     operator: str
-    """One of `+ - * / % = != < <= > >= and or like contains matches in`. `between` is two comparisons."""
+    """It is one of `+ - * / % = != < <= > >= and or like contains matches in`.
+
+    `between` is two comparisons.
+    """
     left: Node
     right: Node
 
@@ -63,32 +66,32 @@ class Binary(Node):
 @dataclass(frozen=True)
 class Call(Node):
     function: str
-    """In lower case."""
+    """`function` is in lower case."""
     arguments: tuple[Node, ...]
 
 
 @dataclass(frozen=True)
 class Subquery(Node):
-    """After `in`: a statement, or the name of a result."""
+    """A subquery follows `in`. It is a statement, or the name of a result."""
 
     source: Node
 
 
 @dataclass(frozen=True)
 class Members(Node):
-    """A subquery once it is answered."""
+    """`Members` take the place of a subquery once it is answered."""
 
     text: str
     kind: str
     values: frozenset[Any]
     is_whole: bool
-    """False if some are unknown, so that nothing is surely absent."""
+    """`is_whole` is False if some members are unknown, so that nothing is surely absent."""
     has_null: bool
 
 
 @dataclass(frozen=True)
 class Constants(Node):
-    """After `in`: a long list of texts, or of numbers. It is one node, so that no pass visits each item."""
+    """A long list of texts or numbers after `in` is one node, so that no pass visits each item."""
 
     kind: str
     values: tuple[Any, ...]
@@ -110,7 +113,7 @@ class Slice(Node):
 
 @dataclass(frozen=True)
 class AllAxes(Node):
-    """`...` in a subscript."""
+    """This is `...` in a subscript."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class Index(Node):
 @dataclass(frozen=True)
 class Option(Node):
     key: str
-    """In lower case."""
+    """`key` is in lower case."""
     value: Node
 
 
@@ -134,17 +137,22 @@ class Pinned(Node):
 
 @dataclass(frozen=True)
 class Runs(Node):
-    """`a, b, c`: one snapshot, in which the coordinate `run` tells the members apart."""
+    """`a, b, c` is one snapshot, in which the coordinate `run` tells the members apart."""
 
     members: tuple[Node, ...]
 
 
 @dataclass(frozen=True)
 class Step(Node):
-    """`rename` (pattern, template), `rename_by_node` (pattern), `keep` and `skip` (patterns),
-    `map` (pattern, expression), `derive` (template, expression), `gather` (pattern, axis),
-    `split` (pattern, list of templates, sizes or null, groups or null, axis), `stack` and `unstack`
-    (pattern, template, axis), `sort` (patterns, key), `dequantize`, or `pick` (name) for `ref['name']`."""
+    """A step of a view has these arguments, by its verb.
+
+    - `rename`: a pattern and a template. `rename_by_node`: a pattern.
+    - `keep` and `skip`: patterns. `pick`, which is `ref['name']`: the name.
+    - `map`: a pattern and an expression. `derive`: a template and an expression.
+    - `gather`: a pattern and an axis. `stack` and `unstack`: a pattern, a template and an axis.
+    - `split`: a pattern, a list of templates, sizes or null, groups or null, and an axis.
+    - `sort`: patterns and a key. `sort_like` adds a snapshot. `dequantize` has none.
+    """
 
     verb: str
     arguments: tuple[Node, ...]
@@ -171,7 +179,7 @@ class Ordering(Node):
 @dataclass(frozen=True)
 class Selection(Node):
     expression: Node | None
-    """None for `*`."""
+    """`expression` is None for `*`."""
     alias: str | None
 
 
@@ -190,11 +198,11 @@ class Clauses(Node):
     select: tuple[Selection, ...] = ()
     into: Node | None = None
     named_outside: tuple[Name, ...] = ()
-    """The columns that an enclosing statement names, for which a verb may have to read more."""
+    """`named_outside` holds the columns that an enclosing statement names, which a verb may have to read."""
     total: bool = False
-    """Whether the one group comes from aggregates in `select` alone. It then has a row even over no rows."""
+    """`total` says that the one group comes from aggregates in `select`. It has a row even over no rows."""
     written: dict[str, Span] = field(default_factory=dict, compare=False, repr=False)
-    """The place of each clause that is present, by its keywords: `with`, `group by`."""
+    """`written` gives the place of each clause that is present, by its keywords, such as `group by`."""
 
 
 @dataclass(frozen=True)
@@ -208,17 +216,17 @@ class Statement(Node):
     verb: str
     snapshots: tuple[Node, ...] = ()
     target: Node | None = None
-    """What `ingest`, `let`, `drop`, `verify`, `set`, `show` or `peek` names; the path of `export`."""
+    """`target` is what `ingest`, `let`, `drop`, `verify`, `set`, `show` or `peek` names, or a path."""
     clauses: Clauses = Clauses()
     against: Node | None = None
     across: Name | None = None
     subscripts: tuple[Node, ...] = ()
     watchpoints: tuple[WatchpointCall, ...] = ()
     value: Node | None = None
-    """Of `set`."""
+    """`value` is what `set` assigns."""
     replace: bool = False
     source: Node | None = None
-    """What `from` queries: a statement, a result's name or a snapshot. Of `let`, a statement."""
+    """`source` is the statement, result or snapshot that `from` queries, or what `let` names."""
     plot: bool = False
 
 
@@ -232,7 +240,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 
 
 def _branches(node: Node) -> Iterable[str]:
-    """The fields that may hold other nodes."""
+    """Return the fields that may hold other nodes."""
     return () if isinstance(node, Literal | Constants) else vars(node)
 
 
@@ -246,7 +254,7 @@ def children(node: Node) -> Iterator[Node]:
 
 
 def walk(node: Node) -> Iterator[Node]:
-    """`node` and everything under it, parents first."""
+    """Yield `node` and everything under it, parents first."""
     pending = [node]
     while pending:
         current = pending.pop()

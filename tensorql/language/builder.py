@@ -1,4 +1,4 @@
-"""Turns lark's parse tree into syntax nodes."""
+"""Turn lark's parse tree into syntax nodes."""
 
 from __future__ import annotations
 
@@ -29,10 +29,9 @@ def build(tree: Tree[Token], script: str, origin: str | None, depth: int = 0) ->
     if depth > MAX_DEPTH:
         raise TensorQLError(f"this is nested more than {MAX_DEPTH} levels deep, which is the limit", span)
     if (chain := _chain(tree)) is not None:
-        operands = [
-            build(operand, script, origin, depth + len(chain[1]).bit_length()) for operand in chain[1]
-        ]
-        return _balanced(chain[0], with_lists(chain[0], operands))
+        operator, links = chain
+        operands = [build(link, script, origin, depth + len(links).bit_length()) for link in links]
+        return _balanced(operator, with_lists(operator, operands))
     parts = [
         build(part, script, origin, depth + 1) if isinstance(part, Tree) else part for part in tree.children
     ]
@@ -41,7 +40,7 @@ def build(tree: Tree[Token], script: str, origin: str | None, depth: int = 0) ->
 
 
 def _chain(tree: Tree[Token]) -> tuple[str, list[Tree[Token]]] | None:
-    """The operands of `a or b or c`. Generated conditions can be long without being deep."""
+    """Return the operands of `a or b or c`. Generated conditions can be long without being deep."""
     operator = str(tree.children[1]).lower() if tree.data == "binary" else None
     if operator not in ("and", "or"):
         return None
@@ -135,7 +134,7 @@ def _from(rule: str, parts: list[Any]) -> n.Statement:
     statement = parts[0] if rule == "from_verb" else n.Statement("from", source=parts[0], clauses=parts[1])
     if leading is None:
         return statement
-    (_, selections, span) = leading
+    _, selections, span = leading
     clauses = statement.clauses
     if "select" in clauses.written:
         hints = ["join the two with commas"]
@@ -188,10 +187,14 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
         case "subscripts":
             return tuple(parts)
         case "slice":
-            bounds: list[Any] = [None]
+            bounds: list[Any] = [None, None, None]
+            n_colons = 0
             for part in parts:
-                bounds[-1:] = [bounds[-1], None] if isinstance(part, Token) else [part]
-            return n.Slice(*[*bounds, None][:3])
+                if isinstance(part, Token):
+                    n_colons += 1
+                else:
+                    bounds[n_colons] = part
+            return n.Slice(*bounds)
         case "ellipsis":
             return n.AllAxes()
         case "call":

@@ -1,4 +1,4 @@
-"""What may come next in a statement that is being typed, from the parser's state."""
+"""The parser's state tells what may come next in a statement that is being typed."""
 
 from __future__ import annotations
 
@@ -42,17 +42,17 @@ _COMPARED_WITH: dict[str, Role] = {
 @dataclass(frozen=True)
 class Expectation:
     partial: str = ""
-    """What has been typed of the word or string."""
+    """`partial` is what has been typed of the word or string."""
     quote: str = ""
-    """The quote that opened it."""
+    """`quote` is the quote that opened it."""
     keywords: tuple[str, ...] = ()
     role: Role | None = None
-    """What a name or a string would be here."""
+    """`role` is what a name or a string would be here."""
     verb: str = ""
     snapshots: tuple[str, ...] = ()
-    """The names and quoted paths that the statement has so far, as written."""
+    """`snapshots` holds the names and quoted paths that the statement has so far, as written."""
     callee: str = ""
-    """The word before the innermost open parenthesis."""
+    """`callee` is the word before the innermost open parenthesis."""
 
 
 @cache
@@ -64,13 +64,13 @@ def _lexeme() -> re.Pattern[str]:
 
 
 def lexemes(text: str) -> Iterator[tuple[str, str]]:
-    """Any text, even half typed, as kinds and pieces. The kind `open` is a string that has no end yet."""
+    """Cut any text, even half typed, into kinds and pieces. The kind `open` is a string with no end yet."""
     return ((str(found.lastgroup), found[0]) for found in _lexeme().finditer(text))
 
 
 @dataclass
 class _Place:
-    """Where in its statement a run of tokens has got to."""
+    """A place says where in its statement a run of tokens has got to."""
 
     verb: str = ""
     clause: str = ""
@@ -78,11 +78,11 @@ class _Place:
     previous: str = ""
     last_name: str = ""
     callees: list[str] = field(default_factory=list)
-    """For each open bracket, the token before it; `[` for a square one."""
+    """`callees` holds the token before each open bracket, or `[` for a square one."""
     step_depth: int = 0
     snapshots: list[str] = field(default_factory=list)
     outer: _Place | None = None
-    """The statement whose parenthesis this one is in."""
+    """`outer` is the statement whose parenthesis this one is in."""
 
     def after(self, token: Token) -> _Place:
         if token == ";" or token.type in ("_EQUALS_QUERY", "_FROM_VERB"):
@@ -105,11 +105,12 @@ class _Place:
             self.clause = ""
         elif word and word not in ("explain", "analyze", "plot") and not self.verb:
             self.verb = _ALIASES.get(word, word)
-            self.clause = word * (word == "select")
+            self.clause = word if word == "select" else ""
         elif word in _CLAUSES and not self.callees and self.step != "split":
             self.clause = word
         elif self.previous == "|":
-            self.step, self.step_depth = word, len(self.callees)
+            self.step = word
+            self.step_depth = len(self.callees)
         elif token in ("(", "["):
             self.callees.append("[" if token == "[" else self.previous)
         elif token in (")", "]"):
@@ -136,7 +137,7 @@ class _Place:
 
     @property
     def may_nest(self) -> bool:
-        """Whether a statement could start here, which the grammar sees only once a snapshot follows."""
+        """Tell whether a statement could start here, which the grammar sees only once a snapshot follows."""
         if self.previous == "(":
             return self.callees[-1] in ("in", "from")
         return (self.verb, self.previous) in (("let", "="), ("from", "from"))
@@ -167,18 +168,16 @@ class _Place:
             return "dtype" if self.callees[-1:] == ["cast"] else "tensor"
         if self.wants_snapshot or self.clause == "into" or (self.verb, self.previous) == ("export", "to"):
             return "path"
-        if (
-            self.previous == "like"
-            or (self.previous, self.clause) == ("[", "")
-            or (self.verb, self.clause) == ("peek", "")
-        ):
+        is_picking = self.previous == "[" and not self.clause
+        is_peeking = self.verb == "peek" and not self.clause
+        if self.previous == "like" or is_picking or is_peeking:
             return "tensor"
         column = self.last_name.removeprefix("ref_").removeprefix("act_")
         return _COMPARED_WITH.get(column) if self.clause != "label" else None
 
 
 def expected(text: str) -> Expectation:
-    """For a cursor at the end of `text`."""
+    """Return what may come at a cursor at the end of `text`."""
     kind, piece = [("other", ""), *lexemes(text)][-1]
     if kind in ("comment", "parameter", "number", "string", "name"):
         return Expectation()
@@ -204,7 +203,8 @@ def expected(text: str) -> Expectation:
     else:
         role = place.name_role() if "NAME" in accepted else None
     offered = {word for name, word in keywords().items() if name in accepted}
-    offered |= {*QUERY_VERBS} if place.may_nest else set()
+    if place.may_nest:
+        offered.update(QUERY_VERBS)
     words = () if quote else tuple(sorted(offered))
     partial = typed[1:].replace(quote * 2, quote) if quote else typed
     callee = place.callees[-1] if place.callees else ""

@@ -1,4 +1,4 @@
-"""The functions of one number that an expression may call."""
+"""An expression may call these functions of one number."""
 
 from __future__ import annotations
 

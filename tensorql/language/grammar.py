@@ -1,4 +1,4 @@
-"""The grammar as a parser. Its tables take a third of a small query to build, so they are kept."""
+"""The grammar becomes a parser here. Its tables take a third of a small query to build, so they are kept."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 import lark
 
 QUERY_VERBS = ("list", "stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch")
-"""Those that have rows, and so can stand inside another statement."""
+"""These verbs have rows, and so can stand inside another statement."""
 _AFTER_A_NAME = (
     "across|against|allow|and|as|asc|axis|between|contains|desc|else|end|expect|for|from|group|having|in|into|is|"
     "label|like|limit|matches|not|or|order|per|replace|select|then|to|when|where|with"
@@ -53,7 +53,7 @@ def _tables_path() -> str | None:
 
 @cache
 def keywords() -> dict[str, str]:
-    """Each keyword, by the name of its terminal."""
+    """Return each keyword, by the name of its terminal."""
     spelled = {terminal.name: terminal.name.lstrip("_").lower() for terminal in grammar().terminals}
     return {
         name: word
@@ -63,5 +63,5 @@ def keywords() -> dict[str, str]:
 
 
 def is_name(text: str) -> bool:
-    """Whether it can stand as a name without backticks."""
+    """Tell whether it can stand as a name without backticks."""
     return re.fullmatch(grammar().get_terminal("NAME").pattern.to_regexp(), text) is not None

@@ -1,4 +1,4 @@
-"""What people type who know SQL or a shell, rewritten as a statement that parses, for an error's hint."""
+"""What people type who know SQL or a shell is rewritten as a statement that parses, for an error's hint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorql.language.completion import lexemes
 from tensorql.language.grammar import QUERY_VERBS
 
 Unparsed = Callable[[str], int | None]
-"""How many characters are left at a text's first error; None if it has none."""
+"""Such a function counts the characters left at a text's first error. It returns None if there is none."""
 
 _LONGEST = 2000
 _MOST_REWRITES = 5
@@ -38,7 +38,8 @@ def _top(found: re.Match[str]) -> str:
     metric = found[3] or _WORST_BY.get(verb[0].lower() if verb else "diff")
     if metric is None or "order by" in found.string.lower():
         return f"limit {found[2]}"
-    return f"order by {metric}{' desc' * (found[1].lower() == 'top')} limit {found[2]}"
+    direction = " desc" if found[1].lower() == "top" else ""
+    return f"order by {metric}{direction} limit {found[2]}"
 
 
 def _difference(found: re.Match[str]) -> str:
@@ -175,7 +176,7 @@ _DEAD_ENDS = (
 
 
 def _runnable(statement: str) -> str | None:
-    """A statement that parses, as it would run. None if pasting it would only give another error."""
+    """Return a statement that parses as it would run, or None if pasting it would only give another error."""
     for pattern, replacement in _BY_SUFFIX:
         statement = re.sub(pattern, replacement, statement, flags=re.IGNORECASE)
     if re.search(rf" into (?!{_REPORT})'[^']*'$", statement, re.IGNORECASE):
@@ -189,7 +190,7 @@ def _option(key: str, before: str) -> str:
 
 
 def guess_hints(script: str, position: int, unparsed: Unparsed) -> list[str]:
-    """For the statement of `script` that has an error at `position`."""
+    """Return hints for the statement of `script` that has an error at `position`."""
     pieces = _statement_at(script, position)
     if sum(len(piece) for _, piece in pieces) > _LONGEST or "\0" in script:
         return []
@@ -218,7 +219,8 @@ def _rewrites(text: str) -> list[str]:
     for pattern, replacement in _RULES:
         expanded = re.sub("|".join(_PARTS), lambda part: _PARTS[part[0]], pattern)
         new = " ".join(re.sub(expanded, replacement, text, flags=re.IGNORECASE).split()).replace(" ,", ",")
-        found += [new] if new != text else []
+        if new != text:
+            found.append(new)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Long lists of constants as one node. A program may write thousands of names, and each row looks up one."""
+"""A long list of constants is one node. A program may write thousands of names, and each row looks up one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ SHORTEST_FOLDED = 32
 
 
 def folded(listed: n.ListOf) -> n.Node:
-    """What follows `in`, as `Constants` if it is long, and all text or all numbers."""
+    """Return what follows `in` as `Constants`, if it is long and is all text or all numbers."""
     items = listed.items
     if len(items) == 1 and isinstance(items[0], n.ListOf):
         items = items[0].items  # `in $list` arrives as a list inside the list.
@@ -26,7 +26,7 @@ def folded(listed: n.ListOf) -> n.Node:
 
 
 def with_lists(operator: str, operands: Sequence[n.Node]) -> list[n.Node]:
-    """The operands of an `or`, with `in` for many `name = '…'`; or those of an `and`, with `not in`."""
+    """Put `in` for many `name = '…'` among the operands of an `or`, and `not in` under an `and`."""
     comparison = "=" if operator == "or" else "!="
     columns = [_column_compared(operand, comparison) for operand in operands]
     texts: dict[n.Name, list[n.Node]] = {}

@@ -1,4 +1,4 @@
-"""Scripts to statements, with errors that say what was expected."""
+"""Parse scripts into statements, with errors that say what was expected."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class UnfinishedError(TensorQLError):
 
 
 def parse(script: str, origin: str | None = None) -> list[Statement]:
-    """Every statement of `script`. `origin` is the file that errors should name."""
+    """Return every statement of `script`. `origin` is the file that errors should name."""
     if not isinstance(script, str):
         raise TensorQLError(f"a script is text, not {type(script).__name__}")
     statements: list[Statement] = _parsed("script", script, origin)
@@ -45,12 +45,12 @@ def parse(script: str, origin: str | None = None) -> list[Statement]:
 
 
 def parse_clause(keyword: str, text: str) -> Clauses:
-    """One clause, such as `parse_clause("order by", "max_abs desc")`, as `Clauses` that hold nothing else."""
+    """Parse one clause, as in `parse_clause("order by", "max_abs desc")`. The result holds nothing else."""
     return parse_clauses({keyword: text})
 
 
 def parse_clauses(texts: Mapping[str, str | None]) -> Clauses:
-    """The clauses of a statement, from the text that follows each keyword. `None` leaves a clause out.
+    """Return the clauses of a statement, from the text that follows each keyword. `None` leaves a clause out.
 
     Each text is parsed alone, so it cannot add another clause or statement. Parameters stay as they are.
     """
@@ -90,7 +90,7 @@ def _unparsed(script: str) -> int | None:
 
 
 def follow_up_hints(previous: str, fragment: str) -> list[str]:
-    """For clauses that were typed alone, as if to refine the statement before."""
+    """Return hints for clauses that were typed alone, as if to refine the statement before."""
     from tensorql.language.guesses import guess_hints
 
     joined = f"{previous} {fragment.strip().rstrip(';')}"
@@ -158,7 +158,7 @@ def _advice(word: str, script: str, start: int, accepted: set[str]) -> list[str]
 
 
 def _starts(rule: str) -> set[str]:
-    """The terminals that a rule of the grammar can start with."""
+    """Return the terminals that a rule of the grammar can start with."""
     return {name.lstrip("_") for name in grammar().parse_interactive("", start=rule).accepts()}
 
 

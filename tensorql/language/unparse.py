@@ -1,4 +1,4 @@
-"""Expressions, view steps and sources back to text, for column headings, plans and verdicts."""
+"""Turn expressions, view steps and sources back into text, for column headings, plans and verdicts."""
 
 from tensorql.language import ast as n
 from tensorql.language.grammar import is_name
@@ -11,13 +11,13 @@ _STEP_KEYWORDS = {"map": "to", "derive": "from", "gather": "axis"}
 
 
 def unparse(node: n.Node, least: int = 0) -> str:
-    """`node` as text, in parentheses if it binds more loosely than `least`."""
+    """Return `node` as text, in parentheses if it binds more loosely than `least`."""
     text, level = _spelled(node)
     return f"({text})" if level < least else text
 
 
 def unparse_source(node: n.Node) -> str:
-    """A snapshot as a statement names it: a name in its own case, a path, a parameter, pins or a view."""
+    """Spell a snapshot as a statement does: a name in its own case, a path, a parameter, pins or a view."""
     match node:
         case n.Name(name):
             return name if is_name(name) else _backticked(name)
@@ -33,7 +33,7 @@ def unparse_source(node: n.Node) -> str:
 
 
 def unparse_option(option: n.Option) -> str:
-    """A pin or an item of `with`. A bare word there is text, so it keeps its case."""
+    """Spell a pin or an item of `with`. A bare word there is text, so it keeps its case."""
     value = option.value
     return f"{option.key}={unparse_source(value) if isinstance(value, n.Name) else unparse(value)}"
 
@@ -79,11 +79,9 @@ def _spelled(node: n.Node) -> tuple[str, int]:
             return f"{unparse(left, _COMPARISON + 1)} in ({', '.join(map(unparse, items))})", _COMPARISON
         case n.Binary(symbol, left, right):
             level = _LEVELS.get(symbol, _COMPARISON)
-            tighter = level + (symbol not in ("and", "or"))
-            return (
-                f"{unparse(left, level + (level == _COMPARISON))} {symbol} {unparse(right, tighter)}",
-                level,
-            )
+            left_text = unparse(left, level + 1 if level == _COMPARISON else level)
+            right_text = unparse(right, level if symbol in ("and", "or") else level + 1)
+            return f"{left_text} {symbol} {right_text}", level
         case n.Unary("is null", operand):
             return f"{unparse(operand, _COMPARISON + 1)} is null", _COMPARISON
         case n.Unary("not", operand):
@@ -109,10 +107,10 @@ def _atom(node: n.Node) -> str:
         case n.Index(target, subscripts):
             return f"{unparse(target, _SIGN + 1)}[{', '.join(map(unparse, subscripts))}]"
         case n.Case(conditions, results, otherwise):
-            arms = "".join(
-                f" when {unparse(when)} then {unparse(then)}" for when, then in zip(conditions, results)
-            )
-            return f"case{arms}{f' else {unparse(otherwise)}' if otherwise else ''} end"
+            arms = [f"when {unparse(when)} then {unparse(then)}" for when, then in zip(conditions, results)]
+            if otherwise:
+                arms.append(f"else {unparse(otherwise)}")
+            return " ".join(["case", *arms, "end"])
         case n.Parameter(name):
             return f"${name}"
         case n.Members(text):

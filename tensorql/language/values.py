@@ -1,4 +1,4 @@
-"""Parameters and constants: the values that a statement spells out."""
+"""Read the values that a statement spells out, as parameters or as constants."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 
 
 class Argument(str):
-    """A parameter from the command line: a number or a truth value if it reads as one and one is wanted."""
+    """A command-line parameter is a number or a truth value if it reads as one, and one is wanted."""
 
     def typed(self) -> Any:
         for convert in (int, float):
@@ -43,7 +43,7 @@ def parameter_value(node: n.Parameter, parameters: Mapping[str, object]) -> obje
 
 
 def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
-    """`node` with literals for its parameters, except those that stand for a snapshot."""
+    """Return `node` with literals for its parameters, except those that stand for a snapshot."""
 
     def visit(child: n.Node) -> n.Node:
         if isinstance(child, n.Parameter):
@@ -90,7 +90,10 @@ def _literal(value: object, node: n.Parameter) -> n.Node:
 
 
 def constant(node: n.Node) -> Any:
-    """The value of an expression that names no column. A bare word is its own text; a list is a tuple."""
+    """Return the value of an expression that names no column.
+
+    A bare word is its own text; a list is a tuple.
+    """
     match node:
         case n.Literal(value):
             return value.typed() if isinstance(value, Argument) else value
@@ -121,7 +124,7 @@ def _called(call: n.Call) -> float:
 
 
 def digits_of(call: n.Call) -> tuple[int, ...]:
-    """The arguments of a function after its first. Only `round` may have one."""
+    """Return the arguments of a function after its first. Only `round` may have one."""
     if call.function == "round" and len(call.arguments) == 2:
         return (integer(call.arguments[1], "the number of digits"),)
     if len(call.arguments) != 1:
@@ -170,5 +173,5 @@ def boolean(node: n.Node, what: str = "this") -> bool:
 
 
 def quoted(value: str) -> str:
-    """`value` as a string literal."""
+    """Return `value` as a string literal."""
     return "'" + value.replace("'", "''") + "'"

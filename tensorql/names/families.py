@@ -1,4 +1,4 @@
-"""Name patterns: which numbers of a name count layers or experts, and how another name spells them."""
+"""Find which numbers of a name count layers or experts, and how another name spells them."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _MAX_SPELLINGS = 256
 
 @dataclass(frozen=True)
 class Member:
-    """A name, as one of its family: `layers.3.fc1.weight` is index (3,) of `layers.{n}.fc1.weight`."""
+    """A member is a name in its family: `layers.3.fc1.weight` is index (3,) of `layers.{n}.fc1.weight`."""
 
     pattern: str
     index: tuple[int, ...]
     runs: tuple[int, ...]
-    """Which of the name's numbers those are."""
+    """`runs` says which of the name's numbers those are."""
 
 
 def families(names: Iterable[str]) -> Mapping[str, Member]:
@@ -70,14 +70,14 @@ def _count_things(values: set[int], before: str, after: str, is_first: bool) -> 
 @dataclass(frozen=True)
 class Slot:
     position: int
-    """In the index."""
+    """`position` says which number of the index goes here."""
     shift: int
     width: int
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """A name on the other side, for each index of a family."""
+    """A `Spelling` gives a name on the other side for each index of a family."""
 
     parts: tuple[str | Slot, ...]
 
@@ -93,7 +93,10 @@ class Spelling:
 
 
 def spellings(name: str, index: Sequence[int], shifts: Sequence[int] = (0,)) -> list[Spelling]:
-    """The ways in which `name` could hold each number of `index` once. Those that use its first lead."""
+    """Return the ways in which `name` could hold each number of `index` once.
+
+    Its first numbers are preferred.
+    """
     choices: list[list[str | Slot]] = []
     for at, part in enumerate(DIGITS.split(name)):
         width = len(part) if len(part) > 1 and part[0] == "0" else 0
@@ -112,7 +115,7 @@ def spellings(name: str, index: Sequence[int], shifts: Sequence[int] = (0,)) -> 
 
 
 def module_of(name: str) -> str:
-    """Equal for a weight and its bias."""
+    """The result is equal for a weight and its bias."""
     return _LAST_WORD.sub("", name, 1)
 
 
@@ -126,7 +129,7 @@ def affinity(first: str, second: str) -> int:
 
 
 def spread(members: Sequence[T], count: int) -> list[T]:
-    """The first two, and others up to the last, so that neither one fault nor an early one hits them all."""
+    """Pick the first two and others up to the last, so that no one fault, however early, hits them all."""
     if len(members) <= count:
         return list(members)
     later = (1 + (len(members) - 2) * at // (count - 2) for at in range(count - 1))

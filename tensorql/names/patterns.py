@@ -1,4 +1,4 @@
-"""Name patterns and templates: `*` is any text, `{n}` text without a dot, `{*}` and `{{}` the characters."""
+"""In a pattern, `*` is any text and `{n}` is text without a dot. `{*}` and `{{}` are the characters."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def escaped(name: str) -> str:
-    """The pattern or template for exactly this name."""
+    """Return the pattern or template for exactly this name."""
     return _SPECIAL.sub(lambda found: "{*}" if found[0] == "*" else "{{}" + escaped(found[0][1:]), name)
 
 
@@ -31,7 +31,7 @@ class Pattern:
 
     @cached_property
     def _parts(self) -> tuple[list[str], list[str]]:
-        """The literal text around the wildcards, and the wildcards."""
+        """Return the literal text around the wildcards, and the wildcards."""
         literals: list[str] = [""]
         wildcards: list[str] = []
         for at, part in enumerate(_SPECIAL.split(self.text)):
@@ -48,19 +48,21 @@ class Pattern:
 
     @property
     def exact(self) -> str | None:
-        """The one name that matches, if there are no wildcards."""
+        """Return the one name that matches, if there are no wildcards."""
         return None if self.wildcards else self._parts[0][0]
 
     @property
     def words(self) -> list[str]:
-        """Runs of letters or of digits that every match holds whole."""
+        """Return runs of letters or of digits that every match holds whole."""
         literals = self._parts[0]
-        return [
-            word[0]
-            for at, literal in enumerate(literals)
-            for word in _WORD.finditer(literal)
-            if (word.start() or not at) and (word.end() < len(literal) or at == len(literals) - 1)
-        ]
+        words = []
+        for at, literal in enumerate(literals):
+            for word in _WORD.finditer(literal):
+                follows_wildcard = at > 0 and word.start() == 0
+                precedes_wildcard = at < len(literals) - 1 and word.end() == len(literal)
+                if not follows_wildcard and not precedes_wildcard:
+                    words.append(word[0])
+        return words
 
     @cached_property
     def _matcher(self) -> Matcher:
@@ -83,7 +85,7 @@ class Pattern:
         return self._matcher.matches(names)
 
     def filler(self, template: str) -> Callable[[Captures], str]:
-        """Makes a name from `template` and what this pattern captured."""
+        """Return a function that makes a name from `template` and what this pattern captured."""
         literals, wanted = Pattern(template)._parts
         stars = [at for at, wildcard in enumerate(self.wildcards) if wildcard == "*"]
         if wanted.count("*") > len(stars):
@@ -103,7 +105,10 @@ class Pattern:
 
 
 class NameIndex:
-    """Rows by name. After a few patterns it indexes the names' words, so that each tries few names."""
+    """A `NameIndex` finds rows by name.
+
+    After a few patterns it indexes words, so that each tries few names.
+    """
 
     def __init__(self, named_rows: Iterable[tuple[str, int]]) -> None:
         self._rows: dict[str, dict[int, None]] = {}

@@ -23,8 +23,9 @@ class NamePattern:
         self._matcher = Matcher(pieces[::2], [_RUN if key == "run" else _NUMBER for key in self._keys])
 
     def match(self, name: str, known: Mapping[str, Coordinate]) -> dict[str, Coordinate] | None:
-        """Return `known` with the coordinates that `name` spells, or None if it does not fit or contradicts
-        them.
+        """Add the coordinates that `name` spells to `known`.
+
+        Return None if it does not fit or contradicts them.
         """
         if (found := self._matcher.match(name)) is None:
             return None

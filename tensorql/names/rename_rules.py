@@ -1,4 +1,4 @@
-"""Turns fixes for single tensors into a few patterns that touch those tensors and no others."""
+"""Turn fixes for single tensors into a few patterns that touch those tensors and no others."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorql.names.families import DIGITS, LETTERS
 from tensorql.names.patterns import Pattern, escaped
 
 Rule = tuple[str, str]
-"""A pattern and its template."""
+"""A rule is a pattern and its template."""
 T = TypeVar("T", bound=Hashable)
 
 _NUMBER = re.compile(r"(?<![^\W_])([0-9]+)(?![^\W_])")
@@ -22,17 +22,13 @@ _MAX_WILDCARDS = 3
 
 
 def _with_wildcards(text: str) -> str:
-    """`text` as a pattern with a wildcard for each of its numbers."""
+    """Return `text` as a pattern with a wildcard for each of its numbers."""
     parts = _NUMBER.split(text)
-    letters = iter(LETTERS)
-    return "".join(
-        f"{{{letter}}}" if at % 2 and (letter := next(letters, None)) else escaped(part)
-        for at, part in enumerate(parts)
-    )
+    return _filled(parts, range(1, len(parts), 2))
 
 
 def rename_rules(source: str, target: str) -> list[Rule]:
-    """Rules that would make this renaming and others like it, the shortest first."""
+    """Return rules that would make this renaming and others like it, the shortest first."""
     old = _PART.split(source)
     new = _PART.split(target)
     splits = [("", source, target, "")]
@@ -57,22 +53,26 @@ def rename_rules(source: str, target: str) -> list[Rule]:
 
 
 def _abstractions(name: str, others: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """A pattern for `name` with wildcards for some of its numbers, and templates for `others` to match."""
+    """Yield a pattern for `name` with wildcards for some of its numbers, and templates for `others`."""
     parts = DIGITS.split(name)
     others_parts = [DIGITS.split(other) for other in others]
     shared = [at for at in range(1, len(parts), 2) if all(parts[at] in own[1::2] for own in others_parts)]
     for count in range(1, _MAX_WILDCARDS + 1):
         for chosen in combinations(shared[: len(LETTERS)], count):
-            texts = [_filled(parts, chosen)]
-            for own in others_parts:
-                free = list(range(1, len(own), 2))
-                places = []
-                for at in chosen:
-                    places += [place for place in free if own[place] == parts[at]][:1]
-                    free = [place for place in free if place not in places]
-                texts += [_filled(own, places)] if len(places) == count else []
-            if len(texts) > len(others):
-                yield tuple(texts)
+            templates = [_template(own, [parts[at] for at in chosen]) for own in others_parts]
+            if None not in templates:
+                yield _filled(parts, chosen), *map(str, templates)
+
+
+def _template(parts: Sequence[str], numbers: Sequence[str]) -> str | None:
+    """Put a wildcard at the first free place of each of these numbers. Return None if one has no place."""
+    places: list[int] = []
+    for number in numbers:
+        free = [at for at in range(1, len(parts), 2) if parts[at] == number and at not in places]
+        if not free:
+            return None
+        places.append(free[0])
+    return _filled(parts, places)
 
 
 def _filled(parts: Sequence[str], places: Sequence[int]) -> str:
@@ -81,23 +81,25 @@ def _filled(parts: Sequence[str], places: Sequence[int]) -> str:
 
 
 def generalised(
-    wishes: Mapping[str, tuple[T, Sequence[str]]], names: Sequence[str]
+    changes: Mapping[str, tuple[T, Sequence[str]]], names: Sequence[str]
 ) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """Patterns that cover the keys of `wishes` and no other of `names`, each with templates and one key.
+    """Yield patterns that cover the keys of `changes` and no other of `names`, each with templates and a key.
 
-    A key wishes for something and names other tensors. Keys share a pattern if they wish for the same,
-    and the templates give the names of each.
+    Each key has a change, and the other tensors that it uses. Keys share a pattern if their change is
+    the same, and the templates give the other names of each.
     """
-    pending = dict(wishes)
+    pending = {name: (change, list(others)) for name, (change, others) in changes.items()}
     choices = {
-        name: [(wish, texts) for texts in _abstractions(name, others)]
-        for name, (wish, others) in wishes.items()
+        name: [(change, texts) for texts in _abstractions(name, others)]
+        for name, (change, others) in changes.items()
     }
-    for wish, (text, *templates) in _still_wanted(choices, pending):
+    for change, (text, *templates) in _still_wanted(choices, pending):
         pattern = Pattern(text)
         fills = [pattern.filler(template) for template in templates]
-        made = {names[row]: (wish, [fill(found) for fill in fills]) for row, found in pattern.matches(names)}
-        if all(name in pending and (pending[name][0], [*pending[name][1]]) == made[name] for name in made):
+        made = {
+            names[row]: (change, [fill(found) for fill in fills]) for row, found in pattern.matches(names)
+        }
+        if all(pending.get(name) == effect for name, effect in made.items()):
             yield text, tuple(templates), next(iter(made))
             for name in made:
                 del pending[name]
@@ -106,7 +108,7 @@ def generalised(
 
 
 def _patterns(name: str) -> list[str]:
-    """Patterns for this name and others like it, the narrowest first."""
+    """Return patterns for this name and others like it, the narrowest first."""
     parts = _PART.split(name)
     tails = (f"*{parts[cut - 1][-1]}{_with_wildcards(''.join(parts[cut:]))}" for cut in range(1, len(parts)))
     patterns = [_with_wildcards(name), *tails]
@@ -116,7 +118,7 @@ def _patterns(name: str) -> list[str]:
 
 
 def _still_wanted(choices: Mapping[str, Iterable[T]], pending: Collection[str]) -> Iterator[T]:
-    """The choices that suit most names first, as long as two of those names are still `pending`."""
+    """Yield the choices that suit most names first, as long as two of those names are still `pending`."""
     wanting: dict[T, list[str]] = {}
     for name, listed in choices.items():
         for choice in dict.fromkeys(listed):
@@ -129,7 +131,10 @@ def _still_wanted(choices: Mapping[str, Iterable[T]], pending: Collection[str]) 
 def rename_steps(
     renames: Mapping[str, str], names: Collection[str], loose: Collection[str], reserved: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """The steps, and the names after them. A rule may also rename `loose` names, to unreserved ones."""
+    """Return the steps, and the names after them.
+
+    A rule may also rename `loose` names, to unreserved ones.
+    """
     current = set(names)
     steps = []
     parked = "~"
@@ -168,7 +173,7 @@ def literal(name: str) -> str:
 
 
 def covering(chosen: Collection[str], names: list[str]) -> Iterator[str]:
-    """Quoted patterns that match each chosen name once, and no other of `names`."""
+    """Yield quoted patterns that match each chosen name once, and no other of `names`."""
     pending = dict.fromkeys(chosen)
     for pattern in _still_wanted({name: _patterns(name) for name in chosen}, pending):
         matched = [names[row] for row, _ in Pattern(pattern).matches(names)]

@@ -107,7 +107,7 @@ class _Search:
         self._repeats = repeats
         self._captures: list[str] = []
         self._failed_from: dict[tuple[int, int, Captures], int] = {}
-        """Given a wildcard, its furthest end and the texts to be repeated, this has the end from which on all
+        """For a wildcard, its furthest end and the texts to repeat, this has the end from which on all
         failed.
         """
 

@@ -1,4 +1,4 @@
-"""Tells an earlier report, which may be written over, from a user's own file. Only the content counts."""
+"""Tell an earlier report, which may be written over, from a user's own file. Only the content counts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.relational.columns import AGGREGATES, split_side
 
 MARK = "Report by TensorQL"
-"""In the metadata of pictures and Parquet files."""
+"""This stands in the metadata of pictures and Parquet files."""
 
 _LOOKED_AT = 64 * KIB
 _MARKED_FORMATS = (b"\x89PNG", b"<?xml", b"PAR1")
@@ -53,7 +53,7 @@ def is_report(path: str, selected: Collection[str]) -> bool:
 
 
 def _headings(text: str) -> list[str]:
-    """Of a table in Markdown or CSV, which have no place for a mark."""
+    """Return the headings of a table in Markdown or CSV, which have no place for a mark."""
     if header := _MARKDOWN_HEADER.match(text):
         return header[1].replace("`", "").split(" | ")
     return next(csv.reader(text.splitlines()[:1]))
@@ -70,6 +70,6 @@ def _are_own(headings: Sequence[str], selected: Collection[str]) -> bool:
 
 
 def _words(heading: str) -> tuple[str, ...]:
-    """Without the numbers and signs, which each format escapes in its own way."""
+    """Leave out the numbers and signs, which each format escapes in its own way."""
     plain = re.sub(r"</?code>|&#[0-9]+;", lambda found: "_" if found[0] == "&#95;" else " ", heading)
     return tuple(re.findall(r"\b[^\W\d]\w*", plain))

@@ -1,4 +1,4 @@
-"""Reports: answers written to a file, whole or not at all, in the format that its extension names."""
+"""A report is written whole or not at all, in the format that its extension names."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LIBRARIES = {
 
 
 def check_report_path(path: str | os.PathLike[str], extension: str | None = None) -> str:
-    """Refuse a report that cannot be written, before any work is done for it. Returns its extension."""
+    """Return a report's extension, or refuse one that cannot be written before any work is done for it."""
     path = os.fspath(path)
     extension = extension or os.path.splitext(path)[1].lower()
     if extension not in EXTENSIONS:

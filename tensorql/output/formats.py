@@ -1,4 +1,4 @@
-"""The formats of `--format`."""
+"""Render an answer in one of the formats of `--format`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ FORMATS = ("table", "json", "csv", "markdown")
 
 
 def render(answer: Answer, format: str, width: int | None = None, color: bool = False) -> str:
-    """`answer` as text with no final newline. Only a table uses `color`, or is fitted to `width`."""
+    """Return `answer` as text with no final newline. Only a table uses `color`, or is fitted to `width`."""
     match format:
         case "table":
             from tensorql.output.text.screen import Screen

@@ -1,4 +1,4 @@
-"""Answers as pandas and Arrow tables."""
+"""Turn answers into pandas, Arrow and Polars tables."""
 
 from __future__ import annotations
 
@@ -66,5 +66,8 @@ def write_parquet(answers: Sequence[Answer], path: str) -> None:
 def _stacked(answers: Sequence[Answer]) -> dict[str, list[Any]]:
     keys = dict.fromkeys(key for answer in answers for key in answer.table)
     whose = [printable(answer.label or answer.text) for answer in answers for _ in range(answer.n_rows)]
-    columns = {key: [v for a in answers for v in a.table.get(key) or [None] * a.n_rows] for key in keys}
+    columns: dict[str, list[Any]] = {key: [] for key in keys}
+    for answer in answers:
+        for key, column in columns.items():
+            column += answer.table.get(key) or [None] * answer.n_rows
     return {"statement": whose, **columns}

@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each gate, and a case for each row that it judged."""
+"""JUnit XML has a suite for each gate, and a case for each row that it judged."""
 
 from __future__ import annotations
 

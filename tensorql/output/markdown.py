@@ -1,4 +1,4 @@
-"""Markdown fit for a pull request."""
+"""Write answers as Markdown that is fit for a pull request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""JSON and CSV: answers for programs, with every digit."""
+"""JSON and CSV are for programs, and keep every digit."""
 
 from __future__ import annotations
 

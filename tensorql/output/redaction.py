@@ -1,4 +1,4 @@
-"""The boundary that every answer crosses before it is printed, reported or returned."""
+"""Every answer crosses this boundary before it is printed, reported or returned."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _NUMBERS = {type(None), bool, int, float, complex}
 
 
 def redacted(answer: Answer) -> Answer:
-    """With no secret in any of its text, including the parts that are made only when asked for."""
+    """Return the answer with no secret in its text, including the parts that are made only when asked for."""
     table = {
         without_secrets(heading): _clean(column, _redaction_of(heading))
         for heading, column in answer.table.items()
@@ -44,7 +44,7 @@ def _clean(value: Any, redact: Callable[[str], str]) -> Any:
 
 
 def _is_clean(items: list[Any] | tuple[Any, ...], redact: Callable[[str], str]) -> bool:
-    """Judges a long column at once."""
+    """Judge a long column at once."""
     kinds = set(map(type, items)) - _NUMBERS
     if not kinds:
         return True

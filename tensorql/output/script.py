@@ -1,4 +1,4 @@
-"""What a report is about."""
+"""A report is about one run of a script."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class ScriptRun:
     answers: Sequence[Answer]
     title: str | None = None
     error: str | None = None
-    """What stopped the script. A report of such a run never reads as a pass."""
+    """`error` is what stopped the script. A report of such a run never reads as a pass."""
 
     @property
     def gates(self) -> list[Answer]:
@@ -21,11 +21,11 @@ class ScriptRun:
 
     @property
     def error_rows(self) -> list[Answer]:
-        """The error as a last answer, for the formats that hold nothing but rows."""
+        """Return the error as a last answer, for the formats that hold nothing but rows."""
         return [] if self.error is None else [Answer("error", {"error": [self.error]}, text="error")]
 
     @property
     def findings(self) -> list[Answer]:
-        """Without the confirmations of statements such as `ingest`, unless there is nothing else."""
+        """Leave out the confirmations of statements such as `ingest`, unless there is nothing else."""
         found = [answer for answer in self.answers if answer.message is None or answer.gate]
         return found or list(self.answers)

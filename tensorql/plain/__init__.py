@@ -1,1 +1,1 @@
-"""Compares what sources hold beside their tensors, and decides which differences fail a gate."""
+"""Compare what sources hold beside their tensors, and decides which differences fail a gate."""

@@ -1,4 +1,4 @@
-"""Pairs the plain values of two sources, and gives each pair its role."""
+"""Pair the plain values of two sources, and gives each pair its role."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from tensorql.plain.roles import Roles, is_metadata
 
 @dataclass(frozen=True)
 class Source:
-    """One file or folder. In a series, that is one member."""
+    """A source is one file or folder. In a series, that is one member."""
 
     values: Values
     kind: str | None
-    """None for a snapshot that was stored without it."""
+    """`kind` is None for a snapshot that was stored without it."""
     dequantized: bool = False
 
 
 def value_pairs(ref: Source, act: Source) -> list[ValuePair]:
-    """Every value of either side, except those that the other kind of source cannot hold."""
+    """Pair every value of either side, except those that the other kind of source cannot hold."""
     of_ref, of_act = _by_content(ref.values, act.values)
     sides = _Sides(libraries.in_one_spelling(of_ref), libraries.in_one_spelling(of_act), ref.kind, act.kind)
     if ref.dequantized == act.dequantized:
@@ -45,7 +45,7 @@ def _excusing_rewrites(pair: ValuePair, source: Values, quantized: Values) -> Va
 
 
 def _by_content(ref: Values, act: Values) -> tuple[Values, Values]:
-    """With what a tokenizer's files say in place of their digests, unless the digests settle it."""
+    """Put what a tokenizer's files say in place of their digests, unless the digests settle it."""
     of_ref, of_act = (
         {name: value for name, value in side.items() if isinstance(value, FileDigest)} for side in (ref, act)
     )
@@ -94,7 +94,7 @@ class _Sides:
                 yield self._pair(name, ABSENT, value)
 
     def _partner(self, name: str) -> str | None:
-        """The actual's name for one of the reference's values."""
+        """Return the actual's name for one of the reference's values."""
         in_place = name if name in self.act else None
         if self.ref[name] is None or same(self.ref[name], self.act.get(name, ABSENT)):
             return in_place
@@ -108,7 +108,7 @@ class _Sides:
         return self._moves.successor(name, key) or in_place
 
     def _could_be_in(self, side: Values, name: str) -> bool:
-        """Whether that side, which lacks the value, is of a kind that would hold it."""
+        """Tell whether that side, which lacks the value, is of a kind that would hold it."""
         if None not in (self.ref_kind, self.act_kind):
             return self.ref_kind == self.act_kind
         key = Key.of(name)
@@ -182,7 +182,7 @@ class _Sides:
         return (key.folder, key.document) in self._ref_documents
 
     def _copies_in_ref(self, key: Key) -> list[PlainValue]:
-        """What the reference says of the same key in other files, which the new one may override."""
+        """Return what the reference says of the same key in other files, which the new one may override."""
         copies = self._ref_by_leaf.get((key.folder, key.leaf), [])
         return [
             value
@@ -191,7 +191,7 @@ class _Sides:
         ]
 
     def _was_null(self, name: str) -> bool:
-        """Whether the reference switched off the section that the value is in."""
+        """Tell whether the reference switched off the section that the value is in."""
         sections = (name[:at] for at, letter in enumerate(name) if letter == ".")
         return any(self.ref.get(section, ABSENT) is None for section in sections)
 

@@ -1,4 +1,4 @@
-"""What a quantiser rewrites in an ONNX graph, so that it cannot be held against the graph's source."""
+"""A quantiser rewrites parts of an ONNX graph, which then cannot be held against the graph's source."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _REPLACED = frozenset(
     Transpose Unsqueeze Where
     """.split()  # noqa: SIM905
 )
-"""The operators that ONNX Runtime's quantisers replace, or fold into another node."""
+"""ONNX Runtime's quantisers replace these operators, or fold them into another node."""
 
 
 def is_rewritten(name: str, source: Values, quantized: Values) -> bool:
@@ -46,7 +46,7 @@ def _is_replaceable(operator: PlainValue) -> bool:
 
 
 def _node_of(name: str, values: Values) -> str | None:
-    """The node whose operator or attribute this is."""
+    """Return the node whose operator or attribute this is."""
     starts = (name[:at] for at in reversed(range(len(name))) if name[at] in ".:")
     return next((start for start in starts if f"{start}:op" in values), None)
 

@@ -1,4 +1,4 @@
-"""The parts of a plain value's name."""
+"""Take a plain value's name apart."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class Key:
 
     folder: str
     document: str
-    """The stem of a config, or the name of a file that was read for its content."""
+    """`document` is the stem of a config, or the name of a file that was read for its content."""
     path: str
 
     @staticmethod
     def of(name: str) -> Key | None:
-        """None for a value that is in no config, such as a checkpoint's epoch."""
+        """Return None for a value that is in no config, such as a checkpoint's epoch."""
         found = _IN_DOCUMENT.fullmatch(name)
         return Key(found["folder"], found["config"] or found["file"], found["path"]) if found else None
 
@@ -37,28 +37,28 @@ class Key:
 
     @cached_property
     def leaf(self) -> str:
-        """The last word with the list positions after it, as in `sizes.0`."""
+        """Return the last word with the list positions after it, as in `sizes.0`."""
         found = _LAST_WORD.fullmatch(self.path)
         return found["word"] + found["positions"] if found else self.path
 
     @cached_property
     def sections(self) -> frozenset[str]:
-        """The objects that it lies in. transformers takes two names for that of the rotary settings."""
+        """Return the objects that it lies in. transformers has two names for the rotary settings."""
         path = self.path.removesuffix(self.leaf).replace("rope_scaling.", "rope_parameters.")
         return frozenset(path.split(".")[:-1])
 
     @cached_property
     def submodels(self) -> tuple[str, ...]:
-        """The nested configs that it lies in, such as `text_config`."""
+        """Return the nested configs that it lies in, such as `text_config`."""
         return tuple(part for part in self.path.split(".")[:-1] if part.endswith("config"))
 
 
 def documents_of(names: Iterable[str]) -> set[tuple[str, str]]:
-    """The folder and the document of each value that is in one."""
+    """Return the folder and the document of each value that is in one."""
     return {(key.folder, key.document) for key in map(Key.of, names) if key}
 
 
 def last_word(name: str) -> str:
-    """The last part of a name that is not a position in a list."""
+    """Return the last part of a name that is not a position in a list."""
     found = _LAST_WORD.fullmatch(name)
     return found["word"] if found else name

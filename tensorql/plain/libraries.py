@@ -1,4 +1,4 @@
-"""What Hugging Face's libraries do to a model's configs when they load them and save them again.
+"""Hugging Face's libraries change a model's configs when they load them and save them again.
 
 A library writes out the defaults that it knows, and drops the keys that it has retired. So two honest saves
 of one model differ if two versions wrote them, and not otherwise.
@@ -17,7 +17,7 @@ _RETIRED = re.compile(
     r"gradient_checkpointing|torchscript|use_bfloat16|tf_legacy_loss|pruned_heads|tie_encoder_decoder"
     r"|mel_filters|spellings|feature_extractor_type|processor_class"
 )
-"""Keys that transformers 5 has no use for, or works out from others."""
+"""transformers 5 has no use for these keys, or works them out from others."""
 
 _GENERATION_DEFAULTS: Values = {
     "max_length": 20,
@@ -47,7 +47,7 @@ _DEFAULTS: Values = {
     "return_dict": True,
     "rope_type": "default",
 }
-"""Keys that mean the same in every model when they are absent."""
+"""These keys mean the same in every model when they are absent."""
 
 _FORMER_DEFAULTS: Values = {
     "chunk_size_feed_forward": 0,
@@ -59,7 +59,7 @@ _FORMER_DEFAULTS: Values = {
     "LABEL_0": 0,
     "LABEL_1": 1,
 }
-"""What transformers 4 wrote into every nested config."""
+"""transformers 4 wrote these into every nested config."""
 
 _TOKENIZER_FILES = frozenset(
     {"tokenizer_config", "special_tokens_map", "tokenizer.json", "vocab.json", "vocab.txt", "merges.txt"}
@@ -76,7 +76,7 @@ _LEFT_BY_USE = re.compile(
 _ROTARY_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
 
 _SUCCESSORS = {"num_hidden_layers": "encoder_layers", "tie_word_embeddings": "scale_decoder_outputs"}
-"""Keys whose meaning a later version keeps under another name, in some models."""
+"""A later version keeps the meaning of these keys under another name, in some models."""
 _NEVER_A_DEFAULT = re.compile(r"(.*\.)?(quantization_config|auto_map|chat_template)(\..*)?", re.DOTALL)
 _CLASS = re.compile(r"tokenizer_class|processor_class|(image_processor|feature_extractor)_type")
 _SPECIAL_TOKEN = re.compile(r"(bos|eos|unk|sep|pad|cls|mask)_token")
@@ -85,13 +85,19 @@ _SET_MEMBER = re.compile(r"(.*adapter_config\.(?:\w+_modules|modules_to_save))\.
 
 
 def writer_of(values: Values) -> set[tuple[str, ...]]:
-    """The releases of the libraries that wrote a source's configs. A patch release writes the same keys."""
+    """Return the releases of the libraries that wrote a source's configs.
+
+    A patch release writes the same keys.
+    """
     versions = (str(value) for name, value in values.items() if "version" in name and is_version(name, value))
     return {(*version.split(".")[:2], "dev" if "dev" in version else "") for version in versions}
 
 
 def may_move(key: Key, to: Key) -> bool:
-    """Whether loaders look for the key in that file too. A file under another name is not found at all."""
+    """Tell whether loaders look for the key in that file too.
+
+    A file under another name is not found at all.
+    """
     documents = {key.document, to.document}
     if len(documents) == 1 or documents <= _TOKENIZER_FILES or documents <= _PROCESSOR_FILES:
         return True
@@ -104,7 +110,7 @@ def has_new_tokenizer(values: Values) -> bool:
 
 
 def in_one_spelling(values: Values) -> dict[str, PlainValue]:
-    """With special tokens as their text, and with sets, which are saved in any order, sorted."""
+    """Put special tokens as their text, and sort the sets, which are saved in any order."""
     spelled: dict[str, PlainValue] = {}
     sets: dict[str, list[PlainValue]] = {}
     for name, value in values.items():
@@ -121,12 +127,12 @@ def in_one_spelling(values: Values) -> dict[str, PlainValue]:
 
 
 def is_default(key: Key, value: PlainValue) -> bool:
-    """Whether leaving the key out means the same, whatever the model."""
+    """Tell whether leaving the key out means the same, whatever the model."""
     return key.word in _DEFAULTS and _DEFAULTS[key.word] == value
 
 
 def is_never_a_default(key: Key, value: PlainValue) -> bool:
-    """Whether a library would not write this unless it was asked to."""
+    """Tell whether a library would not write this unless it was asked to."""
     if key.document == "generation_config":
         # It holds only what differs from the defaults, and the token ids that it takes from the model.
         return not is_default(key, value) and not key.word.endswith("token_id")
@@ -135,7 +141,7 @@ def is_never_a_default(key: Key, value: PlainValue) -> bool:
 
 
 def changes_the_loader(key: Key) -> bool:
-    """Whether the key's file makes a loader take the weights for an adapter's, or for quantised ones."""
+    """Tell whether the key's file makes a loader take the weights for an adapter's, or for quantised ones."""
     if key.document == "hf_quant_config":
         return key.path.startswith("quantization.")
     return key.document in ("adapter_config", "quantize_config", "quant_config")
@@ -156,7 +162,7 @@ def is_left_by_use(key: Key, value: PlainValue) -> bool:
 
 
 def successor_of(key: Key) -> str:
-    """The leaf under which a later version keeps the same value."""
+    """Return the leaf under which a later version keeps the same value."""
     return _SUCCESSORS.get(key.leaf, key.leaf)
 
 

@@ -1,4 +1,4 @@
-"""The plain values and unread parts of a snapshot, by the member of the series that they belong to."""
+"""Plain values and unread parts are grouped by the member of the series that they belong to."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorql.core.labels import labelled, unlabelled
 
 T = TypeVar("T")
 Place = tuple[tuple[str, Coordinate], ...]
-"""Coordinates and their values, in the order of the catalog's columns."""
+"""A place is coordinates and their values, in the order of the catalog's columns."""
 
 
 class ByPlace(Generic[T]):
@@ -24,7 +24,7 @@ class ByPlace(Generic[T]):
             self.groups.setdefault(place, {})[labelled(name, own) if own else name] = item
 
     def places_within(self, place: Place) -> tuple[Place, ...]:
-        """The groups that hold for a tensor at this place. One with no step holds for every step."""
+        """Return the groups that hold for a tensor at this place. One with no step holds for every step."""
         subsets = (subset for size in range(len(place) + 1) for subset in combinations(place, size))
         return tuple(subset for subset in subsets if subset in self.groups)
 

@@ -1,4 +1,4 @@
-"""Finds a config's key in its new place, as `rope_theta` is found in `rope_parameters`."""
+"""Find a config's key in its new place, as `rope_theta` is found in `rope_parameters`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Moves:
                 self._new_by_word[word, act[name]].append(name)
 
     def new_place(self, name: str, key: Key) -> str | None:
-        """The actual's name for a key of the reference that it lacks."""
+        """Return the actual's name for a key of the reference that it lacks."""
         value = self._ref[name]
         new = (other for other in self._by_leaf[key.leaf] if other not in self._ref)
         moved = [other for other in new if self._may_move(key, other)]
@@ -38,12 +38,12 @@ class Moves:
         return next(equal, next(iter(moved), None))
 
     def equal_elsewhere(self, name: str, key: Key) -> str | None:
-        """For a key that the actual has left as null."""
+        """Return the new place of a key that the actual has left as null, if its value is the same there."""
         place = self.new_place(name, key)
         return place if place is not None and same(self._ref[name], self._act[place]) else None
 
     def successor(self, name: str, key: Key) -> str | None:
-        """A new key that has taken over the value of one that the actual still has."""
+        """Return a new key that has taken over the value of one that the actual still has."""
         if not self._by_another_version or successor_of(key) == key.leaf:
             return None
         new = (other for other in self._by_leaf[successor_of(key)] if other not in self._ref)

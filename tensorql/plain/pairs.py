@@ -1,4 +1,4 @@
-"""A plain value or an unread part, as each side has it."""
+"""A pair holds a plain value or an unread part, as each side has it."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from tensorql.language.values import quoted
 
 VALUE_KIND = "value"
 UNREAD_KIND = "unread"
-"""The `kind` of the rows that these pairs become."""
+"""The rows that these pairs become have these kinds."""
 
 _LONGEST_TEXT = 40
 _CONTEXT = 12
 
 
 class Absent(Enum):
-    """A side that lacks the value. None is a value, JSON's null."""
+    """This stands for a side that lacks the value. None is a value, JSON's null."""
 
     ABSENT = auto()
 
@@ -54,9 +54,9 @@ class ValuePair:
     role: Role = Role.SETTING
     place: Mapping[str, Coordinate] = field(default_factory=dict)
     problem: str | None = None
-    """For an unread part: why it was not read, or what is wrong with it."""
+    """For an unread part, `problem` says why it was not read, or what is wrong with it."""
     moved_to: str | None = None
-    """The actual's name for the value, if that is another."""
+    """`moved_to` is the actual's name for the value, if that is another."""
 
     @property
     def label(self) -> str:
@@ -68,14 +68,15 @@ class ValuePair:
 
     @property
     def fails(self) -> bool:
-        """Whether it fails a gate that is not strict."""
+        """Tell whether it fails a gate that is not strict."""
         return self.role in (Role.SETTING, Role.BROKEN) and not self.is_same
 
     def __str__(self) -> str:
         sides = [self.ref, self.act]
         if self.role is Role.BROKEN:
             sides = [side for side in sides if side is not ABSENT]
-        detail = self.problem or " against ".join(dict.fromkeys(map(spelled, _from_first_difference(sides))))
+        texts = dict.fromkeys(map(spelled, _from_first_difference(sides)))
+        detail = self.problem or " against ".join(texts)
         return printable(f"{self.label} ({detail})")
 
 

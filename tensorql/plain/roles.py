@@ -1,4 +1,4 @@
-"""Tells provenance from settings. Whatever is not known to be provenance is a setting."""
+"""Tell provenance from settings. Whatever is not known to be provenance is a setting."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _DOCUMENT = _any_of(
     r"(.*/)?([^/]*[._-])?(logs?|notes?|results?)([._-][^/]*)?\.(txt|jsonl?|csv)",
     r"(.*/)?(events\.out\.tfevents\..*|(logs?|wandb)/.*)",
 )
-"""Files that are for people: cards, licences, pictures and logs."""
+"""These files are for people: cards, licences, pictures and logs."""
 
 _SECTION = _any_of(
     r"(.*\.)?(__version__|log_history|logs?)\..*",
     r"(.*\.)?metadata\.(general\.(?!architecture$|type$|sampling\.)|quantize\.).*",
     r"(.*\.)?metadata\.format",
 )
-"""Names below which everything is provenance. The keys under `general` are a GGUF file's card."""
+"""Below these names everything is provenance. The keys under `general` are a GGUF file's card."""
 
 _WORD = _any_of(
     r"_*(.*[_-])?(timestamp|comment|description|author|licen[sc]e|host_?name)_*",
@@ -47,17 +47,17 @@ _CONFIG_WORD = _any_of(
     r"(torch_)?dtype|use_cache",
     r"_from_model_config|_attn_implementation_autoset|is_local|local_files_only|backend",
 )
-"""How a model was held and loaded when it was saved."""
+"""These keys say how a model was held and loaded when it was saved."""
 _RUN_WORD = _any_of(r"_*(.*_)?(time|runtime|elapsed|seconds|duration|per_second|flos)|version|pid")
-"""What a run notes of itself. In a config such words are settings, as `max_time` is."""
+"""A run notes these of itself. In a config such words are settings, as `max_time` is."""
 
 _OPTIONS = _any_of(
     r"(.*\.)?([^.]*args|hparams|hyper_parameters|cfg|param_groups)\..*",
     r"(.*\.)?(arch|classes|labels|vocab)(\..*)?",
 )
-"""Where a checkpoint keeps the options that it was trained with, and what its outputs stand for."""
+"""Here a checkpoint keeps the options that it was trained with, and what its outputs stand for."""
 _DATA = _any_of(r"-?[0-9.]+(e[-+]?[0-9]+)?|true|false|[\[{].*[\]}]")
-"""Numbers, flags and JSON that are written as text, since safetensors' metadata can hold nothing else."""
+"""Numbers, flags and JSON are written as text, since safetensors' metadata can hold nothing else."""
 _METADATA = _any_of(r"(.*\.)?metadata\..*")
 
 
@@ -70,7 +70,7 @@ def is_metadata(name: str) -> bool:
 
 
 def is_version(name: str, value: PlainValue) -> bool:
-    """Whether it is the version of a library. That of a layout, such as AWQ's `gemm`, is a setting."""
+    """Tell whether it is the version of a library. That of a layout, such as AWQ's `gemm`, is a setting."""
     if not isinstance(value, str) or not _DOTTED_VERSION.fullmatch(value):
         return False
     return bool(_VERSION_WORD.fullmatch(last_word(name))) or "__version__." in name
@@ -78,7 +78,7 @@ def is_version(name: str, value: PlainValue) -> bool:
 
 @dataclass(frozen=True)
 class Roles:
-    """Judges the values of two sources."""
+    """`Roles` judges the values of two sources."""
 
     kinds: frozenset[str | None]
     sides: tuple[Values, ...]
@@ -96,7 +96,7 @@ class Roles:
         return bool(stated) and all(self._is_provenance_text(name, value, in_config) for value in stated)
 
     def _is_computed(self, name: str) -> bool:
-        """Whether it is an output of a live run, or a part of a graph."""
+        """Tell whether it is an output of a live run, or a part of a graph."""
         if self.kinds <= {"live", None} and "live" in self.kinds:
             return True
         return "onnx" in self.kinds and not is_metadata(name)

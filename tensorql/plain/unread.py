@@ -1,4 +1,4 @@
-"""Judges the parts that were not read, by the little that can be known of them."""
+"""Judge the parts that were not read, by the little that can be known of them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _OTHER_BYTES = "it was not read, and the two sides have other bytes"
 
 
 def unread_pairs(ref: Mapping[str, str], act: Mapping[str, str], same_kind: bool) -> Iterator[ValuePair]:
-    """A pair for each part of either side. This reads the parts that both have."""
+    """Yield a pair for each part of either side. This reads the parts that both have."""
     for name, reason in (dict(act) | dict(ref)).items():
         parts = [UnreadPart.of(side[name]) for side in (ref, act) if name in side]
         role = Role.UNDECIDED

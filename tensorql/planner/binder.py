@@ -1,4 +1,4 @@
-"""Finds what the names, paths and parameters of a statement mean, and builds the leaves of its plan."""
+"""Find what the names, paths and parameters of a statement mean, and builds the leaves of its plan."""
 
 from __future__ import annotations
 
@@ -50,14 +50,14 @@ MAX_LET_DEPTH = 50
 
 @dataclass(frozen=True)
 class Let:
-    """A named path or view. It is opened anew on each use, with the names it saw when it was defined."""
+    """A `Let` is a named path or view. It is opened anew on each use, with the names it saw when defined."""
 
     node: n.Node
     parameters: Mapping[str, object]
     lets: Mapping[str, Let]
     depth: int = 0
     result: NamedResult | None = None
-    """If it names a statement's rows instead. Those are kept, and never made again."""
+    """`result` is there if it names a statement's rows instead. Those are kept, and never made again."""
 
 
 @dataclass
@@ -67,18 +67,18 @@ class Binder:
     settings: Mapping[str, Any]
     parameters: Mapping[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    """Of the statement in hand. Each has its own list."""
+    """`warnings` are those of the statement in hand. Each has its own list."""
     opened: dict[object, Snapshot] = field(default_factory=dict)
-    """Sources that the script has opened since its last statement with an effect."""
+    """`opened` holds the sources that the script has opened since its last statement with an effect."""
     resolved: dict[int, tuple[Let, SnapshotNode]] = field(default_factory=dict)
-    """The same for `let` names. Holding the definition keeps its id from being used again."""
+    """`resolved` does the same for `let` names. Holding the definition keeps its id from being used again."""
     scanner: Callable[[], object] = object
-    """Makes a scanner, for `align`, which must read values before a statement can be bound."""
+    """`scanner` makes one for `align`, which must read values before a statement can be bound."""
     summary: AnswerSummary = field(default_factory=AnswerSummary)
     """`summary` holds what binding adds to the summary of the statement in hand."""
 
     def snapshot(self, node: n.Node) -> SnapshotNode:
-        """What a syntax node means. The snapshot's warnings become the statement's."""
+        """Return what a syntax node means. The snapshot's warnings become the statement's."""
         source = self._resolve(node, Let(node, self.parameters, self.lets))
         self.warnings.extend(source.snapshot.warnings)
         return source
@@ -87,7 +87,7 @@ class Binder:
         return self._other(text, Let(n.Node(), self.parameters, self.lets))
 
     def _other(self, text: str, scope: Let) -> Snapshot:
-        """What text means where a step or an option names a snapshot: a name, a path, or `$parameter`."""
+        """Return the snapshot that a step or an option names: a name, a path, or `$parameter`."""
         given = scope.parameters.get(text[1:], text) if text.startswith("$") else text
         return self._name_or_source(given, scope).snapshot
 
@@ -97,7 +97,7 @@ class Binder:
         return LogicalSubset(select_tensors(source.snapshot, where, self.warnings), source, where)
 
     def join(self, statement: n.Statement) -> LogicalJoin:
-        """The rows of the tensors, and those of the plain values and unread parts that it judges."""
+        """Return the rows of the tensors, and those of the plain values and unread parts that it judges."""
         clauses = statement.clauses
         strict = is_strict(clauses.options, self.settings)
         sources = tuple(self.snapshot(node) for node in statement.snapshots)
@@ -110,37 +110,40 @@ class Binder:
             join = alone(snapshots[0])
         else:
             ref, act = settle_unpaired_scales(*snapshots)
-            ref, act = without_graph_constants(ref, act), without_graph_constants(act, ref)
+            ref, act = _each_beside_the_other(without_graph_constants, ref, act)
             if strict or clauses.expect:
-                ref, act = with_values_as_tensors(ref, act), with_values_as_tensors(act, ref)
+                ref, act = _each_beside_the_other(with_values_as_tensors, ref, act)
             join = pair(ref, act)
         beside = JoinedValues(join, key, clauses.allow)
         judged = beside.judged_by(statement, strict)
         return LogicalJoin(sources, with_value_rows(join, judged), key, beside, judged)
 
     def rows(self, joined: LogicalJoin, clauses: n.Clauses, options: Options) -> LogicalWhere:
-        """The rows of a join that `where` selects and `allow` leaves."""
+        """Return the rows of a join that `where` selects and `allow` leaves."""
         return LogicalWhere(joined, clauses, Comparison.bind(joined.join, clauses, options, self.warnings))
 
     def comparison(self, statement: n.Statement, accepted: Collection[str]) -> LogicalWhere:
-        """The rows of a statement about one snapshot or two. `accepted` are the options that it takes."""
+        """Return the rows of a statement about one snapshot or two.
+
+        `accepted` are the options that it takes.
+        """
         options = read_options(statement.clauses.options, accepted)
         rows = self.rows(self.join(statement), statement.clauses, options)
         self.warnings.extend(rows.comparison.diff_warnings())
         return rows
 
     def names(self) -> list[str]:
-        """Of the snapshots."""
+        """Return the names of the snapshots."""
         return sorted({*self.lets, *self.store.names()} - set(self.result_names()))
 
     def result_names(self) -> list[str]:
         return sorted(name for name, let in self.lets.items() if let.result)
 
     def result(self, node: n.Node) -> NamedResult | None:
-        """The named result that a node means, if it means one."""
-        name = (
-            self.parameters.get(node.name) if isinstance(node, n.Parameter) else getattr(node, "name", None)
-        )
+        """Return the named result that a node means, if it means one."""
+        name = getattr(node, "name", None)
+        if isinstance(node, n.Parameter):
+            name = self.parameters.get(node.name)
         return self.lets[name].result if isinstance(name, str) and name in self.lets else None
 
     def _across(self, snapshot: Snapshot, coordinate: n.Name) -> Join:
@@ -191,7 +194,7 @@ class Binder:
         return LogicalSeries(series_of(runs), tuple(sources), ("run",))
 
     def _named_series(self, pattern: str, scope: Let) -> SnapshotNode | None:
-        """Stored snapshots, and those of `let`, whose names fit a pattern such as `ckpt-{step}`."""
+        """Join the stored snapshots, and those of `let`, whose names fit a pattern such as `ckpt-{step}`."""
         if PLACEHOLDER.search(pattern) is None:
             return None
         found = matching_names(pattern, replace(self, lets=scope.lets).names())
@@ -278,6 +281,12 @@ class Binder:
         return LogicalFile(self.opened[key], path)
 
 
+def _each_beside_the_other(
+    change: Callable[[Snapshot, Snapshot], Snapshot], ref: Snapshot, act: Snapshot
+) -> tuple[Snapshot, Snapshot]:
+    return change(ref, act), change(act, ref)
+
+
 def _result_hints(name: str, result: NamedResult) -> list[str]:
     spelled = unparse_source(n.Name(name))
     hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
@@ -290,7 +299,7 @@ def _result_hints(name: str, result: NamedResult) -> list[str]:
 
 
 def _run_name(node: n.Node, parameters: Mapping[str, object]) -> str:
-    """The name or path that a member of a list is made from."""
+    """Return the name or path that a member of a list is made from."""
     match node:
         case n.Name(text) | n.Literal(text):
             return str(text)

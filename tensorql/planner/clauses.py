@@ -1,4 +1,4 @@
-"""The clauses that every statement shares: `group by`, `expect`, `having`, `order by`, `limit`, `select`."""
+"""Every statement shares the clauses `group by`, `expect`, `having`, `order by`, `limit` and `select`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from tensorql.planner.nodes import (
 from tensorql.relational.columns import split_side
 
 TABLE_CLAUSES = ("label", "having", "order by", "limit", "select", "into")
-"""What every statement with rows takes."""
+"""Every statement with rows takes these."""
 
 
 def accept_only(statement: n.Statement, clauses: Collection[str]) -> None:
@@ -39,7 +39,7 @@ def accept_only(statement: n.Statement, clauses: Collection[str]) -> None:
 
 
 def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
-    """The clauses as nodes over `source`, in their documented order. Mistakes surface here, before a read."""
+    """Put the clauses over `source` as nodes, in their documented order. Mistakes surface before a read."""
     clauses = resolve_aliases(written)
     limit = limit_of(written)
     node: RowNode = source
@@ -67,11 +67,10 @@ def limit_of(clauses: n.Clauses) -> int | None:
 
 
 def split_where(where: n.Node | None) -> tuple[n.Node | None, list[n.Node]]:
-    """What the catalog decides, and the tests that must wait for the values."""
-    early: list[n.Node] = []
-    later: list[n.Node] = []
-    for test in conjuncts(where):
-        (early if _is_of_catalog(test) else later).append(test)
+    """Return what the catalog decides, and the tests that must wait for the values."""
+    tests = conjuncts(where)
+    early = [test for test in tests if _is_of_catalog(test)]
+    later = [test for test in tests if not _is_of_catalog(test)]
     return all_of(early), later
 
 
@@ -81,7 +80,10 @@ def _is_of_catalog(test: n.Node) -> bool:
 
 
 def _projection(source: LogicalSource, clauses: n.Clauses) -> dict[str, n.Node]:
-    """The expression under each heading. Without `select`, the columns that other clauses name are added."""
+    """Return the expression under each heading.
+
+    Without `select`, the columns that other clauses name are added.
+    """
     keys = clauses.group_by
     chosen: list[tuple[str | None, n.Node]] = []
     for selection in clauses.select:

@@ -1,4 +1,4 @@
-"""The bound rows of a statement: paired, selected and classified, with no value read yet."""
+"""A comparison holds the rows of a statement, paired, selected and classified, with no value read yet."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class Comparison:
     join: Join
     options: Options
     statuses: Array
-    """For each row of the join, the status that needs no values."""
+    """For each row of the join, `statuses` holds the status that needs no values."""
     selected: Array
-    """The rows that `where` selects."""
+    """`selected` holds the rows that `where` selects."""
     rows: Array
-    """Those of them that `allow` leaves."""
+    """`rows` holds those of them that `allow` leaves."""
     per_axis: tuple[int, ...] = ()
     slices: Slices | None = None
 
@@ -63,7 +63,7 @@ class Comparison:
 
     @staticmethod
     def of_catalog(join: Join, where: n.Node | None, warnings: list[str]) -> Comparison:
-        """For a statement that reads no values, and so need not know which can be read."""
+        """Bind a statement that reads no values, and so need not know which can be read."""
         rows = select_rows(join, where, warnings)
         return Comparison(join, Options(), np.full(len(join), EQUAL), rows, rows)
 
@@ -71,17 +71,16 @@ class Comparison:
         return replace(self, rows=rows)
 
     def without_axes(self) -> Comparison:
-        """One row for each tensor, under the same mask."""
+        """Return one row for each tensor, under the same mask."""
         if not self.slices or not self.per_axis:
             return self
         identity = (self.slices.identity, "whole")
         ones = np.ones_like(self.slices.counts)
-        return replace(
-            self, per_axis=(), slices=replace(self.slices, identity=identity, axes={}, counts=ones)
-        )
+        slices = replace(self.slices, identity=identity, axes={}, counts=ones)
+        return replace(self, per_axis=(), slices=slices)
 
     def against(self, known_good: Snapshot, warnings: list[str]) -> Comparison:
-        """The same rows, with `known_good` in place of the actual."""
+        """Return the same rows, with `known_good` in place of the actual."""
         known_good, act_rows = with_own_values(
             known_good, self.join, partner_rows(self.join, known_good.catalog)
         )
@@ -98,7 +97,7 @@ class Comparison:
 
     @property
     def result_rows(self) -> Array:
-        """For each row of the result, its row of the join."""
+        """Return the row of the join for each row of the result."""
         return np.repeat(self.rows, self.slices.counts[self.rows]) if self.slices else self.rows
 
     def results(self, source: Callable[[Aggregation], AggregateState]) -> AggregateResults:
@@ -117,13 +116,13 @@ class Comparison:
         return measured.pooled(np.repeat(np.arange(len(self.rows)), tensors.lengths), tensors.starts)
 
     def has_values(self, side: SideName) -> Array:
-        """For each result row, whether that side's tensor is there and holds numbers."""
+        """Flag the result rows in which that side's tensor is there and holds numbers."""
         numeric = np.array([dtype.numeric for dtype in DTYPES])[self.join.dtype_codes(side)]
         empty = self.comparable & (self.join.catalog.numel == 0)
         return ((self.join.readable(side) & numeric) | empty)[self.result_rows]  # type: ignore[no-any-return]
 
     def without_values(self) -> TensorColumns:
-        """The columns of no rows, against which expressions are type-checked."""
+        """Return the columns of no rows, against which expressions are type-checked."""
         nothing = self.only(self.rows[:0])
         return nothing.columns(nothing.results(lambda aggregation: aggregation.merge([])))
 
@@ -147,31 +146,39 @@ class Comparison:
         return TensorColumns(CatalogColumns(join, rows), metrics, index)
 
     def diff_warnings(self) -> list[str]:
+        tensors = self.rows[~is_added(self.join)[self.rows]]
+        found = [self._dtype_warning(tensors), self._pairing_advice(tensors)]
+        return [warning for warning in found if warning]
+
+    def _dtype_warning(self, tensors: Array) -> str | None:
         join = self.join
-        found = []
-        tensors = self.rows[~is_added(join)[self.rows]]
         paired = tensors[(join.ref_rows[tensors] != NULL) & (join.act_rows[tensors] != NULL)]
-        ref = join.dtype_codes("ref")[paired]
-        act = join.dtype_codes("act")[paired]
-        if (ref != act).any():
-            kinds = dict.fromkeys(zip(ref[ref != act].tolist(), act[ref != act].tolist()))
-            listed = ", ".join(f"{DTYPES[r].name} against {DTYPES[a].name}" for r, a in list(kinds)[:4])
-            found.append(f"dtypes differ in {counted(int((ref != act).sum()), 'tensor')}: {listed}")
-        n_missing, n_extra, n_shape = np.bincount(self.statuses[tensors], minlength=EQUAL)[
-            [MISSING, EXTRA, SHAPE]
-        ]
-        suspects = 2 * min(n_missing, n_extra) + n_shape
-        if join.how == "pair" and (advice := advice_for(join.ref, join.act)):
-            found.append(advice)
-        elif join.how == "pair" and len(join) == 2 and n_missing == n_extra == 1:
-            ref_name, act_name = (values.quoted(escaped(s.catalog.name[0])) for s in (join.ref, join.act))
-            found.append(
-                f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"
-            )
-        elif join.how == "pair" and suspects and suspects >= min(_MANY_UNPAIRED, max(2, len(tensors) / 2)):
-            counts = f"{n_missing:,} missing, {n_extra:,} extra and {n_shape:,} reshaped"
-            found.append(f"{counts}: 'why' in place of 'diff' looks for renames and transposes")
-        return found
+        ref_codes = join.dtype_codes("ref")[paired]
+        act_codes = join.dtype_codes("act")[paired]
+        differs = ref_codes != act_codes
+        if not differs.any():
+            return None
+        kinds = list(dict.fromkeys(zip(ref_codes[differs].tolist(), act_codes[differs].tolist())))
+        listed = ", ".join(f"{DTYPES[ref].name} against {DTYPES[act].name}" for ref, act in kinds[:4])
+        return f"dtypes differ in {counted(int(differs.sum()), 'tensor')}: {listed}"
+
+    def _pairing_advice(self, tensors: Array) -> str | None:
+        join = self.join
+        if join.how != "pair":
+            return None
+        if advice := advice_for(join.ref, join.act):
+            return advice
+        counts = np.bincount(self.statuses[tensors], minlength=EQUAL)
+        n_missing, n_extra, n_shape = counts[[MISSING, EXTRA, SHAPE]]
+        if len(join) == 2 and n_missing == n_extra == 1:
+            ref_name = values.quoted(escaped(join.ref.catalog.name[0]))
+            act_name = values.quoted(escaped(join.act.catalog.name[0]))
+            return f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"
+        n_suspect = 2 * min(n_missing, n_extra) + n_shape
+        if n_suspect < min(_MANY_UNPAIRED, max(2, len(tensors) / 2)):
+            return None
+        unpaired = f"{n_missing:,} missing, {n_extra:,} extra and {n_shape:,} reshaped"
+        return f"{unpaired}: 'why' in place of 'diff' looks for renames and transposes"
 
     def _unchecked_warnings(self) -> list[str]:
         rows = self.rows[self.statuses[self.rows] == UNCHECKED]

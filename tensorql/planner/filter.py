@@ -1,4 +1,4 @@
-"""`where` and `allow`: which rows a statement is about, decided before any value is read."""
+"""`where` and `allow` decide which rows a statement is about, before any value is read."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def select_tensors(snapshot: Snapshot, where: n.Node | None, warnings: list[str]
 
 
 def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) -> Array:
-    """Which rows the allowances leave out."""
+    """Flag the rows that the allowances leave out."""
     left_out = np.zeros(len(statuses), bool)
     for allowance in allowances:
         status = allowance.status.name.lower()
@@ -62,13 +62,11 @@ def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) 
 def _near_misses(where: n.Node, names: list[str]) -> list[str]:
     hints = []
     for test in n.walk(where):
-        if (
-            isinstance(test, n.Binary)
-            and isinstance(test.left, n.Literal)
-            and test.left.value in CATALOG_COLUMNS
-        ):
+        if not isinstance(test, n.Binary):
+            continue
+        if isinstance(test.left, n.Literal) and test.left.value in CATALOG_COLUMNS:
             hints.append(f"quotes make text, so write {test.left.value} without them")
-        if isinstance(test, n.Binary) and isinstance(test.left, n.Name):
+        if isinstance(test.left, n.Name):
             column = split_side(test.left.name.lower())[1]
             if column in ("name", "prefix", "pattern"):
                 texts = [part.value for part in n.walk(test.right) if isinstance(part, n.Literal)]

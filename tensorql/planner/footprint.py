@@ -1,4 +1,4 @@
-"""The memory that a statement holds beside its running tasks, worked out from the catalogs alone."""
+"""Work out from the catalogs alone the memory that a statement holds beside its running tasks."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from tensorql.planner.nodes import (
 from tensorql.planner.options import DEFAULT_BINS
 
 STRIDE_BYTES = 64 * MIB
-"""The states that `keep_best` holds at once. It is fixed, so that no budget changes a bit of a result."""
+"""`keep_best` holds this many bytes of states at once. It is fixed, so no budget changes a result."""
 
 MAX_WORST_ELEMENTS = 100_000
 
-# Peak bytes, as tests/benchmarks/memory.py measures them, with the copies that merging and printing make.
+# These are peak bytes, as tests/benchmarks/memory.py measures them, with the copies of merging and printing.
 _PER_CATALOG_ROW = 350
 _PER_RESULT_ROW = 200
 _PER_FIELD = 40
@@ -41,7 +41,7 @@ _PER_PRINTED_VALUE = 120
 _PER_FIGURE_CELL = 700
 
 _BUCKETS = {ValueSketch: 3072, ErrorSketch: 1536}
-"""Of one sketch: enough for magnitudes that fill 24 binades."""
+"""A sketch has at most this many buckets, which is enough for magnitudes that fill 24 binades."""
 _UNMERGED_LISTS = 192
 """Each block and each task gives `worst` its own list of candidates, and they wait for a merge."""
 _ELEMENTS_PER_PART = 1 << 24
@@ -49,10 +49,10 @@ _MOST_PARTS = 12
 
 
 def held_memory(plan: LogicalPlan) -> int:
-    """Catalogs, states and result rows."""
+    """Return the bytes of the catalogs, the states and the result rows."""
     nodes = list(plan.root.walk())
-    catalogs = {id(n.snapshot.catalog): len(n.snapshot.catalog) for n in nodes if isinstance(n, SnapshotNode)}
-    held = _PER_CATALOG_ROW * sum(catalogs.values())
+    catalogs = [node.snapshot.catalog for node in nodes if isinstance(node, SnapshotNode)]
+    held = _PER_CATALOG_ROW * sum({id(catalog): len(catalog) for catalog in catalogs}.values())
     scan = next((node for node in nodes if isinstance(node, LogicalAggregate)), None)
     where = next((node for node in nodes if isinstance(node, LogicalWhere)), None)
     if scan:
@@ -73,7 +73,7 @@ def held_memory(plan: LogicalPlan) -> int:
 
 
 def state_bytes(scan: LogicalAggregate) -> Array:
-    """For each tensor of the scan, what its states take until its rows are computed."""
+    """Return what the states of each tensor of the scan take, until its rows are computed."""
     comparison = scan.comparison
     counts = _counts(comparison)
     numel = comparison.join.catalog.numel[comparison.rows].astype(float)
@@ -92,7 +92,7 @@ def state_bytes(scan: LogicalAggregate) -> Array:
 
 
 def strides(scan: LogicalAggregate) -> list[slice]:
-    """The scan's tensors in runs whose states take about `STRIDE_BYTES`. A larger tensor goes alone."""
+    """Cut the scan's tensors into runs whose states take about `STRIDE_BYTES`. A larger tensor goes alone."""
     bounds = batches(state_bytes(scan).astype(np.int64).tolist(), STRIDE_BYTES)
     return [slice(start, stop) for start, stop in pairwise(bounds)]
 
@@ -112,13 +112,14 @@ def _scan_bytes(scan: LogicalAggregate) -> int:
 
 
 def _figure_cells(verb: str, scan: LogicalAggregate) -> int:
-    """The cells of heatmaps, the bars of histograms, and the elements that `worst` lists."""
+    """Count the cells of heatmaps, the bars of histograms, and the elements that `worst` lists."""
     comparison = scan.comparison
     cells = 0
     for aggregation in scan.aggregations:
         if isinstance(aggregation, Grid):
             planes = ((1, 1, *shape)[-2:] for shape in comparison.join.catalog.shape[comparison.rows])
-            cells += sum(min(h, aggregation.height) * min(w, aggregation.width) for h, w in planes)
+            for height, width in planes:
+                cells += min(height, aggregation.height) * min(width, aggregation.width)
         elif isinstance(aggregation, TopK):
             cells += 2 * min(aggregation.count, int(comparison.join.catalog.numel[comparison.rows].sum()))
     if verb == "worst" and not cells:  # Under `group by`, a second scan lists every element.
@@ -129,13 +130,13 @@ def _figure_cells(verb: str, scan: LogicalAggregate) -> int:
 
 
 def _counts(comparison: Comparison) -> Array:
-    """The result rows of each tensor."""
+    """Count the result rows of each tensor."""
     rows = comparison.rows
     return comparison.slices.counts[rows] if comparison.slices else np.ones(len(rows), np.int64)
 
 
 def _cuts_across(comparison: Comparison) -> Array:
-    """The tensors whose result rows are interleaved in memory, so that every task holds a part of each."""
+    """Flag the tensors whose result rows are interleaved in memory, so that a task holds a part of each."""
     if not comparison.slices or not comparison.per_axis:
         return np.zeros(len(comparison.rows), bool)
     axes = (comparison.slices.axes.get(row, ()) for row in comparison.rows.tolist())

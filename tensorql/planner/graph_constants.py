@@ -1,4 +1,4 @@
-"""The constants of a graph, which a source of another kind has no place for."""
+"""A graph has constants, which a source of another kind has no place for."""
 
 from __future__ import annotations
 

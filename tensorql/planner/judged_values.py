@@ -1,4 +1,4 @@
-"""Which plain values and unread parts a statement judges, and the clause that accepts them."""
+"""Choose the plain values and unread parts that a statement judges, and the clause that accepts them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_PATTERNS = 40
 
 @dataclass(frozen=True, eq=False)
 class JoinedValues:
-    """What the sides of a join hold beside their tensors."""
+    """`JoinedValues` are what the sides of a join hold beside their tensors."""
 
     join: Join
     across: str | None
@@ -37,7 +37,7 @@ class JoinedValues:
         return paired_unread(self.join, compares=not self.join.one_sided and self.across is None)
 
     def failing(self) -> list[ValuePair]:
-        """Those that fail a gate by default. Settings are meant to change from step to step."""
+        """Return the pairs that fail a gate by default. Settings are meant to change from step to step."""
         if self.join.ref.picked or self.join.act.picked:
             return []
         roles = (Role.BROKEN,) if self.across == "step" else (Role.BROKEN, Role.SETTING)
@@ -45,7 +45,10 @@ class JoinedValues:
         return [pair for pair in failing if not self.is_allowed(pair) and not self._is_shown_as_missing(pair)]
 
     def judged_by(self, statement: n.Statement, strict: bool) -> list[ValuePair]:
-        """Those that become rows. Strict mode adds the ones that match, provenance and every unread part."""
+        """Return the pairs that become rows.
+
+        Strict mode adds those that match, provenance and unread parts.
+        """
         if strict:
             pairs = [
                 pair for pair in (*self.values, *self.unread) if pair.is_same or not self.is_allowed(pair)
@@ -83,7 +86,7 @@ def _accepts(allowance: n.Allowance, pair: ValuePair) -> bool:
 
 
 def accepting_clause(failing: Sequence[ValuePair], every: Sequence[ValuePair]) -> str | None:
-    """The clause to paste. A pattern stands for a section only if every setting in it has failed."""
+    """Return the clause to paste. A pattern stands for a section only if every setting in it has failed."""
     names = dict.fromkeys(pair.name for pair in failing if pair.role is not Role.BROKEN)
     if len(names) > _FEW_NAMES:
         sound = (pair.name for pair in every if pair.role is Role.SETTING and pair.name not in names)

@@ -1,4 +1,4 @@
-"""Which aggregations the expressions of a plan need, from what their metrics declare."""
+"""Find which aggregations the expressions of a plan need, from what their metrics declare."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OF_ONE_TENSOR = ("worst_index", "ref_value", "act_value", "digest")
 
 
 def plain_metrics(comparison: Comparison, grouped: bool = False) -> list[str]:
-    """The metrics of `select *`."""
+    """Return the metrics of `select *`."""
     metrics = STATS_METRICS if comparison.join.one_sided else DIFF_METRICS
     left_out: tuple[str, ...] = ("digest",) if comparison.per_axis else ()
     if grouped:
@@ -26,7 +26,7 @@ def plain_metrics(comparison: Comparison, grouped: bool = False) -> list[str]:
 
 
 def used_aggregations(root: PlanNode, comparison: Comparison) -> tuple[Aggregation, ...]:
-    """Those that the clauses from `root` down to the source need."""
+    """Return those that the clauses from `root` down to the source need."""
     used: list[Aggregation] = [] if comparison.join.one_sided else [comparison.options.differences]
     node = root
     while isinstance(node, ClauseNode):
@@ -38,7 +38,7 @@ def used_aggregations(root: PlanNode, comparison: Comparison) -> tuple[Aggregati
 
 
 def plain_aggregations(comparison: Comparison) -> tuple[Aggregation, ...]:
-    """Those of one plain pass, after which most refinements of a query need no further read."""
+    """Return those of one plain pass, after which most refinements of a query need no further read."""
     summaries = [Summary(side) for side in comparison.join.sides]
     return (*_needs(map(n.Name, plain_metrics(comparison)), comparison), *summaries)
 

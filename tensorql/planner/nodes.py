@@ -1,4 +1,4 @@
-"""The nodes of a logical plan. They are frozen, and hold catalogs but no values."""
+"""The nodes of a logical plan are frozen, and hold catalogs but no values."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from tensorql.relational.join import Join
 from tensorql.relational.relation import Relation
 
 GroupKeys = tuple[n.Node, ...] | None
-"""The expressions of `group by`, or None without that clause."""
+"""These are the expressions of `group by`, or None without that clause."""
 
 
 class PlanNode(ABC):
@@ -38,14 +38,14 @@ class PlanNode(ABC):
     @property
     @abstractmethod
     def schema(self) -> Sequence[str]:
-        """The columns that the node above may name."""
+        """Return the columns that the node above may name."""
 
     @abstractmethod
     def describe(self) -> str:
-        """The node's line in `explain`."""
+        """Return the node's line in `explain`."""
 
     def note(self) -> str:
-        """What `explain` prints beside that line."""
+        """Return what `explain` prints beside that line."""
         return ""
 
     def walk(self) -> Iterator[PlanNode]:
@@ -56,7 +56,7 @@ class PlanNode(ABC):
 
 @dataclass(frozen=True, eq=False)
 class LogicalPlan:
-    """One statement, bound."""
+    """A logical plan is one statement, bound."""
 
     verb: str
     text: str
@@ -65,16 +65,16 @@ class LogicalPlan:
     label: str | None = None
     into: str | None = None
     seconds: float = 0.0
-    """The time that binding took."""
+    """`seconds` is the time that binding took."""
     bytes_read: int = 0
-    """By the subqueries that binding ran."""
+    """`bytes_read` counts what was read by the subqueries that binding ran."""
     plot: bool = False
     aligned: Aligned | None = None
-    """What binding found, such as the view that `align` applied."""
+    """`aligned` holds the view that `align` applied."""
     sides: Sides | None = None
 
 
-# Snapshots: the leaves of a plan.
+# Snapshots are the leaves of a plan.
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +146,7 @@ class LogicalView(SnapshotNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalSubset(SnapshotNode):
-    """`where` in a statement that takes a snapshot whole, such as `ingest`."""
+    """This is `where` in a statement that takes a snapshot whole, such as `ingest`."""
 
     input: SnapshotNode
     where: n.Node
@@ -155,13 +155,13 @@ class LogicalSubset(SnapshotNode):
         return f"Filter {unparse(self.where)}"
 
 
-# Rows.
+# These nodes give rows.
 
 
 class RowNode(PlanNode):
     @abstractmethod
     def empty(self) -> Relation:
-        """The node's output for no rows. Building it checks the names and types in its expressions."""
+        """Return the node's output for no rows. Building it checks the names and types in its expressions."""
 
     @property
     def schema(self) -> Sequence[str]:
@@ -175,7 +175,7 @@ class LogicalJoin(RowNode):
     across: str | None
     beside: JoinedValues
     judged: Sequence[ValuePair]
-    """The plain values and unread parts that have rows in the join."""
+    """`judged` holds the plain values and unread parts that have rows in the join."""
 
     @property
     def inputs(self) -> Sequence[PlanNode]:
@@ -196,7 +196,7 @@ class LogicalJoin(RowNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalWhere(RowNode):
-    """`where` and `allow`, which the catalogs decide."""
+    """This node applies `where` and `allow`, which the catalogs decide."""
 
     input: LogicalJoin
     clauses: n.Clauses
@@ -235,26 +235,26 @@ class BestRows:
 
 @dataclass(frozen=True, eq=False)
 class LogicalAggregate(RowNode):
-    """One scan of the values. The fields that have defaults are set by the optimiser's rules."""
+    """This node is one scan of the values. The optimiser's rules set the fields that have defaults."""
 
     input: LogicalWhere
     aggregations: tuple[Aggregation, ...]
     against: SnapshotNode | None = None
     baseline: Comparison | None = None
-    """The same rows, with the snapshot after `against` as the actual."""
+    """`baseline` holds the same rows, with the snapshot after `against` as the actual."""
     pruned: bool = False
     skips_by_digest: bool = False
     early_stop: EarlyStop | None = None
     best: BestRows | None = None
     shared: tuple[Request, ...] = ()
-    """What the statements that run with this one will ask for."""
+    """`shared` holds what the statements that run with this one will ask for."""
 
     @property
     def comparison(self) -> Comparison:
         return self.input.comparison
 
     def requests(self) -> list[Request]:
-        """The scan itself, and then that of the baseline."""
+        """Return the scan itself, and then that of the baseline."""
         requests = [self.comparison.request(self.aggregations)]
         if self.baseline:
             requests.append(self.baseline.request([self.comparison.options.differences]))
@@ -281,23 +281,23 @@ class LogicalAggregate(RowNode):
 
 
 class LogicalSource(RowNode):
-    """A statement's own node, to whose rows the shared clauses apply."""
+    """A source is a statement's own node, to whose rows the shared clauses apply."""
 
     shows_where_columns: ClassVar[bool] = False
-    """Whether its rows have the catalog columns, so that those which `where` names can be shown."""
+    """This says whether its rows have the catalog columns, so that those which `where` names can be shown."""
 
     def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
-        """The columns without `select`."""
+        """Return the columns without `select`."""
         return names(*self.schema) if keys is None else [*keys, n.Name("count")]
 
     def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
-        """The columns of `select *`."""
+        """Return the columns of `select *`."""
         return self.default_columns(keys)
 
 
 @dataclass(frozen=True, eq=False)
 class LogicalMetrics(LogicalSource):
-    """A source whose rows are its scan's, in order, and whose metrics are computed only when named."""
+    """The rows of this source are its scan's, in order. Its metrics are computed only when named."""
 
     input: LogicalAggregate
     shows_where_columns = True
@@ -307,7 +307,7 @@ class LogicalMetrics(LogicalSource):
         return self.input.empty()
 
 
-# The shared clauses.
+# These nodes apply the shared clauses.
 
 
 @dataclass(frozen=True, eq=False)
@@ -328,7 +328,7 @@ class ClauseNode(RowNode):
 class LogicalGroup(ClauseNode):
     keys: tuple[n.Node, ...]
     total: bool = False
-    """Whether there is a row even if there is nothing to group."""
+    """`total` says whether there is a row even if there is nothing to group."""
 
     def apply(self, relation: Relation) -> Relation:
         groups = relation.group(self.keys)
@@ -404,7 +404,7 @@ class LogicalLimit(ClauseNode):
 class LogicalProject(ClauseNode):
     columns: Mapping[str, n.Node]
     selected: bool = False
-    """Whether `select` chose them."""
+    """`selected` says whether `select` chose the columns."""
 
     def apply(self, relation: Relation) -> Relation:
         return relation.project(self.columns)

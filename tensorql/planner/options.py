@@ -1,4 +1,4 @@
-"""The options of a `with` clause."""
+"""Read the options of a `with` clause."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Options:
     bins: int | None = None
     base: str | None = None
     strict: bool | None = None
-    """None leaves it to the setting."""
+    """None leaves `strict` to the setting."""
 
     @property
     def rules(self) -> Rules:

@@ -1,4 +1,4 @@
-"""Which tensors are a model's state, and not activations. A mask must never hide an error in those."""
+"""Tell a model's state from its activations. A mask must never hide an error in its state."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OF_STATE = re.compile(
     r"|opt(im(i[sz]er)?)?(_states?)?|ema|grad(ient)?s?",
     re.IGNORECASE,
 )
-"""A part that makes state of all that lies under it, as in `params/wte` and `optimizer.state.0.m`."""
+"""Such a part makes state of all that lies under it, as in `params/wte` and `optimizer.state.0.m`."""
 
 _STATE_WORD = re.compile(
     r"q?weights?|bias(es)?|kernel|gamma|beta|scales?|qzeros|param(eter)?s?|buffer|const(ant)?|lora|table"
@@ -32,7 +32,10 @@ _ACTIVATION_WORD = re.compile(
 
 
 def model_state(catalog: Catalog) -> Array:
-    """A flag for each row. Where a row has no `kind` its name decides, and a doubt counts as state."""
+    """Flag the rows that are state.
+
+    Where a row has no `kind` its name decides, and a doubt counts as state.
+    """
     kinds = catalog.column("kind")
     flags = np.array([kind not in ACTIVATION_KINDS for kind in kinds], bool)
     untold = np.flatnonzero([kind is None for kind in kinds])
@@ -48,7 +51,7 @@ def model_state(catalog: Catalog) -> Array:
 
 
 def _last_words(path: tuple[str, ...]) -> list[str]:
-    """Of the last part that is no number."""
+    """Return the words of the last part that is no number."""
     last = next((part for part in reversed(path) if not part.isdigit()), "")
     return [word.lower() for word in _WORD.findall(last)]
 

@@ -1,4 +1,4 @@
-"""What a statement asks of the scanner."""
+"""A request is what a statement asks of the scanner."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensorql.relational.join import Join
 
 @dataclass(frozen=True)
 class AggregateCall:
-    """An aggregation, with the rules for NaN and inf that it follows."""
+    """A call is an aggregation, with the rules for NaN and inf that it follows."""
 
     aggregation: Aggregation
     rules: Rules = STRICT
@@ -28,25 +28,23 @@ class AggregateCall:
         return AggregateCall(aggregation, STRICT if aggregation.only_side else rules)
 
     def on_side(self, side: SideName) -> AggregateCall:
-        """A statistic, taken of that side. A call of a pair stays as it is."""
-        return (
-            AggregateCall(replace(self.aggregation, side=side))
-            if isinstance(self.aggregation, OneSided)
-            else self
-        )
+        """Return a statistic, taken of that side. A call of a pair stays as it is."""
+        if isinstance(self.aggregation, OneSided):
+            return AggregateCall(replace(self.aggregation, side=side))
+        return self
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """These calls of these rows of a join."""
+    """A request asks for these calls of these rows of a join."""
 
     join: Join
     rows: Array
     comparable: Array
-    """For each row of the join, whether its two sides can be compared."""
+    """`comparable` flags the rows of the join whose two sides can be compared."""
     calls: tuple[AggregateCall, ...]
     n_elements: int
-    """Of the whole statement, of which this may be a part. It decides between numpy and the kernels."""
+    """`n_elements` counts those of the whole statement. It decides between numpy and the kernels."""
     slices: Slices | None = None
 
     @cached_property
@@ -55,16 +53,16 @@ class Request:
 
     @cached_property
     def first_ids(self) -> Array:
-        """For each row of the join, the id of its first result row. Ids do not depend on `rows`."""
+        """Return the id of the first result row of each row of the join. Ids do not depend on `rows`."""
         ids: Array = np.cumsum(self._counts) - self._counts
         return ids
 
     def result_ids(self) -> tuple[Array, Array]:
-        """For each result row, its place in `rows` and its id."""
+        """Return the place in `rows` and the id of each result row."""
         place, within = ragged(self._counts[self.rows])
         return place, self.first_ids[self.rows][place] + within
 
     def applies(self, call: AggregateCall) -> Array:
-        """For each of `rows`, whether the call can be taken."""
+        """Flag those of `rows` for which the call can be taken."""
         side = call.aggregation.only_side
         return (self.join.readable(side) if side else self.comparable)[self.rows]

@@ -1,4 +1,4 @@
-"""A statement's rows as the source of further clauses."""
+"""A statement's rows can be the source of further clauses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorql.relational.relation import Relation
 
 @dataclass(frozen=True, eq=False)
 class NamedResult:
-    """What `let` keeps of a statement: its rows before `select`, with the states behind their metrics."""
+    """`let` keeps a statement's rows before `select`, with the states behind their metrics."""
 
     verb: str
     root: LogicalProject
@@ -27,10 +27,10 @@ class LogicalFrom(ClauseNode, LogicalSource):
     """`input` gives the inner statement's rows before `select`. Its columns are made when asked for."""
 
     inner: tuple[LogicalProject]
-    """In a tuple, since it is a description and no input."""
+    """`inner` is in a tuple, since it is a description and no input."""
     where: n.Node | None
     verb: str
-    """Of the innermost statement."""
+    """`verb` is that of the innermost statement."""
     shows_where_columns = True
 
     @property
@@ -65,7 +65,7 @@ class LogicalFrom(ClauseNode, LogicalSource):
         return self.inner[0].selected
 
     def _ungrouped_source(self) -> LogicalSource | None:
-        """The node that made the rows, if they are still as it made them, so that they pool as its own do."""
+        """Return the node that made the rows, if they are still as it made them and so pool as its own do."""
         node: RowNode = self.inner[0]
         while not isinstance(node, LogicalSource | LogicalGroup):
             assert isinstance(node, ClauseNode)

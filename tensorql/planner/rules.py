@@ -1,4 +1,4 @@
-"""The optimiser. Each rule makes a plan cheaper, and none changes a row."""
+"""Each rule of the optimiser makes a plan cheaper, and none changes a row."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorql.planner.nodes import (
 from tensorql.planner.sharing import SharedRequests
 
 Rule = Callable[[Sequence[LogicalPlan]], list[LogicalPlan]]
-"""Takes statements that run one after another with no effect between them."""
+"""A rule takes statements that run one after another with no effect between them."""
 
 
 def prune_by_catalog(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
@@ -68,11 +68,12 @@ def keep_best(plans: Sequence[LogicalPlan]) -> list[LogicalPlan]:
                 having = sort.input if isinstance(sort.input, LogicalFilter) else None
                 source = having.input if having else sort.input
                 if (
-                    isinstance(source, LogicalMetrics)
-                    and source.can_stop_early
-                    and not _compares_rows(plan)
-                    and footprint.state_bytes(source.input).sum() > footprint.STRIDE_BYTES
+                    not isinstance(source, LogicalMetrics)
+                    or not source.can_stop_early
+                    or _compares_rows(plan)
                 ):
+                    continue
+                if footprint.state_bytes(source.input).sum() > footprint.STRIDE_BYTES:
                     best = BestRows(node.count, having.predicate if having else None, sort.orderings)
                     plan = with_aggregate(plan, best=best)
         optimized.append(plan)
@@ -124,7 +125,7 @@ def aggregate_of(plan: LogicalPlan) -> LogicalAggregate | None:
 
 
 def with_aggregate(plan: LogicalPlan, **changes: Any) -> LogicalPlan:
-    """The plan with these fields of its scan changed, if it has a scan."""
+    """Return the plan with these fields of its scan changed, if it has a scan."""
     return replace(plan, root=replace_aggregate(plan.root, **changes)) if aggregate_of(plan) else plan
 
 
@@ -137,14 +138,14 @@ def replace_aggregate(node: Any, **changes: Any) -> PlanNode:
 
 
 def _compares_rows(plan: LogicalPlan) -> bool:
-    """Whether a clause names a metric that depends on the rows before its own."""
+    """Tell whether a clause names a metric that depends on the rows before its own."""
     clauses = (node for node in plan.root.walk() if isinstance(node, ClauseNode))
     parts = (part for node in clauses for expression in node.expressions() for part in n.walk(expression))
     return any(isinstance(part, n.Name) and part.name.lower() in TRACED_METRICS for part in parts)
 
 
 def _metrics_in(plan: LogicalPlan) -> tuple[PlanNode, LogicalMetrics] | None:
-    """A source of metrics, after the topmost of the clauses that stand directly over it."""
+    """Return the topmost of the clauses that stand directly over a source of metrics, and that source."""
     top = None
     for node in plan.root.walk():
         if isinstance(node, LogicalMetrics):

@@ -1,4 +1,4 @@
-"""Several snapshots as one with coordinates, and one value of a coordinate picked out of such a snapshot."""
+"""Join several snapshots into one with coordinates, and pick one value of a coordinate out of it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_LISTED = 10
 
 
 def matching_names(pattern: str, names: Iterable[str]) -> dict[str, Coordinates]:
-    """The names that a pattern such as `ckpt-{step}` stands for, in the order of their coordinates."""
+    """Return the names that a pattern such as `ckpt-{step}` stands for, in the order of their coordinates."""
     if PLACEHOLDER.search(pattern) is None:
         return {}
     compiled = NamePattern(pattern)
@@ -35,7 +35,7 @@ def matching_names(pattern: str, names: Iterable[str]) -> dict[str, Coordinates]
 
 
 def run_names(short: Sequence[str], full: Sequence[str]) -> list[str]:
-    """Each run's short name, or its whole text where two would share one."""
+    """Return each run's short name, or its whole text where two would share one."""
     uses = Counter(short)
     names = [brief if uses[brief] == 1 else whole for brief, whole in zip(short, full)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
@@ -72,9 +72,8 @@ def pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
             listed = ", ".join(shown if len(shown) <= _MOST_LISTED else [*shown[:8], "…", shown[-1]])
             hint = f"it has {pin.key} {listed}" if present else f"it has no {pin.key} coordinate"
             raise TensorQLError(f"the snapshot has no {pin.key} {value!r}", pin.span, [hint])
-        part = part.take(np.flatnonzero(part.catalog.column(pin.key) == value)).with_columns(
-            **{pin.key: None}
-        )
+        part = part.take(np.flatnonzero(part.catalog.column(pin.key) == value))
+        part = part.with_columns(**{pin.key: None})
         part = part.with_values_at(pin.key, value)
         part = replace(part, catalog=replace(part.catalog, pinned={**part.catalog.pinned, pin.key: value}))
     return part.derived_from([snapshot], pins)

@@ -1,4 +1,4 @@
-"""What `set` can change."""
+"""`set` can change these settings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which requests of a script may share a scan. Each statement meets only those on its own snapshots."""
+"""Find which requests of a script may share a scan. A statement meets only those on its own snapshots."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SharedRequests:
                     self._pairs[snapshot].append(request)
 
     def near(self, requests: Iterable[Request]) -> tuple[Request, ...]:
-        """Those that a scan for `requests` could serve, or be served by."""
+        """Return the requests that a scan for `requests` could serve, or be served by."""
         found: list[Request] = []
         for request in requests:
             pairs = self._pairs[request.join.ref.identity] if request.join.one_sided else []

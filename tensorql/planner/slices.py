@@ -1,4 +1,4 @@
-"""How `mask` and `per axis` cut each tensor."""
+"""Plan how `mask` and `per axis` cut each tensor."""
 
 from __future__ import annotations
 
@@ -26,34 +26,36 @@ MAX_AXIS_ROWS = 2_000_000
 class Mask:
     tensor: Tensor
     axes: tuple[int, ...]
-    """The axis of the masked tensor that each axis of the mask lies along."""
+    """`axes` holds the axis of the masked tensor that each axis of the mask lies along."""
 
     def excluded(self, box: Box) -> Array:
         zero = self.tensor.dtype.decode(self.tensor.read(tuple(box[axis] for axis in self.axes))) == 0
         others = [axis for axis in range(len(box)) if axis not in self.axes]
-        return np.broadcast_to(
-            np.expand_dims(np.transpose(zero, np.argsort(self.axes)), others), box_shape(box)
-        )
+        in_order = np.transpose(zero, np.argsort(self.axes))
+        return np.broadcast_to(np.expand_dims(in_order, others), box_shape(box))
 
 
 @dataclass(frozen=True, eq=False)
 class Slices:
-    """For the rows of a join that have a mask or axes. The others are taken whole."""
+    """`Slices` describe the rows of a join that have a mask or axes. The others are taken whole."""
 
     identity: Hashable
     masks: dict[int, Mask]
     mask_rows: list[int]
-    """The rows of the reference that serve as masks."""
+    """`mask_rows` holds the rows of the reference that serve as masks."""
     axes: dict[int, tuple[int, ...]]
     counts: Array
-    """The result rows that each row of the join gives."""
+    """`counts` says how many result rows each row of the join gives."""
 
     def indices(self, rows: Array, shapes: Array) -> Array:
-        """The `index` column."""
+        """Return the `index` column."""
         found: list[object] = []
         for row in rows.tolist():
             ranges = [range(shapes[row][axis]) for axis in self.axes.get(row, ())]
-            found.extend([None] if not ranges else ranges[0] if len(ranges) == 1 else product(*ranges))
+            if len(ranges) == 1:
+                found.extend(ranges[0])
+            else:
+                found.extend(product(*ranges) if ranges else [None])
         return objects(found)
 
 
@@ -74,12 +76,8 @@ def plan_slices(
         message = f"'per axis' would give {counts[rows].sum():,} rows; the limit is {MAX_AXIS_ROWS:,}"
         raise TensorQLError(message, hints=["narrow it with 'where'"])
     if per_axis:
-        _warn(
-            warnings,
-            join,
-            [row for row in rows.tolist() if row not in axes],
-            "without such an axis: one row each",
-        )
+        uncut = [row for row in rows.tolist() if row not in axes]
+        _warn(warnings, join, uncut, "without such an axis: one row each")
     masks, mask_rows = _masks(join, rows, options, warnings) if options.mask is not None else ({}, [])
     return Slices((options.mask, options.mask_axes, per_axis, rows.tobytes()), masks, mask_rows, axes, counts)
 
@@ -122,11 +120,9 @@ def _masks(
             fitting = fitting[(column[fitting] == column[own]) | (column[fitting] == NULL)]
         if own in candidates:
             continue  # Under its own mask, a mask that differs would pass.
-        axes = (
-            _placement(catalog.shape[fitting[0]], catalog.shape[own], options.mask_axes)
-            if len(fitting)
-            else None
-        )
+        axes = None
+        if len(fitting):
+            axes = _placement(catalog.shape[fitting[0]], catalog.shape[own], options.mask_axes)
         if axes is None:
             unfit.append(row)
         elif is_state[row]:

@@ -1,4 +1,4 @@
-"""Hints for a path that looks like a series, yet has no placeholder."""
+"""Give hints for a path that looks like a series, yet has no placeholder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OF_A_RANK = re.compile(r"(rank|gpu|device|worker|proc|tp|dp)[-_]?$", re.IGNOREC
 
 
 def series_hints(path: str, resources: Resources) -> list[str]:
-    """For `ckpt-*.pt`, or a folder of numbered checkpoints."""
+    """Return hints for `ckpt-*.pt`, or for a folder of numbered checkpoints."""
     with suppress(TensorQLError):
         if "*" in path:
             pattern = _for_wildcards(path, resources)
@@ -64,7 +64,7 @@ def _for_wildcards(path: str, resources: Resources) -> str:
 
 
 def _numbered(names: Sequence[str], every: bool = False) -> str | None:
-    """The name that most of them share, with a placeholder for each number that varies."""
+    """Return the name that most of them share, with a placeholder for each number that varies."""
     shapes = Counter(tuple(_NUMBER.split(name)) for name in names)
     texts, count = shapes.most_common(1)[0] if shapes else ((), 0)
     if count < 2 or (every and count < len(names)) or "-of-" in texts:  # Those are one model's shards.

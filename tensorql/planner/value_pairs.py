@@ -1,4 +1,4 @@
-"""The plain values and unread parts of a join's sides, paired as its tensors are."""
+"""The plain values and unread parts of a join's sides are paired as its tensors are."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from tensorql.relational.join import Join
 
 T = TypeVar("T")
 _Compare = Callable[[Mapping[str, T], Mapping[str, T]], list[ValuePair]]
-"""Pairs what one member of each side holds."""
+"""Such a function pairs what one member of each side holds."""
 _Judge = Callable[[Mapping[str, T]], list[ValuePair]]
-"""Judges what a member holds that has nothing to be compared with."""
+"""Such a function judges what a member holds that has nothing to be compared with."""
 
 
 def paired_values(join: Join) -> list[ValuePair]:
@@ -75,7 +75,7 @@ def _alone(side: ByPlace[T], judge: _Judge[T], skipped: Collection[Place] = ()) 
 def _compared(
     join: Join, ref: ByPlace[T], act: ByPlace[T], compare: _Compare[T], judge: _Judge[T]
 ) -> tuple[list[ValuePair], list[ValuePair]]:
-    """The pairs of the members that are compared, and then what the other members hold."""
+    """Return the pairs of the members that are compared, and then what the other members hold."""
     if not ref.groups and not act.groups:
         return [], []
     members: dict[tuple[tuple[Place, ...], tuple[Place, ...]], Place] = {}
@@ -96,7 +96,7 @@ def _compared(
 
 
 def _one_row_for_each_member(join: Join) -> list[int]:
-    """A row for each place at which the two sides meet. Without coordinates, that is one place."""
+    """Return a row for each place at which the two sides meet. Without coordinates, that is one place."""
     if not join.coordinates:
         return [0] if len(join) else []
     rows = np.flatnonzero((join.ref_rows != NULL) & (join.act_rows != NULL))

@@ -1,4 +1,4 @@
-"""Plain values and unread parts as rows of a join, so that gates and reports treat them like tensors."""
+"""Plain values and unread parts become rows of a join, so that gates and reports treat them like tensors."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def with_values_as_tensors(snapshot: Snapshot, other: Snapshot) -> Snapshot:
 
 
 def with_own_values(known_good: Snapshot, join: Join, rows: Array) -> tuple[Snapshot, Array]:
-    """The run after `against`, and its row for each row of the join. Its values are the reference's."""
+    """Return the run after `against`, and its row for each row of the join.
+
+    Its values are the reference's.
+    """
     at = np.flatnonzero(join.of_side("ref", join.ref.catalog.column("kind") == VALUE_KIND, False))
     if not len(at):
         return known_good, rows
@@ -85,18 +88,18 @@ def with_own_values(known_good: Snapshot, join: Join, rows: Array) -> tuple[Snap
 
 
 def is_value(join: Join) -> Array:
-    """The rows with a plain value on either side. The other may hold it as a tensor."""
+    """Flag the rows with a plain value on either side. The other may hold it as a tensor."""
     return _of_kind(join, VALUE_KIND)
 
 
 def is_added(join: Join) -> Array:
-    """The rows that are no tensors."""
+    """Flag the rows that are no tensors."""
     added: Array = is_value(join) | _of_kind(join, UNREAD_KIND)
     return added
 
 
 def added_rows(join: Join) -> dict[int, str]:
-    """The rows that are no tensors, each with what its sides hold."""
+    """Return the rows that are no tensors, each with what its sides hold."""
     found = {}
     for row in np.flatnonzero(is_added(join)).tolist():
         sides = (join.side(side) for side in join.sides)
@@ -108,7 +111,7 @@ def added_rows(join: Join) -> dict[int, str]:
 
 
 def value_statuses(join: Join, statuses: Array) -> Array:
-    """With those of unread parts, and of text, which no scan compares."""
+    """Add the statuses of unread parts, and of text, which no scan compares."""
     statuses = np.where(_of_kind(join, UNREAD_KIND), UNCHECKED, statuses)
     is_text = [join.dtype_codes(side) == DTYPES.index(_TEXT) for side in ("ref", "act")]
     paired = ~np.isin(statuses, (MISSING, EXTRA, SHAPE)) & join.readable("ref") & join.readable("act")
@@ -148,7 +151,7 @@ def _value_tensor(value: PlainValue) -> Tensor:
 
 
 def _catalog_rows(join: Join, pairs: Sequence[ValuePair]) -> Catalog:
-    """The name, kind and coordinates of each pair's row. No name is that of a tensor."""
+    """Return the name, kind and coordinates of each pair's row. No name is that of a tensor."""
     catalog = join.catalog
     # A value with no step belongs to one only if there is just one.
     steps = {key: catalog.values_of(key) for key in join.coordinates}
@@ -166,7 +169,7 @@ def _catalog_rows(join: Join, pairs: Sequence[ValuePair]) -> Catalog:
 
 
 def _extended(snapshot: Snapshot, added: Catalog, handles: Sequence[Tensor | None]) -> tuple[Snapshot, Array]:
-    """The snapshot with the rows of `added` that have a handle, and the new row of each, or NULL."""
+    """Return the snapshot with the rows of `added` that have a handle, and the new row of each, or NULL."""
     catalog = snapshot.catalog
     present = np.array([at for at, handle in enumerate(handles) if handle is not None], np.int64)
     rows = np.full(len(handles), NULL)

@@ -1,4 +1,4 @@
-"""The watchpoint conditions of MindSpore's debugger, as data."""
+"""The watchpoint conditions of MindSpore's debugger are written here as data."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ INF_PRESENT = 2
 NO_PREVIOUS_STEP = 4
 UNREADABLE = 8
 VANISHED = 16
-"""The bits of `error_code`."""
+"""These are the bits of `error_code`."""
 
 _COMPARISONS = {"gt": operator.gt, "lt": operator.lt, "ge": operator.ge, "eq": operator.eq}
 
@@ -26,9 +26,9 @@ class Condition:
     id: int
     description: str
     parameters: Mapping[str, float | None] = field(default_factory=dict)
-    """With defaults. QUANTITY_gt, _lt and _ge are thresholds; `param` goes by the condition's name."""
+    """Each has its default. QUANTITY_gt, _lt and _ge are thresholds. `param` goes by the condition's name."""
     own_test: str | None = None
-    """For a condition with no threshold: QUANTITY_COMPARISON against zero."""
+    """A condition with no threshold has this QUANTITY_COMPARISON against zero."""
     across_steps: bool = False
 
     @property
@@ -97,7 +97,7 @@ class Watchpoint:
     parameters: Mapping[str, float]
     checks: tuple[Check, ...]
     written: frozenset[str]
-    """The parameters that are the user's choice, and not defaults."""
+    """`written` names the parameters that are the user's choice, and not defaults."""
 
     @property
     def condition(self) -> Condition:
@@ -123,12 +123,14 @@ def bind_watchpoint(node: n.WatchpointCall, number: int) -> Watchpoint:
                 f"it takes {', '.join(condition.parameters) or 'none'}"
             ]
             raise TensorQLError(f"{name} has no parameter '{option.key}'", option.span, hints)
-        value = given[option.key] = float(values.number(option.value, option.key))
+        value = float(values.number(option.value, option.key))
+        given[option.key] = value
         if value != value or (option.key in ("atol", "rtol") and value < 0):
             raise TensorQLError(f"{option.key} cannot be {value}", option.span)
     given = {key: given[key] for key in condition.parameters if key in given}
     checks = [_check(key, name if key == "param" else key, value) for key, value in given.items()]
-    checks += [_check(None, condition.own_test, 0)] if condition.own_test else []
+    if condition.own_test:
+        checks.append(_check(None, condition.own_test, 0))
     if not any(checks):
         thresholds = [key for key in condition.parameters if not key.endswith("_inclusive")]
         raise TensorQLError(f"{name} needs a threshold", node.span, [f"give {' or '.join(thresholds)}"])

@@ -1,4 +1,4 @@
-"""The scales and zero points by which a model quantises its activations and its attention cache."""
+"""A model quantises its activations and its attention cache with scales and zero points of their own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorql.core.tensor import Tensor, Undecodable, decoded_blocks
 
 SCALE_KIND = "activation_scale"
 ZERO_POINT_KIND = "activation_zero_point"
-"""The values that these tensors have in the `kind` column."""
+"""These tensors have these values in the `kind` column."""
 
 _QUANTIZED = r"(?:\w*_)?(?:input|activation|act_quant)|output|prob|prob_output|q|k|v|kv"
 _SCALE = re.compile(rf"(?:{_QUANTIZED})_(?:global_)?scale|qscale_act|kv_cache_scaling_factor")
@@ -21,7 +21,7 @@ _CACHE_OFFSETS = ("k_proj.k_bias", "v_proj.v_bias")  # ModelOpt's. Elsewhere a v
 
 
 def kind_by_name(name: str) -> str | None:
-    """For a tensor of a quantised model. In any other, such a name may be a parameter's."""
+    """The tensor must be of a quantised model. In any other, such a name may be a parameter's."""
     leaf = name.rpartition(".")[2]
     if _SCALE.fullmatch(leaf):
         return SCALE_KIND
@@ -31,7 +31,7 @@ def kind_by_name(name: str) -> str | None:
 
 
 def kinds_by_name(snapshot: Snapshot) -> dict[int, str]:
-    """The rows that are named like such a tensor, each with its kind."""
+    """Return the rows that are named like such a tensor, each with its kind."""
     names = snapshot.catalog.name.tolist()
     return {row: kind for row, name in enumerate(names) if (kind := kind_by_name(name))}
 
@@ -43,7 +43,7 @@ def with_kinds(snapshot: Snapshot, kinds: Mapping[int, str]) -> Snapshot:
 
 
 def flaw_of(tensor: Tensor, kind: str) -> str | None:
-    """What no model can run with, as words that follow the tensor's name."""
+    """Say what no model can run with, in words that follow the tensor's name."""
     if isinstance(tensor, Undecodable) or tensor.dtype.kind not in ("int", "float"):
         return "cannot be read as real numbers"
     if not tensor.numel:

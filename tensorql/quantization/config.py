@@ -1,4 +1,4 @@
-"""The quantisation settings among a snapshot's plain values."""
+"""Find the quantisation settings among a snapshot's plain values."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorql.quantization.scaled import UnknownLayout
 
 T = TypeVar("T")
 
-# Where each library keeps its settings, and the method if they do not name it.
+# Each library keeps its settings in a place of its own, which implies the method if they do not name it.
 _PLACES = {
     "config.quantization": "mlx",
     "config.quantization_config": None,
@@ -39,7 +39,7 @@ class QuantizationConfig:
     values: Mapping[str, PlainValue]
     method: str | None = None
     disputed: frozenset[str] = frozenset()
-    """The settings to which two files give different values."""
+    """`disputed` names the settings to which two files give different values."""
     _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -57,7 +57,7 @@ class QuantizationConfig:
         return grouped
 
     def at(self, head: str) -> Mapping[str, PlainValue]:
-        """The values whose paths have this first part."""
+        """Return the values whose paths have this first part."""
         return self._by_head.get(head, {})
 
     def under(self, key: str) -> QuantizationConfig:
@@ -87,11 +87,11 @@ class QuantizationConfig:
         return self.values.get(key) is not None or bool(self.under(key).values)
 
     def keys(self) -> list[str]:
-        """The first part of each path."""
+        """Return the first part of each path."""
         return list(self._by_head)
 
     def items(self, key: str, kind: type[T]) -> list[T]:
-        """A list; empty if it is absent."""
+        """Return a list, which is empty if it is absent."""
         if (value := self.values.get(key)) is not None:
             raise TensorQLError(f"{self._path(key)} is {value!r}, but must be a list")
         inner = self.under(key)
@@ -126,7 +126,10 @@ class QuantizationConfig:
 
 
 def configs_by_folder(plain_values: Mapping[str, PlainValue]) -> dict[str, QuantizationConfig]:
-    """By what a subfolder puts before the names of its tensors, the deepest first and "" last."""
+    """Each key is what a subfolder puts before the names of its tensors.
+
+    The deepest is first, and "" is last.
+    """
     folders = {found[1] for name in plain_values if (found := _IN_FOLDER.match(name))}
     everything = QuantizationConfig("", plain_values)
     return {
@@ -135,13 +138,13 @@ def configs_by_folder(plain_values: Mapping[str, PlainValue]) -> dict[str, Quant
 
 
 def places_like(place: str) -> list[str]:
-    """Every place in the same folder where a library may keep a copy of these settings."""
+    """Return every place in the same folder where a library may keep a copy of these settings."""
     found = _IN_FOLDER.match(f"{place}.")
     return [found[1] + other for other in _PLACES] if found else [place]
 
 
 def onnx_nodes(plain_values: Mapping[str, PlainValue]) -> dict[str, tuple[str, QuantizationConfig]]:
-    """For each tensor of codes in an ONNX model: its folder, and what the reader noted of its node."""
+    """For each tensor of codes in an ONNX model, return its folder and what the reader noted of its node."""
     noted: dict[tuple[str, str], dict[str, PlainValue]] = {}
     for name, value in plain_values.items():
         if found := _ONNX_NOTE.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Finds the quantised layers of a snapshot from its names, types and plain values."""
+"""Find the quantised layers of a snapshot from its names, types and plain values."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-import numpy as np
-
-from tensorql.core.catalog import Coordinate
+from tensorql.core.catalog import Catalog, Coordinate
 from tensorql.core.labels import unlabelled
 from tensorql.core.parts import PlainValue
 from tensorql.core.snapshot import Snapshot
@@ -25,23 +23,36 @@ def layers_of(snapshot: Snapshot) -> Iterator[Layer]:
     coded = catalog.by_dtype(lambda dtype: dtype.kind == "int" or (dtype.inexact and dtype.bits <= 8))
     if not coded.any():
         return
+    values_at = _plain_values_by_place(snapshot)
+    for place, rows in _rows_by_place(catalog).items():
+        coded_rows = [row for row in rows.values() if coded[row]]
+        if not coded_rows:
+            continue
+        values: dict[str, PlainValue] = {}
+        for own_place, own_values in values_at.items():
+            if own_place <= place:
+                values |= own_values
+        yield from _Checkpoint(snapshot, rows, values).layers(coded_rows)
+
+
+def _rows_by_place(catalog: Catalog) -> dict[_Place, dict[str, int]]:
     columns = [[(key, value) for value in catalog.optional[key].tolist()] for key in catalog.coordinates]
-    rows_at: defaultdict[tuple[tuple[str, Coordinate], ...], dict[str, int]] = defaultdict(dict)
+    rows_at: defaultdict[_Place, dict[str, int]] = defaultdict(dict)
     for row, (name, *place) in enumerate(zip(catalog.name.tolist(), *columns)):
-        rows_at[tuple(place)][name] = row
+        rows_at[frozenset(place)][name] = row
+    return rows_at
+
+
+def _plain_values_by_place(snapshot: Snapshot) -> dict[_Place, dict[str, PlainValue]]:
     values_at: defaultdict[_Place, dict[str, PlainValue]] = defaultdict(dict)
     for label, value in snapshot.plain_values.items():
         name, coordinates = unlabelled(label)
         values_at[frozenset(coordinates.items())][name] = value
-    for at, rows in rows_at.items():
-        own = np.fromiter(rows.values(), np.int64, len(rows))
-        if len(own := own[coded[own]]):
-            values = {k: v for key, part in values_at.items() if key.issubset(at) for k, v in part.items()}
-            yield from _Checkpoint(snapshot, rows, values).layers(own.tolist())
+    return values_at
 
 
 class _Checkpoint:
-    """One member of a series, which has a config of its own."""
+    """A checkpoint is one member of a series, and has a config of its own."""
 
     def __init__(self, snapshot: Snapshot, rows: Mapping[str, int], values: Mapping[str, PlainValue]) -> None:
         self.snapshot = snapshot
@@ -59,7 +70,7 @@ class _Checkpoint:
                 yield layer
 
     def _layer(self, row: int) -> Layer | None:
-        """The layer whose codes are in this row, if there is one."""
+        """Return the layer whose codes are in this row, if there is one."""
         name = self.snapshot.catalog.name[row]
         shape = self.snapshot.catalog.shape[row]
         if name in self.nodes:
@@ -82,11 +93,10 @@ class _Checkpoint:
     ) -> Iterator[tuple[Layer, str]]:
         name = self.snapshot.catalog.name[row]
         for ending, replacement in scheme.endings.items():
-            if name.endswith(ending) and (weight := name.removesuffix(ending) + replacement):
-                yield (
-                    Layer(weight, scheme, row, self.snapshot, self.rows, self.values, config, folder),
-                    ending,
-                )
+            weight = name.removesuffix(ending) + replacement
+            if name.endswith(ending) and weight:
+                layer = Layer(weight, scheme, row, self.snapshot, self.rows, self.values, config, folder)
+                yield layer, ending
 
 
 @cache

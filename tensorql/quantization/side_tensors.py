@@ -1,4 +1,4 @@
-"""Which tensors lie beside a layer's codes. One that its scheme has not used makes the weight `unchecked`."""
+"""Other tensors lie beside a layer's codes. One that its scheme has not used makes the weight `unchecked`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _LAST_CHARACTER = chr(0x10FFFF)
 
 
 def side_tensors(layers: Sequence[Layer]) -> list[list[str]]:
-    """For each layer of one checkpoint: the tensors of its module, bar its bias and activation scales."""
+    """Return the tensors of each layer's module, bar its bias and activation scales.
+
+    All share one checkpoint.
+    """
     names = sorted(layers[0].rows)
     stems = sorted((stem, at) for at, layer in enumerate(layers) for stem in _stems(layer))
     owners: dict[str, int] = {}

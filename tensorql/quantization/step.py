@@ -1,4 +1,4 @@
-"""Finds the quantised layers of a snapshot, and puts their weights in their place."""
+"""The `dequantize` step finds the quantised layers of a snapshot, and puts their weights in their place."""
 
 from __future__ import annotations
 
@@ -25,16 +25,19 @@ from tensorql.quantization.side_tensors import refuse_others, side_tensors
 
 
 def looks_quantized(snapshot: Snapshot) -> bool:
-    """Whether `dequantize` would find a layer. Reads no values, and raises nothing."""
+    """Tell whether `dequantize` would find a layer. This reads no values, and raises nothing."""
     return next(layers_of(snapshot), None) is not None
 
 
 def advice_for(ref: Snapshot, act: Snapshot) -> str | None:
-    """The warning for a comparison of which only one side looks quantised."""
-    ref_layer, act_layer = (next(layers_of(side), None) for side in (ref, act))
-    if (layer := ref_layer or act_layer) is None or (ref_layer and act_layer):
+    """Return the warning for a comparison of which only one side looks quantised."""
+    ref_layer = next(layers_of(ref), None)
+    act_layer = next(layers_of(act), None)
+    layer = ref_layer or act_layer
+    if layer is None or (ref_layer and act_layer):
         return None
-    side, placeholder = ("reference", "REF") if ref_layer else ("actual", "ACT")
+    side = "reference" if ref_layer else "actual"
+    placeholder = "REF" if ref_layer else "ACT"
     method = f" with {layer.config.method}" if layer.config.method else ""
     return f"the {side} looks quantised{method}; to compare its weights, use ({placeholder} | dequantize)"
 
@@ -115,7 +118,7 @@ def _decoded(layer: Layer, beside: Sequence[str]) -> Decoded:
 
 
 def _kept(snapshot: Snapshot, layers: Sequence[Layer]) -> tuple[Array, list[str]]:
-    """Which rows are no part of a layer, and what there is to say about the layers."""
+    """Flag the rows that are no part of a layer, and return what there is to say about the layers."""
     kept = np.ones(len(snapshot.catalog), bool)
     notes = defaultdict(list)
     for layer in layers:
@@ -142,13 +145,14 @@ def _activation_kinds(snapshot: Snapshot, weight_rows: Sequence[int]) -> dict[in
 
 
 def _other_values(snapshot: Snapshot, layers: Sequence[Layer]) -> dict[str, PlainValue]:
-    """Without the settings that were used, which the unquantised model does not have."""
+    """Return the plain values without the settings that were used, which an unquantised model lacks."""
     used = {layer.config.place for layer in layers if layer.config.place}
     places = {copy for place in used for copy in places_like(place)}
     has_torchao = any(layer.scheme is TORCHAO for layer in layers)
-    return {
-        name: value
-        for name, value in snapshot.plain_values.items()
-        if places.isdisjoint(name[:at] for at, letter in enumerate(name) if letter == ".")
-        and not (has_torchao and describes_tensors(name, value))
-    }
+    kept = {}
+    for name, value in snapshot.plain_values.items():
+        sections = (name[:at] for at, letter in enumerate(name) if letter == ".")
+        was_used = not places.isdisjoint(sections) or (has_torchao and describes_tensors(name, value))
+        if not was_used:
+            kept[name] = value
+    return kept

@@ -1,4 +1,4 @@
-"""torchao's tensor subclasses, from their attributes alone: alive, in a pickle, or in a safetensors file."""
+"""torchao's tensor subclasses are decoded from their attributes, whether alive, pickled or in safetensors."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Subclass:
     name: str
     shape: Shape
     attributes: Mapping[str, Any]
-    """A tensor is a `Tensor` or a `Subclass`, and a type is its name."""
+    """Among the attributes, a tensor is a `Tensor` or a `Subclass`, and a type is its name."""
     cpu: str | None = None
-    """The instruction set that it was packed for, if that is known."""
+    """`cpu` is the instruction set that it was packed for, if that is known."""
 
     def tensor(self, key: str) -> Tensor:
         value = self.attributes.get(key)
@@ -77,7 +77,7 @@ def weight_of(subclass: Subclass) -> ScaledCodes:
 
 
 def decoded_or_not(subclass: Subclass) -> Tensor:
-    """For a reader, which goes on to the other tensors whatever is wrong with this one."""
+    """This suits a reader, which goes on to the other tensors whatever is wrong with this one."""
     try:
         return weight_of(subclass)
     except (UnknownLayout, TensorQLError) as reason:
@@ -92,7 +92,7 @@ def _unpacked(subclass: Subclass) -> tuple[ScaledCodes, str]:
 
 
 def _affine(subclass: Subclass) -> tuple[ScaledCodes, str]:
-    """What releases before the classes for each type made."""
+    """Releases made this class before they had one for each type."""
     inner = subclass.attributes.get("tensor_impl")
     if not isinstance(inner, Subclass) or inner.name != "PlainAQTTensorImpl":
         name = inner.name if isinstance(inner, Subclass) else subclass.name
@@ -137,7 +137,7 @@ def _int4_for_cpu(subclass: Subclass) -> tuple[ScaledCodes, str]:
 
 @dataclass(frozen=True, eq=False)
 class Panels(Tensor):
-    """4-bit codes as torch's CPU kernel wants them: panels of `height` rows, each stored by columns."""
+    """torch's CPU kernel wants 4-bit codes in panels of `height` rows, each stored by columns."""
 
     dtype: DType
     shape: Shape
@@ -188,4 +188,4 @@ _LAYOUTS: dict[str, tuple[Callable[[Subclass], tuple[ScaledCodes, str]], Collect
         ("original_weight_tensor", "input_quant_func", "quant_kwargs"),
     ),
 }
-"""For each subclass, its decoder and the attributes that it knows besides the common ones."""
+"""Each subclass has a decoder, and the attributes that it knows besides the common ones."""

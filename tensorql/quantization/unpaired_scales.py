@@ -1,4 +1,4 @@
-"""The activation scales and zero points that only one side of a comparison has."""
+"""Only one side of a comparison may have activation scales and zero points."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ _NOUNS = {SCALE_KIND: "activation scale", ZERO_POINT_KIND: "activation zero poin
 class _Unpaired:
     sound: list[int]
     flawed: dict[int, str]
-    """The reason for one row at each name and place that the other side lacks."""
+    """`flawed` gives the reason for one row at each name and place that the other side lacks."""
 
 
 def settle_unpaired_scales(ref: Snapshot, act: Snapshot) -> tuple[Snapshot, Snapshot]:
-    """The two sides as they are to be paired. This reads the values of such tensors, which are tiny.
+    """Return the two sides as they are to be paired. This reads the values of such tensors, which are tiny.
 
     A sound one is left out, since an unquantised model has nothing to compare it with. A flawed one gets
     an unreadable partner: its row is then `unchecked`, which `allow extra` does not accept.
@@ -76,7 +76,7 @@ def _settled(snapshot: Snapshot, own: _Unpaired, other: Snapshot, others: _Unpai
 
 
 def _partners(snapshot: Snapshot, other: Snapshot, reasons: dict[int, str]) -> Snapshot:
-    """Rows to follow those of `snapshot`, which pair with these rows of `other`."""
+    """Return rows to follow those of `snapshot`, which pair with these rows of `other`."""
     theirs = other.catalog.take(np.array(list(reasons)))
     tensors = [
         Undecodable(theirs.dtype(at), theirs.shape[at], reason) for at, reason in enumerate(reasons.values())

@@ -1,4 +1,4 @@
-"""Which rows of one snapshot are compared across a coordinate, so that whatever vanishes is missing."""
+"""Choose which rows of a snapshot are compared across a coordinate, so that whatever vanishes is missing."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ _NO_ROWS = np.zeros(0, np.int64)
 
 
 class RowSets(NamedTuple):
-    """The rows at one value of the coordinate, and those that they are compared with. Either may be empty."""
+    """These are the rows at one value of the coordinate, and those that they are compared with, if any."""
 
     base: Array
     rows: Array
     example: int
-    """A row that has this value."""
+    """`example` is a row that has this value."""
 
 
 def with_vacant_places(snapshot: Snapshot) -> Catalog:
-    """The catalog, followed by a nameless row for each member of a series that holds no tensors."""
+    """Return the catalog, followed by a nameless row for each member of a series that holds no tensors."""
     catalog = snapshot.catalog
     places = [unlabelled(label)[1] for label, reason in snapshot.unread.items() if reason == NO_TENSORS]
     if not places or not len(catalog):
@@ -67,7 +67,7 @@ def row_sets(catalog: Catalog, n_tensors: int, key: str, with_first: bool) -> It
 
 
 def _grouped(catalog: Catalog, *keys: str) -> dict[tuple[int, ...], Array]:
-    """The rows for each combination of these coordinates' codes."""
+    """Return the rows for each combination of these coordinates' codes."""
     columns = np.stack([codes_of(catalog.column(key)) for key in keys])
     order = np.lexsort(columns[::-1])
     groups = np.split(order, np.flatnonzero(np.diff(columns[:, order]).any(axis=0)) + 1)

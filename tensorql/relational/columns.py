@@ -1,4 +1,4 @@
-"""What expressions are evaluated over: catalog rows, rows with metrics, and plain tables."""
+"""Expressions are evaluated over catalog rows, rows with metrics, and plain tables."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def unknown_column(node: n.Name | n.Call, known: Iterable[str]) -> TensorQLError
 
 @dataclass(eq=False)
 class CatalogColumns(Columns):
-    """Some rows of a join. One may repeat, under `per axis`."""
+    """These are some rows of a join. One may repeat, under `per axis`."""
 
     join: Join
     rows: Array
@@ -70,9 +70,9 @@ class CatalogColumns(Columns):
     def column(self, node: n.Name | n.Call) -> Vector:
         side, name = split_side(name_of(node))
         if isinstance(node, n.Name) and name_of(node) in self.names():
-            return (
-                self._of_side(side, name) if side else CATALOG_COLUMNS[name].at(self.join.catalog, self.rows)
-            )
+            if side:
+                return self._of_side(side, name)
+            return CATALOG_COLUMNS[name].at(self.join.catalog, self.rows)
         aggregate = isinstance(node, n.Call) and name in AGGREGATES
         if (name in DIFF_METRICS or name in STATS_METRICS or name == "status") and not aggregate:
             raise TensorQLError(
@@ -86,25 +86,24 @@ class CatalogColumns(Columns):
     def _of_side(self, side: SideName, name: str) -> Vector:
         snapshot, side_rows = self.join.side(side)
         own = side_rows[self.rows]
-        catalog = (
-            snapshot.catalog.with_columns(seq=snapshot.catalog.seq) if name == "seq" else snapshot.catalog
-        )
+        catalog = snapshot.catalog
+        if name == "seq":
+            catalog = catalog.with_columns(seq=catalog.seq)
         if not len(catalog):
             catalog = self.join.catalog  # Every row is absent, so any values will do.
         column = CATALOG_COLUMNS[name].at(catalog, own.clip(min=0))
-        return replace(
-            column, state=np.where(own == NULL, UNKNOWN, column.state), blank=column.blank | (own == NULL)
-        )
+        absent = own == NULL
+        return replace(column, state=np.where(absent, UNKNOWN, column.state), blank=column.blank | absent)
 
 
 @dataclass(eq=False)
 class TensorColumns(Columns):
-    """Catalog rows with their metrics."""
+    """These are catalog rows with their metrics."""
 
     catalog: CatalogColumns
     metrics: MetricColumns
     index: Vector | None = None
-    """Under `per axis`."""
+    """`index` is there under `per axis`."""
 
     def __post_init__(self) -> None:
         self.n_rows = self.catalog.n_rows
@@ -152,14 +151,14 @@ class TensorColumns(Columns):
 
 @dataclass(eq=False)
 class TableColumns(Columns):
-    """Columns that are already computed, such as those of `worst`, or those that `select` chose."""
+    """These columns are already computed, such as those of `worst`, or those that `select` chose."""
 
     vectors: Mapping[str, Vector]
     row_statuses: Array | None = None
     n_elements: float = 0
-    """How many elements the table tells of."""
+    """`n_elements` says how many elements the table tells of."""
     is_value: Array | None = None
-    """The rows of plain values, which fail a gate if they differ."""
+    """`is_value` flags the rows of plain values, which fail a gate if they differ."""
     unseen: Sequence[Unseen] = ()
 
     def __post_init__(self) -> None:

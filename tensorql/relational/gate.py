@@ -1,4 +1,4 @@
-"""`expect`: judges every row, whatever `having` and `limit` go on to show."""
+"""`expect` judges every row, whatever `having` and `limit` go on to show."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorql.aggregations.summary import Summary
 from tensorql.answer.answer import Culprit, Gate, Judgement
 from tensorql.answer.cells import column_cells
 from tensorql.core.dtypes import Array
-from tensorql.core.statuses import DIFFERS, EQUAL, NONFINITE, STATUSES, UNCHECKED
+from tensorql.core.statuses import CLOSE, DIFFERS, EQUAL, NONFINITE, STATUSES, UNCHECKED
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.headings import heading_of, named_columns
 from tensorql.language import ast as n
@@ -28,7 +28,7 @@ from tensorql.relational.unseen import ignored_warnings, names_in, unseen_by
 
 
 def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
-    """The gate, and which rows of `columns` failed it."""
+    """Return the gate, and which rows of `columns` failed it."""
     members = columns.members if isinstance(columns, GroupColumns) else columns
     group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
     tested = names_in(expect)
@@ -72,10 +72,12 @@ def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
         worst = _worst(expect, members, np.flatnonzero(failed[group_of_row]), statuses)
         culprit = Culprit(members.labels(worst)[0], reasons(group_of_row[worst])[0])
         if is_diff:
-            index, ref, act = (
-                _value(members, name, worst) for name in ("worst_index", "ref_value", "act_value")
+            culprit = replace(
+                culprit,
+                index=_value(members, "worst_index", worst),
+                ref_value=_value(members, "ref_value", worst),
+                act_value=_value(members, "act_value", worst),
             )
-            culprit = replace(culprit, index=index, ref_value=ref, act_value=act)
     n_seen = columns.n_seen()
     warnings = ignored_warnings(members, tested, ~failed[group_of_row])
     found = tensor_rows(members)
@@ -125,16 +127,16 @@ def _is_diff(columns: Columns) -> bool:
 
 
 def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Array:
-    """The most broken of `rows`, else the one furthest off in the gate's first metric."""
+    """Return the most broken of `rows`, else the one furthest off in the gate's first metric."""
     if not _is_diff(columns):
         return rows[[np.minimum(status[rows], DIFFERS).argmin()]]
-    tested = (
-        node for node in n.walk(expect) if isinstance(node, n.Name) and node.name.lower() in DIFF_METRICS
-    )
-    name = next((t.name.lower() for t in tested if DIFF_METRICS[t.name.lower()].kind == "value"), "max_abs")
+    named = (node.name.lower() for node in n.walk(expect) if isinstance(node, n.Name))
+    metrics = (name for name in named if name in DIFF_METRICS and DIFF_METRICS[name].kind == "value")
+    name = next(metrics, "max_abs")
     error = evaluate(n.Name(name), columns).values[rows]
     error = -error if DIFF_METRICS[name].worst == -np.inf else np.abs(error)
-    severity = status[rows].clip(max=NONFINITE + 1 + (name == "max_abs"))
+    # A row that differs is worse than one that is close, unless the gate names a metric of its own.
+    severity = status[rows].clip(max=CLOSE if name == "max_abs" else DIFFERS)
     return rows[np.lexsort([-np.nan_to_num(error, nan=np.inf), severity])[:1]]
 
 

@@ -1,4 +1,4 @@
-"""`group by`: a bare metric is pooled over a group's elements, and an aggregate runs over its rows."""
+"""Under `group by`, a bare metric is pooled over a group's elements, and an aggregate runs over its rows."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _OF_ALL_ROWS = ("sum", "avg", "median")
 
 
 class GroupColumns(Columns):
-    """Groups in the order of their first rows."""
+    """The groups are in the order of their first rows."""
 
     def __init__(self, members: Columns, keys: tuple[n.Node, ...]) -> None:
         self.members = members
@@ -35,7 +35,8 @@ class GroupColumns(Columns):
             raise TensorQLError(
                 "prefix is a test, not a value", keys[0].span, ["group by pattern, or by layer"]
             )
-        codes = [np.zeros(members.n_rows), *(np.where(c.blank, -1, _codes(c)) for c in columns.values())]
+        codes = [np.zeros(members.n_rows)]
+        codes += [np.where(column.blank, -1, _codes(column)) for column in columns.values()]
         _, first, group = np.unique(np.stack(codes, 1), axis=0, return_index=True, return_inverse=True)
         self.first_rows = np.sort(first)
         self.group_of_row = np.argsort(np.argsort(first))[group.reshape(-1)]
@@ -115,7 +116,7 @@ class GroupColumns(Columns):
             total = groups.sum(np.where(present, column.values, 0))
             result = Vector.of("number", total / groups.sum(present * 1) if function == "avg" else total)
         undefined = groups.max(column.state == UNKNOWN) | (result.values != result.values)
-        state = np.where(~groups.max(present), NULL_VALUE, np.where(undefined, UNKNOWN, KNOWN))
+        state = np.select([~groups.max(present), undefined], [NULL_VALUE, UNKNOWN], KNOWN)
         blank = result.blank | (state == NULL_VALUE)
         if function in _OF_ALL_ROWS:
             blank |= groups.max(column.blank & present)
@@ -123,7 +124,7 @@ class GroupColumns(Columns):
 
 
 class NoRowsColumns(Columns):
-    """The one row of `select count(), max(x)` over nothing: counts are 0, and all else is null."""
+    """`select count(), max(x)` over nothing has one row, in which counts are 0 and all else is null."""
 
     n_rows = 1
 
@@ -147,7 +148,8 @@ def _medians(column: Vector, present: Array, groups: Segments) -> Array:
     values = np.where(present, column.values, np.nan)
     counts = groups.sum(present * 1)
     ordered = values[np.lexsort([values, np.repeat(groups.starts, groups.lengths)])]
-    low, high = (ordered[groups.starts + at] for at in ((counts - 1).clip(min=0) // 2, counts // 2))
+    low = ordered[groups.starts + (counts - 1).clip(min=0) // 2]
+    high = ordered[groups.starts + counts // 2]
     broken = present & column.blank
     worst = groups.sum(np.where(broken, values, 0.0))
     return np.where(groups.max(broken), worst, np.where(low == high, low, low / 2 + high / 2))

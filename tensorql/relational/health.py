@@ -14,7 +14,7 @@ from tensorql.expr.vector import UNKNOWN, Vector
 
 
 def with_status_if_hidden(vectors: Mapping[str, Vector], health: Array) -> Mapping[str, Vector]:
-    """With a last column `status`, if a broken row would otherwise print ordinary numbers and no more."""
+    """Add a last column `status`, if a broken row would otherwise print ordinary numbers and no more."""
     broken = is_broken(health)
     if not broken.any() or any(column.flavour == "status" for column in vectors.values()):
         return vectors

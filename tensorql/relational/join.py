@@ -1,4 +1,4 @@
-"""Which tensor is compared with which: by name and coordinates, and never by a guess."""
+"""A join says which tensor is compared with which, by name and coordinates and never by a guess."""
 
 from __future__ import annotations
 
@@ -31,19 +31,22 @@ SHAPE_RULES = tuple(_SAME_SIZES)
 
 @dataclass(frozen=True, eq=False)
 class Join:
-    """One row for each tensor of either side, in the default order of results."""
+    """A join has one row for each tensor of either side, in the default order of results."""
 
     ref: Snapshot
     act: Snapshot
     ref_rows: Array
-    """Each row's place in the reference's catalog; NULL if it is absent there."""
+    """`ref_rows` gives each row's place in the reference's catalog, or NULL if it is absent there."""
     act_rows: Array
     coordinates: Mapping[str, Array]
     seq: Array
     how: Hashable
     """With the two snapshots, this decides the rows."""
     rows_of: Join | None = None
-    """The join whose rows these are, if another actual has taken its place. Both sides may lack a row."""
+    """`rows_of` is the join whose rows these are, if another actual has taken its place.
+
+    Both sides may lack a row.
+    """
 
     def __len__(self) -> int:
         return len(self.ref_rows)
@@ -73,7 +76,7 @@ class Join:
 
     @cached_property
     def catalog(self) -> Catalog:
-        """What a bare catalog column means."""
+        """Return what a bare catalog column means."""
         if self.rows_of is not None:
             return self.rows_of.catalog
         rows = np.where(self.ref_rows == NULL, len(self.ref.catalog) + self.act_rows, self.ref_rows)
@@ -81,7 +84,7 @@ class Join:
         return joined.with_columns(**(dict.fromkeys(COORDINATES) | dict(self.coordinates)), seq=self.seq)
 
     def identifiers(self, rows: Array) -> Table:
-        """The name and coordinates of these rows."""
+        """Return the name and coordinates of these rows."""
         table: Table = {"name": self.catalog.name[rows].tolist()}
         for key, column in self.coordinates.items():
             table[key] = with_nulls(column[rows])
@@ -92,7 +95,7 @@ class Join:
         return {"name": "text", **{key: "text" if key == "run" else "number" for key in self.coordinates}}
 
     def of_side(self, name: SideName, column: Array, absent: object) -> Array:
-        """For each row, its entry in a column of that side's catalog."""
+        """Return for each row, its entry in a column of that side's catalog."""
         return np.append(column, np.array([absent], column.dtype))[self.side(name)[1]]
 
     def dtype_codes(self, name: SideName) -> Array:
@@ -112,7 +115,7 @@ class Join:
         )
 
     def statuses(self, shapes: str) -> Array:
-        """The status that each row has whatever its values; EQUAL where those decide."""
+        """Return the status that each row has whatever its values; EQUAL where those decide."""
         ref_codes = self.dtype_codes("ref")
         act_codes = self.dtype_codes("act")
         opaque = np.array([dtype.kind == "opaque" for dtype in DTYPES])
@@ -132,7 +135,7 @@ class Join:
 
 
 def alone(snapshot: Snapshot) -> Join:
-    """A snapshot with itself: the rows of a statement about one snapshot."""
+    """Join a snapshot with itself, for the rows of a statement about one snapshot."""
     catalog = snapshot.catalog
     rows = snapshot.catalog.default_order
     coordinates = {key: catalog.optional[key][rows] for key in catalog.coordinates}
@@ -155,7 +158,7 @@ def pair(ref: Snapshot, act: Snapshot) -> Join:
 
 
 def partner_rows(join: Join, other: Catalog) -> Array:
-    """For each row of the join that the reference has, the row of `other` in the actual's place."""
+    """Return for each row of the join that the reference has, the row of `other` in the actual's place."""
     _check_has_coordinates(other, join.ref.catalog, "the reference")
     _check_has_coordinates(join.catalog, other, "the known-good run")
     varying = _varying_only_in(other, join.ref.catalog)
@@ -166,7 +169,7 @@ def partner_rows(join: Join, other: Catalog) -> Array:
 
 
 def _varying_only_in(has: Catalog, lacks: Catalog) -> list[str]:
-    """The coordinates that have several values in one catalog, and that the other does not have."""
+    """Return the coordinates that have several values in one catalog, and that the other does not have."""
     absent = [key for key in has.coordinates if key not in lacks.optional and len(lacks)]
     return [key for key in absent if (has.optional[key] != has.optional[key][:1]).any()]
 
@@ -184,7 +187,10 @@ def _check_has_coordinates(catalog: Catalog, other: Catalog, other_name: str) ->
 
 
 def _repeated(ref: Catalog, act: Catalog, keys: list[str]) -> tuple[Array, Catalog]:
-    """The reference once for each of the actual's places along `keys`: its rows, and their catalog."""
+    """Repeat the reference for each of the actual's places along `keys`.
+
+    Return its rows, and their catalog.
+    """
     codes = np.stack([codes_of(act.optional[key]) for key in keys], 1)
     places, first_rows, place_of_row = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     check_count(len(places) * len(ref))
@@ -202,7 +208,7 @@ def _repeated(ref: Catalog, act: Catalog, keys: list[str]) -> tuple[Array, Catal
 
 
 def across(snapshot: Snapshot, key: str, with_first: bool = False) -> Join:
-    """Each step against the one before, or each rank or run against the first. A row has the later value.
+    """Pair each step with the one before, or each rank or run with the first. A row has the later value.
 
     `with_first` also gives the tensors that have nothing to be compared with a row, as extra ones.
     """
@@ -235,12 +241,13 @@ def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], 
     unclaimed = np.ones(len(act), bool)
     unclaimed[partner[partner != NULL]] = False
     extras = np.flatnonzero(unclaimed)
-    seq = np.concatenate([ref.seq, ref.seq.max(initial=-1) + 1 + act.seq[extras]]) if len(extras) else ref.seq
+    seq = ref.seq
+    if len(extras):
+        seq = np.concatenate([seq, seq.max(initial=-1) + 1 + act.seq[extras]])
     coordinates = {}
     for key in (key for key in COORDINATES if key in ref.optional or key in act.optional):
-        of_ref, of_act = (side.optional.get(key) for side in (ref, act))
-        of_ref = _sole_value(act, key, len(ref)) if of_ref is None else of_ref
-        of_act = _sole_value(ref, key, len(act)) if of_act is None else of_act
+        of_ref = ref.optional[key] if key in ref.optional else _sole_value(act, key, len(ref))
+        of_act = act.optional[key] if key in act.optional else _sole_value(ref, key, len(act))
         coordinates[key] = np.concatenate([of_ref, of_act[extras]])
     order = np.lexsort([seq, *map(codes_of, reversed(coordinates.values()))])
     ref_rows = np.concatenate([np.arange(len(ref)), np.full(len(extras), NULL)])
@@ -254,6 +261,6 @@ def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], 
 
 
 def _sole_value(catalog: Catalog, key: str, count: int) -> Array:
-    """A coordinate that only one side has, for the rows of the other."""
+    """Return a coordinate that only one side has, for the rows of the other."""
     column = catalog.optional[key]
     return column[:1].repeat(count) if len(column) else np.full(count, None if key == "run" else NULL)

@@ -1,4 +1,4 @@
-"""The limits that a gate's condition sets, such as `max_abs < 1e-3`, with each row's value, for charts."""
+"""A gate's condition sets limits, such as `max_abs < 1e-3`. Charts show them with each row's value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Metrics as columns. This is where a broken row gets its worst value, and a blind metric an unknown one."""
+"""Metrics become columns here. A broken row gets its worst value, and a blind metric an unknown one."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.statuses import EQUAL, NONFINITE, STATUSES
-from tensorql.expr.vector import KNOWN, UNKNOWN, Vector
+from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import values
 from tensorql.language.ast import Node
 
 Unseen = tuple[str, str, Array]
-"""A column's name, what it does not see, and flags for the rows in which that makes it unknown."""
+"""This is a column's name, what it does not see, and flags for the rows in which that makes it unknown."""
 
 _NONFINITE_COUNTS = ("n_nan", "n_posinf", "n_neginf")
+_KINDS_OF_OBJECTS: dict[str, Kind] = {"element": "number", "index": "list", "text": "text"}
 
 
 @dataclass(eq=False)
@@ -31,10 +32,10 @@ class MetricColumns:
     one_sided: bool
     finite_only: bool
     has_values: Mapping[SideName, Array]
-    """For each side, the rows whose tensors are there and hold numbers."""
+    """For each side, `has_values` flags the rows whose tensors are there and hold numbers."""
     computed: dict[tuple[str, tuple[float, ...]], Vector] = field(default_factory=dict)
     unseen: list[Unseen] = field(default_factory=list)
-    """Of the columns that have been computed."""
+    """`unseen` covers the columns that have been computed."""
 
     def names(self) -> list[str]:
         if self.one_sided:
@@ -56,24 +57,17 @@ class MetricColumns:
         if name == "status":
             return replace(Vector.of("text", objects(STATUSES)[self.measured.status]), flavour="status")
         is_statistic = self.one_sided or name not in DIFF_METRICS
-        metric = STATS_METRICS[name if self.one_sided else name[4:]] if is_statistic else DIFF_METRICS[name]
-        if len(written or ()) != len(metric.arguments):
-            usage = f"{name}({', '.join(metric.arguments)})" if metric.arguments else name
-            raise TensorQLError(
-                f"'{name}' takes {len(metric.arguments) or 'no'} arguments", hints=[f"write {usage}"]
-            )
-        arguments = tuple(
-            float(values.number(node, key)) for node, key in zip(written or (), metric.arguments)
-        )
-        if any(np.isnan(arguments)):
-            raise TensorQLError(f"'{name}' cannot take NaN")
+        if is_statistic:
+            metric = STATS_METRICS[name if self.one_sided else name.partition("_")[2]]
+        else:
+            metric = DIFF_METRICS[name]
+        arguments = _arguments(name, metric, written or ())
         if (name, arguments) not in self.computed:
-            side: SideName = "act" if name.startswith("act_") else "ref"
-            found = (
-                self._statistic(name, metric, side, arguments)
-                if is_statistic
-                else self._with_blind_spots(name, metric, self._difference(metric, arguments))
-            )
+            if is_statistic:
+                side: SideName = "act" if name.startswith("act_") else "ref"
+                found = self._statistic(name, metric, side, arguments)
+            else:
+                found = self._with_blind_spots(name, metric, self._difference(metric, arguments))
             self.computed[name, arguments] = found
         return self.computed[name, arguments]
 
@@ -112,9 +106,10 @@ class MetricColumns:
             column = _column(metric, computed, broken | measured.meaningless)
             state = np.where(broken, UNKNOWN if np.isnan(metric.worst or 0) else KNOWN, column.state)
             return replace(column, values=np.where(broken, metric.worst or 0, column.values), state=state)
-        column = _column(
-            metric, computed, self._unread() | (measured.meaningless & (metric.kind == "element"))
-        )
+        absent = self._unread()
+        if metric.kind == "element":
+            absent = absent | measured.meaningless
+        column = _column(metric, computed, absent)
         if metric.worst is None:
             return column
         counted = measured.status == NONFINITE
@@ -124,21 +119,31 @@ class MetricColumns:
         return replace(column, values=worst, shown=column.values, state=state, blank=blank, broken=counted)
 
     def _unread(self) -> Array:
-        """Rows whose values were not compared at all."""
+        """Flag the rows whose values were not compared at all."""
         measured = self.measured
         if isinstance(measured, PooledResults):
             return measured.over_members(np.maximum, measured.members.facts.status != EQUAL, False)
         return measured.facts.status != EQUAL  # type: ignore[no-any-return]
 
 
-def _column(metric: Metric, computed: Array, absent: Array) -> Vector:
-    if metric.kind in ("index", "element", "text"):
-        items = [None if gone else item for item, gone in zip(computed.tolist(), absent.tolist())]
-        column = Vector.of_list(
-            items, "number" if metric.kind == "element" else "list" if metric.kind == "index" else "text"
+def _arguments(name: str, metric: Metric, written: tuple[Node, ...]) -> tuple[float, ...]:
+    if len(written) != len(metric.arguments):
+        usage = f"{name}({', '.join(metric.arguments)})" if metric.arguments else name
+        raise TensorQLError(
+            f"'{name}' takes {len(metric.arguments) or 'no'} arguments", hints=[f"write {usage}"]
         )
+    arguments = tuple(float(values.number(node, key)) for node, key in zip(written, metric.arguments))
+    if any(np.isnan(arguments)):
+        raise TensorQLError(f"'{name}' cannot take NaN")
+    return arguments
+
+
+def _column(metric: Metric, computed: Array, absent: Array) -> Vector:
+    if metric.kind in _KINDS_OF_OBJECTS:
+        items = [None if gone else item for item, gone in zip(computed.tolist(), absent.tolist())]
+        column = Vector.of_list(items, _KINDS_OF_OBJECTS[metric.kind])
         return replace(column, state=np.where(column.blank, UNKNOWN, column.state))
     absent = absent | np.isnan(computed)
-    return Vector.of(
-        "number", computed.astype(np.int64) if metric.kind == "count" else computed, absent, UNKNOWN
-    )
+    if metric.kind == "count":
+        computed = computed.astype(np.int64)
+    return Vector.of("number", computed, absent, UNKNOWN)

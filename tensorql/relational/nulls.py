@@ -1,4 +1,4 @@
-"""The rows that a negation drops because a value is null. A gate says how many it did not judge for that."""
+"""A negation drops the rows in which a value is null. A gate says how many it did not judge for that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorql.language import ast as n
 
 
 def count_lost_to_null(predicate: n.Node, columns: Columns, rows: Array) -> int:
-    """How many of `rows` the predicate would keep, if only a negated test of a null were true."""
+    """Count the rows that the predicate would keep, if only a negated test of a null were true."""
     lenient = _with_false_for_null(predicate)
     if lenient == predicate:
         return 0

@@ -1,4 +1,4 @@
-"""The rows that pass from one node of a plan to the next."""
+"""A relation holds the rows that pass from one node of a plan to the next."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ from tensorql.relational.result_columns import ResultColumns
 
 @dataclass(frozen=True, eq=False)
 class Relation:
-    """Columns, and which of their rows are left, in order. Broken and unknown values stay what they are."""
+    """A relation is columns, and which of their rows are left, in order. Broken values stay broken."""
 
     columns: Columns
     rows: Array
     gate: Gate | None = None
     unprojected: Relation | None = None
-    """After `project`, the same rows with every column that they had before."""
+    """After `project`, `unprojected` holds the same rows with every column that they had before."""
     n_lost_to_null: int = 0
-    """The rows that filters have left out only because a negated test met a null."""
+    """`n_lost_to_null` counts the rows that filters left out only because a negated test met a null."""
     health: Array | None = None
-    """The status of each row of `columns`, with the NaN and infinities that `stats` has found."""
+    """`health` holds the status of each row of `columns`, with the NaN and infinities that `stats` found."""
 
     @staticmethod
     def of(columns: Columns) -> Relation:
@@ -45,7 +45,7 @@ class Relation:
         return self.columns.statuses() if self.health is None else self.health
 
     def _with_columns(self, columns: Columns, health: Array | None) -> Relation:
-        """Every row of other columns, which were made from these."""
+        """Return every row of other columns, which were made from these."""
         return replace(self, columns=columns, rows=np.arange(columns.n_rows), health=health, unprojected=None)
 
     def group(self, keys: tuple[n.Node, ...]) -> Relation:
@@ -54,7 +54,7 @@ class Relation:
         return self._with_columns(groups, None if self.health is None else groups.worst_of(self.health))
 
     def judge(self, expect: n.Node) -> Relation:
-        """The rows that fail the gate, with its verdict."""
+        """Return the rows that fail the gate, with its verdict."""
         gate, failed = judge(expect, self.columns)
         if self.n_lost_to_null:
             gate = replace(gate, warnings=(*gate.warnings, lost_to_null_warning(self.n_lost_to_null)))
@@ -91,7 +91,7 @@ class Relation:
         return Relation(projected, np.arange(len(self.rows)), self.gate, self)
 
     def as_result(self, expressions: Mapping[str, n.Node], selected: bool) -> Relation:
-        """The rows that are left as a new whole, which can be grouped and judged again."""
+        """Return the rows that are left as a new whole, which can be grouped and judged again."""
         by_heading = {heading.lower(): node for heading, node in expressions.items()}
         result = ResultColumns(self.columns, self.rows, by_heading, selected)
         return self._with_columns(result, None if self.health is None else self.health[self.rows])

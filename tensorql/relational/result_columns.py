@@ -1,4 +1,4 @@
-"""The columns of a result that is queried again. Values keep their states, and rows their statuses."""
+"""When a result is queried again, its values keep their states, and its rows their statuses."""
 
 from __future__ import annotations
 
@@ -25,9 +25,12 @@ class ResultColumns(Columns):
     source: Columns
     rows: Array
     expressions: Mapping[str, n.Node] = field(default_factory=dict)
-    """What stands under each heading, in lower case."""
+    """`expressions` holds what stands under each heading. The headings are in lower case."""
     selected: bool = False
-    """Whether `select` chose the columns. If not, those of the source that were not shown are there too."""
+    """`selected` says whether `select` chose the columns.
+
+    If not, the source's other columns are there too.
+    """
 
     def __post_init__(self) -> None:
         self.n_rows = len(self.rows)
@@ -50,11 +53,8 @@ class ResultColumns(Columns):
         if ready := self.known(node):
             return ready
         name = name_of(node)
-        if (
-            name in _FROM_THE_NAME
-            and "name" in self.names()
-            and (self.selected or name not in self.source.names())
-        ):
+        is_in_source = not self.selected and name in self.source.names()
+        if name in _FROM_THE_NAME and "name" in self.names() and not is_in_source:
             return self._of_the_name(name)
         if not self.selected:
             return self.source.column(node).take(self.rows)
@@ -78,7 +78,7 @@ class ResultColumns(Columns):
         return self.n_rows if isinstance(base, CatalogColumns) else min(self.n_rows, base.n_seen())
 
     def _base(self) -> tuple[Columns, Array]:
-        """The rows that the first statement made, and which of them these are."""
+        """Return the rows that the first statement made, and which of them these are."""
         if not isinstance(self.source, ResultColumns):
             return self.source, self.rows
         base, rows = self.source._base()
@@ -94,7 +94,9 @@ class ResultColumns(Columns):
 
 
 def tensor_rows(columns: Columns) -> tuple[TensorColumns, Array] | None:
-    """The measured tensors that these rows are, and which of them, unless `select` or a group hides them."""
+    """Return the measured tensors that these rows are, and which of them, unless `select` or a group hides
+    them.
+    """
     if isinstance(columns, TensorColumns):
         return columns, np.arange(columns.n_rows)
     if isinstance(columns, ResultColumns) and not columns.selected and (found := tensor_rows(columns.source)):

@@ -1,4 +1,4 @@
-"""What the columns of a gate's condition do not see, for its failures and its warnings."""
+"""Say what the columns of a gate's condition do not see, for its failures and its warnings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def names_in(expression: n.Node) -> set[str]:
 
 
 def unseen_by(names: set[str], columns: Columns) -> Iterator[tuple[str, Array]]:
-    """For columns that have been evaluated: each explanation, and flags for the rows that it applies to."""
+    """Yield each explanation for the columns that have been evaluated, with flags for its rows."""
     if isinstance(columns, ResultColumns):
         selected = [names_in(node) for heading, node in columns.expressions.items() if heading in names]
         for text, flags in unseen_by(names.union(*selected), columns.source):
@@ -39,7 +39,7 @@ def unseen_by(names: set[str], columns: Columns) -> Iterator[tuple[str, Array]]:
 
 
 def ignored_warnings(columns: Columns, names: set[str], passed: Array) -> list[str]:
-    """For what is accepted on purpose, in the rows that passed."""
+    """Warn of what is accepted on purpose, in the rows that passed."""
     found = tensor_rows(columns)
     if found is None:
         return []

@@ -1,1 +1,1 @@
-"""One module per statement: from a syntax node to an answer."""
+"""A statement goes from a syntax node to an answer. `script.py` drives that, and `verbs/` has a file each."""

@@ -1,4 +1,4 @@
-"""Finds the file that binds a statement, after putting SQL's habits into the language's own terms."""
+"""Find the file that binds a statement, after putting SQL's habits into the language's own terms."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ def bind_verb(statement: n.Statement, binder: Binder) -> PlanNode:
         options = tuple(option for option in statement.clauses.options if option.key != "align")
         unaligned = replace(statement, clauses=replace(statement.clauses, options=options))
         raise refusal_before(unaligned, binder, error) from None
-    statement = _with_where_split(
-        _with_groups(replace(statement, clauses=n.map_children(statement.clauses, _with_avg)))
-    )
+    statement = replace(statement, clauses=n.map_children(statement.clauses, _with_avg))
+    statement = _with_groups(statement)
+    statement = _with_where_split(statement)
     module = import_module(f"tensorql.statements.verbs.{_MODULES.get(statement.verb, statement.verb)}")
     root: PlanNode = module.bind(statement, binder)
     return root
@@ -65,9 +65,8 @@ def _with_groups(statement: n.Statement) -> n.Statement:
         return _with_one_group(statement)
     expressions = [item.expression for item in clauses.select if item.expression]
     keys = [node for node in expressions if not any(map(_is_pooled, named_columns(node)))]
-    return replace(
-        statement, clauses=replace(clauses, group_by=tuple(key for key in keys if any(named_columns(key))))
-    )
+    group_by = tuple(key for key in keys if any(named_columns(key)))
+    return replace(statement, clauses=replace(clauses, group_by=group_by))
 
 
 def _is_pooled(column: n.Node) -> bool:
@@ -81,11 +80,8 @@ def _is_metric(name: str) -> bool:
 def _with_one_group(statement: n.Statement) -> n.Statement:
     """`select count(), max(x)` with no `group by` is one row about everything."""
     clauses = statement.clauses
-    if (
-        clauses.group_by is not None
-        or statement.verb == "peek"
-        or not all(s.expression for s in clauses.select)
-    ):
+    has_star = any(item.expression is None for item in clauses.select)
+    if clauses.group_by is not None or statement.verb == "peek" or has_star:
         return statement
     columns = [column for item in clauses.select for column in named_columns(item.expression or item)]
     if not columns or not all(isinstance(item, n.Call) and item.function in AGGREGATES for item in columns):

@@ -1,4 +1,4 @@
-"""`name in (STATEMENT)` and `name in bad`. They decide which tensors are read, so they are answered first."""
+"""`name in (STATEMENT)` and `name in bad` decide which tensors are read, so they are answered first."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from tensorql.statements.dispatch import bind_rows, refusal_before
 from tensorql.statements.verbs.subquery import check_nested
 
 RunRows = Callable[[str, LogicalProject], Relation]
-"""Runs the plan of a statement with this verb, and gives its projected rows."""
+"""Such a function runs the plan of a statement with this verb, and gives its projected rows."""
 
 
 def with_members(statement: n.Statement, binder: Binder, run: RunRows | None) -> n.Statement:
-    """With the values of each subquery in its place. Without `run`, only named results are known."""
+    """Put the values of each subquery in its place. Without `run`, only named results are known."""
 
     def visit(node: n.Node) -> n.Node:
         node = n.map_children(node, visit)
@@ -69,12 +69,12 @@ def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows
 
 
 def _column_for(subject: n.Node, root: LogicalProject, rows: Relation, subquery: n.Subquery) -> n.Name:
-    """The only column, else the subject's namesake, else `name`."""
+    """Choose the only column, or else the one that is named like the subject, or else `name`."""
     if len(root.columns) == 1:
         return n.Name(next(iter(root.columns)))
     present = rows.as_result(root.columns, root.selected).columns.names()
-    namesake = unparse(subject)
-    for name in ("name",) if namesake.endswith("_name") else (namesake, "name"):
+    same_name = unparse(subject)
+    for name in ("name",) if same_name.endswith("_name") else (same_name, "name"):
         if name in present:
             return n.Name(name)
     message = f"{unparse(subquery)} has no 'name' column, and more than one other"

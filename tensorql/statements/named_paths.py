@@ -1,4 +1,4 @@
-"""The paths that a script names as sources, found from its syntax alone, so before any is opened."""
+"""Find the paths that a script names as sources from its syntax alone, and so before any is opened."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def paths_in(node: n.Node, parameters: Mapping[str, object]) -> Iterator[str]:
 
 
 def paths_of_lets(lets: Iterable[Let]) -> Iterator[str]:
-    """Also of the earlier definitions that they build on."""
+    """Yield their paths, and those of the earlier definitions that they build on."""
     waiting = list(lets)
     seen: set[int] = set()
     while waiting:
@@ -40,7 +40,7 @@ def paths_of_lets(lets: Iterable[Let]) -> Iterator[str]:
 
 
 def possible_paths(script: str, parameters: Mapping[str, object]) -> list[str]:
-    """For a script that does not parse: each word, whatever lies between two quotes, and each parameter."""
+    """Guess for a script that does not parse: each word, whatever lies between quotes, and each parameter."""
     words = re.split(r"""[\s'",;()|]+""", script)
     between_quotes = re.split("""['"\n]""", script)
     given = [path for value in parameters.values() for path in _paths_of(value)]
@@ -48,7 +48,7 @@ def possible_paths(script: str, parameters: Mapping[str, object]) -> list[str]:
 
 
 def _sources_in(root: n.Node) -> Iterator[n.Node | None]:
-    """The nodes that stand where a snapshot is wanted."""
+    """Yield the nodes that stand where a snapshot is wanted."""
     yield root
     for node in n.walk(root):
         match node:

@@ -26,16 +26,16 @@ _HINTS = ("choose another path",)
 
 @dataclass
 class ProtectedPaths:
-    """What a script's reports must leave as it is. Paths are as the user wrote them."""
+    """A script's reports must leave these paths as they are. They are spelled as the user wrote them."""
 
     session: Session
     script: str | None = None
     sources: list[str] = field(default_factory=list)
     exports: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
-    """Text that may be a source's path."""
+    """`guesses` holds text that may be a source's path."""
     headings: set[str] = field(default_factory=set)
-    """The columns that the script selects, by which its earlier reports are known."""
+    """`headings` holds the columns that the script selects, by which its earlier reports are known."""
 
     @staticmethod
     def of(
@@ -83,7 +83,7 @@ def check_outputs(
     parameters: Mapping[str, object],
     script: str | None = None,
 ) -> None:
-    """Of `into` and `export`. `script` is the path of the file that holds the statements."""
+    """Check `into` and `export`. `script` is the path of the file that holds the statements."""
     nodes = [_explained(statement).clauses.into for statement in statements]
     if reports := [node for node in nodes if node is not None]:
         protected = ProtectedPaths.of(session, statements, parameters, script)
@@ -112,7 +112,7 @@ def _check_exports(
 
 
 def _explained(statement: n.Statement) -> n.Statement:
-    """The statement that runs."""
+    """Return the statement that runs."""
     while isinstance(statement, n.Explain) and statement.analyze:
         statement = statement.explained
     return statement
@@ -132,7 +132,7 @@ def _headings(statement: n.Statement) -> Iterator[str]:
 
 
 def _is_of_store(target: str, store: str | None) -> bool:
-    """Even if it is not there yet. A report may lie at the top, since a store may be the working folder."""
+    """The store need not be there yet. A report may lie at its top, since it may be the working folder."""
     folder, name = os.path.split(target)
     if _is_same(folder, store):
         return name == METADATA
@@ -159,7 +159,7 @@ def _input_refusal(path: str, source: str) -> TensorQLError:
 
 
 def _parts(source: str, target: str, session: Session) -> Iterable[str]:
-    """The files that belong to a source, such as the shards of an index."""
+    """Return the files that belong to a source, such as the shards of an index."""
     if os.path.isdir(source):
         return _files_under(source)
     try:
@@ -194,7 +194,7 @@ def _mentions(path: str, name: str) -> bool:
 
 
 def _existing(path: str) -> list[str]:
-    """What a path or a series stands for on this machine, even if the series has gaps."""
+    """Return what a path or a series stands for on this machine, even if the series has gaps."""
     absolute = _local(path)
     if absolute is None:
         return []
@@ -215,7 +215,7 @@ def _real(path: str) -> str | None:
 
 
 def _is_same(first: str | None, second: str | None) -> bool:
-    """Also by a hard link, or in another case on a disk that ignores case."""
+    """They may be the same by a hard link, or in another case on a disk that ignores case."""
     if first is None or second is None:
         return False
     with suppress(OSError):
@@ -224,7 +224,7 @@ def _is_same(first: str | None, second: str | None) -> bool:
 
 
 def _lies_in(target: str, outer: str | None) -> bool:
-    """Whether a real path is `outer`, or anything inside it."""
+    """Tell whether a real path is `outer`, or anything inside it."""
     while not _is_same(target, outer):
         parent = os.path.dirname(target)
         if parent == target:

@@ -1,4 +1,4 @@
-"""One statement with its parameters, which can be planned again at any time."""
+"""A query is one statement with its parameters, and can be planned again at any time."""
 
 from __future__ import annotations
 

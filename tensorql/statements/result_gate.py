@@ -18,7 +18,7 @@ from tensorql.relational.relation import Relation
 class LogicalSettingsGate(LogicalGate):
     failing: Sequence[ValuePair]
     clause: str | None
-    """The `allow` that would accept them."""
+    """`clause` is the `allow` that would accept them."""
 
     def apply(self, relation: Relation) -> Relation:
         judged = super().apply(relation)

@@ -1,4 +1,4 @@
-"""The way through: parse, bind, optimise, lower and execute."""
+"""A script goes through five steps: parse, bind, optimise, lower and execute."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def run_script(
     script_file: str | None = None,
     may_reuse: bool = False,
 ) -> Iterator[Answer]:
-    """Each statement's answer, as it finishes. With `may_reuse`, the caller reports any reuse."""
+    """Yield each statement's answer, as it finishes. With `may_reuse`, the caller reports any reuse."""
     check_outputs(session, statements, parameters, script_file)
     session.cache.begin(keeps_files=may_reuse and all(map(_is_only_looked_at, statements)))
     binder = session.binder(parameters)
@@ -60,13 +60,13 @@ def run_script(
 
 
 def run(plan: LogicalPlan, session: Session) -> Answer:
-    """A statement that is no part of a script."""
+    """Run a statement that is no part of a script."""
     session.cache.begin()
     return _run(plan, session)
 
 
 def _is_only_looked_at(statement: n.Statement) -> bool:
-    """Whether its rows go to the screen alone. Those of `let` may meet a gate later."""
+    """Tell whether its rows go to the screen alone. Those of `let` may meet a gate later."""
     for node in n.walk(statement):
         if isinstance(node, n.Clauses) and (node.expect or node.into):
             return False
@@ -94,9 +94,8 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.sides = plan.sides
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings, *compiler_warnings()]))
     summary = answer.summary
-    summary.bytes_read = plan.bytes_read + (
-        scanner.bytes_read if summary.bytes_read is None else summary.bytes_read
-    )
+    n_read = scanner.bytes_read if summary.bytes_read is None else summary.bytes_read
+    summary.bytes_read = plan.bytes_read + n_read
     summary.aligned = plan.aligned or summary.aligned
     summary.seconds = plan.seconds + time.perf_counter() - started
     answer = redacted(answer)
@@ -113,7 +112,7 @@ def _named_plan(plan: LogicalPlan) -> LogicalPlan:
 
 
 def _first_plan(plan: LogicalPlan) -> LogicalPlan:
-    """That of the statement which opened the snapshots, whose caveats hold for every query of its rows."""
+    """Return the plan that opened the snapshots, whose caveats hold for every query of its rows."""
     plan = _named_plan(plan)
     root = plan.root
     while named := next((node for node in root.walk() if isinstance(node, LogicalResult)), None):
@@ -124,7 +123,7 @@ def _first_plan(plan: LogicalPlan) -> LogicalPlan:
 def statements_of(
     script: str, parameters: Mapping[str, object], origin: str | None = None
 ) -> list[n.Statement]:
-    """Parsed whole and with every parameter found, so that a slip in the last line stops the first."""
+    """Parse it whole and find every parameter, so that a slip in the last line stops the first."""
     return [with_parameters(statement, parameters) for statement in parse(script, origin)]
 
 
@@ -160,7 +159,9 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
 
         with kernel_setting(binder.settings["kernel"]):
             statement = with_members(statement, binder, run_subquery if session else None)
-    label, into = (values.text(node) if node else None for node in (_label_of(statement), clauses.into))
+    label_node = _label_of(statement)
+    label = values.text(label_node) if label_node else None
+    into = values.text(clauses.into) if clauses.into else None
     with kernel_setting(binder.settings["kernel"]):  # Some views and options read values as they are bound.
         root = bind_verb(statement, binder)
     if into is not None:
@@ -197,7 +198,10 @@ def has_effect(plan: LogicalPlan) -> bool:
 def _bind_until_an_effect(
     statements: Sequence[n.Statement], binder: Binder, session: Session
 ) -> list[LogicalPlan]:
-    """One statement, or a run of those that only read: optimised together, they can share their scans."""
+    """Bind one statement, or a run of those that only read.
+
+    Optimised together, they can share their scans.
+    """
     plans = [bind(statements[0], binder, session)]
     for statement in statements[1:] if statements[0].verb in _READING_VERBS else []:
         if statement.verb not in _READING_VERBS:

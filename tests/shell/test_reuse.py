@@ -46,7 +46,7 @@ def test_stored_snapshots_stay_cached():
     db = tql.connect()
     db.ingest({"w": W}, "a")
     db.ingest({"w": 2 * W}, "b")
-    assert [db.query("diff a b").summary.bytes_read for _ in range(2)] == [2 * W.nbytes, 0]
+    assert [db.query("diff a b").summary["bytes_read"] for _ in range(2)] == [2 * W.nbytes, 0]
 
 
 @pytest.mark.parametrize(

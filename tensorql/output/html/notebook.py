@@ -1,4 +1,4 @@
-"""An answer as static HTML. Notebooks strip scripts, so this needs none."""
+"""Draw an answer as static HTML. Notebooks strip scripts, so this needs none."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorql.core.errors import printable
 from tensorql.output.charts.lines import charts_to_show
 from tensorql.output.charts.svg import to_svg
 from tensorql.output.formats import render
-from tensorql.output.summary import blame, gate_outcome, gate_title, summary_phrases
+from tensorql.output.summary import Phrase, blame, gate_outcome, gate_title, summary_phrases
 from tensorql.output.text.grid import is_array
 from tensorql.output.text.screen import STATUS_STYLES
 from tensorql.output.text.views_to_paste import fixed_diff
@@ -30,9 +30,9 @@ def to_html(answer: Answer) -> str:
         parts.append(_paragraph(summary_phrases(answer, cost=True)))
         if gate := answer.gate:
             badge = ("PASS", "green") if gate.passed else ("FAIL", "alarm")
-            phrases: list[tuple[str, str | None]] = [badge, (gate_title(answer), None)]
-            phrases.append((gate_outcome(gate), None))
-            phrases += [(f"worst is {blame(gate.culprit)}", None)] if gate.culprit and not gate.passed else []
+            phrases: list[Phrase] = [badge, (gate_title(answer), None), (gate_outcome(gate), None)]
+            if gate.culprit and not gate.passed:
+                phrases.append((f"worst is {blame(gate.culprit)}", None))
             parts.append(_paragraph(phrases))
         if fix := fixed_diff(answer):
             parts.append(_preformatted(fix))

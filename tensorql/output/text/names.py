@@ -1,4 +1,4 @@
-"""Long tensor names made short, keeping the parts that tell them apart."""
+"""Make long tensor names short, and keep the parts that tell them apart."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SAMPLE = 5000
 
 
 def shortened(names: Sequence[str], width: int) -> list[str]:
-    """Each name within `width` cells. The parts that most names share go first, and numbers last."""
+    """Fit each name within `width` cells. The parts that most names share go first, and numbers last."""
     distinct = list(dict.fromkeys(names))
     sample = distinct[:: 1 + len(distinct) // _SAMPLE]
     shared = Counter(part for name in sample for part in set(_SEPARATOR.split(name)[::2]))
@@ -40,7 +40,7 @@ def shortened(names: Sequence[str], width: int) -> list[str]:
 
 
 def _kept_parts(name: str, width: int, shared: Counter[str], n_names: int) -> list[slice] | None:
-    """The stretches to join with an ellipsis; None if no choice of whole parts fits."""
+    """Return the stretches to join with an ellipsis, or None if no choice of whole parts fits."""
     if width_of(name) <= width:
         return [slice(None)]
     pieces = _SEPARATOR.split(name)
@@ -61,7 +61,7 @@ def _kept_parts(name: str, width: int, shared: Counter[str], n_names: int) -> li
 
 
 def _around(name: str, position: int, width: int) -> str:
-    """As much of `name` as fits, with `position` in view."""
+    """Return as much of `name` as fits, with `position` in view."""
     text = name
     size = min(width, len(name))
     while width_of(text) > width and size > 1:

@@ -1,4 +1,4 @@
-"""What text is drawn on: a terminal of some width, or a pipe. Cheaper to load and to use than rich."""
+"""Text is drawn on a terminal of some width, or on a pipe. This is cheaper to load and to use than rich."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ STATUS_STYLES = {
 @dataclass(frozen=True)
 class Screen:
     width: int | None = None
-    """None where nothing may be shortened or wrapped."""
+    """`width` is None where nothing may be shortened or wrapped."""
     color: bool = False
 
     def paint(self, text: str, style: str | int | None) -> str:
@@ -36,7 +36,7 @@ class Screen:
         return [margin + line for line in wrapped(text, self.width - indent)]
 
     def flow(self, phrases: Sequence[tuple[str, str | int | None]], separator: str) -> list[str]:
-        """Styled phrases in a row, with line breaks between phrases where that is enough."""
+        """Put styled phrases in a row, with line breaks between phrases where that is enough."""
         lines: list[str] = []
         used = 0
         for phrase, style in phrases:

@@ -1,4 +1,4 @@
-"""Rows in aligned columns that fit the screen."""
+"""Draw rows in aligned columns that fit the screen."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def draw_table(table: Table, screen: Screen, query: str = "") -> list[str]:
     for key, values in table.items():
         title = printable(key)
         cells = column_cells(key, values)
-        width = max(map(len if "".join(cells).isascii() else width_of, cells), default=0)
+        measure = len if "".join(cells).isascii() else width_of
+        width = max(map(measure, cells), default=0)
         columns.append(_Column(title, cells, is_numeric(values), max(width, width_of(title))))
     hidden: list[str] = []
     if screen.width is not None:

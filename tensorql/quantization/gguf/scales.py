@@ -1,4 +1,4 @@
-"""The tensors that a GGUF file keeps beside a quantised weight, and that llama.cpp applies as it runs."""
+"""A GGUF file keeps some tensors beside a quantised weight, which llama.cpp applies as it runs."""
 
 from __future__ import annotations
 

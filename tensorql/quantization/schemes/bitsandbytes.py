@@ -1,4 +1,4 @@
-"""bitsandbytes: NF4 and FP4, which describe themselves, and LLM.int8."""
+"""bitsandbytes has NF4 and FP4, which describe themselves, and LLM.int8."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""compressed-tensors, the format of llm-compressor and vLLM."""
+"""compressed-tensors is the format of llm-compressor and vLLM."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _decode(layer: Layer) -> Decoded:
 
 
 def _configured(layer: Layer) -> Decoded:
-    """Of the groups that may be the layer's, the one that fits its tensors is."""
+    """Several groups may be the layer's. The one that fits its tensors is taken."""
     config = layer.config
     if config.has("transform_config"):
         raise UnknownLayout("its weights were rotated, as transform_config says, and that is not undone")
@@ -84,7 +84,7 @@ def _holds_nonzero(tensor: Tensor) -> bool:
 
 
 def _fits(layer: Layer, groups: Groups, errors: list[Exception]) -> list[_Fit]:
-    """Adds to `errors` why each of the other groups does not fit."""
+    """Return the groups that fit, and add to `errors` why each of the others does not."""
     fits = []
     for group in groups:
         attempt = replace(layer, used=set())
@@ -118,11 +118,8 @@ def _of_group(layer: Layer, group: QuantizationConfig) -> Decoded:
     groups = layer.optional("{weight}_g_idx")
     if groups is not None and (layer.small_part("{weight}_g_idx") == -1).any():
         groups = None
-    if (
-        groups is None
-        and weights.values.get("actorder") in ("group", "dynamic", True)
-        and not layer.has("{weight}_g_idx")
-    ):
+    is_reordered = weights.values.get("actorder") in ("group", "dynamic", True)
+    if is_reordered and not layer.has("{weight}_g_idx"):
         raise TensorQLError(f"'{layer.name_of('{weight}_g_idx')}' is absent, though actorder is group")
     form = "fp8" if codes.dtype.inexact else f"int{bits}"
     return scaled(codes, block, scales, zero, groups=groups), form
@@ -148,7 +145,7 @@ def _block(weights: QuantizationConfig, codes: Tensor) -> Shape:
 
 
 def _packed(layer: Layer, bits: int, zero: Tensor | float, scales: Tensor) -> tuple[Tensor, Tensor | float]:
-    """The codes and their zero points, both as stored: with 2^(bits - 1) added."""
+    """Return the codes and their zero points, both as stored: with 2^(bits - 1) added."""
     if bits > 8:
         raise UnknownLayout(f"the layout of compressed-tensors at {bits} bits is not known")
     words = layer.part("{weight}_packed", "int32")
@@ -196,7 +193,7 @@ def _float4(layer: Layer, form: str, group_size: int) -> Decoded:
 
 
 def _by_tensors(layer: Layer) -> Decoded:
-    """With no config, only the layouts that the types and shapes give away."""
+    """With no config, only the layouts that the types and shapes give away are decoded."""
     scales = layer.part("{weight}_scale")
     if layer.has("{weight}_global_scale"):
         return _float4(layer, "nvfp4", floats.NV_BLOCK)

@@ -1,4 +1,4 @@
-"""Which of the `config_groups` of compressed-tensors may hold a layer's settings."""
+"""Find which of the `config_groups` of compressed-tensors may hold a layer's settings."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Targets:
 
 
 def groups_of(layer: Layer) -> tuple[Groups, Groups]:
-    """The groups that seem to target the layer, and those that may do so under another of its names."""
+    """Return the groups that seem to target the layer, and those that may do so under another name."""
     targets = layer.config.remembered("targets", lambda: _targets(layer))
     if layer.module in targets.by_name:
         return [targets.by_name[layer.module]], []

@@ -26,12 +26,12 @@ _WITH_CONV1D = {
     "openai-gpt",
 }
 _WITH_LINEAR = {"codeshell", "gpt_bigcode"}
-"""The model types that have all of GPT-2's names, for `Linear` modules."""
+"""These model types have all of GPT-2's names, for `Linear` modules."""
 _MODEL_TYPE = re.compile(r"((?:[^.]+\.)*?)config\.(?:(.+)\.)?model_type")
 
 
 def as_in_model(layer: Layer, weight: Tensor) -> Tensor:
-    """From outputs by inputs, to the order of axes that the unquantised model has."""
+    """Turn a weight of outputs by inputs to the order of axes that the unquantised model has."""
     if layer.module.rpartition(".")[2] not in _MODULE_NAMES:
         return weight
     model_types = _model_types(layer)
@@ -46,7 +46,7 @@ def as_in_model(layer: Layer, weight: Tensor) -> Tensor:
 
 
 def _model_types(layer: Layer) -> set[PlainValue]:
-    """Those of the nearest config. An encoder or a decoder may have a section of its own in it."""
+    """Return the types in the nearest config. An encoder or a decoder may have a section of its own in it."""
     by_folder = layer.config.remembered("model types", lambda: _model_types_by_folder(layer.values))
     folders = [folder for folder in by_folder if layer.name.startswith(folder)]
     if not folders:

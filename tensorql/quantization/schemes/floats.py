@@ -19,7 +19,7 @@ NV_BLOCK = 16
 
 
 def along_rows(tensor: Tensor, *sides: int) -> Shape:
-    """A block with these sides on the last axes."""
+    """Return a block with these sides on the last axes."""
     return (1,) * (len(tensor.shape) - len(sides)) + sides
 
 
@@ -44,7 +44,7 @@ def with_global_scale(scales: Tensor, symbol: str, global_scale: Tensor) -> Tens
 
 
 def by_tensor_or_row(codes: Tensor, scales: Tensor, zero: Tensor | float = 0.0) -> Tensor:
-    """For the two layouts that the shape of the scales is enough to tell."""
+    """The shape of the scales is enough to tell these two layouts."""
     if scales.numel == 1:
         return scaled(codes, tuple(max(size, 1) for size in codes.shape), scales, zero)
     if scales.shape == codes.shape[:-1]:

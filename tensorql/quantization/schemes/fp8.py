@@ -1,4 +1,4 @@
-"""Weights in 8-bit floats with scales by block, row or tensor, as transformers and GPTQModel keep them."""
+"""transformers and GPTQModel keep weights in 8-bit floats, with scales by block, row or tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tensorql.views.operations.arithmetic import combined
 from tensorql.views.operations.cast import cast
 
 _SCALES = ("{weight}_scale_inv", "{module}qscale_weight", "{weight}_scale", "{module}scale")
-"""The names that one tensor goes by."""
+"""One tensor goes by these names."""
 
 
 def _decode(layer: Layer) -> Decoded:

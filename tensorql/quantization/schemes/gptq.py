@@ -1,4 +1,4 @@
-"""GPTQ and AWQ, which keep a layer as `qweight`, `qzeros` and `scales`, with inputs on the first axis."""
+"""GPTQ and AWQ keep a layer as `qweight`, `qzeros` and `scales`, with inputs on the first axis."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tensorql.views.operations.permute import transposed
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _SECTIONS = "activation|adapter|fallback|foem|gptaq|hessian|rotation|smooth"
 _OVERRIDE = re.compile(rf"(.*?)\.(?:(?:{_SECTIONS})\.[\w.]+|\w+)")
-"""A pattern, which may hold dots, and then a setting or a path into a section of settings."""
+"""An override is a pattern, which may hold dots, and then a setting or a path into a section of settings."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""What a scheme is, and what it is given to decode one layer."""
+"""A scheme is given a `Layer` to decode, which holds its tensors and its settings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorql.quantization.scaled import UnknownLayout
 from tensorql.quantization.schemes.settings import Settings
 
 Decoded = tuple[Tensor, str]
-"""A weight, and the text of its `storage` column."""
+"""A scheme gives a weight, and the text of its `storage` column."""
 
 
 @dataclass(frozen=True)
@@ -26,41 +26,44 @@ class Scheme:
 
     name: str
     methods: tuple[str, ...]
-    """The values of `quant_method` that mean it."""
+    """`methods` holds the values of `quant_method` that mean this scheme."""
     endings: Mapping[str, str]
-    """How the name of a layer's codes can end, and what takes the place of that in the weight's name."""
+    """`endings` gives each way that the name of a layer's codes can end, and how the weight's name then ends.
+    """
     signs: tuple[str, ...]
-    """Parts that give a layer away, with or without a config."""
+    """`signs` are the parts that give a layer away, with or without a config."""
     parts: tuple[str, ...]
-    """Every other part that the weight replaces."""
+    """`parts` lists every other part that the weight replaces."""
     decode: Callable[[Layer], Decoded]
     settings: Settings | None = None
     """Any other setting, and any side tensor that `decode` does not ask for, makes the weight `unchecked`.
-    None where there is neither a config nor a module, as in a graph."""
+
+    `settings` is None where there is neither a config nor a module, as in a graph.
+    """
     in_force: Callable[[Layer], QuantizationConfig] | None = None
-    """Gives a layer's own settings, if the config can override them for some modules."""
+    """`in_force` gives a layer's own settings, if the config can override them for some modules."""
     float8_signs: tuple[str, ...] = ()
-    """Parts with names so common that they are signs only beside 8-bit floats."""
+    """These parts have names so common that they are signs only beside 8-bit floats."""
 
 
 @dataclass
 class Layer:
     name: str
-    """Of the weight."""
+    """`name` is that of the weight."""
     scheme: Scheme
     row: int
-    """Of the tensor by which it was found."""
+    """`row` is that of the tensor by which the layer was found."""
     snapshot: Snapshot
     rows: Mapping[str, int]
-    """The tensors at the same step and rank, by name."""
+    """`rows` holds the tensors at the same step and rank, by name."""
     values: Mapping[str, PlainValue]
     config: QuantizationConfig
     folder: str
-    """What precedes the names that the config uses."""
+    """`folder` is what precedes the names that the config uses."""
     used: set[int] = field(default_factory=set)
-    """The rows of the parts that were asked for."""
+    """`used` holds the rows of the parts that were asked for."""
     warnings: list[str] = field(default_factory=list)
-    """Each will be followed by the names of the layers that it is about."""
+    """Each warning will be followed by the names of the layers that it is about."""
 
     @property
     def codes_name(self) -> str:
@@ -98,7 +101,7 @@ class Layer:
         return tensor
 
     def small_part(self, template: str, *dtypes: str) -> Array:
-        """The values of a part that describes the others."""
+        """Return the values of a part that describes the others."""
         tensor = self.part(template, *dtypes)
         if tensor.numel > MIB:
             raise TensorQLError(f"'{self.name_of(template)}' is too large to be a description")
@@ -106,7 +109,7 @@ class Layer:
 
 
 def literal(name: str) -> str:
-    """The template for exactly this name."""
+    """Return the template for exactly this name."""
     return name.replace("{", "{{").replace("}", "}}")
 
 

@@ -1,4 +1,4 @@
-"""MLX, whose codes run through uint32 words."""
+"""MLX's codes run through uint32 words."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorql.views.operations.cast import bitcast
 
 _E4M3 = dtype_named("float8_e4m3fn")
 _FLOAT_MODES = {"mxfp4": (FLOAT4, E8M0), "mxfp8": (_E4M3, E8M0), "nvfp4": (FLOAT4, _E4M3)}
-"""The types of the codes and of the scales."""
+"""Each mode has a type for its codes and one for its scales."""
 _DEFAULTS = {
     "affine": {"bits": 4, "group_size": 64},
     "mxfp4": {"bits": 4, "group_size": 32},
@@ -24,7 +24,7 @@ _DEFAULTS = {
     "nvfp4": {"bits": 4, "group_size": 16},
 }
 _LARGEST_NVFP4 = 6 * 448
-"""The largest code times the largest scale. MLX's global scale is the value that this stands for."""
+"""This is the largest code times the largest scale. MLX's global scale is the value that it stands for."""
 
 
 def _decode(layer: Layer) -> Decoded:

@@ -1,4 +1,4 @@
-"""NVIDIA's ModelOpt: NVFP4, with or without a low-rank part, FP8 and MXFP8."""
+"""NVIDIA's ModelOpt has NVFP4, with or without a low-rank part, and FP8 and MXFP8."""
 
 from __future__ import annotations
 

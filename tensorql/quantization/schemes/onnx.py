@@ -1,4 +1,4 @@
-"""Quantised ONNX weights, by what the reader noted of the nodes that use them."""
+"""Quantised ONNX weights are decoded by what the reader noted of the nodes that use them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorql.quantization.onnx_names import Original, original_of
 from tensorql.quantization.scaled import Factor, UnknownLayout, scaled
 from tensorql.quantization.schemes.layer import Decoded, Layer, Scheme, literal
 from tensorql.views.operations.arithmetic import combined
-from tensorql.views.operations.cast import cast
+from tensorql.views.operations.cast import cast, integer_range
 from tensorql.views.operations.derived import checked_axis
 from tensorql.views.operations.elementwise import extreme, real_function
 from tensorql.views.operations.permute import transposed
@@ -42,7 +42,7 @@ class _Parts:
 
 
 def _decode(layer: Layer) -> Decoded:
-    """Also gives the layer the name of its source, which no fixed list of endings can."""
+    """This also gives the layer the name of its original, which no fixed list of endings can."""
     node = layer.config
     original = original_of(layer.codes_name)
     keeps_name = node.get(bool, "keeps_name")
@@ -94,7 +94,7 @@ def _parts(layer: Layer) -> _Parts:
 
 
 def _quantized(layer: Layer, weight: Tensor) -> Tensor:
-    """The codes that a QuantizeLinear node makes of a weight."""
+    """Return the codes that a QuantizeLinear node makes of a weight."""
     node = layer.config
     scale = _input(layer, "quantize_scale")
     zero = _input(layer, "quantize_zero_point")
@@ -110,9 +110,9 @@ def _quantized(layer: Layer, weight: Tensor) -> Tensor:
         shape[checked_axis(node.required(int, "quantize_axis"), len(shape))] = -1
     offset: Factor = 0.0 if zero is None else cast(reshaped(zero, shape), FLOAT32)
     steps = real_function("rint", combined("/", weight, reshaped(scale, shape)))
-    lowest = 0 if dtype.name.startswith("u") else -(1 << dtype.bits - 1)
-    highest = lowest + (1 << dtype.bits) - 1
-    codes = extreme("minimum", extreme("maximum", combined("+", steps, offset), lowest), highest)
+    allowed = integer_range(dtype)
+    codes = extreme("maximum", combined("+", steps, offset), allowed[0])
+    codes = extreme("minimum", codes, allowed[-1])
     # Adding zero times the weight keeps an infinity from being clipped out of sight.
     return combined("+", codes, combined("*", weight, 0))
 

@@ -1,4 +1,4 @@
-"""Every scheme, in the order in which they are tried on a checkpoint that has no config."""
+"""The schemes are listed in the order in which they are tried on a checkpoint that has no config."""
 
 from __future__ import annotations
 

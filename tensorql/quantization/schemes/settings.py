@@ -1,4 +1,4 @@
-"""The settings that a scheme knows. A layer under any other is `unchecked`."""
+"""A scheme lists the settings that it knows. A layer under any other is `unchecked`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Settings:
     read: frozenset[str] = frozenset()
     """The decoder reads these, and refuses the values that it does not know."""
     choices: Mapping[str, Collection[PlainValue]] = field(default_factory=dict)
-    """The values, in lower case, for which the decoder is right."""
+    """`choices` holds the values, in lower case, for which the decoder is right."""
     harmless: frozenset[str] = frozenset()
     """These cannot change what a weight's codes mean. The decoder is not shown them."""
 
@@ -80,7 +80,7 @@ _LOADING = names(
 _TOLD_BY_TENSORS = names("scale_dtype")
 
 HARMLESS = _CALIBRATION | _PROVENANCE | _CHOICE_OF_LAYERS | _ACTIVATIONS | _LOADING | _TOLD_BY_TENSORS
-"""In every scheme, since GPTQModel and AutoRound write several schemes with the same settings."""
+"""These are harmless in every scheme, since GPTQModel and AutoRound write several with the same settings."""
 
 INT32_WORDS = ("int32", "torch.int32")
-"""The values of GPTQModel's `pack_dtype` that are known."""
+"""These values of GPTQModel's `pack_dtype` are known."""

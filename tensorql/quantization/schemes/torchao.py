@@ -1,4 +1,4 @@
-"""torchao in a safetensors file, where a subclass is its tensors and an entry of the metadata."""
+"""In a safetensors file, a subclass of torchao is its tensors and an entry of the metadata."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _decode(layer: Layer) -> Decoded:
 
 
 def describes_tensors(name: str, value: PlainValue) -> bool:
-    """Whether a plain value is torchao's list of a file's tensors, or its entry for one of them."""
+    """Tell whether a plain value is torchao's list of a file's tensors, or its entry for one of them."""
     if "metadata." not in name or not isinstance(value, str):
         return False
     return "metadata.tensor_names" in name or value.startswith('{"_type":')

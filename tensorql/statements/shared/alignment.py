@@ -1,4 +1,4 @@
-"""`with align = true`: the statement is rewritten with a view that applies the actual's conventions."""
+"""Under `with align = true`, a statement is rewritten with a view that applies the actual's conventions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorql.planner.options import DIFF_OPTIONS, read_options
 
 
 def aligned(statement: n.Statement, binder: Binder) -> n.Statement:
-    """The statement without the option."""
+    """Return the statement without the option."""
     written = statement.clauses.options
     asked = [option for option in written if option.key == "align"]
     if not asked:
@@ -49,14 +49,18 @@ def _aligned(
     options = read_options(tuple(option for option in written if option.key in DIFF_OPTIONS), DIFF_OPTIONS)
     scanner = binder.scanner()
     assert isinstance(scanner, Scanner)
-    sides = (binder.snapshot(node).snapshot for node in (ref, act))
-    steps = alignment(next(sides), next(sides), scanner, options, Context(name_in_steps(ref, binder)))
+    ref_snapshot = binder.snapshot(ref).snapshot
+    act_snapshot = binder.snapshot(act).snapshot
+    steps = alignment(ref_snapshot, act_snapshot, scanner, options, Context(name_in_steps(ref, binder)))
     view = " | ".join(steps)
     return (n.View(act, parsed_steps(view), span=act.span), view) if steps else (act, None)
 
 
 def name_in_steps(node: n.Node, binder: Binder) -> str | None:
-    """What `tensor(…, snapshot=…)` can call a snapshot. A view has no such name, nor has a signed URL."""
+    """Return what `tensor(…, snapshot=…)` can call a snapshot.
+
+    A view has no such name, nor has a signed URL.
+    """
     match node:
         case n.Name(name):
             return name
@@ -68,7 +72,7 @@ def name_in_steps(node: n.Node, binder: Binder) -> str | None:
 
 
 def spelled_source(node: n.Node, binder: Binder) -> str:
-    """As a statement to paste would write it, with a path or a name in place of a parameter."""
+    """Spell a source as a statement to paste would, with a path or a name in place of a parameter."""
     if isinstance(node, n.Parameter) and (text := _text_of(node, binder)):
         is_name = isinstance(binder.parameters[node.name], str) and _is_name(text, binder)
         return unparse_source(n.Name(text) if is_name else n.Literal(text))

@@ -1,4 +1,4 @@
-"""What a statement's rows leave unsaid: plain values that differ, unread parts, and elements not compared."""
+"""Add what a statement's rows leave unsaid: plain values that differ, unread parts, elements not compared."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def add_caveats(answer: Answer, plan: LogicalPlan) -> None:
 
 
 def _sources(node: PlanNode) -> Iterator[SnapshotNode]:
-    """The snapshots as the statement uses them, after their views and pins."""
+    """Yield the snapshots as the statement uses them, after their views and pins."""
     if isinstance(node, SnapshotNode):
         yield node
     else:
@@ -65,7 +65,7 @@ def _unread_warnings(unread: dict[str, str]) -> list[str]:
 
 
 def _with_share(gate: Gate, comparison: Comparison, answer: Answer) -> Gate:
-    """Says how much `allow`, a mask and `finite_only` left to compare, where no failed row shows it."""
+    """Say how much `allow`, a mask and `finite_only` left to compare, where no failed row shows it."""
     selected = comparison.selected
     numel = comparison.join.catalog.numel
     is_tensor = ~is_added(comparison.join)[selected]

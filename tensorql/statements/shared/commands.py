@@ -1,4 +1,4 @@
-"""What the statements that change the store share."""
+"""The statements that change the store share these helpers."""
 
 from __future__ import annotations
 

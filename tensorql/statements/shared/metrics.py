@@ -1,4 +1,4 @@
-"""What `stats` and `diff` share: a row of metrics for each tensor."""
+"""`stats` and `diff` both give a row of metrics for each tensor."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def add_metric_clauses(source: LogicalMetrics, clauses: n.Clauses) -> PlanNode:
 
 
 def metric_columns(comparison: Comparison, keys: GroupKeys, shown: Sequence[str] | None) -> list[n.Node]:
-    """What identifies a row, and then the metrics that are `shown`. None gives the columns of `select *`."""
+    """Return what identifies a row, and then the metrics that are `shown`. None gives those of `select *`."""
     status = [] if comparison.join.one_sided else ["status"]
     index = ["index"] if comparison.per_axis else []
     metrics = plain_metrics(comparison, keys is not None) if shown is None else shown

@@ -1,4 +1,4 @@
-"""What `hist` and `heatmap` share: clauses apply to the rows, and a picture shows if a row of it does."""
+"""In `hist` and `heatmap`, clauses apply to the rows, and a picture shows if a row of it does."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorql.relational.relation import Relation
 
 
 def needed_pictures(labels: Sequence[str], written: n.Clauses) -> tuple[Array, bool]:
-    """The numbers of the pictures that can have a row within `limit`, and whether it cuts off others."""
+    """Return which pictures can have a row within `limit`, and whether it cuts off others."""
     clauses = resolve_aliases(written)
     limit = limit_of(clauses)
     if limit is None:
@@ -36,7 +36,7 @@ def show_pictures(
     rows: Relation,
     written: n.Clauses,
 ) -> None:
-    """Gives the answer the figures that keep a row, in the order of their first, and notes a cut."""
+    """Give the answer the figures that keep a row, in the order of their first, and note a cut."""
     clauses = resolve_aliases(written)
     if clauses.having:
         rows = rows.filter(clauses.having)

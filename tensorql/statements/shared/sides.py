@@ -1,4 +1,4 @@
-"""What a report calls a statement's snapshots."""
+"""Find what a report calls a statement's snapshots."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`excess` and `born` in a `diff`: the further rows that they need, and their values."""
+"""`excess` and `born` in a `diff` need further rows, and get their values here."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def wants_origins(clauses: n.Clauses, comparison: Comparison) -> bool:
 
 
 def earlier_rows(scan: LogicalAggregate, warnings: list[str]) -> Comparison | None:
-    """The rows that come before a selected one, and are not selected themselves."""
+    """Return the rows that come before a selected one, and are not selected themselves."""
     comparison = scan.comparison
     if not comparison.join.ref.catalog.ordered:
         warnings.append("the reference records no execution order, so excess and born are unknown")

@@ -1,4 +1,4 @@
-"""What an answer says of the plain values that differ."""
+"""Say which plain values differ."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _POSITIONS = re.compile(r"\.[0-9]+(\..*)?$")
 
 
 def add_value_notes(answer: Answer, beside: JoinedValues, judged: Sequence[ValuePair]) -> list[str]:
-    """Adds the summary and the notes. Returns a warning if settings differ and nothing has judged them."""
+    """Add the summary and the notes. Return a warning if settings differ and nothing has judged them."""
     differing = [pair for pair in beside.values if not pair.is_same]
     by_role = {role: [pair for pair in differing if pair.role is role] for role in Role}
     # NaNs come first, since only the first few are shown.
@@ -49,7 +49,8 @@ def _add_harmless(answer: Answer, pairs: Sequence[ValuePair], provenance: Sequen
         answer.notes.append(f"provenance differs: {_listed(provenance)}")
     if moved := [pair for pair in pairs if pair.moved_to and pair.is_same and "/" not in pair.name]:
         first = printable(f"{moved[0].name} to {moved[0].moved_to}")
-        answer.notes.append(f"moved: {first} and {len(moved) - 1:,} more" if moved[1:] else f"moved: {first}")
+        more = f" and {len(moved) - 1:,} more" if len(moved) > 1 else ""
+        answer.notes.append(f"moved: {first}{more}")
 
 
 def _by_section(pairs: Sequence[ValuePair]) -> str:

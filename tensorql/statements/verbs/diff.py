@@ -1,4 +1,4 @@
-"""`diff`: how far each tensor is from its reference."""
+"""`diff` says how far each tensor is from its reference."""
 
 from __future__ import annotations
 
@@ -69,10 +69,10 @@ class LogicalDiff(LogicalMetrics, Operator):
 
 @dataclass(frozen=True, eq=False)
 class LogicalTracedDiff(LogicalDiff):
-    """A diff that names `excess` or `born`."""
+    """This is a diff that names `excess` or `born`."""
 
     earlier: Comparison | None
-    """The rows that it must read as well, although `where` leaves them out."""
+    """`earlier` holds the rows that it must read as well, although `where` leaves them out."""
     can_stop_early = False
 
     @property

@@ -1,4 +1,4 @@
-"""`drop`: forgets a name, and frees a stored snapshot."""
+"""`drop` forgets a name, and frees a stored snapshot."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`explain`: the physical plan as a tree, with what it will cost."""
+"""`explain` shows the physical plan as a tree, with what it will cost."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOTES_COLUMN = 48
 
 
 def explain(plan: LogicalPlan, session: Session) -> Answer:
-    """Reads no values."""
+    """This reads no values."""
     scanner = session.scanner()
     if isinstance(plan.root, LogicalLetResult):
         plan = plan.root.optimized(session)
@@ -61,7 +61,7 @@ def explain(plan: LogicalPlan, session: Session) -> Answer:
 
 
 def analyzed(explained: Answer, outcome: Answer) -> Answer:
-    """For `explain analyze`: the plan, with what the statement then did."""
+    """Return the answer of `explain analyze`: the plan, with what the statement then did."""
     read = outcome.summary.bytes_read or 0
     seconds = outcome.summary.seconds or 0
     ran = f"ran: {counted(outcome.n_rows, 'row')}, {format_size(read)} read in {seconds:.2f} s"

@@ -1,4 +1,4 @@
-"""`export`: writes a snapshot in another format."""
+"""`export` writes a snapshot in another format."""
 
 from __future__ import annotations
 
@@ -54,7 +54,9 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
             part = _without_lost_columns(part, writer_type, binder.warnings)
             writers[path] = writer_type(_without_lost_values(part, writer_type, conversion, binder.warnings))
     binder.warnings.extend(dict.fromkeys(text for writer in writers.values() for text in writer.warnings))
-    protected = (*whole.snapshot.inputs, *(() if binder.store.remote else (str(binder.store.location),)))
+    protected = whole.snapshot.inputs
+    if not binder.store.remote:
+        protected += (str(binder.store.location),)
     held = int(whole.snapshot.catalog.nbytes[whole.snapshot.catalog.readable].sum())
     return LogicalExport(source, writer_type, writers, span, protected, held)
 
@@ -64,10 +66,10 @@ class LogicalExport(Command):
     input: SnapshotNode
     writer_type: type[FormatWriter]
     writers: Mapping[str, FormatWriter]
-    """One for each path."""
+    """`writers` has one for each path."""
     span: Span | None
     protected: tuple[str, ...]
-    """The paths that must not be overwritten."""
+    """`protected` holds the paths that must not be overwritten."""
     bytes_before_where: int
 
     @property
@@ -130,7 +132,7 @@ def _check_exportable(snapshot: Snapshot, warnings: list[str]) -> None:
 
 
 def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
-    """A path and its tensors for each value of the pattern's placeholders."""
+    """Yield a path and its tensors for each value of the pattern's placeholders."""
     if (match := PLACEHOLDER.search(pattern)) is None:
         yield pattern, snapshot
         return
@@ -141,9 +143,7 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
         raise TensorQLError("the placeholders in the path need some text between them")
     values_at = _values_by(key, snapshot)
     for value in snapshot.catalog.values_of(key):
-        if isinstance(value, str) and (
-            value.startswith((".", "~")) or "/" in value or PLACEHOLDER.search(value)
-        ):
+        if isinstance(value, str) and not _fits_in_a_name(value):
             hint = "a run takes its name from 'let': let a = 'PATH'; let b = 'PATH'; export a, b to …"
             raise TensorQLError(f"the run '{value}' cannot be part of a file's name", hints=[hint])
         part = snapshot.take(np.flatnonzero(column == value)).with_columns(**{key: None})
@@ -151,8 +151,12 @@ def _split(snapshot: Snapshot, pattern: str) -> Iterator[tuple[str, Snapshot]]:
         yield from _split(part, pattern.replace(match[0], str(value)))
 
 
+def _fits_in_a_name(run: str) -> bool:
+    return not (run.startswith((".", "~")) or "/" in run or PLACEHOLDER.search(run))
+
+
 def _values_by(key: str, snapshot: Snapshot) -> dict[Coordinate | None, dict[str, PlainValue]]:
-    """The plain values at each value of a coordinate, in one pass, since a series may have many files."""
+    """Return the plain values at each value of a coordinate, in one pass, as a series may be long."""
     groups: dict[Coordinate | None, dict[str, PlainValue]] = {}
     for label, value in snapshot.plain_values.items():
         name, place = unlabelled(label)

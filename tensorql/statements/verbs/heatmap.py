@@ -1,4 +1,4 @@
-"""`heatmap`: the largest error in each cell of a grid over a tensor's last two axes."""
+"""`heatmap` draws the largest error in each cell of a grid over a tensor's last two axes."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
 class LogicalHeatmap(Operator):
     input: LogicalAggregate
     selected: Comparison
-    """The statement's rows, with those that are not drawn."""
+    """`selected` holds the statement's rows, with those that are not drawn."""
     grid: Grid
     clauses: n.Clauses
     is_cut: bool
-    """Whether `limit` left pictures unread."""
+    """`is_cut` says whether `limit` left pictures unread."""
 
     def describe(self) -> str:
         return f"Heatmap of up to {self.grid.height} by {self.grid.width} cells"

@@ -1,4 +1,4 @@
-"""`hist`: a histogram of each tensor's values, or of its errors."""
+"""`hist` draws a histogram of each tensor's values, or of its errors."""
 
 from __future__ import annotations
 
@@ -87,13 +87,13 @@ class LogicalHistogram(Operator):
 
     input: LogicalAggregate
     selected: Comparison
-    """The statement's rows, with those that are not drawn."""
+    """`selected` holds the statement's rows, with those that are not drawn."""
     labels: Sequence[str]
     picture_of_row: Array
     n_bins: int
     clauses: n.Clauses
     is_cut: bool
-    """Whether `limit` left pictures unread."""
+    """`is_cut` says whether `limit` left pictures unread."""
     reads_values = True
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""`ingest`: copies a snapshot into the store."""
+"""`ingest` copies a snapshot into the store."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _LEAST_LINKED_BYTES = MIB
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
-    (name, span) = target_of(statement)
+    name, span = target_of(statement)
     codec = _codec(statement.clauses.options)
     with located(span):
         check_not_let(name, binder.lets)
@@ -115,7 +115,7 @@ def _warn_of_unreadable(snapshot: Snapshot, warnings: list[str]) -> None:
 
 
 def _origin(node: n.Node, binder: Binder) -> str:
-    """What `show snapshots` gives as the source."""
+    """Return what `show snapshots` gives as the source."""
     match node:
         case n.Parameter(name) if not isinstance(given := binder.parameters[name], str | os.PathLike):
             text = f"a Python {type(given).__name__}"

@@ -1,4 +1,4 @@
-"""`let`: a name for a path, a view or a statement's rows."""
+"""`let` gives a name to a path, a view or a statement's rows."""
 
 from __future__ import annotations
 

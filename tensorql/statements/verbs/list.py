@@ -1,4 +1,4 @@
-"""`list`: catalog rows."""
+"""`list` gives the rows of a catalog."""
 
 from __future__ import annotations
 

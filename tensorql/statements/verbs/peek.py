@@ -1,4 +1,4 @@
-"""`peek`: the values of one slice, of one snapshot or of two side by side."""
+"""`peek` gives the values of one slice, of one snapshot or of two side by side."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class LogicalPeek(Operator):
     name: str
     parts: tuple[Tensor, ...]
     axes: Sequence[int | range]
-    """The positions of the parts along each axis of the whole tensor."""
+    """`axes` holds the positions of the parts along each axis of the whole tensor."""
     count: int
     reads_values = True
 
@@ -130,7 +130,7 @@ def _tensor_named(snapshot: Snapshot, name: str, statement: n.Statement) -> Tens
 
 
 def _example(statement: n.Statement, name: str, shape: Shape) -> str:
-    """The statement for a corner of that tensor."""
+    """Return the statement for a corner of that tensor."""
     n_sliced = min(len(shape), 2 if len(statement.snapshots) == 1 else 1)
     corner = ", ".join([*["0"] * (len(shape) - n_sliced), *[":8"] * n_sliced])
     sources = " ".join(map(unparse_source, statement.snapshots))

@@ -1,4 +1,4 @@
-"""`plot`, and the charts of any result: which columns make the axes, and which the lines."""
+"""For `plot`, and for the charts of any result, choose which columns make the axes and which the lines."""
 
 from __future__ import annotations
 
@@ -50,26 +50,29 @@ def add_charts(answer: Answer, plan: LogicalPlan, relation: Relation) -> None:
 
 
 def _projections(root: LogicalProject) -> list[LogicalProject]:
-    """The statement's own, and then those of the statements that it queries."""
+    """Return the statement's own projection, and then those of the statements that it queries."""
     inner = next((node.inner[0] for node in root.walk() if isinstance(node, LogicalFrom)), None)
     return [root, *(_projections(inner) if inner else [])]
 
 
 def _keys(root: LogicalProject) -> dict[str, str]:
-    """The headings that tell rows apart, each with the text of its expression."""
+    """Return the headings that tell rows apart, each with the text of its expression."""
     texts = {heading: heading_of(node) for heading, node in root.columns.items()}
     groups = [node for part in _projections(root) for node in part.walk() if isinstance(node, LogicalGroup)]
     grouped = {heading_of(key) for group in groups[:1] for key in group.keys}
     if not groups:
-        has_name = "name" in texts.values()  # Which makes `layer` and `pattern` say nothing more.
-        grouped = set(_IDENTIFIERS[:-2] if has_name else _IDENTIFIERS)
+        grouped = set(_IDENTIFIERS)
+        if "name" in texts.values():
+            grouped -= {"layer", "pattern"}  # They say nothing that the name does not.
     for inner in _projections(root)[1:]:
         grouped |= {alias.lower() for alias, node in inner.columns.items() if heading_of(node) in grouped}
     return {heading: text for heading, text in texts.items() if text in grouped}
 
 
 def _metrics(root: LogicalProject, vectors: Mapping[str, Vector], keys: Mapping[str, str]) -> list[str]:
-    """Those that `select` chose, else those that `order by` or `having` name, else the main ones."""
+    """Return the metrics that `select` chose, else those that `order by` or `having` name, else the main
+    ones.
+    """
     numbers = [
         heading for heading, column in vectors.items() if column.kind == "number" and heading not in keys
     ]
@@ -89,9 +92,9 @@ def _charts(columns: TableColumns, keys: Mapping[str, str], metrics: Sequence[st
     if not columns.n_rows:
         return []
     x_name, is_number = _along_x(varying or list(keys)[:1], keys, columns.vectors)
-    places: list[Any] = (
-        cells[x_name] if x_name else ["all" if columns.n_rows == 1 else row for row in range(columns.n_rows)]
-    )
+    places: list[Any] = ["all"] if columns.n_rows == 1 else list(range(columns.n_rows))
+    if x_name:
+        places = cells[x_name]
     categories = None if is_number else list(dict.fromkeys(map(cell, places)))
     if categories:
         position = {category: at for at, category in enumerate(categories)}
@@ -114,23 +117,22 @@ def _charts(columns: TableColumns, keys: Mapping[str, str], metrics: Sequence[st
         column = columns.vectors[metric]
         lines = [_line(label, np.array(rows), places, column, broken) for label, rows in rows_of_line.items()]
         if lines := [line for line in lines if line.xs]:
-            charts.append(
-                _worst_first(
-                    Chart(x_name or "row", metric, lines, categories, left_out, _gap_name(column, broken))
-                )
-            )
+            chart = Chart(x_name or "row", metric, lines, categories, left_out, _gap_name(column, broken))
+            charts.append(_worst_first(chart))
     return charts
 
 
 def _along_x(
     varying: Sequence[str], keys: Mapping[str, str], vectors: Mapping[str, Vector]
 ) -> tuple[str | None, bool]:
-    """Its heading, and whether it is a number."""
+    """Return the heading of what stands along x, and whether it is a number."""
     numbers = [key for key in varying if vectors[key].kind == "number" and not vectors[key].blank.all()]
     if preferred := [key for wanted in _ALONG_X for key in numbers if keys[key] == wanted]:
         return preferred[0], True
-    if "name" in varying or not numbers:
-        return ("name" if "name" in varying else next(iter(varying), None)), False
+    if "name" in varying:
+        return "name", False
+    if not numbers:
+        return next(iter(varying), None), False
     return numbers[0], True
 
 
@@ -138,16 +140,14 @@ def _gap_name(column: Vector, broken: Array) -> str:
     """A statistic of a tensor with a NaN is shown but unknown, and counts as broken."""
     is_lacking = (column.state == UNKNOWN) & column.blank & ~broken
     is_spoiled = broken | ((column.state == UNKNOWN) & ~column.blank)
-    return (
-        " or ".join(["broken"] * bool(is_spoiled.any()) + ["no value"] * bool(is_lacking.any())) or "infinite"
-    )
+    kinds = {"broken": is_spoiled.any(), "no value": is_lacking.any()}
+    return " or ".join(kind for kind, occurs in kinds.items() if occurs) or "infinite"
 
 
 def _line(label: str, rows: Array, places: Sequence[float], column: Vector, broken: Array) -> Line:
     rows = rows[(column.state[rows] != NULL_VALUE) | broken[rows]]
-    sound = (
-        ~broken[rows] & (column.state[rows] == KNOWN) & ~column.blank[rows] & np.isfinite(column.values[rows])
-    )
+    is_known = (column.state[rows] == KNOWN) & ~column.blank[rows]
+    sound = is_known & ~broken[rows] & np.isfinite(column.values[rows])
     ys = [float(y) if good else None for y, good in zip(column.values[rows].tolist(), sound.tolist())]
     return Line(label, [places[row] for row in rows.tolist()], ys, rows.tolist())
 
@@ -158,6 +158,9 @@ def _worst_first(chart: Chart) -> Chart:
     less_is_worse = chart.y_name in DIFF_METRICS and DIFF_METRICS[chart.y_name].worst == -np.inf
 
     def badness(line: Line) -> float:
-        return max(np.inf if y is None else -y if less_is_worse else abs(y) for y in line.ys)
+        ys = [y for y in line.ys if y is not None]
+        if len(ys) < len(line.ys):
+            return np.inf
+        return -min(ys) if less_is_worse else max(map(abs, ys))
 
     return replace(chart, lines=sorted(chart.lines, key=badness, reverse=True))

@@ -1,4 +1,4 @@
-"""`set`: changes a setting."""
+"""`set` changes a setting."""
 
 from __future__ import annotations
 

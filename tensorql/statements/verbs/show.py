@@ -1,4 +1,4 @@
-"""`show`: the snapshots, metrics, formats and settings."""
+"""`show` lists the snapshots, metrics, formats or settings."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ def _metrics(session: Session) -> Table:
 
 
 def _formats(session: Session) -> Table:
-    return _table(("name", "extra", "description"), [(f.name, f.extra, f.description) for f in formats()])
+    rows = [(known.name, known.extra, known.description) for known in formats()]
+    return _table(("name", "extra", "description"), rows)
 
 
 def _settings(session: Session) -> Table:

@@ -1,4 +1,4 @@
-"""`stats`: the statistics of each tensor."""
+"""`stats` gives the statistics of each tensor."""
 
 from __future__ import annotations
 

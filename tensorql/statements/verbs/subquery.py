@@ -1,4 +1,4 @@
-"""`from`: further clauses over the rows of a statement, or of a result that `let` named."""
+"""`from` puts further clauses over the rows of a statement, or of a result that `let` named."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def check_nested(statement: n.Statement) -> None:
 
 
 def verb_of(root: PlanNode, verb: str) -> str:
-    """Of the statement that first made the rows."""
+    """Return the verb of the statement that first made the rows."""
     found = next((node.verb for node in root.walk() if isinstance(node, LogicalFrom)), None)
     if found or verb != "from":
         return found or verb
@@ -117,7 +117,7 @@ def _check_can_be_a_gate(rows: LogicalFrom, clauses: n.Clauses) -> None:
 
 
 def _chain(root: PlanNode) -> Iterator[PlanNode]:
-    """Every node down to the snapshots, through the results that `let` named."""
+    """Yield every node down to the snapshots, through the results that `let` named."""
     for node in root.walk():
         yield node
         if isinstance(node, LogicalResult):
@@ -152,7 +152,8 @@ def _gathering_for(root: LogicalProject) -> PlanNode:
 
 def _check_was_gathered(root: LogicalProject) -> None:
     """A named result is never read again, so it has no metric that would need another pass."""
-    first = source = _source_below(root)
+    first = _source_below(root)
+    source = first
     while isinstance(source, LogicalResult):
         source = _source_below(source.result.root)
     if not isinstance(first, LogicalResult) or not isinstance(source, LogicalMetrics):
@@ -166,7 +167,7 @@ def _check_was_gathered(root: LogicalProject) -> None:
 
 
 def _columns_used(root: PlanNode) -> list[n.Name | n.Call]:
-    """Those that the clauses above the first `select` name."""
+    """Return the columns that the clauses above the first `select` name."""
     used: list[n.Name | n.Call] = []
     for node in root.walk():
         if isinstance(node, LogicalFrom) and node.inner[0].selected:

@@ -1,4 +1,4 @@
-"""`vacuum`: deletes the snapshots that have no name, and the values that no snapshot has."""
+"""`vacuum` deletes the snapshots that have no name, and the values that no snapshot has."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class LogicalVacuum(Command):
 
 
 def what_waits(footprint: Footprint, values: str) -> str | None:
-    """What a snapshot that has just gone leaves for `vacuum`, if anything. `values` names them."""
+    """Say what a snapshot that has just gone leaves for `vacuum`, if anything. `values` names them."""
     if footprint.is_whole():
         return f"all of {values} stay until a vacuum finds them unused"
     nbytes = footprint.dead_bytes()

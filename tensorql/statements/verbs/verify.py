@@ -1,4 +1,4 @@
-"""`verify`: checks every block of a stored snapshot against its digest."""
+"""`verify` checks every block of a stored snapshot against its digest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`watch`: statistics and step-to-step changes in one scan, held against thresholds."""
+"""`watch` holds statistics and step-to-step changes against thresholds, in one scan."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tensorql.core.statuses import EQUAL, MISSING, UNCHECKED
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.vector import Kind
 from tensorql.language import ast as n
-from tensorql.planner import watchpoints as w
+from tensorql.planner import watchpoints
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -48,12 +48,12 @@ _COLUMNS: dict[str, Kind] = {
 _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
 
 Doubt = tuple[str, Array]
-"""What a condition does not see, and flags for the rows in which that leaves `hit` unknown."""
+"""A doubt is what a condition does not see, with flags for the rows in which that leaves `hit` unknown."""
 
 
 @dataclass(frozen=True)
 class _Hit:
-    """A row of the scan, and the columns from `watchpoint_id` on."""
+    """A hit is a row of the scan, with the columns from `watchpoint_id` on."""
 
     row: int
     watchpoint_id: int
@@ -68,7 +68,9 @@ class _Hit:
 
 def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
-    points = tuple(w.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1))
+    points = tuple(
+        watchpoints.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1)
+    )
     joined = binder.join(statement)
     if any(point.condition.across_steps for point in points):
         joined = replace(joined, join=across(joined.join.ref, "step", with_first=True), across="step")
@@ -83,7 +85,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
 @dataclass(frozen=True, eq=False)
 class LogicalWatch(Operator):
     input: LogicalAggregate
-    points: tuple[w.Watchpoint, ...]
+    points: tuple[watchpoints.Watchpoint, ...]
     is_gate: bool
 
     @property
@@ -124,7 +126,7 @@ class LogicalWatch(Operator):
         )
         runtime.answer.summary = AnswerSummary(len(comparison.rows), watched=watched, complete=True)
         codes = np.array(table["error_code"], np.int64)
-        statuses = np.select([codes == w.VANISHED, codes != 0], [MISSING, UNCHECKED], EQUAL)
+        statuses = np.select([codes == watchpoints.VANISHED, codes != 0], [MISSING, UNCHECKED], EQUAL)
         n_seen = stats_metrics.n_seen(results, _current(comparison)).sum()
         columns = TableColumns.of(table, self._kinds, statuses, n_seen)
         doubts = dict.fromkeys(hit.doubt for hit in hits if hit.doubt)
@@ -157,15 +159,21 @@ def _without_lone_absences(comparison: Comparison, warnings: list[str]) -> Compa
 
 
 def _watched(comparison: Comparison) -> Catalog:
-    """The tensor of each row. One that has vanished is the step before's, at the step that lacks it."""
+    """Return the tensor of each row.
+
+    One that has vanished is the step before's, at the step that lacks it.
+    """
     join = comparison.join
     rows = comparison.rows
     own = np.where(join.act_rows[rows] == NULL, join.ref_rows[rows], join.act_rows[rows])
-    return join.act.catalog.take(own).with_columns(**{key: c[rows] for key, c in join.coordinates.items()})
+    coordinates = {key: column[rows] for key, column in join.coordinates.items()}
+    return join.act.catalog.take(own).with_columns(**coordinates)
 
 
-def _doubt(measured: AggregateResults, point: w.Watchpoint, check: w.Check) -> Doubt | None:
-    """The rows in which a constant of MindSpore's rule decides the outcome, and not the values."""
+def _doubt(
+    measured: AggregateResults, point: watchpoints.Watchpoint, check: watchpoints.Check
+) -> Doubt | None:
+    """Find the rows in which a constant of MindSpore's rule decides the outcome, and not the values."""
     if check.quantity == "n_changed" and "atol" not in point.written:
         changed = measured.fields(_changes(point))["n_mismatch"] > 0
         beyond_rtol = measured.fields(_relative(point))["n_mismatch"] > 0
@@ -184,8 +192,10 @@ def _doubt(measured: AggregateResults, point: w.Watchpoint, check: w.Check) -> D
     return None
 
 
-def _unwatched(measured: AggregateResults, side: SideName, points: Sequence[w.Watchpoint]) -> Iterator[Doubt]:
-    """The NaN and overflows that none of the points reports. Attention masks hold -inf on purpose."""
+def _unwatched(
+    measured: AggregateResults, side: SideName, points: Sequence[watchpoints.Watchpoint]
+) -> Iterator[Doubt]:
+    """Yield the NaN and overflows that no point reports. Attention masks hold -inf on purpose."""
     counts = measured.fields(Summary(side))
     has_nan = counts["n_nan"] > 0
     conditions = {point.name for point in points}
@@ -197,7 +207,7 @@ def _unwatched(measured: AggregateResults, side: SideName, points: Sequence[w.Wa
         yield "has_nan does not see infinities; general_overflow does", overflowed & ~has_nan
 
 
-def _described(point: w.Watchpoint) -> dict[str, object]:
+def _described(point: watchpoints.Watchpoint) -> dict[str, object]:
     return {
         "id": point.id,
         "condition": point.name,
@@ -206,7 +216,7 @@ def _described(point: w.Watchpoint) -> dict[str, object]:
     }
 
 
-def _needs(comparison: Comparison, point: w.Watchpoint) -> Iterator[Aggregation]:
+def _needs(comparison: Comparison, point: watchpoints.Watchpoint) -> Iterator[Aggregation]:
     side = _current(comparison)
     differences = comparison.options.differences
     yield Summary(side)
@@ -222,7 +232,7 @@ def _needs(comparison: Comparison, point: w.Watchpoint) -> Iterator[Aggregation]
                 yield InRange(side, *_range(point))
 
 
-def _quantity(name: str, measured: AggregateResults, side: SideName, point: w.Watchpoint) -> Array:
+def _quantity(name: str, measured: AggregateResults, side: SideName, point: watchpoints.Watchpoint) -> Array:
     match name:
         case "n_nonfinite":
             return stats_metrics.count("n_nan", "n_posinf", "n_neginf")(measured, side)
@@ -235,15 +245,15 @@ def _quantity(name: str, measured: AggregateResults, side: SideName, point: w.Wa
     return STATS_METRICS[_STATISTICS.get(name, name)].finalize(measured, side)
 
 
-def _changes(point: w.Watchpoint) -> Details:
+def _changes(point: watchpoints.Watchpoint) -> Details:
     return Details((point.parameters["atol"], point.parameters["rtol"]))
 
 
-def _relative(point: w.Watchpoint) -> Details:
+def _relative(point: watchpoints.Watchpoint) -> Details:
     return Details((0.0, point.parameters["rtol"]))
 
 
-def _range(point: w.Watchpoint) -> tuple[float, float]:
+def _range(point: watchpoints.Watchpoint) -> tuple[float, float]:
     given = point.parameters
     return given.get("range_start_inclusive", -np.inf), given.get("range_end_inclusive", np.inf)
 
@@ -252,20 +262,24 @@ def _current(comparison: Comparison) -> SideName:
     return "ref" if comparison.join.one_sided else "act"
 
 
-def _error_codes(comparison: Comparison, measured: AggregateResults, condition: w.Condition) -> Array:
+def _error_codes(
+    comparison: Comparison, measured: AggregateResults, condition: watchpoints.Condition
+) -> Array:
     side = _current(comparison)
-    codes: Array = w.UNREADABLE * ~comparison.has_values(side)
+    codes: Array = watchpoints.UNREADABLE * ~comparison.has_values(side)
     vanished = measured.facts.status == MISSING
     if condition.judges_nonfinite:
-        return np.where(vanished, w.VANISHED, codes)
+        return np.where(vanished, watchpoints.VANISHED, codes)
     sides: list[SideName] = [side, "ref"] if condition.across_steps else [side]
-    for statistic, bit in (("n_nan", w.NAN_PRESENT), ("n_inf", w.INF_PRESENT)):
+    for statistic, bit in (("n_nan", watchpoints.NAN_PRESENT), ("n_inf", watchpoints.INF_PRESENT)):
         codes |= bit * np.any([STATS_METRICS[statistic].finalize(measured, one) > 0 for one in sides], axis=0)
-    codes |= w.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))
-    return np.where(vanished, w.VANISHED, codes)
+    codes |= watchpoints.NO_PREVIOUS_STEP * (condition.across_steps & (measured.facts.status != EQUAL))
+    return np.where(vanished, watchpoints.VANISHED, codes)
 
 
-def _hits(comparison: Comparison, measured: AggregateResults, point: w.Watchpoint) -> Iterator[_Hit]:
+def _hits(
+    comparison: Comparison, measured: AggregateResults, point: watchpoints.Watchpoint
+) -> Iterator[_Hit]:
     codes = _error_codes(comparison, measured, point.condition)
     side = _current(comparison)
     for at in np.flatnonzero(codes).tolist():

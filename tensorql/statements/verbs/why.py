@@ -1,4 +1,4 @@
-"""`why`: the cause of each difference, and the view that undoes it."""
+"""`why` gives the cause of each difference, and the view that undoes it."""
 
 from __future__ import annotations
 
@@ -63,11 +63,11 @@ class LogicalDiagnose(Operator):
     input: LogicalAggregate
     context: Context
     baseline: Comparison | None
-    """The same rows, with the run after `against` as the actual."""
+    """`baseline` holds the same rows, with the run after `against` as the actual."""
     snapshots: Sequence[str]
-    """The two sides, as a statement to paste names them."""
+    """`snapshots` holds the two sides, as a statement to paste names them."""
     aligned: Aligned | None
-    """The steps that `align` has already applied."""
+    """`aligned` holds the steps that `align` has already applied."""
     reads_values = True
 
     def describe(self) -> str:
@@ -126,7 +126,8 @@ class LogicalDiagnose(Operator):
             return {}
         rows = self.baseline.rows[self.baseline.comparable[self.baseline.rows]]
         outcomes = replace(verifier, comparison=self.baseline).outcomes(rows)
-        return {row: o.residual for row, o in zip(rows.tolist(), outcomes) if o.residual is not None}
+        residuals = zip(rows.tolist(), (outcome.residual for outcome in outcomes))
+        return {row: residual for row, residual in residuals if residual is not None}
 
     def _relation(self, findings: Mapping[int, Finding], statuses: Array, n_compared: float) -> Relation:
         join = self.input.comparison.join

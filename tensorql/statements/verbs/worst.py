@@ -1,4 +1,4 @@
-"""`worst`: a row for each differing element, the largest error first."""
+"""`worst` gives a row for each differing element, the largest error first."""
 
 from __future__ import annotations
 
@@ -73,9 +73,8 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
 def _bind_grouped(statement: n.Statement, binder: Binder) -> PlanNode:
     """`where` is the only filter that comes before the groups, so it may also look at elements."""
     of_catalog, predicates = split_where(statement.clauses.where)
-    rows = binder.comparison(
-        replace(statement, clauses=replace(statement.clauses, where=of_catalog)), DIFF_OPTIONS
-    )
+    of_tensors = replace(statement, clauses=replace(statement.clauses, where=of_catalog))
+    rows = binder.comparison(of_tensors, DIFF_OPTIONS)
     sides = " ".join(map(unparse_source, statement.snapshots))
     source = LogicalEveryElement(LogicalAggregate(rows, ()), tuple(predicates), sides)
     for predicate in predicates:
@@ -112,7 +111,7 @@ def _choice(
 class LogicalElements(Operator):
     input: LogicalAggregate
     predicates: tuple[n.Node, ...]
-    """The conditions that the scan applies."""
+    """`predicates` holds the conditions that the scan applies."""
 
     @property
     def _kinds(self) -> dict[str, Kind]:
@@ -155,7 +154,7 @@ def _in_order(first: FirstElements, scanned: Comparison, results: AggregateResul
 
 @dataclass(frozen=True, eq=False)
 class LogicalTopK(LogicalElements):
-    """The elements that `having`, `order by` and `limit` leave. The scan keeps no others."""
+    """This node gives the elements that `having`, `order by` and `limit` leave. The scan keeps no others."""
 
     count: int
 

@@ -1,4 +1,4 @@
-"""`+ - * /` with numpy's broadcasting, in a type wide enough that nothing wraps or overflows unnoticed."""
+"""`+ - * /` broadcast as in numpy, in a type so wide that nothing wraps or overflows unnoticed."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def broadcast_box(box: Box, shape: Shape) -> Box:
-    """The part of an operand of this shape that `box` of the result needs."""
+    """Return the part of an operand of this shape that `box` of the result needs."""
     return tuple(
         slice(0, 1) if size == 1 else part for part, size in zip(box[len(box) - len(shape) :], shape)
     )
@@ -50,15 +50,25 @@ def result_type(symbol: str, left: Operand, right: Operand) -> DType:
     constants = [operand for operand in (left, right) if not isinstance(operand, Tensor)]
     require_numbers(*tensors)
     if any(tensor.dtype.inexact for tensor in tensors):
-        factors = [abs(c) for c in constants if c and isfinite(c)]
-        extreme = any(c > _HUGE or (symbol in "*/" and c < 1 / _HUGE) for c in factors)
-        least = (FLOAT64 if extreme else FLOAT32).storage
-        return dtype_of(np.result_type(least, *(computing_type(tensor.dtype) for tensor in tensors)))
-    if symbol == "/" or not all(isinstance(c, int) and -(1 << 63) <= c < 1 << 64 for c in constants):
+        return _float_result(symbol, tensors, constants)
+    are_integers = all(
+        isinstance(constant, int) and -(1 << 63) <= constant < 1 << 64 for constant in constants
+    )
+    if symbol == "/" or not are_integers:
         return FLOAT64
-    needs_top_bit = any(t.dtype.name == "uint64" for t in tensors) or any(c >= 1 << 63 for c in constants)
-    signed = any(t.dtype.storage.kind == "i" for t in tensors) or any(c < 0 for c in constants)
-    return dtype_named("uint64" if needs_top_bit and not signed and symbol != "-" else "int64")
+    needs_top_bit = any(tensor.dtype.name == "uint64" for tensor in tensors)
+    needs_top_bit |= any(constant >= 1 << 63 for constant in constants)
+    is_signed = symbol == "-" or any(tensor.dtype.storage.kind == "i" for tensor in tensors)
+    is_signed |= any(constant < 0 for constant in constants)
+    return dtype_named("uint64" if needs_top_bit and not is_signed else "int64")
+
+
+def _float_result(symbol: str, tensors: Sequence[Tensor], constants: Sequence[float]) -> DType:
+    sizes = [abs(constant) for constant in constants if constant and isfinite(constant)]
+    is_huge = any(size > _HUGE for size in sizes)
+    is_tiny = symbol in "*/" and any(size < 1 / _HUGE for size in sizes)
+    least = FLOAT64 if is_huge or is_tiny else FLOAT32
+    return dtype_of(np.result_type(least.storage, *(computing_type(tensor.dtype) for tensor in tensors)))
 
 
 def overflow_error(dtype: DType) -> TensorQLError:
@@ -78,7 +88,10 @@ def refusing_overflow(dtype: DType) -> Iterator[None]:
 
 
 def unwrapped(modular: Array, estimate: Array, dtype: DType) -> Array:
-    """A uint64 result as `dtype`. A wrap shows as a gap of 2^64 or more from the float64 `estimate`."""
+    """Return a uint64 result as `dtype`.
+
+    A wrap shows as a gap of 2^64 or more from the float64 `estimate`.
+    """
     values = np.asarray(modular).view(dtype.storage)
     if (np.abs(values - estimate) > 2.0**63).any():
         raise overflow_error(dtype)
@@ -86,7 +99,7 @@ def unwrapped(modular: Array, estimate: Array, dtype: DType) -> Array:
 
 
 class Broadcast(Derived):
-    """Computed element by element from operands that broadcast."""
+    """A `Broadcast` is computed element by element from operands that broadcast."""
 
     @property
     @abstractmethod

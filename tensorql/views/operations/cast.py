@@ -1,4 +1,4 @@
-"""Values in another type, and bytes under another type."""
+"""`cast` gives the values in another type, and `bitcast` the bytes under another type."""
 
 from __future__ import annotations
 
@@ -28,8 +28,13 @@ def require_ordered(*tensors: Tensor) -> None:
 
 
 def computing_type(dtype: DType) -> np.dtype[np.generic]:
-    """The numpy type of `dtype.decode`."""
+    """Return the numpy type of `dtype.decode`."""
     return dtype.storage if dtype.native else np.dtype("float32")
+
+
+def integer_range(dtype: DType) -> range:
+    lowest = -(1 << (dtype.bits - 1)) if dtype.storage.kind == "i" else 0
+    return range(lowest, lowest + (1 << dtype.bits))
 
 
 def common_type(tensors: Sequence[Tensor]) -> DType:
@@ -70,8 +75,8 @@ class Cast(UnaryView):
     def _convert(self, box: Box) -> Array:
         values = self.source.dtype.decode(self.source.read(box))
         if self.dtype.kind == "int":
-            low = -(1 << self.dtype.bits - 1) if self.dtype.storage.kind == "i" else 0
+            allowed = integer_range(self.dtype)
             for value in (values.min().item(), values.max().item()):
-                if not low - 1 < value < low + (1 << self.dtype.bits):
+                if not allowed.start - 1 < value < allowed.stop:
                     raise TensorQLError(f"cannot cast {value} to {self.dtype}: it does not fit")
         return self.dtype.encode(values)

@@ -1,4 +1,4 @@
-"""Tensors laid side by side."""
+"""Lay tensors side by side."""
 
 from __future__ import annotations
 
@@ -28,9 +28,8 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
             raise TensorQLError(f"cannot join {list(first)} and {list(part.shape)} along axis {axis}")
     dtype = common_type(parts)
     edges = tuple(accumulate((part.shape[axis] for part in parts), initial=0))
-    return Joined(
-        dtype, (*before, edges[-1], *after), tuple(cast(part, dtype) for part in parts), axis, edges
-    )
+    shape = (*before, edges[-1], *after)
+    return Joined(dtype, shape, tuple(cast(part, dtype) for part in parts), axis, edges)
 
 
 def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:

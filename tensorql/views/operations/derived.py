@@ -1,4 +1,4 @@
-"""What the tensors of a view have in common."""
+"""The tensors of views have these base classes and helpers in common."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
 
 WORKING_TILE = 8 * BLOCK
-"""The most elements that are computed at once, since temporaries are up to 16 bytes an element."""
+"""At most this many elements are computed at once, since temporaries take up to 16 bytes for each."""
 
 
 class Derived(Tensor):
-    """A tensor that reads from others."""
+    """A `Derived` tensor reads from others."""
 
     @property
     @abstractmethod
@@ -41,7 +41,7 @@ class Derived(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class UnaryView(Derived):
-    """Reads from one source, and by default keeps its axes."""
+    """An `UnaryView` reads from one source, and by default keeps its axes."""
 
     dtype: DType
     shape: Shape
@@ -65,13 +65,13 @@ def checked_axis(axis: int, ndim: int) -> int:
 
 
 def moving_axis(tensor: Tensor) -> int:
-    """The `fast_axis`, or the last axis longer than 1 where that one is not."""
+    """Return the `fast_axis`, or the last axis longer than 1 where that one is not."""
     axis = tensor.known_fast_axis if isinstance(tensor, Derived) else tensor.fast_axis
     return axis if not tensor.shape or tensor.shape[axis] > 1 else _last_long_axis(tensor.shape)
 
 
 def as_fast_axis(shape: Shape, axis: int) -> int:
-    """`axis` as a `fast_axis`: always the last axis when the order amounts to C order."""
+    """Return `axis` as a `fast_axis`, which is the last axis whenever the order amounts to C order."""
     in_c_order = not shape or shape[axis] <= 1 or axis == _last_long_axis(shape)
     return len(shape) - 1 if in_c_order else axis
 
@@ -85,7 +85,7 @@ def with_part(box: Box, axis: int, start: int, stop: int) -> Box:
 
 
 def read_tiled(tensor: Tensor, box: Box, compute: Callable[[Box], Array], fast_axes: Sequence[int]) -> Array:
-    """`box` of `tensor`, computed a working tile at a time."""
+    """Return `box` of `tensor`, computed a working tile at a time."""
     sizes = box_shape(box)
     if 0 in sizes:
         return np.empty(sizes, tensor.dtype.storage)

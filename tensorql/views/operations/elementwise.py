@@ -1,4 +1,4 @@
-"""Functions of one element at a time, and the conditions that `where` takes."""
+"""These functions work on one element at a time, as do the conditions that `where` takes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,14 @@ from tensorql.views.operations.arithmetic import (
     refusing_overflow,
     result_type,
 )
-from tensorql.views.operations.cast import cast, common_type, computing_type, require_numbers, require_ordered
+from tensorql.views.operations.cast import (
+    cast,
+    common_type,
+    computing_type,
+    integer_range,
+    require_numbers,
+    require_ordered,
+)
 
 _TESTS = {
     "=": "equal",
@@ -46,13 +53,13 @@ def _applied(function: str, dtype: DType, working: DType | None, *operands: Oper
 
 
 def _folded(function: str, *numbers: Any) -> float:
-    """So that `x / sqrt(64)` means what it says."""
+    """Work out a function of numbers now, so that `x / sqrt(64)` means what it says."""
     with refusing_overflow(FLOAT64):
         return float(getattr(np, function)(*map(float, numbers)))
 
 
 def real_function(function: str, *operands: Operand) -> Operand:
-    """`sqrt`, `exp`, `log`, `tanh` or `power`, in the type that a division would have."""
+    """Apply `sqrt`, `exp`, `log`, `tanh` or `power`, in the type that a division would have."""
     if not _tensors(operands):
         return _folded(function, *operands)
     dtype = result_type("/", operands[0], operands[-1])
@@ -71,7 +78,7 @@ def absolute(x: Operand) -> Operand:
 
 
 def extreme(function: str, x: Operand, y: Operand) -> Operand:
-    """`minimum` or `maximum`, which keep NaN."""
+    """Apply `minimum` or `maximum`, which keep NaN."""
     if not (tensors := _tensors((x, y))):
         return _folded(function, x, y)
     require_ordered(*tensors)
@@ -80,10 +87,11 @@ def extreme(function: str, x: Operand, y: Operand) -> Operand:
 
 
 def tested(symbol: str, *operands: Operand) -> Operand:
-    """A comparison, or `and`, `or` or `not`."""
+    """Apply a comparison, or `and`, `or` or `not`."""
     if not (tensors := _tensors(operands)):
         return _folded(_TESTS[symbol], *operands)
-    (require_ordered if symbol[0] in "<>" else require_numbers)(*tensors)
+    require = require_ordered if symbol[0] in "<>" else require_numbers
+    require(*tensors)
     return _applied(_TESTS[symbol], dtype_named("bool"), None, *operands)
 
 
@@ -96,7 +104,10 @@ def where(condition: Operand, x: Operand, y: Operand) -> Operand:
 
 
 def holding_type(operands: Sequence[Operand]) -> DType:
-    """For values that are chosen and not computed: the tensors' own type, if it holds the numbers too."""
+    """Return a type for values that are chosen, not computed.
+
+    It is the tensors' own if that holds the numbers.
+    """
     tensors = _tensors(operands)
     numbers = [operand for operand in operands if not isinstance(operand, Tensor)]
     require_numbers(*tensors)
@@ -115,8 +126,7 @@ def _holds(dtype: DType, number: float) -> bool:
     if dtype.inexact:
         rounded = dtype.decode(dtype.encode(np.array(float(number)))).item()
         return bool(rounded == number or (rounded != rounded and number != number))
-    low = -(1 << dtype.bits - 1) if dtype.storage.kind == "i" else 0
-    return dtype.kind == "int" and isinstance(number, int) and low <= number < low + (1 << dtype.bits)
+    return dtype.kind == "int" and isinstance(number, int) and int(number) in integer_range(dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +134,9 @@ class Elementwise(Broadcast):
     dtype: DType
     shape: Shape
     function: str
-    """Its name in numpy."""
+    """`function` is its name in numpy."""
     working: DType | None
-    """The type that the operands are brought to first."""
+    """`working` is the type that the operands are brought to first."""
     arguments: tuple[Operand, ...]
 
     @property
@@ -137,9 +147,8 @@ class Elementwise(Broadcast):
         operands = [self._values(operand, box) for operand in self.arguments]
         with refusing_overflow(self.dtype) if self.dtype.inexact else np.errstate(all="ignore"):
             values = np.asarray(getattr(np, self.function)(*operands))
-        stored = (
-            values if self.dtype.native and values.dtype == self.dtype.storage else self.dtype.encode(values)
-        )
+        is_stored = self.dtype.native and values.dtype == self.dtype.storage
+        stored = values if is_stored else self.dtype.encode(values)
         return stored.reshape(box_shape(box))
 
     def _values(self, operand: Operand, box: Box) -> Array | float:

@@ -1,4 +1,4 @@
-"""Matrix products, a tile of the result at a time."""
+"""A matrix product is computed a tile of the result at a time."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorql.views.operations.reshape import reshaped, squeezed
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """As numpy's: leading axes broadcast, and a vector is one row on the left or one column on the right."""
+    """As in numpy, leading axes broadcast, and a vector is a row on the left or a column on the right."""
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-2:][0]:
         raise TensorQLError(f"cannot multiply matrices of shapes {list(left.shape)} and {list(right.shape)}")
     if len(left.shape) == 1:

@@ -1,4 +1,4 @@
-"""Keeps the small results of long reads, such as the sums that every box of a softmax needs."""
+"""A memo keeps the small results of long reads, such as the sums that every box of a softmax needs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from collections.abc import Callable, Hashable
 from tensorql.core.dtypes import Array
 from tensorql.core.units import KIB, MIB
 
-_BUDGET = 32 * MIB  # For all memos together, so that memory does not grow with the number of tensors.
-_ALWAYS_KEPT = 4  # Whatever their size, or the two sides of a diff would keep evicting each other.
+# All memos share one budget, so that memory does not grow with the number of tensors.
+_BUDGET = 32 * MIB
+# This many results stay whatever their size, or the two sides of a diff would keep evicting each other.
+_ALWAYS_KEPT = 4
 
 
 class Memo:
@@ -33,7 +35,7 @@ class Memo:
 
 
 class _Ledger:
-    """Evicts the oldest results."""
+    """The ledger evicts the oldest results."""
 
     def __init__(self) -> None:
         self._entries: deque[tuple[weakref.ref[Memo], Hashable, int]] = deque()

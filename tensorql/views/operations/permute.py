@@ -1,4 +1,4 @@
-"""Axes in another order."""
+"""Put the axes in another order."""
 
 from __future__ import annotations
 

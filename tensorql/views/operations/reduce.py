@@ -1,4 +1,4 @@
-"""Reductions along an axis of any length, and the softmax that is built from them."""
+"""Reduce along an axis of any length. Softmax is built from these reductions."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from tensorql.views.operations.elementwise import real_function
 from tensorql.views.operations.memo import Memo
 from tensorql.views.operations.reshape import reshaped, squeezed
 
-_PIECE = 2 * BLOCK  # The elements that are read at once.
-_LEAST_RUN = 1024  # Stored neighbours that are reduced side by side, so that reads stay long.
+_PIECE = 2 * BLOCK  # This many elements are read at once.
+_LEAST_RUN = 1024  # This many stored neighbours are reduced side by side, so that reads stay long.
 
 
 def reduced(function: str, tensor: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    """`sum`, `mean`, `max`, `min` or `argmax`. Without an axis, of all the elements."""
+    """Apply `sum`, `mean`, `max`, `min` or `argmax`. Without an axis, it covers all the elements."""
     if axis is None:
         flat = reduced(function, reshaped(tensor, [tensor.numel]), 0, False)
-        return reshaped(flat, [1] * len(tensor.shape) * keepdims)
+        return reshaped(flat, [1] * len(tensor.shape) if keepdims else [])
     axis = checked_axis(axis, len(tensor.shape))
     if function in ("sum", "mean"):
         dtype = result_type("+" if function == "sum" else "/", tensor, 1)
@@ -43,7 +43,7 @@ def reduced(function: str, tensor: Tensor, axis: int | None, keepdims: bool) -> 
 
 
 def softmax(tensor: Tensor, axis: int, log: bool) -> Tensor:
-    """Computed in float64, from the distance to the largest value."""
+    """It is computed in float64, from the distance to the largest value."""
     require_ordered(tensor)
     dtype = result_type("/", tensor, 1)
     axis = checked_axis(axis, len(tensor.shape))
@@ -59,7 +59,7 @@ def softmax(tensor: Tensor, axis: int, log: bool) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Reduced(UnaryView):
-    """Keeps the axis, with size 1.
+    """A `Reduced` tensor keeps the axis, with size 1.
 
     Results are computed in the cells of a fixed grid, so that a sum does not depend on the box in which it is
     read. Cells are remembered, since an expression that broadcasts them asks again for each of its boxes.
@@ -125,7 +125,7 @@ class Reduced(UnaryView):
         return unwrapped(total, estimate, self.dtype)
 
     def _argmax(self, cell: Box) -> Array:
-        """The first of the largest. As in numpy, NaN counts as the largest."""
+        """Find the first of the largest. As in numpy, NaN counts as the largest."""
         best = None
         positions = np.zeros(box_shape(cell), np.int64)
         for start, piece in self._pieces(cell):

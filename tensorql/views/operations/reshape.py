@@ -1,11 +1,11 @@
-"""The same values in the same C order, under another shape."""
+"""A reshaped tensor has the same values in the same C order, under another shape."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from math import prod
 
 import numpy as np
@@ -93,21 +93,23 @@ class Reshaped(UnaryView):
 
     @cached_property
     def _groups(self) -> list[tuple[slice, slice]]:
-        """Runs of this tensor's axes and of the source's that hold the same elements."""
+        """Return runs of this tensor's axes and of the source's that hold the same elements."""
         own = _cuts(self.shape)
         other = _cuts(self.source.shape)
-        cuts = [(0, 0), *((own[count], other[count]) for count in own if count in other and count > 1)]
-        return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(cuts)]
+        counts = [count for count in own if count in other and count > 1]
+        own_runs = starmap(slice, pairwise([0, *(own[count] for count in counts)]))
+        other_runs = starmap(slice, pairwise([0, *(other[count] for count in counts)]))
+        return list(zip(own_runs, other_runs))
 
 
 def _cuts(shape: Shape) -> dict[int, int]:
-    """For each count of elements, the most leading axes that have it."""
+    """Return for each count of elements, the most leading axes that have it."""
     return {prod(shape[:cut]): cut for cut in range(1, len(shape) + 1)}
 
 
 @dataclass(frozen=True)
 class _Cover:
-    """A gapless box of the source's axes around the wanted elements, `skipped` of them before the first."""
+    """A cover is a gapless box of the source around the wanted elements, with `skipped` before the first."""
 
     box: Box
     length: int

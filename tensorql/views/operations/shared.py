@@ -1,4 +1,4 @@
-"""Computes a box of an earlier view once, however many times the later views name that tensor."""
+"""A box of an earlier view is computed once, however many times the later views name that tensor."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ from tensorql.views.operations.derived import Derived, UnaryView
 
 _CHEAP_OPERATIONS = 8
 _BUDGET = 8 * MIB
-_ALWAYS_KEPT = 4  # Whatever their size, since an expression may name a few tensors in turn.
+_ALWAYS_KEPT = 4  # These stay whatever their size, since an expression may name a few tensors in turn.
 
 _Key = tuple[int, tuple[tuple[int, int], ...]]
 
 
 def shared(tensor: Tensor) -> Tensor:
-    """A tensor of an earlier view, for a later one to use. A short expression is just computed again."""
+    """Prepare a tensor of an earlier view for a later one to use.
+
+    A short expression is just computed again.
+    """
     if isinstance(tensor, Derived) and tensor.n_operations > _CHEAP_OPERATIONS:
         return Shared(tensor.dtype, tensor.shape, tensor)
     return tensor
 
 
 class _RecentBoxes:
-    """What one read has computed lately. It ends with that read, so it is never stale."""
+    """This holds what one read has computed lately. It ends with that read, so it is never stale."""
 
     def __init__(self) -> None:
         self._values: dict[_Key, Array] = {}

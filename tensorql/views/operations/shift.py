@@ -1,4 +1,4 @@
-"""Values moved along an axis: `flip`, `roll` and `pad`."""
+"""`flip`, `roll` and `pad` move values along an axis."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from tensorql.views.operations.slice import sliced_along
 from tensorql.views.operations.take import Positions, picked
 
 Widths = Sequence[Sequence[int]]
-"""For each axis, or once for all: how much goes before and after, or one number for both."""
+"""Each axis, or all at once, has how much goes before and after it, or one number for both."""
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 def _distinct_axes(axes: Sequence[int] | None, shape: Shape) -> list[int]:
-    """All of them, if none is given."""
+    """If no axis is given, all of them are meant."""
     chosen = list(range(len(shape))) if axes is None else [checked_axis(axis, len(shape)) for axis in axes]
     if len(set(chosen)) < len(chosen):
         raise TensorQLError(f"an axis is named twice in {list(axes or ())}")
@@ -86,9 +86,8 @@ def padded(tensor: Tensor, widths: Widths, mode: str, fill: float, axes: Sequenc
             )
             tensor = concatenated([before, tensor, after], axis)
         elif shape[axis]:
-            tensor = picked(
-                tensor, axis, pair[0] + shape[axis] + pair[-1], Extended(mode, pair[0], shape[axis])
-            )
+            size = pair[0] + shape[axis] + pair[-1]
+            tensor = picked(tensor, axis, size, Extended(mode, pair[0], shape[axis]))
         else:
             raise TensorQLError(
                 f"axis {axis} of {list(shape)} is empty, so mode '{mode}' has nothing to repeat"
@@ -109,7 +108,7 @@ class Filled(Tensor):
 
 @dataclass(frozen=True)
 class Extended(Positions):
-    """An axis of `size` continued at both ends, as by the modes of `numpy.pad`."""
+    """An axis of `size` is continued at both ends, as by the modes of `numpy.pad`."""
 
     mode: str
     before: int

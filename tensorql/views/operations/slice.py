@@ -1,4 +1,4 @@
-"""Subscripts, as numpy reads them: `x[0, :8]`, `x[..., ::-1]`."""
+"""Subscripts such as `x[0, :8]` and `x[..., ::-1]` mean what they do in numpy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Key = tuple[int | slice | EllipsisType, ...]
 
 
 def selected(shape: Shape, key: Key) -> list[int | range]:
-    """For each axis, the position or the positions that `key` selects."""
+    """Return for each axis, the position or the positions that `key` selects."""
     n_given = sum(part is not ... for part in key)
     if len(key) - n_given > 1:
         raise TensorQLError("a subscript can hold only one '...'")
@@ -69,4 +69,5 @@ class Window(UnaryView):
     corner: tuple[int, ...]
 
     def read(self, box: Box) -> Array:
-        return self.source.read(tuple(slice(at + p.start, at + p.stop) for at, p in zip(self.corner, box)))
+        shifted = (slice(at + part.start, at + part.stop) for at, part in zip(self.corner, box))
+        return self.source.read(tuple(shifted))

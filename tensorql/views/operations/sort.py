@@ -1,4 +1,4 @@
-"""Rows in the order of a key's rows."""
+"""Put rows in the order of a key's rows."""
 
 from __future__ import annotations
 
@@ -42,12 +42,15 @@ def sorted_rows(tensor: Tensor, order: RowOrder) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class RowOrder(Positions):
-    """Ascending, column by column. NaN is last, and equal rows keep their order."""
+    """Rows ascend, column by column. NaN is last, and equal rows keep their order."""
 
     key: Tensor
     memo: Memo = field(default_factory=Memo)
     like: RowOrder | None = None
-    """Another key's order. The smallest row then goes where that key has its smallest, and so on."""
+    """`like` is another key's order.
+
+    The smallest row then goes where that key has its smallest, and so on.
+    """
 
     @property
     def sources(self) -> Sequence[Tensor]:

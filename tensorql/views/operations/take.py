@@ -1,4 +1,4 @@
-"""Chosen positions along one axis: a list, a tensor, a stride, or the rotary row order."""
+"""Take positions along one axis, as a list, a tensor, a stride or the rotary row order chooses them."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _CHEAP_GAP = 1 << 13  # Reading through this many elements costs about as much a
 class Positions(ABC):
     @property
     def sources(self) -> Sequence[Tensor]:
-        """The tensors that the positions are read from."""
+        """Return the tensors that the positions are read from."""
         return ()
 
     @abstractmethod
     def between(self, start: int, stop: int) -> Array:
-        """Where the source holds these output positions."""
+        """Return where the source holds these output positions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Listed(Positions):
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Positions):
-    """The elements of a tensor in C order, for an axis of `size`."""
+    """The positions are the elements of a tensor in C order, for an axis of `size`."""
 
     indices: Tensor
     size: int
@@ -69,7 +69,7 @@ class Stepped(Positions):
 
 @dataclass(frozen=True)
 class Riffled(Positions):
-    """Within each head, a grid of `rows` by `columns` positions read column by column."""
+    """Within each head, a grid of `rows` by `columns` positions is read column by column."""
 
     rows: int
     columns: int
@@ -137,18 +137,17 @@ class Taken(UnaryView):
         ascending = wanted[places]
         inner = 1 if axis == moving_axis(self.source) else across
         window = (ascending - ascending[0]) // max(len(wanted), BLOCK // across)
-        breaks = np.flatnonzero(((np.diff(ascending) - 1) * inner > _CHEAP_GAP) | (np.diff(window) > 0)) + 1
+        is_far = (np.diff(ascending) - 1) * inner > _CHEAP_GAP
+        breaks = np.flatnonzero(is_far | (np.diff(window) > 0)) + 1
         if not len(breaks):
             return self._read_near(box, wanted)
         values = np.empty(sizes, self.dtype.storage)
         for start, stop in pairwise([0, *breaks.tolist(), len(wanted)]):
-            np.moveaxis(values, axis, 0)[places[start:stop]] = np.moveaxis(
-                self._read_near(box, ascending[start:stop]), axis, 0
-            )
+            near = self._read_near(box, ascending[start:stop])
+            np.moveaxis(values, axis, 0)[places[start:stop]] = np.moveaxis(near, axis, 0)
         return values
 
     def _read_near(self, box: Box, wanted: Array) -> Array:
         low = int(wanted.min())
-        return self.source.read(with_part(box, self.axis, low, int(wanted.max()) + 1)).take(
-            wanted - low, self.axis
-        )
+        span = self.source.read(with_part(box, self.axis, low, int(wanted.max()) + 1))
+        return span.take(wanted - low, self.axis)

@@ -1,4 +1,4 @@
-"""The steps of a view. Each sees the result of the one before, and reads no values."""
+"""Apply the steps of a view. Each sees the result of the one before, and reads no values."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from tensorql.views.steps.functions import Reference
 from tensorql.views.steps.identity import view_identity
 
 Others = Callable[[str], ViewDraft]
-"""The snapshots that `tensor(…, snapshot=…)` names."""
+"""Such a function gives the snapshots that `tensor(…, snapshot=…)` names."""
 
 
 def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[str], Snapshot]) -> Snapshot:
@@ -100,7 +100,7 @@ def _skip(draft: ViewDraft, *patterns: n.Node) -> None:
 
 
 class _Recipe:
-    """An expression whose `tensor(…)` names are filled from the matches of one pattern."""
+    """A recipe is an expression whose `tensor(…)` names are filled from the matches of one pattern."""
 
     def __init__(
         self, own: ViewDraft, others: Others, expression: expressions.Expression, pattern: Pattern
@@ -115,10 +115,11 @@ class _Recipe:
         return self.others(reference.snapshot) if reference.snapshot else self.own
 
     def rows(self, captures: Captures, at: Mapping[str, Any]) -> dict[Reference, int]:
-        return {
-            ref: self.source(ref).find(fill(captures), at, f" in '{ref.snapshot}'" if ref.snapshot else "")
-            for ref, fill in self.fillers.items()
-        }
+        rows = {}
+        for reference, fill in self.fillers.items():
+            place = f" in '{reference.snapshot}'" if reference.snapshot else ""
+            rows[reference] = self.source(reference).find(fill(captures), at, place)
+        return rows
 
     def tensor(self, rows: Mapping[Reference, int]) -> Tensor:
         found = {reference: self.source(reference).tensor(row) for reference, row in rows.items()}
@@ -193,7 +194,7 @@ def _sort(draft: ViewDraft, *nodes: n.Node, like: ViewDraft | None = None) -> No
 
 
 def _pick(snapshot: Snapshot, node: n.Node) -> Snapshot:
-    """`ref['name']`: that tensor alone, at each of its coordinates."""
+    """`ref['name']` is that tensor alone, at each of its coordinates."""
     catalog = snapshot.catalog
     name = values.text(node, "a tensor's name")
     if not len(rows := np.flatnonzero(catalog.name == name)):
@@ -213,4 +214,4 @@ _EDITS: dict[str, Callable[..., None]] = {
     "sort": _sort,
 }
 _REBUILDS: dict[str, Callable[..., Snapshot]] = {"pick": _pick, "dequantize": dequantize}
-"""The steps that make a new snapshot from the whole of the one before."""
+"""These steps make a new snapshot from the whole of the one before."""

@@ -1,4 +1,4 @@
-"""A snapshot that steps edit in place, so that a step costs only as much as the tensors it matches."""
+"""A draft is a snapshot that steps edit in place, so a step costs only as much as the tensors it matches."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class ViewDraft:
         self._live = dict.fromkeys(range(len(catalog)))
         self._tensors: dict[int, Tensor] = {}
         self.gathered: set[int] = set()
-        """The rows that already hold the shards of every rank."""
+        """`gathered` holds the rows that already hold the shards of every rank."""
         self._n_ranks: dict[str | None, int] = {}
         self.last_seq = int(catalog.column("seq").max(initial=NULL))
         self._index_all()
@@ -71,17 +71,17 @@ class ViewDraft:
         return {key: at for key in self.coordinates if (at := self._columns[key][row]) != _null(key)}
 
     def label(self, row: int, name: str | None = None) -> str:
-        """A row's name, or another, with its coordinates."""
+        """Return a row's name, or another, with its coordinates."""
         pins = pins_text(self.coordinates_at(row))
         name = self.names[row] if name is None else name
         return f"{name} [{pins}]" if pins else name
 
     def n_ranks(self, row: int) -> int:
-        """How many ranks the run of this row has. Those whose tensors were all skipped count too."""
+        """Return how many ranks the run of this row has. Those whose tensors were all skipped count too."""
         return self._n_ranks[self.value(row, "run")]
 
     def matches(self, verb: str, pattern: Pattern) -> dict[int, Captures]:
-        """The rows that match, in order. There must be some, or a slip would leave a step undone."""
+        """Return the rows that match, in order. There must be some, or a slip would leave a step undone."""
         names = self._named.matches(pattern)
         if not names:
             hints = nearest_name_hints(pattern.text, self._suggestible_names())
@@ -89,7 +89,7 @@ class ViewDraft:
         return dict(sorted((row, captures) for name, captures in names for row in self._named.rows(name)))
 
     def find(self, name: str, coordinates: Mapping[str, Any], place: str = "") -> int:
-        """The tensor of this name at these coordinates. One that lacks a coordinate serves any."""
+        """Return the tensor of this name at these coordinates. One that lacks a coordinate serves any."""
         named = self._named.rows(name)
         if coordinates.keys() >= set(self.coordinates):
             keys = product([name], *((coordinates[key], _null(key)) for key in self.coordinates))
@@ -115,7 +115,7 @@ class ViewDraft:
         self._tensors.update(tensors)
 
     def rename(self, names: Mapping[int, str]) -> None:
-        """All at once, so that names can be exchanged."""
+        """Rename all the rows at once, so that names can be exchanged."""
         old_names = {row: self.names[row] for row in names}
         for row in names:
             self._unindex(row)
@@ -217,7 +217,7 @@ class ViewDraft:
 
 @contextmanager
 def making(label: Callable[[], str]) -> Iterator[None]:
-    """Says in an error which tensor was being made."""
+    """Say in an error which tensor was being made."""
     try:
         yield
     except TensorQLError as error:
@@ -225,5 +225,5 @@ def making(label: Callable[[], str]) -> Iterator[None]:
 
 
 def latest_seq(draft: ViewDraft, rows: Sequence[int]) -> int:
-    """Where a tensor that is made from these rows comes in execution order."""
+    """Return where a tensor that is made from these rows comes in execution order."""
     return max((draft.value(row, "seq") for row in rows), default=draft.last_seq)

@@ -1,4 +1,4 @@
-"""Tensor expressions: checked once, then built into a lazy tensor for each match of a step."""
+"""A tensor expression is checked once, and then built into a lazy tensor for each match of a step."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_DEPTH = 100
 MAX_OPERATIONS = 100_000
 
 SUBJECT = Reference("x", "")
-"""Stands for `x`. No snapshot has an empty name, so no `tensor(…)` equals it."""
+"""This stands for `x`. No snapshot has an empty name, so no `tensor(…)` equals it."""
 
 _CONSTANTS: dict[str, Callable[[n.Node, str], Any]] = {
     "int": values.integer,
@@ -39,7 +39,7 @@ _CONSTANTS: dict[str, Callable[[n.Node, str], Any]] = {
 
 @dataclass(frozen=True)
 class Operation:
-    """A call whose arguments are plain values, `Reference`s or further operations."""
+    """An operation is a call whose arguments are plain values, `Reference`s or further operations."""
 
     build: Callable[..., Tensor]
     arguments: Sequence[Any]
@@ -66,7 +66,7 @@ def references(expression: object) -> Iterator[Reference]:
 
 
 def build(expression: Expression, tensors: Mapping[Reference, Tensor]) -> Tensor:
-    """The lazy result, given a tensor for each of the expression's references."""
+    """Return the lazy result, given a tensor for each of the expression's references."""
     return over(lambda found: _build(expression, dict(zip(tensors, found))), list(tensors.values()))
 
 
@@ -169,10 +169,10 @@ def _call(call: n.Call) -> Expression | float:
     for key, nodes in given.arguments.items():
         parameter = function.signature.parameters[key]
         try:
-            many = parameter.kind is parameter.VAR_POSITIONAL
-            given.arguments[key] = (
-                [_read(parameter, node) for node in nodes] if many else _read(parameter, nodes)
-            )
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                given.arguments[key] = [_read(parameter, node) for node in nodes]
+            else:
+                given.arguments[key] = _read(parameter, nodes)
         except TensorQLError as error:
             error.hints = error.hints or tuple(usage)
             raise

@@ -1,4 +1,4 @@
-"""The functions of tensor expressions. A function's annotations say how its arguments are read."""
+"""These are the functions of tensor expressions. A function's annotations say how its arguments are read."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tensorql.views.operations.arithmetic import Operand
 from tensorql.views.operations.shift import Widths
 
 Condition = Operand
-"""It may also hold comparisons, `and`, `or` and `not`."""
+"""A condition may also hold comparisons, `and`, `or` and `not`."""
 Indices = Tensor | Sequence[int]
 
 
@@ -48,7 +48,7 @@ def _function(usage: str, description: str) -> Callable[[Callable[..., Any]], Vi
 
 @dataclass(frozen=True)
 class Reference:
-    """What `tensor(…)` says. The step in hand fills in the name's wildcards and finds the tensor."""
+    """A reference is what `tensor(…)` says. The step in hand fills in its wildcards and finds the tensor."""
 
     name: str
     snapshot: str | None

@@ -1,4 +1,4 @@
-"""The identity of a view. It stays small even if each view of a chain names the one before several times."""
+"""A view's identity stays small, even if each view of a chain names the one before several times."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from tensorql.core.snapshot import Snapshot
 
 
 class _Derivation:
-    """Stands for some steps on some snapshots. Equal ones are one object, so comparing them is one step."""
+    """This stands for some steps on some snapshots.
+
+    Equal ones are one object, and so are quick to compare.
+    """
 
 
 _DERIVATIONS: WeakValueDictionary[Hashable, _Derivation] = WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""The steps that cut tensors apart or join them: `split`, `unstack`, `stack` and `gather`."""
+"""`split`, `unstack`, `stack` and `gather` cut tensors apart or join them."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def split(
 
 
 def _shares(length: int, n_parts: int, sizes: Sequence[int] | None, n_groups: int) -> list[int]:
-    """How much of one group each part takes."""
+    """Return how much of one group each part takes."""
     groups = f" in each of {n_groups} groups" if n_groups > 1 else ""
     if sizes is None:
         if length % (n_parts * n_groups):
@@ -154,7 +154,11 @@ def stack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_no
             _require_consecutive(draft, members, placeholder)
             tensor = over(partial(stacked, axis=axis), [draft.tensor(row) for row in rows])
         columns = draft.columns_at(rows[0])
-        shared = {key: v for key, v in columns.items() if all(draft.value(row, key) == v for row in rows)}
+        shared = {
+            key: value
+            for key, value in columns.items()
+            if all(draft.value(row, key) == value for row in rows)
+        }
         draft.add(name, tensor, {**shared, "seq": latest_seq(draft, rows)}, _collision_hint)
     if len(label_by_length) > 1:
         shortest = min(label_by_length)
