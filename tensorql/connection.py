@@ -14,7 +14,7 @@ from tensorql.core.secrets import without_secrets
 from tensorql.core.units import parse_size
 from tensorql.execution.executors.executor import Executor
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.settings import checked_workers
 from tensorql.result import Result
 from tensorql.statements.call import statement_of_call
@@ -58,12 +58,12 @@ class Connection:
 
     def ingest(self, source: object, name: str, *, replace: bool = False, codec: str | None = None) -> Result:
         """Copy a path, URL, dict, list, state dict or torch module into the store."""
-        options = () if codec is None else (n.Option("codec", n.Parameter("codec")),)
-        statement = n.Statement(
+        options = () if codec is None else (ast.Option("codec", ast.Parameter("codec")),)
+        statement = ast.Statement(
             "ingest",
-            (n.Parameter("source"),),
-            n.Parameter("name"),
-            n.Clauses(options=options),
+            (ast.Parameter("source"),),
+            ast.Parameter("name"),
+            ast.Clauses(options=options),
             replace=replace,
         )
         return self._built(statement, {"source": source, "name": name, "codec": codec})
@@ -141,7 +141,7 @@ class Connection:
         """Return the lazy tensors of a snapshot: a name, a path, or text such as `run[step=3]`."""
         from tensorql.lazy import LazySnapshot
 
-        node: n.Node = n.Parameter("snapshot")
+        node: ast.Node = ast.Parameter("snapshot")
         if isinstance(snapshot, str) and snapshot.endswith(("]", ")")) and snapshot not in self:
             node = statements_of(f"list {snapshot}", {})[0].snapshots[0]
         opened = self._state.binder({"snapshot": snapshot}).snapshot(node)
@@ -175,7 +175,7 @@ class Connection:
         lazy = given if isinstance(given, LazySnapshot) else self[given]
         return lazy._snapshot
 
-    def _built(self, statement: n.Statement, parameters: Mapping[str, object], text: str = "") -> Result:
+    def _built(self, statement: ast.Statement, parameters: Mapping[str, object], text: str = "") -> Result:
         """Run now a statement that was built from nodes: live tensors may change once the caller moves on."""
         query = Query(self._state, with_parameters(statement, parameters), parameters)
         check_outputs(self._state, [query.statement], parameters)

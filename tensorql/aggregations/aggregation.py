@@ -26,7 +26,9 @@ class AggregateState:
 
     @staticmethod
     def joined(parts: Sequence[AggregateState]) -> AggregateState:
-        return AggregateState(np.concatenate([p.ids for p in parts]), np.concatenate([p.data for p in parts]))
+        ids = np.concatenate([part.ids for part in parts])
+        data = np.concatenate([part.data for part in parts])
+        return AggregateState(ids, data)
 
     def take(self, which: Array | slice) -> AggregateState:
         return AggregateState(self.ids[which], self.data[which])

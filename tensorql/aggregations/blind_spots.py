@@ -37,57 +37,59 @@ class BlindSpot:
     If not, the test applies to the group's pooled elements.
     """
 
-    def rows(self, m: AggregateResults) -> Array:
-        if self.inherited and isinstance(m, PooledResults):
-            return m.over_members(np.maximum, self.rows(m.members), False)
-        return self.test(m)
+    def rows(self, results: AggregateResults) -> Array:
+        if self.inherited and isinstance(results, PooledResults):
+            return results.over_members(np.maximum, self.rows(results.members), False)
+        return self.test(results)
 
     def explanation(self, metric: str) -> str:
         return f"{metric} does not see {self.unseen}; {self.remedy} does"
 
 
-def _error_at_zero(m: AggregateResults) -> Array:
-    return m.fields(MaxRelative())["at_zero"] > 0
+def _error_at_zero(results: AggregateResults) -> Array:
+    return results.fields(MaxRelative())["at_zero"] > 0
 
 
-def _zero_reference(m: AggregateResults) -> Array:
-    return (m["max_r"] == 0) & (m["max_d"] > 0)
+def _zero_reference(results: AggregateResults) -> Array:
+    return (results["max_r"] == 0) & (results["max_d"] > 0)
 
 
-def _errors_within_atol(m: AggregateResults) -> Array:
+def _errors_within_atol(results: AggregateResults) -> Array:
     """The count is 0 in a row that differs, or what it lets through would alone make the row differ."""
-    finds_nothing = m.beyond_tolerance & (m["mismatched"] == 0)
-    tolerated = m["sum_tolerated"] / m["n_compared"]
-    return finds_nothing | m.too_large_for(tolerated, m.mean("sum_abs_r", "r"))
+    finds_nothing = results.beyond_tolerance & (results["mismatched"] == 0)
+    tolerated = results["sum_tolerated"] / results["n_compared"]
+    return finds_nothing | results.too_large_for(tolerated, results.mean("sum_abs_r", "r"))
 
 
-def _one_element_rows(m: AggregateResults) -> Array:
-    has_one = np.array([not shape or shape[-1] == 1 for shape in m.facts.shape], bool)
-    return has_one & m.beyond_tolerance
+def _one_element_rows(results: AggregateResults) -> Array:
+    has_one = np.array([not shape or shape[-1] == 1 for shape in results.facts.shape], bool)
+    return has_one & results.beyond_tolerance
 
 
-def _complex_values(m: AggregateResults) -> Array:
-    return m.is_complex & m.beyond_tolerance
+def _complex_values(results: AggregateResults) -> Array:
+    return results.is_complex & results.beyond_tolerance
 
 
-def _shifted_log_probabilities(m: AggregateResults) -> Array:
+def _shifted_log_probabilities(results: AggregateResults) -> Array:
     """Logits mean the same after a shift. Values that are never positive may be log-probabilities instead."""
-    never_positive = m.fields(Summary("ref"))["max"] <= SHIFT_ROUNDING
-    totals = m.fields(Divergence())
-    return never_positive & (totals["sum_shift"] > totals["sum_kl"]) & m.beyond_tolerance
+    never_positive = results.fields(Summary("ref"))["max"] <= SHIFT_ROUNDING
+    totals = results.fields(Divergence())
+    return never_positive & (totals["sum_shift"] > totals["sum_kl"]) & results.beyond_tolerance
 
 
-def _probabilities(m: AggregateResults) -> Array:
+def _probabilities(results: AggregateResults) -> Array:
     """Taken as logits, any two rows of probabilities are nearly the same flat distribution."""
-    values = m.fields(Summary("ref"))
-    row_sum = values["sum"] / (m.fields(Divergence())["n_rows"] * KL_UNIT)
+    values = results.fields(Summary("ref"))
+    row_sum = values["sum"] / (results.fields(Divergence())["n_rows"] * KL_UNIT)
     in_range = (values["min"] >= 0) & (values["max"] <= 1) & (values["n_neginf"] == 0)
-    return in_range & (row_sum > 0) & (row_sum < 1 + _ROUNDED_SUM) & m.beyond_tolerance
+    return in_range & (row_sum > 0) & (row_sum < 1 + _ROUNDED_SUM) & results.beyond_tolerance
 
 
 def _beyond_angle(similarity: Callable[[AggregateResults], Array]) -> Callable[[AggregateResults], Array]:
     """Make a test for rows over twice as far apart as two vectors of one length at that angle."""
-    return lambda m: m.rel_l2 > np.maximum(_NOTABLE_REL_L2, 2 * np.sqrt(2 - 2 * similarity(m)))
+    return lambda results: (
+        results.rel_l2 > np.maximum(_NOTABLE_REL_L2, 2 * np.sqrt(2 - 2 * similarity(results)))
+    )
 
 
 SCALE = BlindSpot("a change of scale", "rel_l2", _beyond_angle(d.cosine))
@@ -97,7 +99,10 @@ ZERO_REFERENCE = BlindSpot(
     "errors against an all-zero reference", "max_abs", _zero_reference, inherited=False
 )
 CONSTANT_SIDE = BlindSpot(
-    "errors where one side is constant", "rel_l2", lambda m: np.isnan(d.pearson(m)), inherited=False
+    "errors where one side is constant",
+    "rel_l2",
+    lambda results: np.isnan(d.pearson(results)),
+    inherited=False,
 )
 BELOW_FLOOR = BlindSpot("changes in values below 1e-8", "rel_l2", d.near_update_floor, inherited=False)
 WITHIN_ATOL = BlindSpot(

@@ -33,7 +33,8 @@ class Covariance(RowAggregation):
         centred = {}
         fields = {"n": segments.lengths - segments.count(batch.unusable)}
         for letter, values, side in (("r", batch.r, batch.ref), ("a", batch.a, batch.act)):
-            largest = fields[f"max_{letter}"] = segments.max(np.abs(values))
+            largest = segments.max(np.abs(values))
+            fields[f"max_{letter}"] = largest
             values = scaled(values, largest, segments)
             shift, offset, centred[letter] = centre(values, side.remainder, batch.unusable, segments)
             fields |= _centre_fields(letter, shift, offset)

@@ -62,6 +62,6 @@ class FourthMoments(OneSided, RowAggregation):
         }
 
 
-def kurtosis(m: AggregateResults, side: SideName) -> Array:
-    fields = m.fields(FourthMoments(side))
+def kurtosis(results: AggregateResults, side: SideName) -> Array:
+    fields = results.fields(FourthMoments(side))
     return np.where(fields["m2"] > 0, fields["n"] * fields["m4"] / fields["m2"] ** 2 - 3, np.nan)

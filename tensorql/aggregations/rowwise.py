@@ -139,14 +139,16 @@ class Argmaxes(Rowwise):
         states = {"n": rows.lengths - rows.count(batch.excluded)}
         for name, side in (("ref", batch.ref), ("act", batch.act)):
             values = without(without(side.real, np.isnan(side.real), -np.inf), batch.excluded, -np.inf)
-            top = states[f"top_{name}"] = rows.max(values)
+            top = rows.max(values)
+            states[f"top_{name}"] = top
             states[f"at_{name}"] = columns[rows.first(values == rows.spread(top))]
         return states
 
     def merge_states(self, states: Fields, rows: Segments) -> Fields:
         merged = {"n": rows.sum(states["n"])}
         for name in ("ref", "act"):
-            top = merged[f"top_{name}"] = rows.max(states[f"top_{name}"])
+            top = rows.max(states[f"top_{name}"])
+            merged[f"top_{name}"] = top
             lower = states[f"top_{name}"] < rows.spread(top)
             merged[f"at_{name}"] = rows.min(without(states[f"at_{name}"], lower, np.inf))
         return merged

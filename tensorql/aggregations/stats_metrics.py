@@ -24,8 +24,8 @@ _DIGEST_OF_NOTHING = "99aa06d3014798d86001c324468d497f"
 
 
 def _of_finite_values(finish: Callable[[Fields, Array], Array]) -> Statistic:
-    def compute(m: AggregateResults, side: SideName) -> Array:
-        fields = m.fields(Summary(side))
+    def compute(results: AggregateResults, side: SideName) -> Array:
+        fields = results.fields(Summary(side))
         return np.where(fields["n_finite"] == 0, np.nan, finish(fields, exponent(largest(fields))))
 
     return compute
@@ -40,7 +40,7 @@ def average(total: str) -> Statistic:
 
 
 def count(*names: str) -> Statistic:
-    return lambda m, side: np.sum([m.fields(Summary(side))[name] for name in names], axis=0)
+    return lambda results, side: np.sum([results.fields(Summary(side))[name] for name in names], axis=0)
 
 
 def _std(fields: Fields, power: Array) -> Array:
@@ -54,31 +54,31 @@ l2 = _of_finite_values(lambda fields, power: np.ldexp(np.sqrt(fields["sum_sq"]),
 value_range = _of_finite_values(lambda fields, _: fields["max"] - fields["min"])
 
 
-def n_seen(m: AggregateResults, side: SideName) -> Array:
-    fields = m.fields(Summary(side))
+def n_seen(results: AggregateResults, side: SideName) -> Array:
+    fields = results.fields(Summary(side))
     return fields["n_finite"] + n_nonfinite(fields)
 
 
-def n_pos(m: AggregateResults, side: SideName) -> Array:
-    fields = m.fields(Summary(side))
+def n_pos(results: AggregateResults, side: SideName) -> Array:
+    fields = results.fields(Summary(side))
     return fields["n_finite"] - fields["n_zero"] - fields["n_neg"]
 
 
-def zero_pct(m: AggregateResults, side: SideName) -> Array:
-    return ratio(100 * m.fields(Summary(side))["n_zero"], n_seen(m, side))
+def zero_pct(results: AggregateResults, side: SideName) -> Array:
+    return ratio(100 * results.fields(Summary(side))["n_zero"], n_seen(results, side))
 
 
-def range_pct(m: AggregateResults, side: SideName, low: float, high: float) -> Array:
-    return ratio(100 * m.fields(InRange(side, low, high))["count"], n_seen(m, side))
+def range_pct(results: AggregateResults, side: SideName, low: float, high: float) -> Array:
+    return ratio(100 * results.fields(InRange(side, low, high))["count"], n_seen(results, side))
 
 
-def quantile(m: AggregateResults, side: SideName, q: float) -> Array:
-    fields = m.fields(Summary(side))
-    return quantiles(m.source(ValueSketch(side)), q, fields["min"], fields["max"])
+def quantile(results: AggregateResults, side: SideName, q: float) -> Array:
+    fields = results.fields(Summary(side))
+    return quantiles(results.source(ValueSketch(side)), q, fields["min"], fields["max"])
 
 
-def digest(m: AggregateResults, side: SideName) -> Array:
-    if isinstance(m, PooledResults):
+def digest(results: AggregateResults, side: SideName) -> Array:
+    if isinstance(results, PooledResults):
         raise TensorQLError("a group has no digest", hints=["leave out 'group by'"])
-    words = np.stack(list(m.fields(Digest(side)).values()), axis=1).astype(">u4")
+    words = np.stack(list(results.fields(Digest(side)).values()), axis=1).astype(">u4")
     return objects([row.tobytes().hex() if row.any() else _DIGEST_OF_NOTHING for row in words])

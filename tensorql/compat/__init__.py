@@ -1,4 +1,4 @@
-"""Drop-in replacements for other tools' comparisons. Unlike some of them, none passes a NaN or nothing."""
+"""These replace other tools' comparisons. Unlike some of those, none passes a NaN or an empty comparison."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `hook_diff` tool of burn_trellis. Scripts parse its output, so every byte of it is fixed."""
+"""This is the `hook_diff` tool of burn_trellis. Scripts parse its output, so every byte of it is fixed."""
 
 from __future__ import annotations
 
@@ -70,7 +70,8 @@ def hook_diff(
         f"  threshold_failures={n_over}",
     ]
     failures = [text for status, text in _UNPAIRED.items() if counts[status] and status not in allowed]
-    failures += ["numeric threshold exceeded"] if n_over else []
+    if n_over:
+        failures.append("numeric threshold exceeded")
     failures += [] if any(row["n_compared"] for row in matched) else ["nothing compared"]
     return HookDiff(lines, f"hook diff failed: {failures[0]}" if failures else None)
 

@@ -1,4 +1,4 @@
-"""The two JSON records of MindSpore's offline debugger."""
+"""These are the two JSON records of MindSpore's offline debugger."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KEY = ("name", "step", "rank", "graph", "slot", "watchpoint_id", "error_code")
 
 
 def watchpoint_records(result: Result) -> list[dict[str, Any]]:
-    """One record for each tensor and watchpoint in the rows of a `watch`.
+    """Return one record for each tensor and watchpoint in the rows of a `watch`.
 
     It lists every parameter of the condition. One that was not given is `disabled`, and `actual_value` is
     None for one that did not hit.
@@ -55,7 +55,7 @@ def watchpoint_records(result: Result) -> list[dict[str, Any]]:
 
 
 def tensor_record(tensor: LazyTensor) -> dict[str, Any]:
-    """The record of a tensor such as `db["run[step=3]"][name]`. It holds every byte, as a list."""
+    """Return the record of a tensor such as `db["run[step=3]"][name]`. It holds every byte, as a list."""
     if not isinstance(tensor, LazyTensor):
         raise TensorQLError('tensor_record takes a lazy tensor, such as db["run[step=3]"]["NAME"]')
     catalog = tensor._catalog

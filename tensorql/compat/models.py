@@ -1,4 +1,4 @@
-"""NVIDIA's `compare_models_thoroughly`."""
+"""This replaces NVIDIA's `compare_models_thoroughly`."""
 
 from __future__ import annotations
 
@@ -45,5 +45,8 @@ def compare_models(model1: Any, model2: Any, verbose: bool = True) -> dict[str, 
         report[key] = [row["name"] for row in rows]
         n_tensors += count
     identical = n_tensors > 0 and not any(report.values())
-    say("the models are identical" if identical else "the models differ" if n_tensors else "nothing compared")
+    if identical:
+        say("the models are identical")
+    else:
+        say("the models differ" if n_tensors else "nothing compared")
     return {**report, "is_identical": identical}

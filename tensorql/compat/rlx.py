@@ -1,4 +1,4 @@
-"""The parity check of rlx-torch-import, whose reference holds inputs `in::NAME` and outputs `out::N`."""
+"""This is rlx-torch-import's parity check. Its reference holds inputs `in::NAME` and outputs `out::N`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def parity_report(
 
 
 def reference_inputs(reference: object) -> dict[str, NDArray[np.float32]]:
-    """The `in::NAME` tensors of `reference` by NAME, as float32, to feed the model."""
+    """Return the `in::NAME` tensors of `reference` by NAME, as float32, to feed the model."""
     with connect() as db:
         db.execute("let reference = $source", source=_as_source(reference))
         names = [row["name"] for row in db.query("list reference where prefix='in::' select name").rows]

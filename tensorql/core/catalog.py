@@ -226,7 +226,9 @@ class Catalog:
 
 def _integers(key: str, values: Any) -> Array:
     try:
-        listed = values if isinstance(values, np.ndarray) else [NULL if v is None else v for v in values]
+        listed = values
+        if not isinstance(values, np.ndarray):
+            listed = [NULL if value is None else value for value in values]
         return np.asarray(listed, np.int64)
     except OverflowError:
         raise TensorQLError(f"a {key} is too large for a 64-bit integer") from None

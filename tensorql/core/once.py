@@ -15,5 +15,6 @@ class once(Generic[T]):
         self.compute = compute
 
     def __get__(self, instance: Any, owner: type) -> T:
-        value = instance.__dict__[self.compute.__name__] = self.compute(instance)
+        value = self.compute(instance)
+        instance.__dict__[self.compute.__name__] = value
         return value

@@ -59,9 +59,10 @@ class Extents:
     @staticmethod
     def concat(parts: Sequence[Extents]) -> Extents:
         bases = accumulate((len(part.blobs) for part in parts), initial=0)
+        renumbered = [np.where(part.blob == NULL, NULL, part.blob + base) for part, base in zip(parts, bases)]
         return Extents(
             [blob for part in parts for blob in part.blobs],
-            np.concatenate([np.where(p.blob == NULL, NULL, p.blob + base) for p, base in zip(parts, bases)]),
+            np.concatenate(renumbered),
             np.concatenate([part.offset for part in parts]),
             np.concatenate([part.first_block for part in parts]),
         )

@@ -65,7 +65,10 @@ def _run_until(node: LogicalAggregate, stop_at: EarlyStop, scanner: Scanner) -> 
     """Scan the rows in order, in doubling strides, until the predicate has kept enough of them."""
     rows = node.comparison.rows
     through = np.cumsum(node.comparison.join.catalog.numel[rows])
-    states = [{call.aggregation: call.aggregation.merge([]) for call in r.calls} for r in node.requests()]
+    states = [
+        {call.aggregation: call.aggregation.merge([]) for call in request.calls}
+        for request in node.requests()
+    ]
     done = 0
     stride = _FIRST_STRIDE
     while True:

@@ -35,7 +35,8 @@ class CacheEntry:
         done = self.done.copy()
         done[rows] = True
         # One statement, so that Ctrl-C cannot leave rows that are counted twice or not at all.
-        self.state, self.done = state.by_id(), done
+        self.state = state.by_id()
+        self.done = done
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,26 +52,33 @@ def _inputs(catalog: Catalog) -> Vector:
 
 
 CATALOG_COLUMNS = {
-    "name": CatalogColumn("the tensor's name", lambda c: Vector.of("text", c.name)),
+    "name": CatalogColumn("the tensor's name", lambda catalog: Vector.of("text", catalog.name)),
     "dtype": CatalogColumn(
         "element type as numpy spells it; comparisons also take f32, bf16, fp16",
-        lambda c: replace(Vector.of("text", c.by_dtype(lambda dtype: dtype.name)), flavour="dtype"),
+        lambda catalog: replace(
+            Vector.of("text", catalog.by_dtype(lambda dtype: dtype.name)), flavour="dtype"
+        ),
     ),
-    "shape": CatalogColumn("sizes of the axes, as in [2, 3]", lambda c: Vector.of("list", c.shape)),
+    "shape": CatalogColumn(
+        "sizes of the axes, as in [2, 3]", lambda catalog: Vector.of("list", catalog.shape)
+    ),
     "ndim": CatalogColumn(
-        "number of axes", lambda c: Vector.of("number", np.fromiter(map(len, c.shape), np.int64))
+        "number of axes", lambda catalog: Vector.of("number", np.fromiter(map(len, catalog.shape), np.int64))
     ),
-    "numel": CatalogColumn("number of elements", lambda c: Vector.of("number", c.numel)),
+    "numel": CatalogColumn("number of elements", lambda catalog: Vector.of("number", catalog.numel)),
     "nbytes": CatalogColumn(
         "bytes that the elements take as dtype",
-        lambda c: Vector.of("number", -(-c.numel * c.by_dtype(lambda dtype: dtype.bits) // 8)),
+        lambda catalog: Vector.of(
+            "number", -(-catalog.numel * catalog.by_dtype(lambda dtype: dtype.bits) // 8)
+        ),
     ),
     "prefix": CatalogColumn(
         "prefix = 'x' means that the name starts with x",
-        lambda c: replace(Vector.of("text", c.name), flavour="prefix"),
+        lambda catalog: replace(Vector.of("text", catalog.name), flavour="prefix"),
     ),
     "seq": CatalogColumn(
-        "place in execution order, else in natural name order", lambda c: Vector.of("number", c.seq)
+        "place in execution order, else in natural name order",
+        lambda catalog: Vector.of("number", catalog.seq),
     ),
     "kind": CatalogColumn("such as param, buffer, input, output, grad or constant", _optional("kind")),
     "layer": CatalogColumn("the first number in the name that counts layers", _layer, of_all_names=True),

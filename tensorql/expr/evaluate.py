@@ -15,8 +15,7 @@ from tensorql.core.errors import TensorQLError, located
 from tensorql.core.statuses import EQUAL
 from tensorql.expr.predicates import KIND_NAMES, compare, is_listed, is_member, joined, match_text, negation
 from tensorql.expr.vector import FILLERS, KNOWN, UNKNOWN, Vector
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.functions import FUNCTIONS
 from tensorql.language.unparse import unparse
 
@@ -36,7 +35,7 @@ class Columns(ABC):
     n_rows: int
 
     @abstractmethod
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         """Return the column, or an error that suggests the nearest one."""
 
     @abstractmethod
@@ -54,17 +53,17 @@ class Columns(ABC):
         """Return how much there was to judge in all. A gate that judged nothing fails."""
         return self.n_rows
 
-    def known(self, node: n.Node) -> Vector | None:
+    def known(self, node: ast.Node) -> Vector | None:
         """Return a whole expression that these columns hold ready, such as a group's key."""
         return None
 
 
-def evaluate(node: n.Node, columns: Columns) -> Vector:
+def evaluate(node: ast.Node, columns: Columns) -> Vector:
     with located(node.span), np.errstate(all="ignore"):
         return columns.known(node) or _evaluate(node, columns)
 
 
-def condition(node: n.Node, columns: Columns) -> Vector:
+def condition(node: ast.Node, columns: Columns) -> Vector:
     column = evaluate(node, columns)
     if column.kind not in ("truth", "null"):
         example = f"{unparse(node)} {'> 0' if column.kind == 'number' else '= …'}"
@@ -74,44 +73,44 @@ def condition(node: n.Node, columns: Columns) -> Vector:
     return replace(column, values=column.values.astype(bool))
 
 
-def numeric(node: n.Node, columns: Columns) -> Vector:
+def numeric(node: ast.Node, columns: Columns) -> Vector:
     column = evaluate(_typed(node), columns)
     if column.kind not in ("number", "truth", "null"):
-        hints = values.number_hints(node.value) if isinstance(node, n.Literal) else []
+        hints = values.number_hints(node.value) if isinstance(node, ast.Literal) else []
         raise TensorQLError(f"this is {KIND_NAMES[column.kind]}, not a number", node.span, hints)
     return replace(column, values=column.values.astype(np.int64)) if column.kind == "truth" else column
 
 
-def _typed(node: n.Node) -> n.Node:
+def _typed(node: ast.Node) -> ast.Node:
     """Return a command-line parameter as the number that it spells, if it does."""
-    return replace(node, value=values.constant(node)) if isinstance(node, n.Literal) else node
+    return replace(node, value=values.constant(node)) if isinstance(node, ast.Literal) else node
 
 
-def _evaluate(node: n.Node, columns: Columns) -> Vector:
+def _evaluate(node: ast.Node, columns: Columns) -> Vector:
     match node:
-        case n.Literal():
+        case ast.Literal():
             return Vector.constant(values.constant(node), columns.n_rows)
-        case n.Name(name) if name.lower() in values.NAMED_NUMBERS:
+        case ast.Name(name) if name.lower() in values.NAMED_NUMBERS:
             return Vector.constant(values.constant(node), columns.n_rows)
-        case n.ListOf():
+        case ast.ListOf():
             return Vector.constant(values.integers(node, "a size"), columns.n_rows)
-        case n.Call(function, arguments) if function in FUNCTIONS:
+        case ast.Call(function, arguments) if function in FUNCTIONS:
             digits = values.digits_of(node)
             return _apply(function, numeric(arguments[0], columns), *digits)
-        case n.Name() | n.Call():
+        case ast.Name() | ast.Call():
             return columns.column(node)
-        case n.Unary("not", operand):
+        case ast.Unary("not", operand):
             return _negated(operand, columns)
-        case n.Unary("is null", operand):
+        case ast.Unary("is null", operand):
             return Vector.of("truth", evaluate(operand, columns).blank)
-        case n.Unary(sign, operand):
+        case ast.Unary(sign, operand):
             inner = numeric(operand, columns)
             return _computed(-inner.values if sign == "-" else inner.values, inner)
-        case n.Binary():
+        case ast.Binary():
             return _binary(node, columns)
-        case n.Case():
+        case ast.Case():
             return _case(node, columns)
-        case n.Index(target, (subscript,)) if (shapes := evaluate(target, columns)).kind == "list":
+        case ast.Index(target, (subscript,)) if (shapes := evaluate(target, columns)).kind == "list":
             axis = values.integer(subscript, "an axis")
             sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for shape in shapes.values]
             found = Vector.of_list(sizes, "number")
@@ -135,30 +134,30 @@ def _apply(function: str, operand: Vector, *constants: int) -> Vector:
     return replace(result, state=np.where(operand.blank & (operand.values < 0), UNKNOWN, result.state))
 
 
-def _negated(node: n.Node, columns: Columns) -> Vector:
+def _negated(node: ast.Node, columns: Columns) -> Vector:
     """`not` moves inward first: `null and unknown` cannot be true, yet its negation can."""
     if columns.known(node) is None:
         match node:
-            case n.Unary("not", operand):
+            case ast.Unary("not", operand):
                 return condition(operand, columns)
-            case n.Binary("and" | "or" as symbol, left, right):
+            case ast.Binary("and" | "or" as symbol, left, right):
                 opposite = "or" if symbol == "and" else "and"
                 return joined(opposite, _negated(left, columns), _negated(right, columns))
     return negation(condition(node, columns))
 
 
-def _binary(node: n.Binary, columns: Columns) -> Vector:
+def _binary(node: ast.Binary, columns: Columns) -> Vector:
     symbol = node.operator
     if symbol in ("and", "or"):
         return joined(symbol, condition(node.left, columns), condition(node.right, columns))
     if symbol in _ARITHMETIC:
         return _arithmetic(symbol, numeric(node.left, columns), numeric(node.right, columns))
-    if isinstance(node.right, n.Members):
+    if isinstance(node.right, ast.Members):
         return is_member(evaluate(node.left, columns), node.right)
-    if isinstance(node.right, n.Constants):
+    if isinstance(node.right, ast.Constants):
         return is_listed(evaluate(node.left, columns), node.right)
     if symbol == "in":
-        assert isinstance(node.right, n.ListOf)
+        assert isinstance(node.right, ast.ListOf)
         subject = evaluate(node.left, columns)
         tests = (_compare("=", subject, item, columns) for item in _members(node.right, subject))
         in_nothing = Vector.of("truth", np.zeros(columns.n_rows, bool), subject.state == UNKNOWN, UNKNOWN)
@@ -168,7 +167,7 @@ def _binary(node: n.Binary, columns: Columns) -> Vector:
             symbol, evaluate(node.left, columns), values.text(_literal(node.right), "a pattern")
         )
     _check_named_numbers(node)
-    if isinstance(node.left, n.Literal) and not isinstance(node.right, n.Literal):
+    if isinstance(node.left, ast.Literal) and not isinstance(node.right, ast.Literal):
         mirrored = symbol.translate(str.maketrans("<>", "><"))
         return _compare(mirrored, evaluate(node.right, columns), node.left, columns)
     return _compare(symbol, evaluate(node.left, columns), node.right, columns)
@@ -189,11 +188,11 @@ def _arithmetic(symbol: str, first: Vector, second: Vector) -> Vector:
     return replace(column, state=np.where(lost, UNKNOWN, column.state))
 
 
-def _check_named_numbers(comparison: n.Binary) -> None:
+def _check_named_numbers(comparison: ast.Binary) -> None:
     """`nan > 0` and `inf = 0` are meant to count, and would give one answer for every row."""
-    words = [node for node in n.walk(comparison) if isinstance(node, n.Name | n.Call)]
+    words = [node for node in ast.walk(comparison) if isinstance(node, ast.Name | ast.Call)]
     numbers = [
-        word for word in words if isinstance(word, n.Name) and word.name.lower() in values.NAMED_NUMBERS
+        word for word in words if isinstance(word, ast.Name) and word.name.lower() in values.NAMED_NUMBERS
     ]
     for number in numbers:
         is_nan = number.name.lower() == "nan"
@@ -204,22 +203,22 @@ def _check_named_numbers(comparison: n.Binary) -> None:
             raise TensorQLError(f"'{number.name}' is a number {problem}", number.span, [hint])
 
 
-def _literal(node: n.Node) -> n.Literal:
-    if not isinstance(node, n.Literal):
+def _literal(node: ast.Node) -> ast.Literal:
+    if not isinstance(node, ast.Literal):
         raise TensorQLError("a pattern must be text in quotes", node.span)
     return node
 
 
-def _members(listed: n.ListOf, subject: Vector) -> tuple[n.Node, ...]:
+def _members(listed: ast.ListOf, subject: Vector) -> tuple[ast.Node, ...]:
     """`x in $list` arrives as a list inside the list; `shape in ([2, 3])` looks the same, but is not."""
-    if len(listed.items) == 1 and isinstance(inner := listed.items[0], n.ListOf):
-        one_shape = subject.kind == "list" and not any(isinstance(item, n.ListOf) for item in inner.items)
+    if len(listed.items) == 1 and isinstance(inner := listed.items[0], ast.ListOf):
+        one_shape = subject.kind == "list" and not any(isinstance(item, ast.ListOf) for item in inner.items)
         return listed.items if one_shape else inner.items
     return listed.items
 
 
-def _compare(symbol: str, subject: Vector, other: n.Node, columns: Columns) -> Vector:
-    if isinstance(other, n.Literal) and isinstance(other.value, str):
+def _compare(symbol: str, subject: Vector, other: ast.Node, columns: Columns) -> Vector:
+    if isinstance(other, ast.Literal) and isinstance(other.value, str):
         with located(other.span):
             if subject.kind == "text":
                 return compare(symbol, subject, str(other.value))
@@ -229,13 +228,13 @@ def _compare(symbol: str, subject: Vector, other: n.Node, columns: Columns) -> V
         return compare(symbol, subject, evaluate(other, columns))
     except TensorQLError as error:
         is_unknown = error.message.startswith("unknown column")
-        if is_unknown and subject.kind == "text" and isinstance(other, n.Name):
+        if is_unknown and subject.kind == "text" and isinstance(other, ast.Name):
             error.hints = (f"text needs quotes: '{other.name}'",)
         raise
 
 
-def _case(node: n.Case, columns: Columns) -> Vector:
-    results = [evaluate(result, columns) for result in (*node.results, node.otherwise or n.Literal(None))]
+def _case(node: ast.Case, columns: Columns) -> Vector:
+    results = [evaluate(result, columns) for result in (*node.results, node.otherwise or ast.Literal(None))]
     kinds = {result.kind for result in results} - {"null"}
     if len(kinds) > 1:
         raise TensorQLError(

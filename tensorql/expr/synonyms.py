@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 
 _OTHER_NAMES = {
@@ -47,8 +47,8 @@ _INFIX = {
 }
 
 
-def synonym_hints(node: n.Name | n.Call, known: Collection[str]) -> list[str]:
-    if isinstance(node, n.Call):
+def synonym_hints(node: ast.Name | ast.Call, known: Collection[str]) -> list[str]:
+    if isinstance(node, ast.Call):
         if node.function in _INFIX and len(node.arguments) == 2:
             return [f"write {_INFIX[node.function].format(*map(unparse, node.arguments))}"]
         if node.function == "log" and len(node.arguments) == 1:

@@ -1,1 +1,1 @@
-"""Each file format's reader and writer, and live Python objects."""
+"""This package holds each file format's reader and writer, and wraps live Python objects."""

@@ -1,4 +1,4 @@
-"""Tensors that are kept as several boxes."""
+"""Some formats keep a tensor as several boxes, which are joined here."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class ShardedTensor(Tensor):
 
 
 def joined_shards(name: str, dtype: DType, shape: Shape, shards: Sequence[tuple[Shape, Tensor]]) -> Tensor:
-    """A tensor from its pieces, each given with the position of its first element."""
+    """Return a tensor from its pieces, each given with the position of its first element."""
     for origin, shard in shards:
         if any(at + part > whole for at, part, whole in zip(origin, shard.shape, shape, strict=True)):
             raise TensorQLError(f"a shard of '{name}' lies outside the tensor")
@@ -37,7 +37,7 @@ def joined_shards(name: str, dtype: DType, shape: Shape, shards: Sequence[tuple[
 
 
 def assemble(box: Box, dtype: DType, pieces: Iterable[tuple[Shape, Tensor]]) -> Array:
-    """The values in `box`, from pieces given with the position of their first element."""
+    """Return the values in `box`, from pieces given with the position of their first element."""
     touched = []
     for origin, piece in pieces:
         common = [
@@ -60,7 +60,7 @@ def assemble(box: Box, dtype: DType, pieces: Iterable[tuple[Shape, Tensor]]) -> 
 
 
 def chunk_problem(chunk: Iterable[int], dtype: DType) -> str | None:
-    """Why a library should not be asked to decompress chunks of this shape."""
+    """Return why a library should not be asked to decompress chunks of this shape."""
     if (size := prod(chunk) * dtype.itemsize) <= MAX_CHUNK_BYTES:
         return None
     return f"each chunk decompresses to {format_size(size)}; the limit is {format_size(MAX_CHUNK_BYTES)}"

@@ -1,4 +1,4 @@
-"""What `flax.serialization` writes: nested MessagePack maps, whose arrays are located and not loaded."""
+"""`flax.serialization` writes nested MessagePack maps. Their arrays are located here, and not loaded."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _SIZED = {
 
 @dataclass(frozen=True)
 class NarrowArray(Tensor):
-    """Elements of fewer than 8 bits, a byte each as ml_dtypes holds them."""
+    """A `NarrowArray` has elements of fewer than 8 bits, a byte each as ml_dtypes holds them."""
 
     dtype: DType
     shape: Shape
@@ -58,7 +58,7 @@ class NarrowArray(Tensor):
 
 
 class _ArrayFound(Exception):
-    """Ends a probe."""
+    """This ends a probe at the first array."""
 
 
 class _Parser:
@@ -92,7 +92,9 @@ class _Parser:
 
     def _kind_and_size(self, code: int) -> tuple[str, int]:
         if code < 0xC0:
-            return ("text", code & 31) if code >= 0xA0 else ("map" if code < 0x90 else "list", code & 15)
+            if code >= 0xA0:
+                return "text", code & 31
+            return "map" if code < 0x90 else "list", code & 15
         if 0xD4 <= code <= 0xD8:
             return "extension", 1 << (code - 0xD4)
         if code not in _SIZED:
@@ -149,7 +151,7 @@ def _array(shape: Shape, type_name: str, data: Region) -> Tensor:
 
 
 def _unchunked(described: dict[Any, Any]) -> Tensor:
-    """MessagePack cannot hold 4 GiB in one piece, so Flax cuts large arrays up."""
+    """Join the pieces of a large array. Flax cuts it up, since MessagePack cannot hold 4 GiB in one piece."""
     shape = checked_shape(list(described["shape"].values()))
     chunks = list(described["chunks"].values())
     if undecodable := [chunk for chunk in chunks if isinstance(chunk, Undecodable)]:
@@ -172,7 +174,7 @@ def probe(candidate: Candidate) -> bool:
 
 
 def tree_in(file: Region) -> Any:
-    """The saved tree, with a handle in place of each array."""
+    """Return the saved tree, with a handle in place of each array."""
     parser = _Parser(file)
     tree = parser.value()
     if surplus := file.size - parser.reader.position:

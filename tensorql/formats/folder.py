@@ -1,4 +1,4 @@
-"""Any other folder: the tensors of all its files, with the names of subfolders in front."""
+"""A folder in no other format gives the tensors of all its files, with the names of subfolders in front."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ _USUAL_WEIGHTS = {
 class _Contents:
     parts: dict[str, Snapshot] = field(default_factory=dict)
     others: list[tuple[Candidate, tuple[str, ...], list[str]]] = field(default_factory=list)
-    """Each folder with its path, and those of its entries that are in no format."""
+    """`others` holds each folder with its path, and those of its entries that are in no format."""
     foreign: dict[str, str] = field(default_factory=dict)
-    """The files in formats that are known and not read, each with what it is."""
+    """`foreign` holds the files in formats that are known and not read, each with what it is."""
     absent: dict[str, str] = field(default_factory=dict)
-    """The files that a loader would look for."""
+    """`absent` holds the files that a loader would look for."""
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
@@ -109,7 +109,7 @@ def _gather(folder: Candidate, within: tuple[str, ...], contents: _Contents) -> 
 
 
 def _check_shards(folder: Candidate, read: list[str]) -> None:
-    """With no index, only the files' names tell that a part of the model is absent."""
+    """Raise if a shard is absent. With no index, only the files' names tell that."""
 
     def family(name: str) -> tuple[str, ...] | None:
         return match.groups() if (match := _SHARD.fullmatch(name)) else None
@@ -125,13 +125,19 @@ def _check_shards(folder: Candidate, read: list[str]) -> None:
 
 
 def _absent_indexes(read: list[str]) -> list[str]:
-    """A folder with an index is a model folder, so any shards that are read here lack theirs."""
+    """Return the indexes that the shards lack.
+
+    A folder that has its index is read as a model folder instead.
+    """
     shards = filter(None, map(_SHARD.fullmatch, read))
     return sorted({f"{shard['stem']}{shard['suffix']}.index.json" for shard in shards if _is_of_model(shard)})
 
 
 def _absent_weights(folder: Candidate, read: list[str]) -> list[str]:
-    """A folder that has the usual weights file is a model folder, so a config here lacks its own."""
+    """Return the weights files that a config lacks.
+
+    A folder that has one is read as a model folder instead.
+    """
     has_weights = any(name.endswith((".safetensors", ".bin")) for name in read)
     if not has_weights or folder.entries.get("config.json") is not False:
         return []
@@ -144,7 +150,7 @@ def _is_of_model(shard: re.Match[str]) -> bool:
 
 
 def placed(snapshot: Snapshot, folders: tuple[str, ...], path: tuple[str, ...]) -> Snapshot:
-    """With `folders` in front of its tensors' and values' names, and `path` in front of what is unread."""
+    """Put `folders` in front of the names of tensors and values, and `path` in front of what is unread."""
     prefix = "".join(f"{part}." for part in folders)
     names = objects([prefix + name for name in snapshot.catalog.name]) if prefix else snapshot.catalog.name
     return replace(

@@ -1,4 +1,4 @@
-"""Files that are sound, but in formats that are not read. They must not be called damaged."""
+"""Some files are sound, but in formats that are not read. They must not be called damaged."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _WEB_PAGE = (b"<!doctype html", b"<html")
 
 
 def failed_download(candidate: Candidate) -> TensorQLError | None:
-    """The error for a file that only stands in for the one that was meant."""
+    """Return the error for a file that only stands in for the one that was meant."""
     if candidate.head.startswith(_LFS_POINTER):
         return TensorQLError("it is a Git LFS pointer, not the file itself", hints=["run: git lfs pull"])
     may_be_a_page = candidate.location.name.lower().endswith((".html", ".htm", ".md"))
@@ -48,13 +48,12 @@ def failed_download(candidate: Candidate) -> TensorQLError | None:
 
 
 def foreign_format(candidate: Candidate) -> str | None:
-    """What a file is, and what to do about it."""
+    """Say what a file is, and what to do about it."""
     if not candidate.head:
         return None
-    if reason := next(
-        (_STARTS[start] for start in _STARTS if re.match(start, candidate.head, re.DOTALL)), None
-    ):
-        return reason
+    for start, reason in _STARTS.items():
+        if re.match(start, candidate.head, re.DOTALL):
+            return reason
     file = Region.whole(candidate.content)
     name = candidate.location.name.lower()
     if name.endswith(".index") and file.size > 8 and file.part(file.size - 8, 8).head(8) == _TABLE_END:

@@ -1,4 +1,4 @@
-"""HDF5 files and Keras weights. h5py finds the datasets; contiguous ones are then read without it."""
+"""h5py finds the datasets of HDF5 files and Keras weights. Contiguous ones are then read without it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _library() -> Any:
 
 @dataclass(frozen=True)
 class Dataset(Tensor):
-    """Chunked or compact. h5py's handles do not pickle, so each read opens the file."""
+    """A `Dataset` is chunked or compact. h5py's handles do not pickle, so each read opens the file."""
 
     dtype: DType
     shape: Shape
@@ -57,7 +57,7 @@ class Dataset(Tensor):
 
 
 def _superblock(candidate: Candidate) -> int | None:
-    """It lies at 0, or after a user block whose size is a power of two from 512 on."""
+    """Return the superblock's offset: 0, or the size of a user block, which is a power of two from 512 on."""
     size = candidate.content.size
     offsets = [
         at for at in (0, *(1 << power for power in range(9, size.bit_length()))) if at + len(MAGIC) <= size
@@ -106,7 +106,7 @@ def _name(key: bytes) -> str:
 
 
 class _Walk:
-    """HDF5's own visit enters a group once, however many hard links lead to it."""
+    """A `_Walk` follows every hard link, whereas HDF5's own visit enters a group only once."""
 
     def __init__(self, file: Region, path: str, found: PlainValues) -> None:
         self._file = file
@@ -114,7 +114,7 @@ class _Walk:
         self._found = found
         self._datasets: dict[bytes, Tensor] = {}
         self._links: dict[bytes, bytes | None] = {}
-        """Where each soft link points; None for a link to another file."""
+        """`_links` says where each soft link points. It has None for a link to another file."""
         self._entered: set[Any] = set()
         self._repeats = 0
 

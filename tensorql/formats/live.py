@@ -1,4 +1,4 @@
-"""Live objects as snapshots."""
+"""This module makes snapshots of live objects."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ _NUMBER = bool | int | float | complex | np.number | np.bool_
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SlicedTensor(Tensor):
-    """Another library's array, such as JAX's, h5py's or dask's, of which only slices are converted."""
+    """A `SlicedTensor` is another library's array, such as JAX's or dask's, of which only slices are
+    converted.
+    """
 
     dtype: DType
     shape: Shape
@@ -61,14 +63,14 @@ def from_object(source: object) -> Snapshot:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether `tensor_of` takes it: an array of any library, a number, or nested lists of numbers."""
+    """Tell whether `tensor_of` takes `value`: any library's array, a number, or nested lists of numbers."""
     if isinstance(value, Tensor | np.ndarray | _NUMBER):
         return True
     return hasattr(type(value), "__array__") or _nested_shape(value) is not None
 
 
 def tensor_of(value: Any) -> Tensor:
-    """A handle on a live value, which is not copied where its library can slice it."""
+    """Return a handle on a live value, which is not copied where its library can slice it."""
     if isinstance(value, Tensor):
         return value
     if live_torch.is_torch_tensor(value):
@@ -101,7 +103,7 @@ def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
 
 
 def _nested_shape(value: object, depth: int = 0) -> Shape | None:
-    """The shape of a rectangular nest of lists of numbers."""
+    """Return the shape of a rectangular nest of lists of numbers."""
     if isinstance(value, _NUMBER):
         return ()
     if not isinstance(value, list | tuple) or not value or depth > MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""Live torch tensors and modules. Whoever has one has imported torch, so this module never does."""
+"""This module wraps live torch tensors and modules. Whoever has one has imported torch, so it never does."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ TORCH_DTYPES = {
     **{dtype.name: dtype for dtype in DTYPES if dtype.numeric and dtype.bits >= 8},
     FLOAT4_PAIRS: dtype_named("uint8"),
 }
-"""By torch's names, which are numpy's and ml_dtypes'."""
+"""These are the dtypes by torch's names, which are also numpy's and ml_dtypes'."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModuleTensor:
-    """A parameter or a buffer of a module."""
+    """A `ModuleTensor` is a parameter or a buffer of a module."""
 
     tensor: Any
     kind: str
@@ -31,7 +31,7 @@ class ModuleTensor:
 
 @dataclass(frozen=True, eq=False)
 class TorchTensor(Tensor):
-    """On any device and in any layout. A read brings only its box to the host."""
+    """A `TorchTensor` may be on any device and in any layout. A read brings only its box to the host."""
 
     dtype: DType
     shape: Shape
@@ -57,7 +57,7 @@ def is_module(value: object) -> bool:
 
 
 def members(module: Any) -> Iterator[tuple[str, ModuleTensor]]:
-    """Unlike a state dict, this has the non-persistent buffers too."""
+    """Yield the parameters and buffers. Unlike a state dict, these include the non-persistent buffers."""
     scales = dict(_bitsandbytes_scales(module))
     for kind, named in (("param", module.named_parameters), ("buffer", module.named_buffers)):
         yield from ((name, ModuleTensor(tensor, kind)) for name, tensor in named(remove_duplicate=False))
@@ -65,7 +65,10 @@ def members(module: Any) -> Iterator[tuple[str, ModuleTensor]]:
 
 
 def _bitsandbytes_scales(module: Any) -> Iterator[tuple[str, Any]]:
-    """They are neither parameters nor buffers, and only a layer's state dict has them."""
+    """Yield the scales of bitsandbytes layers.
+
+    They are neither parameters nor buffers: only a state dict has them.
+    """
     for path, layer in module.named_modules(remove_duplicate=False):
         if any(type(own).__module__.startswith("bitsandbytes.") for own in layer.parameters(recurse=False)):
             registered = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
@@ -119,7 +122,7 @@ def _subclass(value: Any) -> Subclass:
 
 
 def unpaired(pairs: Tensor) -> Tensor:
-    """torch holds two float4 values in an element, along the last axis."""
+    """Split the pairs of float4 values that torch holds in each element, along the last axis."""
     shape = (*pairs.shape[:-1], 2 * pairs.shape[-1]) if pairs.shape else (2,)
     return PackedTensor(dtype_named("float4_e2m1fn"), shape, pairs)
 

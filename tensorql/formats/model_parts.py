@@ -1,4 +1,4 @@
-"""What a model folder holds besides its main weights: adapters, heads, an optimiser's state, configs."""
+"""Besides its main weights, a model folder may hold adapters, heads, an optimiser's state and configs."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _OTHER_FORM = re.compile(
     r"|consolidated[-.].*",
     re.IGNORECASE,
 )
-"""Files that hold the main weights once more: for another library, in another type, or left from a save."""
+"""These files hold the main weights once more: for another library, in another type, or left from a save."""
 _OTHER_COPY = re.compile(r"checkpoint-[0-9]+|original")
-"""Subfolders that hold the whole model once more."""
+"""These subfolders hold the whole model once more."""
 _UNKNOWN = "it is not in a format that TensorQL reads"
 
 
 def other_parts(folder: Candidate, why_not_read: str, depth: int = 0) -> Snapshot:
-    """Everything in the folder that is not read yet, each part with its file's or folder's name in front.
+    """Return all that is not read yet in the folder, each part with its file's or folder's name in front.
 
     Other forms of the model itself are unread, for the reason given.
     """
@@ -62,7 +62,10 @@ def _files_read(folder: Candidate) -> list[str]:
 
 
 def _file(folder: Candidate, name: str) -> Snapshot | None:
-    """None if it is in no format. A damaged part does not keep the rest from being compared."""
+    """Open a file, or return None if it is in no format.
+
+    A damaged part does not keep the rest from being compared.
+    """
     try:
         entry = folder.child(name)
         found = format_of(entry)
@@ -93,7 +96,7 @@ def _subfolder(folder: Candidate, name: str, why_not_read: str, depth: int) -> S
 
 
 def _unread(folder: Candidate, name: str, reason: str, depth: int) -> Snapshot:
-    """A file, or each file of a subfolder."""
+    """Name a file, or each file of a subfolder, as unread."""
     check_depth(depth)
     if not folder.entries[name]:
         return Snapshot.of([], []).with_unread({name: unread_file(reason, folder.location.child(name))})

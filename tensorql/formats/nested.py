@@ -1,4 +1,4 @@
-"""Nested containers as flat names: keys and positions joined with dots."""
+"""Nested containers get flat names, in which keys and positions are joined with dots."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ _REPEATS_FOR_EACH = 2
 _USUAL_NAME_LENGTH = 100
 
 Children = Callable[[Any], Iterable[tuple[object, Any]] | None]
-"""The keys and values inside a container; None for a leaf. A key of None adds nothing to the name."""
+"""`Children` gives the keys and values inside a container, or None for a leaf. A key of None adds no name."""
 
 
 def leaves(
     root: object, children: Children, max_visits: int, folds_repeats: bool = False
 ) -> Iterator[tuple[str | None, Any]]:
-    """Each leaf with its name, which is None for a bare one. A container inside itself is not entered.
+    """Yield each leaf with its name, which is None for a bare one. A container inside itself is not entered.
 
     A few containers that share their items can unfold to billions. With `folds_repeats`, once repeats
     outnumber the rest, a container that was entered before is one leaf: text that says where that was.
     `children` must then keep the containers alive.
     """
-    visits = name_bytes = 0
+    visits = 0
+    name_bytes = 0
     allowance = _FREE_REPEATS
     within: set[int] = set()
     first_names: dict[int, str | None] = {}

@@ -1,4 +1,4 @@
-"""numpy's .npy files."""
+"""This reads numpy's .npy files."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ TYPES = {
     "V1": dtype_named("void8"),
     "V2": dtype_named("void16"),
 }
-"""By numpy's codes, without the byte order."""
+"""These are the dtypes by numpy's codes, without the byte order."""
 
 _PYTHON_2_LONG = re.compile(r"(?<=[0-9])L\b")
 
 
 def npy_tensor(region: Region, head: bytes | None = None) -> Tensor:
-    """The array in a region that holds a whole .npy file, of which `head` is the start."""
+    """Return the array in a region that holds a whole .npy file, of which `head` is the start."""
     head = region.head(256) if head is None else head
     if not head.startswith(MAGIC):
         raise TensorQLError("it is not a .npy file")
@@ -50,7 +50,7 @@ def npy_tensor(region: Region, head: bytes | None = None) -> Tensor:
 
 
 def described_tensor(descr: str, fortran: bool, shape: Shape, data: Region) -> Tensor:
-    """The values in `data`, of a type that numpy spells as `descr`."""
+    """Return the values in `data`, of a type that numpy spells as `descr`."""
     dtype: DType | None = TYPES.get(descr.lstrip("<>|="))
     if dtype is None:
         reason = "holds pickled objects" if descr.endswith("O") else f"has the unsupported type {descr[:60]}"
@@ -79,7 +79,7 @@ def warned_of_untyped(snapshot: Snapshot) -> Snapshot:
 
 @lru_cache(maxsize=1024)  # The files of a dump share a few headers.
 def _parse_header(header: bytes) -> tuple[str, bool, Shape]:
-    """Not `numpy.lib.format`, which refuses the `<f1` that numpy itself writes for float8_e5m2."""
+    """Parse a header without `numpy.lib.format`, which refuses the `<f1` that numpy uses for float8_e5m2."""
     try:
         fields = ast.literal_eval(_PYTHON_2_LONG.sub("", header.decode("latin-1").replace("\\", "/")).strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,4 +1,4 @@
-"""Orbax checkpoints, through tensorstore alone."""
+"""This reads Orbax checkpoints, through tensorstore alone."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class OrbaxTensor(Tensor):
     shape: Shape
     spec: str
     manifest: Blob
-    """The file that changes when the checkpoint does."""
+    """`manifest` is the file that changes when the checkpoint does."""
     path: str
     resources: Resources = field(compare=False, repr=False)
 
@@ -91,7 +91,7 @@ def open_folder(candidate: Candidate) -> Snapshot:
 
 
 def _contents(folder: Candidate, depth: int) -> Snapshot:
-    """An item, or a folder of them. The item of a random key has its array one folder further down."""
+    """Read an item, or a folder of them. The item of a random key has its array one folder further down."""
     found = PlainValues()
     parts = {}
     if _STEP in folder.entries:
@@ -135,8 +135,8 @@ def _item(item: Candidate, found: PlainValues) -> Snapshot:
             spec["fill_missing_data_reads"] = not tree.get("store_array_data_equal_to_fill_value")
             tensors[name] = _tensor(json.dumps(spec), manifest, path, item.resources)
     if _MANIFEST in item.entries:
-        strays = {key.partition("/")[0] for key in keys} - {name.partition("/")[0] for name in tensors}
-        found.unread |= dict.fromkeys(sorted(strays), "it is in the item's store, but no part of an array")
+        unused = {key.partition("/")[0] for key in keys} - {name.partition("/")[0] for name in tensors}
+        found.unread |= dict.fromkeys(sorted(unused), "it is in the item's store, but no part of an array")
     found.add("metadata", tree.get(_CUSTOM) or {})
     if item.entries.get(_AGGREGATE) is False:  # Old releases kept small values there.
         aggregate = snapshot_of_tree(tree_in(Region.whole(item.child(_AGGREGATE).content)), _AGGREGATE)

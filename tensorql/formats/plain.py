@@ -1,4 +1,4 @@
-"""Plain values: the numbers, booleans and text that a source holds beside its tensors."""
+"""Plain values are the numbers, booleans and text that a source holds beside its tensors."""
 
 from __future__ import annotations
 
@@ -33,24 +33,27 @@ _DIGEST = re.compile(r"[0-9,]+ \w+, xxh3 [0-9a-f]{32}")
 
 @dataclass(frozen=True)
 class Skipped:
-    """A leaf that is to be named as unread."""
+    """A `Skipped` is a leaf that is to be named as unread."""
 
     reason: str
 
 
 class Abridged(str):
-    """The digest of a long text. It is what is compared and shown, and only an export needs the text."""
+    """`Abridged` is the digest of a long text.
+
+    It is compared and shown, and only an export needs the text.
+    """
 
     whole: str
 
 
 def is_digest(text: str) -> bool:
-    """Whether a plain value only stands for a file, a long list or a long text."""
+    """Tell whether a plain value only stands for a file, a long list or a long text."""
     return _DIGEST.fullmatch(text) is not None
 
 
 def containers(value: Any) -> Iterable[tuple[object, Any]] | None:
-    """The inside of what JSON and numpy make."""
+    """Return the keys and values inside a container that JSON or numpy makes."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "gG":
         value = value.astype(complex if value.dtype.char == "G" else float)  # Python has no long double.
     if isinstance(value, Mapping):
@@ -69,7 +72,7 @@ def listed(items: Sequence[Any]) -> Iterable[tuple[object, Any]]:
 
 
 def digest_of(region: Region) -> str:
-    """Text that stands for some bytes, and is equal only if they are."""
+    """Return text that stands for some bytes, and is equal only if they are."""
     digest = xxh3_128()
     for start in range(0, region.size, 4 * MIB):
         digest.update(region.part(start, region.size - start).head(4 * MIB))
@@ -78,15 +81,15 @@ def digest_of(region: Region) -> str:
 
 @dataclass
 class PlainValues:
-    """Collects a source's plain values, and names what is neither those nor tensors."""
+    """`PlainValues` collects a source's plain values, and names what is neither those nor tensors."""
 
     values: dict[str, PlainValue] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
     opaque: dict[str, bytes] = field(default_factory=dict)
-    """Those of the unread parts that are bytes, for a reader that can make more of them."""
+    """`opaque` holds the unread parts that are bytes, for a reader that can make more of them."""
 
     def add(self, name: str | None, root: object, children: Children = containers) -> None:
-        """Every leaf of `root`, under `name`. What goes past a limit is named, and is no error."""
+        """Add every leaf of `root`, under `name`. What goes past a limit is named, and is no error."""
         try:
             for path, leaf in leaves(root, _remembering(children), MAX_VALUES, folds_repeats=True):
                 self._add_leaf(dotted(name, path) or "value", leaf)
@@ -95,7 +98,7 @@ class PlainValues:
             self.unread[name or "plain values"] = UnreadPart.damaged(reason)
 
     def add_json(self, name: str | None, document: Region, place: str) -> None:
-        """The values in a JSON file. If it cannot be parsed, `place` is unread."""
+        """Add the values in a JSON file. If it cannot be parsed, `place` is unread."""
         try:
             self.add(name, parse_json(document.read("it", MAX_DOCUMENT_BYTES), "it", last_key_wins=True))
         except TensorQLError as error:
@@ -118,7 +121,10 @@ class PlainValues:
 
 
 def snapshot_of_tree(root: object, stem: str) -> Snapshot:
-    """From dicts and lists of `Tensor` handles and plain values. A bare tensor is called `stem`."""
+    """Make a snapshot of dicts and lists of `Tensor` handles and plain values.
+
+    A bare tensor is called `stem`.
+    """
     everything = leaves(root, containers, 4 * MAX_TENSORS)
     tensors = [
         (stem if name is None else name, leaf) for name, leaf in everything if isinstance(leaf, Tensor)
@@ -129,7 +135,10 @@ def snapshot_of_tree(root: object, stem: str) -> Snapshot:
 
 
 def _remembering(children: Children) -> Children:
-    """A pickle can refer to one large object a million times. Each is looked into, or digested, once."""
+    """Look into each object, or digest it, only once.
+
+    A pickle can refer to one large object a million times.
+    """
     known: dict[int, tuple[object, list[tuple[object, Any]] | None]] = {}
 
     def inside(value: Any) -> list[tuple[object, Any]] | None:
@@ -155,7 +164,7 @@ def _is_text(data: bytes) -> bool:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """Keys that are joined with dots can collide."""
+    """Yield names to try in turn, since keys that are joined with dots can collide."""
     yield name
     for number in count(1):
         if number > MAX_LISTED:

@@ -1,4 +1,4 @@
-"""The JSON that Polygraphy saves outputs and inputs in. Its base64 is decoded by range, in place."""
+"""Polygraphy saves outputs and inputs as JSON. Its base64 is decoded by range, in place."""
 
 from __future__ import annotations
 
@@ -69,19 +69,18 @@ def open_results(candidate: Candidate) -> Snapshot:
                     {name: _decoded(value, file) for name, value in outputs.items()}
                 )
     several_steps = any(len(iterations) > 1 for iterations in runners.values())
-    parts = [
-        snapshot_of_tree({runner: outputs} if len(runners) > 1 else outputs, "").at(
-            {"step": step} if several_steps else {}
-        )
-        for runner, iterations in runners.items()
-        for step, outputs in enumerate(iterations)
-    ]
+    parts = []
+    for runner, iterations in runners.items():
+        for step, outputs in enumerate(iterations):
+            tree = {runner: outputs} if len(runners) > 1 else outputs
+            coordinates = {"step": step} if several_steps else {}
+            parts.append(snapshot_of_tree(tree, "").at(coordinates))
     others = side_files(candidate, unused(candidate), "it is not one of Polygraphy's iterations")
     return beside(npy.warned_of_untyped(Snapshot.concat(parts)), others)
 
 
 def _skeleton(blob: Blob) -> bytes:
-    """The JSON with each payload replaced by its offset and length."""
+    """Return the JSON with each payload replaced by its offset and length."""
     file = Region.whole(blob)
     skeleton = bytearray()
     # `window` is the file from `start` on; `at` is how much is dealt with.
@@ -122,7 +121,10 @@ def _iterations(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _decoded(value: Any, file: Candidate) -> Any:
-    """With a handle for each array and number. An ONNX sequence is a list, and a ZipMap a list of dicts."""
+    """Put a handle in place of each array and number.
+
+    An ONNX sequence is a list, and a ZipMap a list of dicts.
+    """
     if isinstance(value, list):
         return tensor_of(value) if is_tensor(value) else [_decoded(item, file) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Protocol buffers by position, so that a model's weights are located and not loaded."""
+"""Protocol buffers are read by position, so that a model's weights are located and not loaded."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class Field(NamedTuple):
     start: int
     stop: int
     value: int
-    """Of a varint."""
+    """`value` is set for a varint."""
 
 
 Message = dict[int, list[Field]]
-"""A message's fields, by their numbers."""
+"""A `Message` holds fields by their numbers."""
 
 
 class Wire:
@@ -40,7 +40,7 @@ class Wire:
         self._n_fields = 0
 
     def fields(self, message: Field | None = None) -> Iterator[Field]:
-        """The fields of a nested message, or of the outermost."""
+        """Yield the fields of a nested message, or of the outermost."""
         position, stop = (message.start, message.stop) if message else (0, self.region.size)
         reader = self._reader
         while position < stop:
@@ -70,7 +70,7 @@ class Wire:
         return groups
 
     def merged(self, occurrences: list[Field] | None) -> Message:
-        """The value of a field that is one message. Its occurrences add up."""
+        """Return the value of a field that is one message. Its occurrences add up."""
         groups: Message = {}
         for occurrence in occurrences or ():
             for field in self.fields(occurrence):
@@ -81,7 +81,7 @@ class Wire:
         return self.region.part(field.start, field.stop - field.start)
 
     def text(self, fields: list[Field] | None) -> str:
-        """The value of a string field, which the last occurrence gives."""
+        """Return the value of a string field, which the last occurrence gives."""
         if not fields:
             return ""
         check_size(fields[-1].stop - fields[-1].start, "a name in it", 64 * KIB)
@@ -89,33 +89,33 @@ class Wire:
         return self._reader.take(fields[-1].stop - fields[-1].start).decode(errors="backslashreplace")
 
     def texts(self, fields: list[Field] | None) -> list[str]:
-        """A repeated string field."""
+        """Return the values of a repeated string field."""
         return [self.text([field]) for field in fields or ()]
 
     def pairs(self, fields: list[Field] | None) -> dict[str, str]:
-        """A repeated message of a key and a value, both strings."""
+        """Return a repeated message of a key and a value, both strings, as a dict."""
         entries = map(self.grouped, fields or ())
         return {self.text(entry.get(1)): self.text(entry.get(2)) for entry in entries}
 
     def integer(self, fields: list[Field] | None) -> int:
-        """The value of an int64 field, which is 0 if it is absent."""
+        """Return the value of an int64 field, which is 0 if it is absent."""
         return _signed(fields[-1].value) if fields else 0
 
     def integer_list(self, fields: list[Field]) -> list[int]:
-        """A repeated int64 field, packed or not."""
+        """Return the values of a repeated int64 field, packed or not."""
         if all(field.wire_type == VARINT for field in fields):
             return [_signed(field.value) for field in fields]
         values: list[int] = self.integers(fields, np.int64).tolist()
         return values
 
     def joined(self, fields: list[Field]) -> Region:
-        """The bytes of a repeated number field, packed or not."""
+        """Return the bytes of a repeated number field, packed or not."""
         if len(fields) == 1:
             return self.content(fields[0])
         return Region.holding(b"".join(self.content(field).read("a list of numbers") for field in fields))
 
     def integers(self, fields: list[Field], dtype: Any) -> Array:
-        """A repeated varint field, cut down to `dtype`."""
+        """Return the values of a repeated varint field, cut down to `dtype`."""
         data = np.frombuffer(self.joined(fields).read("a list of integers"), np.uint8)
         parts = [np.empty(0, dtype)]
         done = 0

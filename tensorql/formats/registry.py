@@ -1,4 +1,4 @@
-"""The formats, each a probe and an opener, loaded on demand."""
+"""Each format is a probe and an opener, and is loaded on demand."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ _FALLBACK = "folder"
 
 @dataclass
 class SourceLedger:
-    """Everything that opening one source depended on."""
+    """A `SourceLedger` holds everything that opening one source depended on."""
 
     files: dict[str, Hashable | None] = field(default_factory=dict)
-    """The identity of each file or folder, None where it is not known."""
+    """`files` holds the identity of each file or folder, or None where that is not known."""
 
     def identity(self, source: str) -> Hashable | None:
         if None in self.files.values():
@@ -55,17 +55,17 @@ class SourceLedger:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A file or a folder whose format is in question."""
+    """A `Candidate` is a file or a folder whose format is in question."""
 
     location: Location
     blob: Blob | None
-    """None for a folder."""
+    """`blob` is None for a folder."""
     head: bytes
-    """A file's first `HEAD_BYTES`."""
+    """`head` holds a file's first `HEAD_BYTES`."""
     entries: Mapping[str, bool]
-    """A folder's names, each with whether it is a folder."""
+    """`entries` holds a folder's names, each with whether it is a folder."""
     stem: str
-    """The name for a tensor that has none of its own."""
+    """`stem` is the name for a tensor that has none of its own."""
     ledger: SourceLedger
 
     @staticmethod
@@ -79,23 +79,23 @@ class Candidate:
 
     @property
     def content(self) -> Blob:
-        """The bytes of a candidate that is known to be a file."""
+        """Return the bytes of a candidate that is known to be a file."""
         assert self.blob is not None
         return self.blob
 
     @property
     def resources(self) -> Resources:
-        """Where this source's handles keep what they reuse between reads."""
+        """Return the place where this source's handles keep what they reuse between reads."""
         return self.location.filesystem.resources
 
     def file(self, location: Location) -> Blob:
-        """Another file of this source. Getting it here ties the snapshot's identity to it."""
+        """Return another file of this source. Getting it here ties the snapshot's identity to it."""
         blob = location.blob()
         self.ledger.files[location.path] = blob.identity
         return blob
 
     def child(self, name: str) -> Candidate:
-        """One of `entries`."""
+        """Return one of `entries`."""
         return Candidate.at(self.location.child(name), self.ledger, self.entries[name])
 
 
@@ -104,18 +104,21 @@ class Format:
     name: str
     description: str
     probe: Callable[[Candidate], bool]
-    """Judges by content, cheaply, without importing an optional library."""
+    """`probe` judges by content, cheaply, without importing an optional library."""
     open: Callable[[Candidate], Snapshot]
     extra: str | None = None
-    """The extra that installs what `open` needs."""
+    """`extra` is the extra that installs what `open` needs."""
     suffixes: tuple[str, ...] = ()
-    """In lower case. A file named like this that fails the probe is damaged, not a stray."""
+    """`suffixes` are in lower case.
+
+    A file that has one and fails the probe is damaged, not of another kind.
+    """
     cacheable: bool = False
-    """Whether every file that the values come from is got through the candidate."""
+    """`cacheable` says whether every file that the values come from is got through the candidate."""
 
 
 def formats() -> Iterator[Format]:
-    """The built-in formats, then those that other packages register, then any folder."""
+    """Yield the built-in formats, then those that other packages register, then any folder."""
     yield from map(_built_in, _BUILT_IN)
     yield from _plugins()
     yield _built_in(_FALLBACK)

@@ -1,4 +1,4 @@
-"""Paths such as `ckpt-{step}/rank{rank}.pt`, which stand for many files with coordinates."""
+"""A path such as `ckpt-{step}/rank{rank}.pt` stands for many files, each with its coordinates."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class SeriesMember:
     location: Location
     coordinates: dict[str, Coordinate]
     stem: str
-    """The same for every member, so that bare arrays pair."""
+    """`stem` is the same for every member, so that bare arrays pair."""
 
 
 def is_pattern(location: Location) -> bool:
@@ -27,11 +27,12 @@ def is_pattern(location: Location) -> bool:
 
 
 def members(pattern: Location) -> list[SeriesMember]:
-    """What matches, in order of coordinates. A numbered folder that lacks its file is an error."""
+    """Return what matches, in order of coordinates. A numbered folder that lacks its file is an error."""
     root = pattern
     parts = list[str]()
     while PLACEHOLDER.search(root.path):
-        root, parts = root.parent, [root.name, *parts]
+        parts = [root.name, *parts]
+        root = root.parent
     stem = PLACEHOLDER.sub("", posixpath.splitext(pattern.name)[0]).strip("-_. ") or "tensor"
     found = [SeriesMember(root, {}, stem)]
     for depth, part in enumerate(parts):

@@ -1,4 +1,4 @@
-"""Hugging Face model folders, and the JSON index that lists a model's shards."""
+"""This reads Hugging Face model folders, and the JSON index that lists a model's shards."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def open_model(candidate: Candidate) -> Snapshot:
 
 
 def _weights_file(candidate: Candidate) -> str | None:
-    """What `from_pretrained` would read."""
+    """Return the file that `from_pretrained` would read."""
     if candidate.entries.get(CONFIG) is False:
         with suppress(TensorQLError):  # It is named as unread later.
             match read_json(candidate.location.child(CONFIG).blob(), CONFIG):
@@ -96,9 +96,9 @@ def _open_index(candidate: Candidate) -> Snapshot:
         parts[file] = placed(open_candidate(shard), (), (file,))
     snapshot = joined(parts).with_columns(seq=None)
     held = {*snapshot.catalog.name.tolist(), *snapshot.plain_values}
-    if lost := [
-        name for name in weight_map if name[:1] != "/" and held.isdisjoint((name, name.replace("/", ".")))
-    ]:
+    listed = [name for name in weight_map if not name.startswith("/")]
+    lost = [name for name in listed if name not in held and name.replace("/", ".") not in held]
+    if lost:
         raise TensorQLError(f"it lists {some_of(lost)}, which no shard holds")
     if misplaced := _misplaced(weight_map, parts):
         damage = UnreadPart.damaged(f"it does not give the right shard for {some_of(misplaced)}")
@@ -111,7 +111,7 @@ def _open_index(candidate: Candidate) -> Snapshot:
 
 
 def _misplaced(weight_map: Mapping[str, object], shards: Mapping[str, Snapshot]) -> list[str]:
-    """The tensors that a loader which goes by the index would not find."""
+    """Return the tensors that a loader which goes by the index would not find."""
     if any(name.startswith("/") for name in weight_map):
         return []  # Keras maps whole layers.
     listed = {name.replace("/", "."): file for name, file in weight_map.items()}

@@ -1,4 +1,4 @@
-"""The files that lie beside the tensors in a folder. Each gives plain values, or is named as unread."""
+"""Each file that lies beside the tensors in a folder gives plain values, or is named as unread."""
 
 from __future__ import annotations
 
@@ -37,19 +37,21 @@ _END_BYTES = 256
 
 
 def is_litter(name: str) -> bool:
-    """Whether it is the bookkeeping of git, a download cache or a desktop, and no part of the source."""
+    """Tell whether a file is the bookkeeping of git, a download cache or a desktop, and no part of the
+    source.
+    """
     return _LITTER.fullmatch(name) is not None
 
 
 def why_passed_over(name: str, is_folder: bool) -> str | None:
-    """Why an entry is not read, whatever it holds."""
+    """Say why an entry is not read, whatever it holds."""
     if not is_folder and _LEFTOVER.fullmatch(name):
         return "it is named like a backup or an unfinished download"
     return "it is hidden" if name.startswith(".") else None
 
 
 def unused(folder: Candidate) -> list[str]:
-    """The entries from which nothing has been read."""
+    """Return the entries from which nothing has been read."""
     used = folder.ledger.files
     start = len(folder.location.path) + 1
     entered = {path[start:].partition("/")[0] for path in used if path.startswith(f"{folder.location.path}/")}
@@ -57,19 +59,19 @@ def unused(folder: Candidate) -> list[str]:
 
 
 def is_side_file(name: str) -> bool:
-    """Whether it is read as plain values."""
+    """Tell whether a file is read as plain values."""
     return bool(_SETTINGS.fullmatch(name) or _DIGESTED.fullmatch(name))
 
 
 def beside(snapshot: Snapshot, others: Snapshot) -> Snapshot:
-    """With the plain values and the unread parts of `others`. A name that is taken gets `@file` after it."""
+    """Add the plain values and the unread parts of `others`. A name that is taken gets `@file` after it."""
     taken = snapshot.plain_values
     values = {f"{name}@file" if name in taken else name: value for name, value in others.plain_values.items()}
     return snapshot.with_values(values).with_unread(others.unread)
 
 
 def side_files(folder: Candidate, names: Iterable[str], reason: str) -> Snapshot:
-    """Configs as values, a tokenizer or a model card as its digest, and the rest as unread for `reason`."""
+    """Read configs as values, a tokenizer or a model card as its digest, and name the rest as unread."""
     found = PlainValues()
     for name in names:
         if is_litter(name):
@@ -99,6 +101,6 @@ def _read(side_file: Candidate, name: str, found: PlainValues) -> None:
 
 
 def _ends_as_json(file: Region) -> bool:
-    """A tokenizer is too large to parse at each opening, and its end shows most damage."""
+    """Check only the end, which shows most damage. A tokenizer is too large to parse at each opening."""
     length = min(file.size, _END_BYTES)
     return file.part(file.size - length, length).head(length).rstrip().endswith((b"}", b"]"))

@@ -1,4 +1,4 @@
-"""From whatever a user names to a snapshot."""
+"""This module turns whatever a user names into a snapshot."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def format_by_suffix(name: str) -> Format | None:
 
 
 def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
-    """The tensors of several files, given by name. No tensor may be in two of them."""
+    """Join the tensors of several files, given by name. No tensor may be in two of them."""
     values = _joined_values(parts)
     unread = {name: reason for part in parts.values() for name, reason in part.unread.items()}
     warnings = tuple(dict.fromkeys(warning for part in parts.values() for warning in part.warnings))

@@ -1,4 +1,4 @@
-"""What a tokenizer's files say, in a form that does not depend on how they were written."""
+"""This reads what a tokenizer's files say, in a form that does not depend on how they were written."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Content = dict[str, Any]
 
 
 def tokenizer_file(name: str, file: Region) -> FileDigest | None:
-    """None if no file of a tokenizer has this name."""
+    """Return the digest of a tokenizer's file, or None if no such file has this name."""
     for pattern, parse in _PARSERS.items():
         if re.fullmatch(pattern, name, re.IGNORECASE):
             return FileDigest(digest_of(file), partial(_content, parse, file))
@@ -40,7 +40,7 @@ def _content(parse: Callable[[str], Content], file: Region) -> Mapping[str, Plai
 
 
 def _whole_tokenizer(text: str) -> Content:
-    """A `tokenizer.json`. Besides the words, it holds the rules that prepare and split a text."""
+    """Read a `tokenizer.json`. Besides the words, it holds the rules that prepare and split a text."""
     rules = json.loads(text)
     model = rules["model"]
     words = model.pop("vocab")
@@ -75,7 +75,7 @@ def _numbered(words: Iterable[str]) -> dict[str, int]:
 
 
 def _lines(text: str) -> list[str]:
-    """`str.splitlines` would also split at characters that can be tokens."""
+    """Split at line ends only. `str.splitlines` would also split at characters that can be tokens."""
     return text.removesuffix("\n").split("\n")
 
 

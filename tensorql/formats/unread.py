@@ -1,4 +1,4 @@
-"""Parts that are not read as tensors or values, with the means to tell if they changed or are damaged."""
+"""Some parts are not read as tensors or values. One can still tell if they changed or are damaged."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from tensorql.io.region import Region
 
 
 def unread_bytes(reason: str, region: Region) -> UnreadPart:
-    """A part within a file."""
+    """Describe an unread part within a file."""
     return UnreadPart(reason, partial(digest_of, region))
 
 
 def unread_file(reason: str, location: Location) -> UnreadPart:
-    """An entry of a folder. It is not opened until a gate or an ingest asks about it."""
+    """Describe an unread entry of a folder. It is not opened until a gate or an ingest asks about it."""
     return UnreadPart(reason, partial(_digest, location), partial(_damage, location))
 
 

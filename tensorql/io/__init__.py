@@ -1,1 +1,1 @@
-"""Bytes: local and remote files, zip members and atomic writes."""
+"""This package moves bytes: local and remote files, zip members and atomic writes."""

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""These files and folders appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SUFFIX = ".tensorql-tmp"
 
 
 class Draft:
-    """A new, empty file or folder under a hidden name, which `publish` moves to `target`.
+    """A `Draft` is a new, empty file or folder under a hidden name, which `publish` moves to `target`.
 
     It lies beside the target, or in the folder `scratch`. `close` removes it unless it was published.
     A file has `mode` less the umask, and a folder keeps out whoever that mode does.
@@ -47,7 +47,7 @@ class Draft:
             raise
 
     def publish(self, *, exclusive: bool = False) -> bool:
-        """Flush the draft and give it the target's name. False if `exclusive` and that file exists.
+        """Flush the draft and give it the target's name. Return False if `exclusive` and that file exists.
 
         The caller syncs the target's folder, so that one sync can serve many files.
         """
@@ -162,7 +162,10 @@ def _clear_abandoned(target: str) -> None:
 
 
 def _link(draft: str, target: str) -> bool:
-    """False if `target` exists. Where there are no hard links, it is created and then filled."""
+    """Link `draft` as `target`, or return False if that exists.
+
+    Without hard links, it is created and then filled.
+    """
     with suppress(FileExistsError):
         try:
             os.link(draft, target)
@@ -177,7 +180,10 @@ def _link(draft: str, target: str) -> bool:
 
 
 def _swap_folders(draft: str, target: str) -> None:
-    """May leave the old folder at `draft`. Only Linux can swap two in one step."""
+    """Put `draft` in the place of `target`.
+
+    The old folder may be left at `draft`; only Linux swaps in one step.
+    """
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     paths = (os.fsencode(draft), os.fsencode(target))
     if swap and swap(_AT_CURRENT_FOLDER, paths[0], _AT_CURRENT_FOLDER, paths[1], _RENAME_EXCHANGE) == 0:

@@ -1,4 +1,4 @@
-"""Reads the blocks of one side of a task, with neighbouring reads joined."""
+"""This reads the blocks of one side of a task, with neighbouring reads joined."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def slab_elements(dtype: DType) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """For each block: its span, its position in that span's tensor, and its length."""
+    """`Blocks` holds each block's span, its position in that span's tensor, and its length."""
 
     span: Array
     position: Array
@@ -50,7 +50,9 @@ class Blocks:
 
 @dataclass(frozen=True, eq=False)
 class BlockReader:
-    """Where each span's tensor lies: all as plain bytes in `blobs`, or all behind `tensors`."""
+    """A `BlockReader` knows where each span's tensor lies: all as plain bytes in `blobs`, or all behind
+    `tensors`.
+    """
 
     dtype: DType
     blobs: Sequence[Blob]
@@ -61,15 +63,14 @@ class BlockReader:
 
     @staticmethod
     def of(snapshot: Snapshot, rows: Array) -> BlockReader:
-        """For rows of one dtype that are alike in `route`."""
+        """Return a reader for rows of one dtype that are alike in `route`."""
         extents = snapshot.extents.take(rows)
         dtype = snapshot.catalog.dtype(rows[0])
         if extents.blob[0] == NULL:
             return BlockReader.behind([snapshot.tensor(row) for row in rows.tolist()])
         used, blob = np.unique(extents.blob, return_inverse=True)
-        return BlockReader(
-            dtype, [extents.blobs[n] for n in used.tolist()], blob, extents.offset, extents.first_block
-        )
+        blobs = [extents.blobs[number] for number in used.tolist()]
+        return BlockReader(dtype, blobs, blob, extents.offset, extents.first_block)
 
     @staticmethod
     def behind(tensors: Sequence[Tensor]) -> BlockReader:
@@ -78,7 +79,9 @@ class BlockReader:
 
     @staticmethod
     def route(snapshot: Snapshot, rows: Array) -> Array:
-        """Equal for rows that can share a `BlockReader`: handles, plain files, or one blob of a store."""
+        """Return keys that are equal for rows that can share a reader: handles, plain files, or one blob of a
+        store.
+        """
         indexed = [isinstance(blob, IndexedBlob) for blob in snapshot.extents.blobs]
         return np.append(np.where(indexed, 2 + np.arange(len(indexed)), 1), 0).astype(np.int64)[
             snapshot.extents.blob[rows]
@@ -98,7 +101,10 @@ class BlockReader:
         return self.stored.records(numbers) if self.stored else None
 
     def read(self, blocks: Blocks, bounds: list[int], digests: Array | None) -> Iterator[Array]:
-        """The values of each batch of blocks, end to end, valid until the next. Stored blocks are checked."""
+        """Yield the values of each batch of blocks, end to end, valid until the next.
+
+        Stored blocks are checked.
+        """
         ends = [0, *np.cumsum(blocks.count).tolist()]
         sizes = [ends[stop] - ends[first] for first, stop in pairwise(bounds)]
         slabs = batches(sizes, self.read_elements)
@@ -127,9 +133,10 @@ class BlockReader:
             stop = bounds[stop_batch]
             base = ends[first]
             slab = buffer
-            joined = list(pairwise([first, *(n for n in range(first + 1, stop) if breaks[n]), stop]))
+            inner_breaks = [block for block in range(first + 1, stop) if breaks[block]]
+            joined = list(pairwise([first, *inner_breaks, stop]))
             if self.tensors and len(joined) == 1:
-                edges = [places[first] + ends[n] - base for n in bounds[first_batch : stop_batch + 1]]
+                edges = [places[first] + ends[bound] - base for bound in bounds[first_batch : stop_batch + 1]]
                 yield from self.tensors[owners[first]].read_pieces(edges)
                 continue
             if self.tensors:

@@ -1,4 +1,4 @@
-"""fsspec's clients, with retries and with errors that a user can act on."""
+"""This wraps fsspec's clients with retries, and with errors that a user can act on."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub"
 
 
 class Clients:
-    """One fsspec file system for each host or bucket, connected on first use."""
+    """`Clients` holds one fsspec file system for each host or bucket, connected on first use."""
 
     def __init__(self) -> None:
         self._connected: dict[Hashable, Any] = {}
@@ -40,7 +40,7 @@ class Clients:
         self._lock = threading.Lock()
 
     def request(self, url: str, action: str, call: Callable[[Any], T]) -> T:
-        """`call` of the client that serves `url`. It must be safe to repeat."""
+        """Run `call` on the client that serves `url`. It must be safe to repeat."""
         pauses = iter(_PAUSES)
         started = time.monotonic()
         waits = 0
@@ -90,7 +90,8 @@ class Clients:
     def _client(self, url: str) -> Any:
         with self._lock:
             if (client := self._connected.get(_client_key(url))) is None:
-                client = self._connected[_client_key(url)] = _connect(url)
+                client = _connect(url)
+                self._connected[_client_key(url)] = client
         return client
 
 
@@ -105,12 +106,15 @@ def concurrently(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def _root(url: str) -> str:
-    """What chooses the client. The path is left out: fsspec would chain file systems at a `::` in it."""
+    """Return the part that chooses the client.
+
+    Given the path, fsspec would chain file systems at a `::` in it.
+    """
     return "/".join(url.split("/")[:3]) + "/"
 
 
 def _client_key(url: str) -> Hashable:
-    """A forked process cannot use its parent's connections."""
+    """Return a key that holds the process, since a forked one cannot use its parent's connections."""
     return os.getpid(), _root(url), names_version(url)
 
 
@@ -133,7 +137,7 @@ def _connect(url: str) -> Any:
 
 
 def _wait_asked(error: BaseException) -> float | None:
-    """The seconds for which a server that limits requests wants to be left alone."""
+    """Return the seconds for which a server that limits requests wants to be left alone."""
     response = getattr(error, "response", error)  # huggingface_hub's errors have one; aiohttp's are one.
     if getattr(response, "status_code", getattr(response, "status", None)) not in (429, 503):
         return _wait_asked(error.__cause__) if error.__cause__ else None

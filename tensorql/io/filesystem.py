@@ -1,4 +1,4 @@
-"""The file operations that formats and the store are built from."""
+"""Formats and the store are built from these file operations."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorql.io.permissions import ANYONE
 
 
 class NewFile(ABC):
-    """A file that appears, whole and durable, on `finish`."""
+    """A `NewFile` appears, whole and durable, on `finish`."""
 
     @abstractmethod
     def write(self, data: memoryview | bytes) -> None: ...
@@ -32,7 +32,9 @@ class NewFile(ABC):
 
 @dataclass(frozen=True)
 class FileSystem(ABC):
-    """Files on this machine, or behind URLs. Paths are absolute, with no slash at the end. It pickles.
+    """A `FileSystem` holds files on this machine, or behind URLs. It pickles.
+
+    Paths are absolute, with no slash at the end.
 
     A read that fails raises `TensorQLError`. A write may also raise `OSError`, which the caller words.
     """
@@ -50,27 +52,27 @@ class FileSystem(ABC):
 
     @abstractmethod
     def entries(self, path: str, *, missing_ok: bool = False) -> dict[str, bool]:
-        """The names in a folder, sorted, each with whether it is a folder."""
+        """Return the names in a folder, sorted, each with whether it is a folder."""
 
     @abstractmethod
     def files(self, path: str) -> dict[str, int]:
-        """The size of every file under a folder, by its path inside; none if there is no such folder."""
+        """Return the size of every file under a folder, by its path inside. An absent folder has none."""
 
     @abstractmethod
     def modified(self, path: str) -> float | None:
-        """When a file was last written, in seconds since the epoch; None if there is none."""
+        """Return when a file was last written, in seconds since the epoch, or None if it is absent."""
 
     @abstractmethod
     def read(self, path: str, limit: int) -> bytes | None:
-        """Up to `limit` bytes of a small file; None if there is none."""
+        """Return up to `limit` bytes of a small file, or None if it is absent."""
 
     @abstractmethod
     def blob(self, path: str) -> Blob:
-        """A file as it is now. Reading it after a change is an error."""
+        """Return a file as it is now. Reading it after a change is an error."""
 
     @abstractmethod
     def immutable_blob(self, path: str, size: int | None) -> Blob | None:
-        """A file that is never rewritten, and should have `size` bytes.
+        """Return a file that is never rewritten, and should have `size` bytes.
 
         Where it costs nothing to find out, the blob has the true size, and is None if the file is absent.
         """
@@ -95,7 +97,7 @@ class FileSystem(ABC):
         """Delete those of these files that exist."""
 
     def pinned(self, path: str) -> str:
-        """A path that stays with what `path` holds now, where there is such a thing."""
+        """Return a path that stays with what `path` holds now, where there is such a thing."""
         return path
 
     def make(self, path: str) -> None:  # noqa: B027

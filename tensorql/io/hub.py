@@ -1,4 +1,4 @@
-"""hf:// URLs, which are read at one commit."""
+"""An hf:// URL is read at one commit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ def is_at_commit(url: str) -> bool:
 
 
 def at_commit(client: Any, url: str) -> str:
-    """The URL at the commit that its branch is on now. The client may keep what it lists there for good."""
+    """Return the URL at the commit that its branch is on now.
+
+    The client may keep what it lists there for good.
+    """
     from huggingface_hub import HfApi
 
     place = client.resolve_path(url)

@@ -1,4 +1,4 @@
-"""What the readers of file headers share: limits, JSON, and blame for what goes wrong."""
+"""The readers of file headers share these limits, a JSON parser, and the way that errors name a file."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from tensorql.core.secrets import without_secrets
 from tensorql.core.units import MIB, format_size
 
 MAX_HEADER_BYTES = 100_000_000
-"""Of any description of tensors that is parsed whole. It is safetensors' own limit."""
+"""This bounds any description of tensors that is parsed whole. It is safetensors' own limit."""
 
 MAX_CHUNK_BYTES = 1024 * MIB
-"""Of a piece that has to be decompressed whole."""
+"""This bounds a piece that has to be decompressed whole."""
 
 
 class Unreadable(TensorQLError):
-    """An error that already names its file."""
+    """This error already names its file."""
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def blaming(path: object) -> Iterator[None]:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For code that makes millions of objects and no cycles; the collector would double its time."""
+    """Pause the garbage collector, which would double the time of code that makes millions of objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -81,7 +81,7 @@ def read_json(blob: Blob, what: str) -> Any:
 
 
 def checked_shape(sizes: object) -> Shape:
-    """A shape that is safe to compute with, whatever a file said."""
+    """Return a shape that is safe to compute with, whatever a file said."""
     if not isinstance(sizes, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in sizes):
         raise TensorQLError("a tensor's shape is not a list of sizes")
     check_rank(len(sizes))
@@ -89,7 +89,10 @@ def checked_shape(sizes: object) -> Shape:
 
 
 def parse_json(text: str | bytes, what: str, last_key_wins: bool = False) -> Any:
-    """Python's own parser would drop the first of two equal keys, and so perhaps a tensor."""
+    """Parse JSON, and refuse equal keys.
+
+    Python's own parser would drop the first, and so perhaps a tensor.
+    """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)

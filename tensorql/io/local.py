@@ -1,4 +1,4 @@
-"""Files on this machine."""
+"""This is the file system of this machine."""
 
 from __future__ import annotations
 
@@ -114,7 +114,10 @@ class LocalFileSystem(FileSystem):
             atomic.sync(path)
 
     def _make_folders(self, path: str) -> list[str]:
-        """Returns those that were missing. `os.makedirs` would give the mode to the last one only."""
+        """Make the missing folders, and return them.
+
+        `os.makedirs` would give the mode to the last one only.
+        """
         missing: list[str] = []
         while not os.path.exists(path):
             missing.insert(0, path)
@@ -132,7 +135,7 @@ def _reading_if_there(path: str) -> Iterator[None]:
 
 
 def _folders(path: str) -> list[str]:
-    """Parents first. A link leads out of the folder, so none is followed."""
+    """List the folders, parents first. A link leads out of the folder, so none is followed."""
     return [] if os.path.islink(path) else [folder for folder, _, _ in os.walk(path)]
 
 
@@ -157,7 +160,7 @@ def _start_writeback(descriptor: int) -> None:
 
 
 class _NewLocalFile(NewFile):
-    """Written as a draft, since a task that runs twice must not truncate a finished file."""
+    """This file is written as a draft, since a task that runs twice must not truncate a finished file."""
 
     def __init__(self, path: str, action: str, mode: int) -> None:
         self._action = action

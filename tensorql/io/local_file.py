@@ -8,6 +8,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tensorql.core.blob import Blob
 from tensorql.core.dtypes import Array
@@ -101,7 +102,8 @@ def reading() -> Iterator[None]:
     if _scope.files is not None:
         yield
         return
-    files = _scope.files = {}
+    files: dict[Any, Any] = {}
+    _scope.files = files
     try:
         yield
         while files:

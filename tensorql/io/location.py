@@ -1,4 +1,4 @@
-"""A path together with its file system: what a format is handed."""
+"""A format is handed a location, which is a path together with its file system."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from tensorql.io.urls import is_url, scheme_of, split_query
 
 @dataclass(frozen=True)
 class Location:
-    """A file or a folder, on this machine or behind a URL."""
+    """A `Location` is a file or a folder, on this machine or behind a URL."""
 
     path: str
-    """An absolute path or a URL, with no slash at the end."""
+    """`path` is an absolute path or a URL, with no slash at the end."""
     filesystem: FileSystem = field(default_factory=LocalFileSystem, repr=False)
 
     def __str__(self) -> str:
@@ -49,14 +49,20 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        """A web address's query stays, since a token may cover the folder. An object's version does not."""
+        """Return the folder.
+
+        A web address's query stays, since a token may cover it; an object's version does not.
+        """
         path, query = split_query(self.path)
         if self.remote and path.count("/") <= 2:
             return self  # A host or a bucket is the top.
         return type(self)(posixpath.dirname(path) + (query if self._is_web else ""), self.filesystem)
 
     def child(self, relative: str) -> Location:
-        """A path inside this folder. Names are checked, not resolved: model caches are made of symlinks."""
+        """Return a path inside this folder.
+
+        Names are checked, not resolved: model caches are made of symlinks.
+        """
         if self._is_web:
             self._check_inside(unquote(relative))  # `%2e%2e` is decoded on the way, and acts as `..` does.
         self._check_inside(relative)
@@ -64,7 +70,7 @@ class Location:
         return type(self)(posixpath.join(path, posixpath.normpath(relative)) + query, self.filesystem)
 
     def pinned(self) -> Location:
-        """This place as it is now, where its file system keeps versions of whole folders."""
+        """Return this place as it is now, where its file system keeps versions of whole folders."""
         return type(self)(self.filesystem.pinned(self.path), self.filesystem)
 
     def is_file(self) -> bool:
@@ -74,7 +80,7 @@ class Location:
         return self.filesystem.is_folder(self.path)
 
     def entries(self) -> dict[str, bool]:
-        """The names in this folder, sorted, each with whether it is a folder."""
+        """Return the names in this folder, sorted, each with whether it is a folder."""
         return self.filesystem.entries(self.path)
 
     def blob(self) -> Blob:
@@ -91,7 +97,7 @@ class Location:
 
 
 def locate(path: str, resources: Resources | None = None) -> Location:
-    """The location that a user's path or URL means. Without `resources`, it has its own."""
+    """Return the location that a user's path or URL means. Without `resources`, it has its own."""
     if not path or "\0" in path:
         raise TensorQLError(f"'{path}' is not a path")
     path = path.removeprefix("file://")
@@ -108,7 +114,7 @@ def locate(path: str, resources: Resources | None = None) -> Location:
 
 
 def _absolute(path: str) -> str:
-    """`..` leaves the folder that a link points to, as for the system. Other links keep their names."""
+    """Make a path absolute. `..` leaves the folder that a link points to; other links keep their names."""
     parts = path.split("/")
     if ".." not in parts:
         return os.path.abspath(path)

@@ -1,4 +1,4 @@
-"""Modes for new files, so that nobody can read a copy who could not read the original."""
+"""New files get modes such that nobody can read a copy who could not read the original."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from dataclasses import dataclass
 from tensorql.io.urls import is_url
 
 ANYONE = 0o666
-"""The mode that leaves everything to the umask."""
+"""This mode leaves everything to the umask."""
 OWNER_ONLY = 0o600
 
 
 @dataclass(frozen=True)
 class Access:
-    """Who may use a file, or a folder and all that it holds."""
+    """`Access` says who may use a file, or a folder and all that it holds."""
 
     owner: int
     group: int
     mode: int
     file_mode: int
-    """What all the files have in common."""
+    """`file_mode` is what all the files have in common."""
     folder_mode: int
-    """What all the folders have in common."""
+    """`folder_mode` is what all the folders have in common."""
 
     @staticmethod
     def of(path: str) -> Access:
@@ -51,13 +51,16 @@ class Access:
 
     @property
     def audience(self) -> Hashable:
-        """Equal where the files have one mode, and the same users can read them."""
+        """Return a key that is equal where the files have one mode, and the same users can read them."""
         is_private = not self.file_mode & (stat.S_IRGRP | stat.S_IROTH)
         group_counts = _without_group(self.file_mode) != self.file_mode
         return self.file_mode, self.owner if is_private else None, self.group if group_counts else None
 
     def give_to(self, path: str) -> None:
-        """A folder comes after its content, so that it can keep others out until all is set."""
+        """Set the modes under `path`.
+
+        A folder comes after its content, so that it keeps others out until all is set.
+        """
         for inner in _inside(path):
             self._set(inner, self.folder_mode if os.path.isdir(inner) else self.file_mode)
         self._set(path, self.mode)
@@ -73,7 +76,7 @@ class Access:
 
 
 def mode_within(inputs: Iterable[str], folder: str) -> int:
-    """The widest mode for a new file in `folder` that is no wider than any of the local `inputs`."""
+    """Return the widest mode for a new file in `folder` that is no wider than any of the local `inputs`."""
     paths = [path for path in inputs if not is_url(path)]
     folders = [path for path in paths if os.path.isdir(path)]
     # A store is an input beside the folder of its snapshot, and its other snapshots do not count.
@@ -92,12 +95,12 @@ def mode_within(inputs: Iterable[str], folder: str) -> int:
 
 
 def folder_mode_for(file_mode: int) -> int:
-    """The mode of a folder that keeps out whoever cannot read its files."""
+    """Return the mode of a folder that keeps out whoever cannot read its files."""
     return _for_those_with(0o444, file_mode) | stat.S_IRWXU
 
 
 def _for_those_with(permission: int, mode: int) -> int:
-    """Every permission, for those of the owner, the group and others who have this one in `mode`."""
+    """Return every permission, for those of the owner, the group and others who have this one in `mode`."""
     return sum(users for users in (stat.S_IRWXU, stat.S_IRWXG, stat.S_IRWXO) if mode & permission & users)
 
 
@@ -118,6 +121,6 @@ def _group_of_new_files(folder: str) -> int:
 
 
 def _inside(path: str) -> Iterator[str]:
-    """The files and folders under a folder, the deepest first."""
+    """Yield the files and folders under a folder, the deepest first."""
     for folder, folders, files in os.walk(path, topdown=False):
         yield from (os.path.join(folder, name) for name in (*files, *folders))

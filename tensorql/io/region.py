@@ -1,4 +1,4 @@
-"""Parts of a blob, and a way to hand one to a library that wants a file."""
+"""A region is a part of a blob. It can be handed to a library that wants a file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tensorql.io.limits import MAX_HEADER_BYTES, check_present, check_size
 
 @dataclass(frozen=True)
 class Region:
-    """A file within a file. Tensors point at `blob` itself, which keeps them on the fast path."""
+    """A `Region` is a file within a file.
+
+    Tensors point at `blob` itself, which keeps them on the fast path.
+    """
 
     blob: Blob
     offset: int
@@ -31,7 +34,7 @@ class Region:
 
     @staticmethod
     def joining(parts: Sequence[Region]) -> Region:
-        """One after another, with no copy."""
+        """Join regions one after another, with no copy."""
         if len(parts) == 1:
             return parts[0]
         return Region.whole(Concatenation(tuple(parts), sum(part.size for part in parts)))
@@ -43,7 +46,7 @@ class Region:
         return Region(self.blob, self.offset + offset, size)
 
     def head(self, length: int) -> bytes:
-        """The first `length` bytes, or all if there are fewer."""
+        """Return the first `length` bytes, or all if there are fewer."""
         length = min(length, self.size)
         return bytes(self.blob.read(self.offset, length)) if length else b""
 
@@ -73,7 +76,7 @@ class Concatenation(Blob):
 
 
 class RegionReader:
-    """Reads a header front to back, and never past its region."""
+    """A `RegionReader` reads a header front to back, and never past its region."""
 
     def __init__(self, region: Region, position: int = 0) -> None:
         self.region = region

@@ -1,4 +1,4 @@
-"""Files behind URLs. They are read by range, and every write is atomic and durable."""
+"""Files behind URLs are read by range, and every write is atomic and durable."""
 
 from __future__ import annotations
 
@@ -52,7 +52,8 @@ class RemoteFileSystem(FileSystem):
         def listed(client: Any) -> dict[str, bool]:
             own = client._strip_protocol(path).strip("/")  # S3 lists a folder's marker among its files.
             found = (entry for entry in client.ls(path, detail=True) if entry["name"].strip("/") != own)
-            return dict(sorted((posixpath.basename(e["name"].rstrip("/")), _is_folder(e)) for e in found))
+            entries = {posixpath.basename(entry["name"].rstrip("/")): _is_folder(entry) for entry in found}
+            return dict(sorted(entries.items()))
 
         listing = self.clients.request_if_there(path, "list", listed)
         if listing is None and not missing_ok:
@@ -97,7 +98,7 @@ class RemoteFileSystem(FileSystem):
         return self.clients.request(path, "read", lambda client: hub.at_commit(client, path))
 
     def stamps(self, path: str) -> dict[str, Hashable]:
-        """The `RemoteFile.stamp` of every file under a folder, by its path inside, from one listing."""
+        """Return the `RemoteFile.stamp` of every file under a folder, by relative path, from one listing."""
         listing = self._find(path)
         unchanging = hub.is_at_commit(path)
         return {
@@ -167,13 +168,13 @@ class _ByteRange:
 
 @dataclass(frozen=True)
 class RemoteFile(Blob):
-    """A file as it was when first seen. Reading it after a change is an error."""
+    """A `RemoteFile` is a file as it was when first seen. Reading it after a change is an error."""
 
     filesystem: RemoteFileSystem
     url: str = field(repr=False)
     size: int
     version: tuple[str, ...] | None = None
-    """None for a file that never changes; empty if the server reports only its size."""
+    """`version` is None for a file that never changes, and empty if the server reports only its size."""
 
     @property
     def slow_to_seek(self) -> bool:
@@ -185,7 +186,7 @@ class RemoteFile(Blob):
 
     @property
     def stamp(self) -> Hashable:
-        """The part of its version that a listing gives too."""
+        """Return the part of its version that a listing gives too."""
         return self.size, (self.version or ())[:1]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -238,7 +239,9 @@ def _coalesced(offsets: Sequence[int], buffers: Sequence[memoryview]) -> list[_B
 
 
 def _ftp_range(client: Any, url: str, start: int, stop: int) -> bytes:
-    """fsspec ends a transfer with ABOR, and then waits for a second reply that not every server sends."""
+    """Read a range by FTP. fsspec would end with ABOR, and wait for a second reply that not every server
+    sends.
+    """
     import ftplib
 
     client.ftp.voidcmd("TYPE I")

@@ -1,4 +1,4 @@
-"""URLs as text."""
+"""These functions treat URLs as text."""
 
 import re
 
@@ -7,7 +7,7 @@ _WITH_QUERY = re.compile(r"(https?://[^?#]*)([?#].*)|(s3a?://.*)(\?versionId=[^/
 
 
 def split_query(url: str) -> tuple[str, str]:
-    """The path, and any query: a web address's, such as a signature, or the version of an S3 object."""
+    """Return the path, and any query: a web address's, such as a signature, or an S3 object's version."""
     match = _WITH_QUERY.fullmatch(url)
     return (match[1] or match[3], match[2] or match[4]) if match else (url, "")
 

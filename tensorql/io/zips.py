@@ -1,4 +1,4 @@
-"""Zip archives as regions: stored members are read in place, deflated ones as streams."""
+"""A zip archive's members are regions: stored ones are read in place, and deflated ones as streams."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _MAX_BOOKMARKS = 384  # Each holds a 40 KiB inflater and the unread end of its i
 
 
 def has_member(archive: Region, head: bytes, wanted: Callable[[str], bool]) -> bool:
-    """Whether this is a zip archive with such a name in it. The first name, in `head`, is tried first."""
+    """Tell whether this is a zip archive with such a name in it.
+
+    The first name, in `head`, is tried first.
+    """
     if not head.startswith(MAGIC):
         return False
     first = head[LOCAL_HEADER.size :][: int.from_bytes(head[26:28], "little")].decode(errors="replace")
@@ -53,7 +56,7 @@ def _entries(archive: Region) -> list[zipfile.ZipInfo]:
 
 
 def zip_members(archive: Region, path: str, resources: Resources) -> dict[str, Region]:
-    """The files of an archive, in its order. `path` is for the errors of later reads."""
+    """Return the files of an archive, in its order. `path` is for the errors of later reads."""
     entries = _entries(archive)
     if not entries:
         return {}
@@ -96,7 +99,7 @@ class _Cursor:
 
 
 class _Bookmarks:
-    """The most recently used places from which a member, known by its token, can be inflated further."""
+    """`_Bookmarks` holds the most recently used places from which a member can be inflated further."""
 
     def __init__(self) -> None:
         self._cursors: OrderedDict[tuple[bytes, int], _Cursor] = OrderedDict()
@@ -109,7 +112,10 @@ class _Bookmarks:
                 self._cursors.popitem(last=False)
 
     def resume(self, token: bytes, offset: int, spacing: int) -> _Cursor:
-        """The nearest cursor at or before `offset`. Those at multiples of `spacing` stay for other reads."""
+        """Return the nearest cursor at or before `offset`.
+
+        Those at multiples of `spacing` stay for other reads.
+        """
         with self._lock:
             known = (at for member, at in self._cursors if member == token and at <= offset)
             nearest = max(known, default=None) if offset else None
@@ -123,7 +129,7 @@ class _Bookmarks:
 
 @dataclass(frozen=True)
 class Inflated(Blob):
-    """A deflated member. A read resumes from the nearest bookmark that an earlier one left."""
+    """`Inflated` is a deflated member. A read resumes from the nearest bookmark that an earlier one left."""
 
     source: Region
     size: int

@@ -112,7 +112,8 @@ class Value:
         elif self.is_float:
             how = "fptosi"
         else:
-            how = ("sext" if signed else "zext") if widens else "trunc"
+            extension = "sext" if signed else "zext"
+            how = extension if widens else "trunc"
         return Value(getattr(builder.get(), how)(self.raw, shaped(element, self.n_lanes)))
 
     def view(self, element: Type) -> Value:

@@ -1,1 +1,1 @@
-"""Text to syntax nodes. Knows no data."""
+"""Text becomes syntax nodes here. This package knows no data."""

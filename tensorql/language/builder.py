@@ -9,7 +9,7 @@ from typing import Any
 from lark import Token, Tree
 
 from tensorql.core.errors import Span, TensorQLError
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.grammar import LIST_ITEM
 from tensorql.language.lists import folded, with_lists
 
@@ -36,7 +36,7 @@ def build(tree: Tree[Token], script: str, origin: str | None, depth: int = 0) ->
         build(part, script, origin, depth + 1) if isinstance(part, Tree) else part for part in tree.children
     ]
     built = _node(str(tree.data), parts, span)
-    return replace(built, span=span) if isinstance(built, n.Node) else built
+    return replace(built, span=span) if isinstance(built, ast.Node) else built
 
 
 def _chain(tree: Tree[Token]) -> tuple[str, list[Tree[Token]]] | None:
@@ -58,12 +58,12 @@ def _balanced(operator: str, operands: list[Any]) -> Any:
     middle = (len(operands) + 1) // 2
     left = _balanced(operator, operands[:middle])
     right = _balanced(operator, operands[middle:])
-    return n.Binary(operator, left, right, span=replace(left.span, end=right.span.end))
+    return ast.Binary(operator, left, right, span=replace(left.span, end=right.span.end))
 
 
 def _node(rule: str, parts: list[Any], span: Span) -> Any:
     if rule in _STEPS:
-        return n.Step(rule, tuple(part for part in parts if not isinstance(part, Token)))
+        return ast.Step(rule, tuple(part for part in parts if not isinstance(part, Token)))
     if rule in _SINGLE_CLAUSES or rule in _LIST_CLAUSES:
         return rule, parts[0] if rule in _SINGLE_CLAUSES else tuple(parts), span
     operands = [part for part in parts if not isinstance(part, Token)]
@@ -72,21 +72,21 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
         case "script":
             return parts
         case "query":
-            snapshots = tuple(part for part in operands[:-1] if isinstance(part, n.Node))
+            snapshots = tuple(part for part in operands[:-1] if isinstance(part, ast.Node))
             extras = {
                 key: value for part in operands if isinstance(part, dict) for key, value in part.items()
             }
-            return n.Statement(words[0], snapshots, clauses=operands[-1], **extras)
+            return ast.Statement(words[0], snapshots, clauses=operands[-1], **extras)
         case "from" | "from_verb":
             return _from(rule, parts)
         case "plot":
             return replace(parts[0], plot=True)
         case "list_alias":
             if not parts:
-                return n.Statement("show", target=n.Name("snapshots", span=span))
-            return n.Statement("list", (parts[0],), clauses=parts[1])
+                return ast.Statement("show", target=ast.Name("snapshots", span=span))
+            return ast.Statement("list", (parts[0],), clauses=parts[1])
         case "let_rows":
-            return n.Statement("let", target=parts[0], source=parts[1])
+            return ast.Statement("let", target=parts[0], source=parts[1])
         case "against" | "across":
             return {rule: parts[0]}
         case "peeked":
@@ -94,44 +94,44 @@ def _node(rule: str, parts: list[Any], span: Span) -> Any:
         case "watched":
             return {"watchpoints": tuple(parts)}
         case "watchpoint":
-            return n.WatchpointCall(parts[0], tuple(parts[1:]))
+            return ast.WatchpointCall(parts[0], tuple(parts[1:]))
         case "ingest" | "export":
-            return n.Statement(rule, (operands[0],), operands[1], operands[2], replace=bool(words))
+            return ast.Statement(rule, (operands[0],), operands[1], operands[2], replace=bool(words))
         case "let":
-            return n.Statement(rule, (parts[1],), parts[0])
+            return ast.Statement(rule, (parts[1],), parts[0])
         case "set":
-            return n.Statement(rule, target=parts[0], value=parts[1])
+            return ast.Statement(rule, target=parts[0], value=parts[1])
         case "show" | "drop" | "verify" | "vacuum":
-            return n.Statement(rule, target=parts[0] if parts else None)
+            return ast.Statement(rule, target=parts[0] if parts else None)
         case "explain":
-            return n.Explain(rule, explained=operands[0], analyze=bool(words))
+            return ast.Explain(rule, explained=operands[0], analyze=bool(words))
         case "pinned":
-            return n.Pinned(parts[0], tuple(parts[1:]))
+            return ast.Pinned(parts[0], tuple(parts[1:]))
         case "picked":
-            return n.View(parts[0], (n.Step("pick", (parts[1],), span=parts[1].span),))
+            return ast.View(parts[0], (ast.Step("pick", (parts[1],), span=parts[1].span),))
         case "split":
             return _split(parts)
         case "runs":
-            return n.Runs(tuple(parts))
+            return ast.Runs(tuple(parts))
         case "view":
-            return n.View(parts[0], tuple(parts[1:]))
+            return ast.View(parts[0], tuple(parts[1:]))
         case "clauses":
             return build_clauses(parts)
         case "option" | "split_option":
-            return n.Option(parts[0].name.lower(), parts[1])
+            return ast.Option(parts[0].name.lower(), parts[1])
         case "allowance":
-            return n.Allowance(operands[0], operands[1] if words else None)
+            return ast.Allowance(operands[0], operands[1] if words else None)
         case "ordering":
-            return n.Ordering(parts[0], words == ["desc"])
+            return ast.Ordering(parts[0], words == ["desc"])
         case "selection":
-            aliases = [part.name if isinstance(part, n.Name) else part.value for part in operands[1:]]
-            return n.Selection(operands[0] if operands else None, aliases[0] if aliases else None)
+            aliases = [part.name if isinstance(part, ast.Name) else part.value for part in operands[1:]]
+            return ast.Selection(operands[0] if operands else None, aliases[0] if aliases else None)
     return _expression(rule, parts, operands, words, span)
 
 
-def _from(rule: str, parts: list[Any]) -> n.Statement:
+def _from(rule: str, parts: list[Any]) -> ast.Statement:
     leading = parts.pop(0) if isinstance(parts[0], tuple) else None
-    statement = parts[0] if rule == "from_verb" else n.Statement("from", source=parts[0], clauses=parts[1])
+    statement = parts[0] if rule == "from_verb" else ast.Statement("from", source=parts[0], clauses=parts[1])
     if leading is None:
         return statement
     _, selections, span = leading
@@ -143,47 +143,49 @@ def _from(rule: str, parts: list[Any]) -> n.Statement:
     return replace(statement, clauses=replace(clauses, select=selections, written=written))
 
 
-def _split(parts: list[Any]) -> n.Step:
-    pattern, *templates, axis = (part for part in parts if not isinstance(part, n.Option))
-    given: dict[str, n.Node] = {}
-    for option in (part for part in parts if isinstance(part, n.Option)):
+def _split(parts: list[Any]) -> ast.Step:
+    pattern, *templates, axis = (part for part in parts if not isinstance(part, ast.Option))
+    given: dict[str, ast.Node] = {}
+    for option in (part for part in parts if isinstance(part, ast.Option)):
         if option.key not in ("sizes", "groups") or option.key in given:
             hint = "before its axis, split takes sizes [a, b, …] and groups N, once each"
             raise TensorQLError(f"unexpected '{option.key}'", option.span, [hint])
         given[option.key] = option.value
-    sizes, groups = (given.get(key, n.Literal(None)) for key in ("sizes", "groups"))
-    return n.Step("split", (pattern, n.ListOf(tuple(templates)), sizes, groups, axis))
+    sizes, groups = (given.get(key, ast.Literal(None)) for key in ("sizes", "groups"))
+    return ast.Step("split", (pattern, ast.ListOf(tuple(templates)), sizes, groups, axis))
 
 
 def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[str], span: Span) -> Any:
-    def negated_if_asked(test: n.Node) -> n.Node:
-        return n.Unary("not", replace(test, span=span)) if "not" in words else test
+    def negated_if_asked(test: ast.Node) -> ast.Node:
+        return ast.Unary("not", replace(test, span=span)) if "not" in words else test
 
     match rule:
         case "binary":
-            return n.Binary(_OPERATORS.get(words[0], words[0]), *operands)
+            return ast.Binary(_OPERATORS.get(words[0], words[0]), *operands)
         case "unary":
-            return n.Unary(words[0], operands[0])
+            return ast.Unary(words[0], operands[0])
         case "text_test":
-            return negated_if_asked(n.Binary(words[-1], *operands))
+            return negated_if_asked(ast.Binary(words[-1], *operands))
         case "membership":
             items = operands[1] if isinstance(operands[1], list) else operands[1:]
-            return negated_if_asked(n.Binary("in", operands[0], folded(n.ListOf(tuple(items), span=span))))
+            return negated_if_asked(
+                ast.Binary("in", operands[0], folded(ast.ListOf(tuple(items), span=span)))
+            )
         case "long_list":
             return _list_items(str(parts[0]), span)
         case "in_result":
             return negated_if_asked(
-                n.Binary("in", operands[0], n.Subquery(operands[1], span=operands[1].span))
+                ast.Binary("in", operands[0], ast.Subquery(operands[1], span=operands[1].span))
             )
         case "between":
             value, low, high = operands
-            above = n.Binary(">=", value, low, span=span)
-            below = n.Binary("<=", value, high, span=span)
-            return negated_if_asked(n.Binary("and", above, below))
+            above = ast.Binary(">=", value, low, span=span)
+            below = ast.Binary("<=", value, high, span=span)
+            return negated_if_asked(ast.Binary("and", above, below))
         case "is_null":
-            return negated_if_asked(n.Unary("is null", operands[0]))
+            return negated_if_asked(ast.Unary("is null", operands[0]))
         case "index":
-            return n.Index(*parts)
+            return ast.Index(*parts)
         case "subscripts":
             return tuple(parts)
         case "slice":
@@ -194,50 +196,50 @@ def _expression(rule: str, parts: list[Any], operands: list[Any], words: list[st
                     n_colons += 1
                 else:
                     bounds[n_colons] = part
-            return n.Slice(*bounds)
+            return ast.Slice(*bounds)
         case "ellipsis":
-            return n.AllAxes()
+            return ast.AllAxes()
         case "call":
-            return n.Call(operands[0].name.lower(), tuple(operands[1:]))
+            return ast.Call(operands[0].name.lower(), tuple(operands[1:]))
         case "list_of":
-            return n.ListOf(tuple(parts))
+            return ast.ListOf(tuple(parts))
         case "case":
             otherwise = parts.pop() if len(parts) % 2 else None
-            return n.Case(tuple(parts[::2]), tuple(parts[1::2]), otherwise)
+            return ast.Case(tuple(parts[::2]), tuple(parts[1::2]), otherwise)
         case "parenthesized":
             return parts[0]
         case "constant":
-            return n.Literal({"true": True, "false": False, "null": None}[parts[0].type.lower()])
+            return ast.Literal({"true": True, "false": False, "null": None}[parts[0].type.lower()])
     return _leaf(rule, str(parts[0]), span)
 
 
-def _list_items(text: str, span: Span) -> list[n.Node]:
-    items: list[n.Node] = []
+def _list_items(text: str, span: Span) -> list[ast.Node]:
+    items: list[ast.Node] = []
     for found in re.finditer(LIST_ITEM, text, re.IGNORECASE):
         spelled = found[0].removeprefix("-")
         value = _leaf("number" if spelled[0].isdigit() else "string", spelled, span).value
-        items.append(n.Literal(value if spelled == found[0] else -value, span=span))
+        items.append(ast.Literal(value if spelled == found[0] else -value, span=span))
     return items
 
 
 def _leaf(rule: str, text: str, span: Span) -> Any:
     match rule:
         case "word":
-            return n.Name(text)
+            return ast.Name(text)
         case "quoted_word" | "string":
             unquoted = text[1:-1].replace(text[0] * 2, text[0])
-            return n.Literal(unquoted) if rule == "string" else n.Name(unquoted)
+            return ast.Literal(unquoted) if rule == "string" else ast.Name(unquoted)
         case "number":
             if len(text) > _MAX_DIGITS:
                 raise TensorQLError(f"a number may have at most {_MAX_DIGITS} digits", span)
-            return n.Literal(int(text) if text.isdigit() and int(text) < 1 << 64 else float(text))
+            return ast.Literal(int(text) if text.isdigit() and int(text) < 1 << 64 else float(text))
         case "size":
-            return n.Literal(text)
+            return ast.Literal(text)
     assert rule == "parameter", rule
-    return n.Parameter(text[1:])
+    return ast.Parameter(text[1:])
 
 
-def build_clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
+def build_clauses(parts: list[tuple[str, Any, Span]]) -> ast.Clauses:
     written: dict[str, Span] = {}
     if len(allows := [part for part in parts if part[0] == "allow"]) > 1:  # They can only add up.
         joined = tuple(allowance for _, allowances, _ in allows for allowance in allowances)
@@ -248,4 +250,4 @@ def build_clauses(parts: list[tuple[str, Any, Span]]) -> n.Clauses:
             joiner = "'and'" if rule in ("where", "having", "expect") else "commas"
             hints = [f"join the two with {joiner}"] if rule not in ("label", "limit", "into") else []
             raise TensorQLError(f"a statement takes '{keywords}' only once", span, hints)
-    return n.Clauses(**{rule: value for rule, value, _ in parts}, written=written)
+    return ast.Clauses(**{rule: value for rule, value, _ in parts}, written=written)

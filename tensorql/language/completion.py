@@ -198,7 +198,8 @@ def expected(text: str) -> Expectation:
     accepted = parser.accepts()
     quote = typed[0] if kind == "open" else ""
     takes_text = "STRING" in accepted
-    if quote in ("'", '"') or (takes_text and ("NAME" not in accepted or place.wants_tensor)):
+    only_text_fits = takes_text and ("NAME" not in accepted or place.wants_tensor)
+    if quote in ("'", '"') or only_text_fits:
         role = place.string_role() if takes_text else None
     else:
         role = place.name_role() if "NAME" in accepted else None

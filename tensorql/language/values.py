@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorql.core.errors import TensorQLError, did_you_mean
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.functions import FUNCTIONS
 from tensorql.language.lists import folded
 
@@ -33,7 +33,7 @@ class Argument(str):
         return {"true": True, "false": False}.get(self.lower(), str(self))
 
 
-def parameter_value(node: n.Parameter, parameters: Mapping[str, object]) -> object:
+def parameter_value(node: ast.Parameter, parameters: Mapping[str, object]) -> object:
     if node.name not in parameters:
         ways = f"pass it as --param {node.name}=VALUE, or as a keyword argument in Python"
         raise TensorQLError(
@@ -42,43 +42,47 @@ def parameter_value(node: n.Parameter, parameters: Mapping[str, object]) -> obje
     return parameters[node.name]
 
 
-def substitute(node: n.AnyNode, parameters: Mapping[str, object]) -> n.AnyNode:
+def substitute(node: ast.AnyNode, parameters: Mapping[str, object]) -> ast.AnyNode:
     """Return `node` with literals for its parameters, except those that stand for a snapshot."""
 
-    def visit(child: n.Node) -> n.Node:
-        if isinstance(child, n.Parameter):
+    def visit(child: ast.Node) -> ast.Node:
+        if isinstance(child, ast.Parameter):
             return _literal(parameter_value(child, parameters), child)
-        if isinstance(child, n.Option) and child.key == "base" and isinstance(child.value, n.Parameter):
+        if isinstance(child, ast.Option) and child.key == "base" and isinstance(child.value, ast.Parameter):
             given = parameter_value(child.value, parameters)
             if not isinstance(given, str | os.PathLike):  # A Python object, which steps call '$name'.
-                return replace(child, value=n.Literal(f"${child.value.name}", span=child.value.span))
+                return replace(child, value=ast.Literal(f"${child.value.name}", span=child.value.span))
         kept: dict[str, Any] = {}
-        if isinstance(child, n.Statement):
+        if isinstance(child, ast.Statement):
             kept = {"snapshots": tuple(map(visit_snapshot, child.snapshots))}
             kept["against"] = child.against and visit_snapshot(child.against)
             kept["source"] = child.source and visit_snapshot(child.source)
             child = replace(child, snapshots=(), against=None, source=None)
-        elif isinstance(child, n.Runs):
-            return n.map_children(child, visit_snapshot)
-        elif isinstance(child, n.View | n.Pinned):
+        elif isinstance(child, ast.Runs):
+            return ast.map_children(child, visit_snapshot)
+        elif isinstance(child, ast.View | ast.Pinned):
             kept = {"snapshot": visit_snapshot(child.snapshot)}
-            child = replace(child, snapshot=n.Node())
-        visited = n.map_children(child, visit)
-        if isinstance(visited, n.Binary) and visited.operator == "in" and isinstance(visited.right, n.ListOf):
+            child = replace(child, snapshot=ast.Node())
+        visited = ast.map_children(child, visit)
+        if (
+            isinstance(visited, ast.Binary)
+            and visited.operator == "in"
+            and isinstance(visited.right, ast.ListOf)
+        ):
             return replace(visited, right=folded(visited.right))
         return replace(visited, **kept) if kept else visited
 
-    def visit_snapshot(child: n.Node) -> n.Node:
-        return child if isinstance(child, n.Parameter) else visit(child)
+    def visit_snapshot(child: ast.Node) -> ast.Node:
+        return child if isinstance(child, ast.Parameter) else visit(child)
 
     return visit(node)  # type: ignore[return-value]
 
 
-def _literal(value: object, node: n.Parameter) -> n.Node:
+def _literal(value: object, node: ast.Parameter) -> ast.Node:
     if hasattr(value, "tolist") and getattr(value, "ndim", 0) <= 1:
         value = value.tolist()
     if isinstance(value, list | tuple | set | range):
-        return n.ListOf(tuple(_literal(item, node) for item in value), span=node.span)
+        return ast.ListOf(tuple(_literal(item, node) for item in value), span=node.span)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif isinstance(value, Real) and not isinstance(value, bool):
@@ -86,34 +90,34 @@ def _literal(value: object, node: n.Parameter) -> n.Node:
     if value is not None and not isinstance(value, str | int | float):
         kind = type(value).__name__
         raise TensorQLError(f"${node.name} must be a number, text or a list here, not a {kind}", node.span)
-    return n.Literal(value, span=node.span)
+    return ast.Literal(value, span=node.span)
 
 
-def constant(node: n.Node) -> Any:
+def constant(node: ast.Node) -> Any:
     """Return the value of an expression that names no column.
 
     A bare word is its own text; a list is a tuple.
     """
     match node:
-        case n.Literal(value):
+        case ast.Literal(value):
             return value.typed() if isinstance(value, Argument) else value
-        case n.Name(name):
+        case ast.Name(name):
             return NAMED_NUMBERS.get(name.lower(), name)
-        case n.ListOf(items):
+        case ast.ListOf(items):
             return tuple(constant(item) for item in items)
-        case n.Unary("-" | "+" as sign, operand):
+        case ast.Unary("-" | "+" as sign, operand):
             return -number(operand) if sign == "-" else number(operand)
-        case n.Binary(symbol, left, right) if symbol in _ARITHMETIC:
+        case ast.Binary(symbol, left, right) if symbol in _ARITHMETIC:
             try:
                 return _ARITHMETIC[symbol](number(left), number(right))
             except (ArithmeticError, ValueError) as error:
                 raise TensorQLError(f"cannot compute this: {error}", node.span) from None
-        case n.Call(function) if function in FUNCTIONS:
+        case ast.Call(function) if function in FUNCTIONS:
             return _called(node)
     raise TensorQLError("a plain value is needed here", node.span)
 
 
-def _called(call: n.Call) -> float:
+def _called(call: ast.Call) -> float:
     digits = digits_of(call)
     argument = float(number(call.arguments[0]))
     with np.errstate(all="ignore"):
@@ -123,7 +127,7 @@ def _called(call: n.Call) -> float:
     return result
 
 
-def digits_of(call: n.Call) -> tuple[int, ...]:
+def digits_of(call: ast.Call) -> tuple[int, ...]:
     """Return the arguments of a function after its first. Only `round` may have one."""
     if call.function == "round" and len(call.arguments) == 2:
         return (integer(call.arguments[1], "the number of digits"),)
@@ -132,7 +136,7 @@ def digits_of(call: n.Call) -> tuple[int, ...]:
     return ()
 
 
-def number(node: n.Node, what: str = "this") -> float:
+def number(node: ast.Node, what: str = "this") -> float:
     value = constant(node)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TensorQLError(f"{what} must be a number, not {value!r}", node.span, number_hints(value))
@@ -146,26 +150,26 @@ def number_hints(value: object) -> list[str]:
     return ["write decimals with a point, not a comma"] if has_comma else []
 
 
-def integer(node: n.Node, what: str = "this") -> int:
+def integer(node: ast.Node, what: str = "this") -> int:
     value = number(node, what)
     if not abs(value) < 1 << 63 or value != int(value):
         raise TensorQLError(f"{what} must be a whole number below 2^63, not {value!r}", node.span)
     return int(value)
 
 
-def integers(node: n.Node, what: str = "this") -> tuple[int, ...]:
-    items = node.items if isinstance(node, n.ListOf) else (node,)
+def integers(node: ast.Node, what: str = "this") -> tuple[int, ...]:
+    items = node.items if isinstance(node, ast.ListOf) else (node,)
     return tuple(integer(item, what) for item in items)
 
 
-def text(node: n.Node, what: str = "this") -> str:
+def text(node: ast.Node, what: str = "this") -> str:
     match node:
-        case n.Literal(str() as value) | n.Name(value):
+        case ast.Literal(str() as value) | ast.Name(value):
             return str(value)
     raise TensorQLError(f"{what} must be text in quotes", node.span)
 
 
-def boolean(node: n.Node, what: str = "this") -> bool:
+def boolean(node: ast.Node, what: str = "this") -> bool:
     value = constant(node)
     if not isinstance(value, bool):
         raise TensorQLError(f"{what} must be true or false, not {value!r}", node.span)

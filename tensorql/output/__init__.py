@@ -1,1 +1,1 @@
-"""Answers drawn as text, files and pictures. Tensor names stay inert text in all of them."""
+"""Answers are drawn as text, files and pictures. Tensor names stay inert text in all of them."""

@@ -40,9 +40,11 @@ def to_polars(answer: Answer) -> Any:
 def _arrow_column(arrow: Any, values: list[Any]) -> Any:
     kinds = set(map(type, values)) - {type(None)}
     if complex in kinds:
-        return arrow.array(
-            [None if v is None else {"real": v.real + 0.0, "imag": v.imag + 0.0} for v in values]
-        )
+        parts = [
+            None if value is None else {"real": value.real + 0.0, "imag": value.imag + 0.0}
+            for value in values
+        ]
+        return arrow.array(parts)
     if len(kinds) > 1 and kinds <= {bool, int, float}:
         return arrow.array([None if value is None else float(value) for value in values], arrow.float64())
     attempts = (None, arrow.uint64()) if kinds == {int} else (None,)

@@ -1,1 +1,1 @@
-"""Compare what sources hold beside their tensors, and decides which differences fail a gate."""
+"""Compare what sources hold beside their tensors, and decide which differences fail a gate."""

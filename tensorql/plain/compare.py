@@ -1,4 +1,4 @@
-"""Pair the plain values of two sources, and gives each pair its role."""
+"""Pair the plain values of two sources, and give each pair its role."""
 
 from __future__ import annotations
 
@@ -148,9 +148,9 @@ class _Sides:
             return False
         if key is None:
             return not self._is_spare_tokenizer_file(name)
-        if libraries.is_default(key, value) or (
-            self._by_another_version and libraries.is_retired(key, value)
-        ):
+        if libraries.is_default(key, value):
+            return False
+        if self._by_another_version and libraries.is_retired(key, value):
             return False
         if (key.folder, "tokenizer_config") not in self._act_documents:
             return True

@@ -1,1 +1,1 @@
-"""From syntax to a logical plan: nodes, the binder and the optimiser's rules."""
+"""The binder turns syntax into a logical plan, and the optimiser's rules make that cheaper."""

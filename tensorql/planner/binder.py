@@ -1,4 +1,4 @@
-"""Find what the names, paths and parameters of a statement mean, and builds the leaves of its plan."""
+"""Find what the names, paths and parameters of a statement mean, and build the leaves of its plan."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
 from tensorql.core.secrets import path_without_secrets, without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.source import open_source
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.names.placeholders import PLACEHOLDER
 from tensorql.planner.comparison import Comparison
@@ -52,7 +51,7 @@ MAX_LET_DEPTH = 50
 class Let:
     """A `Let` is a named path or view. It is opened anew on each use, with the names it saw when defined."""
 
-    node: n.Node
+    node: ast.Node
     parameters: Mapping[str, object]
     lets: Mapping[str, Let]
     depth: int = 0
@@ -77,26 +76,26 @@ class Binder:
     summary: AnswerSummary = field(default_factory=AnswerSummary)
     """`summary` holds what binding adds to the summary of the statement in hand."""
 
-    def snapshot(self, node: n.Node) -> SnapshotNode:
+    def snapshot(self, node: ast.Node) -> SnapshotNode:
         """Return what a syntax node means. The snapshot's warnings become the statement's."""
         source = self._resolve(node, Let(node, self.parameters, self.lets))
         self.warnings.extend(source.snapshot.warnings)
         return source
 
     def other_snapshot(self, text: str) -> Snapshot:
-        return self._other(text, Let(n.Node(), self.parameters, self.lets))
+        return self._other(text, Let(ast.Node(), self.parameters, self.lets))
 
     def _other(self, text: str, scope: Let) -> Snapshot:
         """Return the snapshot that a step or an option names: a name, a path, or `$parameter`."""
         given = scope.parameters.get(text[1:], text) if text.startswith("$") else text
         return self._name_or_source(given, scope).snapshot
 
-    def subset(self, source: SnapshotNode, where: n.Node | None) -> SnapshotNode:
+    def subset(self, source: SnapshotNode, where: ast.Node | None) -> SnapshotNode:
         if where is None:
             return source
         return LogicalSubset(select_tensors(source.snapshot, where, self.warnings), source, where)
 
-    def join(self, statement: n.Statement) -> LogicalJoin:
+    def join(self, statement: ast.Statement) -> LogicalJoin:
         """Return the rows of the tensors, and those of the plain values and unread parts that it judges."""
         clauses = statement.clauses
         strict = is_strict(clauses.options, self.settings)
@@ -118,11 +117,11 @@ class Binder:
         judged = beside.judged_by(statement, strict)
         return LogicalJoin(sources, with_value_rows(join, judged), key, beside, judged)
 
-    def rows(self, joined: LogicalJoin, clauses: n.Clauses, options: Options) -> LogicalWhere:
+    def rows(self, joined: LogicalJoin, clauses: ast.Clauses, options: Options) -> LogicalWhere:
         """Return the rows of a join that `where` selects and `allow` leaves."""
         return LogicalWhere(joined, clauses, Comparison.bind(joined.join, clauses, options, self.warnings))
 
-    def comparison(self, statement: n.Statement, accepted: Collection[str]) -> LogicalWhere:
+    def comparison(self, statement: ast.Statement, accepted: Collection[str]) -> LogicalWhere:
         """Return the rows of a statement about one snapshot or two.
 
         `accepted` are the options that it takes.
@@ -139,14 +138,14 @@ class Binder:
     def result_names(self) -> list[str]:
         return sorted(name for name, let in self.lets.items() if let.result)
 
-    def result(self, node: n.Node) -> NamedResult | None:
+    def result(self, node: ast.Node) -> NamedResult | None:
         """Return the named result that a node means, if it means one."""
         name = getattr(node, "name", None)
-        if isinstance(node, n.Parameter):
+        if isinstance(node, ast.Parameter):
             name = self.parameters.get(node.name)
         return self.lets[name].result if isinstance(name, str) and name in self.lets else None
 
-    def _across(self, snapshot: Snapshot, coordinate: n.Name) -> Join:
+    def _across(self, snapshot: Snapshot, coordinate: ast.Name) -> Join:
         key = coordinate.name.lower()
         catalog = snapshot.catalog
         if key not in ("step", "rank", "run"):
@@ -165,28 +164,28 @@ class Binder:
             self.warnings.append(f"left out, with no other {key} to be compared with: {labels}")
         return join
 
-    def _resolve(self, node: n.Node, scope: Let) -> SnapshotNode:
+    def _resolve(self, node: ast.Node, scope: Let) -> SnapshotNode:
         with located(node.span):
             match node:
-                case n.Name(name):
+                case ast.Name(name):
                     return self._named(name, scope)
-                case n.Literal(path):
+                case ast.Literal(path):
                     return self._path(path, scope)
-                case n.Parameter():
+                case ast.Parameter():
                     return self._name_or_source(values.parameter_value(node, scope.parameters), scope)
-                case n.Pinned(inner, pins):
+                case ast.Pinned(inner, pins):
                     source = self._resolve(inner, scope)
                     return LogicalPin(pinned(source.snapshot, pins), source, pins)
-                case n.Runs(members):
+                case ast.Runs(members):
                     return self._runs(members, scope)
-            assert isinstance(node, n.View)
+            assert isinstance(node, ast.View)
             from tensorql.views.steps.apply import apply_steps
 
             source = self._resolve(node.snapshot, scope)
             viewed = apply_steps(source.snapshot, node.steps, lambda other: self._other(other, scope))
             return LogicalView(viewed, source, node.steps)
 
-    def _runs(self, members: tuple[n.Node, ...], scope: Let) -> SnapshotNode:
+    def _runs(self, members: tuple[ast.Node, ...], scope: Let) -> SnapshotNode:
         sources = [self._resolve(member, scope) for member in members]
         short = [path_without_secrets(_run_name(member, scope.parameters)) for member in members]
         full = [without_secrets(unparse_source(member)) for member in members]
@@ -258,7 +257,7 @@ class Binder:
                 names = replace(self, lets=scope.lets).names()
                 if (path in names or matching_names(path, names)) and not os.path.exists(path):
                     error.hints = (
-                        f"quotes mean a path; for the snapshot, write {unparse_source(n.Name(path))}",
+                        f"quotes mean a path; for the snapshot, write {unparse_source(ast.Name(path))}",
                     )
             raise
 
@@ -288,7 +287,7 @@ def _each_beside_the_other(
 
 
 def _result_hints(name: str, result: NamedResult) -> list[str]:
-    spelled = unparse_source(n.Name(name))
+    spelled = unparse_source(ast.Name(name))
     hints = [f"query its rows: from {spelled}", f"or choose tensors by it: where name in {spelled}"]
     paths = [node.path for node in result.root.walk() if isinstance(node, LogicalFile)]
     if len(paths) == 1:
@@ -298,14 +297,14 @@ def _result_hints(name: str, result: NamedResult) -> list[str]:
     return hints
 
 
-def _run_name(node: n.Node, parameters: Mapping[str, object]) -> str:
+def _run_name(node: ast.Node, parameters: Mapping[str, object]) -> str:
     """Return the name or path that a member of a list is made from."""
     match node:
-        case n.Name(text) | n.Literal(text):
+        case ast.Name(text) | ast.Literal(text):
             return str(text)
-        case n.Parameter(name):
+        case ast.Parameter(name):
             given = parameters[name]
             return str(os.fsdecode(given)) if isinstance(given, str | os.PathLike) else name
-        case n.View(inner) | n.Pinned(inner):
+        case ast.View(inner) | ast.Pinned(inner):
             return _run_name(inner, parameters)
     return unparse_source(node)

@@ -11,8 +11,7 @@ from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.core.errors import TensorQLError
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.headings import all_of, conjuncts, heading_of, named_columns
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse
 from tensorql.planner.nodes import (
     LogicalFilter,
@@ -30,7 +29,7 @@ TABLE_CLAUSES = ("label", "having", "order by", "limit", "select", "into")
 """Every statement with rows takes these."""
 
 
-def accept_only(statement: n.Statement, clauses: Collection[str]) -> None:
+def accept_only(statement: ast.Statement, clauses: Collection[str]) -> None:
     """Refuse the clauses, named by their keywords, that mean nothing to this statement."""
     for keywords, span in statement.clauses.written.items():
         if keywords not in clauses:
@@ -38,7 +37,7 @@ def accept_only(statement: n.Statement, clauses: Collection[str]) -> None:
             raise TensorQLError(f"'{statement.verb}' does not take '{keywords}'", span, [hint])
 
 
-def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
+def add_clauses(source: LogicalSource, written: ast.Clauses) -> LogicalProject:
     """Put the clauses over `source` as nodes, in their documented order. Mistakes surface before a read."""
     clauses = resolve_aliases(written)
     limit = limit_of(written)
@@ -59,14 +58,14 @@ def add_clauses(source: LogicalSource, written: n.Clauses) -> LogicalProject:
     return root
 
 
-def limit_of(clauses: n.Clauses) -> int | None:
+def limit_of(clauses: ast.Clauses) -> int | None:
     limit = values.integer(clauses.limit, "limit") if clauses.limit else None
     if limit is not None and limit < 0:
         raise TensorQLError("limit cannot be negative", clauses.written["limit"])
     return limit
 
 
-def split_where(where: n.Node | None) -> tuple[n.Node | None, list[n.Node]]:
+def split_where(where: ast.Node | None) -> tuple[ast.Node | None, list[ast.Node]]:
     """Return what the catalog decides, and the tests that must wait for the values."""
     tests = conjuncts(where)
     early = [test for test in tests if _is_of_catalog(test)]
@@ -74,25 +73,25 @@ def split_where(where: n.Node | None) -> tuple[n.Node | None, list[n.Node]]:
     return all_of(early), later
 
 
-def _is_of_catalog(test: n.Node) -> bool:
-    names = (column.name.lower() if isinstance(column, n.Name) else "" for column in named_columns(test))
+def _is_of_catalog(test: ast.Node) -> bool:
+    names = (column.name.lower() if isinstance(column, ast.Name) else "" for column in named_columns(test))
     return all(split_side(name)[1] in CATALOG_COLUMNS for name in names)
 
 
-def _projection(source: LogicalSource, clauses: n.Clauses) -> dict[str, n.Node]:
+def _projection(source: LogicalSource, clauses: ast.Clauses) -> dict[str, ast.Node]:
     """Return the expression under each heading.
 
     Without `select`, the columns that other clauses name are added.
     """
     keys = clauses.group_by
-    chosen: list[tuple[str | None, n.Node]] = []
+    chosen: list[tuple[str | None, ast.Node]] = []
     for selection in clauses.select:
         expressions = [selection.expression] if selection.expression else source.every_column(keys)
         chosen += [(selection.alias, expression) for expression in expressions]
     if not clauses.select:
         shown = [*source.default_columns(keys), *_mentioned(clauses, source.shows_where_columns)]
         chosen = [(None, node) for node in shown if unparse(node) != "prefix"]
-    columns: dict[str, n.Node] = {}
+    columns: dict[str, ast.Node] = {}
     for alias, node in chosen:
         heading = alias or heading_of(node)
         if heading_of(columns.setdefault(heading, node)) != heading_of(node):
@@ -100,32 +99,34 @@ def _projection(source: LogicalSource, clauses: n.Clauses) -> dict[str, n.Node]:
     return columns
 
 
-def _mentioned(clauses: n.Clauses, with_where: bool) -> Sequence[n.Node]:
+def _mentioned(clauses: ast.Clauses, with_where: bool) -> Sequence[ast.Node]:
     parts = [clauses.expect, clauses.having, *(ordering.expression for ordering in clauses.order_by)]
     if with_where and clauses.group_by is None:
         parts.insert(0, clauses.where)
     return [node for part in parts if part for node in named_columns(part, clauses.group_by or ())]
 
 
-def resolve_aliases(clauses: n.Clauses) -> n.Clauses:
+def resolve_aliases(clauses: ast.Clauses) -> ast.Clauses:
     """An alias that is also a column in its own expression, as in `max(rmse) as rmse`, stays that column."""
     aliases = {
         item.alias.lower(): item.expression
         for item in clauses.select
-        if item.alias and item.expression and item.alias.lower() not in map(unparse, n.walk(item.expression))
+        if item.alias
+        and item.expression
+        and item.alias.lower() not in map(unparse, ast.walk(item.expression))
     }
 
-    def resolve(node: n.Node) -> n.Node:
-        if isinstance(node, n.Name) and node.name.lower() in aliases:
+    def resolve(node: ast.Node) -> ast.Node:
+        if isinstance(node, ast.Name) and node.name.lower() in aliases:
             if node.name.lower() in reserved:
                 raise TensorQLError(
                     f"'{node.name}' is both a column and an alias", node.span, ["rename the alias"]
                 )
             return aliases[node.name.lower()]
-        return n.map_children(node, resolve)
+        return ast.map_children(node, resolve)
 
-    def by_number(node: n.Node) -> n.Node:
-        if not isinstance(node, n.Literal):
+    def by_number(node: ast.Node) -> ast.Node:
+        if not isinstance(node, ast.Literal):
             return resolve(node)
         number = node.value if type(node.value) is int else 0
         if not 1 <= number <= len(clauses.select) or not all(item.expression for item in clauses.select):

@@ -17,8 +17,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.units import counted
 from tensorql.expr.vector import Vector
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.patterns import escaped
 from tensorql.plain.pairs import UNREAD_KIND
 from tensorql.planner.filter import allowed, select_rows
@@ -48,7 +47,7 @@ class Comparison:
     slices: Slices | None = None
 
     @staticmethod
-    def bind(join: Join, clauses: n.Clauses, options: Options, warnings: list[str]) -> Comparison:
+    def bind(join: Join, clauses: ast.Clauses, options: Options, warnings: list[str]) -> Comparison:
         selected = select_rows(join, clauses.where, warnings)
         statuses = value_statuses(join, join.statuses(options.shapes))
         is_allowed = allowed(clauses.allow, statuses[selected], join.catalog.name[selected])
@@ -62,7 +61,7 @@ class Comparison:
         return bound
 
     @staticmethod
-    def of_catalog(join: Join, where: n.Node | None, warnings: list[str]) -> Comparison:
+    def of_catalog(join: Join, where: ast.Node | None, warnings: list[str]) -> Comparison:
         """Bind a statement that reads no values, and so need not know which can be read."""
         rows = select_rows(join, where, warnings)
         return Comparison(join, Options(), np.full(len(join), EQUAL), rows, rows)

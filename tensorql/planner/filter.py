@@ -12,8 +12,7 @@ from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import condition
 from tensorql.expr.predicates import like
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.planner.judged_values import ALLOW_VALUE
 from tensorql.relational.columns import CatalogColumns, split_side
 from tensorql.relational.join import Join, alone
@@ -22,7 +21,7 @@ ALLOWABLE = ("missing", "extra", "shape", ALLOW_VALUE)
 _MAX_NAMES_SEARCHED = 5000
 
 
-def select_rows(join: Join, where: n.Node | None, warnings: list[str]) -> Array:
+def select_rows(join: Join, where: ast.Node | None, warnings: list[str]) -> Array:
     rows = np.arange(len(join))
     if where is not None:
         rows = np.flatnonzero(condition(where, CatalogColumns(join, rows)).may_hold)
@@ -34,14 +33,14 @@ def select_rows(join: Join, where: n.Node | None, warnings: list[str]) -> Array:
     return rows
 
 
-def select_tensors(snapshot: Snapshot, where: n.Node | None, warnings: list[str]) -> Snapshot:
+def select_tensors(snapshot: Snapshot, where: ast.Node | None, warnings: list[str]) -> Snapshot:
     if where is None:
         return snapshot
     join = alone(snapshot)
     return snapshot.take(np.sort(join.ref_rows[select_rows(join, where, warnings)]))
 
 
-def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) -> Array:
+def allowed(allowances: tuple[ast.Allowance, ...], statuses: Array, names: Array) -> Array:
     """Flag the rows that the allowances leave out."""
     left_out = np.zeros(len(statuses), bool)
     for allowance in allowances:
@@ -59,17 +58,17 @@ def allowed(allowances: tuple[n.Allowance, ...], statuses: Array, names: Array) 
     return left_out
 
 
-def _near_misses(where: n.Node, names: list[str]) -> list[str]:
+def _near_misses(where: ast.Node, names: list[str]) -> list[str]:
     hints = []
-    for test in n.walk(where):
-        if not isinstance(test, n.Binary):
+    for test in ast.walk(where):
+        if not isinstance(test, ast.Binary):
             continue
-        if isinstance(test.left, n.Literal) and test.left.value in CATALOG_COLUMNS:
+        if isinstance(test.left, ast.Literal) and test.left.value in CATALOG_COLUMNS:
             hints.append(f"quotes make text, so write {test.left.value} without them")
-        if isinstance(test.left, n.Name):
+        if isinstance(test.left, ast.Name):
             column = split_side(test.left.name.lower())[1]
             if column in ("name", "prefix", "pattern"):
-                texts = [part.value for part in n.walk(test.right) if isinstance(part, n.Literal)]
+                texts = [part.value for part in ast.walk(test.right) if isinstance(part, ast.Literal)]
                 hints += [
                     hint for text in texts for hint in _near_miss(str(text), column, test.operator, names)
                 ]

@@ -107,7 +107,8 @@ def _scan_bytes(scan: LogicalAggregate) -> int:
     kept = np.sort(sizes / _counts(comparison))[::-1][: scan.best.count]
     kept_bytes = min(sizes.sum(), kept.sum() + kept[:1].sum() * (scan.best.count - len(kept)))
     # A diff's summary needs one row of sums for each tensor.
-    per_tensor = 0 if comparison.join.one_sided else 2 * _PER_RESULT_ROW * (2 if scan.baseline else 1)
+    n_comparisons = 2 if scan.baseline else 1
+    per_tensor = 0 if comparison.join.one_sided else 2 * _PER_RESULT_ROW * n_comparisons
     return int(max(sizes[stride].sum() for stride in strides(scan)) + kept_bytes + per_tensor * len(sizes))
 
 

@@ -9,8 +9,7 @@ from functools import cached_property
 from tensorql.core.catalog import NULL
 from tensorql.core.labels import NO_TENSORS
 from tensorql.expr.predicates import like
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.plain.pairs import ABSENT, Role, ValuePair
 from tensorql.planner.value_pairs import paired_unread, paired_values
 from tensorql.relational.join import Join
@@ -26,7 +25,7 @@ class JoinedValues:
 
     join: Join
     across: str | None
-    allowances: tuple[n.Allowance, ...]
+    allowances: tuple[ast.Allowance, ...]
 
     @cached_property
     def values(self) -> list[ValuePair]:
@@ -44,7 +43,7 @@ class JoinedValues:
         failing = (pair for pair in (*self.values, *self.unread) if pair.fails and pair.role in roles)
         return [pair for pair in failing if not self.is_allowed(pair) and not self._is_shown_as_missing(pair)]
 
-    def judged_by(self, statement: n.Statement, strict: bool) -> list[ValuePair]:
+    def judged_by(self, statement: ast.Statement, strict: bool) -> list[ValuePair]:
         """Return the pairs that become rows.
 
         Strict mode adds those that match, provenance and unread parts.
@@ -73,7 +72,7 @@ def _is_text(pair: ValuePair) -> bool:
     return pair.problem is None and isinstance(pair.ref, str | None)
 
 
-def _accepts(allowance: n.Allowance, pair: ValuePair) -> bool:
+def _accepts(allowance: ast.Allowance, pair: ValuePair) -> bool:
     """A bare `allow missing` is meant for tensors, so it must not accept a lost setting."""
     status = allowance.status.name.lower()
     if allowance.pattern is not None and not like(values.text(allowance.pattern, "a pattern"))(pair.name):

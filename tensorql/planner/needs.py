@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.aggregations.summary import Summary
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import ClauseNode, LogicalGate, PlanNode
 from tensorql.relational.columns import AGGREGATES, name_of, split_side
@@ -40,23 +39,23 @@ def used_aggregations(root: PlanNode, comparison: Comparison) -> tuple[Aggregati
 def plain_aggregations(comparison: Comparison) -> tuple[Aggregation, ...]:
     """Return those of one plain pass, after which most refinements of a query need no further read."""
     summaries = [Summary(side) for side in comparison.join.sides]
-    return (*_needs(map(n.Name, plain_metrics(comparison)), comparison), *summaries)
+    return (*_needs(map(ast.Name, plain_metrics(comparison)), comparison), *summaries)
 
 
-def _needs(expressions: Iterable[n.Node], comparison: Comparison) -> list[Aggregation]:
+def _needs(expressions: Iterable[ast.Node], comparison: Comparison) -> list[Aggregation]:
     needed: list[Aggregation] = []
-    for node in (node for expression in expressions for node in n.walk(expression)):
-        if isinstance(node, n.Name | n.Call):
+    for node in (node for expression in expressions for node in ast.walk(expression)):
+        if isinstance(node, ast.Name | ast.Call):
             needed += column_needs(node, comparison)
     return needed
 
 
-def column_needs(node: n.Name | n.Call, comparison: Comparison) -> Iterable[Aggregation]:
+def column_needs(node: ast.Name | ast.Call, comparison: Comparison) -> Iterable[Aggregation]:
     side, name = ("ref", name_of(node)) if comparison.join.one_sided else split_side(name_of(node))
     metric = (STATS_METRICS if side else DIFF_METRICS).get(name)
-    if metric is None or (isinstance(node, n.Call) and node.function in AGGREGATES):
+    if metric is None or (isinstance(node, ast.Call) and node.function in AGGREGATES):
         return []
-    written = node.arguments if isinstance(node, n.Call) else ()
+    written = node.arguments if isinstance(node, ast.Call) else ()
     if len(written) != len(metric.arguments):
         return []  # It is an alias, or a mistake that evaluating it names.
     arguments = [float(values.number(value, key)) for value, key in zip(written, metric.arguments)]

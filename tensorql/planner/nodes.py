@@ -14,8 +14,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.headings import names
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse, unparse_option
 from tensorql.plain.pairs import ValuePair
 from tensorql.planner.comparison import Comparison
@@ -26,7 +25,7 @@ from tensorql.relational.group import NoRowsColumns
 from tensorql.relational.join import Join
 from tensorql.relational.relation import Relation
 
-GroupKeys = tuple[n.Node, ...] | None
+GroupKeys = tuple[ast.Node, ...] | None
 """These are the expressions of `group by`, or None without that clause."""
 
 
@@ -129,7 +128,7 @@ class LogicalSeries(SnapshotNode):
 @dataclass(frozen=True, eq=False)
 class LogicalPin(SnapshotNode):
     input: SnapshotNode
-    pins: tuple[n.Option, ...]
+    pins: tuple[ast.Option, ...]
 
     def describe(self) -> str:
         return f"Pin {', '.join(map(unparse_option, self.pins))}"
@@ -138,7 +137,7 @@ class LogicalPin(SnapshotNode):
 @dataclass(frozen=True, eq=False)
 class LogicalView(SnapshotNode):
     input: SnapshotNode
-    steps: tuple[n.Step, ...]
+    steps: tuple[ast.Step, ...]
 
     def describe(self) -> str:
         return f"View {' | '.join(map(unparse, self.steps))}"
@@ -149,7 +148,7 @@ class LogicalSubset(SnapshotNode):
     """This is `where` in a statement that takes a snapshot whole, such as `ingest`."""
 
     input: SnapshotNode
-    where: n.Node
+    where: ast.Node
 
     def describe(self) -> str:
         return f"Filter {unparse(self.where)}"
@@ -199,7 +198,7 @@ class LogicalWhere(RowNode):
     """This node applies `where` and `allow`, which the catalogs decide."""
 
     input: LogicalJoin
-    clauses: n.Clauses
+    clauses: ast.Clauses
     comparison: Comparison
 
     def empty(self) -> Relation:
@@ -221,7 +220,7 @@ class EarlyStop:
     """The scan may end once this many rows have passed the predicate."""
 
     count: int
-    predicate: n.Node | None
+    predicate: ast.Node | None
 
 
 @dataclass(frozen=True)
@@ -229,8 +228,8 @@ class BestRows:
     """Of the rows that pass the predicate, only the first `count` in this order are needed."""
 
     count: int
-    predicate: n.Node | None
-    orderings: tuple[n.Ordering, ...]
+    predicate: ast.Node | None
+    orderings: tuple[ast.Ordering, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,11 +285,11 @@ class LogicalSource(RowNode):
     shows_where_columns: ClassVar[bool] = False
     """This says whether its rows have the catalog columns, so that those which `where` names can be shown."""
 
-    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def default_columns(self, keys: GroupKeys) -> Sequence[ast.Node]:
         """Return the columns without `select`."""
-        return names(*self.schema) if keys is None else [*keys, n.Name("count")]
+        return names(*self.schema) if keys is None else [*keys, ast.Name("count")]
 
-    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def every_column(self, keys: GroupKeys) -> Sequence[ast.Node]:
         """Return the columns of `select *`."""
         return self.default_columns(keys)
 
@@ -318,7 +317,7 @@ class ClauseNode(RowNode):
     def apply(self, relation: Relation) -> Relation: ...
 
     @abstractmethod
-    def expressions(self) -> Sequence[n.Node]: ...
+    def expressions(self) -> Sequence[ast.Node]: ...
 
     def empty(self) -> Relation:
         return self.apply(self.input.empty())
@@ -326,7 +325,7 @@ class ClauseNode(RowNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalGroup(ClauseNode):
-    keys: tuple[n.Node, ...]
+    keys: tuple[ast.Node, ...]
     total: bool = False
     """`total` says whether there is a row even if there is nothing to group."""
 
@@ -336,7 +335,7 @@ class LogicalGroup(ClauseNode):
             return replace(Relation.of(NoRowsColumns(groups.columns)), gate=groups.gate)
         return groups
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return self.keys
 
     def describe(self) -> str:
@@ -345,12 +344,12 @@ class LogicalGroup(ClauseNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalGate(ClauseNode):
-    expect: n.Node
+    expect: ast.Node
 
     def apply(self, relation: Relation) -> Relation:
         return relation.judge(self.expect)
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return [self.expect]
 
     def describe(self) -> str:
@@ -359,12 +358,12 @@ class LogicalGate(ClauseNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalFilter(ClauseNode):
-    predicate: n.Node
+    predicate: ast.Node
 
     def apply(self, relation: Relation) -> Relation:
         return relation.filter(self.predicate)
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return [self.predicate]
 
     def describe(self) -> str:
@@ -373,12 +372,12 @@ class LogicalFilter(ClauseNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalSort(ClauseNode):
-    orderings: tuple[n.Ordering, ...]
+    orderings: tuple[ast.Ordering, ...]
 
     def apply(self, relation: Relation) -> Relation:
         return relation.sort(self.orderings)
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return [ordering.expression for ordering in self.orderings]
 
     def describe(self) -> str:
@@ -393,7 +392,7 @@ class LogicalLimit(ClauseNode):
     def apply(self, relation: Relation) -> Relation:
         return relation.limit(self.count)
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return []
 
     def describe(self) -> str:
@@ -402,14 +401,14 @@ class LogicalLimit(ClauseNode):
 
 @dataclass(frozen=True, eq=False)
 class LogicalProject(ClauseNode):
-    columns: Mapping[str, n.Node]
+    columns: Mapping[str, ast.Node]
     selected: bool = False
     """`selected` says whether `select` chose the columns."""
 
     def apply(self, relation: Relation) -> Relation:
         return relation.project(self.columns)
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return list(self.columns.values())
 
     def describe(self) -> str:

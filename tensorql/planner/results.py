@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorql.answer.answer import Answer
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 from tensorql.planner.nodes import ClauseNode, GroupKeys, LogicalGroup, LogicalProject, LogicalSource, RowNode
 from tensorql.relational.relation import Relation
@@ -28,35 +28,35 @@ class LogicalFrom(ClauseNode, LogicalSource):
 
     inner: tuple[LogicalProject]
     """`inner` is in a tuple, since it is a description and no input."""
-    where: n.Node | None
+    where: ast.Node | None
     verb: str
     """`verb` is that of the innermost statement."""
     shows_where_columns = True
 
     @property
-    def shown(self) -> Mapping[str, n.Node]:
+    def shown(self) -> Mapping[str, ast.Node]:
         return self.inner[0].columns
 
     def apply(self, relation: Relation) -> Relation:
         rows = relation.as_result(self.shown, self.inner[0].selected)
         return rows.filter(self.where).as_result({}, False) if self.where else rows
 
-    def expressions(self) -> Sequence[n.Node]:
+    def expressions(self) -> Sequence[ast.Node]:
         return [*self.shown.values(), *filter(None, [self.where])]
 
     def describe(self) -> str:
         return f"From {', '.join(self.shown)}" + (f" where {unparse(self.where)}" if self.where else "")
 
-    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def default_columns(self, keys: GroupKeys) -> Sequence[ast.Node]:
         if keys is None:
             return (
-                [n.Name(heading) for heading in self.shown] if self._selected else list(self.shown.values())
+                [ast.Name(heading) for heading in self.shown] if self._selected else list(self.shown.values())
             )
         if source := self._ungrouped_source():
             return source.default_columns(keys)
-        return [*keys, n.Name("count"), *([n.Name("status")] if "status" in self.shown else [])]
+        return [*keys, ast.Name("count"), *([ast.Name("status")] if "status" in self.shown else [])]
 
-    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def every_column(self, keys: GroupKeys) -> Sequence[ast.Node]:
         source = self._ungrouped_source()
         return source.every_column(keys) if source and keys is not None else self.default_columns(keys)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorql.aggregations.registry import TRACED_METRICS
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner import footprint
 from tensorql.planner.needs import used_aggregations
 from tensorql.planner.nodes import (
@@ -140,8 +140,8 @@ def replace_aggregate(node: Any, **changes: Any) -> PlanNode:
 def _compares_rows(plan: LogicalPlan) -> bool:
     """Tell whether a clause names a metric that depends on the rows before its own."""
     clauses = (node for node in plan.root.walk() if isinstance(node, ClauseNode))
-    parts = (part for node in clauses for expression in node.expressions() for part in n.walk(expression))
-    return any(isinstance(part, n.Name) and part.name.lower() in TRACED_METRICS for part in parts)
+    parts = (part for node in clauses for expression in node.expressions() for part in ast.walk(expression))
+    return any(isinstance(part, ast.Name) and part.name.lower() in TRACED_METRICS for part in parts)
 
 
 def _metrics_in(plan: LogicalPlan) -> tuple[PlanNode, LogicalMetrics] | None:

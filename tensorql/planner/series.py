@@ -13,8 +13,7 @@ from tensorql.core.catalog import COORDINATES, Coordinate
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.io.limits import check_count
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.placeholders import PLACEHOLDER, NamePattern, series_order
 
 Coordinates = Mapping[str, Coordinate]
@@ -58,7 +57,7 @@ def series_of(members: Mapping[str, tuple[Snapshot, Coordinates]]) -> Snapshot:
     return Snapshot.concat(parts).derived_from(parts, places)
 
 
-def pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
+def pinned(snapshot: Snapshot, pins: tuple[ast.Option, ...]) -> Snapshot:
     part = snapshot
     for pin in pins:
         if pin.key not in COORDINATES:
@@ -79,9 +78,9 @@ def pinned(snapshot: Snapshot, pins: tuple[n.Option, ...]) -> Snapshot:
     return part.derived_from([snapshot], pins)
 
 
-def _pin_value(pin: n.Option) -> Coordinate:
+def _pin_value(pin: ast.Option) -> Coordinate:
     if pin.key != "run":
         return values.integer(pin.value, pin.key)
-    if isinstance(pin.value, n.Literal) and type(pin.value.value) is int:
+    if isinstance(pin.value, ast.Literal) and type(pin.value.value) is int:
         return str(pin.value.value)  # Runs are often numbered, by their seeds.
     return values.text(pin.value, "a run")

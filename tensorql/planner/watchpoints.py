@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorql.core.errors import TensorQLError, did_you_mean
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 
 NAN_PRESENT = 1
 INF_PRESENT = 2
@@ -104,7 +103,7 @@ class Watchpoint:
         return CONDITIONS[self.name]
 
 
-def bind_watchpoint(node: n.WatchpointCall, number: int) -> Watchpoint:
+def bind_watchpoint(node: ast.WatchpointCall, number: int) -> Watchpoint:
     name = node.condition.name.lower()
     if name in _HARDWARE_CONDITIONS:
         message = f"'{name}' reads the hardware's overflow records, which are not tensor values"

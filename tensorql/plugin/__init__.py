@@ -1,4 +1,4 @@
-"""What another package needs to add a format.
+"""This package exports what another package needs to add a format.
 
 It builds a `Format` and names it under the entry point group `tensorql.formats`. docs/formats.md has an
 example.

@@ -1,4 +1,4 @@
-"""What every format must do, as checks that any test runner can call. docs/formats.md has an example.
+"""These checks say what every format must do. Any test runner can call them, as docs/formats.md shows.
 
 Each of `CHECKS` takes a `Sample` and an empty folder, and raises `AssertionError` if the reader falls short.
 """
@@ -26,26 +26,28 @@ from tensorql.plugin.samples import Arrays, assert_reads_as, random_array, read_
 __all__ = ["CHECKS", "Sample", "check_place"]
 
 Place = Callable[[Path, float], Path]
-"""Writes a source into an empty folder, with the given number in one place, and returns its path."""
+"""A `Place` writes a source into an empty folder, with a number in one place, and returns its path."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """How to write a format, best with its own library, and what it can hold."""
+    """A `Sample` says how to write a format, best with its own library, and what the format can hold."""
 
     format: str
     write: Callable[[Path, Arrays], Path]
-    """Writes named arrays into an empty folder, and returns the path to open."""
+    """`write` writes named arrays into an empty folder, and returns the path to open."""
     dtypes: Sequence[str] = ("float32",)
     shapes: Sequence[Shape] = ((), (0, 3), (7,), (3, 4, 5))
     name: str = "{}"
-    """What a tensor is called when read, with `{}` for the name that it was written under."""
+    """`name` is what a tensor is called when read, with `{}` for the name that it was written under."""
     places: Mapping[str, Place] = field(default_factory=dict)
-    """Every other place where the format can hold a number, by a part of the name it is reported under."""
+    """`places` holds every other place where the format can hold a number, by a part of its reported name."""
     one_tensor: bool = False
-    """Whether a source holds just one tensor."""
+    """`one_tensor` says whether a source holds just one tensor."""
     named_by_path: bool = False
-    """Whether the source's own name matters, as it does for a bare array or a split file."""
+    """`named_by_path` says whether the source's own name matters, as it does for a bare array or a split
+    file.
+    """
     remote: bool = True
 
     def written(self, folder: Path, arrays: Arrays) -> Path:
@@ -56,7 +58,7 @@ class Sample:
         return {self.name.format(name): array for name, array in arrays.items()}
 
     def model(self, seed: int = 0) -> dict[str, Array]:
-        """A few tensors of the first floating type, with as many axes as the format takes."""
+        """Return a few tensors of the first floating type, with as many axes as the format takes."""
         axes = max(map(len, self.shapes))
         dtype = "float32" if "float32" in self.dtypes else next(one for one in self.dtypes if "float" in one)
         shapes = {"embed.weight": (40, 32), "layers.0.bias": (32,), "layers.1.weight": (8, 4, 32)}

@@ -1,4 +1,4 @@
-"""Arrays for a format to write, and a comparison of what is read back with them."""
+"""These are arrays for a format to write, and a comparison of what is read back with them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Arrays = Mapping[str, Array]
 
 
 def require(condition: object, failure: str) -> None:
-    """Not `assert`, which pytest explains only in test files, and which `-O` removes."""
+    """Raise unless `condition` holds. pytest explains `assert` only in test files, and `-O` removes it."""
     if not condition:
         raise AssertionError(failure)
 
@@ -37,7 +37,7 @@ def values(tensor: Tensor) -> Array:
 
 
 def read_all(source: object) -> dict[str, Array | str]:
-    """Each tensor by its label; for one that cannot be decoded, the reason."""
+    """Return each tensor by its label, or the reason why it cannot be decoded."""
     snapshot = open_source(source)
     catalog = snapshot.catalog
     problems = snapshot.catalog.column("problem")
@@ -54,7 +54,9 @@ def assert_same(actual: Any, expected: Any, name: str = "") -> None:
 
 
 def assert_reads_as(source: object, expected: Arrays) -> None:
-    """The same names, types, shapes and bits, by every way of reading: whole, boxes, ranges and extents."""
+    """Check for the same names, types, shapes and bits, by every way of reading: whole, boxes, ranges and
+    extents.
+    """
     snapshot = open_source(source)
     rng = np.random.default_rng(0)
     catalog = snapshot.catalog

@@ -72,7 +72,8 @@ def _spread(factor: Operand, role: str, shape: Shape, axis: int | None, sides: S
     """Return `factor` in a shape that broadcasts against the blocks of the codes."""
     if not isinstance(factor, Tensor):
         return factor
-    if factor.numel == 1 and (role == "zero" or (axis is None and sides is None) or not factor.shape):
+    is_unplaced = axis is None and sides is None
+    if factor.numel == 1 and (role == "zero" or is_unplaced or not factor.shape):
         return reshaped(factor, ())
     misfit = f"a {role} of shape {list(factor.shape)} does not fit {list(shape)}"
     if sides is not None:

@@ -1,1 +1,4 @@
-"""Golden-value tests in pytest. Every run loads `hooks`, `names` and `stale`, so those stay light."""
+"""This package gives pytest golden-value tests.
+
+Every run loads `hooks`, `names` and `stale`: keep them light.
+"""

@@ -1,4 +1,4 @@
-"""Baseline files: safetensors, with what that format has no place for in its metadata."""
+"""A baseline is a safetensors file. What that format has no place for goes in its metadata."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class CompactBaseline:
         return CompactBaseline(sketches, snapshot.plain_values)
 
     def outline(self) -> Snapshot:
-        """The names, the types and the plain values, with a single zero in place of each tensor."""
+        """Return the names, the types and the plain values, with a single zero in place of each tensor."""
         dtypes = [sketch.dtype for sketch in self.sketches.values()]
         zeros = [ArrayTensor(dtype, (), np.zeros((), dtype.storage)) for dtype in dtypes]
         return Snapshot.of(list(self.sketches), zeros).with_values(self.plain_values)
@@ -63,7 +63,7 @@ Baseline = Snapshot | CompactBaseline
 
 
 class _RealPairs(Tensor):
-    """A complex128 tensor as float64 with a last axis of two, since safetensors has no such type."""
+    """This shows a complex128 tensor as float64 with a last axis of two, since safetensors lacks the type."""
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
@@ -75,7 +75,7 @@ class _RealPairs(Tensor):
 
 
 def write_baseline(baseline: Baseline, location: Location) -> None:
-    """Atomically. The bytes depend on the values alone."""
+    """Write the file atomically. Its bytes depend on the values alone."""
     snapshot, notes = _encoded(baseline)
     text = json.dumps(notes, sort_keys=True, separators=(",", ":"))
     writer = SafetensorsWriter(replace(snapshot, plain_values={METADATA_PREFIX + _KEY: text}))

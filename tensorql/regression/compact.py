@@ -1,4 +1,4 @@
-"""A gate on two compact baselines."""
+"""This is the gate on two compact baselines."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorql.relational.gate import judge
 
 _OPTIONS = ("where", "allow", "against", "equal_nan", "strict")
 _SHARE_OF_AN_ELEMENT = 0.25
-"""The most that a whole error may be by default, as a share of the root mean square of the elements."""
+"""By default a whole error may be at most this share of the root mean square of the elements."""
 _KINDS: dict[str, Kind] = {
     "name": "text",
     "status": "text",
@@ -49,7 +49,7 @@ def compact_diff(
     against: CompactBaseline | None,
     equal_nan: bool,
 ) -> Answer:
-    """The rows that fail, as `diff` with `expect` gives them. Plain values are not looked at."""
+    """Return the rows that fail, as `diff` with `expect` gives them. Plain values are not looked at."""
     assert clauses.expect is not None
     kinds: dict[str, Kind] = _KINDS if against is None else {**_KINDS, "error_ratio": "number"}
     rows = []
@@ -129,4 +129,6 @@ def _is_close(ref: Sketch, act: Sketch, rel_l2: float) -> bool:
 
 
 def _ratio(error: float, scale: float) -> float:
-    return error / scale if scale else math.inf if error else 0.0
+    if scale:
+        return error / scale
+    return math.inf if error else 0.0

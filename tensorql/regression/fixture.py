@@ -1,4 +1,4 @@
-"""What the `tensor_regression` fixture gives a test."""
+"""This is what the `tensor_regression` fixture gives a test."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class TensorRegression:
             raise AssertionError(failure)
 
     def _claim(self, name: str | None) -> str:
-        """The path of this check's baseline. Checks with no name are numbered from the second on."""
+        """Return the path of this check's baseline. Checks with no name are numbered from the second on."""
         if name is None:
             self._n_unnamed += 1
             name = str(self._n_unnamed) if self._n_unnamed > 1 else None
@@ -129,10 +129,10 @@ class TensorRegression:
 class _Verdict:
     tensors: Answer
     plain_values: Answer
-    """With a full baseline, one gate judges both."""
+    """`plain_values` is their gate. With a full baseline, one gate judges both them and the tensors."""
     narrowed: list[str]
     has_other_values: bool
-    """Whether an update should record the plain values, even if they pass."""
+    """`has_other_values` says whether an update should record the plain values, even if they pass."""
 
     @property
     def passed(self) -> bool:
@@ -159,7 +159,7 @@ class _Verdict:
 
 
 class _Comparison:
-    """One check's values and conditions."""
+    """A `_Comparison` holds one check's values and conditions."""
 
     def __init__(self, values: Snapshot, expect: str, compact: bool, options: dict[str, Any]) -> None:
         self.values = values
@@ -209,7 +209,7 @@ class _Comparison:
         return narrowed(recorded, self.values, self._clauses.where, isinstance(self.actual, CompactBaseline))
 
     def causes(self, baseline: Baseline, failed: Answer) -> list[str]:
-        """What `why` finds in the tensors that failed."""
+        """Return what `why` finds in the tensors that failed."""
         if isinstance(baseline, CompactBaseline):
             return ["The figures are estimates. To learn the cause, record a baseline without compact=True."]
         names = list(dict.fromkeys(failed.table.get("name", ())))
@@ -221,7 +221,7 @@ class _Comparison:
 
 
 def _named_once(snapshot: Snapshot) -> Snapshot:
-    """With any step or rank as part of the name, since a baseline has no coordinates."""
+    """Make any step or rank a part of the name, since a baseline has no coordinates."""
     catalog = snapshot.catalog
     if broken := np.flatnonzero(~catalog.readable).tolist():
         names = some_of([catalog.label(row) for row in broken])

@@ -1,4 +1,4 @@
-"""The pytest plugin: its options, the `tensor_regression` fixture, and the summary at the end of a run."""
+"""The pytest plugin has options, the `tensor_regression` fixture, and a summary at the end of a run."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def tensor_regression(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> TensorRegression:
-    """Compares tensors with a baseline: `tensor_regression.check(outputs, expect="rel_l2 < 1e-5")`."""
+    """Compare tensors with a baseline: `tensor_regression.check(outputs, expect="rel_l2 < 1e-5")`."""
     from tensorql.regression.fixture import TensorRegression
 
     tracker = request.config.pluginmanager.get_plugin(_NAME)
@@ -47,7 +47,10 @@ def tensor_regression(
 
 
 class BaselineTracker:
-    """Follows a run. Under xdist each worker has one, and the controller's adds up theirs."""
+    """A `BaselineTracker` follows a run.
+
+    Under xdist each worker has one, and the controller's adds up theirs.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config

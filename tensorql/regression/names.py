@@ -1,4 +1,4 @@
-"""Where a test's baselines are kept, and what they are called."""
+"""This says where a test's baselines are kept, and what they are called."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import pytest
 FOLDER = "__tensors__"
 SUFFIX = ".safetensors"
 NAME_MARK = "@"
-"""Between a test's name and that of one of its checks."""
+"""`NAME_MARK` stands between a test's name and that of one of its checks."""
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.,=+\[\]-]|^\.")
 _LONGEST = 90
@@ -22,7 +22,7 @@ _LONGEST = 90
 @dataclass(frozen=True)
 class BaselineFolders:
     root: str | None
-    """The ini option `tensorql_baselines`, as an absolute path or a URL."""
+    """`root` is the ini option `tensorql_baselines`, as an absolute path or a URL."""
     project: Path
 
     @staticmethod
@@ -50,13 +50,13 @@ class BaselineFolders:
 
 
 def stem_of(item: pytest.Item) -> str:
-    """Such as `TestEncoder.test_output[float32]`."""
+    """Return a test's name for its files, such as `TestEncoder.test_output[float32]`."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return _file_name(".".join([*classes, item.name]), item.name.partition("[")[2])
 
 
 def shown(path: str, config: pytest.Config) -> str:
-    """From where pytest was started, and with no password."""
+    """Return the path as seen from where pytest was started, and with no password."""
     if "://" not in path:
         return path.removeprefix(f"{config.invocation_params.dir}/")
     from tensorql.core.secrets import without_secrets

@@ -1,4 +1,4 @@
-"""Tensors whose type is narrower than their baseline's. They would loosen the default tolerance."""
+"""A tensor whose type is narrower than its baseline's would loosen the default tolerance."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DType
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.safetensors.writer import SafetensorsWriter
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.filter import select_rows
 from tensorql.relational.join import pair
 from tensorql.relational.unseen import names_in
@@ -17,13 +17,13 @@ from tensorql.relational.unseen import names_in
 _BY_DEFAULT_TOLERANCE = {"status", "n_mismatch", "mismatch_pct"}
 
 
-def states_tolerance(expect: n.Node, options: Mapping[str, Any]) -> bool:
-    """Whether a check says itself how far the values may be off."""
+def states_tolerance(expect: ast.Node, options: Mapping[str, Any]) -> bool:
+    """Tell whether a check says itself how far the values may be off."""
     return "atol" in options or "rtol" in options or names_in(expect).isdisjoint(_BY_DEFAULT_TOLERANCE)
 
 
-def narrowed(baseline: Snapshot, actual: Snapshot, where: n.Node | None, compact: bool) -> list[str]:
-    """Each selected tensor that has lost precision or range, with its two types."""
+def narrowed(baseline: Snapshot, actual: Snapshot, where: ast.Node | None, compact: bool) -> list[str]:
+    """Name each selected tensor that has lost precision or range, with its two types."""
     join = pair(baseline, actual)
     found = []
     for row in select_rows(join, where, []).tolist():

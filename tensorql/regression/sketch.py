@@ -1,4 +1,5 @@
-"""A tensor in 4 KiB, from which its distance to another is estimated: eight CountSketches of 64 buckets.
+"""A sketch holds a tensor in 4 KiB, as eight CountSketches of 64 buckets, to estimate its distance to
+another.
 
 Each element is added, with a random sign, to one random bucket of each sketch. That is linear, so the
 difference of two tensors' projections is the projection of their difference, whose length it preserves.
@@ -30,16 +31,16 @@ class Sketch:
     n_nan: int
     n_inf: int
     l2: float
-    """Of the finite values, as the projections are."""
+    """`l2` is the norm of the finite values, which are also what the projections hold."""
     digest: str
     nonfinite_digest: str
-    """Of where the NaNs and the infinities of each sign are."""
+    """`nonfinite_digest` is the digest of where the NaNs and the infinities of each sign are."""
     projections: Array
     n_zero_rows: int | None = None
     """Rows lie along the last axis, and each element of a vector is one. Some baselines lack the count."""
 
     def distance(self, other: Sketch) -> float:
-        """An estimate of the norm of the difference."""
+        """Estimate the norm of the difference."""
         with np.errstate(all="ignore"):
             return _norm(self.projections - other.projections) / math.sqrt(REPEATS)
 
@@ -81,7 +82,7 @@ def sketch_of(tensor: Tensor) -> Sketch:
 
 
 class _ZeroRows:
-    """Counts the rows that hold only zeros, from values that come in C order."""
+    """This counts the rows that hold only zeros, from values that come in C order."""
 
     def __init__(self, shape: Shape) -> None:
         self._width = max(shape[-1], 1) if len(shape) > 1 else 1
@@ -96,6 +97,6 @@ class _ZeroRows:
 
 
 def _norm(values: Array) -> float:
-    """Scaled, since the squares of float64 values can leave its range."""
+    """Return the norm by way of scaled values, since the squares of float64 values can leave its range."""
     largest = float(np.abs(values).max())
     return largest * math.sqrt(np.square(values / largest).sum()) if largest else 0.0

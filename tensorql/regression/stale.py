@@ -1,4 +1,4 @@
-"""Finds the baselines that no test uses any more."""
+"""This finds the baselines that no test uses any more."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ _NO_PARAMETERS = "[NOTSET"  # How pytest names the one skipped test of an empty 
 
 @dataclass
 class Usage:
-    """What a run has seen, as sets of paths, which xdist can send from a worker. A test is `FOLDER/STEM`."""
+    """`Usage` is what a run has seen, as sets of paths that xdist can send. A test is `FOLDER/STEM`."""
 
     directories: set[str] = field(default_factory=set)
-    """Those that were collected whole."""
+    """`directories` holds those that were collected whole."""
     folders: set[str] = field(default_factory=set)
-    """The baseline folders of the modules that were collected."""
+    """`folders` holds the baseline folders of the modules that were collected."""
     incomplete: set[str] = field(default_factory=set)
-    """Those of modules that were skipped or failed, wholly or in part, while being collected."""
+    """`incomplete` holds the folders of modules whose collection was skipped or failed, even in part."""
     collected: set[str] = field(default_factory=set)
     passed: set[str] = field(default_factory=set)
     not_passed: set[str] = field(default_factory=set)
@@ -29,7 +29,7 @@ class Usage:
 
 
 def stale_baselines(usage: Usage, folders: BaselineFolders) -> list[str]:
-    """Those whose module or test is gone, or whose test passed without them."""
+    """Return the baselines whose module or test is gone, or whose test passed without them."""
     undecided = usage.collected - (usage.passed - usage.not_passed)
     unlisted = {test.partition(_NO_PARAMETERS)[0] + "[" for test in undecided if _NO_PARAMETERS in test}
     stale = []
@@ -47,7 +47,7 @@ def stale_baselines(usage: Usage, folders: BaselineFolders) -> list[str]:
 
 
 def _stored(usage: Usage, folders: BaselineFolders) -> Iterator[tuple[str, Path]]:
-    """Each baseline, with the module that it would belong to."""
+    """Yield each baseline, with the module that it would belong to."""
     if folders.root is None:
         parents = {Path(folder).parent for folder in usage.folders}
         for parent in parents | {Path(directory, FOLDER) for directory in usage.directories}:

@@ -19,7 +19,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns
 from tensorql.expr.synonyms import synonym_hints
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.functions import FUNCTIONS
 from tensorql.relational.join import Join
 from tensorql.relational.metric_columns import MetricColumns, Unseen
@@ -33,18 +33,18 @@ def split_side(name: str) -> tuple[SideName | None, str]:
     return None, name
 
 
-def name_of(node: n.Name | n.Call) -> str:
-    return node.name.lower() if isinstance(node, n.Name) else node.function
+def name_of(node: ast.Name | ast.Call) -> str:
+    return node.name.lower() if isinstance(node, ast.Name) else node.function
 
 
-def unknown_column(node: n.Name | n.Call, known: Iterable[str]) -> TensorQLError:
+def unknown_column(node: ast.Name | ast.Call, known: Iterable[str]) -> TensorQLError:
     name = name_of(node)
     known = list(known)
-    if isinstance(node, n.Call) and name in AGGREGATES:
+    if isinstance(node, ast.Call) and name in AGGREGATES:
         return TensorQLError(
             f"{name}() needs 'group by'", node.span, ["'group by ()' gives one row for everything"]
         )
-    what = "function" if isinstance(node, n.Call) else "column"
+    what = "function" if isinstance(node, ast.Call) else "column"
     lists = "'help expressions' lists them" if what == "function" else f"there are {some_of(known, 12)}"
     if len(known) > 12 and what == "column":
         lists = "'help columns', 'help metrics' and 'help statistics' list them"
@@ -67,13 +67,13 @@ class CatalogColumns(Columns):
         prefixes = [""] if self.join.one_sided else ["", "ref_", "act_"]
         return [prefix + name for prefix in prefixes for name in CATALOG_COLUMNS]
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         side, name = split_side(name_of(node))
-        if isinstance(node, n.Name) and name_of(node) in self.names():
+        if isinstance(node, ast.Name) and name_of(node) in self.names():
             if side:
                 return self._of_side(side, name)
             return CATALOG_COLUMNS[name].at(self.join.catalog, self.rows)
-        aggregate = isinstance(node, n.Call) and name in AGGREGATES
+        aggregate = isinstance(node, ast.Call) and name in AGGREGATES
         if (name in DIFF_METRICS or name in STATS_METRICS or name == "status") and not aggregate:
             raise TensorQLError(
                 f"'{name_of(node)}' is a metric, not a catalog column", node.span, [self.metric_hint]
@@ -131,15 +131,15 @@ class TensorColumns(Columns):
     def elements_seen(self) -> Array:
         return n_seen(self.measured, "ref") if self.metrics.one_sided else self.measured["n_compared"]
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         name = name_of(node)
         if self.index and name == "index":
             return self.index
-        if name in self.metrics.names() and not (isinstance(node, n.Call) and name in AGGREGATES):
-            return self.metrics.column(name, node.arguments if isinstance(node, n.Call) else None)
-        if isinstance(node, n.Name) and name in self.catalog.names():
+        if name in self.metrics.names() and not (isinstance(node, ast.Call) and name in AGGREGATES):
+            return self.metrics.column(name, node.arguments if isinstance(node, ast.Call) else None)
+        if isinstance(node, ast.Name) and name in self.catalog.names():
             return self.catalog.column(node)
-        if isinstance(node, n.Name) and f"ref_{name}" in self.names():
+        if isinstance(node, ast.Name) and f"ref_{name}" in self.names():
             raise TensorQLError(
                 f"in a diff, '{name}' needs a side", node.span, [f"write ref_{name} or act_{name}"]
             )
@@ -188,8 +188,8 @@ class TableColumns(Columns):
     def names(self) -> list[str]:
         return list(self.vectors)
 
-    def column(self, node: n.Name | n.Call) -> Vector:
-        if isinstance(node, n.Call) or name_of(node) not in self.vectors:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
+        if isinstance(node, ast.Call) or name_of(node) not in self.vectors:
             raise unknown_column(node, self.vectors)
         return self.vectors[name_of(node)]
 

@@ -17,7 +17,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.statuses import CLOSE, DIFFERS, EQUAL, NONFINITE, STATUSES, UNCHECKED
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.headings import heading_of, named_columns
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 from tensorql.plain.pairs import UNREAD_KIND
 from tensorql.relational.columns import CatalogColumns, TableColumns, TensorColumns
@@ -27,7 +27,7 @@ from tensorql.relational.result_columns import ResultColumns, tensor_rows
 from tensorql.relational.unseen import ignored_warnings, names_in, unseen_by
 
 
-def judge(expect: n.Node, columns: Columns) -> tuple[Gate, Array]:
+def judge(expect: ast.Node, columns: Columns) -> tuple[Gate, Array]:
     """Return the gate, and which rows of `columns` failed it."""
     members = columns.members if isinstance(columns, GroupColumns) else columns
     group_of_row = columns.group_of_row if isinstance(columns, GroupColumns) else np.arange(columns.n_rows)
@@ -126,14 +126,14 @@ def _is_diff(columns: Columns) -> bool:
     return tensors is not None and not tensors[0].metrics.one_sided
 
 
-def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Array:
+def _worst(expect: ast.Node, columns: Columns, rows: Array, status: Array) -> Array:
     """Return the most broken of `rows`, else the one furthest off in the gate's first metric."""
     if not _is_diff(columns):
         return rows[[np.minimum(status[rows], DIFFERS).argmin()]]
-    named = (node.name.lower() for node in n.walk(expect) if isinstance(node, n.Name))
+    named = (node.name.lower() for node in ast.walk(expect) if isinstance(node, ast.Name))
     metrics = (name for name in named if name in DIFF_METRICS and DIFF_METRICS[name].kind == "value")
     name = next(metrics, "max_abs")
-    error = evaluate(n.Name(name), columns).values[rows]
+    error = evaluate(ast.Name(name), columns).values[rows]
     error = -error if DIFF_METRICS[name].worst == -np.inf else np.abs(error)
     # A row that differs is worse than one that is close, unless the gate names a metric of its own.
     severity = status[rows].clip(max=CLOSE if name == "max_abs" else DIFFERS)
@@ -141,7 +141,7 @@ def _worst(expect: n.Node, columns: Columns, rows: Array, status: Array) -> Arra
 
 
 def _value(columns: Columns, column: str, row: Array) -> Any:
-    return evaluate(n.Name(column), columns).take(row).to_list()[0]
+    return evaluate(ast.Name(column), columns).take(row).to_list()[0]
 
 
 def _cells(heading: str, items: list[Any]) -> list[str]:

@@ -13,7 +13,7 @@ from tensorql.core.statuses import EQUAL
 from tensorql.expr.evaluate import Columns, evaluate, numeric
 from tensorql.expr.predicates import ranks
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 from tensorql.relational.columns import AGGREGATES, TensorColumns, name_of
 from tensorql.relational.metric_columns import MetricColumns
@@ -27,7 +27,7 @@ _OF_ALL_ROWS = ("sum", "avg", "median")
 class GroupColumns(Columns):
     """The groups are in the order of their first rows."""
 
-    def __init__(self, members: Columns, keys: tuple[n.Node, ...]) -> None:
+    def __init__(self, members: Columns, keys: tuple[ast.Node, ...]) -> None:
         self.members = members
         self.key_nodes = keys
         columns = {unparse(key): evaluate(key, members) for key in keys}
@@ -76,12 +76,12 @@ class GroupColumns(Columns):
     def n_seen(self) -> float:
         return self.members.n_seen()
 
-    def known(self, node: n.Node) -> Vector | None:
+    def known(self, node: ast.Node) -> Vector | None:
         return self.keys.get(unparse(node))
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         name = name_of(node)
-        arguments = node.arguments if isinstance(node, n.Call) else None
+        arguments = node.arguments if isinstance(node, ast.Call) else None
         if name == "count" and not arguments:
             return Vector.of("number", self.groups.lengths)
         if name in AGGREGATES and arguments is not None:
@@ -98,7 +98,7 @@ class GroupColumns(Columns):
             f"'{name}' varies within a group", hints=[f"add it to 'group by', or use min({name})"]
         )
 
-    def _aggregate(self, function: str, argument: n.Node) -> Vector:
+    def _aggregate(self, function: str, argument: ast.Node) -> Vector:
         read = numeric if function in _OF_ALL_ROWS else evaluate
         column = read(argument, self.members).take(self.order)
         groups = self.groups
@@ -140,7 +140,7 @@ class NoRowsColumns(Columns):
     def n_seen(self) -> float:
         return 0
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         return Vector.of_list([0 if name_of(node) == "count" else None], self.groups.column(node).kind)
 
 

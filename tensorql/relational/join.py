@@ -263,4 +263,6 @@ def _match(ref: Catalog, act: Catalog) -> tuple[Array, Array, dict[str, Array], 
 def _sole_value(catalog: Catalog, key: str, count: int) -> Array:
     """Return a coordinate that only one side has, for the rows of the other."""
     column = catalog.optional[key]
-    return column[:1].repeat(count) if len(column) else np.full(count, None if key == "run" else NULL)
+    if len(column):
+        return column[:1].repeat(count)
+    return np.full(count, None if key == "run" else NULL)

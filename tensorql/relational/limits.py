@@ -11,16 +11,16 @@ from tensorql.answer.answer import Limit
 from tensorql.core.dtypes import Array
 from tensorql.core.statuses import STATUSES
 from tensorql.expr.evaluate import Columns, evaluate
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 
 
-def limits_of(expect: n.Node, columns: Columns, statuses: Array) -> list[Limit]:
+def limits_of(expect: ast.Node, columns: Columns, statuses: Array) -> list[Limit]:
     limits = []
     broken = np.flatnonzero(is_broken(statuses)).tolist()
     for comparison in _comparisons(expect):
         sides = [comparison.left, comparison.right]
-        if not any(isinstance(node, n.Name) for node in n.walk(comparison.left)):
+        if not any(isinstance(node, ast.Name) for node in ast.walk(comparison.left)):
             sides.reverse()
         quantity, bound = (evaluate(side, columns) for side in sides)
         if quantity.kind != "number" or bound.kind != "number":
@@ -37,11 +37,11 @@ def limits_of(expect: n.Node, columns: Columns, statuses: Array) -> list[Limit]:
     return limits
 
 
-def _comparisons(node: n.Node) -> Iterator[n.Binary]:
-    if isinstance(node, n.Unary):
+def _comparisons(node: ast.Node) -> Iterator[ast.Binary]:
+    if isinstance(node, ast.Unary):
         yield from _comparisons(node.operand)
-    elif isinstance(node, n.Binary) and node.operator in ("and", "or"):
+    elif isinstance(node, ast.Binary) and node.operator in ("and", "or"):
         yield from _comparisons(node.left)
         yield from _comparisons(node.right)
-    elif isinstance(node, n.Binary) and node.operator in ("<", "<=", ">", ">="):
+    elif isinstance(node, ast.Binary) and node.operator in ("<", "<=", ">", ">="):
         yield node

@@ -7,10 +7,10 @@ from dataclasses import replace
 from tensorql.core.dtypes import Array
 from tensorql.core.units import counted
 from tensorql.expr.evaluate import Columns, condition
-from tensorql.language import ast as n
+from tensorql.language import ast
 
 
-def count_lost_to_null(predicate: n.Node, columns: Columns, rows: Array) -> int:
+def count_lost_to_null(predicate: ast.Node, columns: Columns, rows: Array) -> int:
     """Count the rows that the predicate would keep, if only a negated test of a null were true."""
     lenient = _with_false_for_null(predicate)
     if lenient == predicate:
@@ -26,17 +26,17 @@ def lost_to_null_warning(n_lost: int) -> str:
     )
 
 
-def _with_false_for_null(node: n.Node) -> n.Node:
+def _with_false_for_null(node: ast.Node) -> ast.Node:
     match node:
-        case n.Unary("not", operand):
-            return n.Unary("not", _false_if_null(_with_false_for_null(operand)))
-        case n.Binary("!="):
+        case ast.Unary("not", operand):
+            return ast.Unary("not", _false_if_null(_with_false_for_null(operand)))
+        case ast.Binary("!="):
             equality = replace(node, operator="=")
-            return n.Binary("or", node, n.Unary("not", _false_if_null(equality)))
-        case n.Binary("and" | "or"):
-            return n.map_children(node, _with_false_for_null)
+            return ast.Binary("or", node, ast.Unary("not", _false_if_null(equality)))
+        case ast.Binary("and" | "or"):
+            return ast.map_children(node, _with_false_for_null)
     return node
 
 
-def _false_if_null(test: n.Node) -> n.Node:
-    return n.Case((test,), (n.Literal(True),), n.Literal(False))
+def _false_if_null(test: ast.Node) -> ast.Node:
+    return ast.Case((test,), (ast.Literal(True),), ast.Literal(False))

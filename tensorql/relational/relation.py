@@ -14,7 +14,7 @@ from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.predicates import sort_keys
 from tensorql.expr.vector import NULL_VALUE
 from tensorql.io.limits import gc_paused
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.relational.columns import TableColumns
 from tensorql.relational.gate import judge
 from tensorql.relational.group import GroupColumns
@@ -48,19 +48,19 @@ class Relation:
         """Return every row of other columns, which were made from these."""
         return replace(self, columns=columns, rows=np.arange(columns.n_rows), health=health, unprojected=None)
 
-    def group(self, keys: tuple[n.Node, ...]) -> Relation:
+    def group(self, keys: tuple[ast.Node, ...]) -> Relation:
         assert len(self.rows) == self.columns.n_rows, "grouping comes before any filter"
         groups = GroupColumns(self.columns, keys)
         return self._with_columns(groups, None if self.health is None else groups.worst_of(self.health))
 
-    def judge(self, expect: n.Node) -> Relation:
+    def judge(self, expect: ast.Node) -> Relation:
         """Return the rows that fail the gate, with its verdict."""
         gate, failed = judge(expect, self.columns)
         if self.n_lost_to_null:
             gate = replace(gate, warnings=(*gate.warnings, lost_to_null_warning(self.n_lost_to_null)))
         return replace(self, rows=self.rows[failed[self.rows]], gate=gate)
 
-    def filter(self, predicate: n.Node) -> Relation:
+    def filter(self, predicate: ast.Node) -> Relation:
         """A row for which the predicate is unknown is kept. One for which it is null is not."""
         test = condition(predicate, self.columns)
         meets_null = (test.state == NULL_VALUE).any()
@@ -68,7 +68,7 @@ class Relation:
         kept = self.rows[test.may_hold[self.rows]]
         return replace(self, rows=kept, n_lost_to_null=self.n_lost_to_null + n_lost)
 
-    def sort(self, orderings: Sequence[n.Ordering]) -> Relation:
+    def sort(self, orderings: Sequence[ast.Ordering]) -> Relation:
         keys: list[Array] = []
         for ordering in reversed(orderings):
             column = evaluate(ordering.expression, self.columns).take(self.rows)
@@ -78,7 +78,7 @@ class Relation:
     def limit(self, count: int) -> Relation:
         return replace(self, rows=self.rows[:count])
 
-    def project(self, expressions: Mapping[str, n.Node]) -> Relation:
+    def project(self, expressions: Mapping[str, ast.Node]) -> Relation:
         vectors = {}
         for heading, node in expressions.items():
             column = evaluate(node, self.columns)
@@ -90,7 +90,7 @@ class Relation:
         projected = TableColumns(shown, self.columns.statuses()[self.rows], len(self.rows))
         return Relation(projected, np.arange(len(self.rows)), self.gate, self)
 
-    def as_result(self, expressions: Mapping[str, n.Node], selected: bool) -> Relation:
+    def as_result(self, expressions: Mapping[str, ast.Node], selected: bool) -> Relation:
         """Return the rows that are left as a new whole, which can be grouped and judged again."""
         by_heading = {heading.lower(): node for heading, node in expressions.items()}
         result = ResultColumns(self.columns, self.rows, by_heading, selected)

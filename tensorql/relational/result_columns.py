@@ -14,7 +14,7 @@ from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns, evaluate
 from tensorql.expr.headings import heading_of
 from tensorql.expr.vector import Vector
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.relational.columns import CatalogColumns, TensorColumns, name_of, unknown_column
 
 _FROM_THE_NAME = ("layer", "pattern", "prefix")
@@ -24,7 +24,7 @@ _FROM_THE_NAME = ("layer", "pattern", "prefix")
 class ResultColumns(Columns):
     source: Columns
     rows: Array
-    expressions: Mapping[str, n.Node] = field(default_factory=dict)
+    expressions: Mapping[str, ast.Node] = field(default_factory=dict)
     """`expressions` holds what stands under each heading. The headings are in lower case."""
     selected: bool = False
     """`selected` says whether `select` chose the columns.
@@ -40,8 +40,8 @@ class ResultColumns(Columns):
         own = dict.fromkeys([*self.expressions, *([] if self.selected else self.source.names())])
         return list(own | dict.fromkeys(_FROM_THE_NAME if "name" in own else ()))
 
-    def known(self, node: n.Node) -> Vector | None:
-        heading = "" if isinstance(node, n.Literal) else heading_of(node).lower()
+    def known(self, node: ast.Node) -> Vector | None:
+        heading = "" if isinstance(node, ast.Literal) else heading_of(node).lower()
         if heading not in self.expressions:
             ready = None if self.selected else self.source.known(node)
             return ready and ready.take(self.rows)
@@ -49,7 +49,7 @@ class ResultColumns(Columns):
             self._computed[heading] = evaluate(self.expressions[heading], self.source).take(self.rows)
         return self._computed[heading]
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         if ready := self.known(node):
             return ready
         name = name_of(node)
@@ -58,7 +58,7 @@ class ResultColumns(Columns):
             return self._of_the_name(name)
         if not self.selected:
             return self.source.column(node).take(self.rows)
-        if isinstance(node, n.Name) and name in self.source.names():
+        if isinstance(node, ast.Name) and name in self.source.names():
             hints = [f"it has {', '.join(self.expressions)}", f"add {name} to its 'select'"]
             raise TensorQLError(f"the result has no column '{name}'", node.span, hints)
         raise unknown_column(node, self.names())
@@ -86,10 +86,10 @@ class ResultColumns(Columns):
 
     def _of_the_name(self, key: str) -> Vector:
         shown = self.expressions.get("name")
-        if isinstance(shown, n.Name) and name_of(shown) == "name" and key in self.source.names():
+        if isinstance(shown, ast.Name) and name_of(shown) == "name" and key in self.source.names():
             # The source has all the names, on which `layer` and `pattern` depend.
-            return self.source.column(n.Name(key)).take(self.rows)
-        names = [str(name) for name in evaluate(n.Name("name"), self).values]
+            return self.source.column(ast.Name(key)).take(self.rows)
+        names = [str(name) for name in evaluate(ast.Name("name"), self).values]
         return CATALOG_COLUMNS[key].read(Catalog.build(names, [UNKNOWN] * len(names), [()] * len(names)))
 
 

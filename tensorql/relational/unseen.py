@@ -11,14 +11,14 @@ from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
 from tensorql.expr.evaluate import Columns
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.relational.columns import TableColumns, TensorColumns, name_of
 from tensorql.relational.group import GroupColumns
 from tensorql.relational.result_columns import ResultColumns, tensor_rows
 
 
-def names_in(expression: n.Node) -> set[str]:
-    return {name_of(node) for node in n.walk(expression) if isinstance(node, n.Name | n.Call)}
+def names_in(expression: ast.Node) -> set[str]:
+    return {name_of(node) for node in ast.walk(expression) if isinstance(node, ast.Name | ast.Call)}
 
 
 def unseen_by(names: set[str], columns: Columns) -> Iterator[tuple[str, Array]]:

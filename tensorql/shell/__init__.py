@@ -1,1 +1,1 @@
-"""The command line and the REPL."""
+"""This package holds the command line and the REPL."""

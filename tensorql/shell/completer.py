@@ -1,4 +1,4 @@
-"""Completions for the word or string under the cursor."""
+"""This completes the word or string under the cursor."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ class StatementCompleter(Completer):
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         text = document.text_before_cursor
         if asked := _HELP.fullmatch(text):
-            yield from (Completion(t, -len(asked[1])) for t in TOPICS if t.startswith(asked[1].lower()))
+            typed = asked[1].lower()
+            yield from (Completion(topic, -len(typed)) for topic in TOPICS if topic.startswith(typed))
             return
         wanted = expected(text)
         if not (wanted.partial or wanted.quote or complete_event.completion_requested):
@@ -117,7 +118,7 @@ class StatementCompleter(Completer):
 
 
 def _matching(names: Mapping[str, str], partial: str) -> Iterator[tuple[str, str]]:
-    """Those that start with `partial`; if there are none, those that hold it anywhere."""
+    """Yield the names that start with `partial` or, if there are none, those that hold it anywhere."""
     typed = partial.lower()
     found = [name for name in names if name.lower().startswith(typed)]
     if not found and len(typed) > 2:
@@ -144,5 +145,8 @@ def _paths(partial: str) -> dict[str, str]:
     start = partial[partial.rfind("/") + 1 :]
     with os.scandir(os.path.expanduser(folder) or ".") as entries:
         shown = [entry for entry in entries if not entry.name.startswith(".") or start.startswith(".")]
-    found = ((folder + e.name + "/", "folder") if e.is_dir() else (folder + e.name, "") for e in shown)
+    found = [
+        (f"{folder}{entry.name}/", "folder") if entry.is_dir() else (folder + entry.name, "")
+        for entry in shown
+    ]
     return dict(sorted(found))

@@ -1,4 +1,4 @@
-"""`help` and `help TOPIC`."""
+"""This answers `help` and `help TOPIC`."""
 
 from __future__ import annotations
 
@@ -55,13 +55,15 @@ def help_text(topic: str, screen: Screen) -> str:
         return "\n".join([*_word(topic, screen), "", *_entry(manual.VIEWS, screen)])
     topic = "views" if topic in _VIEW_STEPS else _ALSO_UNDER.get(topic, topic)
     if not topic:
-        lines = _definitions(((e.syntax, e.description) for e in manual.STATEMENTS.values()), screen)
+        lines = _definitions(
+            ((entry.syntax, entry.description) for entry in manual.STATEMENTS.values()), screen
+        )
         topics = f"help diff (any statement), views, series, expressions, {', '.join(GLOSSARIES)}, keys"
         lines += screen.wrap(f"A snapshot is a name, or a path or URL in quotes. For examples: {topics}")
     elif topic in _ENTRIES:
         lines = _entry(_ENTRIES[topic], screen)
     elif topic == "clauses":
-        lines = _definitions(((e.syntax, e.description) for e in manual.CLAUSES.values()), screen)
+        lines = _definitions(((entry.syntax, entry.description) for entry in manual.CLAUSES.values()), screen)
         lines += screen.wrap("Write them in any order; they apply in this one. 'help having' has examples.")
     elif topic in TOPICS:
         lines = _definitions((_KEYS if topic == "keys" else glossary(topic)).items(), screen)

@@ -1,4 +1,4 @@
-"""Ctrl-C that waits for an import to end. A package left half imported would break every later statement."""
+"""Ctrl-C waits for an import to end. A package left half imported would break every later statement."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ _RETRY_SECONDS = 0.01
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    if not any(
-        caller.f_code.co_filename == "<frozen importlib._bootstrap>" for caller, _ in walk_stack(frame)
-    ):
+    files = (caller.f_code.co_filename for caller, _ in walk_stack(frame))
+    if "<frozen importlib._bootstrap>" not in files:
         raise KeyboardInterrupt
     signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
 

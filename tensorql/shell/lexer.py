@@ -1,4 +1,4 @@
-"""Colours for statements as they are typed."""
+"""This colours statements as they are typed."""
 
 from __future__ import annotations
 

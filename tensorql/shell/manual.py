@@ -1,4 +1,7 @@
-"""What `help` says of each statement and clause. The examples run on snapshots called `ref` and `act`."""
+"""This is what `help` says of each statement and clause.
+
+The examples use snapshots called `ref` and `act`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A progress bar that appears only once work has proved long."""
+"""The progress bar appears only once work has proved long."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 0.6
 
 
 class ProgressBar:
-    """An `Executor.progress` callback that draws on standard error."""
+    """A `ProgressBar` is an `Executor.progress` callback that draws on standard error."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -42,7 +42,8 @@ class ProgressBar:
                 self._timer.cancel()
             if self._display is not None:
                 self._display.stop()
-            self._timer = self._display = None
+            self._timer = None
+            self._display = None
 
     def _appear(self) -> None:
         from rich import progress

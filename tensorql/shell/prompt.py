@@ -1,4 +1,4 @@
-"""The line editor: its keys, its history, and when a statement is complete."""
+"""The line editor has keys, a history, and a rule for when a statement is complete."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _History(FileHistory):
 
 
 def open_history() -> History:
-    """Kept in memory where its file cannot be written, as in a read-only home."""
+    """Open the history. It is kept in memory where its file cannot be written, as in a read-only home."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     path = os.path.abspath(os.environ.get("TENSORQL_HISTORY") or os.path.join(state, "tensorql", "history"))
     try:
@@ -46,11 +46,10 @@ def open_history() -> History:
 
 def is_unfinished(text: str) -> bool:
     """Enter on a blank last line gives up waiting, so that the error can be seen."""
-    if (
-        SHELL_COMMAND.fullmatch(text)
-        or text.strip().lower() == "plot"
-        or not text.rpartition("\n")[2].strip()
-    ):
+    if SHELL_COMMAND.fullmatch(text) or text.strip().lower() == "plot":
+        return False
+    last_line = text.rpartition("\n")[2]
+    if not last_line.strip():
         return False
     try:
         parse(text)

@@ -1,4 +1,4 @@
-"""The interactive shell."""
+"""This is the interactive shell."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ class Repl:
             if names := self._session.db._state.names():
                 advice = f"Snapshots: {printable(some_of(names, 6))}"
         lines = screen.wrap(f"TensorQL {__version__}. 'help' explains, Tab completes, Ctrl-D leaves.")
-        write_line(sys.stdout, "\n".join([*lines, *(screen.paint(s, "dim") for s in screen.wrap(advice))]))
+        lines += [screen.paint(line, "dim") for line in screen.wrap(advice)]
+        write_line(sys.stdout, "\n".join(lines))
 
     def _obey(self, text: str) -> None:
         command = SHELL_COMMAND.fullmatch(text)
@@ -82,7 +83,8 @@ class Repl:
                 self._last_query = answer.text if is_query else self._last_query
         except TensorQLError as error:
             starts_badly = error.span and (error.span.start == 0 or text.lower().startswith("plot"))
-            if self._last_query and starts_badly and not any(h.startswith("try:") for h in error.hints):
+            has_suggestion = any(hint.startswith("try:") for hint in error.hints)
+            if self._last_query and starts_badly and not has_suggestion:
                 error.hints = tuple(follow_up_hints(self._last_query, text)) or error.hints
             raise
 

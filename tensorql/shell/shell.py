@@ -1,4 +1,4 @@
-"""A connection whose answers are printed: what the command line and the REPL share."""
+"""The command line and the REPL share a shell, which is a connection whose answers are printed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from tensorql.answer.answer import Answer
 from tensorql.connection import connect
 from tensorql.core.errors import TensorQLError, printable
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
 from tensorql.output.summary import verdict
@@ -21,7 +21,7 @@ from tensorql.shell.streams import screen_of, warn, write_line
 from tensorql.statements.outputs import ProtectedPaths
 from tensorql.statements.script import run_script, statements_of, with_parameters
 
-Script = str | Callable[[], n.Statement]
+Script = str | Callable[[], ast.Statement]
 """A script is text, or builds one statement. Building can fail, and a report must then say so."""
 
 Report = tuple[str, str | None]
@@ -65,7 +65,8 @@ class Shell:
             for answer in answers:
                 self._progress.close()
                 n_answers += 1
-                gates += [answer] if answer.gate else []
+                if answer.gate:
+                    gates.append(answer)
                 yield answer
                 self._show(answer)
                 self._tell_of_reuse()
@@ -98,7 +99,8 @@ class Shell:
         try:
             for answer in self.run(script, parameters, origin):
                 outcomes.append(answer.passed)
-                answers += [answer] if reports else []
+                if reports:
+                    answers.append(answer)
             self._check_was_judged(outcomes, reports)
         except (Exception, KeyboardInterrupt) as error:
             # An earlier run's report must not be left to pass for this one's.
@@ -128,7 +130,7 @@ class Shell:
         cache.was_reused = False
 
     def _check_was_judged(self, outcomes: Sequence[bool | None], reports: Sequence[Report]) -> None:
-        """Exit code 0 reads as a pass."""
+        """Raise if nothing was judged, since exit code 0 reads as a pass."""
         if not outcomes:
             hint = "a comment runs to the end of its line; were the lines joined?"
             raise TensorQLError("the script has no statements", hints=[hint])
@@ -178,7 +180,7 @@ class Shell:
 
 def _statements(
     script: Script, parameters: Mapping[str, object], origin: str | None = None
-) -> list[n.Statement]:
+) -> list[ast.Statement]:
     if isinstance(script, str):
         return statements_of(script, parameters, origin)
     return [with_parameters(script(), parameters)]

@@ -1,4 +1,4 @@
-"""Standard input and output as they come: any encoding, closed early, or no terminal."""
+"""Standard input and output may have any encoding, be closed early, or be no terminal."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def screen_of(stream: TextIO) -> Screen:
 
 
 def _drawable(text: str, stream: TextIO) -> str:
-    """`text` with ASCII in place of the lines and bars that the stream cannot encode."""
+    """Return `text` with ASCII in place of the lines and bars that the stream cannot encode."""
     for character, substitute in _ASCII_DRAWING.items():
         if not character.encode(stream.encoding or "utf-8", "ignore"):
             text = text.replace(character, substitute)
@@ -77,7 +77,7 @@ def _complain(kind: str, style: str, text: str) -> None:
 
 
 def read_script(path: str) -> str:
-    """The text of a file, or of standard input for `-`."""
+    """Return the text of a file, or of standard input for `-`."""
     with os_errors(f"read '{path}'"):
         if path == "-":
             data = sys.stdin.buffer.read(_MAX_SCRIPT_BYTES) if sys.stdin else b""

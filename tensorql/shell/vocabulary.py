@@ -1,4 +1,4 @@
-"""The words of the language with their meanings, from the registries, for help and completion."""
+"""Help and completion take the words of the language, with their meanings, from the registries."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def registry(name: str) -> Mapping[str, Any]:
 
 @cache
 def glossary(name: str) -> dict[str, str]:
-    """One of `GLOSSARIES`: each word with its description."""
+    """Return one of `GLOSSARIES`, which has each word with its description."""
     if name == "statuses":
         return manual.STATUS_MEANINGS
     if name == "formats":

@@ -9,7 +9,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.execution.executors.budget import BudgetError
 from tensorql.expr.evaluate import evaluate
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalGate, LogicalProject
@@ -21,28 +21,28 @@ RunRows = Callable[[str, LogicalProject], Relation]
 """Such a function runs the plan of a statement with this verb, and gives its projected rows."""
 
 
-def with_members(statement: n.Statement, binder: Binder, run: RunRows | None) -> n.Statement:
+def with_members(statement: ast.Statement, binder: Binder, run: RunRows | None) -> ast.Statement:
     """Put the values of each subquery in its place. Without `run`, only named results are known."""
 
-    def visit(node: n.Node) -> n.Node:
-        node = n.map_children(node, visit)
-        if isinstance(node, n.Binary) and isinstance(node.right, n.Subquery):
+    def visit(node: ast.Node) -> ast.Node:
+        node = ast.map_children(node, visit)
+        if isinstance(node, ast.Binary) and isinstance(node.right, ast.Subquery):
             return replace(node, right=_members(node.left, node.right, binder, run))
         return node
 
     try:
-        return n.map_children(statement, visit)
+        return ast.map_children(statement, visit)
     except BudgetError as error:
         raise refusal_before(with_members(statement, binder, None), binder, error) from None
 
 
-def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows | None) -> n.Members:
+def _members(subject: ast.Node, subquery: ast.Subquery, binder: Binder, run: RunRows | None) -> ast.Members:
     source = subquery.source
     text = unparse(subquery)
     if named := binder.result(source):
         root = named.root
         rows = named.relation
-    elif isinstance(source, n.Statement):
+    elif isinstance(source, ast.Statement):
         check_nested(source)
         root = bind_rows(source, binder)
         if any(isinstance(node, LogicalGate) for node in root.walk()):
@@ -56,7 +56,7 @@ def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows
         )
     column = _column_for(subject, root, rows, subquery)
     if not named and run:
-        assert isinstance(source, n.Statement)
+        assert isinstance(source, ast.Statement)
         rows = run(source.verb, root).unprojected or rows
     elif not named:
         binder.warnings.append("explain runs no subquery, so its figures are the most that can be read")
@@ -65,17 +65,17 @@ def _members(subject: n.Node, subquery: n.Subquery, binder: Binder, run: RunRows
     is_whole = bool(named or run) and not (found.state == UNKNOWN).any()
     members = frozenset(found.values[found.state == KNOWN].tolist())
     has_null = bool((found.state == NULL_VALUE).any())
-    return n.Members(text, found.kind, members, is_whole, has_null, span=subquery.span)
+    return ast.Members(text, found.kind, members, is_whole, has_null, span=subquery.span)
 
 
-def _column_for(subject: n.Node, root: LogicalProject, rows: Relation, subquery: n.Subquery) -> n.Name:
+def _column_for(subject: ast.Node, root: LogicalProject, rows: Relation, subquery: ast.Subquery) -> ast.Name:
     """Choose the only column, or else the one that is named like the subject, or else `name`."""
     if len(root.columns) == 1:
-        return n.Name(next(iter(root.columns)))
+        return ast.Name(next(iter(root.columns)))
     present = rows.as_result(root.columns, root.selected).columns.names()
     same_name = unparse(subject)
     for name in ("name",) if same_name.endswith("_name") else (same_name, "name"):
         if name in present:
-            return n.Name(name)
+            return ast.Name(name)
     message = f"{unparse(subquery)} has no 'name' column, and more than one other"
     raise TensorQLError(message, subquery.span, ["choose one: in (select COLUMN from …)"])

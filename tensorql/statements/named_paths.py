@@ -7,20 +7,20 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from tensorql.core.snapshot import Snapshot
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Let
 from tensorql.planner.nodes import LogicalFile
 
 
-def paths_in(node: n.Node, parameters: Mapping[str, object]) -> Iterator[str]:
+def paths_in(node: ast.Node, parameters: Mapping[str, object]) -> Iterator[str]:
     """Snapshots' names are among them, since a name may be a path that lacks its quotes."""
     for source in _sources_in(node):
         match source:
-            case n.Parameter(name):
+            case ast.Parameter(name):
                 yield from _paths_of(parameters.get(name))
-            case n.Literal(str() as text) if text.startswith("$") and text[1:] in parameters:
+            case ast.Literal(str() as text) if text.startswith("$") and text[1:] in parameters:
                 yield from _paths_of(parameters[text[1:]])
-            case n.Literal(str() as text) | n.Name(text):
+            case ast.Literal(str() as text) | ast.Name(text):
                 yield text
 
 
@@ -47,21 +47,21 @@ def possible_paths(script: str, parameters: Mapping[str, object]) -> list[str]:
     return list(dict.fromkeys([*words, *between_quotes, *given]))
 
 
-def _sources_in(root: n.Node) -> Iterator[n.Node | None]:
+def _sources_in(root: ast.Node) -> Iterator[ast.Node | None]:
     """Yield the nodes that stand where a snapshot is wanted."""
     yield root
-    for node in n.walk(root):
+    for node in ast.walk(root):
         match node:
-            case n.Statement():
+            case ast.Statement():
                 yield from (*node.snapshots, node.against, node.source)
-            case n.View(inner) | n.Pinned(inner) | n.Option("base", inner):
+            case ast.View(inner) | ast.Pinned(inner) | ast.Option("base", inner):
                 yield inner
-            case n.Runs(members):
+            case ast.Runs(members):
                 yield from members
-            case n.Step("sort_like", arguments):
+            case ast.Step("sort_like", arguments):
                 yield arguments[-1]
-            case n.Call("tensor"):
-                yield from n.walk(node)
+            case ast.Call("tensor"):
+                yield from ast.walk(node)
 
 
 def _paths_of(given: object) -> tuple[str, ...]:

@@ -15,8 +15,7 @@ from tensorql.expr.headings import heading_of
 from tensorql.formats.source import open_source
 from tensorql.io.location import locate
 from tensorql.io.urls import is_url
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.placeholders import PLACEHOLDER
 from tensorql.statements.named_paths import paths_in, paths_of_lets, possible_paths
 from tensorql.store.layout import METADATA
@@ -40,7 +39,7 @@ class ProtectedPaths:
     @staticmethod
     def of(
         session: Session,
-        statements: Sequence[n.Statement],
+        statements: Sequence[ast.Statement],
         parameters: Mapping[str, object],
         script: str | None,
     ) -> ProtectedPaths:
@@ -79,7 +78,7 @@ class ProtectedPaths:
 
 def check_outputs(
     session: Session,
-    statements: Sequence[n.Statement],
+    statements: Sequence[ast.Statement],
     parameters: Mapping[str, object],
     script: str | None = None,
 ) -> None:
@@ -95,7 +94,10 @@ def check_outputs(
 
 
 def _check_exports(
-    session: Session, statements: Sequence[n.Statement], parameters: Mapping[str, object], script: str | None
+    session: Session,
+    statements: Sequence[ast.Statement],
+    parameters: Mapping[str, object],
+    script: str | None,
 ) -> None:
     """What a script reads only after it has exported it is no input. `export` guards its own source."""
     inputs: list[str] = []
@@ -111,23 +113,23 @@ def _check_exports(
         inputs += paths_in(statement, parameters)
 
 
-def _explained(statement: n.Statement) -> n.Statement:
+def _explained(statement: ast.Statement) -> ast.Statement:
     """Return the statement that runs."""
-    while isinstance(statement, n.Explain) and statement.analyze:
+    while isinstance(statement, ast.Explain) and statement.analyze:
         statement = statement.explained
     return statement
 
 
-def _export_paths(statement: n.Statement) -> list[str]:
+def _export_paths(statement: ast.Statement) -> list[str]:
     statement = _explained(statement)
     if statement.verb != "export" or statement.target is None:
         return []
     return [values.text(statement.target, "the path")]
 
 
-def _headings(statement: n.Statement) -> Iterator[str]:
-    for node in n.walk(statement):
-        if isinstance(node, n.Selection) and node.expression:
+def _headings(statement: ast.Statement) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Selection) and node.expression:
             yield node.alias or heading_of(node.expression)
 
 

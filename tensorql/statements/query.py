@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorql.answer.answer import Answer
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.output.redaction import redacted
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.planner.rules import optimize
@@ -20,7 +20,7 @@ from tensorql.statements.verbs.subquery import LogicalResult
 @dataclass(frozen=True, eq=False)
 class Query:
     session: Session
-    statement: n.Statement
+    statement: ast.Statement
     parameters: Mapping[str, object]
 
     def plan(self, runs_subqueries: bool = True) -> LogicalPlan:

@@ -13,8 +13,7 @@ from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
 from tensorql.jit.policy import compiler_warnings, kernel_setting
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.grammar import QUERY_VERBS
 from tensorql.language.parser import parse
 from tensorql.output.redaction import redacted
@@ -37,7 +36,7 @@ _READING_VERBS = (*QUERY_VERBS, "from", "show")
 
 def run_script(
     session: Session,
-    statements: Sequence[n.Statement],
+    statements: Sequence[ast.Statement],
     parameters: Mapping[str, object],
     *,
     script_file: str | None = None,
@@ -65,12 +64,12 @@ def run(plan: LogicalPlan, session: Session) -> Answer:
     return _run(plan, session)
 
 
-def _is_only_looked_at(statement: n.Statement) -> bool:
+def _is_only_looked_at(statement: ast.Statement) -> bool:
     """Tell whether its rows go to the screen alone. Those of `let` may meet a gate later."""
-    for node in n.walk(statement):
-        if isinstance(node, n.Clauses) and (node.expect or node.into):
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Clauses) and (node.expect or node.into):
             return False
-    if isinstance(statement, n.Explain):
+    if isinstance(statement, ast.Explain):
         return _is_only_looked_at(statement.explained)
     return statement.verb in (*_READING_VERBS, "set")
 
@@ -122,25 +121,25 @@ def _first_plan(plan: LogicalPlan) -> LogicalPlan:
 
 def statements_of(
     script: str, parameters: Mapping[str, object], origin: str | None = None
-) -> list[n.Statement]:
+) -> list[ast.Statement]:
     """Parse it whole and find every parameter, so that a slip in the last line stops the first."""
     return [with_parameters(statement, parameters) for statement in parse(script, origin)]
 
 
-def with_parameters(statement: n.Statement, parameters: Mapping[str, object]) -> n.Statement:
+def with_parameters(statement: ast.Statement, parameters: Mapping[str, object]) -> ast.Statement:
     statement = values.substitute(statement, parameters)
-    for node in n.walk(statement):
-        if isinstance(node, n.Parameter):
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Parameter):
             values.parameter_value(node, parameters)
     return statement
 
 
-def bind(statement: n.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
+def bind(statement: ast.Statement, script: Binder, session: Session | None = None) -> LogicalPlan:
     """Subqueries after `in` are run in `session`. Without one, their rows are unknown."""
     started = time.perf_counter()
     binder = replace(script, warnings=[], summary=AnswerSummary())
     text = statement.span.text if statement.span else ""
-    if isinstance(statement, n.Explain):
+    if isinstance(statement, ast.Explain):
         inner = bind(statement.explained, binder, session if statement.analyze else None)
         root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
@@ -154,7 +153,7 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
         binder.warnings += answer.warnings
         return relation
 
-    if any(isinstance(node, n.Subquery) for node in n.walk(statement)):
+    if any(isinstance(node, ast.Subquery) for node in ast.walk(statement)):
         from tensorql.statements.membership import with_members
 
         with kernel_setting(binder.settings["kernel"]):
@@ -186,9 +185,9 @@ def bind(statement: n.Statement, script: Binder, session: Session | None = None)
     )
 
 
-def _label_of(statement: n.Statement) -> n.Node | None:
+def _label_of(statement: ast.Statement) -> ast.Node | None:
     inner = statement.source
-    return statement.clauses.label or (_label_of(inner) if isinstance(inner, n.Statement) else None)
+    return statement.clauses.label or (_label_of(inner) if isinstance(inner, ast.Statement) else None)
 
 
 def has_effect(plan: LogicalPlan) -> bool:
@@ -196,7 +195,7 @@ def has_effect(plan: LogicalPlan) -> bool:
 
 
 def _bind_until_an_effect(
-    statements: Sequence[n.Statement], binder: Binder, session: Session
+    statements: Sequence[ast.Statement], binder: Binder, session: Session
 ) -> list[LogicalPlan]:
     """Bind one statement, or a run of those that only read.
 

@@ -1,1 +1,1 @@
-"""The zarr store: layout, names and commits."""
+"""This package is the zarr store: its layout, its names and its commits."""

@@ -1,4 +1,4 @@
-"""Reading a stored array by byte range, straight from its chunk files."""
+"""A stored array is read by byte range, straight from its chunk files."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ _Parts = dict[int, tuple[list[int], list[memoryview]]]
 
 @dataclass(frozen=True)
 class SnapshotHandle:
-    """One opening of a stored snapshot."""
+    """A `SnapshotHandle` is one opening of a stored snapshot."""
 
     folder: Folder
     name: str
     id: str
     token: bytes
-    """Fresh for each opening, so that nothing remembered from an earlier one hides new damage."""
+    """`token` is fresh for each opening, so that nothing remembered from an earlier one hides new damage."""
 
     def key(self, inside: str) -> str:
         return f"{snapshot_key(self.id)}/{inside}"
@@ -69,7 +69,7 @@ class GoneError(TensorQLError):
 
 @dataclass(frozen=True)
 class StoredArray(Blob):
-    """The array's plain bytes. Nothing here checks their content."""
+    """A `StoredArray` gives an array's plain bytes. Nothing here checks their content."""
 
     home: SnapshotHandle
     key: str
@@ -118,7 +118,7 @@ class StoredArray(Blob):
 
 
 def _split(offsets: Sequence[int], buffers: Sequence[memoryview], unit: int) -> _Parts:
-    """The reads, cut at multiples of `unit` and grouped by the unit that they lie in."""
+    """Return the reads, cut at multiples of `unit` and grouped by the unit that they lie in."""
     parts: _Parts = defaultdict(lambda: ([], []))
     for offset, buffer in zip(offsets, buffers):
         while buffer:
@@ -153,7 +153,7 @@ class _RecentPieces(threading.local):
 
 
 class _CompressedChunk(Blob):
-    """A compressed chunk: an index, then zstd frames of one piece each."""
+    """A `_CompressedChunk` is a compressed chunk: an index, then zstd frames of one piece each."""
 
     def __init__(self, home: SnapshotHandle, path: str, file: Blob, spec: ArraySpec) -> None:
         self._home = home
@@ -186,7 +186,8 @@ class _CompressedChunk(Blob):
             frames = [memoryview(bytearray(self._index[number][1])) for number in group]
             self._file.read_many([self._index[number][0] for number in group], frames)
             for number, frame in zip(group, frames):
-                piece = recent[self, number] = self._decompress(frame)
+                piece = self._decompress(frame)
+                recent[self, number] = piece
                 if len(recent) > _KEPT_PIECES:
                     del recent[next(iter(recent))]
                 yield number, piece

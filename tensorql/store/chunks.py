@@ -1,4 +1,4 @@
-"""Writing the chunks of a zarr array, front to back."""
+"""The chunks of a zarr array are written front to back."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from tensorql.store.layout import ZSTD_LEVEL, ArraySpec
 
 
 def new_chunk(folder: Folder, array_key: str, spec: ArraySpec, number: int) -> NewFile:
-    """Takes the chunk's plain bytes, all `spec.chunk_bytes` of them."""
+    """Return a file that takes the chunk's plain bytes, all `spec.chunk_bytes` of them."""
     key = f"{array_key}/{spec.chunk_name(number)}"
     return _NewShard(folder, key, BLOCK * spec.row_bytes) if spec.codec else folder.create(key)
 
 
 def buffered_bytes(spec: ArraySpec, remote: bool) -> int:
-    """The memory that a new chunk takes. It streams, unless it is kept whole to be uploaded or compressed."""
+    """Return the memory that a new chunk takes.
+
+    It streams, unless it is kept whole to be uploaded or compressed.
+    """
     if remote:
         return 4 * spec.chunk_bytes
     return spec.chunk_bytes if spec.codec else 0
@@ -67,7 +70,7 @@ class _NewShard(NewFile):
 
 
 class Appender:
-    """An array whose length is not known until it ends."""
+    """An `Appender` writes an array whose length is not known until it ends."""
 
     def __init__(self, folder: Folder, key: str, spec: ArraySpec) -> None:
         self._folder = folder

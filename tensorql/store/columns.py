@@ -1,4 +1,4 @@
-"""A catalog as plain arrays, and back."""
+"""This turns a catalog into plain arrays, and back."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def encode_catalog(
 
 
 def encode_notes(snapshot: Snapshot) -> dict[str, list[Any]]:
-    """Plain values and unread parts, as more lists for `labels`. They must outlive the source."""
+    """Return plain values and unread parts as more lists for `labels`. They must outlive the source."""
     parts = {place: UnreadPart.of(reason) for place, reason in snapshot.unread.items()}
     files = {name: value for name, value in snapshot.plain_values.items() if isinstance(value, FileDigest)}
     notes: dict[str, list[Any]] = {
@@ -57,7 +57,7 @@ def encode_notes(snapshot: Snapshot) -> dict[str, list[Any]]:
 
 
 def decode_notes(columns: Mapping[str, Array]) -> dict[str, Any]:
-    """What `encode_notes` wrote, as fields of a snapshot."""
+    """Return what `encode_notes` wrote, as fields of a snapshot."""
     labels = json.loads(columns[_LABELS].tobytes())
     values = _decoded(labels.get(_VALUES, ()))
     for name, content in labels.get(_CONTENTS, ()):
@@ -72,12 +72,15 @@ def decode_notes(columns: Mapping[str, Array]) -> dict[str, Any]:
 
 def _encoded(values: Mapping[str, PlainValue]) -> list[list[Any]]:
     """Floats are text, since JSON has no NaN."""
-    return [
-        [name, "float" if isinstance(value, float) else "complex", str(value)]
-        if isinstance(value, float | complex)
-        else [name, None, value]
-        for name, value in values.items()
-    ]
+    entries: list[list[Any]] = []
+    for name, value in values.items():
+        if isinstance(value, float):
+            entries.append([name, "float", str(value)])
+        elif isinstance(value, complex):
+            entries.append([name, "complex", str(value)])
+        else:
+            entries.append([name, None, value])
+    return entries
 
 
 def _decoded(listed: Iterable[list[Any]]) -> dict[str, PlainValue]:

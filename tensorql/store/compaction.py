@@ -1,4 +1,4 @@
-"""Finding the snapshots whose chunks hold dead values, and having them rewritten."""
+"""This finds the snapshots whose chunks hold dead values, and has them rewritten."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ class Compacted:
     rewritten: set[str] = field(default_factory=set)
     nbytes: int = 0
     in_use: int = 0
-    """Old snapshots that stay for now, because another process reads them."""
+    """`in_use` counts the old snapshots that stay for now, because another process reads them."""
     unreadable: dict[str, str] = field(default_factory=dict)
-    """The snapshots that were left alone, each with the reason."""
+    """`unreadable` holds the snapshots that were left alone, each with the reason."""
     unfinished: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class _Surveyed:
-    """What is needed of a snapshot to judge it. This keeps no file open."""
+    """`_Surveyed` holds what is needed of a snapshot to judge it. It keeps no file open."""
 
     record: NameRecord
     holdings: list[Holding]
@@ -100,7 +100,7 @@ def _needs_rewriting(family: list[_Surveyed]) -> bool:
 
 
 def _is_wasteful(holdings: list[Holding]) -> bool:
-    """Whether these arrays, which share chunks, hold dead values or much padding."""
+    """Tell whether these arrays, which share chunks, hold dead values or much padding."""
     occupancy = Occupancy(holdings)
     if not any(map(occupancy.unused_bytes, occupancy.chunks)):
         return False
@@ -139,7 +139,7 @@ def _noting_failure(name: str, compacted: Compacted) -> Iterator[None]:
 
 
 def _size(folder: Folder) -> int:
-    """The bytes in the snapshots' files, with each file counted once."""
+    """Return the bytes in the snapshots' files, with each file counted once."""
     sizes = {}
     for key, size in folder.files(SNAPSHOTS).items():
         with suppress(TensorQLError):

@@ -1,4 +1,4 @@
-"""Whole blocks of a snapshot, in the order in which a stored array holds them."""
+"""A feed gives whole blocks of a snapshot, in the order in which a stored array holds them."""
 
 from __future__ import annotations
 
@@ -23,18 +23,20 @@ _TENSOR_SLAB = 8 * BLOCK
 
 
 class Slab(NamedTuple):
-    """A few whole blocks, which are stored with no gap between them."""
+    """A `Slab` is a few whole blocks, which are stored with no gap between them."""
 
     place: int
-    """Elements from the start of the chunk or the array that they go to."""
+    """`place` counts elements from the start of the chunk or the array that they go to."""
     values: Array
     starts: Array
-    """Where each block starts in `values`."""
+    """`starts` says where each block starts in `values`."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the tensors of one dtype go: their rows, their array, and their rising offsets in it."""
+    """A `Placement` says where the tensors of one dtype go: their rows, their array, and their rising
+    offsets.
+    """
 
     rows: Array
     spec: ArraySpec
@@ -43,10 +45,10 @@ class Placement:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Blocks that are read in one way, and stored with no gap between them."""
+    """A `Run` holds blocks that are read in one way, and stored with no gap between them."""
 
     place: int
-    """Elements from the start of the chunk."""
+    """`place` counts elements from the start of the chunk."""
     reader: BlockReader
     blocks: Blocks
 
@@ -63,14 +65,14 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """The blocks of one chunk."""
+    """A `Feed` holds the blocks of one chunk."""
 
     dtype: DType
     runs: list[Run]
 
     @property
     def end(self) -> int:
-        """Elements from the start of the chunk to the end of its last block."""
+        """Count the elements from the start of the chunk to the end of its last block."""
         return self.runs[-1].place + self.runs[-1].numel
 
     @property
@@ -95,14 +97,14 @@ class Feed:
 
 
 def slabs_of(tensor: Tensor, place: int) -> Iterator[Slab]:
-    """The blocks of one tensor that goes to `place`."""
+    """Yield the blocks of one tensor that goes to `place`."""
     for start in range(0, tensor.numel, _TENSOR_SLAB):
         values = tensor.read_flat(start, min(tensor.numel, start + _TENSOR_SLAB))
         yield Slab(place + start, values, np.arange(0, len(values), BLOCK))
 
 
 def rows_by_dtype(snapshot: Snapshot) -> dict[DType, Array]:
-    """The rows that have values."""
+    """Return the rows that have values."""
     catalog = snapshot.catalog
     rows = np.flatnonzero(catalog.readable & (catalog.numel > 0))
     codes = catalog.dtype_code[rows]
@@ -111,7 +113,7 @@ def rows_by_dtype(snapshot: Snapshot) -> dict[DType, Array]:
 
 
 def feeds(snapshot: Snapshot, array: Placement) -> Iterator[Feed]:
-    """A feed for each chunk of the array."""
+    """Yield a feed for each chunk of the array."""
     rows = array.rows
     offsets = array.offsets
     chunk = array.spec.chunk

@@ -1,4 +1,4 @@
-"""A store's files, by key: a path inside the store, with slashes."""
+"""A store's files are known by key, which is a path inside the store, with slashes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MAX_METADATA = 4 * MIB
 
 @dataclass(frozen=True)
 class Folder:
-    """Turns keys into paths for its `FileSystem`, and names the store when a write fails."""
+    """A `Folder` turns keys into paths for its `FileSystem`, and names the store when a write fails."""
 
     path: str
     filesystem: FileSystem
@@ -53,12 +53,12 @@ class Folder:
         return list(self.filesystem.entries(self.at(key), missing_ok=True))
 
     def files(self, key: str) -> dict[str, int]:
-        """The key and size of every file under a folder."""
+        """Return the key and size of every file under a folder."""
         found = self.filesystem.files(self.at(key))
         return {posixpath.join(key, inside): size for inside, size in found.items()}
 
     def no_wider_than(self, inputs: Sequence[str]) -> Folder:
-        """The same store, where new snapshots get no permission that one of these paths lacks."""
+        """Return the same store, where new snapshots get no permission that one of these paths lacks."""
         if self.remote:
             return self
         with self.writing():
@@ -88,7 +88,10 @@ class Folder:
             copy.finish()
 
     def identity(self, key: str) -> Hashable:
-        """Equal for the names of one local file. Without hard links, inode numbers may mean nothing."""
+        """Return a value that is equal for the names of one local file.
+
+        Without hard links, inodes may mean nothing.
+        """
         inode = self.inode(key)
         return inode if self.is_linked(key) else key
 
@@ -98,7 +101,7 @@ class Folder:
         return found.st_dev, found.st_ino
 
     def is_linked(self, key: str) -> bool:
-        """Whether removing the file would free nothing, because it has another name."""
+        """Tell whether removing the file would free nothing, because it has another name."""
         with suppress(OSError):
             return not self.remote and os.stat(self.at(key)).st_nlink > 1
         return False

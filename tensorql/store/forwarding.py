@@ -1,4 +1,4 @@
-"""Lets a reader go on when `vacuum` has moved the values of the snapshot that it opened."""
+"""This lets a reader go on when `vacuum` has moved the values of the snapshot that it opened."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from tensorql.store.arrays import GoneError
 
 @dataclass(frozen=True, eq=False)
 class MovedValues:
-    """An array's tensors in a rewritten snapshot. Their blocks have the numbers that they had."""
+    """`MovedValues` holds an array's tensors in a rewritten snapshot.
+
+    Their blocks have the numbers that they had.
+    """
 
     blob: IndexedBlob
     old_starts: Array
-    """In bytes, and rising."""
+    """`old_starts` are in bytes, and rise."""
     old_stops: Array
     new_starts: Array
 
@@ -36,7 +39,10 @@ class MovedValues:
 
 
 class Forwarding:
-    """Finds an array's values again. `starts` has the offset in bytes of every row of the snapshot."""
+    """`Forwarding` finds an array's values again.
+
+    `starts` has the offset in bytes of every row of the snapshot.
+    """
 
     def __init__(self, reopen: Callable[[], Snapshot | None], rows: Array, starts: Array) -> None:
         self._reopen = reopen
@@ -45,7 +51,7 @@ class Forwarding:
         self._moved: MovedValues | None = None
 
     def follow(self, gone: GoneError) -> MovedValues:
-        """Raises `gone` if the snapshot was dropped or replaced, and not rewritten."""
+        """Find the moved values. Raise `gone` if the snapshot was dropped or replaced, and not rewritten."""
         if self._moved is None:
             successor = self._reopen() if len(self._rows) else None
             if successor is None:

@@ -1,4 +1,4 @@
-"""Copying a snapshot into the store, with a task for each chunk; and reading it all again."""
+"""This copies a snapshot into the store, with a task for each chunk, and verifies it by reading it again."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensorql.store.writer import SnapshotWriter
 
 
 class Plan:
-    """The chunks that a snapshot's values fill."""
+    """A `Plan` holds the chunks that a snapshot's values fill."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Plan:
 
 
 class ReadChunk(Task[int]):
-    """Returns how many blocks it read. A feed checks what it reads from a store."""
+    """This task returns how many blocks it read. A feed checks what it reads from a store."""
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed

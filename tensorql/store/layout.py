@@ -1,4 +1,4 @@
-"""Where things lie in a store, and how zarr describes them. docs/store.md is the specification."""
+"""This says where things lie in a store, and how zarr describes them. docs/store.md is the specification."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ DRAFT_FILE = re.compile(r"\.(zarr\.json|c(\.[0-9]+)+)\.[0-9a-f]{12}\.tensorql-tm
 SNAPSHOT_FILE = re.compile(
     rf"(({VALUES}|{CATALOG})/(\w+/)?|{BLOCKS}/)?(zarr\.json|c(\.[0-9]+)+|{DRAFT_FILE.pattern})"
 )
-"""Every file that TensorQL may write in a snapshot's group. Nothing else there is ever deleted."""
+"""This matches every file that TensorQL may write in a snapshot's group.
+
+Nothing else there is ever deleted.
+"""
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _FILL_VALUES: dict[str, Any] = {"b": False, "c": [0.0, 0.0], "f": 0.0}
@@ -40,14 +43,14 @@ _FILL_VALUES: dict[str, Any] = {"b": False, "c": [0.0, 0.0], "f": 0.0}
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """A zarr array that is chunked along its first axis only."""
+    """An `ArraySpec` describes a zarr array that is chunked along its first axis only."""
 
     data_type: str
     length: int
     chunk: int
-    """Rows in a chunk. A compressed chunk is a shard of pieces of `BLOCK` rows."""
+    """`chunk` counts the rows in a chunk. A compressed chunk is a shard of pieces of `BLOCK` rows."""
     width: int | None = None
-    """The size of a second axis."""
+    """`width` is the size of a second axis."""
     codec: str | None = None
 
     @property
@@ -89,7 +92,7 @@ def group_metadata(attributes: Mapping[str, Any] | None = None) -> bytes:
 
 
 def attributes_of(metadata: bytes) -> dict[str, Any]:
-    """A group's attributes; none if its metadata cannot be understood."""
+    """Return a group's attributes. It has none if its metadata cannot be understood."""
     try:
         attributes = json.loads(metadata)["attributes"]
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -126,14 +129,14 @@ def longest_chunk(dtype: DType, remote: bool) -> int:
 
 
 def start_of(numel: int, end: int, chunk: int) -> int:
-    """Where a tensor goes in an array filled up to `end`, so that none of its blocks spans two chunks."""
+    """Return where a tensor goes in an array filled up to `end`, so that no block of it spans two chunks."""
     return end if end % chunk + numel <= chunk else int(count_blocks(end)) * BLOCK
 
 
 def place(
     numel: Array, dtype: DType, codec: str | None, remote: bool, fixed_chunk: int | None = None
 ) -> tuple[ArraySpec, Array]:
-    """An array for tensors of these sizes, none empty, and the offset of each in it."""
+    """Return an array for tensors of these sizes, none empty, and the offset of each in it."""
     ends = np.cumsum(numel)
     total = int(ends[-1])
     chunk = longest_chunk(dtype, remote)

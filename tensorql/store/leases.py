@@ -1,4 +1,4 @@
-"""What keeps `drop` and `vacuum` away from snapshots that are being written or read."""
+"""Leases and pins keep `drop` and `vacuum` away from snapshots that are being written or read."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RENEW_SECONDS = 60
 
 
 class Lease:
-    """A writer's claim on a fresh id, taken before anything is written under it.
+    """A `Lease` is a writer's claim on a fresh id, taken before anything is written under it.
 
     It is a file that the writer renews. On a file system the writer also locks it, so that on the same
     host its death is known at once.
@@ -40,7 +40,7 @@ class Lease:
         threading.Thread(target=_keep_renewing, args=arguments, name="tensorql-lease", daemon=True).start()
 
     def renew(self) -> bool:
-        """False if the lease was lost, after which the snapshot must not be committed."""
+        """Renew the lease. Return False if it was lost, after which the snapshot must not be committed."""
         key = _lease_key(self.id)
         with self._renewing:
             if self._released.is_set() or self._folder.modified(key) is None:
@@ -94,9 +94,12 @@ def revoke_lease(folder: Folder, snapshot_id: str) -> bool:
     expired = time.time() - modified > LEASE_SECONDS
     with try_lock(folder, key) as locked:
         # Some network file systems keep locks per host, so a free lock says nothing about other hosts.
-        gone = (
-            expired if locked is None else locked and (expired or _host().startswith(folder.read(key) or b""))
-        )
+        if locked is None:
+            gone = expired
+        elif locked:
+            gone = expired or _host().startswith(folder.read(key) or b"")
+        else:
+            gone = False
         if gone:
             folder.remove([key])
     return gone
@@ -111,7 +114,7 @@ class Pin:
         weakref.finalize(self, os.close, self._descriptor)
 
     def hold(self) -> bool:
-        """False if another process is deleting the snapshot."""
+        """Take the pin. Return False if another process is deleting the snapshot."""
         return _lock(self._descriptor, fcntl.LOCK_SH) is not False
 
     def release(self) -> None:
@@ -119,7 +122,10 @@ class Pin:
 
 
 class Pins:
-    """The pins of one `Store`. Each lasts until `close`, or until its snapshot is no longer referred to."""
+    """`Pins` holds those of one `Store`.
+
+    Each lasts until `close`, or until its snapshot is no longer referred to.
+    """
 
     # A process never keeps itself from deleting, whichever of its connections has the snapshot open.
     # This index serves only to find them, and keeps none alive.
@@ -130,7 +136,9 @@ class Pins:
         self._by_path: weakref.WeakValueDictionary[str, Pin] = weakref.WeakValueDictionary()
 
     def pin(self, folder: Folder, snapshot_id: str) -> Pin | Literal[False] | None:
-        """False if another process is deleting the snapshot; None if there is nothing to lock."""
+        """Pin a snapshot. Return False if another process is deleting it, and None if there is nothing to
+        lock.
+        """
         if folder.remote:
             return None
         path = _manifest_path(folder, snapshot_id)
@@ -141,7 +149,8 @@ class Pins:
             limit = os.sysconf("SC_OPEN_MAX")
             if path not in self._by_path and 0 < limit <= 2 * held:
                 return None
-            pin = self._by_path[path] = self._by_path.get(path) or Pin(path, self)
+            pin = self._by_path.get(path) or Pin(path, self)
+            self._by_path[path] = pin
             return pin if pin.hold() else False
         return None
 
@@ -161,7 +170,10 @@ class Pins:
 
 @contextmanager
 def unread(folder: Folder, snapshot_id: str) -> Iterator[bool]:
-    """Whether no other process has the snapshot open. This one has asked to delete it, so does not count."""
+    """Yield whether no other process has the snapshot open.
+
+    This one has asked to delete it, so does not count.
+    """
     if not folder.remote:
         Pins.release_everywhere(_manifest_path(folder, snapshot_id))
     with try_lock(folder, _manifest_key(snapshot_id)) as locked:
@@ -170,14 +182,14 @@ def unread(folder: Folder, snapshot_id: str) -> Iterator[bool]:
 
 @contextmanager
 def try_lock(folder: Folder, key: str) -> Iterator[bool | None]:
-    """Whether this process alone has the file's lock; None where there are no locks."""
+    """Yield whether this process alone has the file's lock, or None where there are no locks."""
     with _opened(folder, key) as descriptor:
         yield None if descriptor is None else _lock(descriptor, fcntl.LOCK_EX)
 
 
 @contextmanager
 def shared_lock(folder: Folder, key: str) -> Iterator[None]:
-    """Waits for the lock, where there are locks."""
+    """Wait for the lock, where there are locks."""
     with _opened(folder, key) as descriptor:
         if descriptor is not None:
             with suppress(OSError):
@@ -202,7 +214,7 @@ def _opened(folder: Folder, key: str) -> Iterator[int | None]:
 
 
 def _lock(descriptor: int, operation: int) -> bool | None:
-    """Whether the lock was granted; None where there are no locks."""
+    """Tell whether the lock was granted. Return None where there are no locks."""
     try:
         fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
     except BlockingIOError:

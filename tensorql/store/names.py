@@ -1,4 +1,4 @@
-"""Name records. Writing one is the commit that makes a snapshot visible."""
+"""A name record points a name at a snapshot. Writing one is the commit that makes a snapshot visible."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class NameRecord:
     name: str
     id: str
     manifest: str
-    """The digest of the snapshot group's metadata file."""
+    """`manifest` is the digest of the snapshot group's metadata file."""
     tensors: int
     nbytes: int
     codec: str | None
@@ -62,7 +62,7 @@ def record_key(name: str) -> str:
 
 
 def name_of(entry: str) -> str | None:
-    """The name that an entry of the names group stands for, if it stands for one."""
+    """Return the name that an entry of the names group stands for, if it stands for one."""
     with suppress(ValueError):
         name = bytes.fromhex(entry).decode()
         if is_name(name) and name.encode().hex() == entry:
@@ -90,7 +90,7 @@ def read_record(folder: Folder, name: str) -> NameRecord | None:
 
 
 def id_of(folder: Folder, name: str) -> str | None:
-    """The snapshot that a name points to; None if there is no record, or it cannot be trusted."""
+    """Return the snapshot that a name points to, or None if there is no record that can be trusted."""
     try:
         record = read_record(folder, name)
     except DamagedError:

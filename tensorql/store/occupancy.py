@@ -1,4 +1,4 @@
-"""Which parts of a local store's chunks its snapshots use. A value that no row points to is *dead*."""
+"""This finds which parts of a store's chunks its snapshots use. A value that no row points to is *dead*."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from tensorql.store.reader import Manifest
 
 @dataclass(frozen=True, eq=False)
 class Holding:
-    """The tensors that one snapshot has in one array. Places and lengths count elements."""
+    """A `Holding` is the tensors that one snapshot has in one array. Places and lengths count elements."""
 
     dtype: DType
     array: StoredArray
     files: list[Hashable]
-    """The identity of each chunk's file."""
+    """`files` holds the identity of each chunk's file."""
     rows: Array
     starts: Array
     numel: Array
@@ -46,12 +46,12 @@ class Holding:
             yield self.files[start // self.chunk : (start + numel - 1) // self.chunk + 1]
 
     def places(self) -> list[Hashable]:
-        """For each tensor, something that is equal where two rows point to the same bytes on disk."""
+        """Return a key for each tensor, which is equal where two rows point to the same bytes on disk."""
         files = map(tuple, self.files_of_tensors())
         return list(zip(files, (self.starts % self.chunk).tolist(), self.numel.tolist()))
 
     def spans(self) -> Iterator[tuple[int, Array]]:
-        """The number of each chunk that is in use, and the starts and stops of the tensors inside it."""
+        """Yield the number of each chunk in use, and the starts and stops of the tensors inside it."""
         first = self.starts // self.chunk
         stops = self.starts + self.numel
         tensor, within = ragged((stops - 1) // self.chunk - first + 1)
@@ -76,11 +76,11 @@ def holdings_of(manifest: Manifest, identify: Callable[[str], Hashable]) -> list
 
 
 class Occupancy:
-    """What some holdings use of each chunk file."""
+    """An `Occupancy` says what some holdings use of each chunk file."""
 
     def __init__(self, holdings: Iterable[Holding]) -> None:
         self.chunks: dict[Hashable, tuple[StoredArray, int]] = {}
-        """For each file, an array that has it, and its number there."""
+        """`chunks` gives, for each file, an array that has it and its number there."""
         self._spans: dict[Hashable, list[Array]] = defaultdict(list)
         for holding in holdings:
             for number, file in enumerate(holding.files):
@@ -92,7 +92,7 @@ class Occupancy:
         return sum(stop - start for start, stop in self._gaps(file))
 
     def holds_dead_values(self, file: Hashable) -> bool:
-        """Whether there is anything but zeros between the tensors."""
+        """Tell whether there is anything but zeros between the tensors."""
         array, number = self.chunks[file]
         for start, stop in self._gaps(file):
             for offset in range(start, stop, MIB):
@@ -106,7 +106,7 @@ class Occupancy:
         return False
 
     def _gaps(self, file: Hashable) -> list[tuple[int, int]]:
-        """The ranges of bytes in which no tensor lies."""
+        """Return the ranges of bytes in which no tensor lies."""
         spec = self.chunks[file][0].spec
         edges = np.array([[0, 0], [spec.chunk, spec.chunk]])
         spans = np.concatenate([edges, *self._spans[file]]) * spec.row_bytes
@@ -118,7 +118,7 @@ class Occupancy:
 
 
 class Footprint:
-    """What may outlive a snapshot: above all, its values in chunks that have another name."""
+    """A `Footprint` is what may outlive a snapshot: above all, its values in chunks with another name."""
 
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder = folder
@@ -127,7 +127,7 @@ class Footprint:
         self._holdings = _holdings_if_sound(folder, name) if self._shared else []
 
     def is_whole(self) -> bool:
-        """Whether the snapshot's own files are still there, as they are while another process reads it."""
+        """Tell whether the snapshot's files are still there, as they are while another process reads it."""
         if self._id is None:
             return False
         try:
@@ -136,7 +136,10 @@ class Footprint:
             return True  # They are private to another user.
 
     def dead_bytes(self) -> int | None:
-        """Once the snapshot has gone: how much of it is dead in others' chunks. None if it was damaged."""
+        """Count the bytes that a snapshot which has gone left dead in others' chunks.
+
+        Return None if it was damaged.
+        """
         if not self._shared:
             return 0
         if not self._holdings:

@@ -1,4 +1,4 @@
-"""One layout for the tensors that several snapshots share, so that each can link the chunks that it needs."""
+"""The tensors that snapshots share get one layout, so that each of them can link the chunks that it needs."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ _SHORTEST_SHARE = 8
 class Layout:
     spec: ArraySpec
     offsets: Array
-    """For each tensor of the pool."""
+    """`offsets` has one for each tensor of the pool."""
     kept: dict[int, tuple[StoredArray, int]]
-    """The chunks that need not be written, each with the array that has it and its number there."""
+    """`kept` holds the chunks that need not be written, each with its array and its number there."""
 
 
 class Pool:
-    """The distinct tensors of some holdings of one dtype. Rows with equal `keys` are one tensor.
+    """A `Pool` holds the distinct tensors of some holdings of one dtype.
+
+    Rows with equal `keys` are one tensor.
 
     Tensors that the same snapshots have are neighbours, so that a later `drop` frees whole chunks.
     """
@@ -49,16 +51,22 @@ class Pool:
         ordered = sorted(sources, key=lambda key: (min(owners[key]), -len(owners[key]), sorted(owners[key])))
         number_of = {key: number for number, key in enumerate(ordered)}
         self.tensors = [np.array([number_of[key] for key in own]) for own in keys]
-        """For each holding, the tensor that each of its rows is."""
+        """`tensors` gives, for each holding, the tensor that each of its rows is."""
         source_owner, source_index = np.array([sources[key] for key in ordered]).T
         self.sources = [
             holding.take(source_index[source_owner == owner]) for owner, holding in enumerate(holdings)
         ]
-        """For each holding, the rows that are read for the pool. End to end, they are in its order."""
+        """`sources` gives, for each holding, the rows that are read for the pool.
+
+        End to end, they are in its order.
+        """
         self.numel = np.concatenate([source.numel for source in self.sources])
 
     def is_roomy(self, n_chunks: int, chunk: int) -> bool:
-        """Whether so many chunks are much more than the tensors need. Compression removes the padding."""
+        """Tell whether so many chunks are much more than the tensors need.
+
+        Compression removes the padding.
+        """
         size = n_chunks * chunk
         if self.holdings[0].array.spec.codec or size <= _MOST_ROOM * self.numel.sum():
             return False
@@ -68,7 +76,7 @@ class Pool:
         return self._in_place() or self._packed()
 
     def _packed(self) -> Layout:
-        """All the tensors end to end, in chunks of a length that leaves little padding."""
+        """Lay all the tensors end to end, in chunks of a length that leaves little padding."""
         dtype = self.holdings[0].dtype
         codec = self.holdings[0].array.spec.codec
         spec, offsets = place(self.numel, dtype, codec, remote=False)
@@ -82,7 +90,7 @@ class Pool:
         return Layout(spec, offsets, {})
 
     def _in_place(self) -> Layout | None:
-        """Every tensor where it is in its chunk, so that only the chunks with dead values are written."""
+        """Leave every tensor where it is in its chunk, so that only chunks with dead values are written."""
         sources = [source for source in self.sources if len(source.rows)]
         chunk = sources[0].chunk
         if any(source.chunk != chunk for source in sources):
@@ -101,7 +109,7 @@ class Pool:
 
 
 def connected(ties: Sequence[Iterable[Hashable]]) -> list[list[int]]:
-    """The positions in `ties`, in groups. Two that have a tie in common are in one group."""
+    """Group the positions in `ties`. Two that have a tie in common are in one group."""
     leader = list(range(len(ties)))
 
     def leader_of(position: int) -> int:
@@ -121,7 +129,10 @@ def connected(ties: Sequence[Iterable[Hashable]]) -> list[list[int]]:
 
 
 def _in_sequence(paths: Sequence[Sequence[Hashable]]) -> list[Hashable] | None:
-    """The files of all the paths, such that each path's follow each other. None if that cannot be."""
+    """Order the files of all the paths such that each path's follow each other.
+
+    Return None if that cannot be.
+    """
     steps = {step for path in paths for step in pairwise(path)}
     following = dict(steps)
     followers = set(following.values())

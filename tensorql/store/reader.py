@@ -1,4 +1,4 @@
-"""From a name record to a snapshot."""
+"""This opens the snapshot that a name record points to."""
 
 from __future__ import annotations
 
@@ -44,16 +44,21 @@ _MAX_COLUMN_BYTES = 200 * MAX_TENSORS
 
 @dataclass(frozen=True)
 class Manifest:
-    """A snapshot's arrays. Readers trust this, not the arrays' own metadata, which is there for zarr."""
+    """A `Manifest` lists a snapshot's arrays.
+
+    Readers trust it, not the arrays' own metadata, which is for zarr.
+    """
 
     home: SnapshotHandle
     arrays: dict[str, StoredArray]
     digests: dict[str, str]
     summary: list[str]
     origin: str
-    """The id under which it was first written. It outlasts the rewrites of `vacuum`."""
+    """`origin` is the id under which it was first written. It outlasts the rewrites of `vacuum`."""
     rewritten_before: list[str]
-    """The snapshots that it shared values with, and that `vacuum` was going to rewrite next."""
+    """`rewritten_before` holds the snapshots that it shared values with, and that `vacuum` was to rewrite
+    next.
+    """
     pins: Pins
     held: Pin | None
 
@@ -81,7 +86,7 @@ class Manifest:
         self._each(self._check_metadata_of, list(self.arrays))
 
     def columns(self) -> dict[str, Array]:
-        """The catalog as it is stored, with the columns and labels that this version does not know."""
+        """Return the catalog as it is stored, with the columns and labels that this version does not know."""
         names = [key.removeprefix(f"{CATALOG}/") for key in self.digests]
         return dict(zip(names, self._each(self._column, list(self.digests))))
 
@@ -149,7 +154,7 @@ class Manifest:
 
 
 def _rewritten(home: SnapshotHandle, origin: str, pins: Pins) -> Snapshot | None:
-    """What the name points to, if that is the same snapshot under another id."""
+    """Return what the name points to, if that is the same snapshot under another id."""
     record = read_record(home.folder, home.name)
     if record is None:
         return None

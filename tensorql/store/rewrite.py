@@ -1,4 +1,4 @@
-"""Writing a family of snapshots again, without dead values and with their sharing."""
+"""This writes a family of snapshots again, without dead values and with their sharing."""
 
 from __future__ import annotations
 
@@ -33,20 +33,23 @@ from tensorql.store.values import StoredValues
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A sound snapshot that is about to be rewritten."""
+    """A `Member` is a sound snapshot that is about to be rewritten."""
 
     record: NameRecord
     manifest: Manifest
     snapshot: Snapshot
     access: Access
     contents: dict[Holding, list[Hashable]]
-    """For each tensor of each holding, something that is equal where the values are."""
+    """`contents` has a key for each tensor of each holding, which is equal where the values are."""
 
     @staticmethod
     def checked(
         folder: Folder, record: NameRecord, pins: Pins, runner: TaskRunner, verified: set[Hashable]
     ) -> Member:
-        """Fails where `verify` would. `verified` collects what was read, so shared values are read once."""
+        """Check a snapshot as `verify` would.
+
+        `verified` collects what was read, so shared values are read once.
+        """
         manifest = Manifest.read(folder, record, pins)
         manifest.check_metadata()
         snapshot = manifest.snapshot()
@@ -62,7 +65,7 @@ class Member:
 
 @dataclass(frozen=True, eq=False)
 class _Share:
-    """Where a holding's rows lie in the new chunks of its pool."""
+    """A `_Share` says where a holding's rows lie in the new chunks of its pool."""
 
     pool_key: str
     spec: ArraySpec
@@ -70,7 +73,7 @@ class _Share:
 
 
 def rewrite(folder: Folder, members: Sequence[Member], runner: TaskRunner) -> Generator[NameRecord]:
-    """Yields each old record once its name points to the rewrite. Stops at a name that has changed."""
+    """Yield each old record once its name points to the rewrite. Stop at a name that has changed."""
     private = folder.with_mode(OWNER_ONLY)
     # The new chunks are gathered in a snapshot that is never committed, and each member links its own.
     with closing(Transaction(private, members[0].record.name, False, None)) as staging:
@@ -118,7 +121,10 @@ def _write_chunks(folder: Folder, key: str, tensors: Snapshot, layout: Layout, r
 
 
 def _commit(folder: Folder, member: Member, shares: dict[Holding, _Share], later: list[str]) -> bool:
-    """Of the catalog only the offsets change, and the block records keep their numbers."""
+    """Commit one rewrite.
+
+    Of the catalog only the offsets change, and the block records keep their numbers.
+    """
     columns = member.manifest.columns()
     offsets = np.zeros_like(columns["offset"])
     specs = {}
@@ -165,7 +171,7 @@ def _values_of(snapshot: Snapshot, holding: Holding) -> StoredValues:
 
 
 class CopyChunk(Task[None]):
-    """Writes a chunk of values whose records are known."""
+    """This task writes a chunk of values whose records are known."""
 
     def __init__(self, feed: Feed, folder: Folder, key: str, spec: ArraySpec, number: int) -> None:
         self.feed = feed

@@ -1,4 +1,4 @@
-"""A store that is deleted when its work is done, and so never waits for the disk."""
+"""A scratch store is deleted when its work is done, and so never waits for the disk."""
 
 from __future__ import annotations
 

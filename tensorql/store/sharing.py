@@ -1,4 +1,4 @@
-"""Values that a new snapshot need not write, because it or an older snapshot already holds them."""
+"""A new snapshot need not write the values that it or an older snapshot already holds."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _MOST_SHORT_CHUNKS = 32
 
 
 def chunks_in_use(starts: Array, numel: Array, chunk: int) -> tuple[Array, Array]:
-    """The numbers of the chunks that hold some tensors, and the tensors' starts in an array of just those."""
+    """Return the numbers of the chunks that hold some tensors, and the tensors' starts in an array of just
+    those.
+    """
     first, inside = np.divmod(starts, chunk)
     tensor, within = ragged((starts + numel - 1) // chunk - first + 1)
     numbers = np.unique(first[tensor] + within)
@@ -29,11 +31,11 @@ def chunks_in_use(starts: Array, numel: Array, chunk: int) -> tuple[Array, Array
 
 @dataclass(frozen=True, eq=False)
 class LinkedChunks:
-    """Chunks of an older snapshot that become the first chunks of a new snapshot's array, as hard links."""
+    """These chunks of an older snapshot become the first chunks of a new snapshot's array, as hard links."""
 
     older: Snapshot
     rows: Array
-    """The rows of the new snapshot whose values these chunks hold."""
+    """`rows` are those of the new snapshot whose values these chunks hold."""
     older_rows: Array
 
     @staticmethod
@@ -63,16 +65,16 @@ class LinkedChunks:
 
     @property
     def numbers(self) -> Array:
-        """The chunks' numbers in the older array. In the new one they count from 0."""
+        """Return the chunks' numbers in the older array. In the new one they count from 0."""
         return chunks_in_use(self._starts, self._numel, self.chunk)[0]
 
     @property
     def offsets(self) -> Array:
-        """Where each row starts in the new array."""
+        """Return where each row starts in the new array."""
         return chunks_in_use(self._starts, self._numel, self.chunk)[1]
 
     def records(self) -> Iterator[Array]:
-        """Those of the rows' blocks, in order, still without their checksums."""
+        """Yield the records of the rows' blocks, in order, still without their checksums."""
         first_blocks = self.older.extents.first_block[self.older_rows]
         for _, blocks in block_pages(first_blocks, count_blocks(self._numel)):
             yield self.values.unsealed_records(blocks)
@@ -87,19 +89,22 @@ class LinkedChunks:
 
     @property
     def _ends(self) -> Array:
-        """The place of each row's last element."""
+        """Return the place of each row's last element."""
         return self._starts + self._numel - 1  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
 class Sharing:
     repeats: Mapping[int, int] = field(default_factory=dict)
-    """For each row that repeats another of the same snapshot, that row. They share one offset."""
+    """`repeats` maps each row that repeats another of the same snapshot to that row.
+
+    They share one offset.
+    """
     links: Mapping[DType, LinkedChunks] = field(default_factory=dict)
 
     @property
     def rows(self) -> Array:
-        """Those that are not written."""
+        """Return the rows that are not written."""
         return np.concatenate(
             [np.array(list(self.repeats), np.int64), *(link.rows for link in self.links.values())]
         )

@@ -1,4 +1,4 @@
-"""A store: named, immutable snapshots in one zarr group."""
+"""A store holds named, immutable snapshots in one zarr group."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from tensorql.answer.answer import Table
 from tensorql.core.errors import TensorQLError, did_you_mean
 from tensorql.core.resources import Resources
 from tensorql.io.location import locate
-from tensorql.store import vacuum as cleaning
 from tensorql.store.folder import Folder
 from tensorql.store.layout import (
     DRAFT_FILE,
@@ -36,6 +35,7 @@ from tensorql.store.names import (
     record_key,
 )
 from tensorql.store.swap import changing_name
+from tensorql.store.vacuum import Cleared, delete_snapshot, vacuum
 
 if TYPE_CHECKING:
     from tensorql.core.snapshot import Snapshot
@@ -54,7 +54,9 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self.resources = Resources()
-        """The clients and caches of this store, and of the sources that its connection opens."""
+        """`resources` holds the clients and caches of this store, and of the sources that its connection
+        opens.
+        """
         place = locate(location, self.resources)
         self.location = place.path
         self.remote = place.remote
@@ -86,7 +88,9 @@ class Store:
         return self._open(name, thorough)
 
     def newest(self, count: int, draft: Transaction, least_bytes: int) -> Iterator[Snapshot]:
-        """The latest sound snapshots that have at least this size, and whose chunks `draft` could share."""
+        """Yield the latest sound snapshots that have at least this size, and whose chunks `draft` could
+        share.
+        """
         rows = [row for name in self.names() if (row := self._description(name)) and row.get("nbytes")]
         rows = [row for row in rows if row["codec"] == draft.codec and row["nbytes"] >= least_bytes]
         # Names break a tie, since `created` counts whole seconds and a series is often numbered.
@@ -107,7 +111,10 @@ class Store:
     def draft(
         self, name: str, replace: bool = False, codec: str | None = None, inputs: Sequence[str] = ()
     ) -> Transaction:
-        """Its files are no wider than the files in `inputs`, or than the snapshot that it replaces."""
+        """Begin a snapshot.
+
+        Its files are no wider than those in `inputs`, or than the snapshot that it replaces.
+        """
         from tensorql.store.transaction import Transaction
 
         codec = checked_codec(codec)
@@ -117,23 +124,23 @@ class Store:
             inputs = [*inputs, self._folder.at(snapshot_key(replaced))]
         return Transaction(self._folder.no_wider_than(inputs), name, replace, codec)
 
-    def drop(self, name: str) -> cleaning.Cleared:
+    def drop(self, name: str) -> Cleared:
         self.check_known(name)
-        cleared = cleaning.Cleared()
+        cleared = Cleared()
         with changing_name(self._folder, name) as snapshot_id:
             self._folder.remove([record_key(name)])
         self._folder.sync(name_group(name))  # The name must not outlive the values after a power cut.
         self._folder.prune(name_group(name))
         if snapshot_id:
-            cleaning.delete_snapshot(self._folder, snapshot_id, cleared)
+            delete_snapshot(self._folder, snapshot_id, cleared)
         return cleared
 
-    def vacuum(self) -> cleaning.Cleared:
+    def vacuum(self) -> Cleared:
         """Delete the snapshots that have no name."""
         if not self._exists():
-            return cleaning.Cleared()
+            return Cleared()
         self._create()  # The first ingest may have been killed while it did this.
-        return cleaning.vacuum(self._folder)
+        return vacuum(self._folder)
 
     def compact(self, runner: TaskRunner) -> Compacted:
         """Rewrite the snapshots whose chunks hold dead values."""
@@ -143,7 +150,7 @@ class Store:
         return compact(self._folder, runner) if not self.remote and self._exists() else Compacted()
 
     def footprint(self, name: str) -> Footprint:
-        """Where a snapshot's values lie in shared chunks. Take it before the snapshot goes."""
+        """Return where a snapshot's values lie in shared chunks. Take it before the snapshot goes."""
         from tensorql.store.occupancy import Footprint
 
         return Footprint(self._folder, name)
@@ -184,7 +191,7 @@ class Store:
         return vars(record) if record else None
 
     def _exists(self) -> bool:
-        """False if a store could be made here; an error if something else is here."""
+        """Return False if a store could be made here. Raise if something else is here."""
         root = self._folder.read(METADATA)
         if root is None:
             if all(DRAFT_FILE.fullmatch(entry) for entry in self._folder.entries("")):

@@ -1,4 +1,4 @@
-"""Pointing a name at a rewritten snapshot, unless a `drop` or a `replace` comes first.
+"""This points a name at a rewritten snapshot, unless a `drop` or a `replace` comes first.
 
 A rewrite drafts its record beside the old one, lets the changes that are under way finish, checks the
 name, and renames the draft. A change that starts later deletes the draft, and then the rename fails.
@@ -38,7 +38,7 @@ def cancel_swaps(folder: Folder, name: str) -> None:
 
 
 def swap_record(folder: Folder, old: NameRecord, new: NameRecord) -> bool:
-    """In a local store, put `new` in the place of `old`. False if `old` is no longer there."""
+    """In a local store, put `new` in the place of `old`. Return False if `old` is no longer there."""
     path = folder.at(record_key(old.name))
     with folder.writing():
         try:
@@ -56,7 +56,7 @@ def swap_record(folder: Folder, old: NameRecord, new: NameRecord) -> bool:
 
 
 def _await_changes(folder: Folder) -> bool:
-    """Whether a moment came at which no name was being changed."""
+    """Tell whether a moment came at which no name was being changed."""
     for _ in range(_ATTEMPTS):
         with try_lock(folder, _LOCK) as locked:
             if locked is not False:

@@ -1,4 +1,4 @@
-"""A snapshot while it is being written: invisible until one name record commits it."""
+"""A transaction is a snapshot that is being written. It is invisible until one name record commits it."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ class Transaction:
         self.name = name
         self.codec = codec
         self._store = folder.with_mode(ANYONE)
-        """For the name record, which every user of the store must be able to read."""
+        """`_store` is for the name record, which every user of the store must be able to read."""
         self.notes: dict[str, list[Any]] = {}
-        """What is kept beside the catalog, from `encode_notes`."""
+        """`notes` holds what `encode_notes` keeps beside the catalog."""
         self._replace = replace
         self._may_be_named = False
         self._cleanup = ExitStack()
@@ -83,7 +83,7 @@ class Transaction:
         return appender
 
     def has_permissions_of(self, snapshot_id: str) -> bool:
-        """A file has one mode for all its names, so only such a snapshot's chunks may be linked."""
+        """Tell whether a snapshot's chunks may be linked. A file has one mode for all its names."""
         try:
             theirs = self.folder.access(snapshot_key(snapshot_id))
         except TensorQLError:
@@ -104,7 +104,7 @@ class Transaction:
         return True
 
     def add_records(self, records: Array) -> None:
-        """The next blocks' rows, from `describe_blocks`."""
+        """Add the next blocks' rows, from `describe_blocks`."""
         sealed = np.array(records)
         sealed[:, -1] = checksums(records, self.n_blocks + np.arange(len(records)), self._lease.id)
         self._records.write(sealed.reshape(-1).view(np.uint8).data)
@@ -117,7 +117,7 @@ class Transaction:
         values: Mapping[DType, ArraySpec],
         source: str | None,
     ) -> NameRecord:
-        """Every chunk of `values` has been written. `offset` counts elements."""
+        """Commit, once every chunk of `values` has been written. `offset` counts elements."""
         manifest = self._complete(encode_catalog(catalog, offset, first_block, self.notes), values, {})
         record = NameRecord(
             name=self.name,
@@ -151,7 +151,10 @@ class Transaction:
         attributes: Mapping[str, Any],
         access: Access,
     ) -> bool:
-        """Commit a rewrite of `old`, with more `attributes` in its manifest. False if the name has moved."""
+        """Commit a rewrite of `old`, with more `attributes` in its manifest.
+
+        Return False if the name has moved.
+        """
         manifest = self._complete(columns, values, attributes)
         access.give_to(self.folder.at(self._key))
         self._check_lease()

@@ -1,4 +1,4 @@
-"""Deleting snapshots that no name points to."""
+"""This deletes the snapshots that no name points to."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class Cleared:
     removed: int = 0
     nbytes: int = 0
     in_use: int = 0
-    """Snapshots without a name that stay, because they are being written or read."""
+    """`in_use` counts the snapshots without a name that stay, because they are being written or read."""
 
 
 def delete_snapshot(folder: Folder, snapshot_id: str, cleared: Cleared) -> None:
-    """Only for an id that no name points to, and none ever will."""
+    """Delete a snapshot that no name points to, and none ever will."""
     group = snapshot_key(snapshot_id)
     with unread(folder, snapshot_id) as free:
         if not free:

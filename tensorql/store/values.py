@@ -1,4 +1,4 @@
-"""A stored snapshot's values, and the checks that keep damage from becoming a wrong number."""
+"""A stored snapshot's values are checked as they are read, so that damage cannot become a wrong number."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _KEPT_OPENINGS = 16
 
 @dataclass(frozen=True)
 class StoredValues(IndexedBlob):
-    """All the values of one dtype."""
+    """`StoredValues` are all the values of one dtype."""
 
     values: StoredArray
     blocks: StoredArray
     summary_words: tuple[int, ...]
-    """Where in a record each of this version's summary fields lies."""
+    """`summary_words` says where in a record each of this version's summary fields lies."""
     size: int
     forwarding: Forwarding = field(compare=False)
 
@@ -67,7 +67,7 @@ class StoredValues(IndexedBlob):
         return BlockRecords(rows[:, :DIGEST_WORDS], rows.take(self.summary_words, axis=1).view(np.float64))
 
     def unsealed_records(self, blocks: Array) -> Array:
-        """The records as another snapshot takes them, still without their checksums."""
+        """Return the records as another snapshot takes them, still without their checksums."""
         found = self.records(blocks)
         return np.hstack([found.digests, found.summaries.view(np.uint64), np.zeros((len(blocks), 1), "u8")])
 
@@ -95,7 +95,7 @@ class StoredValues(IndexedBlob):
 
 
 def _verified_flags(blocks: StoredArray) -> Array:
-    """A flag for each block of one opening of a snapshot, to be set once the block has been checked."""
+    """Return a flag for each block of one opening of a snapshot, to be set once the block is checked."""
     return np.zeros(blocks.spec.length, bool)
 
 
@@ -105,7 +105,7 @@ class StoredTensor(FlatTensor):
     shape: Shape
     blob: StoredValues
     offset: int
-    """In bytes."""
+    """`offset` is in bytes."""
     first_block: int
 
     def read_flat(self, start: int, stop: int) -> Array:

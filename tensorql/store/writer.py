@@ -1,4 +1,4 @@
-"""Writing a snapshot's values and block records: all at once for `ingest`, or one by one for a capture."""
+"""This writes a snapshot's values and block records: at once for `ingest`, or one by one for a capture."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _FINGERPRINT_ELEMENTS = 16
 
 
 class SnapshotWriter:
-    """Fills a transaction, either with one `copy` or with an `append` for each tensor, and commits it."""
+    """This fills a transaction, with one `copy` or with an `append` for each tensor, and commits it."""
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
@@ -39,7 +39,7 @@ class SnapshotWriter:
         self._growing: dict[DType, Appender] = {}
         self._elements = 0
         self._appended: dict[Hashable, dict[bytes, tuple[int, int]]] = {}
-        """By a glimpse of a tensor and then by its digest: its offset and its first block."""
+        """`_appended` gives a tensor's offset and first block, by its fingerprint and then by its digest."""
 
     def copy(
         self,
@@ -139,12 +139,12 @@ def _first_blocks(numel: Array, start: int) -> Array:
 
 
 def _fingerprint(tensor: Tensor) -> Hashable:
-    """Enough to tell most tensors apart without hashing them."""
+    """Return enough of a tensor to tell most tensors apart without hashing them."""
     return tensor.dtype, tensor.numel, tensor.read_flat(0, min(tensor.numel, _FINGERPRINT_ELEMENTS)).tobytes()
 
 
 class WriteChunk(Task[Array]):
-    """Returns the records of the chunk's blocks."""
+    """This task returns the records of the chunk's blocks."""
 
     def __init__(
         self, feed: Feed, folder: Folder, key: str, spec: ArraySpec, number: int, compiled: bool

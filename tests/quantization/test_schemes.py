@@ -6,6 +6,7 @@ from support.quantized import CASES, assert_decodes_to, checkpoint, sample
 from support.views import values_of, view
 
 from tensorql.jit.policy import kernel_setting
+from tensorql.quantization.schemes.gptq import word_readings
 from tensorql.quantization.step import looks_quantized
 
 
@@ -36,3 +37,17 @@ def test_any_box_has_the_bits_of_the_whole(case, kernel):
         np.testing.assert_array_equal(
             np.concatenate([*tensor.read_pieces(edges)]), everything.reshape(-1)[1:-2]
         )
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.startswith(("gptq", "awq")) and "shuffled" not in case]
+)
+def test_without_a_config_the_scheme_is_among_the_readings(case):
+    parts, _, decoded = sample(case)
+    source = checkpoint(parts, {})
+    names = "fc.qweight", "fc.scales", "fc.qzeros"
+    expressions = dict(word_readings(*(parts[name].shape for name in names)))
+    expression = expressions[case.partition("/")[0]].format("x", *(f"tensor('{name}')" for name in names[1:]))
+    result = view(source, f"map 'fc.qweight' to {expression}")
+    row = result.catalog.name.tolist().index("fc.qweight")
+    assert_decodes_to(values_of(result.tensor(row)), decoded)

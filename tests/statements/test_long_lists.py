@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.completion import expected
 from tensorql.language.parser import parse
 from tensorql.language.values import quoted
@@ -40,7 +40,7 @@ def test_a_long_list_is_one_node_and_selects_its_members(test, selected):
     layers = range(10, 90, 2)
     parameters = {"t": TENSORS, "names": WANTED, "layers": layers, "prefixes": [f"h.{at}." for at in layers]}
     query = f"list $t where {test} select name"
-    assert len(list(n.walk(statements_of(query, parameters)[0].clauses.where))) < 10
+    assert len(list(ast.walk(statements_of(query, parameters)[0].clauses.where))) < 10
     assert {row["name"] for row in tql.connect().query(query, **parameters)} == set(selected)
 
 
@@ -74,5 +74,5 @@ def test_a_constant_without_a_value_is_refused(text):
 def test_allow_value_parses():
     (statement,) = parse("diff a b allow value, value like 'config.*'")
     allowances = [(one.status.name, one.pattern) for one in statement.clauses.allow]
-    assert allowances == [("value", None), ("value", n.Literal("config.*"))]
+    assert allowances == [("value", None), ("value", ast.Literal("config.*"))]
     assert "like" in expected("diff a b allow value ").keywords

@@ -34,7 +34,7 @@ from tensorql.aggregations.registry import DIFF_METRICS
 from tensorql.shell.cli import exit_code
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
     r"^(?P<mark><!-- not run: \S.*? -->\n+)?(?P<indent> *)```(?P<language>.*)\n(?P<code>(?s:.*?))^ *```$",
     re.MULTILINE,

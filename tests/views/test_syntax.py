@@ -3,7 +3,7 @@
 import pytest
 
 from tensorql.core.errors import TensorQLError
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.completion import expected
 from tensorql.language.parser import parse
 from tensorql.language.unparse import unparse_source
@@ -30,8 +30,8 @@ def test_a_view_is_written_back_as_it_was_read(text):
 def test_the_words_of_steps_are_still_names(word):
     for first in ("'a.npz'", "$a", "a", word, "(a | dequantize)", "a['w']"):
         (statement,) = parse(f"diff {first} {word} where ({word} > 1) select {word} as {word}")
-        assert statement.snapshots[1] == statement.clauses.where.left == n.Name(word)
-        assert statement.clauses.select == (n.Selection(n.Name(word), word),)
+        assert statement.snapshots[1] == statement.clauses.where.left == ast.Name(word)
+        assert statement.clauses.select == (ast.Selection(ast.Name(word), word),)
 
 
 @pytest.mark.parametrize("options", ["size [1, 2]", "groups 2 groups 2"])

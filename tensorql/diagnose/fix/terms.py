@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.parser import parse
 from tensorql.language.values import quoted
 from tensorql.names.patterns import escaped
@@ -94,9 +94,9 @@ def _bound(text: str) -> expressions.Expression:
     return expressions.bind(parsed_steps(f"map '' to {text}")[0].arguments[1])
 
 
-def parsed_steps(text: str) -> tuple[n.Step, ...]:
+def parsed_steps(text: str) -> tuple[ast.Step, ...]:
     view = parse(f"let v = s | {text}")[0].snapshots[0]
-    assert isinstance(view, n.View)
+    assert isinstance(view, ast.View)
     return view.steps
 
 

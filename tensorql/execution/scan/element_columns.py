@@ -19,8 +19,7 @@ from tensorql.expr.evaluate import Columns, evaluate
 from tensorql.expr.headings import columns_in
 from tensorql.expr.predicates import sort_keys
 from tensorql.expr.vector import KNOWN, UNKNOWN, Vector
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.relational.columns import TableColumns, name_of
 
 
@@ -73,16 +72,16 @@ class ElementColumns(Columns):
     def labels(self, rows: Array) -> list[str]:
         return self.tensors.identifiers.labels(self.ids[rows])
 
-    def known(self, node: n.Node) -> Vector | None:
+    def known(self, node: ast.Node) -> Vector | None:
         """One axis of `index` needs no list for each element."""
-        if self._of_one_tensor and isinstance(node, n.Index) and _is_index(node.target):
+        if self._of_one_tensor and isinstance(node, ast.Index) and _is_index(node.target):
             axis = values.integer(node.subscripts[0], "an axis")
             shape = self.tensors.shapes[self.ids[0]]
             if -len(shape) <= axis < len(shape):
                 return Vector.of("number", np.unravel_index(self.field("position"), shape)[axis])
         return None
 
-    def column(self, node: n.Name | n.Call) -> Vector:
+    def column(self, node: ast.Name | ast.Call) -> Vector:
         name = name_of(node)
         if name == "index":
             places = zip(self.field("position").tolist(), self.tensors.shapes[self.ids])
@@ -91,7 +90,7 @@ class ElementColumns(Columns):
             return _numbers(self.field(name))
         return self.tensors.identifiers.column(node).take(self.ids)
 
-    def sort_keys(self, orderings: Sequence[n.Ordering]) -> list[Array]:
+    def sort_keys(self, orderings: Sequence[ast.Ordering]) -> list[Array]:
         """The most significant comes first. Within one tensor, names and indices need no text or lists."""
         keys: list[Array] = []
         for ordering in orderings:
@@ -106,8 +105,8 @@ class ElementColumns(Columns):
         return keys
 
 
-def _is_index(node: n.Node) -> bool:
-    return isinstance(node, n.Name) and name_of(node) == "index"
+def _is_index(node: ast.Node) -> bool:
+    return isinstance(node, ast.Name) and name_of(node) == "index"
 
 
 def _error(ref: Array, act: Array, measured: Array) -> Array:

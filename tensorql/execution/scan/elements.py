@@ -14,7 +14,7 @@ from tensorql.aggregations.topk import TopK, severity
 from tensorql.core.dtypes import Array
 from tensorql.execution.scan.element_columns import ElementColumns, TensorFacts
 from tensorql.expr.evaluate import condition
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse
 
 
@@ -24,9 +24,9 @@ class ElementChoice:
 
     wanted: Array
     """`wanted` says for each row of the join whether its tensor's elements may be listed."""
-    predicates: tuple[n.Node, ...] = ()
+    predicates: tuple[ast.Node, ...] = ()
     """`predicates` holds the conditions that look at elements."""
-    orderings: tuple[n.Ordering, ...] = ()
+    orderings: tuple[ast.Ordering, ...] = ()
     tensors: TensorFacts | None = None
     """Only predicates and orderings need them."""
 

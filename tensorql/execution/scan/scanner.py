@@ -46,7 +46,8 @@ class PhysicalScan:
             slot = self.slots[call]
             aggregation = call.aggregation
             wanted = np.where(request.applies(call)[place], slot.rows(ids), NULL)
-            state = states[aggregation] = (slot.entry.state or aggregation.merge([])).gather(wanted)
+            state = (slot.entry.state or aggregation.merge([])).gather(wanted)
+            states[aggregation] = state
             if isinstance(aggregation, Differences):
                 fields = aggregation.fields(state.data)
                 self._check_coverage(place[state.ids], fields["n_compared"] + fields["n_masked"])
@@ -128,11 +129,11 @@ class Scanner:
         claims: Claims,
         skips_by_digest: bool,
     ) -> list[Stage]:
-        wishes = {}
+        foreign_calls = {}
         if shared and _lacking(request, slots, {}, dict(claims)).any():
-            wishes = self._wishes(request, shared)
-        slots = {**slots, **{call: self._slot(request, call) for call in wishes}}
-        lacking = _lacking(request, slots, wishes, claims)
+            foreign_calls = self._calls_of_others(request, shared)
+        slots = {**slots, **{call: self._slot(request, call) for call in foreign_calls}}
+        lacking = _lacking(request, slots, foreign_calls, claims)
         compiled = compiles_job(self.executor.kernel, request.n_elements)
         return [
             Stage(request, rows, ScanSpec(calls, compiled, skips_by_digest), [slots[call] for call in calls])
@@ -159,9 +160,9 @@ class Scanner:
         cache = self.cache if self.shortcuts and shareable and identity is not None else StateCache()
         return CacheSlot(cache.entry((identity, what), n_rows), own_rows)
 
-    def _wishes(self, request: Request, others: Sequence[Request]) -> dict[AggregateCall, Array]:
+    def _calls_of_others(self, request: Request, others: Sequence[Request]) -> dict[AggregateCall, Array]:
         """Return the further calls that `others` want of the request's tensors, with a flag for each row."""
-        wishes: dict[AggregateCall, Array] = {}
+        foreign_calls: dict[AggregateCall, Array] = {}
         for other in others:
             for call, theirs in self._slots(other).items():
                 wanted = np.zeros(len(theirs.entry.done) + 1, bool)  # The last stands for an absent side.
@@ -169,8 +170,8 @@ class Scanner:
                 for ours in {call.on_side(side): None for side in request.join.sides}:
                     slot = self._slot(request, ours)
                     if slot.entry is theirs.entry and ours not in request.calls:
-                        wishes[ours] = wishes.get(ours, False) | wanted[slot.rows(request.rows)]
-        return wishes
+                        foreign_calls[ours] = foreign_calls.get(ours, False) | wanted[slot.rows(request.rows)]
+        return foreign_calls
 
 
 def source_of(states: States) -> Callable[[Aggregation], AggregateState]:
@@ -185,19 +186,20 @@ def source_of(states: States) -> Callable[[Aggregation], AggregateState]:
 def _lacking(
     request: Request,
     slots: Mapping[AggregateCall, CacheSlot],
-    wishes: Mapping[AggregateCall, Array],
+    foreign_calls: Mapping[AggregateCall, Array],
     claims: Claims,
 ) -> Array:
     """Flag what is still to compute, with a row for each of the request's rows and a column for each slot."""
     lacking = np.zeros((len(request.rows), len(slots)), bool)
     for column, (call, slot) in enumerate(slots.items()):
         wanted = request.applies(call)
-        if call in wishes:  # Another statement's call is served only where reading happens anyway.
-            wanted &= wishes[call] & lacking[:, : len(request.calls)].any(axis=1)
+        if call in foreign_calls:  # Another statement's call is served only where reading happens anyway.
+            wanted &= foreign_calls[call] & lacking[:, : len(request.calls)].any(axis=1)
         at = np.flatnonzero(wanted)
         # Across steps or ranks a tensor is in several pairs, and must be aggregated in only one.
         own, first = np.unique(slot.rows(request.rows[at]), return_index=True)
-        claimed = claims[slot.entry] = claims.get(slot.entry, slot.entry.done).copy()
+        claimed = claims.get(slot.entry, slot.entry.done).copy()
+        claims[slot.entry] = claimed
         lacking[at[first[~claimed[own]]], column] = True
         claimed[own] = True
     return lacking

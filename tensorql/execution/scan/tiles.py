@@ -72,7 +72,8 @@ class TileSpan:
     def split(self, elements: int) -> Iterator[TileSpan]:
         n_tiles = prod(grid_shape(self.shape, self.tile))
         step = max(1, elements // prod(self.tile))
-        return (replace(self, numbers=range(n, min(n + step, n_tiles))) for n in range(0, n_tiles, step))
+        starts = range(0, n_tiles, step)
+        return (replace(self, numbers=range(start, min(start + step, n_tiles))) for start in starts)
 
     def boxes(self) -> list[Box]:
         return [tile_at(self.shape, self.tile, number) for number in self.numbers]

@@ -1,4 +1,4 @@
-"""Which plain values an export carries as metadata, and under which keys."""
+"""This module chooses the plain values that an export carries as metadata, and their keys."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ENTRY_BYTES = 8
 _OF_THE_TENSORS = re.compile(
     rf"metadata\.(format|tensorql\..*|{SLICES_KEY}|sshs_\w+_hash|modelspec\.hash_\w+)|config\.(torch_)?dtype"
 )
-"""What tells of the tensors' layout, bytes or type, and so holds only while they are as they were."""
+"""These keys describe the tensors' layout, bytes or type, and so hold only while those are unchanged."""
 _OF_QUANTISATION = re.compile(r"metadata\.(.*quantiz.*|general\.file_type)")
 _QUOTED = re.compile(r'"([^"\\]*)"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,12 +31,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Conversion:
-    """What an export does to the tensors of its source."""
+    """A `Conversion` says what an export does to the tensors of its source."""
 
     source_names: Collection[str]
     exported: Catalog
     is_changed: bool
-    """Whether a view or `where` came between them."""
+    """`is_changed` says whether a view or `where` came between the source and the export."""
 
     def makes_untrue(self, name: str, value: PlainValue) -> bool:
         if self._decoded_names and _OF_QUANTISATION.fullmatch(name):
@@ -49,7 +49,9 @@ class Conversion:
         return name.startswith(METADATA_PREFIX) and any(map(self._is_stale, mentions))
 
     def _is_stale(self, text: str) -> bool:
-        """Whether it names a tensor that came, went or was decoded, or a module that went or a part of it."""
+        """Tell whether `text` names a tensor that came, went or was decoded, or a module that went in whole
+        or part.
+        """
         return text in self._changed_names or not self._lost_modules.isdisjoint((text, _module_of(text)))
 
     @cached_property
@@ -70,7 +72,7 @@ def _module_of(name: str) -> str:
 
 
 def carried_values(values: Mapping[str, PlainValue], conversion: Conversion) -> dict[str, PlainValue]:
-    """Those that an export can hold and that are true of it, by their names without coordinates."""
+    """Return the values that an export can hold and that are true of it, by name and without coordinates."""
     agreed = _agreed(values)
     carried = {}
     room = _MAX_OTHER_BYTES
@@ -88,12 +90,17 @@ def carried_values(values: Mapping[str, PlainValue], conversion: Conversion) -> 
 
 
 def metadata_of(carried: Mapping[str, PlainValue]) -> dict[str, PlainValue]:
-    """What was metadata keeps its key, and the key of any other value is its name."""
+    """Return the values by key.
+
+    What was metadata keeps its key, and the key of any other value is its name.
+    """
     return {name.removeprefix(METADATA_PREFIX): value for name, value in carried.items()}
 
 
 def _agreed(values: Mapping[str, PlainValue]) -> dict[str, PlainValue]:
-    """One file may be made from several, such as those of ranks. It gets what they all say alike."""
+    """Return the values on which all coordinates agree, since one file may be made from several, such as
+    ranks.
+    """
     by_name: dict[str, list[PlainValue]] = {}
     for label, value in values.items():
         by_name.setdefault(unlabelled(label)[0], []).append(value)

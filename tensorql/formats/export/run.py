@@ -21,7 +21,7 @@ WRITERS: dict[str, type[FormatWriter]] = {
 
 
 def export(writer: FormatWriter, target: str, executor: TaskRunner, inputs: Iterable[str] = ()) -> None:
-    """A new file is no wider than those in `inputs`."""
+    """Write the export to `target`. A new file has no wider permissions than the files in `inputs`."""
     with replacing(target, is_folder=writer.marker is not None, clear_abandoned=True, inputs=inputs) as draft:
         empty = WriteTask(draft, target, (), writer.needs_checksums)
         work = tasks(_with_folders(writer.parts(), draft), empty)
@@ -30,6 +30,7 @@ def export(writer: FormatWriter, target: str, executor: TaskRunner, inputs: Iter
         with reading():
             for task in tasks(writer.closing_parts(checksums), empty):
                 task.run()
+        writer.check(draft)
 
 
 def count_tasks(writer: FormatWriter) -> int:

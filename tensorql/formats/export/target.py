@@ -1,4 +1,4 @@
-"""Which paths an export may replace."""
+"""This module decides which paths an export may replace."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a writer asks for, and the tasks that write it."""
+"""A format's writer lists the parts of its output, and tasks write them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _PIECE_BYTES = 16 * MIB
 
 @dataclass(frozen=True)
 class Values:
-    """C-order positions `start` to `stop` of a tensor, written as `dtype`."""
+    """`Values` are the C-order positions `start` to `stop` of a tensor, written as `dtype`."""
 
     tensor: Tensor
     start: int
@@ -50,10 +50,10 @@ class Values:
 
 @dataclass(frozen=True)
 class Part:
-    """Bytes at a fixed place, so that parts can be written in any order, and twice."""
+    """A `Part` is bytes at a fixed place, so that parts can be written in any order, and twice."""
 
     file: str
-    """Within the exported folder; empty if the export is one file."""
+    """`file` is a path within the exported folder. It is empty if the export is one file."""
     offset: int
     content: bytes | Values
 
@@ -63,15 +63,17 @@ class Part:
 
 
 class FormatWriter(ABC):
-    """Making one checks that the format can hold the snapshot, and notes what it changes."""
+    """A new writer checks that its format can hold the snapshot, and notes what it will change."""
 
     name: ClassVar[str]
     suffix: ClassVar[str | None] = None
     marker: ClassVar[str | None] = None
-    """For a folder, the file that is written last and shows that TensorQL made it."""
+    """`marker` is the file of a folder that is written last, and shows that TensorQL made the folder."""
     kept_columns: ClassVar[tuple[str, ...]] = ()
     holds_metadata: ClassVar[bool] = False
-    """Whether it writes the snapshot's plain values, which must be those that `carried_values` gives."""
+    """`holds_metadata` says whether it writes the plain values, which must be those that `carried_values`
+    gives.
+    """
     needs_checksums: ClassVar[bool] = False
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -93,11 +95,17 @@ class FormatWriter(ABC):
     def parts(self) -> Iterator[Part]: ...
 
     def closing_parts(self, checksums: list[tuple[int, int]]) -> Iterable[Part]:
-        """Written after the others, whose lengths and CRC-32s are given if `needs_checksums`."""
+        """Return the parts that are written last.
+
+        The others' lengths and CRC-32s are given if `needs_checksums`.
+        """
         return ()
 
+    def check(self, draft: str) -> None:  # noqa: B027
+        """Raise if the finished draft is not a sound file of the format. It then replaces nothing."""
+
     def values(self, row: int, file: str, offset: int, span: range | None = None) -> Iterator[Part]:
-        """A tensor, or a span of its positions, in pieces that fit in memory."""
+        """Yield a tensor, or a span of its positions, in pieces that fit in memory."""
         tensor = self.snapshot.tensor(row)
         dtype = self.dtypes[row]
         span = range(tensor.numel) if span is None else span
@@ -158,7 +166,7 @@ class WriteTask(Task[list[tuple[int, int]]]):
 
 
 def tasks(parts: Iterable[Part], empty: WriteTask) -> Iterator[WriteTask]:
-    """Copies of `empty` that share the parts out."""
+    """Yield copies of `empty` that share the parts out."""
     batch: list[Part] = []
     nbytes = 0
     for part in parts:

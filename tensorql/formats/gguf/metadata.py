@@ -1,4 +1,4 @@
-"""The keys at the start of a GGUF file."""
+"""A GGUF file starts with keys and their values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def read_name(reader: RegionReader) -> str:
 
 
 def read_metadata(reader: RegionReader, n_keys: int) -> tuple[dict[str, int], PlainValues]:
-    """The integers by their keys, and all the values as `metadata.KEY`."""
+    """Return the integers by their keys, and all the values as `metadata.KEY`."""
     if n_keys > _MAX_KEYS:
         raise TensorQLError(f"its {n_keys:,} metadata keys are more than the limit of {_MAX_KEYS:,}")
     integers = {}

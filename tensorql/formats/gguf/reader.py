@@ -1,4 +1,7 @@
-"""GGUF files, whole or split. The gguf library decodes the rarer types; its reader would map far more."""
+"""This reads GGUF files, whole or split.
+
+The gguf library only decodes rare types: its reader maps too much.
+"""
 
 from __future__ import annotations
 

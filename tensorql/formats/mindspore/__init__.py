@@ -1,1 +1,1 @@
-"""MindSpore's debugger dumps."""
+"""This package reads MindSpore's checkpoints, and reads and writes its debugger's dumps."""

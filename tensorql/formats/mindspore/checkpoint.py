@@ -1,4 +1,4 @@
-"""MindSpore's .ckpt files. The numbers are the field numbers of its checkpoint.proto."""
+"""This reads MindSpore's .ckpt files. The numbers are the field numbers of its checkpoint.proto."""
 
 from __future__ import annotations
 

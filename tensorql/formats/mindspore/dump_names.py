@@ -1,4 +1,4 @@
-"""The names of the files in a MindSpore dump, in each form that its releases have used."""
+"""This parses the names of the files in a MindSpore dump, in each form that its releases have used."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ class DumpName:
     node: str
     time: int
     direction: str | None = None
-    """None for an Ascend protobuf file, which holds all of a node's tensors."""
+    """`direction` is None for an Ascend protobuf file, which holds all of a node's tensors."""
     slot: int | None = None
     layout: str = ""
     dtype: str | None = None
     raw_shape: Shape | None = None
-    """Of a file with no header."""
+    """`raw_shape` is the shape of a file that has no header."""
 
     @property
     def tensor(self) -> str:
@@ -70,7 +70,10 @@ def parse(file_name: str) -> DumpName | None:
 
 
 def spellings(full_name: str) -> set[str]:
-    """What a file may call the node with this scope. Mangling cannot be undone, so matching goes forwards."""
+    """Return what a file may call the node with this scope.
+
+    Mangling cannot be undone, so matching goes forwards.
+    """
     last = full_name.rpartition("/")[2]
     mangled = (re.sub(r"[/\\. ]", "_", name) for name in (full_name, last))
     return {full_name, last, full_name.replace("/", "--"), *mangled}

@@ -1,4 +1,4 @@
-"""MindSpore dump folders: ROOT/rank_R/NET/GRAPH/ITERATION, or any level of that."""
+"""This reads a MindSpore dump folder, ROOT/rank_R/NET/GRAPH/ITERATION, from any level of that."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class _File:
 
 
 def _iterations(candidate: Candidate, breadth: int | None = None) -> Iterator[_Iteration]:
-    """The folders that may hold tensors. The candidate's own path can supply the upper levels."""
+    """Find the folders that may hold tensors. The candidate's own path can supply the upper levels."""
     if candidate.blob is not None:
         return
     parts = candidate.location.path.split("/")
@@ -108,9 +108,9 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_dump(candidate: Candidate) -> Snapshot:
-    strays: list[str] = []
+    misnamed: list[str] = []
     iterations = list(_iterations(candidate))
-    files = [file for iteration in iterations for file in _files(candidate, iteration, strays)]
+    files = [file for iteration in iterations for file in _files(candidate, iteration, misnamed)]
     check_count(len(files))
     if not files:
         raise TensorQLError("the dump holds no tensors; a dump of statistics alone has no values to read")
@@ -135,7 +135,7 @@ def open_dump(candidate: Candidate) -> Snapshot:
             hints=["name one network's folder"],
         )
     notes = {
-        "left out, since their names are not those of a dump's tensors": strays,
+        "left out, since their names are not those of a dump's tensors": misnamed,
         "dumped several times in one step; the newest has the plain name, and the one before it is": [
             file.name for file in files if file.name.endswith("@1")
         ],
@@ -149,12 +149,13 @@ def open_dump(candidate: Candidate) -> Snapshot:
 
 
 def _passed_over(candidate: Candidate, iterations: list[_Iteration], files: list[_File]) -> dict[str, str]:
-    """Whatever else lies in the iterations' folders, or on the way to them."""
+    """Return whatever else lies in the iterations' folders, or on the way to them."""
     root = candidate.location.path
     folders = {candidate.location.path: candidate.location}
     for folder in (iteration.folder for iteration in iterations):
         while folder.path not in folders:
-            folders[folder.path], folder = folder, folder.parent
+            folders[folder.path] = folder
+            folder = folder.parent
     used = {*folders, *(file.location.path for file in files)}
     return {
         f"{path}/{name}"[len(root) + 1 :]: "it is not a tensor of the dump"
@@ -169,7 +170,7 @@ def _lines(candidate: Candidate, location: Location) -> list[str]:
     return [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
 
 
-def _files(candidate: Candidate, iteration: _Iteration, strays: list[str]) -> Iterator[_File]:
+def _files(candidate: Candidate, iteration: _Iteration, misnamed: list[str]) -> Iterator[_File]:
     folder = iteration.folder
     names = [
         name for name, is_folder in folder.entries().items() if not is_folder and not name.startswith(".")
@@ -183,7 +184,7 @@ def _files(candidate: Candidate, iteration: _Iteration, strays: list[str]) -> It
         elif _SHORTENED.fullmatch(name):  # Its real name is lost, but its values are not.
             repeats[name] = [(DumpName("Unknown", name.removesuffix(".npy"), 0, "output", 0), name)]
         elif name.lower().endswith(".npy"):
-            strays.append(name)
+            misnamed.append(name)
     for versions in repeats.values():
         versions.sort(key=lambda version: (version[0].time, version[1]), reverse=True)
         for age, (parsed, name) in enumerate(versions):
@@ -191,7 +192,7 @@ def _files(candidate: Candidate, iteration: _Iteration, strays: list[str]) -> It
 
 
 def _tensor(candidate: Candidate, file: _File) -> Tensor:
-    """A job that died leaves some broken files; the rest of its dump is then wanted most."""
+    """Open one file. A broken one is only marked, since the rest of a dead job's dump is wanted most."""
     parsed = file.parsed
     if parsed.direction is None:
         what = "a hardware overflow record" if parsed.op == "Opdebug" else "an Ascend binary dump"
@@ -219,7 +220,9 @@ def _kind(file: _File) -> str | None:
 
 
 def _execution_order(candidate: Candidate, files: list[_File]) -> tuple[list[str], list[int] | None]:
-    """Each file's node, with its scope where that is known, and its position if any graph has an order."""
+    """Return each file's node, with its scope where that is known, and its position if any graph has an
+    order.
+    """
 
     @cache
     def order(graph_folder: Location, graph: int | None) -> dict[str, tuple[int, str]]:
@@ -261,7 +264,7 @@ def _execution_order(candidate: Candidate, files: list[_File]) -> tuple[list[str
 def _times_where_unlisted(
     files: list[_File], places: list[tuple[int, str] | None]
 ) -> dict[tuple[int | None, str], int]:
-    """When each node was first dumped, in the graphs whose order file misses some.
+    """Return when each node was first dumped, in the graphs whose order file misses some.
 
     MindSpore can list a node under another number than it dumps it with, so a match proves nothing there.
     """

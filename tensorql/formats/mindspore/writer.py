@@ -1,4 +1,4 @@
-"""A MindSpore dump folder, with its execution order files."""
+"""This writes a MindSpore dump folder, with its execution order files."""
 
 from __future__ import annotations
 

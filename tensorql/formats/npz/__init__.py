@@ -1,1 +1,1 @@
-"""numpy's `.npz` archives."""
+"""This package reads and writes numpy's `.npz` archives."""

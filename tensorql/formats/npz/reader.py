@@ -1,4 +1,4 @@
-"""numpy's .npz archives, stored or deflated."""
+"""This reads numpy's .npz archives, stored or deflated."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One uncompressed .npz archive."""
+"""This writes one uncompressed .npz archive."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ class NpzWriter(FormatWriter):
     def closing_parts(self, checksums: list[tuple[int, int]]) -> Iterator[Part]:
         pending = iter(checksums)
         for member in self._members:
-            done = member.CRC = 0
+            done = 0
+            member.CRC = 0
             while done < member.file_size:
                 length, crc = next(pending)
                 done = done + length
@@ -78,7 +79,7 @@ class NpzWriter(FormatWriter):
 
 
 class _Tail(io.BytesIO):
-    """The end of a file, in which zipfile writes the directory with the right offsets."""
+    """A `_Tail` is the end of a file, in which zipfile writes the directory with the right offsets."""
 
     def __init__(self, start: int) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ def _multiply(first: int, second: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _shift(n_bytes: int) -> int:
-    """x to the power of the bits in `n_bytes`."""
+    """Return x to the power of the bits in `n_bytes`."""
     if not n_bytes:
         return _CRC_ONE
     half = _shift(n_bytes // 2)

@@ -1,4 +1,4 @@
-"""How the nodes of an ONNX model are connected, across the scopes of its subgraphs."""
+"""These types say how the nodes of an ONNX model are connected, across the scopes of its subgraphs."""
 
 from __future__ import annotations
 
@@ -9,34 +9,34 @@ from tensorql.core.tensor import Tensor
 
 @dataclass(eq=False)
 class Stored:
-    """An initializer or a constant."""
+    """A `Stored` tensor is an initializer or a constant."""
 
     name: str
     scope: str
-    """What goes in front of its name if another tensor has that too."""
+    """`scope` goes in front of its name if another tensor has that name too."""
     tensor: Tensor
     kind: str | None
 
 
 @dataclass(eq=False)
 class Edge:
-    """A named value in a graph."""
+    """An `Edge` is a named value in a graph."""
 
     name: str
     stored: Stored | None = None
     producer: Node | None = None
     uses: list[tuple[Node, int]] = field(default_factory=list)
-    """Each node that takes it, with the input's position."""
+    """`uses` holds each node that takes it, with the input's position."""
 
 
 @dataclass(eq=False)
 class Node:
     name: str
     domain: str
-    """Empty for the standard operators."""
+    """`domain` is empty for the standard operators."""
     op: str
     inputs: list[Edge | None]
-    """None where an optional one is left out."""
+    """`inputs` has None where an optional one is left out."""
     outputs: list[Edge | None]
     attributes: dict[str, object] = field(default_factory=dict)
 
@@ -46,13 +46,13 @@ class Node:
 
 @dataclass(eq=False)
 class Scope:
-    """A graph or the body of a function."""
+    """A `Scope` is a graph or the body of a function."""
 
     path: str
-    """Such as `If_3.then_branch`. It is empty for the main graph."""
+    """`path` is text such as `If_3.then_branch`. It is empty for the main graph."""
     outer: Scope | None = None
     domains: set[str] = field(default_factory=set)
-    """Of the operators in use. A subgraph adds to those of the scope around it."""
+    """`domains` holds those of the operators in use. A subgraph adds to those of the scope around it."""
     depth: int = 0
     edges: dict[str, Edge] = field(default_factory=dict)
 
@@ -69,7 +69,7 @@ class Scope:
         return self.edges[name]
 
     def find(self, name: str) -> Edge:
-        """In the nearest scope that defines it."""
+        """Return the edge with this name, from the nearest scope that defines it."""
         if name in self.edges or self.outer is None:
             return self.define(name)
         return self.outer.find(name)

@@ -1,4 +1,4 @@
-"""Walks an ONNX model: its tensors become rows, and all else that decides what it computes plain values.
+"""An ONNX model's tensors become rows, and all else that decides what it computes becomes plain values.
 
 The numbers are the field numbers of onnx.proto.
 """
@@ -76,7 +76,7 @@ class ModelReader:
         self._wire = tensors.wire
         self.stored: list[Stored] = []
         self.edges: dict[Stored, Edge] = {}
-        """Of the stored tensors that nodes can take as inputs."""
+        """`edges` holds the edge of each stored tensor that nodes can take as an input."""
         self.plain = PlainValues()
 
     def read(self) -> None:
@@ -99,7 +99,7 @@ class ModelReader:
             self.plain.add(f"metadata.{wire.text(entry.get(1))}", value)
 
     def _add(self, name: str, value: object) -> None:
-        """A node may be called `metadata`, but must not pass for provenance."""
+        """Add a plain value. A node may be called `metadata`, but must not pass for provenance."""
         self.plain.add(_METADATA.sub("metadata:node.", name), value)
 
     def _interface(self, graph: Message) -> None:
@@ -110,7 +110,7 @@ class ModelReader:
                 self._add(f"graph:{role}.{position}", f"{wire.text(declared.get(1))}: {value_type}")
 
     def _opsets(self, imports: list[Field], scope: Scope) -> None:
-        """An import that no node uses changes nothing."""
+        """Add the versions of the operator sets in use. An import that no node uses changes nothing."""
         for opset in map(self._wire.grouped, imports):
             domain = self._domain(opset.get(1))
             if domain in scope.domains:
@@ -140,7 +140,7 @@ class ModelReader:
         self._nodes(graph.get(_GRAPH_NODE, []), scope)
 
     def _subgraph(self, graph: Message, scope: Scope) -> None:
-        """The types of its inputs and outputs follow from its node's, and are only sometimes written."""
+        """Read a subgraph without the types of its inputs and outputs, which follow from its node's."""
         self._add(f"{scope.path}:inputs", names_text(self._declared(graph, _GRAPH_INPUT)))
         self._add(f"{scope.path}:outputs", names_text(self._declared(graph, _GRAPH_OUTPUT)))
         self._graph(graph, scope)
@@ -202,7 +202,10 @@ class ModelReader:
             node.attributes[key] = self._attribute(attribute, f"{node.name}.{key}", scope)
 
     def _constant(self, node: Node, attributes: list[Message], scope: Scope) -> bool:
-        """Holds its value under the name of its output, as an initializer would. False if it has none."""
+        """Keep a constant under the name of its output, as an initializer would be.
+
+        Return False if it has no value.
+        """
         if node.inputs or len(node.outputs) != 1 or len(attributes) != 1:
             return False
         (attribute,) = attributes
@@ -221,12 +224,15 @@ class ModelReader:
         return True
 
     def _form(self, attribute: Message) -> int | None:
-        """The field with its value. A writer may leave out a zero, and an old one the type."""
+        """Return the number of the field with the value.
+
+        A writer may leave out a zero, and an old one the type.
+        """
         declared = _FORMS.get(self._wire.integer(attribute.get(_ATTRIBUTE_TYPE)))
         return declared or next((form for form in _FORMS.values() if form in attribute), None)
 
     def _attribute(self, attribute: Message, name: str, scope: Scope) -> object:
-        """Holds it as rows or as plain values. Gives its value if that is plain."""
+        """Keep an attribute as rows or as plain values. Return its value if that is plain."""
         form = self._form(attribute)
         if _ATTRIBUTE_REFERENCE in attribute:
             reference = self._wire.text(attribute[_ATTRIBUTE_REFERENCE])
@@ -284,7 +290,7 @@ class ModelReader:
         return ArrayTensor(dtype_named(values.dtype.name), values.shape, values)
 
     def _dense(self, proto: Message, name: str, scope: Scope, kind: str | None) -> Stored | None:
-        """A tensor of text becomes plain values."""
+        """Keep a dense tensor. A tensor of text becomes plain values."""
         if self._wire.integer(proto.get(DATA_TYPE)) != TEXT_TYPE:
             return self._store(name, scope, self._tensors.tensor(proto, name), kind)
         shape = self._tensors.shape(proto.get(DIMS, []))
@@ -311,7 +317,10 @@ class ModelReader:
 
 
 def _without_trailing_gaps(names: list[str]) -> list[str]:
-    """An optional input or output at the end may be written as "", or not at all."""
+    """Drop the empty names at the end.
+
+    An optional input or output there may be written as "", or not at all.
+    """
     while names and not names[-1]:
         names.pop()
     return names
@@ -322,7 +331,9 @@ def _edges_text(edges: Sequence[Edge | None]) -> str:
 
 
 def _node_names(given: list[str], outputs: list[list[str]]) -> list[str]:
-    """A node's first output is its alone, so that stands in for a name, or tells equal names apart."""
+    """Name each node. Its first output is its alone, so that stands in for a name, or tells equal names
+    apart.
+    """
     firsts = [next(filter(None, names), "") for names in outputs]
     names = [name or first for name, first in zip(given, firsts)]
     counts = Counter(names)

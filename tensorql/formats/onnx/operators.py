@@ -1,4 +1,7 @@
-"""The operators of ONNX and of ONNX Runtime that take quantised tensors, and what their inputs mean."""
+"""These operators of ONNX and of ONNX Runtime take quantised tensors.
+
+The table says what their inputs mean.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,27 @@ from tensorql.formats.onnx.graph import Node
 
 @dataclass(frozen=True)
 class Codes:
-    """For an input of codes: the positions of the inputs that go with it."""
+    """`Codes` holds the positions of the inputs that go with an input of codes."""
 
     scale: int | None
-    """None where a later node applies the scale."""
+    """`scale` is None where a later node applies the scale."""
     zero_point: int | None
     axis: int | None = None
-    """Along which several scales lie, unless an attribute says otherwise."""
+    """`axis` is the one along which several scales lie, unless an attribute says otherwise."""
     g_idx: int | None = None
     input_scale: int | None = None
-    """Of a bias, which is in units of the input's scale times the weight's."""
+    """`input_scale` is set for a bias, which is in units of the input's scale times the weight's."""
 
 
 @dataclass(frozen=True)
 class Operator:
     n_inputs: int
     codes: Mapping[int, Codes]
-    """By the input's position."""
+    """`codes` is keyed by the input's position."""
     layout: tuple[str, ...] = ()
-    """The attributes that say how to decode."""
+    """`layout` holds the attributes that say how to decode."""
     others: tuple[str, ...] = ()
-    """The attributes that are known to say nothing about that."""
+    """`others` holds the attributes that are known to say nothing about that."""
 
 
 def _followed_by_parts(*slots: int) -> dict[int, Codes]:
@@ -86,7 +89,7 @@ _OPERATORS = {
 }
 
 QUANTIZE = Operator(3, {0: Codes(1, 2, axis=1)}, ("axis", "block_size"), ("saturate",))
-"""QuantizeLinear, which takes floats and the same parts."""
+"""`QUANTIZE` describes QuantizeLinear, which takes floats and the same parts."""
 
 KNOWN_DOMAINS = ("", "com.microsoft")
 """In another domain the same name may mean another layout."""

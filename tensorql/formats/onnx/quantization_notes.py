@@ -1,4 +1,4 @@
-"""What an ONNX graph says about its quantised weights, as plain values that `dequantize` reads."""
+"""What an ONNX graph says about its quantised weights becomes plain values, which `dequantize` reads."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ class _Use:
     node: Node
     slot: int
     moved: bool
-    """Whether the codes reach it in another arrangement."""
+    """`moved` says whether the codes reach it in another arrangement."""
 
 
 def descriptions(edges: Mapping[Stored, Edge]) -> dict[str, PlainValue]:
-    """`quantization.NAME.KEY`, for each tensor of codes. They do not depend on the order of the nodes."""
+    """Return `quantization.NAME.KEY` for each tensor of codes.
+
+    They do not depend on the order of the nodes.
+    """
     names = {stored.name: stored for stored in edges}
     found = {}
     for stored, edge in edges.items():
@@ -47,7 +50,9 @@ def descriptions(edges: Mapping[Stored, Edge]) -> dict[str, PlainValue]:
 
 
 def _is_only_renamed(stored: Stored, edge: Edge) -> bool:
-    """ONNX Runtime also renames floats: a Gemm's weight that it skips, and a bias beside float8 codes."""
+    """Tell floats that ONNX Runtime only renamed: a Gemm's weight that it skips, or a bias beside float8
+    codes.
+    """
     dtype = stored.tensor.dtype
     if not dtype.inexact or dtype.bits <= 8:
         return False
@@ -75,7 +80,10 @@ def _describe(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Descr
 
 
 def _describe_floats(stored: Stored, edge: Edge, names: Mapping[str, Stored]) -> _Description | None:
-    """Of a weight that the graph quantises as it runs. The keys for that step start with `quantize_`."""
+    """Describe a weight that the graph quantises as it runs.
+
+    The keys for that step start with `quantize_`.
+    """
     if not edge.uses or any((node.op, slot) != ("QuantizeLinear", 0) for node, slot in edge.uses):
         return None
     readings = []
@@ -115,12 +123,12 @@ def _arithmetic(description: _Description) -> _Description:
 
 
 def _refusal(problem: str) -> _Description:
-    """A description is recognised by having a scale."""
+    """Describe codes that cannot be decoded. A description is recognised by having a scale."""
     return {"scale": "", "problem": problem}
 
 
 def _uses(start: Edge) -> Iterator[_Use]:
-    """The nodes that compute with these values."""
+    """Yield the nodes that compute with these values."""
     pending = [(start, False)]
     seen = {start}
     while pending:
@@ -135,7 +143,7 @@ def _uses(start: Edge) -> Iterator[_Use]:
 
 
 def _reading(stored: Stored, use: _Use, names: Mapping[str, Stored]) -> _Description | None:
-    """How one node decodes a tensor, if it takes it as codes."""
+    """Return how one node decodes a tensor, if it takes it as codes."""
     operator = operator_of(use.node)
     return None if operator is None else _operator_reading(stored, use, operator, names)
 
@@ -190,7 +198,7 @@ def _parts(node: Node, codes: Codes) -> dict[str, Edge]:
 
 
 def _origin(edge: Edge) -> Edge:
-    """Exporters store equal tensors once, and hand them on through Identity nodes."""
+    """Follow Identity nodes back, since exporters store equal tensors once and hand them on that way."""
     seen = set()
     while edge not in seen and edge.producer and edge.producer.op == "Identity":
         seen.add(edge)

@@ -1,4 +1,4 @@
-"""ONNX models and bare TensorProto files. The numbers are the field numbers of onnx.proto."""
+"""This reads ONNX models and bare TensorProto files. The numbers are the field numbers of onnx.proto."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def _is_model(candidate: Candidate) -> bool:
 
 
 def _is_tensor(candidate: Candidate) -> bool:
-    """Strict, since a folder's raw weight files are probed too."""
+    """Tell whether the file is a TensorProto.
+
+    The test is strict, since a folder's raw weight files are probed too.
+    """
     if not candidate.head.startswith((b"\x08", b"\x0a", b"\x10")):
         return False
     with suppress(TensorQLError):

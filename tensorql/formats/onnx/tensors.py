@@ -1,4 +1,4 @@
-"""ONNX's TensorProto. The numbers are the field numbers of onnx.proto."""
+"""This reads ONNX's TensorProto. The numbers are the field numbers of onnx.proto."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ TENSOR_SCHEMA = (
     | {DATA_TYPE: {VARINT}, _DATA_LOCATION: {VARINT}, 4: {FIXED32, BYTES}, 10: {FIXED64, BYTES}}
     | {n: {BYTES} for n in (STRING_DATA, NAME, _RAW_DATA, 12, _EXTERNAL_DATA, 16)}
 )
-"""The wire types that each field may have."""
+"""`TENSOR_SCHEMA` holds the wire types that each field may have."""
 
 
 def type_name(code: int) -> str:
@@ -48,7 +48,7 @@ def type_name(code: int) -> str:
 
 
 class TensorReader:
-    """Locates the values of the tensors in one file, and in the external data beside it."""
+    """A `TensorReader` locates the values of the tensors in one file, and in the external data beside it."""
 
     def __init__(self, candidate: Candidate) -> None:
         self.wire = Wire(Region.whole(candidate.content))
@@ -59,7 +59,7 @@ class TensorReader:
         return checked_shape(self.wire.integer_list(dims)[:1000])
 
     def tensor(self, fields: Message, name: str) -> Tensor:
-        """`name` is for errors."""
+        """Return the tensor that `fields` describe. `name` is for errors."""
         shape = self.shape(fields.get(DIMS, []))
         code = self.wire.integer(fields.get(DATA_TYPE))
         dtype = _TYPES.get(code, UNKNOWN)

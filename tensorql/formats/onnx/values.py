@@ -1,4 +1,4 @@
-"""Parts of an ONNX model as plain values. The numbers are the field numbers of onnx.proto."""
+"""Parts of an ONNX model become plain values. The numbers are the field numbers of onnx.proto."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OPTIONAL = 9
 
 
 def text_value(wire: Wire, field: Field) -> str:
-    """Bytes that are long, or are not text, give their digest."""
+    """Return a field's text. Bytes that are long, or are not text, give their digest."""
     content = wire.content(field)
     if content.size > MAX_TEXT:
         return digest_of(content)
@@ -32,7 +32,7 @@ def text_value(wire: Wire, field: Field) -> str:
 
 
 def names_text(names: Iterable[str]) -> str:
-    """A list as one value. Quotes keep two lists from reading the same."""
+    """Return a list as one value. Quotes keep two lists from reading the same."""
     return ", ".join(json.dumps(name) if not name or "," in name or '"' in name else name for name in names)
 
 
@@ -42,7 +42,7 @@ def operator_text(domain: str, op: str, overload: str) -> str:
 
 
 def type_text(wire: Wire, proto: Message, depth: int = 0) -> str:
-    """A TypeProto, such as `float32[?,3]`. A size that is not fixed is `?`, whatever its name."""
+    """Spell a TypeProto, such as `float32[?,3]`. A size that is not fixed is `?`, whatever its name."""
     if depth > MAX_DEPTH:
         raise TensorQLError(f"its types are nested more than {MAX_DEPTH} deep")
 

@@ -1,4 +1,4 @@
-"""Folders written by torch.distributed.checkpoint, Megatron's too. The shards of a tensor are joined."""
+"""This reads the folders of torch.distributed.checkpoint, Megatron's too, and joins each tensor's shards."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ Place = dict[str, Any]
 
 @dataclass(frozen=True)
 class Shard(Tensor):
-    """A whole `torch.save` within a file, parsed when it is needed: there can be one per rank and tensor."""
+    """A `Shard` is a whole `torch.save` within a file.
+
+    It is parsed late: there can be one per rank and tensor.
+    """
 
     dtype: DType
     shape: Shape

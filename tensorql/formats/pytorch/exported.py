@@ -1,4 +1,4 @@
-"""The archives that `torch.export.save` writes, in each layout that its releases have used."""
+"""This reads the archives of `torch.export.save`, in each layout that its releases have used."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _BOOKKEEPING = re.compile(r"archive_(format|version)|byteorder|version|\.data/.*
 _GRAPH = re.compile(r"models/.*\.json|serialized_exported_program.*")
 _EXAMPLES = re.compile(r"data/sample_inputs/.*|serialized_example_inputs.*")
 _PROVENANCE = ("metadata", "torch_version")
-"""The keys of a graph that hold stack traces and the like."""
+"""These keys of a graph hold stack traces and the like."""
 # By the numbers of `ScalarType` in torch's export schema.
 _TYPES = dict(enumerate("u8 i8 i16 i32 i64 f16 f32 f64 unknown c64 c128 bool bf16".split(), 1))  # noqa: SIM905
 _TYPES |= {28: "u16", 29: "float8_e4m3fn", 30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz"}
@@ -77,9 +77,10 @@ def open_file(candidate: Candidate) -> Snapshot:
             if not entry["use_pickle"]:
                 keys.append(full_name)
                 tensors.append(_tensor(entry["tensor_meta"], members[place], big_endian))
-                kinds.append(
-                    "constant" if match["part"] == "constants" else "param" if entry["is_param"] else "buffer"
-                )
+                if match["part"] == "constants":
+                    kinds.append("constant")
+                else:
+                    kinds.append("param" if entry["is_param"] else "buffer")
             elif entry["tensor_meta"] is not None:
                 parts[place] = pytorch.parse(members[place], path, resources).snapshot(full_name, key)
             else:

@@ -1,4 +1,4 @@
-"""What lies inside the objects of an inert pickle, under the keys that `state_dict()` would give it."""
+"""This walks the objects of an inert pickle, under the keys that `state_dict()` would give them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ _GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
 _COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
 
 DERIVED = Inert("derived")
-"""Stands for a module's attribute that is worked out from its parameters."""
+"""`DERIVED` stands for a module's attribute that is worked out from its parameters."""
 
 
 class Entry(NamedTuple):
     key: object
-    """None adds nothing to the name."""
+    """A `key` of None adds nothing to the name."""
     value: Any
     reference: bool = False
-    """Whether the state dict would leave it out. Its tensors are mostly others, under a second name."""
+    """`reference` marks what the state dict leaves out.
+
+    Its tensors are mostly others, under a second name.
+    """
 
 
 def is_tensor(value: Any) -> bool:
@@ -37,7 +40,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def attributes_of(tensor: Inert) -> Any:
-    """What was set on a tensor or a parameter, such as Megatron's `main_grad`. None if nothing was."""
+    """Return what was set on a tensor or a parameter, such as Megatron's `main_grad`, or None."""
     carriers = ("_rebuild_parameter_with_state", "_rebuild_from_type", "_rebuild_from_type_v2")
     if len(tensor.arguments) != 4 or tensor.name.rpartition(".")[2] not in carriers:
         return None
@@ -70,7 +73,7 @@ def entries(value: Any) -> Iterator[Entry]:
 
 
 def _derived_attributes(fields: dict[str, Any]) -> set[str]:
-    """A module's attributes that `weight_norm`, `spectral_norm` or pruning make anew for each call."""
+    """Return a module's attributes that `weight_norm`, `spectral_norm` or pruning make anew for each call."""
     parameters = _keys(fields["_parameters"])
     return {name for name in fields if {f"{name}_v", f"{name}_orig"} & parameters}
 
@@ -90,7 +93,7 @@ def _items(value: Inert) -> Iterator[Entry]:
 
 
 def _fields(value: Inert) -> Iterator[Entry]:
-    """A dict, which may be the attributes of a module, an optimiser or a scheduler."""
+    """Yield the entries of a dict, which may be the attributes of a module, an optimiser or a scheduler."""
     fields = value.fields()
     is_module = all(part in fields for part in _MODULE_PARTS)
     groups = _parameter_groups(fields)
@@ -124,7 +127,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _parameter_groups(fields: dict[str, Any]) -> list[Inert] | None:
-    """Those of an optimiser that was pickled whole."""
+    """Return the parameter groups of an optimiser that was pickled whole."""
     groups = fields.get("param_groups")
     if "defaults" not in fields or not isinstance(groups, list):
         return None
@@ -143,7 +146,7 @@ def key_text(key: Any, depth: int = 0) -> str:
 
 
 def leading_to_tensors(root: Any) -> tuple[set[int], int]:
-    """The objects that hold a tensor at any depth, and how many objects there are in all."""
+    """Return the objects that hold a tensor at any depth, and how many objects there are in all."""
     parents: defaultdict[int, list[int]] = defaultdict(list, {id(root): []})
     pending = [root]
     reached = []

@@ -1,4 +1,4 @@
-"""The plain values in an inert pickle."""
+"""This finds the plain values in an inert pickle."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _EMPTY_CONTAINERS = ("dict", "Dict", "Counter", "deque")
 
 
 def plain_children(value: Any) -> Iterable[tuple[object, Any]] | None:
-    """The inside of an object, without its tensors."""
+    """Return the keys and values inside an object, without its tensors."""
     if isinstance(value, list | tuple):
         return listed(value)
     if not isinstance(value, Inert):
@@ -58,7 +58,7 @@ def _is_bare_tensor(value: Any) -> bool:
 
 
 def _tensor_attributes(tensor: Inert) -> list[tuple[object, Any]]:
-    """Its flags, such as `_is_hf_initialized`, are left out: no state dict has them."""
+    """Return a tensor's attributes without its flags (`_is_hf_initialized`), which no state dict has."""
     state = attributes_of(tensor)
     found = list[tuple[object, Any]]()
     for part in state if isinstance(state, tuple) else [state]:
@@ -71,7 +71,7 @@ def _tensor_attributes(tensor: Inert) -> list[tuple[object, Any]]:
 
 
 def held_bytes(value: Any) -> bytes | None:
-    """Protocol 2 has no bytes, and makes them by a call."""
+    """Return the bytes that `value` stands for. Protocol 2 has no bytes, and makes them by a call."""
     match value:
         case bytes():
             return value

@@ -1,4 +1,4 @@
-"""Pickles as inert data. A call is recorded, never made, and nothing is imported or even hashed."""
+"""Pickles are read as inert data. A call is recorded, never made, and nothing is imported or even hashed."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ MAX_OPERATIONS = 30_000_000
 
 @dataclass(eq=False, slots=True, repr=False)
 class Inert:
-    """A global, a dict, or what a call would have made. Lists and tuples are Python's own."""
+    """An `Inert` is a global, a dict, or what a call would have made. Lists and tuples are Python's own."""
 
     name: str
-    """Of the global, or of the class or function that was called."""
+    """`name` is that of the global, or of the class or function that was called."""
     arguments: tuple[Any, ...] = ()
     state: Any = None
     items: list[tuple[Any, Any]] = field(default_factory=list)
 
     def fields(self) -> dict[str, Any]:
-        """The attributes of an object, or the entries of a dict that have text keys."""
+        """Return the attributes of an object, or the entries of a dict that have text keys."""
         pairs = self.state.items if isinstance(self.state, Inert) and not self.items else self.items
         return {key: value for key, value in pairs if isinstance(key, str)}
 
@@ -47,7 +47,7 @@ class Unpickler:
         self._memo: dict[int, Any] = {}
 
     def load(self) -> Any:
-        """The next pickle's value. The reader is left just after it."""
+        """Return the next pickle's value. The reader is left just after it."""
         self._stack = []
         self._outer = []
         self._memo = {}
@@ -129,9 +129,9 @@ def _call(function: Inert, arguments: tuple[Any, ...], keywords: Inert | None = 
             return Inert(made.name, items=content.items)
         if isinstance(content, list):
             return Inert(made.name, items=list(enumerate(content)))
-        return Inert(
-            made.name, () if content is None else content if isinstance(content, tuple) else (content,)
-        )
+        if content is None:
+            return Inert(made.name, ())
+        return Inert(made.name, content if isinstance(content, tuple) else (content,))
     return Inert(function.name, arguments if keywords is None else (*arguments[:100], keywords))
 
 

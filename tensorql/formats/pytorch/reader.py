@@ -1,4 +1,7 @@
-"""What `torch.save` writes, as a zip archive or in the legacy layout. Neither torch nor its pickle runs."""
+"""`torch.save` writes a zip archive or a legacy layout.
+
+Both are read here without running torch or pickle.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +39,12 @@ _BOOKKEEPING = re.compile(
 )
 
 Record = tuple[str | None, Any, list[Found]]
-"""A pickle's name, its content and its tensors."""
+"""A `Record` holds a pickle's name, its content and its tensors."""
 
 
 @dataclass
 class Saved:
-    """One `torch.save`, parsed."""
+    """`Saved` is one `torch.save`, parsed."""
 
     records: list[Record]
     unread: dict[str, str]
@@ -49,7 +52,7 @@ class Saved:
     resources: Resources
 
     def snapshot(self, name: str | None, stem: str, nested: bool = False) -> Snapshot:
-        """With `name` in front of all that it holds. What has no name at all is called `stem`."""
+        """Return all that it holds, with `name` in front. What has no name at all is called `stem`."""
         plain = PlainValues(unread={str(dotted(name, part)): why for part, why in self.unread.items()})
         rows = []
         for record, content, found in self.records:
@@ -67,7 +70,7 @@ class Saved:
         return Snapshot.concat([snapshot, *inner]) if inner else snapshot
 
     def unwrapped(self) -> Saved:
-        """Without the list around its content, if that has one item."""
+        """Take away the list around its content, if that has one item."""
         match self.records:
             case [(None, [content], found)]:
                 inside = [replace(one, name=str(one.name).partition(".")[2] or None) for one in found]
@@ -75,7 +78,7 @@ class Saved:
         return self
 
     def _saved_within(self, plain: PlainValues) -> Iterator[Snapshot]:
-        """Bytes that are a `torch.save` themselves, as Transformer Engine's `_extra_state` is."""
+        """Yield the bytes that are a `torch.save` themselves, as Transformer Engine's `_extra_state` is."""
         allowance = MAX_HEADER_BYTES
         for name, data in plain.opaque.items():
             if is_saved(data) and (allowance := allowance - len(data)) > 0:
@@ -148,7 +151,9 @@ def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
     for path, member in members.items():
         name = path.removeprefix(root)
         if name.startswith("code/"):
-            code += [member] if name.endswith(".py") else []  # The rest tells where the source files lay.
+            # The other files only tell where the source files lay.
+            if name.endswith(".py"):
+                code.append(member)
         elif name not in used and not _BOOKKEEPING.fullmatch(name) and not path.startswith("__MACOSX/"):
             unread[name] = unread_bytes("it is in the archive, but no part of what was saved", member)
     if code:
@@ -158,7 +163,7 @@ def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
 
 
 def _digest_of_code(files: list[Region]) -> str:
-    """TorchScript numbers the classes that a process makes, so the numbers differ between saves."""
+    """Digest the code without TorchScript's numbers for classes, which differ between saves."""
     texts = sorted(_CLASS_NUMBER.sub(b"", file.read("its code")) for file in files)
     return digest_of(Region.holding(b"".join(texts)))
 

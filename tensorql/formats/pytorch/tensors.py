@@ -1,4 +1,4 @@
-"""The tensors in an inert PyTorch pickle."""
+"""This finds the tensors in an inert PyTorch pickle."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def storage_dtype(storage_class: Inert) -> DType:
 @dataclass(frozen=True)
 class Checkpoint:
     storage: Callable[[str], Region]
-    """The bytes of a storage, by its key."""
+    """`storage` gives the bytes of a storage, by its key."""
     big_endian: bool
 
     def tensors(self, root: Any) -> list[Found]:
@@ -205,7 +205,7 @@ class Checkpoint:
 def strided_tensor(
     dtype: DType, shape: Shape, strides: Shape, storage: Region, start: int, big_endian: bool
 ) -> Tensor:
-    """A view of a storage, from its element `start` on."""
+    """Return a view of a storage, from its element `start` on."""
     furthest = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if not prod(shape):
         return ByteTensor(dtype, shape, storage.blob, storage.offset)
@@ -225,7 +225,7 @@ def _is_torchao(call: Inert) -> bool:
 
 
 def size_of(size: Any) -> Shape:
-    """The shape in a tuple or a `torch.Size`."""
+    """Return the shape in a tuple or a `torch.Size`."""
     return checked_shape(size.arguments[0] if isinstance(size, Inert) and size.arguments else size)
 
 

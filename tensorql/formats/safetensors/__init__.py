@@ -1,1 +1,1 @@
-"""The safetensors format."""
+"""This package reads and writes the safetensors format."""

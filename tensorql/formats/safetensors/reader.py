@@ -1,4 +1,4 @@
-"""safetensors files. The header becomes columns, with no object per tensor."""
+"""This reads safetensors files. The header becomes columns, with no object per tensor."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from tensorql.io.region import Region
 
 METADATA = "__metadata__"
 ORDER_KEY = "tensorql.seq"
-"""In the metadata: a JSON list of the names in execution order."""
+"""Under this key, the metadata has a JSON list of the names in execution order."""
 SLICES_KEY = "DCP_SHARDING_INFO"
-"""In the metadata: JSON that says where in a whole tensor each of the file's slices lies."""
+"""Under this key, the metadata has JSON that says where in a whole tensor each of the file's slices lies."""
 
 TYPES = {
     code: dtype_named(name)
@@ -54,7 +54,7 @@ _METADATA_START = f'{{"{METADATA}":'
 class _Header:
     names: list[str]
     layouts: list[dict[str, Any]]
-    """The distinct pairs of dtype and shape, which are few."""
+    """`layouts` holds the distinct pairs of dtype and shape, which are few."""
     layout: Array
     offsets: Array
     metadata: object
@@ -79,7 +79,7 @@ def open_file(candidate: Candidate) -> Snapshot:
 
 
 def read_header(file: Region, head: bytes | None = None) -> tuple[Snapshot, dict[Any, Any]]:
-    """The tensors and the metadata. `head` is the start of the file."""
+    """Return the tensors and the metadata. `head` is the start of the file."""
     blob = file.blob
     length = int.from_bytes((head or file.head(8))[:8], "little")
     check_size(length, "its header")
@@ -118,7 +118,7 @@ def read_header(file: Region, head: bytes | None = None) -> tuple[Snapshot, dict
 
 
 def with_order(snapshot: Snapshot, order: str | bytes, candidate: Candidate) -> Snapshot:
-    """With the execution order that export recorded, unless the file has gained tensors since."""
+    """Add the execution order that export recorded, unless the file has gained tensors since."""
     try:
         position = {name: at for at, name in enumerate(json.loads(order))}
         return snapshot.with_columns(seq=np.array([position[name] for name in snapshot.catalog.name]))
@@ -128,7 +128,10 @@ def with_order(snapshot: Snapshot, order: str | bytes, candidate: Candidate) -> 
 
 
 def _compact_header(text: str) -> _Header | None:
-    """Several times faster than a JSON parser, and in a third of the memory. None for any other spelling."""
+    """Parse a header in the library's own spelling, or return None.
+
+    This is several times faster than a JSON parser, and takes a third of the memory.
+    """
     metadata = None
     start = 1
     if text.startswith(_METADATA_START):
@@ -171,7 +174,7 @@ def _any_header(text: str) -> _Header:
 
 
 def _numbered(items: list[Any]) -> tuple[list[Any], Array]:
-    """The distinct items, and the position of each item among them."""
+    """Return the distinct items, and the position of each item among them."""
     numbers = {item: number for number, item in enumerate(dict.fromkeys(items))}
     return list(numbers), np.fromiter(map(numbers.__getitem__, items), np.int64, len(items))
 

@@ -1,4 +1,4 @@
-"""safetensors files in which each rank of a distributed job saved its slices, with their offsets."""
+"""This reads safetensors files in which each rank of a distributed job saved its slices and their offsets."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorql.io.region import Region
 _FILE = re.compile(r"shard-(?P<rank>[0-9]{5})-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 Slices = dict[tuple[str, Shape], Tensor]
-"""By the whole tensor's name, and the position in it of the slice's first element."""
+"""`Slices` are keyed by the whole tensor's name, and the position in it of the slice's first element."""
 
 
 def slices_in(file: Region) -> Slices:
@@ -40,7 +40,10 @@ def probe(candidate: Candidate) -> bool:
 
 
 def open_folder(candidate: Candidate) -> Snapshot:
-    """As `HuggingFaceStorageWriter` leaves it. No file gives a tensor's shape, so the slices' extent does."""
+    """Open a folder of `HuggingFaceStorageWriter`.
+
+    No file gives a tensor's shape, so the slices' extent does.
+    """
     files = list(filter(None, map(_FILE.fullmatch, candidate.entries)))
     by_name: dict[str, dict[Shape, Tensor]] = {}
     for file in files:

@@ -1,13 +1,15 @@
-"""One safetensors file."""
+"""This writes one safetensors file."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from math import prod
 
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DType
+from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.export.carried import metadata_of
 from tensorql.formats.export.writer import FormatWriter, Part
@@ -62,9 +64,23 @@ class SafetensorsWriter(FormatWriter):
         for row, offset in self._offsets.items():
             yield from self.values(row, "", len(self._header) + offset)
 
+    def check(self, draft: str) -> None:
+        """Have the format's own library open the file, which checks the header against the file's size.
+
+        The library cannot do the writing, since it takes every tensor whole.
+        """
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            # The library maps the file, which a limit on the address space or the file system may forbid.
+            with suppress(MemoryError, OSError), safe_open(draft, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise TensorQLError(f"the safetensors library refuses the exported file: {error}") from None
+
 
 def is_unicode(name: str) -> bool:
-    """False for a name made from a file name that was not UTF-8."""
+    """Return False for a name made from a file name that was not UTF-8."""
     return name.isascii() or name.encode(errors="ignore").decode() == name
 
 

@@ -1,1 +1,1 @@
-"""Plain zarr arrays and groups."""
+"""This package reads and writes plain zarr arrays and groups."""

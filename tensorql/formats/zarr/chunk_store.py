@@ -1,4 +1,7 @@
-"""Lets the zarr library decode chunks that TensorQL fetches. Apart, since importing zarr is slow."""
+"""This lets the zarr library decode chunks that TensorQL fetches.
+
+It stands apart, as importing zarr is slow.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ from tensorql.io.region import Region
 
 
 class _ChunkStore(Store):  # type: ignore[misc]
-    """Serves `get` alone. It extends no working store, whose other ways to read would find nothing there."""
+    """This store serves `get` alone.
+
+    It extends no working store, whose other ways to read would find nothing.
+    """
 
     supports_writes = supports_deletes = supports_listing = False
 

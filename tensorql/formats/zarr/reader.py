@@ -1,4 +1,4 @@
-"""Plain zarr arrays and groups, v2 and v3. Uncompressed chunks are read without the library."""
+"""This reads plain zarr arrays and groups, v2 and v3. Uncompressed chunks are read without the library."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _V2_ATTRIBUTES = ".zattrs"
 _NODE_FILES = (V3, _V2_ARRAY, _V2_GROUP, _V2_ATTRIBUTES, ".zmetadata")
 _CHUNK_NAME = re.compile(r"(c|[0-9]+)(\.[0-9]+)*")
 EXPORT_KEY = "tensorql"
-"""The attribute in which export keeps an array's `name`, `dtype` and `seq`. Export writes every chunk."""
+"""Under this attribute, export keeps an array's `name`, `dtype` and `seq`. Export writes every chunk."""
 
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES if dtype is not UNKNOWN}
 # Some codecs, such as numcodecs' pickle, would run code from the file.
@@ -51,10 +51,12 @@ _SAFE_CODECS = """bytes transpose sharding_indexed blosc zstd zlib gzip lz4 bz2 
 class ChunkFiles:
     folder: Location
     complete: bool
-    """Whether every chunk was written, so that an absent one is damage and not the fill value."""
+    """`complete` says that every chunk was written, so that an absent one is damage, not the fill value."""
     blosc: bool
     stamps: Array = field(compare=False, repr=False)
-    """Sorted hashes: of the key of each file that was there on opening, and of its key and version."""
+    """`stamps` holds sorted hashes: of the key of each file that was there on opening, and of its key and
+    version.
+    """
 
     def get(self, key: str) -> Blob | None:
         location = self.folder.child(key)
@@ -97,7 +99,7 @@ class DecodedArray(Tensor):
 
 @dataclass(frozen=True)
 class RawArray(Tensor):
-    """Uncompressed. `library` reads the boxes in which a chunk is absent."""
+    """A `RawArray` is uncompressed. `library` reads the boxes in which a chunk is absent."""
 
     dtype: DType
     shape: Shape
@@ -175,7 +177,7 @@ def _arrays(
 def _account_for(
     folder: Candidate, path: tuple[str, ...], metadata: Any, is_array: bool, found: PlainValues
 ) -> None:
-    """A node's attributes, and whatever else lies in its folder."""
+    """Record a node's attributes, and whatever else lies in its folder."""
     attributes = metadata.get("attributes", {})
     if folder.entries.get(_V2_ATTRIBUTES) is False:
         attributes = read_json(folder.location.child(_V2_ATTRIBUTES).blob(), _V2_ATTRIBUTES)
@@ -185,8 +187,8 @@ def _account_for(
     for name, is_folder in folder.entries.items():
         expected = _CHUNK_NAME.fullmatch(name) if is_array else is_folder
         if not (expected or name in _NODE_FILES or is_litter(name)):
-            stray = unread_file("it is no part of a zarr array", folder.location.child(name))
-            found.unread["/".join((*path, name))] = stray
+            part = unread_file("it is no part of a zarr array", folder.location.child(name))
+            found.unread["/".join((*path, name))] = part
 
 
 def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]) -> Tensor:
@@ -230,11 +232,12 @@ def _tensor(folder: Location, metadata: dict[str, Any], exported: dict[str, Any]
 
 
 def _layout(metadata: dict[str, Any], v3: bool) -> tuple[list[dict[str, Any]], Shape, Shape]:
-    """Every codec, the shape of a chunk file, and the shape of what is decompressed at once."""
+    """Return every codec, the shape of a chunk file, and the shape of what is decompressed at once."""
     if not v3:
         codecs = [*(metadata.get("filters") or ()), *filter(None, [metadata.get("compressor")])]
         return codecs, checked_shape(metadata["chunks"]), checked_shape(metadata["chunks"])
-    chunk = inner = checked_shape(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    chunk = checked_shape(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    inner = chunk
     codecs = list(metadata["codecs"])
     for codec in codecs:  # The list grows while it is walked.
         if codec["name"] == "sharding_indexed":

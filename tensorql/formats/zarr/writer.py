@@ -1,4 +1,4 @@
-"""A zarr v3 group with one uncompressed N-d array for each tensor."""
+"""This writes a zarr v3 group with one uncompressed N-d array for each tensor."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class ZarrWriter(FormatWriter):
 
 
 def _chunk_shape(shape: Shape, dtype: DType) -> Shape:
-    """Contiguous in C order, and of even sizes, so that little is padding."""
+    """Choose chunks that are contiguous in C order, and of even sizes, so that little is padding."""
     padded = tuple(max(size, 1) for size in shape)
     return grid_shape(padded, grid_shape(padded, tile_shape(padded, _CHUNK_BYTES // dtype.itemsize)))
 

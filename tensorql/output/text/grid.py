@@ -53,8 +53,7 @@ def draw_array(answer: Answer, screen: Screen) -> list[str]:
     lines = [screen.paint(part, "bold") for part in screen.wrap(title)]
     for start in range(0, length, fitting):  # Wide arrays go on below, in bands of columns.
         band = slice(start, start + fitting)
-        lines.append(
-            screen.paint(" " * margin + "".join(_GAP + h.rjust(size) for h in headings[band]), "dim")
-        )
+        heading_line = "".join(_GAP + heading.rjust(size) for heading in headings[band])
+        lines.append(screen.paint(" " * margin + heading_line, "dim"))
         lines += [line(label, row[band]) for label, row in zip(labels, rows)]
     return lines

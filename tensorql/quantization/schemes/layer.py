@@ -28,8 +28,7 @@ class Scheme:
     methods: tuple[str, ...]
     """`methods` holds the values of `quant_method` that mean this scheme."""
     endings: Mapping[str, str]
-    """`endings` gives each way that the name of a layer's codes can end, and how the weight's name then ends.
-    """
+    """`endings` gives each way that the codes' name can end, and how the weight's name then ends."""
     signs: tuple[str, ...]
     """`signs` are the parts that give a layer away, with or without a config."""
     parts: tuple[str, ...]

@@ -32,7 +32,8 @@ def _decode(layer: Layer) -> Decoded:
     group_size = layer.config.size("group_size")
     mode = layer.config.get(str, "mode") or "affine"
     words = layer.part("{weight}", "uint32")
-    if bits > 8 or (mode != "affine" and (mode not in _FLOAT_MODES or _FLOAT_MODES[mode][0].bits != bits)):
+    is_known_float = mode in _FLOAT_MODES and _FLOAT_MODES[mode][0].bits == bits
+    if bits > 8 or not (mode == "affine" or is_known_float):
         raise UnknownLayout(f"MLX's {mode} layout at {bits} bits is not known")
     if words.shape[-1] * 32 % bits:
         raise TensorQLError(f"its rows of {words.shape[-1]:,} words do not hold codes of {bits} bits")

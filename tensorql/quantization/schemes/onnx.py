@@ -71,7 +71,11 @@ def _as_laid_out(layer: Layer) -> tuple[Tensor, str]:
 def _operator(layer: Layer) -> str:
     """Where the note names none, as in some stored snapshots, the catalog has the first consumer."""
     consumers = layer.snapshot.catalog.optional.get("op")
-    return layer.config.get(str, "op") or ("" if consumers is None else consumers[layer.row] or "")
+    if operator := layer.config.get(str, "op"):
+        return operator
+    if consumers is None:
+        return ""
+    return consumers[layer.row] or ""
 
 
 def _was_transposed(node: QuantizationConfig, original: Original) -> bool:

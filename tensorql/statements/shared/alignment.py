@@ -9,14 +9,13 @@ from tensorql.answer.summary import Aligned
 from tensorql.core.errors import TensorQLError
 from tensorql.core.secrets import without_secrets
 from tensorql.execution.scan.scanner import Scanner
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.options import DIFF_OPTIONS, read_options
 
 
-def aligned(statement: n.Statement, binder: Binder) -> n.Statement:
+def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
     """Return the statement without the option."""
     written = statement.clauses.options
     asked = [option for option in written if option.key == "align"]
@@ -40,8 +39,8 @@ def aligned(statement: n.Statement, binder: Binder) -> n.Statement:
 
 
 def _aligned(
-    ref: n.Node, act: n.Node, written: tuple[n.Option, ...], binder: Binder
-) -> tuple[n.Node, str | None]:
+    ref: ast.Node, act: ast.Node, written: tuple[ast.Option, ...], binder: Binder
+) -> tuple[ast.Node, str | None]:
     from tensorql.diagnose.fix.align import alignment
     from tensorql.diagnose.fix.terms import parsed_steps
     from tensorql.diagnose.pipeline import Context
@@ -53,37 +52,37 @@ def _aligned(
     act_snapshot = binder.snapshot(act).snapshot
     steps = alignment(ref_snapshot, act_snapshot, scanner, options, Context(name_in_steps(ref, binder)))
     view = " | ".join(steps)
-    return (n.View(act, parsed_steps(view), span=act.span), view) if steps else (act, None)
+    return (ast.View(act, parsed_steps(view), span=act.span), view) if steps else (act, None)
 
 
-def name_in_steps(node: n.Node, binder: Binder) -> str | None:
+def name_in_steps(node: ast.Node, binder: Binder) -> str | None:
     """Return what `tensor(…, snapshot=…)` can call a snapshot.
 
     A view has no such name, nor has a signed URL.
     """
     match node:
-        case n.Name(name):
+        case ast.Name(name):
             return name
-        case n.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
+        case ast.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
             return path
-        case n.Parameter(name):
+        case ast.Parameter(name):
             return _text_of(node, binder) or f"${name}"
     return None
 
 
-def spelled_source(node: n.Node, binder: Binder) -> str:
+def spelled_source(node: ast.Node, binder: Binder) -> str:
     """Spell a source as a statement to paste would, with a path or a name in place of a parameter."""
-    if isinstance(node, n.Parameter) and (text := _text_of(node, binder)):
+    if isinstance(node, ast.Parameter) and (text := _text_of(node, binder)):
         is_name = isinstance(binder.parameters[node.name], str) and _is_name(text, binder)
-        return unparse_source(n.Name(text) if is_name else n.Literal(text))
-    return node.span.text if node.span and not isinstance(node, n.View) else unparse_source(node)
+        return unparse_source(ast.Name(text) if is_name else ast.Literal(text))
+    return node.span.text if node.span and not isinstance(node, ast.View) else unparse_source(node)
 
 
 def _is_name(text: str, binder: Binder) -> bool:
     return text in binder.lets or text in binder.store
 
 
-def _text_of(node: n.Parameter, binder: Binder) -> str | None:
+def _text_of(node: ast.Parameter, binder: Binder) -> str | None:
     given = values.parameter_value(node, binder.parameters)
     text = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
     return str(text) if text and without_secrets(text) == text else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorql.expr.catalog_columns import every_catalog_column
 from tensorql.expr.headings import names
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.clauses import TABLE_CLAUSES, add_clauses
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.needs import plain_aggregations, plain_metrics, used_aggregations
@@ -16,7 +16,7 @@ from tensorql.planner.rules import replace_aggregate
 METRIC_CLAUSES = ("where", "with", "per axis", "group by", "expect", *TABLE_CLAUSES)
 
 
-def add_metric_clauses(source: LogicalMetrics, clauses: n.Clauses) -> PlanNode:
+def add_metric_clauses(source: LogicalMetrics, clauses: ast.Clauses) -> PlanNode:
     """The scan gathers what the clauses name, and the rest of a plain pass until the optimiser drops that."""
     root = add_clauses(source, clauses)
     comparison = source.input.comparison
@@ -26,7 +26,7 @@ def add_metric_clauses(source: LogicalMetrics, clauses: n.Clauses) -> PlanNode:
     return replace_aggregate(root, aggregations=aggregations)
 
 
-def metric_columns(comparison: Comparison, keys: GroupKeys, shown: Sequence[str] | None) -> list[n.Node]:
+def metric_columns(comparison: Comparison, keys: GroupKeys, shown: Sequence[str] | None) -> list[ast.Node]:
     """Return what identifies a row, and then the metrics that are `shown`. None gives those of `select *`."""
     status = [] if comparison.join.one_sided else ["status"]
     index = ["index"] if comparison.per_axis else []

@@ -9,13 +9,13 @@ import numpy as np
 from tensorql.answer.answer import Answer, Heatmap, Histogram
 from tensorql.core.dtypes import Array
 from tensorql.expr.headings import columns_in, conjuncts
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.clauses import limit_of, resolve_aliases
 from tensorql.relational.columns import TableColumns
 from tensorql.relational.relation import Relation
 
 
-def needed_pictures(labels: Sequence[str], written: n.Clauses) -> tuple[Array, bool]:
+def needed_pictures(labels: Sequence[str], written: ast.Clauses) -> tuple[Array, bool]:
     """Return which pictures can have a row within `limit`, and whether it cuts off others."""
     clauses = resolve_aliases(written)
     limit = limit_of(clauses)
@@ -34,7 +34,7 @@ def show_pictures(
     answer: Answer,
     figures: Sequence[Histogram | Heatmap],
     rows: Relation,
-    written: n.Clauses,
+    written: ast.Clauses,
 ) -> None:
     """Give the answer the figures that keep a row, in the order of their first, and note a cut."""
     clauses = resolve_aliases(written)

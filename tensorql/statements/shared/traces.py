@@ -9,7 +9,7 @@ import numpy as np
 from tensorql.aggregations.registry import TRACED_METRICS
 from tensorql.execution.aggregate import AggregateOutput
 from tensorql.execution.operators import Runtime
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import LogicalAggregate
 from tensorql.statements.shared.summary import origins_of
@@ -17,11 +17,13 @@ from tensorql.trace.lineage import replayed_rows
 from tensorql.trace.origins import Origins
 
 
-def wants_origins(clauses: n.Clauses, comparison: Comparison) -> bool:
+def wants_origins(clauses: ast.Clauses, comparison: Comparison) -> bool:
     """`select *` has both metrics, but without execution order there is nothing to work out."""
     if comparison.join.ref.catalog.ordered and any(item.expression is None for item in clauses.select):
         return True
-    return any(isinstance(node, n.Name) and node.name.lower() in TRACED_METRICS for node in n.walk(clauses))
+    return any(
+        isinstance(node, ast.Name) and node.name.lower() in TRACED_METRICS for node in ast.walk(clauses)
+    )
 
 
 def earlier_rows(scan: LogicalAggregate, warnings: list[str]) -> Comparison | None:
@@ -33,7 +35,7 @@ def earlier_rows(scan: LogicalAggregate, warnings: list[str]) -> Comparison | No
     before = np.flatnonzero(comparison.comparable[: comparison.rows.max(initial=0)])
     if not len(rows := np.setdiff1d(before, comparison.rows)):
         return None
-    return Comparison.bind(comparison.join, n.Clauses(), comparison.options, []).only(rows)
+    return Comparison.bind(comparison.join, ast.Clauses(), comparison.options, []).only(rows)
 
 
 def trace(

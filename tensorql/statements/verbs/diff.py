@@ -12,7 +12,7 @@ from tensorql.execution.aggregate import AggregateOutput
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.expr.headings import names
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import accept_only
 from tensorql.planner.comparison import Comparison
@@ -26,7 +26,7 @@ from tensorql.statements.shared.traces import earlier_rows, trace, wants_origins
 _SHOWN = ("max_abs", "mean_abs", "rmse", "rel_l2", "cosine")
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("allow", *METRIC_CLAUSES))
     rows = binder.comparison(statement, DIFF_OPTIONS)
     against = binder.snapshot(statement.against) if statement.against else None
@@ -43,16 +43,16 @@ class LogicalDiff(LogicalMetrics, Operator):
     def describe(self) -> str:
         return "Diff"
 
-    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def default_columns(self, keys: GroupKeys) -> Sequence[ast.Node]:
         return [*metric_columns(self.input.comparison, keys, _SHOWN), *self._last_columns(keys)]
 
-    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def every_column(self, keys: GroupKeys) -> Sequence[ast.Node]:
         return [*metric_columns(self.input.comparison, keys, None), *self._last_columns(keys)]
 
-    def _last_columns(self, keys: GroupKeys) -> list[n.Node]:
+    def _last_columns(self, keys: GroupKeys) -> list[ast.Node]:
         columns = names("error_ratio") if self.input.baseline else []
         if keys is not None:  # Pooling dilutes one bad tensor.
-            columns.append(n.Call("max", (n.Name("rel_l2"),)))
+            columns.append(ast.Call("max", (ast.Name("rel_l2"),)))
         return columns
 
     def produce(self, runtime: Runtime) -> Relation:
@@ -94,7 +94,7 @@ def _details(
     return worst_tensors_drawn(scanner, output.scanned, output.results, among)
 
 
-def _warn_if_unordered(comparison: Comparison, clauses: n.Clauses, warnings: list[str]) -> None:
+def _warn_if_unordered(comparison: Comparison, clauses: ast.Clauses, warnings: list[str]) -> None:
     finds_first = clauses.limit and not (clauses.expect or clauses.order_by or clauses.group_by is not None)
     if finds_first and not comparison.join.ref.catalog.ordered:
         warnings.append("the reference records no execution order, so 'first' and 'earlier' mean by name")

@@ -9,14 +9,14 @@ from tensorql.core.errors import Span, located
 from tensorql.core.units import format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import PlanNode
 from tensorql.statements.shared.commands import one_row, target_of
 from tensorql.statements.verbs.vacuum import what_waits
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     name, span = target_of(statement)
     if name not in binder.lets:
         with located(span):

@@ -24,15 +24,14 @@ from tensorql.formats.export.run import WRITERS, count_tasks, export
 from tensorql.formats.export.target import check_target
 from tensorql.formats.export.writer import TASK_MEMORY, FormatWriter
 from tensorql.io.location import locate
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.placeholders import PLACEHOLDER
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import accept_only
 from tensorql.planner.nodes import LogicalView, PlanNode, SnapshotNode
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
     assert statement.target is not None
     pattern = values.text(statement.target, "the path")
@@ -102,7 +101,7 @@ class LogicalExport(Command):
         return Answer("export", table, AnswerSummary(bytes_read=self._nbytes), message=message)
 
 
-def _writer_type(path: str, options: tuple[n.Option, ...]) -> type[FormatWriter]:
+def _writer_type(path: str, options: tuple[ast.Option, ...]) -> type[FormatWriter]:
     known = [f"use with format='…' and one of {', '.join(WRITERS)}"]
     chosen = None
     for option in options:

@@ -10,7 +10,7 @@ from tensorql.execution.figures import DEFAULT_GRID, check_cell_count, heatmaps
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.scan.tiles import plane_of
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -24,7 +24,7 @@ from tensorql.statements.shared.summary import broken_warnings
 _KINDS: dict[str, Kind] = {"name": "text", "row": "number", "col": "number", "max_abs": "number"}
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "allow", *TABLE_CLAUSES))
     rows = binder.comparison(statement, (*DIFF_OPTIONS, "bins"))
     whole = rows.comparison
@@ -47,7 +47,7 @@ class LogicalHeatmap(Operator):
     selected: Comparison
     """`selected` holds the statement's rows, with those that are not drawn."""
     grid: Grid
-    clauses: n.Clauses
+    clauses: ast.Clauses
     is_cut: bool
     """`is_cut` says whether `limit` left pictures unread."""
 

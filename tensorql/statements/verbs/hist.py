@@ -19,7 +19,7 @@ from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
@@ -35,7 +35,7 @@ from tensorql.statements.shared.summary import broken_warnings
 _KINDS: dict[str, Kind] = {"name": "text", "lo": "number", "hi": "number", "count": "number"}
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     of_errors = len(statement.snapshots) == 2
     clauses = statement.clauses
     allow = ["allow"] if of_errors else []
@@ -66,11 +66,11 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     return add_clauses(source, of_rows)
 
 
-def _check_is_no_tensor(statement: n.Statement, binder: Binder) -> None:
+def _check_is_no_tensor(statement: ast.Statement, binder: Binder) -> None:
     """In `hist ref 'lm_head'` the text is taken for the path of a second snapshot."""
     first = statement.snapshots[0]
     last = statement.snapshots[-1]
-    if last is first or not isinstance(last, n.Literal):
+    if last is first or not isinstance(last, ast.Literal):
         return
     names = binder.snapshot(first).snapshot.catalog.name
     try:
@@ -91,7 +91,7 @@ class LogicalHistogram(Operator):
     labels: Sequence[str]
     picture_of_row: Array
     n_bins: int
-    clauses: n.Clauses
+    clauses: ast.Clauses
     is_cut: bool
     """`is_cut` says whether `limit` left pictures unread."""
     reads_values = True

@@ -15,8 +15,7 @@ from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session, check_not_let
 from tensorql.execution.unchanged import find_sharing
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import accept_only
 from tensorql.planner.nodes import PlanNode, SnapshotNode
@@ -31,7 +30,7 @@ _OLDER_SNAPSHOTS = 16
 _LEAST_LINKED_BYTES = MIB
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with"))
     name, span = target_of(statement)
     codec = _codec(statement.clauses.options)
@@ -96,7 +95,7 @@ class LogicalIngest(Command):
         return Plan(snapshot, self.codec, store.remote, sharing)
 
 
-def _codec(options: tuple[n.Option, ...]) -> str | None:
+def _codec(options: tuple[ast.Option, ...]) -> str | None:
     codec = None
     for option in options:
         if option.key != "codec":
@@ -114,14 +113,14 @@ def _warn_of_unreadable(snapshot: Snapshot, warnings: list[str]) -> None:
         warnings.append(f"the values of {count} cannot be read, and stay unchecked: {some_of(names)}")
 
 
-def _origin(node: n.Node, binder: Binder) -> str:
+def _origin(node: ast.Node, binder: Binder) -> str:
     """Return what `show snapshots` gives as the source."""
     match node:
-        case n.Parameter(name) if not isinstance(given := binder.parameters[name], str | os.PathLike):
+        case ast.Parameter(name) if not isinstance(given := binder.parameters[name], str | os.PathLike):
             text = f"a Python {type(given).__name__}"
-        case n.Parameter(name):
+        case ast.Parameter(name):
             text = os.fsdecode(binder.parameters[name])  # type: ignore[arg-type]
-        case n.Literal(path):
+        case ast.Literal(path):
             text = str(path)
         case _:
             text = " ".join(node.span.text.split()) if node.span else ""

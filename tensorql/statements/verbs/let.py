@@ -11,8 +11,7 @@ from tensorql.core.units import counted
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.planner.binder import MAX_LET_DEPTH, Binder, Let
 from tensorql.planner.nodes import LogicalPlan, LogicalProject, PlanNode, SnapshotNode
 from tensorql.planner.results import NamedResult
@@ -22,24 +21,24 @@ from tensorql.statements.dispatch import bind_rows
 from tensorql.statements.verbs.subquery import LogicalResult, check_nested, verb_of
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     assert statement.target is not None
     name = values.text(statement.target, "a snapshot's name")
     if name in binder.store:
         binder.warnings.append(f"'{name}' now means this, not the stored snapshot of that name")
-    if isinstance(statement.source, n.Statement):
+    if isinstance(statement.source, ast.Statement):
         return _bind_result(name, statement.source, binder)
     node = statement.snapshots[0]
     source = binder.snapshot(node)
-    spoken = {part.name for part in n.walk(node) if isinstance(part, n.Name)}
-    spoken |= {part.value for part in n.walk(node) if isinstance(part, n.Literal)}
+    spoken = {part.name for part in ast.walk(node) if isinstance(part, ast.Name)}
+    spoken |= {part.value for part in ast.walk(node) if isinstance(part, ast.Literal)}
     spoken |= {value for value in binder.parameters.values() if isinstance(value, str)}
     spoken |= {name for text in spoken if isinstance(text, str) for name in matching_names(text, binder.lets)}
     seen = {key: let for key, let in binder.lets.items() if key in spoken}
     return LogicalLet(source, name, Let(node, dict(binder.parameters), seen, _depth(seen.values())))
 
 
-def _bind_result(name: str, statement: n.Statement, binder: Binder) -> PlanNode:
+def _bind_result(name: str, statement: ast.Statement, binder: Binder) -> PlanNode:
     check_nested(statement)
     root = bind_rows(statement, binder)
     used = [node.result for node in root.walk() if isinstance(node, LogicalResult)]

@@ -10,7 +10,7 @@ from tensorql.core.dtypes import Array
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.catalog_columns import every_catalog_column
 from tensorql.expr.headings import names
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -22,7 +22,7 @@ from tensorql.relational.relation import Relation
 _METRIC_HINT = "'stats' and 'diff' compute metrics"
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
     read_options(statement.clauses.options, ("strict",))
     joined = binder.join(statement)
@@ -39,14 +39,14 @@ class LogicalList(Operator):
     def describe(self) -> str:
         return "List"
 
-    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def default_columns(self, keys: GroupKeys) -> Sequence[ast.Node]:
         if keys is not None:
             return [*keys, *names("count", "numel", "nbytes")]
         join = self.input.comparison.join
         present = [key for key in ("kind", "op", "storage", "problem") if key in join.ref.catalog.optional]
         return names("name", *join.coordinates, "dtype", "shape", "numel", "nbytes", *present)
 
-    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def every_column(self, keys: GroupKeys) -> Sequence[ast.Node]:
         return names(*every_catalog_column()) if keys is None else self.default_columns(keys)
 
     def empty(self) -> Relation:

@@ -20,8 +20,7 @@ from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses, limit_of
@@ -40,7 +39,7 @@ _PAIR_KINDS: dict[str, Kind] = {
 }
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", *TABLE_CLAUSES))
     assert statement.target is not None
     clauses = statement.clauses
@@ -108,7 +107,7 @@ class LogicalPeek(Operator):
         return Relation.of(TableColumns.of(table, _KINDS if len(self.parts) == 1 else _PAIR_KINDS))
 
 
-def _tensor_named(snapshot: Snapshot, name: str, statement: n.Statement) -> Tensor:
+def _tensor_named(snapshot: Snapshot, name: str, statement: ast.Statement) -> Tensor:
     catalog = snapshot.catalog
     rows = np.flatnonzero(catalog.name == name)
     if not len(rows):
@@ -129,7 +128,7 @@ def _tensor_named(snapshot: Snapshot, name: str, statement: n.Statement) -> Tens
     return tensor
 
 
-def _example(statement: n.Statement, name: str, shape: Shape) -> str:
+def _example(statement: ast.Statement, name: str, shape: Shape) -> str:
     """Return the statement for a corner of that tensor."""
     n_sliced = min(len(shape), 2 if len(statement.snapshots) == 1 else 1)
     corner = ", ".join([*["0"] * (len(shape) - n_sliced), *[":8"] * n_sliced])

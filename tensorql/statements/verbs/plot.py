@@ -19,7 +19,7 @@ from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.headings import heading_of
 from tensorql.expr.vector import KNOWN, NULL_VALUE, UNKNOWN, Vector
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.nodes import LogicalFilter, LogicalGroup, LogicalPlan, LogicalProject, LogicalSort
 from tensorql.planner.results import LogicalFrom
 from tensorql.relational.columns import TableColumns, split_side
@@ -79,7 +79,9 @@ def _metrics(root: LogicalProject, vectors: Mapping[str, Vector], keys: Mapping[
     measured = [heading for heading in numbers if split_side(heading)[1] not in (*CATALOG_COLUMNS, "count")]
     if not any(part.selected for part in _projections(root)):
         clauses = (node for node in root.walk() if isinstance(node, LogicalSort | LogicalFilter))
-        named = [heading_of(part) for node in clauses for item in node.expressions() for part in n.walk(item)]
+        named = [
+            heading_of(part) for node in clauses for item in node.expressions() for part in ast.walk(item)
+        ]
         for wanted in ([heading for heading in named if heading in measured], *_BY_DEFAULT):
             if found := [heading for heading in dict.fromkeys(wanted) if heading in numbers]:
                 return found[:MOST_CHARTS]

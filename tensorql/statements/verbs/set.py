@@ -8,8 +8,7 @@ from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, did_you_mean, located
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import PlanNode
 from tensorql.planner.settings import SETTINGS
@@ -17,7 +16,7 @@ from tensorql.planner.settings import SETTINGS
 _IN_DUCKDB = {"threads": "workers", "memory_limit": "memory", "max_memory": "memory"}
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     assert statement.target is not None and statement.value is not None
     key = values.text(statement.target).lower()
     if key not in SETTINGS:

@@ -13,15 +13,14 @@ from tensorql.execution.executors.budget import default_workers
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session
 from tensorql.formats.registry import formats
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import PlanNode
 from tensorql.planner.settings import SETTINGS
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     assert statement.target is not None
     topic = values.text(statement.target).lower()
     topic = "snapshots" if topic == "tables" else topic

@@ -10,7 +10,7 @@ import numpy as np
 from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.core.statuses import NONFINITE
 from tensorql.execution.operators import Operator, Runtime
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import accept_only
 from tensorql.planner.nodes import GroupKeys, LogicalAggregate, LogicalMetrics, PlanNode
@@ -23,7 +23,7 @@ from tensorql.statements.shared.summary import summarise
 _SHOWN = ("min", "max", "mean", "std", "n_nan", "n_inf", "zero_pct")
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, METRIC_CLAUSES)
     scan = LogicalAggregate(binder.comparison(statement, STATS_OPTIONS), ())
     return add_metric_clauses(LogicalStats(scan), statement.clauses)
@@ -33,10 +33,10 @@ class LogicalStats(LogicalMetrics, Operator):
     def describe(self) -> str:
         return "Stats"
 
-    def default_columns(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def default_columns(self, keys: GroupKeys) -> Sequence[ast.Node]:
         return metric_columns(self.input.comparison, keys, _SHOWN)
 
-    def every_column(self, keys: GroupKeys) -> Sequence[n.Node]:
+    def every_column(self, keys: GroupKeys) -> Sequence[ast.Node]:
         return metric_columns(self.input.comparison, keys, None)
 
     def produce(self, runtime: Runtime) -> Relation:

@@ -10,7 +10,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.units import counted
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.headings import heading_of, named_columns
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse, unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
@@ -34,12 +34,12 @@ _CLAUSES = ("where", "group by", "expect", *TABLE_CLAUSES)
 _GATE_VERBS = ("list", "stats", "diff", "why", "watch")
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     source = statement.source
     clauses = statement.clauses
     assert source is not None
     named = binder.result(source)
-    if named is None and not isinstance(source, n.Statement):
+    if named is None and not isinstance(source, ast.Statement):
         return bind_rows(_of_snapshot(source, statement), binder)
     accept_only(statement, _CLAUSES)
     if named:
@@ -47,9 +47,9 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
         verb = named.verb
         rows = LogicalFrom(LogicalResult(unparse_source(source), named), (inner,), clauses.where, verb)
     else:
-        assert isinstance(source, n.Statement)
+        assert isinstance(source, ast.Statement)
         check_nested(source)
-        outside = tuple(part for part in n.walk(clauses) if isinstance(part, n.Name))
+        outside = tuple(part for part in ast.walk(clauses) if isinstance(part, ast.Name))
         if not source.clauses.select:
             source = replace(source, clauses=replace(source.clauses, named_outside=outside))
         inner = bind_rows(source, binder)
@@ -63,7 +63,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     return _gathering_for(root)
 
 
-def check_nested(statement: n.Statement) -> None:
+def check_nested(statement: ast.Statement) -> None:
     if span := statement.clauses.written.get("into"):
         hint = "put it on the outer statement, or name the result and write: from NAME into 'PATH'"
         raise TensorQLError("a statement inside another cannot take 'into'", span, [hint])
@@ -99,15 +99,17 @@ class LogicalResult(Operator):
         return replace(self.result.relation, gate=None)  # Its verdict was given when it was named.
 
 
-def _of_snapshot(snapshot: n.Node, statement: n.Statement) -> n.Statement:
+def _of_snapshot(snapshot: ast.Node, statement: ast.Statement) -> ast.Statement:
     """`from SNAP` is `list SNAP`, or `stats SNAP` if it names a statistic."""
-    named = {part.name.lower() for part in n.walk(statement.clauses) if isinstance(part, n.Name)}
-    named |= {part.function for part in n.walk(statement.clauses) if isinstance(part, n.Call)} - {*AGGREGATES}
+    named = {part.name.lower() for part in ast.walk(statement.clauses) if isinstance(part, ast.Name)}
+    named |= {part.function for part in ast.walk(statement.clauses) if isinstance(part, ast.Call)} - {
+        *AGGREGATES
+    }
     verb = "stats" if named & STATS_METRICS.keys() else "list"
-    return n.Statement(verb, (snapshot,), clauses=statement.clauses, span=statement.span)
+    return ast.Statement(verb, (snapshot,), clauses=statement.clauses, span=statement.span)
 
 
-def _check_can_be_a_gate(rows: LogicalFrom, clauses: n.Clauses) -> None:
+def _check_can_be_a_gate(rows: LogicalFrom, clauses: ast.Clauses) -> None:
     span = clauses.written["expect"]
     if rows.verb not in _GATE_VERBS:
         message = f"the rows of '{rows.verb}' cannot be a gate, since a broken tensor may have none"
@@ -166,9 +168,9 @@ def _check_was_gathered(root: LogicalProject) -> None:
             raise TensorQLError(message, column.span, [hint])
 
 
-def _columns_used(root: PlanNode) -> list[n.Name | n.Call]:
+def _columns_used(root: PlanNode) -> list[ast.Name | ast.Call]:
     """Return the columns that the clauses above the first `select` name."""
-    used: list[n.Name | n.Call] = []
+    used: list[ast.Name | ast.Call] = []
     for node in root.walk():
         if isinstance(node, LogicalFrom) and node.inner[0].selected:
             used = []  # All that came before were its aliases.
@@ -177,6 +179,6 @@ def _columns_used(root: PlanNode) -> list[n.Name | n.Call]:
             expressions = list(node.shown.values())
         else:
             expressions = list(node.expressions()) if isinstance(node, ClauseNode) else []
-        parts = (part for item in expressions for column in named_columns(item) for part in n.walk(column))
-        used += [part for part in parts if isinstance(part, n.Name | n.Call)]
+        parts = (part for item in expressions for column in named_columns(item) for part in ast.walk(column))
+        used += [part for part in parts if isinstance(part, ast.Name | ast.Call)]
     return used

@@ -6,14 +6,14 @@ from tensorql.answer.answer import Answer
 from tensorql.core.units import counted, format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import PlanNode
 from tensorql.statements.shared.commands import one_row
 from tensorql.store.occupancy import Footprint
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     return LogicalVacuum()
 
 

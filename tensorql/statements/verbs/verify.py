@@ -10,14 +10,14 @@ from tensorql.core.units import counted, format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate
 from tensorql.execution.session import Session
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import PlanNode
 from tensorql.statements.shared.commands import one_row, target_of
 from tensorql.store.ingest import Plan, verify
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     name, span = target_of(statement)
     with located(span):
         if name in binder.lets:

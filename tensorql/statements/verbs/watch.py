@@ -23,7 +23,7 @@ from tensorql.core.errors import some_of
 from tensorql.core.statuses import EQUAL, MISSING, UNCHECKED
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner import watchpoints
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
@@ -66,7 +66,7 @@ class _Hit:
     doubt: str | None = None
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "group by", "expect", *TABLE_CLAUSES))
     points = tuple(
         watchpoints.bind_watchpoint(node, number) for number, node in enumerate(statement.watchpoints, 1)

@@ -21,7 +21,7 @@ from tensorql.diagnose.overview import patterns
 from tensorql.diagnose.pipeline import Context, Pipeline
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -43,7 +43,7 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "allow", "group by", "expect", *TABLE_CLAUSES))
     options = read_options(statement.clauses.options, (*DIFF_OPTIONS, "base"))
     rows = binder.rows(binder.join(statement), statement.clauses, options)

@@ -24,7 +24,7 @@ from tensorql.execution.scan.scanner import Scanner
 from tensorql.expr.evaluate import condition
 from tensorql.expr.headings import columns_in, conjuncts
 from tensorql.expr.vector import Kind
-from tensorql.language import ast as n
+from tensorql.language import ast
 from tensorql.language.unparse import unparse, unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import (
@@ -53,7 +53,7 @@ _ELEMENT_KINDS: dict[str, Kind] = {
 }
 
 
-def bind(statement: n.Statement, binder: Binder) -> PlanNode:
+def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     accept_only(statement, ("where", "with", "allow", "group by", *TABLE_CLAUSES))
     if statement.clauses.group_by is not None:
         return _bind_grouped(statement, binder)
@@ -70,7 +70,7 @@ def bind(statement: n.Statement, binder: Binder) -> PlanNode:
     return replace_aggregate(root, aggregations=(rows.comparison.options.differences, first))
 
 
-def _bind_grouped(statement: n.Statement, binder: Binder) -> PlanNode:
+def _bind_grouped(statement: ast.Statement, binder: Binder) -> PlanNode:
     """`where` is the only filter that comes before the groups, so it may also look at elements."""
     of_catalog, predicates = split_where(statement.clauses.where)
     of_tensors = replace(statement, clauses=replace(statement.clauses, where=of_catalog))
@@ -85,7 +85,7 @@ def _bind_grouped(statement: n.Statement, binder: Binder) -> PlanNode:
 
 
 def _choice(
-    comparison: Comparison, predicates: Sequence[n.Node], orderings: tuple[n.Ordering, ...]
+    comparison: Comparison, predicates: Sequence[ast.Node], orderings: tuple[ast.Ordering, ...]
 ) -> ElementChoice:
     join = comparison.join
     every_row = np.arange(len(join))
@@ -110,7 +110,7 @@ def _choice(
 @dataclass(frozen=True, eq=False)
 class LogicalElements(Operator):
     input: LogicalAggregate
-    predicates: tuple[n.Node, ...]
+    predicates: tuple[ast.Node, ...]
     """`predicates` holds the conditions that the scan applies."""
 
     @property

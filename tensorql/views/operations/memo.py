@@ -29,7 +29,8 @@ class Memo:
     def get(self, key: Hashable, compute: Callable[[], Array]) -> Array:
         with self._lock:  # A second thread waits rather than repeat the read.
             if (result := self.results.get(key)) is None:
-                result = self.results[key] = compute()
+                result = compute()
+                self.results[key] = result
                 _LEDGER.enter(self, key, result.nbytes + KIB)
             return result
 

@@ -12,8 +12,7 @@ import numpy as np
 from tensorql.core.errors import TensorQLError, located, some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.hints import name_hints
 from tensorql.names.patterns import Pattern
 from tensorql.names.wildcards import Captures
@@ -30,7 +29,9 @@ Others = Callable[[str], ViewDraft]
 """Such a function gives the snapshots that `tensor(…, snapshot=…)` names."""
 
 
-def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[str], Snapshot]) -> Snapshot:
+def apply_steps(
+    snapshot: Snapshot, steps: Sequence[ast.Step], resolve: Callable[[str], Snapshot]
+) -> Snapshot:
     """`resolve` opens the snapshots that `tensor(…, snapshot=…)` names."""
     parents = [snapshot]
 
@@ -66,7 +67,7 @@ def apply_steps(snapshot: Snapshot, steps: Sequence[n.Step], resolve: Callable[[
     )
 
 
-def _rename(draft: ViewDraft, pattern_node: n.Node, template: n.Node) -> None:
+def _rename(draft: ViewDraft, pattern_node: ast.Node, template: ast.Node) -> None:
     pattern = pattern_of(pattern_node)
     fill = pattern.filler(values.text(template, "a template"))
     draft.rename({row: fill(captures) for row, captures in draft.matches("rename", pattern).items()})
@@ -76,7 +77,7 @@ def name_from_node(node: str) -> str:
     return node.strip("/").replace("/", ".")
 
 
-def _rename_by_node(draft: ViewDraft, pattern: n.Node) -> None:
+def _rename_by_node(draft: ViewDraft, pattern: ast.Node) -> None:
     nodes = {row: draft.value(row, "node") for row in draft.matches("rename", pattern_of(pattern))}
     nodeless = [draft.names[row] for row, node in nodes.items() if not node]
     if len(nodeless) == len(nodes):
@@ -86,16 +87,16 @@ def _rename_by_node(draft: ViewDraft, pattern: n.Node) -> None:
     draft.rename({row: name_from_node(node) for row, node in nodes.items() if node})
 
 
-def _matching_any(draft: ViewDraft, verb: str, patterns: Sequence[n.Node]) -> set[int]:
+def _matching_any(draft: ViewDraft, verb: str, patterns: Sequence[ast.Node]) -> set[int]:
     return {row for pattern in patterns for row in draft.matches(verb, pattern_of(pattern))}
 
 
-def _keep(draft: ViewDraft, *patterns: n.Node) -> None:
+def _keep(draft: ViewDraft, *patterns: ast.Node) -> None:
     kept = _matching_any(draft, "keep", patterns)
     draft.remove([row for row in draft.rows() if row not in kept])
 
 
-def _skip(draft: ViewDraft, *patterns: n.Node) -> None:
+def _skip(draft: ViewDraft, *patterns: ast.Node) -> None:
     draft.remove(_matching_any(draft, "skip", patterns))
 
 
@@ -126,7 +127,7 @@ class _Recipe:
         return expressions.build(self.expression, found)
 
 
-def _map(others: Others, draft: ViewDraft, pattern_node: n.Node, node: n.Node) -> None:
+def _map(others: Others, draft: ViewDraft, pattern_node: ast.Node, node: ast.Node) -> None:
     pattern = pattern_of(pattern_node)
     expression = expressions.bind(node)
     recipe = _Recipe(draft, others, expression, pattern)
@@ -139,7 +140,7 @@ def _map(others: Others, draft: ViewDraft, pattern_node: n.Node, node: n.Node) -
     draft.set_tensors(changed)
 
 
-def _derive(others: Others, draft: ViewDraft, template: n.Node, node: n.Node) -> None:
+def _derive(others: Others, draft: ViewDraft, template: ast.Node, node: ast.Node) -> None:
     """The input with the most wildcards decides which tensors are made; the others must then exist."""
     expression = expressions.bind(node)
     inputs = list(expressions.references(expression))
@@ -168,11 +169,11 @@ def _derive(others: Others, draft: ViewDraft, template: n.Node, node: n.Node) ->
         draft.add(name, tensor, columns, hint)
 
 
-def _sort_like(others: Callable[[str], ViewDraft], draft: ViewDraft, *nodes: n.Node) -> None:
+def _sort_like(others: Callable[[str], ViewDraft], draft: ViewDraft, *nodes: ast.Node) -> None:
     _sort(draft, *nodes[:-1], like=others(values.text(nodes[-1], "a snapshot")))
 
 
-def _sort(draft: ViewDraft, *nodes: n.Node, like: ViewDraft | None = None) -> None:
+def _sort(draft: ViewDraft, *nodes: ast.Node, like: ViewDraft | None = None) -> None:
     """Every match takes the order that its key had before this step, even if the key is sorted too."""
     *patterns, key_node = nodes
 
@@ -193,7 +194,7 @@ def _sort(draft: ViewDraft, *nodes: n.Node, like: ViewDraft | None = None) -> No
     draft.set_tensors(changed)
 
 
-def _pick(snapshot: Snapshot, node: n.Node) -> Snapshot:
+def _pick(snapshot: Snapshot, node: ast.Node) -> Snapshot:
     """`ref['name']` is that tensor alone, at each of its coordinates."""
     catalog = snapshot.catalog
     name = values.text(node, "a tensor's name")

@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from types import EllipsisType
 
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.patterns import Pattern
 from tensorql.views.operations.slice import Key
 
 
-def pattern_of(node: n.Node) -> Pattern:
+def pattern_of(node: ast.Node) -> Pattern:
     return Pattern(values.text(node, "a pattern"))
 
 
-def subscript_key(nodes: Sequence[n.Node]) -> Key:
+def subscript_key(nodes: Sequence[ast.Node]) -> Key:
     return tuple(_subscript(node) for node in nodes)
 
 
-def _subscript(node: n.Node) -> int | slice | EllipsisType:
+def _subscript(node: ast.Node) -> int | slice | EllipsisType:
     match node:
-        case n.AllAxes():
+        case ast.AllAxes():
             return ...
-        case n.Slice(start, stop, step):
+        case ast.Slice(start, stop, step):
             return slice(*(bound and values.integer(bound, "a slice bound") for bound in (start, stop, step)))
     return values.integer(node, "an index")

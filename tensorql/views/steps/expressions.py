@@ -10,8 +10,7 @@ from typing import Any
 from tensorql.core.dtypes import dtype_named
 from tensorql.core.errors import TensorQLError, did_you_mean, located
 from tensorql.core.tensor import Tensor
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.views.operations.arithmetic import combined
 from tensorql.views.operations.derived import Derived
 from tensorql.views.operations.elementwise import TESTS, tested
@@ -26,7 +25,7 @@ MAX_OPERATIONS = 100_000
 SUBJECT = Reference("x", "")
 """This stands for `x`. No snapshot has an empty name, so no `tensor(…)` equals it."""
 
-_CONSTANTS: dict[str, Callable[[n.Node, str], Any]] = {
+_CONSTANTS: dict[str, Callable[[ast.Node, str], Any]] = {
     "int": values.integer,
     "Sequence[int]": values.integers,
     "float": values.number,
@@ -44,13 +43,13 @@ class Operation:
     build: Callable[..., Tensor]
     arguments: Sequence[Any]
     keywords: Mapping[str, Any]
-    node: n.Node
+    node: ast.Node
 
 
 Expression = Operation | Reference
 
 
-def bind(node: n.Node) -> Expression:
+def bind(node: ast.Node) -> Expression:
     bound = _operand(node)
     if not isinstance(bound, Operation | Reference):
         raise TensorQLError("a tensor is needed here, not a number", node.span)
@@ -85,52 +84,52 @@ def _build(expression: Any, tensors: Mapping[Reference, Tensor]) -> Any:
     return tensor
 
 
-def _operand(node: n.Node) -> Expression | float:
+def _operand(node: ast.Node) -> Expression | float:
     match node:
-        case n.Name("x" | "X"):
+        case ast.Name("x" | "X"):
             return SUBJECT
-        case n.Name(name) if name.lower() not in values.NAMED_NUMBERS:
+        case ast.Name(name) if name.lower() not in values.NAMED_NUMBERS:
             hint = f"the tensor in hand is x; for another, write tensor({values.quoted(name)})"
             raise TensorQLError(f"unknown name '{name}'", node.span, [hint])
-        case n.Literal(str() as name) if isinstance(values.constant(node), str):
+        case ast.Literal(str() as name) if isinstance(values.constant(node), str):
             raise TensorQLError("text is not a tensor", node.span, [f"write tensor({values.quoted(name)})"])
-        case n.Name() | n.Literal():
+        case ast.Name() | ast.Literal():
             return values.number(node)
-        case n.Unary("+", operand):
+        case ast.Unary("+", operand):
             return _operand(operand)
-        case n.Unary("-", operand):
+        case ast.Unary("-", operand):
             return _arithmetic("*", _operand(operand), -1, node)
-        case n.Binary("+" | "-" | "*" | "/" as symbol, left, right):
+        case ast.Binary("+" | "-" | "*" | "/" as symbol, left, right):
             return _arithmetic(symbol, _operand(left), _operand(right), node)
-        case n.Index(target, subscripts):
+        case ast.Index(target, subscripts):
             return Operation(sliced, (bind(target), subscript_key(subscripts)), {}, node)
-        case n.Call():
+        case ast.Call():
             return _call(node)
     hint = "it can hold x, tensor('name'), numbers, + - * /, slices and tensor functions"
-    if isinstance(node, n.Binary | n.Unary) and node.operator in TESTS:
+    if isinstance(node, ast.Binary | ast.Unary) and node.operator in TESTS:
         hint = "a condition belongs in where, as in where(x > 0, 1, 0)"
     raise TensorQLError("this has no meaning in a tensor expression", node.span, [hint])
 
 
-def _condition(node: n.Node) -> Expression | float:
-    if isinstance(node, n.Binary | n.Unary) and node.operator in TESTS:
-        return _operation(tested, (node.operator, *map(_condition, n.children(node))), {}, node)
+def _condition(node: ast.Node) -> Expression | float:
+    if isinstance(node, ast.Binary | ast.Unary) and node.operator in TESTS:
+        return _operation(tested, (node.operator, *map(_condition, ast.children(node))), {}, node)
     return _operand(node)
 
 
-def _positions(node: n.Node) -> Expression | tuple[int, ...]:
-    found = None if isinstance(node, n.ListOf) else _operand(node)
+def _positions(node: ast.Node) -> Expression | tuple[int, ...]:
+    found = None if isinstance(node, ast.ListOf) else _operand(node)
     return found if isinstance(found, Operation | Reference) else values.integers(node, "indices")
 
 
-def _widths(node: n.Node, what: str) -> list[tuple[int, ...]]:
-    if isinstance(node, n.ListOf) and any(isinstance(item, n.ListOf) for item in node.items):
+def _widths(node: ast.Node, what: str) -> list[tuple[int, ...]]:
+    if isinstance(node, ast.ListOf) and any(isinstance(item, ast.ListOf) for item in node.items):
         return [values.integers(item, what) for item in node.items]
     return [values.integers(node, what)]
 
 
 def _operation(
-    build: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], node: n.Node
+    build: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], node: ast.Node
 ) -> Expression | float:
     """A function of numbers alone is computed at once."""
     if any(isinstance(argument, Operation | Reference) for argument in (*arguments, *keywords.values())):
@@ -140,24 +139,24 @@ def _operation(
     return number
 
 
-def _arithmetic(symbol: str, left: Any, right: Any, node: n.Node) -> Expression | float:
+def _arithmetic(symbol: str, left: Any, right: Any, node: ast.Node) -> Expression | float:
     if isinstance(left, int | float) and isinstance(right, int | float):
-        return values.number(n.Binary(symbol, n.Literal(left), n.Literal(right), span=node.span))
+        return values.number(ast.Binary(symbol, ast.Literal(left), ast.Literal(right), span=node.span))
     return Operation(combined, (symbol, left, right), {}, node)
 
 
-def _call(call: n.Call) -> Expression | float:
+def _call(call: ast.Call) -> Expression | float:
     function = FUNCTIONS.get(call.function)
     if function is None:
         hints = did_you_mean(call.function, FUNCTIONS) or [f"there are {', '.join(FUNCTIONS)}"]
         raise TensorQLError(f"unknown tensor function '{call.function}'", call.span, hints)
     usage = [f"write it like {function.usage}"]
-    positional: list[n.Node] = []
-    named: dict[str, n.Node] = {}
+    positional: list[ast.Node] = []
+    named: dict[str, ast.Node] = {}
     tests_first = next(iter(function.signature.parameters.values())).annotation == "Condition"
     for argument in call.arguments:
         match argument:
-            case n.Binary("=", n.Name(key), value) if positional or not tests_first:
+            case ast.Binary("=", ast.Name(key), value) if positional or not tests_first:
                 if named.setdefault(key.lower(), value) is not value:
                     raise TensorQLError(f"'{key}' is given twice", argument.span)
             case _:
@@ -184,7 +183,7 @@ def _call(call: n.Call) -> Expression | float:
     return _operation(function.build, given.args, given.kwargs, call)
 
 
-def _read(parameter: inspect.Parameter, node: n.Node) -> Any:
+def _read(parameter: inspect.Parameter, node: ast.Node) -> Any:
     kind = parameter.annotation.removesuffix(" | None")
     with located(node.span):
         if kind in _CONSTANTS:

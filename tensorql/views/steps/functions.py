@@ -11,14 +11,14 @@ from typing import Any
 from tensorql.core.dtypes import DType
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.functions import dequantized, unpacked
-from tensorql.views.operations import cast as casting
-from tensorql.views.operations import concat as joined
+from tensorql.views.operations import cast as conversions
 from tensorql.views.operations import elementwise, matmul, reduce, shift
-from tensorql.views.operations import permute as permuted
-from tensorql.views.operations import reshape as reshaped
-from tensorql.views.operations import take as taken
 from tensorql.views.operations.arithmetic import Operand
+from tensorql.views.operations.concat import concatenated, stacked
+from tensorql.views.operations.permute import permuted, transposed
+from tensorql.views.operations.reshape import reshaped, squeezed
 from tensorql.views.operations.shift import Widths
+from tensorql.views.operations.take import looked_up, rotary, taken
 
 Condition = Operand
 """A condition may also hold comparisons, `and`, `or` and `not`."""
@@ -61,37 +61,37 @@ def _tensor(name: str, snapshot: str | None = None) -> Reference:
 
 @_function("transpose(x)", "swaps the last two axes")
 def _transpose(x: Tensor) -> Tensor:
-    return permuted.transposed(x)
+    return transposed(x)
 
 
 @_function("permute(x, [0, 2, 1])", "puts the axes in this order")
 def _permute(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return permuted.permuted(x, axes)
+    return permuted(x, axes)
 
 
 @_function("reshape(x, [8, -1])", "the same values in C order; one size may be -1")
 def _reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return reshaped.reshaped(x, shape)
+    return reshaped(x, shape)
 
 
 @_function("squeeze(x, axis=0)", "drops axes of size 1, all of them by default")
 def _squeeze(x: Tensor, axis: Sequence[int] | None = None) -> Tensor:
-    return reshaped.squeezed(x, axis)
+    return squeezed(x, axis)
 
 
 @_function("concat(x, y, …, axis=0)", "joins tensors along an axis")
 def _concat(x: Tensor, *more: Tensor, axis: int = 0) -> Tensor:
-    return joined.concatenated([x, *more], axis)
+    return concatenated([x, *more], axis)
 
 
 @_function("stack(x, y, …, axis=0)", "joins tensors of one shape along a new axis")
 def _stack(x: Tensor, *more: Tensor, axis: int = 0) -> Tensor:
-    return joined.stacked([x, *more], axis)
+    return stacked([x, *more], axis)
 
 
 @_function("take(x, [2, 0, 1], axis=0)", "the slices at these positions, or at those that a tensor holds")
 def _take(x: Tensor, indices: Indices, axis: int = 0) -> Tensor:
-    return taken.looked_up(x, indices, axis) if isinstance(indices, Tensor) else taken.taken(x, indices, axis)
+    return looked_up(x, indices, axis) if isinstance(indices, Tensor) else taken(x, indices, axis)
 
 
 @_function("flip(x, axis=0)", "reverses an axis; all of them by default")
@@ -185,22 +185,22 @@ def _matmul(x: Tensor, y: Tensor) -> Tensor:
 
 @_function("cast(x, 'bfloat16')", "the values rounded to another type")
 def _cast(x: Tensor, dtype: DType) -> Tensor:
-    return casting.cast(x, dtype)
+    return conversions.cast(x, dtype)
 
 
 @_function("bitcast(x, 'bfloat16')", "the same bytes read as another type, as void8 and void16 data needs")
 def _bitcast(x: Tensor, dtype: DType) -> Tensor:
-    return casting.bitcast(x, dtype)
+    return conversions.bitcast(x, dtype)
 
 
 @_function("interleave(x, heads=8, axis=0)", "rotary rows from two halves of each head to pairs, as in GGUF")
 def _interleave(x: Tensor, heads: int, axis: int = 0) -> Tensor:
-    return taken.rotary(x, heads, axis, interleave=True)
+    return rotary(x, heads, axis, interleave=True)
 
 
 @_function("deinterleave(x, heads=8, axis=0)", "rotary rows from pairs to two halves of each head")
 def _deinterleave(x: Tensor, heads: int, axis: int = 0) -> Tensor:
-    return taken.rotary(x, heads, axis, interleave=False)
+    return rotary(x, heads, axis, interleave=False)
 
 
 @_function(

@@ -10,8 +10,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import counted
-from tensorql.language import ast as n
-from tensorql.language import values
+from tensorql.language import ast, values
 from tensorql.names.patterns import Pattern
 from tensorql.views.operations.concat import concatenated, stacked
 from tensorql.views.operations.derived import checked_axis
@@ -21,7 +20,7 @@ from tensorql.views.operations.undecodable import over
 from tensorql.views.steps.arguments import pattern_of
 from tensorql.views.steps.draft import ViewDraft, latest_seq, making
 
-_ABSENT = n.Literal(None)
+_ABSENT = ast.Literal(None)
 
 
 def _collision_hint(_: int) -> str:
@@ -30,11 +29,11 @@ def _collision_hint(_: int) -> str:
 
 def split(
     draft: ViewDraft,
-    pattern_node: n.Node,
-    templates: n.ListOf,
-    sizes: n.Node,
-    groups: n.Node,
-    axis_node: n.Node,
+    pattern_node: ast.Node,
+    templates: ast.ListOf,
+    sizes: ast.Node,
+    groups: ast.Node,
+    axis_node: ast.Node,
 ) -> None:
     pattern = pattern_of(pattern_node)
     axis = values.integer(axis_node, "the axis")
@@ -99,7 +98,7 @@ def _index_placeholder(has: Pattern, lacks: Pattern) -> str:
     return extra.pop()
 
 
-def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+def unstack(draft: ViewDraft, pattern_node: ast.Node, template_node: ast.Node, axis_node: ast.Node) -> None:
     pattern = pattern_of(pattern_node)
     template = pattern_of(template_node)
     axis = values.integer(axis_node, "the axis")
@@ -125,7 +124,7 @@ def unstack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_
                 draft.add(name, sliced_along(whole, at, index), columns, _collision_hint)
 
 
-def stack(draft: ViewDraft, pattern_node: n.Node, template_node: n.Node, axis_node: n.Node) -> None:
+def stack(draft: ViewDraft, pattern_node: ast.Node, template_node: ast.Node, axis_node: ast.Node) -> None:
     pattern = pattern_of(pattern_node)
     template = pattern_of(template_node)
     axis = values.integer(axis_node, "the axis")
@@ -188,7 +187,7 @@ def _require_consecutive(draft: ViewDraft, members: Sequence[tuple[int, int]], p
             )
 
 
-def gather(draft: ViewDraft, pattern: n.Node, axis_node: n.Node) -> None:
+def gather(draft: ViewDraft, pattern: ast.Node, axis_node: ast.Node) -> None:
     """A joined tensor takes rank 0, beside the replicated tensors that `[rank=0]` then picks."""
     axis = values.integer(axis_node, "the axis")
     found = draft.matches("gather", pattern_of(pattern))

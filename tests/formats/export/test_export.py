@@ -287,3 +287,13 @@ def test_tasks_may_run_twice_in_any_order_after_pickling(db, small_pieces, monke
     monkeypatch.setattr(db._state.executor, "run", run)
     export(db, small_model(), file_format)
     assert_reads_as("out", as_written(small_model(), file_format))
+
+
+def test_a_file_that_the_safetensors_library_refuses_replaces_nothing(db, tmp_path, monkeypatch):
+    target = tmp_path / "out.safetensors"
+    db.query("export $source to $target", source={"w": ONES}, target=str(target))
+    before = target.read_bytes()
+    monkeypatch.setattr(parts.FormatWriter, "values", lambda *arguments: [])
+    with pytest.raises(tql.TensorQLError, match="the safetensors library refuses"):
+        db.query("export $source to $target", source={"w": 2 * ONES}, target=str(target))
+    assert target.read_bytes() == before
