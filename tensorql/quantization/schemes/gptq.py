@@ -136,11 +136,12 @@ def word_readings(words: Shape, scales: Shape, zeros: Shape) -> Iterator[tuple[s
     packs_inputs = n_words == n_out
     axis = 0 if packs_inputs else 1
     n_in = n_rows * per_word if packs_inputs else n_rows
+    block = [_likely_group_size(n_in, n_groups), 1]
 
     def expression(order: str = "", correction: str = "") -> str:
         codes = f"unpack({{0}}, bits={bits}, axis={axis}{order})"
         zero_points = f"unpack({{2}}, bits={bits}, axis=1{order}){correction}"
-        return f"transpose(dequantize({codes}, {{1}}, {zero_points}, block={[n_in // n_groups, 1]}))"
+        return f"transpose(dequantize({codes}, {{1}}, {zero_points}, block={block}))"
 
     if packs_inputs:
         yield f"gptq int{bits}", expression(correction=" + 1")
@@ -149,6 +150,13 @@ def word_readings(words: Shape, scales: Shape, zeros: Shape) -> Iterator[tuple[s
     if bits == 4:
         yield "awq int4", expression(order=f", order={list(_AWQ_ORDER)}")
     yield f"int{bits} packed in plain order", expression()
+
+
+def _likely_group_size(n_in: int, n_groups: int) -> int:
+    """Quantisers choose a power of two, and leave the last group short if they must."""
+    even = -(-n_in // n_groups)
+    power = 1 << (even - 1).bit_length()
+    return power if n_groups > 1 and -(-n_in // power) == n_groups else even
 
 
 _INTEGERS = {"data_type": ("int", "int_asym", "int_sym"), "pack_dtype": INT32_WORDS}
