@@ -10,7 +10,7 @@ import numpy as np
 from tensorql.core.dtypes import Array
 from tensorql.jit.arrays import ArrayPlace, place_of
 from tensorql.jit.memory import return_if_trap
-from tensorql.jit.routine import SIGNATURE, Routine, RoutineArguments, routine
+from tensorql.jit.routine import SIGNATURE, Routine, RoutineArguments, unoptimised_routine
 from tensorql.jit.values import I8, I32, I64, Value, Variable, builder, call, loop, when
 
 _WIDTH = 12
@@ -45,7 +45,7 @@ def read_rows(descriptor: int, offsets: Array, rows: Array) -> int:
     return run(reads(descriptor, offsets, width, targets))
 
 
-@routine
+@unoptimised_routine
 def _read(arguments: RoutineArguments) -> Value:
     descriptor = arguments.integer()
     offset = arguments.integer()
@@ -54,7 +54,7 @@ def _read(arguments: RoutineArguments) -> Value:
     return call("pread", I64, descriptor.to(I32), target.start, size, offset) != size
 
 
-@routine
+@unoptimised_routine
 def _interpret(arguments: RoutineArguments) -> Value:
     start = arguments.integer()
     stop = Variable(arguments.integer())

@@ -78,12 +78,13 @@ class RoutineArguments:
 class Routine:
     """Calling a routine releases the GIL."""
 
-    def __init__(self, source: str, itemsizes: Sequence[int | None]) -> None:
+    def __init__(self, source: str, itemsizes: Sequence[int | None], optimises: bool) -> None:
         self._itemsizes = itemsizes
         cpu, features = host()
         with using_compiler():
             self._context = binding.create_context()
-            self._engine = _compile(binding.parse_assembly(source, self._context), cpu, features)
+            module = binding.parse_assembly(source, self._context)
+            self._engine = _compile(module, cpu, features, optimises)
             self.address: int = self._engine.get_function_address("routine")
         self._function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.address)
 
@@ -107,7 +108,7 @@ class Routine:
         return words
 
 
-def routine(write: Callable[..., Value]) -> Callable[..., Routine]:
+def routine(write: Callable[..., Value], optimises: bool = True) -> Callable[..., Routine]:
     """`write` takes `RoutineArguments`, and then any options. Each set of options is compiled once."""
 
     @wraps(write)
@@ -116,38 +117,48 @@ def routine(write: Callable[..., Value]) -> Callable[..., Routine]:
         if key not in _compiled:
             with _compiling:
                 if key not in _compiled:
-                    _compiled[key] = _written(write, options)
+                    _compiled[key] = _written(write, options, optimises)
         return _compiled[key]
 
     return specialised
 
 
-def _written(write: Callable[..., Value], options: tuple[Any, ...]) -> Routine:
+def unoptimised_routine(write: Callable[..., Value]) -> Callable[..., Routine]:
+    """A routine that only calls others would take longer to optimise than that could save."""
+    return routine(write, optimises=False)
+
+
+def _written(write: Callable[..., Value], options: tuple[Any, ...], optimises: bool) -> Routine:
     function = ir.Function(ir.Module(), SIGNATURE, "routine")
     with writing(function) as (address,):
         arguments = RoutineArguments(address)
         result = write(arguments, *options)
         builder.get().ret(result.to(I64).raw)
-    return Routine(str(function.module), arguments.itemsizes)
+    return Routine(str(function.module), arguments.itemsizes, optimises)
 
 
-def _compile(module: Any, cpu: str, features: str) -> Any:
+def _compile(module: Any, cpu: str, features: str, optimises: bool) -> Any:
     """Return an engine that holds the module's machine code."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     # Where the system forbids memory that is both written and run, going on would end the process.
     binding.check_jit_execution()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(cpu, features, opt=2, jit=True)
+    machine = target.create_target_machine(cpu, features, opt=2 if optimises else 0, jit=True)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     module.verify()
+    if optimises:
+        _optimise(module, machine)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+def _optimise(module: Any, machine: Any) -> None:
     tuning = binding.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = False
     tuning.loop_vectorization = False
     tuning.loop_interleaving = False
     passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    engine = binding.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
