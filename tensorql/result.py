@@ -10,9 +10,10 @@ from typing import Any
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.secrets import without_secrets
+from tensorql.execution.session import Session
 from tensorql.planner.nodes import LogicalPlan
 from tensorql.statements.query import Query
-from tensorql.statements.script import run
+from tensorql.statements.script import run, statements_of
 
 
 class Result:
@@ -21,6 +22,16 @@ class Result:
     def __init__(self, query: Query, outcome: LogicalPlan | Answer) -> None:
         self._query = query
         self._outcome = outcome
+
+    @staticmethod
+    def of_answer(session: Session, answer: Answer) -> Result:
+        """Return a result whose rows were made by something other than a statement."""
+        parameters = {"rows": answer}
+        return Result(Query(session, statements_of("from $rows", parameters)[0], parameters), answer)
+
+    def _as_rows(self) -> Answer:
+        """`from $result` takes the rows from here."""
+        return self._answer
 
     @property
     def _answer(self) -> Answer:

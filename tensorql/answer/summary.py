@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Literal
 
-Verdict = Literal["equal", "rounding", "fault", "undecided"]
+Verdict = Literal["equal", "rounding", "imprecise", "fault", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,15 @@ class Located:
     """`Located` holds what `locate` adds to the verdict."""
 
     paired: int
+    not_compared: int
+    """`not_compared` counts the reference's steps that have no confirmed counterpart."""
     output_rel_l2: float | None
-    floor: str | None
-    """`floor` names the type in which the noise was measured."""
-    view: str | None
+    precision: str
+    """`precision` names the coarsest arithmetic that was declared for any step."""
+    imprecise: dict[str, str]
+    """`imprecise` gives the arithmetic that each step resembles, if it is noisier than declared."""
+    ties: list[str]
+    runs: int
     snapshots: dict[str, str]
 
 

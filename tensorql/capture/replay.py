@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.catalog import NULL
@@ -19,11 +18,10 @@ from tensorql.formats.live import tensor_of
 from tensorql.formats.live_torch import is_torch_tensor
 from tensorql.io.local_file import reading
 from tensorql.jit.policy import kernel_setting
-from tensorql.store.layout import count_blocks
-from tensorql.store.values import StoredTensor
 from tensorql.trace.lineage import replay_mark
 
 _PIECE = 8 * BLOCK
+_MASK_FILL = -1e8
 
 T = TypeVar("T")
 
@@ -33,9 +31,10 @@ class Replay:
         self._kernel = kernel
         self.mark = replay_mark(reference)
         """`mark` is what the `replayed` column holds for a tensor that was replaced."""
+        self.names = set(reference.catalog.name.tolist())
         self._reference = reference
         catalog = reference.catalog
-        self._coordinates = [key for key in catalog.coordinates if len(np.unique(catalog.optional[key])) > 1]
+        self._coordinates = [key for key in catalog.coordinates if len(np.unique(catalog.optional[key])) != 1]
         self._fixed = {
             key: catalog.optional[key][0] for key in catalog.coordinates if key not in self._coordinates
         }
@@ -52,7 +51,7 @@ class Replay:
             self.refuse(name, "they are sparse or quantised")
             return None
         array = self.array(name, columns, tensor.dtype, tensor.shape)
-        return None if array is None else cast(T, _like(value, array))
+        return None if array is None else cast(T, like(value, array))
 
     def array(self, name: str, columns: Mapping[str, Any], dtype: DType, shape: Shape) -> Array | None:
         """Return it as a new numpy array of this type and shape. `columns` has the tensor's coordinates."""
@@ -68,27 +67,13 @@ class Replay:
         if source.dtype.kind != dtype.kind and (source.dtype.inexact or dtype.inexact):
             self.refuse(name, "the reference has another kind of type")
             return None
-        self._used = True
         with kernel_setting(self._kernel):
-            return dtype.to_numpy(_converted(source, dtype)).reshape(shape)
-
-    def equal_row(self, name: str, columns: Mapping[str, Any], tensor: Tensor) -> int | None:
-        """Return the reference's row, if its stored digests show that it holds these very bytes."""
-        row = self._row(name, columns)
-        source = None if row is None or isinstance(tensor, Undecodable) else self._reference.tensor(row)
-        if (
-            not isinstance(source, StoredTensor)
-            or source.dtype != tensor.dtype
-            or source.shape != tensor.shape
-        ):
+            stored = converted(source, dtype)
+        if stored is None:
+            self.refuse(name, "the reference's values are too large for their type")
             return None
-        digests = source.blob.records(source.first_block + np.arange(count_blocks(source.numel))).digests
-        for start, digest in zip(range(0, source.numel, BLOCK), digests.astype(">u8")):
-            block = tensor.read_flat(start, min(source.numel, start + BLOCK))
-            if xxh3_128_digest(block.view(np.uint8).data) != digest.tobytes():
-                return None
         self._used = True
-        return row
+        return dtype.to_numpy(stored).reshape(shape)
 
     def _row(self, name: str, columns: Mapping[str, Any]) -> int | None:
         if any(columns.get(key) not in (None, only) for key, only in self._fixed.items()):
@@ -106,34 +91,45 @@ class Replay:
             yield "nothing was replayed: the reference has no tensor of these names and steps"
 
 
-def _converted(source: Tensor, dtype: DType) -> Array:
+def converted(source: Tensor, dtype: DType) -> Array | None:
+    """Return a flat copy as this type stores it, or None if a value would overflow."""
     stored = np.empty(source.numel, dtype.storage)
-    narrows = dtype.kind == "float" and (dtype.bits <= 16 or dtype is FLOAT32)
+    narrows = (
+        dtype.kind == "float" and (dtype.bits <= 16 or dtype is FLOAT32) and dtype.bits <= source.dtype.bits
+    )
     with reading():
         for start in range(0, source.numel, _PIECE):
             piece = source.read_flat(start, min(source.numel, start + _PIECE))
             if source.dtype is not dtype:
                 values = source.dtype.decode(piece)
-                piece = dtype.encode(_within_range(values, dtype) if narrows else values)
+                fitting = _within_range(values, dtype) if narrows else values
+                if fitting is None:
+                    return None
+                piece = dtype.encode(fitting)
             stored[start : start + _PIECE] = piece
     return stored
 
 
-def _within_range(values: Array, dtype: DType) -> Array:
+def _within_range(values: Array, dtype: DType) -> Array | None:
     """A mask of float32's lowest value becomes the narrower type's lowest value, not an infinity."""
     from ml_dtypes import finfo
 
     largest = float(finfo(dtype.numpy).max)
-    if float(values.min()) >= -largest:
+    if -largest <= float(values.min()) and float(values.max()) <= largest:
         return values
-    return np.where(np.isfinite(values), np.maximum(values.astype(np.float64), -largest), values)
+    wide = values.astype(np.float64)
+    is_mask = np.isfinite(wide) & (wide <= _MASK_FILL)
+    if (np.isfinite(wide) & ~is_mask & (np.abs(wide) > largest)).any():
+        return None
+    return np.where(is_mask, np.maximum(wide, -largest), wide)
 
 
 def _is_dense(tensor: Any) -> bool:
     return tensor.layout == sys.modules["torch"].strided and not tensor.is_quantized
 
 
-def _like(value: Any, array: Array) -> Any:
+def like(value: Any, array: Array) -> Any:
+    """Return the values of `array` in the library, the layout and the device of `value`."""
     if is_torch_tensor(value):
         return _like_torch(value, array)
     if isinstance(value, np.ndarray):

@@ -26,9 +26,10 @@ Coordinate = int | str
 COORDINATES = ("run", "step", "rank", "graph")
 """`run` is text, and the others are integers. `codes_of` gives any of them as integers."""
 INTEGER_COLUMNS = ("seq", "step", "rank", "graph", "slot")
-TEXT_COLUMNS = ("run", "kind", "op", "node", "storage", "problem", "inputs", "replayed")
+TEXT_COLUMNS = ("run", "kind", "op", "node", "storage", "problem", "inputs", "replayed", "precision")
 """`storage` is the file's own type where it is not `dtype`; `problem` says why values cannot be read.
-`inputs` is a JSON list of names; `replayed` marks the snapshot whose value the run went on with."""
+`inputs` is a JSON list of names; `replayed` marks the snapshot whose value the run went on with;
+`precision` names the arithmetic of a step, where that is coarser than its `dtype`."""
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _DIGITS = re.compile(r"([0-9]+)")

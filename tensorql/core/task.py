@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Generic, Protocol, TypeVar
+from weakref import WeakSet
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
@@ -32,6 +33,13 @@ class TaskRunner(Protocol):
 
     def run(self, tasks: Iterable[Task[T]], activity: str, total_bytes: int) -> Generator[T]:
         """Yield the result of each task, in order. `activity` and `total_bytes` are for the progress bar."""
+
+
+thread_bound: WeakSet[object] = WeakSet()
+"""While any of these handles is alive, tasks run in the caller's thread, one at a time.
+
+CUDA's current stream belongs to a thread, and MPS crashes under two.
+"""
 
 
 class _Worker(threading.local):

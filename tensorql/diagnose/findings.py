@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -233,7 +234,7 @@ class Findings:
     def _remainder(self, row: int, link: Link, quantised: bool) -> list[str]:
         """What is said of the error that the repairs leave."""
         verdict, outcome = link.verdict, link.outcome
-        born = ["the error is born here"] if row in self.pipeline.flow.origins else []
+        born = [self._birth(row)] if row in self.pipeline.flow.origins else []
         if row in self.structure.strays:
             return [f"its rows do not follow those of '{self.structure.strays[row]}'"]
         if quantised:
@@ -266,6 +267,12 @@ class Findings:
             *(link.symptom or ())[1:],
             *born,
         ]
+
+    def _birth(self, row: int) -> str:
+        """Several inputs meet in code that was not recorded, as q, k and v do in attention."""
+        inputs = json.loads(self.verifier.join.catalog.column("inputs")[row] or "[]")
+        unrecorded = f", or in the code that combines {some_of(inputs, 5)}" if len(inputs) > 1 else ""
+        return f"the error is born here{unrecorded}"
 
     def _of_partner(self, finding: Finding, row: int, link: Link) -> Finding:
         ours, theirs = self.verifier.name("ref", row), self.verifier.name("act", link.act)

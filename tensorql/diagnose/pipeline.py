@@ -9,20 +9,19 @@ import numpy as np
 
 from tensorql.core.boxes import whole
 from tensorql.core.statuses import DIFFERS, NONFINITE
+from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.likely_bugs import FAR_ABOVE, Exceptions
 from tensorql.diagnose.causes.residuals import Residuals
 from tensorql.diagnose.causes.updates import Base, explain_updates
 from tensorql.diagnose.evidence.propagation import Propagation, propagation
 from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.diagnose.hypothesis import Outcome
+from tensorql.diagnose.hypothesis import Outcome, composed
 from tensorql.diagnose.match.conventions import Conventions
 from tensorql.diagnose.match.links import Link, Linker
 from tensorql.diagnose.match.pairing import items_of
 from tensorql.diagnose.structure.steps import Structure
 
 _CHANGES_VALUES = ("scaled", "offset", "rounded", "mapped", "channel_scaled")
-_ROUNDINGS_OF_A_RUN = 8
-_LEAST_FAULT_OF_A_RUN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -118,8 +117,7 @@ class Pipeline:
             residuals.search(thorough=not self.is_run)
             if self.context.base:
                 explain_updates(residuals, self.context.base)
-            epsilons = {row: self._epsilon(row) for row in self.usual if self.is_run}
-            self.flow = propagation(self.verifier, self._passed_on(), epsilons)
+            self.flow = propagation(self.verifier, self._passed_on(), self._tensors_of)
             residuals.check_symptoms(self.flow)
             residuals.survey(self.context.reference, {row for row in rows if quantised.get(row)})
             self.linker.share_repairs()
@@ -172,10 +170,11 @@ class Pipeline:
         items = [item for item in self.items if item.name not in absorbed and item.row in self.outcomes]
         judge = Exceptions(self.verifier, items, self.links, self.usual)
         if self.is_run and self.verifier.join.ref.catalog.ordered:
-            found = {row: "" for row in self.flow.origins if self._is_fault(row)}
+            found = {row: "" for row in self.flow.origins if row in self.usual}
         else:
             found = judge.by_residual(self.storage())
-        found = {row: reason for row, reason in found.items() if not self.is_noise(row)}
+        ties = {row for row, link in self.links.items() if link.symptom and link.symptom[0] == "tie"}
+        found = {row: reason for row, reason in found.items() if not self.is_noise(row) and row not in ties}
         for row in self.floors.keys() & self.usual.keys() - self.flow.inherited_from.keys():
             if self.usual[row].error > FAR_ABOVE * self.floors[row]:
                 found[row] = f"the known-good run has rel_l2 {self.floors[row]:.2g}"
@@ -199,18 +198,11 @@ class Pipeline:
         values = None if self.is_run else self.single_values(row)
         return values is not None and all(value.is_integer() for value in values)
 
-    def _is_fault(self, row: int) -> bool:
-        if row not in self.usual:
-            return False
-        return self.usual[row].error > max(_ROUNDINGS_OF_A_RUN * self._epsilon(row), _LEAST_FAULT_OF_A_RUN)
-
-    def _epsilon(self, row: int) -> float:
-        dtypes = (
-            self.verifier.tensor("ref", row).dtype,
-            self.verifier.tensor("act", self.usual[row].act).dtype,
-        )
-        precision = self.linker.candidates[row].precision if row in self.linker.candidates else dtypes[1]
-        return max((dtype.epsilon for dtype in (*dtypes, precision) if dtype.inexact), default=0.0)
+    def _tensors_of(self, row: int) -> tuple[Tensor, Tensor]:
+        """Return the two sides of a link, laid out alike but with no value repaired."""
+        link = self.links[row]
+        layout = composed(*link.verdict.hypothesis.layout)
+        return self.verifier.tensor("ref", row), layout.applied(self.verifier.tensor("act", link.act))
 
     def absorbed(self) -> dict[str, str]:
         """The reference's tensors that the actual has multiplied into another, each with that one's name."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import DTYPES, FLOAT32, UNKNOWN, Array, DType, dtype_named
+from tensorql.core.task import thread_bound
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats.packed import PackedTensor
 from tensorql.quantization.torchao_subclasses import Subclass, decoded_or_not
@@ -36,6 +37,9 @@ class TorchTensor(Tensor):
     dtype: DType
     shape: Shape
     tensor: Any
+
+    def __post_init__(self) -> None:
+        thread_bound.add(self)
 
     def read(self, box: Box) -> Array:
         piece = self.tensor

@@ -1,45 +1,99 @@
-"""Which step of the port is which step of the reference."""
+"""An alignment says which step of the port is which step of the reference."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
+
+from tensorql.core.catalog import Catalog
 from tensorql.core.snapshot import Snapshot
-from tensorql.execution.session import Session
-from tensorql.locate.step_pairs import as_reference, for_replay, names_settle_it
+from tensorql.core.statuses import NONFINITE
+from tensorql.locate.results import ResultPairs
+from tensorql.locate.runs import Runner
+from tensorql.locate.shared_steps import false_namesakes
+from tensorql.locate.step_pairs import StepPair, as_reference, for_replay, names_settle_it
 from tensorql.locate.step_search import StepSearch
+from tensorql.locate.tape import Plan, rows_where
+from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.graph import TraceGraph
 
-RunPort = Callable[[Snapshot | None], Snapshot]
-"""Runs the port and gives its whole trace: freely, or replayed against a snapshot that has its names."""
+RESEMBLING = 0.5
+"""Two free runs are on the same course while no step is further off than this."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Alignment:
-    replay: Snapshot
-    """The reference's tensors under the port's names and in its layouts."""
-    as_reference: Callable[[Snapshot], Snapshot]
-    """Puts any trace of the port under the reference's names and layouts. Unpaired rows stay, and `node`,
-    `op` and `replayed` are kept. It must take a trace in which only the outputs have values."""
-    view: str | None = None
-    """The steps that do the same in a query, for `summary.view`."""
-    port_names: Mapping[str, str] = field(default_factory=dict)
-    """By the reference's name, where they were paired by their values."""
+    reference: Catalog
+    port: Catalog
+    pairs: tuple[StepPair, ...]
+
+    @cached_property
+    def guessed(self) -> set[str]:
+        """Name the steps that were paired by their values."""
+        return {pair.reference for pair in self.pairs if pair.layout is not None}
+
+    @cached_property
+    def port_names(self) -> dict[str, str]:
+        return {pair.reference: pair.port for pair in self.pairs}
+
+    def without(self, names: Collection[str]) -> Alignment:
+        """Take away the pairs of these steps of the reference."""
+        return replace(self, pairs=tuple(pair for pair in self.pairs if pair.reference not in names))
+
+    def as_reference(self, trace: Snapshot) -> Snapshot:
+        """Put a run of the port under the reference's names and layouts. Steps with no pair get `port:`."""
+        return as_reference(self.reference, self.pairs, trace)
+
+    def for_reference(self, values: Snapshot) -> Snapshot:
+        """Return those of the values, which have the reference's names, that the reference can be fed."""
+        return rows_where(values, (name in self.port_names for name in values.catalog.name))
+
+    def for_port(self, values: Snapshot) -> Snapshot:
+        return for_replay(values, self.port, self.pairs)
 
 
-def align(state: Session, reference: Snapshot, outline: Snapshot, run_port: RunPort) -> Alignment:
-    """`outline` is a free run of the port, with every name, type and shape, but values for outputs only.
+def align(
+    runner: Runner, reference: Snapshot, port: Snapshot, runtime: Runtime, results: ResultPairs
+) -> Alignment:
+    """Pair the steps of two free runs: by name if that settles it, else by value, at the cost of more runs."""
+    ours = TraceGraph(reference.catalog)
+    theirs = TraceGraph(port.catalog)
+    of_results = [StepPair(name, partner) for name, partner in results.port_names.items()]
+    reserved = (
+        {*results.port_names, *results.unpaired[0]},
+        {*results.port_names.values(), *results.unpaired[1]},
+    )
+    has_steps = all(set(graph.names) - names for graph, names in zip((ours, theirs), reserved))
+    if not has_steps:
+        pairs = []
+    elif names_settle_it(ours, theirs, reserved, lambda: _share_resembling(runner, reference, port)):
+        # Steps such as an expert's come and go with the routing, so the reference's own run may lack them.
+        unpaired = {*reserved[0], *reserved[1], *false_namesakes(reference.catalog, port.catalog)}
+        pairs = [StepPair(name, name) for name in theirs.names if name not in unpaired]
+    else:
+        sizes = set(ours.sizes)
+        comparable = {name for name, size in zip(theirs.names, theirs.sizes) if size in sizes}
 
-    `run_port` costs a run and the space for its trace, so it is for when names do not settle the matter.
-    """
-    ours, theirs = graphs = TraceGraph(reference.catalog), TraceGraph(outline.catalog)
-    if not len(ours) or names_settle_it(*graphs):
-        return Alignment(reference, lambda trace: trace)
-    search = StepSearch(reference, outline.catalog, graphs, run_port)
-    pairs = search.pairs()
-    apart = {pair.reference for pair in pairs} if search.trusts_names else set(ours.names)
-    renamed = partial(as_reference, reference.catalog, pairs, apart & set(theirs.names))
-    port_names = {pair.reference: pair.port for pair in pairs}
-    return Alignment(for_replay(reference, outline.catalog, pairs), renamed, port_names=port_names)
+        def run_port(feed: Snapshot) -> Snapshot:
+            return runner.record(runtime, "pairing steps", Plan(feed, comparable.__contains__)).trace
+
+        pairs = StepSearch(reference, port, (ours, theirs), run_port, results.port_names, reserved).pairs()
+    flags = _flags(reference.catalog) | _flags(port.catalog)
+    steps = [pair for pair in pairs if pair.reference not in flags]
+    return Alignment(reference.catalog, port.catalog, (*steps, *of_results))
+
+
+def _flags(catalog: Catalog) -> set[str]:
+    """Name the options of a call, such as `use_cache`. They may differ on purpose, and their effects show."""
+    return {
+        name for name, shape in zip(catalog.name, catalog.shape) if name.startswith("input:") and not shape
+    }
+
+
+def _share_resembling(runner: Runner, reference: Snapshot, port: Snapshot) -> float:
+    _, found = runner.compare(reference, port)
+    errors = found.rel_l2[found.status > NONFINITE]
+    return float(np.mean(errors < RESEMBLING)) if len(errors) else 0.0

@@ -1,9 +1,9 @@
-"""How two torch modules are defined differently: in class, attributes and parameters."""
+"""Two torch modules may be defined differently: in class, attributes and parameters."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,14 @@ _PLAIN = (bool, int, float, str, type(None), np.generic)
 _IRRELEVANT = ("dtype", "torch_dtype", "name_or_path", "transformers_version", "inplace", "training")
 
 
-def module_differences(reference: Any, port: Any) -> list[str]:
-    """Of the modules themselves. Their children have rows of their own."""
+def module_differences(reference: Any, port: Any, wrong: Collection[str]) -> list[str]:
+    """Compare the modules themselves, not their children. `wrong` names the parameters that are beyond rounding."""
     if type(reference).__name__ != type(port).__name__:
         found = [f"it is a {type(port).__name__}, not a {type(reference).__name__}"]
     else:
         found = list(_code(reference, port))
     found += _attributes(vars(reference), vars(port))
-    found += _tensors(reference, port)
+    found += _tensors(reference, port, wrong)
     if not found and reference.training != port.training:
         found.append(f"training is {port.training}, not {reference.training}")
     if not found and all(
@@ -71,7 +71,7 @@ def _spelled(value: Any) -> str | None:
     return getattr(value, "__name__", None) if callable(value) else None
 
 
-def _tensors(reference: Any, port: Any) -> Iterator[str]:
+def _tensors(reference: Any, port: Any, wrong: Collection[str]) -> Iterator[str]:
     ours, theirs = (
         dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
         for module in (reference, port)
@@ -87,7 +87,9 @@ def _tensors(reference: Any, port: Any) -> Iterator[str]:
             yield f"{name} has shape {list(theirs[name].shape)}, not {list(ours[name].shape)}"
         elif row["status"] == "nonfinite":
             yield f"{name} has NaN or inf"
-        elif row["rel_l2"] is not None and row["rel_l2"] > narrow.epsilon / 2:
+        elif name in wrong or (
+            name not in reference._parameters and (row["rel_l2"] or 0) > narrow.epsilon / 2
+        ):
             cause = _cause(name, ours[name], theirs[name]) or f"rel_l2 {rounded(row['rel_l2'])}"
             yield f"{name} differs ({cause})"
 

@@ -1,72 +1,107 @@
-"""The runs of one `locate`: recording them, and comparing two of them."""
+"""Each run of a side starts from the same model, arguments and random numbers, and leaves no trace in them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from tensorql.aggregations.results import AggregateResults
-from tensorql.capture.writer import Writer
+from tensorql.capture.names import Path, with_parts
+from tensorql.capture.replay import like
+from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
 from tensorql.execution.session import Session
-from tensorql.jit.policy import compiles_job
+from tensorql.formats.live import tensor_of
 from tensorql.language.ast import Clauses
+from tensorql.locate.tape import Key, Plan, Tape, TapeRecorder
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
 from tensorql.relational.join import pair
-from tensorql.runtimes.side import Arguments, ModelSide
+from tensorql.runtimes.randomness import RandomState
+from tensorql.runtimes.results import Leaf, argument_leaves, fingerprint, leaves_of
+from tensorql.runtimes.runtime import Arguments, Runtime
+
+Change = Callable[[Tensor], Array | None]
+"""A `Change` gives other values for a float argument, or None to leave it alone."""
+
+
+@dataclass(frozen=True)
+class Run:
+    trace: Snapshot
+    results: list[Leaf] = field(default_factory=list)
+    """`results` holds what the call returned, and then the arguments that it changed."""
+    facts: dict[Key, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass
-class PortRuns:
-    state: Session
+class Runner:
+    session: Session
+    tape: Tape
     arguments: Arguments
-    kept: bool
-    """Whether the user will query the runs, which then hold every value."""
-    names: dict[str, str] = field(default_factory=dict)
-    """The snapshot of each role."""
+    random_state: RandomState
+    announce: Callable[[str, int], None]
+    """`announce` is told what the next run is for, and how many came before it."""
+    n_runs: int = 0
     bytes_read: int = 0
 
-    def record(
-        self,
-        role: str,
-        side: ModelSide,
-        replay: Snapshot | None = None,
-        keeps: Callable[[str], bool] = lambda name: True,
-        partners: Collection[str] = (),
-    ) -> Snapshot:
-        name = self.names[role] = f"locate_{role}"
-        chosen, source = None if self.kept else keeps, f"a run of locate: {role}"
-        writer = Writer(self.state, name, True, replay=replay, source=source, keeps=chosen, partners=partners)
-        with writer:
-            side.run(writer, self.arguments)
-        trace = self.state.store.open(name)
-        if not self.kept and compiles_job("auto", int(trace.catalog.numel.sum())):
-            self.state.change("kernel", "compiled")  # More runs of this size will follow.
-        equal = {row: found.equal_to for row, found in enumerate(writer._rows) if found.equal_to is not None}
-        return _filled_in(trace, replay, equal) if replay and equal else trace
+    def call(self, side: Runtime) -> Run:
+        """Call a side untouched, and keep only its results."""
+        return self._run(side, "calling a model untouched", Plan(), None, is_recorded=False)
 
-    def compare(
-        self, ref: Snapshot, act: Snapshot, equal_nan: bool = True
-    ) -> tuple[Comparison, AggregateResults]:
+    def record(self, side: Runtime, purpose: str, plan: Plan, change: Change | None = None) -> Run:
+        try:
+            return self._run(side, purpose, plan, change, is_recorded=True)
+        except RuntimeError:
+            if not side.can_retry():
+                raise
+        return self._run(side, purpose, plan, change, is_recorded=True)
+
+    def compare(self, ref: Snapshot, act: Snapshot) -> tuple[Comparison, AggregateResults]:
         """A NaN that the reference has too is not born in the port."""
-        options = Options(equal_nan=equal_nan, shapes="squeeze")
-        comparison, scanner = Comparison.bind(pair(ref, act), Clauses(), options, []), self.state.scanner()
+        options = Options(equal_nan=True, shapes="squeeze")
+        comparison = Comparison.bind(pair(ref, act), Clauses(), options, [])
+        scanner = self.session.scanner()
         results = scanner.aggregate(comparison, [options.differences])
         self.bytes_read += scanner.bytes_read
         return comparison, results
 
+    def _run(self, side: Runtime, purpose: str, plan: Plan, change: Change | None, is_recorded: bool) -> Run:
+        self.announce(purpose, self.n_runs)
+        self.n_runs += 1
+        recorder = TapeRecorder(self.tape, plan)
+        arguments = side.own_copy(self.arguments if change is None else _changed(self.arguments, change))
+        names = side.parameter_names()
+        before = {leaf.name: fingerprint(part) for leaf, part in argument_leaves(arguments, names)}
+        with self._leaving_no_trace(side):
+            returned = side.record(recorder, arguments) if is_recorded else side.call(arguments)
+            results = list(leaves_of(side.result_name, returned))
+            for leaf, part in argument_leaves(arguments, names):
+                if fingerprint(part) != before.get(leaf.name):
+                    results.append((leaf, part))
+            # A result may be a view of the model's state, so it is copied before that is put back.
+            for leaf, part in results:
+                if leaf.text is None and not recorder.has(leaf.name):
+                    recorder.record(leaf.name, part, kind="output")
+        trace, facts = recorder.finish()
+        return Run(trace, [leaf for leaf, _ in results], facts)
 
-def rows_where(trace: Snapshot, flags: Collection[bool]) -> Snapshot:
-    return trace.take(np.flatnonzero(np.fromiter(flags, bool, len(flags)))).derived_from([trace], object())
+    @contextmanager
+    def _leaving_no_trace(self, side: Runtime) -> Iterator[None]:
+        self.random_state.seed()
+        try:
+            yield
+        finally:
+            side.restore()
 
 
-def _filled_in(trace: Snapshot, source: Snapshot, source_rows: dict[int, int]) -> Snapshot:
-    """`trace`, with the values of some rows taken from `source`."""
-    rows, problems = np.arange(len(trace.catalog)), trace.catalog.column("problem").copy()
-    rows[list(source_rows)] = len(rows) + np.array(list(source_rows.values()))
-    problems[list(source_rows)] = None
-    filled = Snapshot.concat([trace, source]).take(rows)
-    return replace(filled, catalog=trace.catalog.with_columns(problem=problems), identity=trace.identity)
+def _changed(arguments: Arguments, change: Change) -> Arguments:
+    def changed(keys: Path, part: Any) -> Any:
+        array = change(tensor_of(part)) if np.ndim(getattr(part, "shape", 0)) else None
+        return part if array is None else like(part, array)
+
+    return with_parts(arguments, changed)

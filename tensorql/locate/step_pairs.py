@@ -30,27 +30,40 @@ class StepPair:
     """Steps at which the port computes the same thing again, and so must be replayed too."""
 
 
-def names_settle_it(reference: TraceGraph, port: TraceGraph) -> bool:
-    """Whether steps of one name are the same step, and few others are left to pair.
+def names_settle_it(
+    reference: TraceGraph,
+    port: TraceGraph,
+    results: Sequence[set[str]],
+    share_resembling: Callable[[], float],
+) -> bool:
+    """Tell whether steps of one name are the same step, and few others are left to pair.
 
-    Names that are counted as they come, such as `mul@3`, all shift where one side has a step more.
+    Names that are counted as they come, such as `mul@3`, all shift where one side has a step more. So either
+    the graphs or the values must bear the names out.
     """
-    shared = [(step, port.index[name]) for step, name in enumerate(reference.names) if name in port.index]
-    if len(shared) < _MOST * min(len(reference), len(port)):
+    n_ours, n_theirs = (len(set(graph.names) - names) for graph, names in zip((reference, port), results))
+    names = [name for name in reference.names if name in port.index and name not in results[0]]
+    shared = {reference.index[name]: port.index[name] for name in names}
+    if len(shared) < _MOST * min(n_ours, n_theirs):
         return False
-    for ours, theirs in shared:
-        same_size = reference.sizes[ours] == port.sizes[theirs]
-        if same_size and long_sizes(reference.shapes[ours]) != long_sizes(port.shapes[theirs]):
+    for ours, theirs in shared.items():
+        has_same_size = reference.sizes[ours] == port.sizes[theirs]
+        has_same_axes = long_sizes(reference.shapes[ours]) == long_sizes(port.shapes[theirs])
+        if has_same_size and not has_same_axes and reference.kinds[ours] != "input":
             return False
-    if len(shared) == len(reference) == len(port) or not (reference.is_known and port.is_known):
+    if len(shared) == n_ours == n_theirs or not (reference.is_known and port.is_known):
         return True
-    partner = dict(shared)
-    of_reference, of_port = reference.nearest_among(partner), port.nearest_among(set(partner.values()))
-    return all(
-        reference.ops[ours] == port.ops[theirs]
-        and {partner[s] for s in of_reference[ours]} == of_port[theirs]
-        for ours, theirs in shared
-    )
+    return _have_one_graph(reference, port, shared) or share_resembling() >= _MOST
+
+
+def _have_one_graph(reference: TraceGraph, port: TraceGraph, shared: Mapping[int, int]) -> bool:
+    of_reference = reference.nearest_among(shared)
+    of_port = port.nearest_among(set(shared.values()))
+    for ours, theirs in shared.items():
+        parents = {shared[parent] for parent in of_reference[ours]}
+        if reference.ops[ours] != port.ops[theirs] or parents != of_port[theirs]:
+            return False
+    return True
 
 
 def for_replay(reference: Snapshot, port: Catalog, pairs: Sequence[StepPair]) -> Snapshot:
@@ -62,12 +75,13 @@ def for_replay(reference: Snapshot, port: Catalog, pairs: Sequence[StepPair]) ->
     sources = {name: pair for pair in pairs for name in pair.echoes} | {pair.port: pair for pair in pairs}
     for name, pair in sources.items():
         targets.setdefault(pair.reference, []).append((name, pair.layout))
-    return _converted(reference, targets, port, AxisOrder.as_port).derived_from([reference], object())
+    return _converted(reference, targets, port, AxisOrder.as_port)
 
 
-def as_reference(reference: Catalog, pairs: Sequence[StepPair], apart: set[str], trace: Snapshot) -> Snapshot:
-    """`trace` under the reference's names and layouts. The names `apart` mean another step there."""
-    renamed = {name: f"port:{name}" for name in apart} | {pair.port: pair.reference for pair in pairs}
+def as_reference(reference: Catalog, pairs: Sequence[StepPair], trace: Snapshot) -> Snapshot:
+    """Return `trace` under the reference's names and layouts. Steps that have no pair get `port:` in front."""
+    renamed = {name: f"port:{name}" for name in trace.catalog.name}
+    renamed |= {pair.port: pair.reference for pair in pairs}
     targets: dict[str, list[_Target]] = {}
     for pair in pairs:
         targets.setdefault(pair.port, []).append((pair.reference, pair.layout))
@@ -78,8 +92,7 @@ def as_reference(reference: Catalog, pairs: Sequence[StepPair], apart: set[str],
         text and json.dumps([renamed.get(name, name) for name in json.loads(text)])
         for text in catalog.column("inputs").tolist()
     ]
-    converted = _converted(trace.with_columns(inputs=inputs), targets, reference, AxisOrder.as_reference)
-    return converted.derived_from([trace], object())
+    return _converted(trace.with_columns(inputs=inputs), targets, reference, AxisOrder.as_reference)
 
 
 def _converted(

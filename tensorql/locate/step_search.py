@@ -8,12 +8,13 @@ stands if a step that it feeds agrees.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorql.capture.names import is_output
+from tensorql.core.boxes import Shape
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
@@ -21,7 +22,7 @@ from tensorql.locate.axis_order import AxisOrder, long_sizes
 from tensorql.locate.first_suspects import FirstSuspects
 from tensorql.locate.likeness import Likeness
 from tensorql.locate.step_pairs import StepPair, for_replay
-from tensorql.locate.trace_samples import RESEMBLES, best_layout, sample_steps
+from tensorql.locate.trace_samples import best_layout, sample_steps
 from tensorql.trace.graph import TraceGraph
 
 _MAX_RUNS = 24
@@ -45,9 +46,13 @@ class StepSearch:
     """Steps are numbers in `graphs`, which has the reference's and then the port's."""
 
     reference: Snapshot
-    outline: Catalog
+    port: Snapshot
     graphs: tuple[TraceGraph, TraceGraph]
-    run_port: Callable[[Snapshot | None], Snapshot]
+    run_port: Callable[[Snapshot], Snapshot]
+    results: Mapping[str, str]
+    """`results` gives the port's name for each result of the reference. Their values do not decide that."""
+    reserved: Sequence[set[str]]
+    """`reserved` holds the names of all the results of each side."""
     trusts_names: bool = False
     _partners: dict[int, int] = field(default_factory=dict)
     _pairs: dict[int, StepPair] = field(default_factory=dict)
@@ -62,24 +67,28 @@ class StepSearch:
 
     def pairs(self) -> list[StepPair]:
         ours, theirs = self.graphs
-        self._outputs = [[s for s, name in enumerate(g.names) if is_output(name)] for g in self.graphs]
-        if not self._outputs[0] and ours.names[-1] not in theirs.index:
-            self._outputs[0] = [len(ours) - 1]
+        self._outputs = [
+            [graph.index[name] for name in names if name in graph.index]
+            for graph, names in zip(self.graphs, self.reserved)
+        ]
+        outputs = {ours.index[name]: theirs.index[partner] for name, partner in self.results.items()}
         samples = sample_steps(self.reference, ours.names, set(theirs.sizes))
         close = max(
-            _LEAST_CLOSE, _CLOSE_IN_EPSILONS * max(map(_epsilon, (self.reference.catalog, self.outline)))
+            _LEAST_CLOSE, _CLOSE_IN_EPSILONS * max(map(_epsilon, (self.reference.catalog, self.port.catalog)))
         )
 
         def run(pairs: list[StepPair]) -> Likeness:
-            trace = self.run_port(for_replay(self.reference, self.outline, pairs) if pairs else None)
+            trace = (
+                self.run_port(for_replay(self.reference, self.port.catalog, pairs)) if pairs else self.port
+            )
             return Likeness(samples, sample_steps(trace, theirs.names, set(ours.sizes)), close)
 
         seen = run([])
+        self._common_layouts = _common_layouts(seen, seen.mutual({}, self._outputs))
         guesses: dict[int, _Guess] = {}
         for n_runs in range(_MAX_RUNS):
             replayed = self._partners | {step: guess.theirs for step, guess in guesses.items()}
             named = not n_runs and self._pair_namesakes(seen)
-            outputs = self._paired_outputs(seen)
             refuted = self._learn(seen, guesses, replayed, outputs)
             guesses = {} if named else self._next_guesses(seen, outputs, refuted)
             if not (guesses or refuted or named) or n_runs + 1 == _MAX_RUNS:
@@ -90,7 +99,7 @@ class StepSearch:
                 self._settle(step, guess.theirs, guess.pair)
         for step, partner in seen.copies(self._partners, self._outputs).items():
             self._settle(step, partner, self._pair(seen, step, partner))
-        return [*self._pairs.values(), *(self._output_pair(seen, *steps) for steps in outputs.items())]
+        return list(self._pairs.values())
 
     def _pair_namesakes(self, seen: Likeness) -> bool:
         """Unless the values of some step show that its name means another step on the other side."""
@@ -107,23 +116,6 @@ class StepSearch:
             if step not in self._outputs[0] and same_shape:
                 self._settle(step, partner, StepPair(ours.names[step], theirs.names[partner]))
         return any(seen.close < seen.table[pair] < np.inf for pair in self._partners.items())
-
-    def _paired_outputs(self, seen: Likeness) -> dict[int, int]:
-        """By name, then by values, then by size and order."""
-        (ours, theirs), (wanted, offered) = self.graphs, self._outputs
-        ranked = sorted(
-            (ours.names[step] != theirs.names[other], min(seen.table[step, other], RESEMBLES), step, other)
-            for step in wanted
-            for other in offered
-            if ours.names[step] == theirs.names[other]
-            or ours.sizes[step] == theirs.sizes[other]
-            or len(wanted) == len(offered) == 1
-        )
-        found: dict[int, int] = {}
-        for _, _, step, other in ranked:
-            if step not in found and other not in found.values():
-                found[step] = other
-        return found
 
     def _learn(
         self,
@@ -239,19 +231,26 @@ class StepSearch:
             for paired, its in self._partners.items()
             if (ours.shapes[paired], theirs.shapes[its]) == (sample.shape, other.shape)
         }
+        if not usual and (sample.shape, other.shape) in self._common_layouts:
+            usual = {self._common_layouts[sample.shape, other.shape]}
         return StepPair(ours.names[step], theirs.names[partner], best_layout(sample, other, usual), names)
-
-    def _output_pair(self, seen: Likeness, step: int, partner: int) -> StepPair:
-        """A result of the same shape with its values in another order is wrong, and no layout."""
-        (ours, theirs), sample, other = self.graphs, seen.samples[0][step], seen.samples[1][partner]
-        layout: AxisOrder | None = None
-        if ours.sizes[step] == theirs.sizes[partner]:
-            same_shape = long_sizes(ours.shapes[step]) == long_sizes(theirs.shapes[partner])
-            layout = best_layout(sample, other) if sample and other and not same_shape else AxisOrder()
-        return StepPair(ours.names[step], theirs.names[partner], layout)
 
     def _settle(self, step: int, partner: int, pair: StepPair) -> None:
         self._partners[step], self._pairs[step] = partner, pair
+
+
+def _common_layouts(seen: Likeness, nearest: dict[int, int]) -> dict[tuple[Shape, Shape], AxisOrder]:
+    """Return the layout in which steps of two shapes are most often nearest.
+
+    A step whose own values are unrelated shows no layout, and most likely has that one.
+    """
+    counts: dict[tuple[Shape, Shape], Counter[AxisOrder]] = {}
+    for step, partner in nearest.items():
+        ours = seen.samples[0][step]
+        theirs = seen.samples[1][partner]
+        assert ours and theirs
+        counts.setdefault((ours.shape, theirs.shape), Counter())[best_layout(ours, theirs)] += 1
+    return {shapes: layouts.most_common(1)[0][0] for shapes, layouts in counts.items()}
 
 
 def _gaps(seen: Likeness, pairs: dict[int, int]) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorql.answer.answer import Answer, Culprit, Gate
 from tensorql.answer.cells import cell, exact
-from tensorql.core.errors import printable
+from tensorql.core.errors import printable, some_of
 from tensorql.core.statuses import STATUSES
 from tensorql.core.units import counted, format_size
 from tensorql.output.text.screen import STATUS_STYLES, Screen
@@ -35,6 +35,24 @@ def verdict_phrases(answer: Answer) -> list[Phrase]:
     if trace.verdict == "undecided":
         return [(f"undecided: {cell(trace.reason)}", "yellow")]
     return [(trace.verdict, "green")]
+
+
+def located_notes(answer: Answer) -> list[str]:
+    """Say what `locate` found besides its rows."""
+    located = answer.summary.located
+    if located is None:
+        return []
+    notes = []
+    if located.ties:
+        notes.append(
+            f"the sides choose differently among scores that are within noise, at {some_of(located.ties)}"
+        )
+    if answer.summary.verdict == "imprecise":
+        notes.append("if that arithmetic is intended, declare it with precision=")
+    elif located.imprecise:
+        kinds = ", ".join(dict.fromkeys(located.imprecise.values()))
+        notes.append(f"also noisier than declared, as in {kinds}: {some_of(list(located.imprecise))}")
+    return notes
 
 
 def summary_phrases(answer: Answer, cost: bool = False) -> list[Phrase]:

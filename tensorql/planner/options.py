@@ -54,6 +54,7 @@ OPTIONS = {
     "mask": OptionKind("a tensor of the reference; positions where it is zero are left out", values.text),
     "mask_axes": OptionKind("the axes that the mask lies along, such as [0, 2]", values.integers),
     "strict": OptionKind("also judge provenance, and fail on whatever was not read", values.boolean),
+    "precision": OptionKind("the arithmetic of a recorded run, such as 'tf32' or 'int8'", values.text),
     "align": OptionKind(
         "find the actual's names, layouts, fusion and quantisation, and undo them", values.boolean
     ),
@@ -61,7 +62,7 @@ OPTIONS = {
     "bins": OptionKind("bars of a hist, or cells along each side of a heatmap", _bins),
 }
 STATS_OPTIONS = ("finite_only", "mask", "mask_axes", "strict")
-DIFF_OPTIONS = ("atol", "rtol", "equal_nan", "shapes", *STATS_OPTIONS)
+DIFF_OPTIONS = ("atol", "rtol", "equal_nan", "shapes", "precision", *STATS_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Options:
     mask_axes: tuple[int, ...] | None = None
     bins: int | None = None
     base: str | None = None
+    precision: str | None = None
     strict: bool | None = None
     """None leaves `strict` to the setting."""
 

@@ -1,34 +1,42 @@
-"""A function that takes `tap=`, in any framework."""
+"""A function's steps are what it passes through `tap=`, if it takes that, and what it returns."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorql.capture.names import ROOT, Path, parts_of, with_parts
-from tensorql.capture.writer import Writer
-from tensorql.formats.live import is_tensor
-from tensorql.formats.live_torch import is_torch_tensor
-from tensorql.runtimes.side import Arguments, ModelSide
+from tensorql.capture.recorder import Recorder
+from tensorql.runtimes.runtime import Arguments, Runtime, positional_names
 
 
-@dataclass(frozen=True)
-class FunctionSide(ModelSide):
-    function: Callable[..., Any]
+class FunctionRuntime(Runtime):
+    def __init__(self, function: Callable[..., Any], takes_tap: bool, models: Sequence[Any] = ()) -> None:
+        """`models` are torch modules that the function may run, and that must be left as they are."""
+        self._function = function
+        self._takes_tap = takes_tap
+        self._states = []
+        if models:
+            from tensorql.runtimes.torch.state import ModelState
 
-    def run(self, writer: Writer, arguments: Arguments) -> None:
-        args, kwargs = with_parts((arguments.args, dict(arguments.kwargs)), own_copy)
-        tap_returned(writer, self.function(*args, **kwargs, tap=writer.tap))
+            self._states = [ModelState(model) for model in models]
+
+    def call(self, arguments: Arguments) -> Any:
+        return self._run(arguments, untapped)
+
+    def record(self, recorder: Recorder, arguments: Arguments) -> Any:
+        return self._run(arguments, recorder.tap)
+
+    def parameter_names(self) -> list[str]:
+        return positional_names(self._function)
+
+    def restore(self) -> None:
+        for state in self._states:
+            state.restore()
+
+    def _run(self, arguments: Arguments, tap: Callable[..., Any]) -> Any:
+        options = {"tap": tap} if self._takes_tap else {}
+        return self._function(*arguments.args, **arguments.kwargs, **options)
 
 
-def tap_returned(writer: Writer, returned: Any) -> None:
-    if any(is_tensor(part) for _, part in parts_of(returned)):
-        last_step = max((row.columns.get("step", -1) for row in writer._rows), default=-1)
-        writer.tap(ROOT, returned, kind="output", step=None if last_step < 0 else last_step)
-
-
-def own_copy(keys: Path, argument: Any) -> Any:
-    """A run may change its arguments, such as a cache, and the next must not see that."""
-    return argument.detach().clone() if is_torch_tensor(argument) else copy.deepcopy(argument)
+def untapped(name: str, value: Any, **columns: Any) -> Any:
+    return value

@@ -14,9 +14,9 @@ from tensorql.core.errors import TensorQLError, printable
 from tensorql.language import ast
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.formats import render
+from tensorql.output.progress import ProgressBar
 from tensorql.output.summary import verdict
 from tensorql.output.text.terminal import draw_answer
-from tensorql.shell.progress import ProgressBar
 from tensorql.shell.streams import screen_of, warn, write_line
 from tensorql.statements.outputs import ProtectedPaths
 from tensorql.statements.script import run_script, statements_of, with_parameters

@@ -27,6 +27,7 @@ class TraceGraph:
         inputs = catalog.column("inputs")[at].tolist()
         self.is_known = 2 * inputs.count(None) < len(inputs)
         """Whether the run says what feeds what. If not, each step is taken to feed the next."""
+        self.has_inputs = [text is not None for text in inputs]
         self.parents: list[list[int]] = []
         self.children: list[list[int]] = [[] for _ in at]
         for step, text in enumerate(inputs):

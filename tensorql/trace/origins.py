@@ -1,10 +1,13 @@
-"""Where the error of a trace is born: each row's error against what its inputs and rounding explain."""
+"""One rule says where the error of a trace is born, for `locate`, `diff` and `why`.
+
+Each row's error is held against its noise, and against the errors of the rows that feed it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,33 +19,26 @@ from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, NONFINITE, SHAPE, UNCHECKED
 from tensorql.planner.comparison import Comparison
 from tensorql.relational.join import Join
+from tensorql.trace.dumps import Dumps, Pairs
 from tensorql.trace.lineage import Lineage, replayed_rows
+from tensorql.trace.precision import FAULT_EXCESS, GROSS_ERROR, Precision, precision_named
 
 UNREAD = EQUAL + 1
-"""The status of a row whose values the statement did not read."""
+"""This is the status of a row whose values the statement did not read."""
 
-FAULT_EXCESS = 3
-"""Above this, rounding does not explain an error. Sound steps stay below 2 of a measured floor."""
-_FAULT_EXCESS_OF_ESTIMATE = 6
-"""Types alone may put the floor too low, so between the two the answer is unknown."""
-_NARROW = 1e-4
-"""Types with a larger epsilon are for storage: kernels sum in float32, and round once."""
-_LEAST_FLOOR, _ESTIMATED_FLOOR = (0.25, 1), (0.5, 32)
-"""In epsilons, of a narrow type and of a wide one. One rounding to nearest has a rel_l2 of 0.21."""
-_OF_OTHER_KERNELS = 4
-"""In epsilons of a wide type, what another library's sums and approximations may add to a measured floor."""
+_DOUBT_OF_AN_ESTIMATE = 2
+"""Types alone may put the noise too low, so up to this many times the limit the answer is unknown."""
 _OF_SEVERAL_INPUTS = 2
 """Attention and residual sums round more than a step with one input does, since their terms cancel."""
-_MOST_BUILD_UP, MOST_ROUNDING = 256, 0.25
-"""An error above this many estimated floors, or above this rel_l2, is never put down to rounding."""
+_MOST_BUILD_UP = 85
+"""A whole run builds up no more than this many allowances of one step."""
 _CANCELLED = 1e-5
 """A tensor this much smaller than its inputs may be nothing but their rounding."""
-
 _EPSILONS = np.array([dtype.epsilon for dtype in DTYPES])
 
 
 class Blame(IntEnum):
-    """A row passes on the highest among itself and its inputs."""
+    """A row passes on the highest blame among itself and its inputs."""
 
     CLEAN = 0
     ONE_SIDED = 1
@@ -57,192 +53,268 @@ class Blame(IntEnum):
 
 @dataclass(frozen=True)
 class Evidence:
-    """One entry for each row of a join."""
+    """`Evidence` has one entry for each row of a join."""
 
     status: Array
     error: Array
-    """rel_l2; infinite for a NaN, another shape, or a reference of zeros."""
+    """An error is a rel_l2. It is infinite for a NaN, another shape, or a reference of zeros."""
     size: Array
-    """The larger root mean square of the two sides."""
-    floor: Array
-    """The error of a known-good run, or NaN."""
+    """A size is the larger root mean square of the two sides."""
+    noise: Array
+    """`noise` was measured, on the port or on a known-good run. It is NaN where it was not."""
+    epsilon: Array
+    """An epsilon is that of the coarser side's arithmetic, or 0 for integers."""
+    is_declared: bool = False
+    """`is_declared` says that the user has stated the precision, so that no coarser one is suspected."""
 
     @staticmethod
     def of(whole: Comparison, scans: Iterable[tuple[Array, AggregateResults]]) -> Evidence:
-        """From results with one row for each tensor, each with its rows of the join."""
+        """Gather results that have one row for each tensor. Each comes with its rows of the join."""
         status = np.where(whole.comparable, UNREAD, whole.statuses)
-        error, size, floor = np.full((3, len(status)), np.nan)
+        error, size, noise = np.full((3, len(status)), np.nan)
         for rows, results in scans:
-            status[rows], error[rows] = results.status, _errors(results)
-            norms = (np.ldexp(np.sqrt(results[f"sum_{s}{s}"]), results.power(s)) for s in "ra")
+            status[rows] = results.status
+            error[rows] = _errors(results)
+            norms = [np.ldexp(np.sqrt(results[f"sum_{side}{side}"]), results.power(side)) for side in "ra"]
             size[rows] = np.maximum(*norms) / np.sqrt(results["n_compared"].clip(min=1))
             if good := results.baseline:
-                floor[rows] = np.where(
-                    (good.status > NONFINITE) & (_errors(good) < np.inf), good.rel_l2, np.nan
-                )
+                is_known = (good.status > NONFINITE) & (_errors(good) < np.inf)
+                noise[rows] = np.where(is_known, good.rel_l2, np.nan)
         error[status == SHAPE] = np.inf
-        return Evidence(status, error, size, for_other_kernels(floor, epsilons_of(whole.join)))
+        epsilon = _epsilons_of(whole.join)
+        if declared := whole.options.precision:
+            epsilon = np.where(epsilon > 0, np.maximum(epsilon, precision_named(declared).epsilon), 0)
+        return Evidence(status, error, size, noise, epsilon, declared is not None)
+
+
+def _errors(results: AggregateResults) -> Array:
+    return np.where((results.status == NONFINITE) | results.meaningless, np.inf, results.rel_l2)
+
+
+def _epsilons_of(join: Join) -> Array:
+    epsilons = np.zeros(len(join))
+    for side in join.sides:
+        epsilons = np.maximum(epsilons, _EPSILONS[join.dtype_codes(side)])
+        catalog = join.side(side)[0].catalog
+        if "precision" in catalog.optional:
+            names = join.of_side(side, catalog.column("precision"), None).tolist()
+            epsilons = np.maximum(epsilons, [precision_named(name).epsilon if name else 0 for name in names])
+    return epsilons
 
 
 @dataclass(frozen=True)
 class Origins:
-    """One entry for each row of a join."""
+    """`Origins` has one entry for each row of a join."""
 
     blame: Array
     excess: Array
     source: Array
-    """For a `HIDDEN` row, the row that hides it; else NULL."""
+    """`source` gives the row that hides a `HIDDEN` one, and is otherwise NULL."""
     inherited_from: Array
-    """For a row whose inputs' errors explain its own, the row where those began; else NULL."""
+    """Where the errors of a row's inputs explain its own, this is the row at which those began."""
     evidence: Evidence
     replayed: bool
 
     @property
     def born(self) -> Array:
-        """1, 0, or NaN for unknown."""
-        return np.where(self.blame <= Blame.ONE_SIDED, 0.0, np.where(self.blame == Blame.BORN, 1.0, np.nan))
+        """Return 1, 0, or NaN for unknown."""
+        is_born = np.where(self.blame == Blame.BORN, 1.0, np.nan)
+        return np.where(self.blame <= Blame.ONE_SIDED, 0.0, is_born)
 
 
-class _Inflow(NamedTuple):
-    """What reaches a row from upstream."""
+def most_rounding(precision: Precision) -> float:
+    """Return the largest error that a whole run may build up, going by its arithmetic alone."""
+    return min(_MOST_BUILD_UP * precision.allowance, GROSS_ERROR)
+
+
+@dataclass(frozen=True)
+class _Inflow:
+    """An `_Inflow` is what reaches a row from upstream."""
 
     blame: Blame = Blame.CLEAN
     source: int = NULL
-    """The row that has that blame; among clean rows, the one with the largest error."""
+    """`source` is the row that has that blame. Among clean rows, it is the one with the largest error."""
     error: float = 0.0
-    """The largest on the way. A tensor with outliers has a small rel_l2, and the next norm restores it."""
+    """This is the largest on the way: a tensor with outliers has a small rel_l2, and a norm restores it."""
     epsilon: float = 0.0
     size: float = math.inf
 
     def merged(self, other: _Inflow) -> _Inflow:
-        is_worse = other.blame > self.blame if self.blame else other.blame or other.error > self.error
-        worse = other if is_worse else self
-        errors, epsilons = (self.error, other.error), (self.epsilon, other.epsilon)
-        return _Inflow(worse.blame, worse.source, max(errors), max(epsilons), min(self.size, other.size))
+        if self.blame or other.blame:
+            worse = other if other.blame > self.blame else self
+        else:
+            worse = other if other.error > self.error else self
+        error = max(self.error, other.error)
+        epsilon = max(self.epsilon, other.epsilon)
+        return _Inflow(worse.blame, worse.source, error, epsilon, min(self.size, other.size))
 
 
 class _Step(NamedTuple):
     status: int
     error: float
     size: float
-    floor: float
+    noise: float
     epsilon: float
-    """Of the coarser side's type; 0 for integers."""
-    same_numel: bool
+    has_same_numel: bool
 
 
-def epsilons_of(join: Join) -> Array:
-    return np.maximum(*(_EPSILONS[join.dtype_codes(side)] for side in join.sides))  # type: ignore[no-any-return]
+def find_origins(join: Join, evidence: Evidence, pairs: Pairs | None = None) -> Origins:
+    """A row's answer depends on the rows before it alone."""
+    if (evidence.error > 0).any():
+        return _Walk(join, evidence, pairs).origins()
+    # Long equal traces are common, and need no walk.
+    tests = [np.isin(evidence.status, (MISSING, EXTRA)), np.isin(evidence.status, (UNCHECKED, UNREAD))]
+    blames = np.select(tests, [Blame.ONE_SIDED, Blame.UNSEEN], Blame.CLEAN)
+    none = np.full(len(join), NULL)
+    return Origins(blames, np.where(blames, np.nan, 0), none, none, evidence, bool(replayed_rows(join).any()))
 
 
-def least_floor(epsilon: float) -> float:
-    """A measured floor can be 0 by luck, where another implementation would round."""
-    return epsilon * _LEAST_FLOOR[epsilon < _NARROW]
+class _Walk:
+    """A `_Walk` judges the rows in execution order."""
 
+    def __init__(self, join: Join, evidence: Evidence, pairs: Pairs | None) -> None:
+        self._join = join
+        self._evidence = evidence
+        self._lineage = Lineage.of(join)
+        self._is_replayed = bool(self._lineage.replayed.any())
+        self._dumps = Dumps(join, pairs)
+        self._clean_peers: set[Hashable] = set()
+        self._by_name: dict[tuple[object, str], _Inflow] = {}
+        self._so_far: dict[object, _Inflow] = {}
 
-def for_other_kernels(floors: Array, epsilons: Array) -> Array:
-    """Floors that were measured with one implementation, as they hold for any."""
-    return np.maximum(floors, np.where(epsilons < _NARROW, _OF_OTHER_KERNELS * epsilons, 0))
+    def origins(self) -> Origins:
+        n_rows = len(self._join)
+        blames = np.zeros(n_rows, int)
+        excess = np.zeros(n_rows)
+        sources = np.full(n_rows, NULL)
+        inherited_from = np.full(n_rows, NULL)
+        for row, step in enumerate(self._steps()):
+            inflow = self._inflow(row)
+            step, blame, excess[row] = self._judged(row, step, inflow)
+            if blame != Blame.BORN and 0 < step.error <= FAULT_EXCESS * inflow.error:
+                inherited_from[row] = inflow.source
+            sibling = self._lineage.sibling[row]
+            if blame == Blame.BORN and sibling != NULL and blames[sibling] >= Blame.BORN:
+                # One call has one fault, however many of its outputs show it.
+                blame = Blame.HIDDEN
+                sources[row] = sibling if blames[sibling] == Blame.BORN else sources[sibling]
+            elif blame == Blame.HIDDEN:
+                sources[row] = inflow.source
+            blames[row] = blame
+            self._pass_on(row, step, blame, inflow)
+        return Origins(blames, excess, sources, inherited_from, self._evidence, self._is_replayed)
 
-
-def estimated_floor(epsilon: float) -> float:
-    return epsilon * _ESTIMATED_FLOOR[epsilon < _NARROW]
-
-
-def most_rounding(epsilon: float) -> float:
-    """The largest error that a whole run may build up, going by its type alone."""
-    return min(_MOST_BUILD_UP * estimated_floor(epsilon), MOST_ROUNDING)
-
-
-def find_origins(join: Join, evidence: Evidence, epsilons: Array | None = None) -> Origins:
-    """A row's answer depends on the rows before it alone. `epsilons` stand in for those of the join."""
-    n_rows, status = len(join), evidence.status
-    if not (evidence.error > 0).any():  # Long equal traces are common, and need no walk.
-        tests = [np.isin(status, (MISSING, EXTRA)), np.isin(status, (UNCHECKED, UNREAD))]
-        found, none = np.select(tests, [Blame.ONE_SIDED, Blame.UNSEEN], Blame.CLEAN), np.full(n_rows, NULL)
-        return Origins(
-            found, np.where(found, np.nan, 0), none, none, evidence, bool(replayed_rows(join).any())
+    def _steps(self) -> Iterable[_Step]:
+        join = self._join
+        evidence = self._evidence
+        ours, theirs = (join.of_side(side, join.side(side)[0].catalog.numel, NULL) for side in join.sides)
+        columns = (
+            evidence.status,
+            evidence.error,
+            evidence.size,
+            evidence.noise,
+            evidence.epsilon,
+            ours == theirs,
         )
-    blames, excess, sources = [Blame.CLEAN] * n_rows, [0.0] * n_rows, [NULL] * n_rows
-    lineage, inherited_from = Lineage.of(join), np.full(n_rows, NULL)
-    replayed = bool(lineage.replayed.any())
-    sizes = [join.of_side(side, join.side(side)[0].catalog.numel, NULL) for side in join.sides]
-    columns = (
-        *vars(evidence).values(),
-        epsilons_of(join) if epsilons is None else epsilons,
-        sizes[0] == sizes[1],
-    )
-    by_name: dict[tuple[object, str], _Inflow] = {}
-    so_far: dict[object, _Inflow] = {}
-    steps = map(_Step._make, zip(*(column.tolist() for column in columns)))
-    for row, (step, name, lane, inputs) in enumerate(
-        zip(steps, join.catalog.name, lineage.lane, lineage.inputs)
-    ):
-        earlier = inflow = so_far.get(lane, _Inflow())
-        if inputs is not None:
-            inflow = _Inflow()
-            for feeding in inputs:  # A name that a view has changed could be any earlier row.
-                inflow = inflow.merged(by_name.get((lane, feeding), earlier))
-        several = replayed if inputs is None else len(inputs) > 1
-        blame, excess[row] = _judge(step, inflow, _OF_SEVERAL_INPUTS if several else 1)
-        if blame != Blame.BORN and 0 < step.error <= FAULT_EXCESS * inflow.error:
-            inherited_from[row] = inflow.source
-        source, sibling = inflow.source, lineage.sibling[row]
-        if blame == Blame.BORN and sibling != NULL and blames[sibling] >= Blame.BORN:
-            blame, source = Blame.HIDDEN, sibling if blames[sibling] == Blame.BORN else sources[sibling]
-        blames[row], sources[row] = blame, source if blame == Blame.HIDDEN else NULL
-        outflow = (
-            _Inflow(epsilon=step.epsilon) if lineage.replayed[row] else _outflow(row, step, blame, inflow)
-        )
+        return map(_Step._make, zip(*(column.tolist() for column in columns)))
+
+    def _inflow(self, row: int) -> _Inflow:
+        lane = self._lineage.lane[row]
+        earlier = self._so_far.get(lane, _Inflow())
+        if (inputs := self._lineage.inputs[row]) is None:
+            return earlier
+        inflow = _Inflow()
+        for name in inputs:
+            # A name that a view has changed could be any earlier row.
+            inflow = inflow.merged(self._by_name.get((lane, name), earlier))
+        return inflow
+
+    def _judged(self, row: int, step: _Step, inflow: _Inflow) -> tuple[_Step, Blame, float]:
+        """Return the step with its real precision, its blame and its excess."""
+        inputs = self._lineage.inputs[row]
+        has_several = self._is_replayed if inputs is None else len(inputs) > 1
+        widening = _OF_SEVERAL_INPUTS if has_several else 1
+        blame, excess = _judge(step, inflow, widening)
+        is_estimated = math.isnan(step.noise) and step.epsilon > 0 and step.status > NONFINITE
+        if is_estimated and blame > Blame.CLEAN and inflow.blame < Blame.UNSEEN:
+            step = step._replace(epsilon=max(step.epsilon, self._dumps.real_precision(row).epsilon))
+            blame, excess = _judge(step, inflow, widening)
+            if blame == Blame.BORN and self._may_be_coarser_arithmetic(row, step, inflow):
+                blame = Blame.HIDDEN if inflow.blame else Blame.UNSURE
+        if blame == Blame.CLEAN and step.error < math.inf:
+            self._clean_peers.add(self._dumps.peers(row))
+        return step, blame, excess
+
+    def _may_be_coarser_arithmetic(self, row: int, step: _Step, inflow: _Inflow) -> bool:
+        """A dump does not say that its weights were quantised, or that its products were taken in TF32.
+
+        That would show as noise, from the first step of a kind on.
+        """
+        if self._evidence.is_declared or self._dumps.peers(row) in self._clean_peers:
+            return False
+        return step.error < GROSS_ERROR / 2 and self._dumps.may_be_noise(row)
+
+    def _pass_on(self, row: int, step: _Step, blame: Blame, inflow: _Inflow) -> None:
+        if self._lineage.replayed[row]:
+            outflow = _Inflow(epsilon=step.epsilon)
+        else:
+            outflow = _outflow(row, step, blame, inflow)
+        lane = self._lineage.lane[row]
+        key = lane, self._join.catalog.name[row]
         # A cache carries a tensor's error into the later steps.
-        by_name[lane, name] = by_name.get((lane, name), outflow).merged(outflow)
-        so_far[lane] = earlier.merged(outflow)._replace(size=outflow.size)
-    return Origins(
-        np.array(blames, int),
-        np.array(excess),
-        np.array(sources, int),
-        inherited_from,
-        evidence,
-        replayed,
-    )
+        self._by_name[key] = self._by_name.get(key, outflow).merged(outflow)
+        self._so_far[lane] = replace(self._so_far.get(lane, _Inflow()).merged(outflow), size=outflow.size)
 
 
-def _judge(step: _Step, inflow: _Inflow, allowance: float) -> tuple[Blame, float]:
-    """The row's blame, and its excess. `allowance` multiplies a floor that is only estimated."""
+def _judge(step: _Step, inflow: _Inflow, widening: float) -> tuple[Blame, float]:
+    """Return the row's blame and its excess. `widening` multiplies noise that is only estimated."""
     if step.status in (MISSING, EXTRA):
         return Blame.ONE_SIDED, math.nan
     if step.status in (UNCHECKED, UNREAD):
         return Blame.UNSEEN, math.nan
     if step.error == 0:
         return Blame.CLEAN, 0.0
-    measured, epsilon = not math.isnan(step.floor), step.epsilon and max(step.epsilon, inflow.epsilon)
-    floor = max(step.floor, least_floor(epsilon)) if measured else allowance * estimated_floor(epsilon)
-    explained = max(floor, inflow.error)
-    excess = step.error / explained if 0 < explained < math.inf else 0.0 if explained else math.inf
-    tolerated = FAULT_EXCESS * (floor if measured or inflow.blame else explained)
-    if step.error <= (tolerated if measured else min(tolerated, most_rounding(epsilon))):
+    is_measured = not math.isnan(step.noise)
+    if is_measured:
+        noise = max(step.noise, Precision(step.epsilon, "").floor)
+        tolerated = FAULT_EXCESS * noise
+        least_jump = FAULT_EXCESS
+    else:
+        precision = Precision(step.epsilon and max(step.epsilon, inflow.epsilon), "")
+        noise = widening * precision.allowance / FAULT_EXCESS
+        # Noise builds up from step to step, but an error that is in doubt stays so.
+        built_up = 0 if inflow.blame else inflow.error
+        tolerated = min(FAULT_EXCESS * max(noise, built_up), most_rounding(precision))
+        least_jump = FAULT_EXCESS * _DOUBT_OF_AN_ESTIMATE
+    excess = _ratio(step.error, max(noise, inflow.error))
+    if step.error <= tolerated:
         return Blame.CLEAN, excess
     if inflow.blame >= Blame.UNSEEN:
         return Blame.HIDDEN, excess if inflow.blame == Blame.BORN else math.nan
-    jumps = excess > (FAULT_EXCESS if measured else _FAULT_EXCESS_OF_ESTIMATE)
-    if jumps and not _may_be_sound(step, inflow):
+    if excess > least_jump and (is_measured or not _may_be_sound(step, inflow)):
         return Blame.BORN, excess
     return Blame.HIDDEN if inflow.blame else Blame.UNSURE, excess
 
 
+def _ratio(error: float, explained: float) -> float:
+    if explained == math.inf:
+        return 0.0
+    return error / explained if explained else math.inf
+
+
 def _may_be_sound(step: _Step, inflow: _Inflow) -> bool:
-    """Cases in which a sound step has a large relative error."""
+    """Tell the cases in which a sound step has a large relative error."""
     if step.status == SHAPE:
-        return step.same_numel  # Another layout.
+        return step.has_same_numel  # It may have another layout.
     if step.status == NONFINITE:
         return False
     if not step.epsilon:  # Rounding can change an argmax.
-        return inflow.error > 0 or inflow.epsilon > _NARROW
-    return math.isnan(step.floor) and _is_cancelled(step, inflow)
+        return inflow.error > 0 or Precision(inflow.epsilon, "").is_narrow
+    return _is_cancelled(step, inflow)
 
 
 def _is_cancelled(step: _Step, inflow: _Inflow) -> bool:
-    return step.error > MOST_ROUNDING and step.size < _CANCELLED * inflow.size < math.inf
+    return step.error > GROSS_ERROR and step.size < _CANCELLED * inflow.size < math.inf
 
 
 def _outflow(row: int, step: _Step, blame: Blame, inflow: _Inflow) -> _Inflow:
@@ -253,8 +325,4 @@ def _outflow(row: int, step: _Step, blame: Blame, inflow: _Inflow) -> _Inflow:
         return _Inflow(epsilon=step.epsilon, size=size)
     own_blame = Blame.CLEAN if blame == Blame.HIDDEN else blame
     own = _Inflow(own_blame, row, 0.0 if math.isnan(step.error) else step.error, step.epsilon, size)
-    return inflow._replace(epsilon=0.0, size=math.inf).merged(own)
-
-
-def _errors(results: AggregateResults) -> Array:
-    return np.where((results.status == NONFINITE) | results.meaningless, np.inf, results.rel_l2)
+    return replace(inflow, epsilon=0.0, size=math.inf).merged(own)

@@ -1,4 +1,4 @@
-"""One word for a comparison of two traces, and for `undecided` the reason and the run that would tell."""
+"""A comparison of two traces comes to one word. `undecided` comes with its reason, and the run that would tell."""
 
 from __future__ import annotations
 
@@ -6,46 +6,78 @@ import numpy as np
 
 from tensorql.answer.cells import rounded
 from tensorql.answer.summary import TraceVerdict
+from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import some_of
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.relational.join import Join
 from tensorql.trace.origins import Blame, Origins
+from tensorql.trace.precision import GROSS_ERROR, describe, resembling
 
 _LEAST_PAIRED = 0.25
-"""Of the side with fewer tensors. A module and its last child count twice, but may pair once."""
+"""This is a share of the side with fewer tensors. A module and its last child count twice, but may pair once."""
 
 
 def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict:
     """Return the verdict on these rows of the join. `origins` is None without execution order."""
     if origins is None:
         return TraceVerdict()
-    born = list(dict.fromkeys(join.catalog.name[rows[origins.blame[rows] == Blame.BORN]].tolist()))
-    reason = None if born else too_little_paired(join, origins, rows) or _doubt(join, origins, rows)
+    born = rows[origins.blame[rows] == Blame.BORN]
+    if not origins.replayed:  # The largest jump is the likeliest to be a fault of its own.
+        born = born[np.argsort(-origins.excess[born], kind="stable")]
+    if len(born):
+        return TraceVerdict("fault", list(dict.fromkeys(join.catalog.name[born].tolist())), origins.replayed)
+    reason = (
+        too_little_paired(join, origins, rows)
+        or doubt(join, origins, rows)
+        or _cut_short(join, origins, rows)
+    )
+    if reason:
+        return TraceVerdict("undecided", [], origins.replayed, reason)
     is_equal = np.isin(origins.evidence.status[rows], (EQUAL, MISSING, EXTRA)).all()
-    if born or reason:
-        return TraceVerdict("fault" if born else "undecided", born, origins.replayed, reason)
     return TraceVerdict("equal" if is_equal else "rounding", [], origins.replayed)
 
 
 def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:
     computed = rows[join.catalog.column("kind")[rows] != "input"]
     status = origins.evidence.status[computed if len(computed) else rows]
-    n_missing, n_extra = int((status == MISSING).sum()), int((status == EXTRA).sum())
+    n_missing = int((status == MISSING).sum())
+    n_extra = int((status == EXTRA).sum())
     n_paired = len(status) - n_missing - n_extra
     n_possible = n_paired + min(n_missing, n_extra)
     if not n_paired:
         return "no tensor of one side pairs with one of the other"
-    return (
-        f"only {n_paired:,} of {n_possible:,} tensors pair" if n_paired < _LEAST_PAIRED * n_possible else None
-    )
+    if n_paired < _LEAST_PAIRED * n_possible:
+        return f"only {n_paired:,} of {n_possible:,} tensors pair"
+    return None
 
 
-def _doubt(join: Join, origins: Origins, rows: Array) -> str | None:
+def _cut_short(join: Join, origins: Origins, rows: Array) -> str | None:
+    """A later pair vouches for a step that the actual lacks. Nothing vouches for those after the last pair."""
+    ref_rows = join.ref_rows[rows]
+    is_paired = ~np.isin(origins.evidence.status[rows], (MISSING, EXTRA))
+    last = int(np.flatnonzero(is_paired).max())
+    # A module often returns its last child's tensor, which a store keeps once.
+    extents = join.ref.extents
+    places = list(zip(extents.blob[ref_rows].tolist(), extents.offset[ref_rows].tolist()))
+    compared = {places[at] for at in np.flatnonzero(is_paired).tolist() if places[at][0] != NULL}
+    lacking = [at for at in range(last + 1, len(rows)) if ref_rows[at] != NULL and places[at] not in compared]
+    if not lacking:
+        return None
+    names = some_of([join.catalog.label(row) for row in rows[lacking].tolist()])
+    return f"the actual ends at {join.catalog.label(int(rows[last]))}, and lacks {names}"
+
+
+def doubt(join: Join, origins: Origins, rows: Array) -> str | None:
+    """Say why the first of these rows whose answer is unknown is so."""
     unknown = rows[np.isnan(origins.born[rows])]
     if not len(unknown):
         return None
-    row = int(origins.source[unknown[0]] if origins.blame[unknown[0]] == Blame.HIDDEN else unknown[0])
-    label, evidence = join.catalog.label(row), origins.evidence
+    row = int(unknown[0])
+    if origins.blame[row] == Blame.HIDDEN:
+        row = int(origins.source[row])
+    label = join.catalog.label(row)
+    evidence = origins.evidence
     if origins.blame[row] == Blame.BORN:
         return f"these rows inherit the fault at {label}; a run with replay= would show their own errors"
     if evidence.status[row] == UNCHECKED:
@@ -54,7 +86,13 @@ def _doubt(join: Join, origins: Origins, rows: Array) -> str | None:
         return "earlier tensors were not read, as they are for 'select born'"
     if evidence.status[row] == SHAPE:
         return f"{label} has another layout; 'why' looks for the view that undoes it"
-    runs = ["a run with replay="] * (not origins.replayed)
-    runs += ["a known-good run after 'against'"] * bool(np.isnan(evidence.floor[row]))
-    doubt = f"rel_l2 {rounded(evidence.error[row])} at {label} may be rounding or a fault"
-    return f"{doubt}; {' or '.join(runs) or 'a run of both sides in float32'} would tell"
+    error = evidence.error[row]
+    rounding = "rounding"
+    tests = [] if origins.replayed else ["a run with replay="]
+    if np.isnan(evidence.noise[row]):
+        tests.append("a known-good run after 'against'")
+        if error < GROSS_ERROR and resembling(error).epsilon > evidence.epsilon[row] > 0:
+            rounding = f"rounding in {describe(resembling(error))}"
+            tests.append("the option precision")
+    test = " or ".join(tests) or "a run of both sides in float32"
+    return f"rel_l2 {rounded(error)} at {label} may be {rounding} or a fault; {test} would tell"

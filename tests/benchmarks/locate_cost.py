@@ -1,7 +1,7 @@
-"""What `locate` costs on SmolLM2-135M at 512 tokens, with five faults: python tests/benchmarks/locate_cost.py
+"""What `locate` costs on SmolLM2-135M at 512 tokens: python tests/benchmarks/locate_cost.py [CASE ...]
 
-Targets: at most 12 times one forward pass, and no more memory than one copy of the model and 400 MiB.
-Arguments name other types for the port. The forward pass is then that of the slower side.
+Targets: at most 10 forward passes for a sound port and 20 for a faulty one, in no more memory than one copy of
+the model and 400 MiB. A forward pass is the mean of the two sides', as `locate` runs both.
 """
 
 import re
@@ -16,10 +16,17 @@ from transformers import AutoModelForCausalLM
 import tensorql as tql
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import zoo
 from support.port_faults import with_five_faults
 
 MIB = 1 << 20
-MOST_FORWARDS, SPARE_MIB = 12, 400
+SPARE_MIB = 400
+CASES = {
+    "sound-float32": (lambda model: zoo.with_eager_attention(model, torch.float32), 0, 10),
+    "sound-bfloat16": (lambda model: zoo.in_type(model, torch.bfloat16), 0, 10),
+    "faulty-float32": (lambda model: with_five_faults(model, torch.float32), 5, 20),
+    "faulty-bfloat16": (lambda model: with_five_faults(model, torch.bfloat16), 5, 20),
+}
 
 
 def seconds(action):
@@ -33,31 +40,34 @@ def resident_mib(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def measure(reference, port, ids):
-    before = resident_mib("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    located, result = seconds(lambda: tql.locate(reference, port, (ids,)))
-    added = resident_mib("VmHWM") - before
-    assert len(result.rows) == 5, result
+def measure(case, reference, ids):
+    make, n_faults, most_forwards = CASES[case]
+    port = make(reference)
     forwards = [
         statistics.median(seconds(lambda model=model: model(ids))[0] for _ in range(3))
         for model in (reference, port)
     ]
+    before = resident_mib("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    located, result = seconds(lambda: tql.locate(reference, port, (ids,)))
+    added = resident_mib("VmHWM") - before
+    assert len(result.rows) == n_faults and result.passed == (not n_faults), result
+    cost = located / statistics.mean(forwards)
     allowed = sum(parameter.nbytes for parameter in reference.parameters()) / MIB + SPARE_MIB
     print(
-        f"{port.dtype} port: {located:.1f} s, {located / max(forwards):.1f} forward passes (limit "
-        f"{MOST_FORWARDS}; reference {forwards[0]:.2f} s, port {forwards[1]:.2f} s), "
+        f"{case}: {located:.1f} s in {result.summary['runs']} runs, {cost:.1f} forward passes (limit "
+        f"{most_forwards}; reference {forwards[0]:.2f} s, port {forwards[1]:.2f} s), "
         f"+{added:.0f} MiB (limit {allowed:.0f})"
     )
-    return located <= MOST_FORWARDS * max(forwards) and added <= allowed
+    return cost <= most_forwards and added <= allowed
 
 
-def main(dtypes):
+def main(cases):
     reference = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).eval()
     ids = torch.randint(1000, 20000, (1, 512), generator=torch.Generator().manual_seed(0))
-    met = [measure(reference, with_five_faults(reference, getattr(torch, name)), ids) for name in dtypes]
+    met = [measure(case, reference, ids) for case in cases]
     return int(not all(met))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["float32"]))
+    sys.exit(main(sys.argv[1:] or CASES))

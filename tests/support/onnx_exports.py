@@ -7,13 +7,14 @@ import onnx
 import torch
 
 
-class _FirstOutput(torch.nn.Module):
+class _TensorOutputs(torch.nn.Module):
     def __init__(self, model, names):
         super().__init__()
         self.model, self.names = model, names
 
     def forward(self, *values):
-        return self.model(**dict(zip(self.names, values)))[0]
+        returned = self.model(**dict(zip(self.names, values)))
+        return {key: value for key, value in returned.items() if torch.is_tensor(value)}
 
 
 def export(model, inputs, path):
@@ -25,9 +26,10 @@ def export(model, inputs, path):
     } | inputs
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        wrapped, names = _FirstOutput(model, list(inputs)).eval(), list(inputs)
+        wrapped, names = _TensorOutputs(model, list(inputs)).eval(), list(inputs)
+        outputs = list(wrapped(*inputs.values()))
         torch.onnx.export(
-            wrapped, tuple(inputs.values()), path, input_names=names, output_names=["result"], dynamo=False
+            wrapped, tuple(inputs.values()), path, input_names=names, output_names=outputs, dynamo=False
         )
     return inputs
 

@@ -51,6 +51,7 @@ CAUSES: dict[str, Cause] = {
     "scaled": Cause("multiplied by a constant", from_sample=fits.scaled),
     "rounded": Cause("the actual is the reference in a narrower type", from_sample=fits.rounded),
     "inputs_differ": Cause("the two runs were given different inputs", symptom=symptoms.inputs_differ),
+    "tie": Cause("top-k or argmax chose differently among equal scores", symptom=symptoms.tie),
     "overflow": Cause("the reference has values beyond the actual's type", symptom=symptoms.overflow),
     "constant": Cause("the actual is one value throughout, as if never loaded", symptom=symptoms.constant),
     "inherited": Cause("the error comes from an earlier row, in execution order", symptom=symptoms.inherited),

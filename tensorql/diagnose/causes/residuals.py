@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isclose, sqrt
 
+import numpy as np
+
 from tensorql.core.dtypes import DType
 from tensorql.core.statuses import DIFFERS, NONFINITE
 from tensorql.diagnose.causes.channels import Suppliers, described
@@ -19,7 +21,12 @@ from tensorql.diagnose.evidence.verifier import Match, Verifier
 from tensorql.diagnose.hypothesis import Hypothesis, Verdict
 from tensorql.diagnose.match.links import Link
 from tensorql.diagnose.match.search import Candidates
+from tensorql.io.local_file import reading
+from tensorql.trace.precision import precision_of
+from tensorql.trace.ties import NEAREST_SCORES, is_tie
 
+_MOST_SCORES = 1 << 20
+"""Scores are read whole, so larger tensors are not searched for ties."""
 _OUTLIER_FACTOR = 10
 """How many times the background an error must be to count as part of a local fault."""
 
@@ -82,11 +89,31 @@ class Residuals:
                 profiles.get(self.at[row]),
                 self._range_type(row),
             )
-            pair = Discrepancy(*facts, row in flow.inputs, flow.inherited_from.get(row))
+            pair = Discrepancy(
+                *facts, row in flow.inputs, flow.inherited_from.get(row), self._tied_scores(row)
+            )
             details = ((name, cause.symptom(pair)) for name, cause in CAUSES.items() if cause.symptom)
             if fitting := [(name, detail) for name, detail in details if detail is not None]:
                 rivals = [f"{name} fits too: {detail}" for name, detail in fitting[1:]]
                 self.links[row] = replace(link, symptom=(fitting[0][0], "; ".join([fitting[0][1], *rivals])))
+
+    def _tied_scores(self, row: int) -> str | None:
+        ours = self.verifier.tensor("ref", row)
+        theirs = self.aligned.tensor("act", self.at[row])
+        if ours.dtype.kind != "int" or theirs.dtype.kind != "int" or ours.shape != theirs.shape:
+            return None
+        reference = self.verifier.join.ref
+        catalog = reference.catalog
+        may_be_scores = catalog.readable & catalog.by_dtype(lambda dtype: dtype.kind == "float")
+        may_be_scores &= (catalog.numel > ours.numel) & (catalog.numel <= _MOST_SCORES)
+        own = self.verifier.join.ref_rows[row]
+        nearest = sorted(np.flatnonzero(may_be_scores).tolist(), key=lambda other: abs(other - own))
+        with reading():
+            for other in nearest[:NEAREST_SCORES]:
+                scores = reference.tensor(other)
+                if is_tie(scores, ours, theirs, precision_of(scores.dtype).allowance):
+                    return str(catalog.name[other])
+        return None
 
     def _range_type(self, row: int) -> DType:
         """A float16 run that was saved as float32 overflowed at float16's limit."""

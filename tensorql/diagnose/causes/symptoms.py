@@ -31,10 +31,18 @@ class Discrepancy:
     is_model_input: bool
     inherited_from: str | None
     """An earlier row whose error accounts for this one's."""
+    tied_scores: str | None = None
+    """`tied_scores` names a tensor in which both sides' indices choose equal scores."""
 
 
 def inputs_differ(pair: Discrepancy) -> str | None:
     return "the two runs were given different inputs" if pair.is_model_input else None
+
+
+def tie(pair: Discrepancy) -> str | None:
+    if pair.tied_scores is None:
+        return None
+    return f"the indices differ only among equal values of '{pair.tied_scores}'"
 
 
 def overflow(pair: Discrepancy) -> str | None:

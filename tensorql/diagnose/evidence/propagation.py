@@ -1,4 +1,4 @@
-"""How error passes from row to row of a recorded run."""
+"""Error passes from row to row of a recorded run, by the rule that `diff` and `locate` use too."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensorql.answer.summary import TraceVerdict
 from tensorql.core.catalog import NULL
 from tensorql.core.statuses import DIFFERS, EQUAL, NONFINITE
 from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.trace.origins import Blame, Evidence, epsilons_of, find_origins
+from tensorql.trace.dumps import Pairs
+from tensorql.trace.origins import UNREAD, Blame, Evidence, find_origins
+from tensorql.trace.verdict import verdict_of
 
 _NOT_COMPUTED = ("param", "buffer", "constant")
 
@@ -18,36 +21,44 @@ _NOT_COMPUTED = ("param", "buffer", "constant")
 @dataclass
 class Propagation:
     inherited_from: dict[int, str] = field(default_factory=dict)
-    """For rows whose inputs' errors explain their own, the row at which those began."""
+    """Where the errors of a row's inputs explain its own, this names the row at which those began."""
     origins: set[int] = field(default_factory=set)
-    """The rows where error is born."""
     inputs: set[int] = field(default_factory=set)
-    """The model's inputs."""
+    """`inputs` holds the rows of the model's inputs."""
+    verdict: TraceVerdict | None = None
+    """`verdict` is that on the rows as `why` has paired them."""
 
 
-def propagation(
-    verifier: Verifier, errors: Mapping[int, float], epsilons: Mapping[int, float]
-) -> Propagation:
-    """`errors` has the `rel_l2` that each row passes on, and `epsilons` the precision of its pair."""
-    join, found = verifier.join, Propagation()
-    found.inputs = {row for row in errors if join.catalog.name[row].startswith("input:")}
+def propagation(verifier: Verifier, errors: Mapping[int, float], pairs: Pairs) -> Propagation:
+    """`errors` has the `rel_l2` that each linked row passes on, and `pairs` gives its two tensors."""
+    join = verifier.join
+    found = Propagation(inputs={row for row in errors if join.catalog.name[row].startswith("input:")})
     if not join.ref.catalog.ordered:
         return found
-    kinds, begun = join.catalog.column("kind"), set()
-    evidence, all_epsilons = Evidence.of(verifier.comparison, []), epsilons_of(join)
-    for row in sorted(errors):
-        run, error = verifier.place(row), errors[row]
-        evidence.status[row] = NONFINITE if error == np.inf else DIFFERS if error else EQUAL
-        evidence.error[row], all_epsilons[row] = error, epsilons.get(row, all_epsilons[row])
+    kinds = join.catalog.column("kind")
+    evidence = Evidence.of(verifier.comparison, [])
+    begun = set()
+    for row, error in sorted(errors.items()):
+        evidence.status[row] = _status_of(error)
+        evidence.error[row] = error
+        evidence.epsilon[row] = max(evidence.epsilon[row], *(tensor.dtype.epsilon for tensor in pairs(row)))
         # A dump marks every operator's arguments as inputs; only those before any output are the model's.
         if kinds[row] not in ("input", *_NOT_COMPUTED):
-            begun.add(run)
-        elif kinds[row] == "input" and run not in begun:
+            begun.add(verifier.place(row))
+        elif kinds[row] == "input" and verifier.place(row) not in begun:
             found.inputs.add(row)
-    origins = find_origins(join, evidence, all_epsilons)
+    origins = find_origins(join, evidence, pairs)
     for row in (row for row in errors if kinds[row] not in _NOT_COMPUTED):
         if origins.blame[row] == Blame.BORN:
             found.origins.add(row)
         elif origins.inherited_from[row] != NULL:
             found.inherited_from[row] = join.catalog.name[origins.inherited_from[row]]
+    if not (evidence.status == UNREAD).any():
+        found.verdict = verdict_of(join, origins, np.arange(len(join)))
     return found
+
+
+def _status_of(error: float) -> int:
+    if error == np.inf:
+        return NONFINITE
+    return DIFFERS if error else EQUAL

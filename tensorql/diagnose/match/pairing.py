@@ -212,6 +212,8 @@ class _Pairer:
         return np.minimum.reduceat(found, np.cumsum([0, *map(len, theirs[:-1])]), axis=1)
 
     def _limit(self, item: Item) -> float:
+        if self.is_run and item.name.startswith("input:"):  # No fault comes before an input.
+            return _CLOSE
         return (
             _CLOSE if item.numel < 4 * _LEAST_VALUES or (item.is_vector and not self.is_run) else _RESEMBLES
         )
@@ -238,7 +240,8 @@ class _Pairer:
                     continue
                 tried = {anchor: self.partner(anchor, source) for anchor, source in sources.items()}
                 found = [partner.distance or 0.0 for partner in tried.values()]
-                if min(found) < _CLOSE or median(found) < self._limit(anchors[0]):
+                resembles = min(found) < _CLOSE or median(found) < self._limit(anchors[0])
+                if resembles and not (self.is_run and self._has_nearer(tried)):
                     found += [_UNRELATED] * (len(anchors) - len(found))
                     score = float(np.log(np.clip(found, 1e-5, _UNRELATED if self.is_run else 1)).mean())
                     score = round(score, 6 if self.is_run else 1)
@@ -254,6 +257,18 @@ class _Pairer:
             if 2 * n_free > len(tried) and not any(member.row in self.paired for member in members):
                 best[values] = score
                 yield self._settled(self._whole_family(members, spelling, tried))
+
+    def _has_nearer(self, tried: Mapping[Item, Partner]) -> bool:
+        """Tell whether another tensor fits a member far better, as when a dump's numbers count no layers."""
+        for anchor, partner in tried.items():
+            others = [
+                item for item in self.offered if (item.place, item.numel) == (anchor.place, anchor.numel)
+            ]
+            distance = partner.distance or 0.0
+            is_doubtful = distance > _NOISE and len(others) <= _MAX_CANDIDATES
+            if is_doubtful and _MOVE_GAIN * self.matrix([anchor], others).min() < distance:
+                return True
+        return False
 
     def _whole_family(
         self, members: list[Item], spelling: Spelling, tried: dict[Item, Partner]

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorql.core.task import T, Task, cancelled_by
+from tensorql.core.task import T, Task, cancelled_by, thread_bound
 from tensorql.core.units import MIB
 from tensorql.execution.executors.budget import BudgetError, affordable_workers, default_workers
 from tensorql.io.local_file import reading
@@ -95,7 +95,7 @@ class Executor:
             report(activity, total_bytes, total_bytes)
 
     def open_pool(self) -> ThreadPool:
-        return ThreadPool(self)
+        return CallersThread(self) if thread_bound else ThreadPool(self)
 
     def workers_for(self, task_memory: int) -> int:
         return affordable_workers(self.workers or default_workers(), self.memory, task_memory, self._held)
@@ -138,3 +138,16 @@ class ThreadPool:
         if self._threads:
             # Ctrl-C need not wait for a kernel to load, but nothing may write while its files are cleared.
             self._threads.shutdown(wait=self._writes, cancel_futures=True)
+
+
+class CallersThread(ThreadPool):
+    """This pool has no threads. It runs each task when its result is asked for."""
+
+    def submit(self, tasks: Sequence[Task[Any]]) -> list[Any]:
+        self._executor.workers_for(
+            max(task.memory for task in tasks)
+        )  # It raises if the budget is too small.
+        return [None] * len(tasks)
+
+    def result(self, task: Task[T], future: Any) -> T:
+        return run_task(task, self._executor.kernel)

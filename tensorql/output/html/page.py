@@ -88,7 +88,7 @@ def _view(answer: Answer) -> list[str]:
             else "The fix for all but the exceptions, to paste"
         )
         return [f"<h3>{title}</h3><pre>", escape("\n".join(fix)), "</pre>"]
-    applied = summary.located or summary.aligned
+    applied = summary.aligned
     if applied and applied.view:
         return [f"<h3>The actual is aligned by</h3><pre>{as_lines(applied.view)}</pre>"]
     return []

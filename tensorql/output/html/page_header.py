@@ -14,7 +14,7 @@ from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.output.html.page_data import row_labels
 from tensorql.output.script import ScriptRun
-from tensorql.output.summary import blame, gate_outcome, gate_title, headline, status_counts
+from tensorql.output.summary import blame, gate_outcome, gate_title, headline, located_notes, status_counts
 
 _MOST_FINDINGS = 6
 _MOST_PAIRS = 3
@@ -84,6 +84,8 @@ def _verdict_of_comparison(answer: Answer) -> tuple[str, str]:
     counts = status_counts(answer)
     if summary.exceptions:
         return "fail", f"{counted(len(summary.exceptions), 'exception')} found"
+    if summary.verdict == "imprecise":
+        return "fail", f"Imprecise: {counted(len(summary.origins), 'step')} noisier than declared"
     if summary.trace and summary.origins:
         if summary.trace.replayed:
             return "fail", f"Fault: error is born in {counted(len(summary.origins), 'place')}"
@@ -118,7 +120,7 @@ def _pairs(answers: Sequence[Answer]) -> str:
 
 def _notes(answer: Answer) -> list[str]:
     summary = answer.summary
-    notes = list(answer.notes)
+    notes = [*answer.notes, *located_notes(answer)]
     if summary.trace and summary.verdict == "undecided" and (answer.gate is None or summary.located):
         notes.insert(0, f"undecided: {summary.trace.reason}")
     if summary.located and summary.located.output_rel_l2:

@@ -9,7 +9,7 @@ from tensorql.answer.cells import cell
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.names.layers import name_patterns
-from tensorql.output.summary import verdict_phrases
+from tensorql.output.summary import located_notes, verdict_phrases
 from tensorql.output.text.screen import Screen
 
 _SHOWN_ALIKE = 2
@@ -18,17 +18,21 @@ _SHOWN_ALIKE = 2
 def draw_located(answer: Answer, screen: Screen) -> list[str]:
     summary = answer.summary
     located = summary.located
-    assert located is not None and summary.statuses is not None
+    assert located is not None
     phrases = verdict_phrases(answer)
     if summary.verdict == "fault":
         phrases = [(f"fault: error is born in {counted(answer.n_rows, 'place')}", "bold")]
+    elif summary.verdict == "imprecise":
+        kinds = ", ".join(dict.fromkeys(located.imprecise.values()))
+        phrases = [(f"imprecise: {counted(answer.n_rows, 'step')} with the noise of {kinds}", "yellow")]
     phrases.append((f"{counted(located.paired, 'tensor')} compared", None))
-    if n_alone := summary.statuses.counts["missing"] + summary.statuses.counts["extra"]:
-        phrases.append((f"{n_alone:,} on one side only", None))
+    if located.not_compared:
+        phrases.append((f"{located.not_compared:,} not compared", None))
     if located.output_rel_l2:
         phrases.append((f"outputs are off by rel_l2 {located.output_rel_l2:.2g}", None))
     warnings = [line for text in answer.warnings for line in screen.wrap(f"warning: {printable(text)}")]
-    parts = _origins(answer, screen), [*screen.flow(phrases, " · "), *warnings]
+    notes = [line for text in located_notes(answer) for line in screen.wrap(printable(text))]
+    parts = _origins(answer, screen), [*screen.flow(phrases, " · "), *notes, *warnings]
     return ["\n".join(part) for part in parts if part]
 
 
@@ -54,7 +58,9 @@ def _origin(row: dict[str, Any], screen: Screen) -> list[str]:
     size = row["status"]
     if row["rel_l2"] is not None:
         times = row["excess"]
-        size = f"rel_l2 {row['rel_l2']:.2g}" + (f", {times:,.0f} times rounding" if times < 1000 else "")
+        size = f"rel_l2 {row['rel_l2']:.2g}" + (
+            f", {times:,.0f} times its noise" if times and times < 1000 else ""
+        )
     cause = row["detail"] if row["cause"] == "unknown" else f"{row['cause']}: {row['detail']}"
     # What differs in the code says more than an error that fits no pattern.
     texts = [row["change"], None if row["change"] and row["cause"] == "unknown" else cause]

@@ -1,20 +1,21 @@
-"""The JAX adapter. It traces a function, and then runs its equations one at a time."""
+"""A JAX function is traced here, and its equations are then run one at a time."""
 
 from __future__ import annotations
 
-import inspect
+import copy
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorql.capture.names import ROOT, name_at, numbered
-from tensorql.capture.writer import Writer
+from tensorql.capture.recorder import Recorder
 from tensorql.core.errors import TensorQLError, require
 from tensorql.formats.live_torch import is_torch_tensor
 from tensorql.runtimes.arrays import as_numpy
+from tensorql.runtimes.runtime import positional_names
 
 jax = require("jax", "jax", "running a JAX function")
 extend = require("jax.extend", "jax", "running a JAX function")
@@ -62,7 +63,7 @@ class JaxProgram:
             return function(*args, **kwargs)
 
         self.jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*traced.values())
-        names = _parameter_names(function, len(args))
+        names = dict(enumerate(positional_names(function)))
         paths = (_keys(leaves[at][0])[1:] for at in traced)
         labels = (name_at("input", (names.get(first, first), *rest)) for first, *rest in paths)
         self._arguments = list(zip(labels, traced.values()))
@@ -70,28 +71,44 @@ class JaxProgram:
         keys = (_keys(path) for path, _ in results)
         self._results = [ROOT if path == (0,) else name_at(ROOT, path) for path in keys]
 
-    def record(self, writer: Writer, *, weights: bool = True) -> Any:
+    def with_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JaxProgram:
+        """Return the same equations for other arrays of the same shapes."""
+        leaves = jax.tree.leaves(as_jax((tuple(args), dict(kwargs))))
+        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        program = copy.copy(self)
+        program._arguments = [(name, array) for (name, _), array in zip(self._arguments, arrays)]
+        return program
+
+    def constants(self) -> Iterator[Any]:
+        """Yield the arrays that the function has closed over, such as its weights."""
+        pending = [self.jaxpr]
+        while pending:
+            closed = pending.pop()
+            yield from filter(_is_array, getattr(closed, "consts", ()))
+            for equation in getattr(closed, "jaxpr", closed).eqns:
+                pending += [value for value in equation.params.values() if hasattr(value, "consts")]
+
+    def record(self, recorder: Recorder, *, weights: bool = True) -> Any:
         """Give what the function returns. Without `weights`, equations that only move one get no row."""
-        run = _Interpreter(writer, weights)
+        run = _Interpreter(recorder, weights)
         operands = [run.recorded(name, _Operand(array), kind="input") for name, array in self._arguments]
         results = zip(self._results, run.evaluate(self.jaxpr, operands, _Scope()))
         return self._structure.unflatten([run.recorded(*result, kind="output").array for result in results])
 
 
 class _Interpreter:
-    def __init__(self, writer: Writer, weights: bool) -> None:
-        self._writer = writer
+    def __init__(self, recorder: Recorder, weights: bool) -> None:
+        self._recorder = recorder
         self._weights = weights
         self._counts: Counter[Any] = Counter()
 
     def recorded(self, name: str, value: _Operand, **columns: Any) -> _Operand:
-        dtype = getattr(value.array, "dtype", None)
-        if not isinstance(dtype, np.dtype) or dtype == jax.dtypes.float0:  # A random key, or a token.
+        if not _is_array(value.array):
             return value
         name = numbered(name, self._counts)
         array = np.asarray(value.array)
-        row = self._writer._record(name, array, inputs=list(value.sources), **columns)
-        replayed = self._writer._replayed(row, array)
+        row = self._recorder.record(name, array, inputs=list(value.sources), **columns)
+        replayed = self._recorder.replayed(row, array)
         return _Operand(value.array if replayed is array else jax.numpy.asarray(replayed), (name,))
 
     def evaluate(self, closed: Any, operands: Sequence[_Operand], scope: _Scope) -> list[_Operand]:
@@ -126,7 +143,7 @@ class _Interpreter:
         if op == "while":
             return self._while(params, operands, scope)
         if op == "scan" and params["length"]:
-            return self._scan(params, operands, scope)
+            return self._scan(equation, operands, scope)
         with equation.ctx.manager:
             bound = primitive.bind(*(item.array for item in operands), **primitive.get_bind_params(params))
         arrays = bound if primitive.multiple_results else [bound]
@@ -134,7 +151,7 @@ class _Interpreter:
         if not (self._weights or sources or op not in _WEIGHT_MOVES):
             return [_Operand(array) for array in arrays]
         name = "/".join((*scope.path, op))
-        columns = {"kind": "output", "op": op, "node": scope.line}
+        columns = {"kind": "output", "op": op, "node": scope.line, "precision": _precision_of(equation)}
         return [
             self.recorded(name_at(name, (slot,) if slot else ()), _Operand(array, sources), **columns)
             for slot, array in enumerate(arrays)
@@ -142,12 +159,17 @@ class _Interpreter:
 
     def _while(self, params: Any, operands: list[_Operand], scope: _Scope) -> list[_Operand]:
         of_test, of_body, carry = _split(operands, params["cond_nconsts"], params["body_nconsts"])
-        while self.evaluate(params["cond_jaxpr"], [*of_test, *carry], scope)[0].array:
-            carry = self.evaluate(params["body_jaxpr"], [*of_body, *carry], scope)
-        return carry
+        while True:
+            goes_on = self.evaluate(params["cond_jaxpr"], [*of_test, *carry], scope)[0].array
+            if not np.any(goes_on):
+                return carry
+            results = self.evaluate(params["body_jaxpr"], [*of_body, *carry], scope)
+            # Under `vmap` each member of the batch stops in its own turn.
+            carry = results if np.all(goes_on) else [_where(goes_on, *pair) for pair in zip(results, carry)]
 
-    def _scan(self, params: Any, operands: list[_Operand], scope: _Scope) -> list[_Operand]:
-        constants, carry, stacks = _split(operands, params["num_consts"], params["num_carry"])
+    def _scan(self, equation: Any, operands: list[_Operand], scope: _Scope) -> list[_Operand]:
+        constants, carry, stacks = _split(operands, *_scan_counts(equation))
+        params = equation.params
         turns = []
         direction = -1 if params["reverse"] else 1
         for turn in range(params["length"])[::direction]:
@@ -160,6 +182,39 @@ class _Interpreter:
             _Operand(jax.numpy.stack([item.array for item in parts]), _sources(parts)) for parts in columns
         )
         return [*carry, *stacked]
+
+
+def _is_array(value: Any) -> bool:
+    """A random key, a token and a mutable reference are none."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0 and not isinstance(value, jax.Ref)
+
+
+def _precision_of(equation: Any) -> str | None:
+    """Unless told otherwise, a GPU takes products of float32 in TF32, and a TPU in bfloat16."""
+    if "precision" not in equation.params or "HIGHEST" in str(equation.params["precision"]):
+        return None
+    return {"gpu": "tf32", "tpu": "bfloat16"}.get(jax.default_backend())
+
+
+def _where(flags: Any, chosen: _Operand, other: _Operand) -> _Operand:
+    leading = flags.reshape(*flags.shape, *[1] * (np.ndim(chosen.array) - flags.ndim))
+    return _Operand(jax.numpy.where(leading, chosen.array, other.array), _sources([chosen, other]))
+
+
+def _scan_counts(equation: Any) -> tuple[int, int]:
+    """Count a scan's constants and its carry. The parameters that say so differ between releases.
+
+    What is scanned over, or stacked, has one more axis outside the body than inside.
+    """
+    body = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+
+    def n_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        pairs = zip(outer, inner)
+        return sum(getattr(ours.aval, "ndim", 0) == getattr(its.aval, "ndim", 0) for ours, its in pairs)
+
+    n_carry = n_unstacked(equation.outvars, body.outvars)
+    return n_unstacked(equation.invars, body.invars) - n_carry, n_carry
 
 
 def _split(items: list[_Operand], first: int, second: int) -> tuple[list[_Operand], ...]:
@@ -183,11 +238,3 @@ def _line_of(equation: Any) -> str | None:
 def _keys(path: Sequence[Any]) -> tuple[Any, ...]:
     fields = ("key", "idx", "name")
     return tuple(next(getattr(key, field) for field in fields if hasattr(key, field)) for key in path)
-
-
-def _parameter_names(function: Callable[..., Any], count: int) -> dict[Any, str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[:count]
-    except ValueError:  # A built-in function may have no signature.
-        return {}
-    return {at: item.name for at, item in enumerate(parameters) if item.kind < item.VAR_POSITIONAL}

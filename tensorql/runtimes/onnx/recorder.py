@@ -1,4 +1,4 @@
-"""The ONNX Runtime adapter. It runs one node at a time, so each value can be stored, replaced and freed."""
+"""ONNX Runtime runs one node at a time here, so that each value can be stored, replaced and freed."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from tensorql.capture.names import ROOT, is_output, name_at, numbered
-from tensorql.capture.writer import Writer, warn
+from tensorql.capture.recorder import Recorder, warn
 from tensorql.core.dtypes import Array, dtype_of
 from tensorql.core.errors import TensorQLError, os_errors, require, some_of
+from tensorql.io.local_file import reading
+from tensorql.io.location import locate
 from tensorql.runtimes.arrays import as_numpy
+from tensorql.trace.precision import INT8
 
 onnx, onnxruntime = (require(module, "onnx", "running an ONNX model") for module in ("onnx", "onnxruntime"))
 
 _FATAL_ONLY = 4
+_QUANTISES_ACTIVATIONS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 _WEIGHT_MOVES = frozenset({"Constant", "Identity", "Transpose", "Cast", "DequantizeLinear"})
 
 
@@ -26,10 +30,10 @@ class OnnxModel:
         """From a path, or a `ModelProto`."""
         if isinstance(given, onnx.ModelProto):
             self.model = given
-            self._folder = ""
+            self._path = None
         else:
             self.model = _loaded(given)
-            self._folder = os.path.dirname(os.path.expanduser(given))
+            self._path = os.path.expanduser(given)
         graph = self.model.graph
         self._weights = {tensor.name: tensor for tensor in graph.initializer}
         self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
@@ -37,6 +41,8 @@ class OnnxModel:
         self._required = [name for name in self.inputs if not self._is_weight(name)]
         self._nodes = [(node, list(dict.fromkeys(_names_read(node)))) for node in graph.node]
         self._sessions: dict[bytes, Any] = {}
+        self._types: dict[str, str] = {}
+        """`_types` has the type of each sequence and optional value, which an empty one does not show."""
 
     def feeds_of(self, inputs: Any) -> dict[str, Array]:
         """From a mapping by name, a tuple or list in the graph's order, or the only input."""
@@ -60,7 +66,9 @@ class OnnxModel:
         given |= kwargs
         return {name: _as_declared(given[name], info) for name, info in self.inputs.items() if name in given}
 
-    def record(self, writer: Writer, feeds: Mapping[str, Array], *, weights: bool = True) -> dict[str, Any]:
+    def record(
+        self, recorder: Recorder, feeds: Mapping[str, Array], *, weights: bool = True
+    ) -> dict[str, Any]:
         """Give the graph's outputs. Without `weights`, nodes that only hand on a constant get no row."""
         results = [value.name for value in self.model.graph.output]
         uses = Counter([*results, *(name for _, read in self._nodes for name in read)])
@@ -71,7 +79,7 @@ class OnnxModel:
 
         def recorded(name: str, value: Any, **columns: Any) -> tuple[Any, list[str]]:
             name = numbered(name, counts)
-            return writer._replayed(writer._record(name, value, **columns), value), [name]
+            return recorder.replayed(recorder.record(name, value, **columns), value), [name]
 
         for name, value in feeds.items():
             values[name], sources[name] = recorded(name_at("input", (name,)), value, kind="input", inputs=[])
@@ -80,6 +88,8 @@ class OnnxModel:
             inputs = list(dict.fromkeys(row for name in read for row in sources.get(name, ())))
             columns = {"op": node.op_type, "node": node.name or None, "inputs": inputs}
             columns["kind"] = "constant" if node.op_type == "Constant" else "output"
+            if node.op_type in _QUANTISES_ACTIVATIONS and inputs:
+                columns["precision"] = INT8.name
             is_step = weights or bool(inputs) or node.op_type not in _WEIGHT_MOVES
             for name, value in self._run(node, read, values).items():
                 sources[name] = inputs
@@ -102,6 +112,20 @@ class OnnxModel:
             warn(f"left out, since they are not tensors: {some_of(left_out)}")
         return returned
 
+    def run_whole(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """Run one session with ONNX Runtime's own defaults, as a deployment would."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        model = self._path or self.model.SerializeToString()
+        try:
+            session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+        except Exception as error:  # ONNX Runtime's errors share no narrower class.
+            raise TensorQLError(f"ONNX Runtime cannot run the model as a whole: {error}") from error
+
+    def initializers(self) -> dict[str, Array]:
+        return {name: self._weight(name) for name in self._weights}
+
     def _is_weight(self, name: str) -> bool:
         return name in self._weights or name in self._sparse
 
@@ -115,12 +139,26 @@ class OnnxModel:
         tensor = self._weights[name]
         if onnx.external_data_helper.uses_external_data(tensor):
             tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
-            try:
-                onnx.external_data_helper.load_external_data_for_tensor(tensor, self._folder)
-            except (OSError, ValueError, onnx.checker.ValidationError) as error:
-                raise TensorQLError(f"cannot read the external data of '{name}': {error}") from error
-            tensor.data_location = onnx.TensorProto.DEFAULT
+            self._load(tensor)
         return tensor
+
+    def _load(self, tensor: Any) -> None:
+        """The onnx library refuses external data behind a link, and the Hub's cache is made of links."""
+        if not onnx.external_data_helper.uses_external_data(tensor):
+            return
+        place = onnx.external_data_helper.ExternalDataInfo(tensor)
+        try:
+            location = locate(os.path.dirname(self._path or "") or ".").child(place.location)
+            file = location.filesystem.blob(location.path)
+            start = place.offset or 0
+            with reading():
+                tensor.raw_data = bytes(
+                    file.read(start, file.size - start if place.length is None else place.length)
+                )
+        except TensorQLError as error:
+            raise TensorQLError(f"cannot read the external data of '{tensor.name}': {error}") from error
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
 
     def _run(self, node: Any, read: list[str], values: Mapping[str, Any]) -> dict[str, Any]:
         written = [name for name in node.output if name]
@@ -140,17 +178,22 @@ class OnnxModel:
                 graph.sparse_initializer[-1].values.name = own
             elif name in values or not _is_exotic(self._weights.get(name)):
                 feeds[own] = values[name] if name in values else self._weight(name)
-                graph.input.append(_declaration(own, feeds[own]))
+                graph.input.append(_declaration(own, feeds[own], self._types.get(name)))
             else:
                 graph.initializer.append(self._whole(name))
                 graph.initializer[-1].name = own
         try:
-            return dict(zip(written, self._session(graph).run(None, feeds)))
+            session = self._session(graph)
+            results = session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors share no narrower class.
             label = node.name or some_of(written)
             raise TensorQLError(
                 f"ONNX Runtime cannot run the {node.op_type} node {label}: {error}"
             ) from error
+        for name, output in zip(written, session.get_outputs()):
+            if output.type.startswith(("seq(", "optional(")):
+                self._types[name] = output.type
+        return dict(zip(written, results))
 
     def _session(self, graph: Any) -> Any:
         model = onnx.ModelProto(
@@ -159,7 +202,8 @@ class OnnxModel:
             functions=self.model.functions,
             graph=graph,
         )
-        onnx.external_data_helper.load_external_data_for_model(model, self._folder)
+        for tensor in onnx.external_data_helper._get_all_tensors(model):
+            self._load(tensor)
         if (text := model.SerializeToString()) in self._sessions:
             return self._sessions[text]
         options = onnxruntime.SessionOptions()
@@ -168,7 +212,9 @@ class OnnxModel:
         options.enable_cpu_mem_arena = False  # Each session's arena would keep its largest values' memory.
         options.intra_op_num_threads = 1  # And each would have a pool of threads.
         session = onnxruntime.InferenceSession(text, options, providers=["CPUExecutionProvider"])
-        if graph.input and not graph.initializer:
+        # A session that is used again would go on in its stream of random numbers.
+        is_seeded = any(attribute.name == "seed" for attribute in graph.node[0].attribute)
+        if graph.input and not graph.initializer and not is_seeded:
             self._sessions[text] = session
         return session
 
@@ -207,11 +253,19 @@ def _is_exotic(weight: Any) -> bool:
     return weight is not None and weight.data_type > onnx.TensorProto.COMPLEX128
 
 
-def _declaration(name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        element = onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
-        return onnx.helper.make_tensor_sequence_value_info(name, element, None)
+def _declaration(name: str, value: Any, known_type: str | None) -> Any:
+    if known_type:
+        return onnx.helper.make_value_info(name, _parsed_type(known_type))
     return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
+
+
+def _parsed_type(text: str) -> Any:
+    """Read a type as ONNX Runtime spells it, such as `seq(tensor(int64))`."""
+    outer, _, inner = text.removesuffix(")").partition("(")
+    if outer == "tensor":
+        return onnx.helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), None)
+    make = onnx.helper.make_sequence_type_proto if outer == "seq" else onnx.helper.make_optional_type_proto
+    return make(_parsed_type(inner))
 
 
 def _as_declared(given: Any, info: Any) -> Array:

@@ -7,7 +7,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 from tensorql.capture.distributed import is_distributed_run, without_ddp
-from tensorql.capture.writer import Writer, warn
+from tensorql.capture.recorder import warn
+from tensorql.capture.writer import Writer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.session import Session

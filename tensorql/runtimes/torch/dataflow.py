@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorql.capture.writer import Row
+from tensorql.capture.recorder import Row
 
 _LEAVE_TORCH = frozenset(
     {"item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__float__", "__int__"}
@@ -22,16 +22,23 @@ _TAKE_TYPE_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_a
 
 
 class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
-    """Passes the result of each torch function through `called`."""
+    """A `FunctionHook` passes each torch function's arguments through `before`, and its result through `after`."""
 
-    def __init__(self, called: Callable[[str, Sequence[Any], dict[str, Any], Any], Any]) -> None:
+    def __init__(self, before: Callable[..., tuple[Any, Any]], after: Callable[..., Any]) -> None:
         super().__init__()
-        self._called = called
+        self._before = before
+        self._after = after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            return self._called(getattr(func, "__name__", "function"), args, kwargs or {}, result)
+            args, kwargs = self._before(func, args, kwargs or {})
+        result = func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return self._after(function_name(func), args, kwargs, result)
+
+
+def function_name(function: Any) -> str:
+    return getattr(function, "__name__", "function")
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +64,7 @@ class Dataflow:
         self._values = WeakIdKeyDictionary()
         self._slices = WeakIdKeyDictionary()
         """A recorded part of a storage has its own value, for as long as the storage's stays the same."""
+        self._substitutes = WeakIdKeyDictionary()
         self._constants = WeakIdKeyDictionary()
         for tensor in constants:
             self._constants[_storage(tensor)] = None
@@ -68,6 +76,21 @@ class Dataflow:
         whole: StorageValue | None = self._values.get(_storage(tensor))
         own, of_whole = self._slices.get(tensor, (whole, whole))
         return own if of_whole is whole else whole
+
+    def substitute(self, tensor: Any, replacement: Any) -> None:
+        """Have `replacement` stand in for an argument that its caller goes on using, as a residual or a mask."""
+        if replacement is not tensor:
+            self._substitutes[tensor] = replacement, self.value_of(tensor)
+
+    def current(self, argument: Any) -> Any:
+        """Return what stands in for a tensor, unless that has been written to since."""
+        if not isinstance(argument, torch.Tensor) or argument not in self._substitutes:
+            return argument
+        replacement, value = self._substitutes[argument]
+        return replacement if self.value_of(argument) is value else argument
+
+    def is_constant(self, tensor: Any) -> bool:
+        return _storage(tensor) in self._constants
 
     def is_recorded(self, tensor: Any) -> bool:
         """As a module's input or output. A function's row does not count: the other side may lack it."""
@@ -119,6 +142,22 @@ class Dataflow:
             value.stale = True
             self._values[_storage(replacement)] = StorageValue((), None, row, _view(replacement))
 
+    def entered(self, row: Row, tensor: Any, replacement: Any) -> Any:
+        """`tensor` was recorded as `row` on its way into one function. Return what that function takes.
+
+        Whatever else uses the tensor is not fed by this row.
+        """
+        value = self._new(self._read([tensor]))
+        value.row = row
+        alias = replacement.view_as(replacement)
+        self._slices[alias] = value, self._values.get(_storage(alias))
+        return alias
+
+    def forget(self, rows: Collection[Row]) -> None:
+        for value in self._unsettled:
+            if value.row in rows:
+                value.row = None
+
     def observed(self, row: Row, tensor: Any) -> None:
         """`tensor` was recorded as `row` after the forward pass, so it feeds nothing in this one."""
         self._new(self._sources([tensor])).row = row
@@ -165,6 +204,14 @@ class Dataflow:
 def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     assigns = _ASSIGNING.fullmatch(name) and name != "requires_grad_"
     return bool(assigns or kwargs.get("inplace") or kwargs.get("out") is not None)
+
+
+def may_write(function: Any, kwargs: dict[str, Any]) -> bool:
+    """Tell whether a function may write to one of its arguments."""
+    schemas = getattr(function, "_schemas", {"": getattr(function, "_schema", None)}).values()
+    is_mutable = any(getattr(schema, "is_mutable", False) for schema in schemas)
+    renormalises = kwargs.get("max_norm") is not None
+    return is_mutable or renormalises or changes_in_place(function_name(function), kwargs)
 
 
 def tensors_in(items: Iterable[Any]) -> Iterator[Any]:

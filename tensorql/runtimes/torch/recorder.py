@@ -1,4 +1,4 @@
-"""The torch adapter: hooks on modules, and a hook on the functions that run inside them."""
+"""Hooks on modules, and a hook on the functions that run inside them, record a torch model's steps."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from tensorql.capture.distributed import is_dtensor
 from tensorql.capture.names import (
@@ -26,18 +27,24 @@ from tensorql.capture.names import (
     parts_of,
     with_parts,
 )
-from tensorql.capture.writer import Writer
+from tensorql.capture.recorder import OVERFLOW, RANDOM_STREAM, SETTINGS, Recorder, Row
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.formats.live import is_tensor
+from tensorql.runtimes.torch.arithmetic import precision_of_call, precision_of_parameters
 from tensorql.runtimes.torch.dataflow import (
     Dataflow,
     FunctionHook,
     StorageValue,
     changes_in_place,
+    function_name,
+    may_write,
     tensors_in,
 )
 from tensorql.runtimes.torch.hook import ModuleHook
+from tensorql.runtimes.torch.opening import Opener
 from tensorql.runtimes.torch.selection import NameFilter
+from tensorql.runtimes.torch.state import ModelState
+from tensorql.trace.precision import EXACT, Precision
 
 _COMPILED = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
 _COPYING = re.compile(
@@ -74,6 +81,11 @@ class _Call:
     """Each tensor that the caller passed, what the module got for it, and what that held at first."""
     dtensor: Any = None
     """Its output before tensor parallelism cut that down to this rank's shard."""
+    precision: Precision = EXACT
+    """`precision` is the coarsest arithmetic that its own code has used."""
+    overflow: str | None = None
+    """`overflow` names the first function of its own code that gave an infinity in float16."""
+    opener: Opener | None = None
 
 
 class _Calls(threading.local):
@@ -85,7 +97,7 @@ class _Calls(threading.local):
 class TorchRecorder:
     def __init__(
         self,
-        writer: Writer,
+        recorder: Recorder,
         model: Any,
         include: NameFilter,
         exclude: NameFilter,
@@ -93,19 +105,23 @@ class TorchRecorder:
         grads: bool = False,
         cache: bool = False,
         ops: bool = False,
-        module_inputs: bool = False,
+        state: ModelState | None = None,
         first_step: int = 0,
     ) -> None:
-        """`module_inputs` adds each module's first argument, where its parent's own code computed it."""
-        self._writer = writer
+        """`state` is given by `locate`, whose runs have finer steps.
+
+        They add attention, choices, and a module's arguments where its parent's own code computed them.
+        """
+        self._recorder = recorder
         self._model = uncompiled(model)
         self._include = include
         self._exclude = exclude
         self._grads = grads
         self._cache = cache
         self._ops = ops
-        self._module_inputs = module_inputs
-        self._flow = Dataflow(lambda: len(writer._rows), [*model.parameters(), *model.buffers()])
+        self._state = state
+        self._is_untouched = False
+        self._flow = Dataflow(lambda: len(recorder.rows), [*model.parameters(), *model.buffers()])
         self._calls = _Calls()
         self._lock = threading.RLock()
         self._forwards = 0
@@ -159,14 +175,14 @@ class TorchRecorder:
             return
         op = type(module).__name__
         step = self._first_step + step
-        self._writer._record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
+        self._recorder.record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
         self._recorded = True
 
     def has_recorded(self, kind: str) -> bool:
         return kind in self._seen
 
     def check_recorded(self) -> None:
-        if not self._recorded and not self._writer._in_child():
+        if not self._recorded and not self._recorder.is_in_child():
             reason = "include and exclude left nothing" if self._seen else "the model was not called"
             raise TensorQLError(f"nothing was captured: {reason}", hints=self._unmatched())
 
@@ -202,7 +218,7 @@ class TorchRecorder:
                 hooks.enter_context(parameter.register_hook(partial(self._gradient, call)))
 
     def _gradient(self, call: _Call, gradient: Any) -> None:
-        if not self._writer._in_child():
+        if not self._recorder.is_in_child():
             with self._lock:
                 self._record(call.name, gradient, "grad", call)
 
@@ -212,7 +228,9 @@ class TorchRecorder:
         calls = self._calls.open
         starts_step = module is self._model and not any(call.module is module for call in calls)
         if not calls:
-            self._calls.function_hook.enter_context(FunctionHook(self._function_called))
+            self._calls.function_hook.enter_context(
+                FunctionHook(self._function_entered, self._function_called)
+            )
         with self._lock, torch._C.DisableTorchFunction():
             if starts_step:
                 if self._forwards:  # What ran before the first forward, such as an encoder, shares its step.
@@ -220,6 +238,8 @@ class TorchRecorder:
                     self._name_counts.clear()
                 self._forwards += 1
             call = _Call(path, module, ROOT if module is self._model else numbered(path, self._call_counts))
+            call.precision = precision_of_parameters(module)
+            call.opener = Opener(_OpenedSteps(self, call)) if self._state else None
             calls.append(call)
             replaced = (
                 self._root_inputs(call, args, kwargs) if starts_step else self._input(call, args, kwargs)
@@ -237,15 +257,21 @@ class TorchRecorder:
         ]
 
     def _input(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
-        """A fault in the code between two modules shows in this row, and not in the module that follows."""
-        name = name_at(call.name, ("input",))
-        wanted = name in self._writer._partners
-        if len(self._calls.open) < 2 or not (wanted or self._module_inputs):
+        """A fault in the code between two modules shows in these rows, and not in the module that follows."""
+        if len(self._calls.open) < 2 or not (self._state or self._recorder.replay):
             return []
-        first = args[0] if args else next(iter(arguments_of(call.module, args, kwargs).values()), None)
-        if not torch.is_tensor(first) or (self._flow.is_recorded(first) and not wanted):
-            return []
-        return [(first, self._record(name, first, "argument", self._calls.open[-2]))]
+        replaced = []
+        for at, (keys, part) in enumerate(parts_of(arguments_of(call.module, args, kwargs))):
+            if not torch.is_tensor(part):
+                continue
+            name = name_at(call.name, ("input", *keys) if at else ("input",))
+            current = self._flow.current(part)
+            is_new = self._state and not (self._flow.is_recorded(current) or self._flow.is_constant(current))
+            if is_new or self._recorder.expects(name):
+                current = self._record(name, current, "argument", self._calls.open[-2])
+                self._flow.substitute(part, current)
+            replaced.append((part, current))
+        return replaced
 
     def _note_dtensor(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if self._calls.open and self._calls.open[-1].module is module and is_dtensor(output):
@@ -257,6 +283,9 @@ class TorchRecorder:
             return None
         try:
             with self._lock, torch._C.DisableTorchFunction():
+                if opener := calls[-1].opener:
+                    opener.close()
+                self._keep_fast_path(module, args, kwargs, output)
                 return self._returned(calls[-1], args, kwargs, output)
         finally:
             calls.pop()
@@ -264,6 +293,18 @@ class TorchRecorder:
                 self._calls.function_hook.close()
                 with self._lock:
                     self._flow.settle()
+
+    def _keep_fast_path(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        """Under a function hook, `TransformerEncoder` leaves the path on which it gives zeros for padding."""
+        if self._state or self._recorder.replay or not isinstance(module, torch.nn.TransformerEncoder):
+            return
+        is_padded = arguments_of(module, args, kwargs).get("src_key_padding_mask") is not None
+        if is_padded and not module.training and torch.is_tensor(output) and not output.requires_grad:
+            self._is_untouched = True
+            try:
+                output.copy_(module.forward(*args, **kwargs))
+            finally:
+                self._is_untouched = False
 
     def _returned(self, call: _Call, args: Any, kwargs: Any, output: Any) -> Any:
         is_root = call.module is self._model
@@ -293,6 +334,19 @@ class TorchRecorder:
                 self._record(name, tensor, "cache", call)
         return replayed
 
+    def _function_entered(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if self._state is None or self._passes_over() or not self._calls.open:
+            return args, kwargs
+        if may_write(function, kwargs):
+            self._state.before_write(tensors_in([*args, *kwargs.values()]))
+            args = (*args[:1], *map(self._flow.current, args[1:]))
+        else:
+            args = tuple(map(self._flow.current, args))
+        opener = self._calls.open[-1].opener
+        assert opener is not None
+        with self._lock:
+            return opener.before(function_name(function).strip("_"), args, kwargs)
+
     def _function_called(
         self, function: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> Any:
@@ -302,6 +356,10 @@ class TorchRecorder:
             written = self._flow.called(function, args, kwargs, result)
             call = self._calls.open[-1]
             op = function.strip("_")
+            if written and written[0].is_floating_point():
+                self._note_arithmetic(call, op, written[0])
+            if call.opener and (opened := call.opener.after(op, args, kwargs, result)) is not None:
+                return opened
             if not (self._ops and written) or _COPYING.fullmatch(op) or _is_one_function(call.module):
                 return result
             in_place = changes_in_place(function, kwargs)
@@ -313,6 +371,28 @@ class TorchRecorder:
                 return self._record(base, part, "output", call, op=op, in_place=in_place)
 
             return with_parts(result, recorded)
+
+    def _note_arithmetic(self, call: _Call, op: str, result: Any) -> None:
+        call.precision = max(call.precision, precision_of_call(op, result))
+        may_overflow = self._state and result.dtype == torch.float16 and type(result) is torch.Tensor
+        if may_overflow and not call.overflow and result.layout == torch.strided and result.isposinf().any():
+            call.overflow = op
+
+    def _row(self, name: str, value: Any, kind: str, call: _Call, **columns: Any) -> Row | None:
+        row = self._recorder.record(
+            numbered(name, self._name_counts),
+            value,
+            step=self._first_step + max(0, self._forwards - 1),
+            kind=kind,
+            node=call.path,
+            **columns,
+        )
+        self._recorded = True
+        if row and row.dtype.inexact and call.precision.epsilon > row.dtype.epsilon:
+            row.columns["precision"] = call.precision.name
+        if row and self._state and torch.is_tensor(value):
+            row.facts = {OVERFLOW: call.overflow, RANDOM_STREAM: _random_stream(value.device)}
+        return row
 
     def _record(
         self,
@@ -334,16 +414,8 @@ class TorchRecorder:
                 self._cache_left_out |= is_cache
                 self._left_out[f"{name} ({type(value).__name__})"] = None
             return value
-        row = self._writer._record(
-            numbered(name, self._name_counts),
-            value,
-            step=self._first_step + max(0, self._forwards - 1),
-            kind={"cache": "buffer", "argument": "input"}.get(role, role),
-            op=op or type(call.module).__name__,
-            node=call.path,
-            slot=slot,
-        )
-        self._recorded = True
+        kind = {"cache": "buffer", "argument": "input"}.get(role, role)
+        row = self._row(name, value, kind, call, op=op or type(call.module).__name__, slot=slot)
         if row is None or role == "grad":
             return value
         if not torch.is_tensor(value):
@@ -352,7 +424,7 @@ class TorchRecorder:
         if role == "cache":
             self._flow.observed(row, value)
             return value
-        replacement = self._writer._replayed(row, value)
+        replacement = self._recorder.replayed(row, value)
         if in_place and replacement is not value and self._flow.is_writable(value):
             value.data.copy_(replacement)
             replacement = value
@@ -365,7 +437,60 @@ class TorchRecorder:
 
     def _passes_over(self) -> bool:
         """Gradient checkpointing runs modules again during backward; those are not further calls."""
-        return self._writer._in_child() or bool(torch._C._current_graph_task_id() != -1)
+        is_backward = torch._C._current_graph_task_id() != -1
+        return bool(self._is_untouched or is_backward or self._recorder.is_in_child())
+
+
+@dataclass(frozen=True)
+class _OpenedSteps:
+    """These are the `Steps` that an `Opener` records within one call."""
+
+    hooks: TorchRecorder
+    call: _Call
+
+    def enters(self, name: str, tensor: Any, form: Any) -> tuple[Any, bool]:
+        op = type(self.call.module).__name__
+        row = self.hooks._row(name_at(self.call.name, (name,)), form, "input", self.call, op=op)
+        assert row is not None
+        replacement = self.hooks._recorder.replayed(row, form)
+        is_replaced = replacement is not form
+        taken = replacement if is_replaced else tensor
+        return self.hooks._flow.entered(row, tensor, taken), is_replaced
+
+    def stands(self, name: str, tensor: Any) -> Any:
+        replacement = self.hooks._record(name_at(self.call.name, (name,)), tensor, "argument", self.call)
+        self.hooks._flow.substitute(tensor, replacement)
+        return replacement
+
+    def leaves(self, name: str, tensor: Any, **facts: object) -> Any:
+        replacement = self.hooks._record(name_at(self.call.name, (name,)), tensor, "output", self.call)
+        self.hooks._recorder.rows[-1].facts[SETTINGS] = facts
+        return replacement
+
+    def forget(self, names: Sequence[str]) -> None:
+        unwanted = {name_at(self.call.name, (name,)) for name in names}
+        rows = [
+            row
+            for row in self.hooks._recorder.rows
+            if row.name.rsplit("@", 1)[0] in unwanted or row.name in unwanted
+        ]
+        self.hooks._flow.forget(rows)
+        for row in rows:
+            row.is_withdrawn = True
+
+    def is_activation(self, value: Any) -> bool:
+        return (
+            type(value) is torch.Tensor
+            and value.is_floating_point()
+            and not self.hooks._flow.is_constant(value)
+        )
+
+
+def _random_stream(device: Any) -> int:
+    """Return a number that changes whenever the device's generator is drawn from."""
+    is_cpu = device.type in ("cpu", "meta")
+    state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+    return xxh3_64_intdigest(state.numpy().data)
 
 
 def _is_one_function(module: Any) -> bool:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tensorql.aggregations.registry import STATS_METRICS
+from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.units import counted
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.headings import heading_of, named_columns
+from tensorql.expr.vector import Kind, Vector
 from tensorql.language import ast
 from tensorql.language.unparse import unparse, unparse_source
 from tensorql.planner.binder import Binder
@@ -21,16 +24,18 @@ from tensorql.planner.nodes import (
     LogicalGate,
     LogicalMetrics,
     LogicalProject,
+    LogicalSource,
     PlanNode,
 )
 from tensorql.planner.results import LogicalFrom, NamedResult
 from tensorql.planner.rules import replace_aggregate
-from tensorql.relational.columns import AGGREGATES
+from tensorql.relational.columns import AGGREGATES, TableColumns
 from tensorql.relational.relation import Relation
 from tensorql.statements.dispatch import bind_rows
 from tensorql.statements.result_gate import with_settings_judged
 
 _CLAUSES = ("where", "group by", "expect", *TABLE_CLAUSES)
+_KINDS: dict[type | None, Kind] = {int: "number", float: "number", str: "text", bool: "truth"}
 _GATE_VERBS = ("list", "stats", "diff", "why", "watch")
 
 
@@ -38,7 +43,7 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     source = statement.source
     clauses = statement.clauses
     assert source is not None
-    named = binder.result(source)
+    named = binder.result(source) or _given_result(source, binder)
     if named is None and not isinstance(source, ast.Statement):
         return bind_rows(_of_snapshot(source, statement), binder)
     accept_only(statement, _CLAUSES)
@@ -61,6 +66,35 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
         root = with_settings_judged(root, _chain(rows))
     _check_was_gathered(root)
     return _gathering_for(root)
+
+
+def _given_result(source: ast.Node, binder: Binder) -> NamedResult | None:
+    """A parameter may be a result from Python. Only the columns that it shows can be used again."""
+    given: Any = binder.parameters.get(source.name) if isinstance(source, ast.Parameter) else None
+    answer = given._as_rows() if hasattr(type(given), "_as_rows") else given
+    if not isinstance(answer, Answer):
+        return None
+    if not answer.table:
+        raise TensorQLError(f"the result of '{answer.statement}' has no rows", source.span)
+    kinds = {heading.lower(): _KINDS.get(answer.types.get(heading)) for heading in answer.table}
+    vectors = {
+        key: Vector.of_list(list(values), kinds[key]) for key, values in zip(kinds, answer.table.values())
+    }
+    rows = LogicalGivenRows(Relation.of(TableColumns(vectors)))
+    root = LogicalProject(rows, {heading: ast.Name(heading) for heading in answer.table}, selected=True)
+    # Its verdict was given when it was made, and its rows are no longer tensors that a gate could judge.
+    return NamedResult("result", root, rows.relation, Answer(answer.statement))
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalGivenRows(LogicalSource):
+    relation: Relation
+
+    def describe(self) -> str:
+        return "Rows"
+
+    def empty(self) -> Relation:
+        return replace(self.relation, rows=self.relation.rows[:0])
 
 
 def check_nested(statement: ast.Statement) -> None:

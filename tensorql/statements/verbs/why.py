@@ -98,6 +98,7 @@ class LogicalDiagnose(Operator):
         if not all(outcome.matches for outcome in of_tensors.values()):
             pipeline = Pipeline(verifier, of_tensors, replace(self.context, floors=self._floors(verifier)))
             pipeline.explain()
+            answer.summary.trace = pipeline.flow.verdict or answer.summary.trace
             found = Findings(pipeline)
             findings = found.rows()
             fix = found.fix(answer.warnings)

@@ -16,7 +16,8 @@ _PATIENCE_SECONDS = 0.6
 class ProgressBar:
     """A `ProgressBar` is an `Executor.progress` callback that draws on standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_bytes: bool = True) -> None:
+        self._counts_bytes = counts_bytes
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._display: Progress | None = None
@@ -52,13 +53,18 @@ class ProgressBar:
         with self._lock:
             if self._timer is not threading.current_thread():
                 return
+            counters: list[progress.ProgressColumn] = [progress.TimeElapsedColumn()]
+            if self._counts_bytes:
+                counters = [
+                    progress.DownloadColumn(binary_units=True),
+                    progress.TransferSpeedColumn(),
+                    progress.TimeRemainingColumn(),
+                ]
             self._display = progress.Progress(
                 progress.SpinnerColumn("line"),
                 progress.TextColumn("{task.description}", markup=False),
                 progress.BarColumn(),
-                progress.DownloadColumn(binary_units=True),
-                progress.TransferSpeedColumn(),
-                progress.TimeRemainingColumn(),
+                *counters,
                 console=Console(stderr=True),
                 transient=True,
                 redirect_stdout=False,

@@ -1,0 +1,79 @@
+"""Values are changed a little, to see what that does to a step.
+
+A *shake* is as large as rounding, and shows how much a step magnifies that. A *nudge* is far larger, so that
+the port rounds in another way while a bug does what it did before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import Array, DType
+from tensorql.core.tensor import Tensor, Undecodable
+from tensorql.trace.parts import MASK_FILL, magnitudes, row_blocks
+
+_NUDGE = 0.01
+"""This is a share of each row's largest magnitude. As a share of each value it leaves int8 codes as they are."""
+
+
+@cache
+def _normal_values() -> Array:
+    return np.random.default_rng(0).standard_normal(4 * BLOCK, np.float32)
+
+
+def _normal_like(block: Array, rng: np.random.Generator) -> Array:
+    """A stretch of values that were drawn once is as good as new ones, and costs nothing."""
+    values = _normal_values()
+    start = int(rng.integers(len(values) - block.size))
+    return values[start : start + block.size].reshape(block.shape)
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Masks, counts and positions are often floats. They hold whole numbers, and must be left alone."""
+    if isinstance(tensor, Undecodable) or not tensor.dtype.inexact:
+        return False
+    return any((np.isfinite(block) & (block != np.rint(block))).any() for block in row_blocks(tensor))
+
+
+def _stored(block: Array, dtype: DType) -> Array:
+    return (
+        block.reshape(-1).view(dtype.storage) if dtype.kind == "complex" else dtype.encode(block.reshape(-1))
+    )
+
+
+def _changed(block: Array, change: Array, dtype: DType) -> Array:
+    result = block + change
+    if not block.min() > MASK_FILL:
+        result = np.where(magnitudes(block) > 0, result, block)
+    return _stored(result, dtype)
+
+
+def shaken(tensor: Tensor, size: float, rng: np.random.Generator) -> Array | None:
+    """Return a copy in which each value is off by about this share of itself, or None to leave it alone."""
+    if not is_continuous(tensor):
+        return None
+    stored = np.empty(tensor.numel, tensor.dtype.storage)
+    start = 0
+    for block in row_blocks(tensor):
+        change = block * size
+        change *= _normal_like(block, rng)
+        piece = _changed(block, change, tensor.dtype)
+        stored[start : start + len(piece)] = piece
+        start += len(piece)
+    return tensor.dtype.to_numpy(stored).reshape(tensor.shape)
+
+
+def nudged(tensor: Tensor, sign: int, seed: tuple[int, int]) -> Iterator[Array]:
+    """Yield the stored values of x + δ or x - δ. The same seed gives the same δ."""
+    rng = np.random.default_rng(seed)
+    for block in row_blocks(tensor):
+        sizes = magnitudes(block)
+        change = _normal_like(block, rng) * (sign * _NUDGE * sizes.max(axis=1, keepdims=True))
+        if block.min() >= 0 or block.max() <= 0:
+            # Probabilities, variances and routing weights keep their sign and their zeros.
+            change = np.clip(change, -sizes / 2, sizes / 2)
+        yield _changed(block, change, tensor.dtype)

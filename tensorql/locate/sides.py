@@ -1,0 +1,107 @@
+"""The two sides of `locate` are run here on the same values, and their steps come back under the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tensorql.capture.recorder import Row
+from tensorql.core.snapshot import Snapshot
+from tensorql.locate.alignment import Alignment
+from tensorql.locate.perturbation import shaken
+from tensorql.locate.results import ResultPairs
+from tensorql.locate.runs import Change, Run, Runner
+from tensorql.locate.tape import Plan
+from tensorql.locate.weights import WeightProof
+from tensorql.runtimes.runtime import Runtime
+from tensorql.trace.graph import TraceGraph
+from tensorql.trace.precision import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    runner: Runner
+    reference: Runtime | None
+    """`reference` is None for a recorded snapshot, which cannot be run."""
+    port: Runtime
+    reference_run: Run
+    port_run: Run
+    """These two are the free runs, in which each side has its own weights and its own values."""
+    alignment: Alignment
+    results: ResultPairs
+    weights: WeightProof
+    declared: Precision
+    """`declared` is what the user gave as `precision`."""
+
+    @cached_property
+    def port_trace(self) -> Snapshot:
+        """Return the port's free run under the reference's names."""
+        return self.alignment.as_reference(self.port_run.trace)
+
+    @cached_property
+    def graphs(self) -> tuple[TraceGraph, TraceGraph]:
+        """Both have the reference's names."""
+        return TraceGraph(self.reference_run.trace.catalog), TraceGraph(self.port_trace.catalog)
+
+    def without(self, names: Collection[str]) -> Sides:
+        return replace(self, alignment=self.alignment.without(names))
+
+    def traces_on(self, values: Snapshot, unfed: Collection[str] = ()) -> tuple[Snapshot, Snapshot]:
+        """Return both sides' steps, where each step takes these values, but for those that are `unfed`.
+
+        A side whose own free run the values are need not run again.
+        """
+        fed = self.alignment.without(unfed)
+        ours = self.reference_run.trace
+        theirs = self.port_trace
+        if self.reference and (values is not ours or self.reference in self.weights.borrowers):
+            plan = Plan(fed.for_reference(values), expected=frozenset(self.alignment.port_names))
+            ours = self.runner.record(self.reference, "replaying the reference", plan).trace
+        if values is not theirs or self.port in self.weights.borrowers:
+            plan = Plan(fed.for_port(values), expected=frozenset(self.alignment.port_names.values()))
+            theirs = self.alignment.as_reference(
+                self.runner.record(self.port, "replaying the port", plan).trace
+            )
+        if values is ours or values is theirs:
+            return ours, theirs
+        return _with_own_mark(ours), _with_own_mark(theirs)
+
+    def run_reference(self, purpose: str, plan: Plan, change: Change | None = None) -> Snapshot:
+        assert self.reference is not None
+        feed = plan.feed and self.alignment.for_reference(plan.feed)
+        expected = frozenset(self.alignment.port_names)
+        return self.runner.record(
+            self.reference, purpose, replace(plan, feed=feed, expected=expected), change
+        ).trace
+
+    def run_port(self, purpose: str, plan: Plan, change: Change | None = None) -> Snapshot:
+        """The plan and the trace that is returned have the reference's names."""
+        ours = {pair.port: pair.reference for pair in self.alignment.pairs}
+        kept = {pair.port for pair in self.alignment.pairs if plan.keeps(pair.reference)}
+
+        def shake(row: Row) -> float:
+            return plan.shake(replace(row, name=ours.get(row.name, f"port:{row.name}")))
+
+        def keeps(name: str) -> bool:
+            return name in kept or (name not in ours and plan.keeps(f"port:{name}"))
+
+        own = Plan(plan.feed and self.alignment.for_port(plan.feed), keeps, shake, frozenset(ours), plan.seed)
+        return self.alignment.as_reference(self.runner.record(self.port, purpose, own, change).trace)
+
+    def run_either(self, purpose: str, plan: Plan, change: Change | None = None) -> Snapshot:
+        """Run the reference if it can be run, since it has no fault, and otherwise the port."""
+        run = self.run_reference if self.reference else self.run_port
+        return run(purpose, plan, change)
+
+
+def _with_own_mark(trace: Snapshot) -> Snapshot:
+    """Where both sides were fed a third run's values, a step counts as replayed only if both took them."""
+    return trace.with_columns(replayed=[mark and "fed" for mark in trace.catalog.column("replayed")])
+
+
+def shaking(size: float, seed: int = 0) -> Change:
+    rng = np.random.default_rng(seed)
+    return lambda tensor: shaken(tensor, size, rng)

@@ -1,0 +1,206 @@
+"""Each step is judged on the same inputs on both sides, by the cheapest evidence that settles it.
+
+1. An error within a few roundings of the step's type needs no more.
+2. Nor does one within what shaking the step's inputs by one rounding does to it. That takes one run.
+3. For the rest, the port's own noise is measured. That takes four.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from tensorql.aggregations.results import AggregateResults
+from tensorql.capture.names import parts_of
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.statuses import EQUAL, NONFINITE
+from tensorql.core.tensor import Tensor
+from tensorql.formats.live import tensor_of
+from tensorql.locate.axis_order import long_sizes
+from tensorql.locate.declared import Declared, declared_precisions
+from tensorql.locate.noise import Measurement, measure, nudged_steps
+from tensorql.locate.sides import Sides, shaking
+from tensorql.locate.tape import Key, Plan, tensors_by_key
+from tensorql.planner.comparison import Comparison
+from tensorql.trace.origins import most_rounding
+from tensorql.trace.parts import ErrorProfile, Scale, row_blocks
+from tensorql.trace.precision import FAULT_EXCESS, GROSS_ERROR
+from tensorql.trace.ties import NEAREST_SCORES, is_tie
+
+Outcome = Literal["noise", "tie", "imprecise", "fault", "unmeasured"]
+"""A step is `unmeasured` if its error is beyond its floor, and nothing can be run that would tell why."""
+_MOST_NUDGES = 3
+
+
+@dataclass(eq=False)
+class Step:
+    """A `Step` is a paired tensor whose two sides are not equal."""
+
+    key: Key
+    row: int
+    ours: Tensor
+    theirs: Tensor
+    declared: Declared
+    outcome: Outcome = "noise"
+
+    @property
+    def name(self) -> str:
+        return self.key[0]
+
+
+@dataclass(eq=False)
+class FloatStep(Step):
+    scale: Scale = field(init=False)
+    error: ErrorProfile = field(init=False)
+    response: ErrorProfile | None = None
+    """`response` is what shaking the inputs by one floor does to the step."""
+    measurement: Measurement | None = None
+
+    def __post_init__(self) -> None:
+        self.scale = Scale(self.ours, self.theirs.dtype)
+        self.error = self.scale.profile(self.theirs)
+
+    @property
+    def floor(self) -> float:
+        return self.declared.types.floor
+
+    @property
+    def noises(self) -> list[ErrorProfile]:
+        found = self.response, self.measurement and self.measurement.noise
+        return [profile for profile in found if profile]
+
+    @property
+    def excess(self) -> float:
+        """Return how many times the noise the error is, or what persists of it once that is known."""
+        error = self.measurement.persistent if self.measurement else self.error
+        return np.inf if self.error.is_broken else error.excess(self.floor, *self.noises)
+
+    def is_explained(self, error: ErrorProfile) -> bool:
+        """Tell whether the declared arithmetic can give this much error in this step."""
+        allowance = self.declared.arithmetic.allowance
+        responses = [self.response.scaled(allowance / self.floor)] if self.response else []
+        return not error.is_broken and error.excess(allowance, *responses) <= 1
+
+
+@dataclass(frozen=True)
+class Judged:
+    values: Snapshot
+    """`values` is the free run whose tensors both sides were fed."""
+    comparison: Comparison
+    results: AggregateResults
+    steps: list[Step]
+
+    def having(self, *outcomes: Outcome) -> list[Step]:
+        return [step for step in self.steps if step.outcome in outcomes]
+
+
+def judge_steps(sides: Sides, values: Snapshot) -> Judged:
+    judged = compare_steps(sides, values)
+    floats = [step for step in judged.steps if isinstance(step, FloatStep)]
+    for step in floats:
+        if step.error.is_broken:
+            step.outcome = "fault"
+    doubtful = [step for step in floats if step.outcome == "noise" and step.excess > FAULT_EXCESS]
+    _measure_responses(sides, judged, doubtful)
+    doubtful = [step for step in doubtful if step.excess > FAULT_EXCESS]
+    _measure_noise(sides, values, doubtful)
+    for step in doubtful:
+        step.outcome = _outcome(sides, step)
+    for other in judged.steps:
+        if not isinstance(other, FloatStep):
+            other.outcome = _outcome_of_integers(sides, judged, other)
+    return judged
+
+
+def compare_steps(sides: Sides, values: Snapshot, unfed: Collection[str] = ()) -> Judged:
+    """Return every step's error, with nothing judged yet."""
+    comparison, results = sides.runner.compare(*sides.traces_on(values, unfed))
+    join = comparison.join
+    declared = declared_precisions(sides, join)
+    numbers = join.catalog.column("step").tolist()
+    steps = []
+    for row in np.flatnonzero((results.status >= NONFINITE) & (results.status != EQUAL)).tolist():
+        key = join.catalog.name[row], numbers[row]
+        ours = join.ref.tensor(int(join.ref_rows[row]))
+        theirs = join.act.tensor(int(join.act_rows[row]))
+        is_float = ours.dtype.inexact and ours.dtype.kind == theirs.dtype.kind
+        is_other_form = ours.dtype.inexact != theirs.dtype.inexact and not sides.results.is_required(key[0])
+        if is_other_form:  # One side's mask holds truth values, and the other's numbers to add.
+            continue
+        steps.append((FloatStep if is_float else Step)(key, row, ours, theirs, declared[row]))
+    return Judged(values, comparison, results, steps)
+
+
+def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> None:
+    if not steps:
+        return
+    size = max(step.floor for step in steps)
+    names = {step.name for step in steps}
+    plan = Plan(judged.values, names.__contains__, lambda row: size)
+    shaken = tensors_by_key(sides.run_either("shaking the steps' inputs", plan, shaking(size)))
+    for step in steps:
+        if (tensor := shaken.get(step.key)) and _has_shape(tensor, step):
+            still = step.ours if sides.reference else step.theirs
+            step.response = step.scale.change(tensor, still).scaled(step.floor / size)
+
+
+def _measure_noise(sides: Sides, values: Snapshot, steps: list[FloatStep]) -> None:
+    nudges: dict[Key, list[Tensor]] = {step.key: [] for step in steps}
+    for seed in range(_MOST_NUDGES):
+        if not steps or sides.reference is None:
+            return
+        found = nudged_steps(sides, values, [step.key for step in steps], seed)
+        for step in steps:
+            if step.key in found and all(_has_shape(tensor, step) for tensor in found[step.key]):
+                nudges[step.key] += found[step.key]
+                step.measurement = measure(step.scale, step.theirs, nudges[step.key])
+        # A few values can persist by chance. That matters only where the step would otherwise pass.
+        steps = [step for step in steps if step.excess > FAULT_EXCESS and step.is_explained(step.error)]
+
+
+def _has_shape(tensor: Tensor, step: Step) -> bool:
+    return long_sizes(tensor.shape) == long_sizes(step.ours.shape)
+
+
+def _outcome(sides: Sides, step: FloatStep) -> Outcome:
+    if step.measurement is None:
+        return "unmeasured"
+    if step.excess <= FAULT_EXCESS:
+        return "noise" if step.is_explained(step.error) else "imprecise"
+    # A model that takes integers and shows no steps has noise that nothing here can reach.
+    is_sealed = sides.results.is_required(step.name) and not any(noise.rel_l2 for noise in step.noises)
+    is_slight = step.error.excess(most_rounding(step.declared.arithmetic)) <= 1
+    return "unmeasured" if is_sealed and is_slight else "fault"
+
+
+def _outcome_of_integers(sides: Sides, judged: Judged, step: Step) -> Outcome:
+    tolerance = step.declared.arithmetic.allowance
+    for scores in _floats_before(sides, judged, step):
+        if (verdict := is_tie(scores, step.ours, step.theirs, tolerance)) is not None:
+            return "tie" if verdict else "fault"
+    # Rounding can change a few of the integers that are worked out from floats, but not most.
+    is_rare = _n_unequal(step) < GROSS_ERROR * step.ours.numel
+    return (
+        "unmeasured"
+        if is_rare and (step.declared.arithmetic.epsilon or not step.declared.is_known)
+        else "fault"
+    )
+
+
+def _n_unequal(step: Step) -> int:
+    blocks = zip(row_blocks(step.ours), row_blocks(step.theirs))
+    return sum(
+        int(np.count_nonzero(ours != theirs)) if ours.shape == theirs.shape else ours.size
+        for ours, theirs in blocks
+    )
+
+
+def _floats_before(sides: Sides, judged: Judged, step: Step) -> Iterator[Tensor]:
+    join = judged.comparison.join
+    rows = [row for row in join.ref_rows[: step.row].tolist() if row >= 0 and join.ref.catalog.readable[row]]
+    floats = [row for row in reversed(rows) if join.ref.catalog.dtype(row).kind == "float"]
+    yield from map(join.ref.tensor, floats[:NEAREST_SCORES])
+    yield from (tensor_of(part) for _, part in parts_of(sides.runner.arguments) if hasattr(part, "shape"))

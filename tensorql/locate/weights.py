@@ -1,0 +1,249 @@
+"""The weights are a proof of their own, since their rounding is a smooth error, as a bug's is.
+
+Each is held to what its type or its scheme should cost. The finer side then borrows the coarser side's values,
+so that the steps are judged on their code alone.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorql.connection import connect
+from tensorql.core.dtypes import Array
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
+from tensorql.locate.axis_order import AxisOrder
+from tensorql.locate.trace_samples import best_layout, distance_table, sample_steps
+from tensorql.runtimes.runtime import Runtime
+from tensorql.trace.parts import row_blocks
+from tensorql.trace.precision import (
+    EXACT,
+    GROSS_ERROR,
+    Precision,
+    precision_of,
+    precision_of_scheme,
+    precision_of_values,
+    resembling,
+)
+
+_SLACK = 2
+"""A quantiser may do this much worse than rounding to nearest, as GPTQ does on purpose."""
+_GROUP = 32
+"""Schemes share a scale among at least this many neighbours."""
+_SCALE_ROUNDING = 2.0**-7
+"""A scheme's scales may be kept in bfloat16."""
+
+
+@dataclass(frozen=True)
+class _Weight:
+    name: str
+    tensor: Tensor
+    scheme: Precision | None
+    is_parameter: bool
+
+    @property
+    def precision(self) -> Precision:
+        return self.scheme or precision_of(self.tensor.dtype)
+
+
+@dataclass(frozen=True)
+class WeightPair:
+    ours: _Weight
+    theirs: _Weight
+    layout: AxisOrder | None = None
+    """`layout` is None for two weights of one name and shape. Others were paired by their values."""
+
+    @property
+    def module(self) -> str:
+        return self.ours.name.rpartition(".")[0]
+
+    @property
+    def of_port(self) -> Tensor:
+        """Return the port's values in the reference's layout."""
+        return (self.layout or AxisOrder()).as_reference(self.theirs.tensor, self.ours.tensor.shape)
+
+    @property
+    def of_reference(self) -> Tensor:
+        return (self.layout or AxisOrder()).as_port(self.ours.tensor, self.theirs.tensor.shape)
+
+
+@dataclass
+class WeightProof:
+    wrong: list[WeightPair] = field(default_factory=list)
+    undeclared: list[tuple[WeightPair, Precision]] = field(default_factory=list)
+    """`undeclared` holds the weights that were rounded more coarsely than their type says."""
+    schemes: dict[str, Precision] = field(default_factory=dict)
+    """`schemes` gives the precision of each module that has a quantised weight."""
+    borrowers: list[Runtime] = field(default_factory=list)
+    unproven: Precision | None = None
+    """`unproven` is set if the rounding of some weights is still in the steps' errors. It is the coarsest known."""
+    are_equal: bool = True
+
+
+def prove_weights(reference: Runtime | None, port: Runtime, declared: Precision) -> WeightProof:
+    proof = WeightProof()
+    ours = reference.weights() if reference else None
+    theirs = port.weights()
+    if reference is None or ours is None or theirs is None:
+        proof.unproven = EXACT
+        return proof
+    pairs, unpaired = _paired(ours, theirs)
+    rounded = []
+    for pair, is_rounding in _differing(pairs):
+        proof.are_equal = False
+        precision = max(pair.ours.precision, pair.theirs.precision)
+        if scheme := pair.ours.scheme or pair.theirs.scheme:
+            proof.schemes[pair.module] = scheme
+            is_rounding = _fits(pair, precision)
+        elif not is_rounding and (grid := _grid_of(pair)) and grid > precision and _fits(pair, grid):
+            is_rounding = True
+            if grid.epsilon > declared.epsilon:
+                proof.undeclared.append((pair, grid))
+        if is_rounding:
+            rounded.append(pair)
+        elif pair.layout is None and pair.ours.is_parameter:
+            proof.wrong.append(pair)  # A buffer may be a cache, whose old content is no fault.
+    unpaired += _lend(rounded, reference, port, proof)
+    if unpaired:
+        proof.unproven = max((weight.scheme or EXACT for weight in unpaired), default=EXACT)
+    return proof
+
+
+def _lend(pairs: list[WeightPair], reference: Runtime, port: Runtime, proof: WeightProof) -> list[_Weight]:
+    """Give each side the other's coarser weights, and return those that it could not take."""
+    to_port = [pair for pair in pairs if pair.ours.precision > pair.theirs.precision]
+    to_reference = [pair for pair in pairs if pair.ours.precision <= pair.theirs.precision]
+    by_reference = reference.borrow({pair.ours.name: pair.of_port for pair in to_reference})
+    by_port = port.borrow({pair.theirs.name: pair.of_reference for pair in to_port})
+    proof.borrowers = [side for side, names in ((reference, by_reference), (port, by_port)) if names]
+    left = [pair.theirs for pair in to_reference if pair.ours.name not in by_reference]
+    return [*left, *(pair.ours for pair in to_port if pair.theirs.name not in by_port)]
+
+
+def _weights_of(snapshot: Snapshot) -> dict[str, _Weight]:
+    catalog = snapshot.catalog
+    storages = catalog.column("storage")
+    kinds = catalog.column("kind")
+    weights = {}
+    for row in np.flatnonzero(catalog.readable & (catalog.numel > 0)).tolist():
+        if catalog.dtype(row).inexact:
+            scheme = precision_of_scheme(storages[row]) if storages[row] else None
+            name = catalog.name[row]
+            weights[name] = _Weight(name, snapshot.tensor(row), scheme, kinds[row] != "buffer")
+    return weights
+
+
+def _paired(reference: Snapshot, port: Snapshot) -> tuple[list[WeightPair], list[_Weight]]:
+    """Return the pairs, and the weights that have none. Values pair what names do not."""
+    ours = _weights_of(reference)
+    theirs = _weights_of(port)
+    shared = [
+        name for name in ours if name in theirs and ours[name].tensor.shape == theirs[name].tensor.shape
+    ]
+    pairs = [WeightPair(ours.pop(name), theirs.pop(name)) for name in shared]
+    # Where both sides have one precision there is nothing to lend, and a wrong weight shows in its step.
+    if (
+        ours
+        and theirs
+        and {each.precision for each in ours.values()} != {each.precision for each in theirs.values()}
+    ):
+        for pair in list(_nearest(reference, port, ours, theirs)):
+            pairs.append(pair)
+            del ours[pair.ours.name]
+        for pair in pairs:
+            theirs.pop(pair.theirs.name, None)
+    return pairs, [*ours.values(), *theirs.values()]
+
+
+def _nearest(
+    reference: Snapshot, port: Snapshot, ours: dict[str, _Weight], theirs: dict[str, _Weight]
+) -> Iterator[WeightPair]:
+    our_samples = sample_steps(reference, list(ours), {weight.tensor.numel for weight in theirs.values()})
+    their_samples = sample_steps(port, list(theirs), {weight.tensor.numel for weight in ours.values()})
+    partners = list(theirs.values())
+    for weight, sample, distances in zip(
+        ours.values(), our_samples, distance_table(our_samples, their_samples)
+    ):
+        nearest = int(distances.argmin())
+        other = their_samples[nearest]
+        if sample and other and distances[nearest] < GROSS_ERROR:
+            yield WeightPair(weight, partners[nearest], best_layout(sample, other))
+
+
+def _differing(pairs: list[WeightPair]) -> Iterator[tuple[WeightPair, bool]]:
+    """Yield each pair that is not equal, and whether one is the other rounded to its type."""
+    if not pairs:
+        return
+    by_name = {pair.ours.name: pair for pair in pairs}
+    ref = {name: pair.ours.tensor for name, pair in by_name.items()}
+    act = {name: pair.of_port for name, pair in by_name.items()}
+    with connect(os.devnull) as db:
+        statement = (
+            "diff $ref $act with equal_nan = true having status != 'equal' select name, status, max_ulp"
+        )
+        rows = db.query(statement, ref=ref, act=act).rows
+    for row in rows:
+        yield by_name[row["name"]], row["max_ulp"] is not None and row["max_ulp"] <= 1
+
+
+def _grid_of(pair: WeightPair) -> Precision | None:
+    """Return the coarser type or codes whose values the port's weight holds, though its own type is finer."""
+    ours = next(row_blocks(pair.ours.tensor))
+    theirs = next(row_blocks(pair.of_port))
+    size = float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
+    if not 0 < size < np.inf:
+        return None
+    narrower = precision_of_values(theirs.reshape(-1))
+    if narrower and narrower > pair.theirs.precision:
+        return narrower
+    for grouped in ((ours, theirs), (ours.T, theirs.T)):
+        if _has_levels(*grouped):
+            return resembling(size)
+    return None
+
+
+def _has_levels(ours: Array, theirs: Array) -> bool:
+    """Tell whether neighbours among the port's values keep to a few levels, as the reference's do not."""
+    if ours.shape[1] < _GROUP:
+        return False
+    our_gaps, their_gaps = (np.diff(np.sort(values[:, :_GROUP])) for values in (ours, theirs))
+    if np.count_nonzero(np.diff(np.sort(theirs))) < 0.75 * np.count_nonzero(np.diff(np.sort(ours))):
+        return True
+    our_least, their_least = (np.where(gaps > 0, gaps, np.inf).min(axis=1) for gaps in (our_gaps, their_gaps))
+    errors = np.sqrt(np.square(theirs - ours)[:, :_GROUP].mean(axis=1))
+    return bool(np.median(their_least / np.maximum(errors, 2 * our_least)) > 1)
+
+
+def _fits(pair: WeightPair, precision: Precision) -> bool:
+    """Tell whether the error is what quantising to this precision costs: in all, in each row and in each element.
+
+    The bounds are those of one scale for the whole tensor, which is the coarsest that any scheme has.
+    """
+    largest = 0.0
+    worst_element = 0.0
+    worst_row = 0.0
+    sums = np.zeros(3)
+    for ours, theirs in zip(row_blocks(pair.ours.tensor), row_blocks(pair.of_port)):
+        reference = ours.astype(np.float64)
+        error = theirs - reference
+        if not np.isfinite(error).all():
+            return False
+        largest = max(largest, np.abs(reference).max())
+        worst_element = max(worst_element, np.abs(error).max())
+        worst_row = max(worst_row, np.square(error).mean(axis=1).max() ** 0.5)
+        sums += np.square(reference).sum(), np.square(error).sum(), (reference * error).sum()
+    squares, squared_errors, products = sums
+    numel = pair.ours.tensor.numel
+    # A float's steps are widest at the top of its range. The steps of integer codes are all as wide.
+    step = largest * (precision.floor if precision.name.startswith("int") else precision.epsilon)
+    step += largest * _SCALE_ROUNDING * (precision.epsilon > _SCALE_ROUNDING)
+    size = (squared_errors / squares) ** 0.5
+    # Rounding is unrelated to the values, but for a shrinkage as large as its own square. A wrong scale is not.
+    most_slope = _SLACK * size**2 + 6 * size / numel**0.5 + min(precision.epsilon, _SCALE_ROUNDING)
+    is_small = size <= max(GROSS_ERROR, _SLACK * precision.floor)
+    is_within_steps = worst_element <= _SLACK * step and worst_row <= _SLACK * step / 12**0.5
+    return bool(is_small and is_within_steps and abs(products / squares) <= most_slope)

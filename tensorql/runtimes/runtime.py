@@ -1,0 +1,81 @@
+"""This is all that `locate` needs of a framework. `registry.py` chooses the runtime for what a user passes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorql.capture.names import ROOT, Path, with_parts
+from tensorql.capture.recorder import Recorder
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
+from tensorql.formats.live_torch import is_torch_tensor
+
+
+@dataclass(frozen=True)
+class Arguments:
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class Runtime(ABC):
+    """A `Runtime` runs a reference or a port many times. A subclass needs only `call` and `record`."""
+
+    result_name = ROOT
+    """`result_name` starts the name of each thing that a call returns."""
+    can_change_arguments = True
+
+    def own_copy(self, arguments: Arguments) -> Arguments:
+        """Return the arguments as this side takes them. A run may change them, and the next must not see it."""
+        return with_parts(arguments, copy_of)
+
+    @abstractmethod
+    def call(self, arguments: Arguments) -> Any:
+        """Call the model untouched, as its user would, and return what it returns."""
+
+    @abstractmethod
+    def record(self, recorder: Recorder, arguments: Arguments) -> Any:
+        """Call the model, pass the result of each step through `recorder.tap`, and go on with what that gives.
+
+        So one method both records and replays. Give `inputs=` where it is known, and `precision=` where a step
+        computes in something coarser than its type. Return what the model returns.
+        """
+
+    def parameter_names(self) -> list[str]:
+        """Return the names of the positional arguments, as far as they are known."""
+        return []
+
+    def restore(self) -> None:  # noqa: B027
+        """Undo whatever a run did to the model. It is called after every run, and may be called again."""
+
+    def can_retry(self) -> bool:
+        """Tell whether a run that has just failed may succeed with another `own_copy` of the arguments."""
+        return False
+
+    def weights(self) -> Snapshot | None:
+        """Return the parameters and buffers, with any quantised ones decoded, if they can be seen."""
+        return None
+
+    def borrow(self, weights: Mapping[str, Tensor]) -> set[str]:
+        """Use these values for the named weights in each later `record`. Return the names that it can."""
+        return set()
+
+    def module(self, node: str) -> Any:
+        """Return the torch module that computes a step, or None."""
+        return None
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in function may have no signature.
+        return []
+    return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+
+
+def copy_of(keys: Path, argument: Any) -> Any:
+    return argument.detach().clone() if is_torch_tensor(argument) else copy.deepcopy(argument)
