@@ -75,6 +75,11 @@ class Replay:
         self._used = True
         return dtype.to_numpy(stored).reshape(shape)
 
+    def tensor(self, name: str, columns: Mapping[str, Any]) -> Tensor | None:
+        """Return the reference's tensor of this name and these coordinates, as it is."""
+        row = self._row(name, columns)
+        return None if row is None else self._reference.tensor(row)
+
     def _row(self, name: str, columns: Mapping[str, Any]) -> int | None:
         if any(columns.get(key) not in (None, only) for key, only in self._fixed.items()):
             return None

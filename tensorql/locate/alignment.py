@@ -12,7 +12,7 @@ from tensorql.core.catalog import Catalog
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import NONFINITE
 from tensorql.locate.results import ResultPairs
-from tensorql.locate.runs import Runner
+from tensorql.locate.runs import Run, Runner
 from tensorql.locate.shared_steps import false_namesakes
 from tensorql.locate.step_pairs import StepPair, as_reference, for_replay, names_settle_it
 from tensorql.locate.step_search import StepSearch
@@ -55,10 +55,9 @@ class Alignment:
         return for_replay(values, self.port, self.pairs)
 
 
-def align(
-    runner: Runner, reference: Snapshot, port: Snapshot, runtime: Runtime, results: ResultPairs
-) -> Alignment:
+def align(runner: Runner, run: Run, port: Snapshot, runtime: Runtime, results: ResultPairs) -> Alignment:
     """Pair the steps of two free runs: by name if that settles it, else by value, at the cost of more runs."""
+    reference = run.trace
     ours = TraceGraph(reference.catalog)
     theirs = TraceGraph(port.catalog)
     of_results = [StepPair(name, partner) for name, partner in results.port_names.items()]
@@ -69,7 +68,7 @@ def align(
     has_steps = all(set(graph.names) - names for graph, names in zip((ours, theirs), reserved))
     if not has_steps:
         pairs = []
-    elif names_settle_it(ours, theirs, reserved, lambda: _share_resembling(runner, reference, port)):
+    elif names_settle_it(ours, theirs, reserved, lambda: _share_resembling(runner, run.values, port)):
         # Steps such as an expert's come and go with the routing, so the reference's own run may lack them.
         unpaired = {*reserved[0], *reserved[1], *false_namesakes(reference.catalog, port.catalog)}
         pairs = [StepPair(name, name) for name in theirs.names if name not in unpaired]
@@ -80,7 +79,7 @@ def align(
         def run_port(feed: Snapshot) -> Snapshot:
             return runner.record(runtime, "pairing steps", Plan(feed, comparable.__contains__)).trace
 
-        pairs = StepSearch(reference, port, (ours, theirs), run_port, results.port_names, reserved).pairs()
+        pairs = StepSearch(run.values, port, (ours, theirs), run_port, results.port_names, reserved).pairs()
     flags = _flags(reference.catalog) | _flags(port.catalog)
     steps = [pair for pair in pairs if pair.reference not in flags]
     return Alignment(reference.catalog, port.catalog, (*steps, *of_results))

@@ -8,6 +8,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +19,7 @@ from tensorql.answer.answer import Sides as SideNames
 from tensorql.connection import Connection, connect
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.units import MIB
 from tensorql.locate.alignment import align
 from tensorql.locate.answer import answer_of
 from tensorql.locate.end_to_end import RealCalls
@@ -38,6 +41,7 @@ from tensorql.runtimes.torch.selection import Choice
 from tensorql.trace.lineage import replay_mark
 from tensorql.trace.precision import EXACT, Precision, precision_named
 
+_SMALL_RUN = 32 * MIB
 _USUAL_RUNS = 7
 """A sound port takes about this many runs. The progress bar makes room for more as they come."""
 
@@ -119,7 +123,7 @@ def _located(
     port_names = frozenset(port_run.trace.catalog.name)
     if isinstance(reference, Runtime):
         runtime = reference
-        reference_run = runner.record(runtime, "recording the reference", Plan(expected=port_names))
+        reference_run = _outline(runner, runtime, port_names)
     else:
         runtime = None
         reference_run = Run(reference, recorded_results(reference))
@@ -131,10 +135,12 @@ def _located(
         port_results = reference_run.results
     compares_arguments = bool(runtime and runtime.can_change_arguments and port.can_change_arguments)
     results = pair_results(reference_run.results, port_results, selection.excludes, compares_arguments)
-    alignment = align(runner, reference_run.trace, port_run.trace, port, results)
+    alignment = align(runner, reference_run, port_run.trace, port, results)
     alignment = alignment.without(
         selection.left_out(reference_run.trace, runtime) - results.port_names.keys()
     )
+    if db is not None:
+        db.ingest(reference_run.values, "locate_reference", replace=True)  # It borrows no weight yet.
     weights = prove_weights(runtime, port, declared)
     weights.wrong = [pair for pair in weights.wrong if selection.chooses_module(pair.module, runtime)]
     sides = Sides(runner, runtime, port, reference_run, port_run, alignment, results, weights, declared)
@@ -142,6 +148,13 @@ def _located(
     conclusion = conclude(sides, real_calls)
     snapshots = {} if db is None else _keep(db, conclusion.sides)
     return answer_of(conclusion, real_calls.rel_l2(), snapshots)
+
+
+def _outline(runner: Runner, reference: Runtime, port_names: frozenset[str]) -> Run:
+    """A sound port is judged without the reference's own values, so a large run does not keep them yet."""
+    record = partial(runner.record, reference, "recording the reference")
+    run = record(Plan(expected=port_names, room=_SMALL_RUN))
+    return replace(run, again=lambda: record(Plan(expected=port_names)))
 
 
 def _with_steps_of(runner: Runner, port: Runtime, port_run: Run, reference_run: Run) -> Run:
@@ -155,9 +168,8 @@ def _with_steps_of(runner: Runner, port: Runtime, port_run: Run, reference_run: 
 
 
 def _keep(db: Connection, sides: Sides) -> dict[str, str]:
-    """Store both free runs, and the port as it is replayed on the reference's values."""
-    reference = sides.reference_run.trace
-    db.ingest(reference, "locate_reference", replace=True)
+    """Store the port's free run, and the port as it is replayed on the reference's values."""
+    reference = sides.reference_run.values
     replayed = sides.run_port("replaying the port", Plan(reference))
     db.ingest(sides.port_trace, "locate_port", replace=True)
     mark = replay_mark(db._state.store.open("locate_reference"))

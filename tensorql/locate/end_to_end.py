@@ -187,7 +187,7 @@ class RealCalls:
             if isinstance(step, FloatStep):
                 sizes[step.name] = max(sizes.get(step.name, 0), min(step.error.rel_l2, GROSS_ERROR))
         followed, still = (
-            (sides.port_trace, self._ours) if sides.reference else (sides.reference_run.trace, self._theirs)
+            (sides.port_trace, self._ours) if sides.reference else (sides.reference_run.values, self._theirs)
         )
         of_arguments = max(sizes.values(), default=0) if len(sizes) <= len(errors) else 0
 
@@ -198,6 +198,11 @@ class RealCalls:
             return sides.run_either("adding up the steps' noise", plan, shaking(of_arguments, seed))
 
         own = {step.name: step.error for step in judged.steps if isinstance(step, FloatStep)}
+        # This is what the steps' errors come to if none is magnified. Within it, no run is needed.
+        unmagnified = sum(size**2 for size in sizes.values()) ** 0.5
+        for name in [name for name, error in errors.items() if unmagnified and not error.is_broken]:
+            if errors[name].excess(max(unmagnified, precision_of(self._theirs[name].dtype).allowance)) <= 1:
+                del errors[name]
         for name in _beyond_noise(errors, self._ours, still, shaken, own):
             size = (
                 "has NaN or inf"

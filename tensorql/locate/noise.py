@@ -35,7 +35,7 @@ class Measurement:
 def nudged_steps(sides: Sides, values: Snapshot, keys: Collection[Key], seed: int) -> dict[Key, list[Tensor]]:
     """Return each step of the reference and of the port on x + δ, and then on x - δ."""
     names = {name for name, _ in keys}
-    inputs = _inputs_of(sides, names)
+    inputs = inputs_of(sides, names)
     catalog = values.catalog
     rows = [row for row, name in enumerate(catalog.name) if name in inputs and catalog.readable[row]]
     rows = [row for row in rows if is_continuous(values.tensor(row))]
@@ -53,7 +53,7 @@ def nudged_steps(sides: Sides, values: Snapshot, keys: Collection[Key], seed: in
     return {key: [run[key] for run in runs] for key in keys if all(key in run for run in runs)}
 
 
-def _inputs_of(sides: Sides, names: Collection[str]) -> set[str]:
+def inputs_of(sides: Sides, names: Collection[str]) -> set[str]:
     """Name the paired steps that feed these, or all if that is not known."""
     paired = set(sides.alignment.port_names)
     inputs: set[str] = set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.execution.session import Session
 from tensorql.formats.live import tensor_of
 from tensorql.language.ast import Clauses
-from tensorql.locate.tape import Key, Plan, Tape, TapeRecorder
+from tensorql.locate.tape import NOT_KEPT, Key, Plan, Tape, TapeRecorder
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
 from tensorql.relational.join import pair
@@ -36,6 +37,14 @@ class Run:
     results: list[Leaf] = field(default_factory=list)
     """`results` holds what the call returned, and then the arguments that it changed."""
     facts: dict[Key, dict[str, Any]] = field(default_factory=dict)
+    again: Callable[[], Run] | None = None
+    """`again` repeats the run, and keeps every value."""
+
+    @cached_property
+    def values(self) -> Snapshot:
+        """Return the trace with all its values. That costs a run if they were not kept at first."""
+        is_outline = NOT_KEPT in self.trace.catalog.column("problem").tolist()
+        return self.again().trace if self.again and is_outline else self.trace
 
 
 @dataclass

@@ -55,12 +55,13 @@ class Sides:
         A side whose own free run the values are need not run again.
         """
         fed = self.alignment.without(unfed)
-        ours = self.reference_run.trace
-        theirs = self.port_trace
-        if self.reference and (values is not ours or self.reference in self.weights.borrowers):
+        ours = values
+        theirs = values
+        is_of_port = values is self.port_trace
+        if self.reference and (is_of_port or self.reference in self.weights.borrowers):
             plan = Plan(fed.for_reference(values), expected=frozenset(self.alignment.port_names))
             ours = self.runner.record(self.reference, "replaying the reference", plan).trace
-        if values is not theirs or self.port in self.weights.borrowers:
+        if not is_of_port or self.port in self.weights.borrowers:
             plan = Plan(fed.for_port(values), expected=frozenset(self.alignment.port_names.values()))
             theirs = self.alignment.as_reference(
                 self.runner.record(self.port, "replaying the port", plan).trace

@@ -21,7 +21,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.formats.live import tensor_of
 from tensorql.locate.axis_order import long_sizes
 from tensorql.locate.declared import Declared, declared_precisions
-from tensorql.locate.noise import Measurement, measure, nudged_steps
+from tensorql.locate.noise import Measurement, inputs_of, measure, nudged_steps
 from tensorql.locate.sides import Sides, shaking
 from tensorql.locate.tape import Key, Plan, tensors_by_key
 from tensorql.planner.comparison import Comparison
@@ -139,7 +139,8 @@ def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> 
         return
     size = max(step.floor for step in steps)
     names = {step.name for step in steps}
-    plan = Plan(judged.values, names.__contains__, lambda row: size)
+    left_alone = sides.alignment.port_names.keys() - inputs_of(sides, names)
+    plan = Plan(judged.values, names.__contains__, lambda row: 0 if row.name in left_alone else size)
     shaken = tensors_by_key(sides.run_either("shaking the steps' inputs", plan, shaking(size)))
     for step in steps:
         if (tensor := shaken.get(step.key)) and _has_shape(tensor, step):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from tempfile import TemporaryFile
 from typing import Any, TypeVar, cast
 
@@ -21,8 +22,11 @@ from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.live import tensor_of
 from tensorql.io.atomic import write_all
 from tensorql.locate.perturbation import shaken
+from tensorql.runtimes.results import is_result
 
 _PIECE = 8 * BLOCK
+_FIRST_ELEMENTS = 256
+NOT_KEPT = "its values were not kept"
 _WRITING = "keep the runs of locate in the folder that TMPDIR names"
 T = TypeVar("T")
 Key = tuple[str, int]
@@ -70,6 +74,8 @@ class Plan:
     expected: frozenset[str] = frozenset()
     """`expected` holds the names of steps that the other side has."""
     seed: int = 0
+    room: float = np.inf
+    """Once a run has written this many bytes, it keeps only its results."""
 
 
 class TapeRecorder(Recorder):
@@ -78,6 +84,9 @@ class TapeRecorder(Recorder):
         self._tape = tape
         self._plan = plan
         self._tensors: dict[Row, Tensor] = {}
+        self._start = tape.size
+        self._latest: Tensor | None = None
+        self._is_as_fed: set[Row] = set()
         self._rng = np.random.default_rng(plan.seed)
 
     def expects(self, name: str) -> bool:
@@ -91,17 +100,31 @@ class TapeRecorder(Recorder):
         return any(row.name == name for row in self.rows)
 
     def _keep(self, row: Row, tensor: Tensor) -> None:
-        if self._plan.keeps(row.name):
-            self._tensors[row] = self._tape.copy(tensor)
+        """Values that are on the tape already, as those that were fed are, are not written again."""
+        is_over = self._tape.size - self._start + tensor.numel * tensor.dtype.itemsize > self._plan.room
+        if not self._plan.keeps(row.name) or (is_over and not is_result(row.name)):
+            row.columns["problem"] = NOT_KEPT
+            self._tensors[row] = Undecodable(row.dtype, row.shape, NOT_KEPT)
+            return
+        fed = self.replay.tensor(row.name, row.columns) if self.replay else None
+        if fed is not None and _has_same_bytes(fed, tensor):
+            self._tensors[row] = fed
+            self._is_as_fed.add(row)
+        elif self._latest is not None and _has_same_bytes(self._latest, tensor):
+            self._tensors[row] = self._latest  # A module often returns what its last child did.
         else:
-            row.columns["problem"] = "its values were not kept"
-            self._tensors[row] = Undecodable(row.dtype, row.shape, row.columns["problem"])
+            self._latest = self._tape.copy(tensor)
+            self._tensors[row] = self._latest
 
     def replayed(self, row: Row | None, value: T) -> T:
-        value = super().replayed(row, value)
-        if row is None or not (size := self._plan.shake(row)):
+        if row is None:
             return value
-        array = shaken(tensor_of(value), size, self._rng)
+        if self.replay and row in self._is_as_fed:
+            row.columns["replayed"] = self.replay.mark
+        else:
+            value = super().replayed(row, value)
+        size = self._plan.shake(row)
+        array = shaken(tensor_of(value), size, self._rng) if size else None
         return value if array is None else cast(T, like(value, array))
 
     def finish(self) -> tuple[Snapshot, dict[Key, dict[str, Any]]]:
@@ -114,6 +137,20 @@ class TapeRecorder(Recorder):
         extents = Snapshot.of([row.name for row in self.rows], tensors).extents
         facts = {(row.name, row.columns["step"]): row.facts for row in self.rows}
         return Snapshot(self._catalog(), tensors.__getitem__, extents), facts
+
+
+def _has_same_bytes(kept: Tensor, tensor: Tensor) -> bool:
+    if isinstance(kept, Undecodable) or isinstance(tensor, Undecodable):
+        return False
+    if kept.dtype is not tensor.dtype or kept.shape != tensor.shape:
+        return False
+    # Most tensors that differ do so at once.
+    edges = [0, *range(min(_FIRST_ELEMENTS, tensor.numel), tensor.numel, BLOCK), tensor.numel]
+    for start, stop in pairwise(edges):
+        ours, theirs = (each.read_flat(start, stop).view(np.uint8) for each in (kept, tensor))
+        if not np.array_equal(ours, theirs):
+            return False
+    return True
 
 
 def tensors_by_key(trace: Snapshot) -> dict[Key, Tensor]:

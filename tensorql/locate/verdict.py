@@ -73,6 +73,7 @@ def _from_steps(sides: Sides) -> Conclusion:
 
 
 def _stays_on_course(sides: Sides) -> bool:
+    """Go by the values that the reference's free run has kept, which include its results."""
     comparison, found = sides.runner.compare(sides.reference_run.trace, sides.port_trace)
     is_float = comparison.join.catalog.by_dtype(lambda dtype: dtype.inexact)
     is_far = is_float & (found.status > NONFINITE) & (found.rel_l2 > RESEMBLING)
@@ -81,7 +82,7 @@ def _stays_on_course(sides: Sides) -> bool:
 
 def _on_values(sides: Sides, is_port: bool) -> Conclusion:
     def judge(sides: Sides) -> Judged:
-        return judge_steps(sides, sides.port_trace if is_port else sides.reference_run.trace)
+        return judge_steps(sides, sides.port_trace if is_port else sides.reference_run.values)
 
     judged = judge(sides)
     if cleared := unconfirmed(sides, judged):

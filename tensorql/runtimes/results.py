@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -9,13 +10,19 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from tensorql.capture.names import Path, cache_tensors, name_at, parts_of
+from tensorql.capture.names import ROOT, Path, cache_tensors, name_at, parts_of
 from tensorql.core.tensor import Undecodable, decoded_blocks
 from tensorql.formats.live import is_tensor, tensor_of
 from tensorql.runtimes.runtime import Arguments
 
 ARGUMENT = "argument"
 """This starts the name of an argument as the call left it, such as `argument:residual`."""
+RETURNED = "returned"
+"""This starts the name of what a method returns, since each forward pass that it makes has an `output`."""
+
+
+def is_result(name: str) -> bool:
+    return re.split("[:@]", name)[0] in (ROOT, RETURNED, ARGUMENT)
 
 
 @dataclass(frozen=True)

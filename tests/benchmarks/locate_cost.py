@@ -1,7 +1,7 @@
 """What `locate` costs on SmolLM2-135M at 512 tokens: python tests/benchmarks/locate_cost.py [CASE ...]
 
 Targets: at most 10 forward passes for a sound port and 20 for a faulty one, in no more memory than one copy of
-the model and 400 MiB. A forward pass is the mean of the two sides', as `locate` runs both.
+the model and 400 MiB. A forward pass is that of the slower side.
 """
 
 import re
@@ -52,7 +52,7 @@ def measure(case, reference, ids):
     located, result = seconds(lambda: tql.locate(reference, port, (ids,)))
     added = resident_mib("VmHWM") - before
     assert len(result.rows) == n_faults and result.passed == (not n_faults), result
-    cost = located / statistics.mean(forwards)
+    cost = located / max(forwards)
     allowed = sum(parameter.nbytes for parameter in reference.parameters()) / MIB + SPARE_MIB
     print(
         f"{case}: {located:.1f} s in {result.summary['runs']} runs, {cost:.1f} forward passes (limit "

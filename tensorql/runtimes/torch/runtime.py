@@ -16,6 +16,7 @@ from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.formats.live import from_object, tensor_of
 from tensorql.formats.live_torch import members
 from tensorql.quantization.step import dequantize, looks_quantized
+from tensorql.runtimes.results import RETURNED
 from tensorql.runtimes.runtime import Arguments, Runtime, copy_of, positional_names
 from tensorql.runtimes.torch.recorder import TorchRecorder, module_paths, plain_path, uncompiled
 from tensorql.runtimes.torch.selection import NameFilter
@@ -35,8 +36,8 @@ class TorchRuntime(Runtime):
         self._borrowed: dict[str, Any] = {}
         self._has_left_vectors = False
         self._moves_vectors = False
-        if call is not model:  # Each forward pass that it makes has an `output` of its own.
-            self.result_name = "returned"
+        if call is not model:
+            self.result_name = RETURNED
 
     def own_copy(self, arguments: Arguments) -> Arguments:
         """The arguments go to the model's device, and get its type of float."""
