@@ -35,6 +35,7 @@ RANDOM_STREAM = "random stream"
 """This fact changes whenever random numbers are drawn."""
 SETTINGS = "settings"
 """This fact holds texts, by what they tell of, such as the scale of attention."""
+MASKED_SHARE = "the share that the mask hides"
 T = TypeVar("T")
 
 

@@ -56,7 +56,7 @@ class Alignment:
 
 
 def align(runner: Runner, run: Run, port: Snapshot, runtime: Runtime, results: ResultPairs) -> Alignment:
-    """Pair the steps of two free runs: by name if that settles it, else by value, at the cost of more runs."""
+    """Pair the steps of two free runs: by name if that settles it, or else by value, in more runs."""
     reference = run.trace
     ours = TraceGraph(reference.catalog)
     theirs = TraceGraph(port.catalog)

@@ -1,4 +1,4 @@
-"""`tql.locate` runs a reference and its port, judges each step on the same inputs, and lets the real calls decide."""
+"""`tql.locate` judges each step of a port on the same inputs as its reference, and then the real calls."""
 
 from __future__ import annotations
 
@@ -158,7 +158,7 @@ def _outline(runner: Runner, reference: Runtime, port_names: frozenset[str]) -> 
 
 
 def _with_steps_of(runner: Runner, port: Runtime, port_run: Run, reference_run: Run) -> Run:
-    """A module's argument is a step only where code computed it. Where the port lacks that code, it is wanted."""
+    """A module's argument is a step only where code computed it. A port that lacks the code needs it."""
     ours = frozenset(reference_run.trace.catalog.name)
     theirs = set(port_run.trace.catalog.name)
     lacking = [name.removesuffix(":input") for name in ours - theirs if name.endswith(":input")]

@@ -97,7 +97,7 @@ def _followers(sides: Sides) -> dict[str, set[str]]:
 
 
 def random_shift(sides: Sides) -> tuple[Key, set[Key]] | None:
-    """Return the step at which the two sides' random numbers part, and the steps from there on that draw some."""
+    """Return the step at which the sides' random numbers part, and the steps from there that draw some."""
     port_facts = sides.port_run.facts
     previous = None
     shift = None

@@ -18,7 +18,7 @@ class Declared:
     types: Precision
     """`types` is the coarsest type that the step's inputs, values and weights have. It sets the floor."""
     arithmetic: Precision
-    """`arithmetic` adds what a scheme and the user declare. It bounds the noise, and excuses no smooth error."""
+    """`arithmetic` adds what a scheme and the user declare. It bounds noise, but no smooth error."""
     is_known: bool
     """`is_known` says whether either side tells what feeds the step."""
 

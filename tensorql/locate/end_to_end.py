@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from tensorql.trace.precision import EXACT, GROSS_ERROR, Precision, precision_na
 _MOST_EXCESS = 4
 """Whole runs round less alike than single steps do."""
 _MOST_SHAKES = 3
+_ADDING_UP = "adding up the steps' noise"
 _SOUND_STEPS = "no single step is at fault, yet end to end"
 Results = Mapping[str, Tensor]
 
@@ -125,16 +126,18 @@ class RealCalls:
         coarsest = max(coarsest, self._sides.declared)
         sides = self._sides
 
-        def shaken(seed: int) -> Snapshot:
+        def shaken(seed: int) -> tuple[Snapshot, Results]:
             plan = Plan(
                 _choices(sides.port_trace), errors.__contains__, lambda row: _floor(row, coarsest), seed=seed
             )
-            return sides.run_port("shaking the port's steps", plan, shaking(coarsest.floor, seed))
+            return sides.run_port(
+                "shaking the port's steps", plan, shaking(coarsest.floor, seed)
+            ), self._theirs
 
-        for name, (excess, typical) in _beyond_noise(errors, self._theirs, self._theirs, shaken).items():
+        for name, (excess, typical) in _beyond_noise(errors, self._theirs, shaken).items():
             if typical <= _MOST_EXCESS and _makes_choices(sides.port_trace) and excess < np.inf:
                 found.doubt = (
-                    f"untouched, the port gives other values in some rows of {name} than while it is recorded; "
+                    f"untouched, the port gives some rows of {name} otherwise than while it is recorded; "
                     "that may be a tie in a choice that only recording shows, and other inputs would tell"
                 )
             else:
@@ -176,26 +179,34 @@ class RealCalls:
 
     def _check_build_up(self, judged: Judged, found: EndToEnd) -> None:
         sides = self._sides
+        # Each step is sound, so only noise can have led to another choice.
+        chosen = tensors_by_key(_choices(sides.port_trace))
+        for key, ours in tensors_by_key(_choices(sides.reference_run.trace)).items():
+            if ":choice" in key[0] and key in chosen and not _are_equal(ours, chosen[key]):
+                found.ties.append(key[0])
         errors = {}
         for name in sides.results.port_names:
             if name in self._paired and _are_floats(self._ours, self._theirs, name):
                 errors[name] = Scale(self._ours[name], self._theirs[name].dtype).profile(self._theirs[name])
             elif sides.results.is_required(name) and not _are_equal(self._ours[name], self._theirs[name]):
-                found.ties.append(name)  # Each step is sound, so only noise can have led to another choice.
+                found.ties.append(name)
         sizes: dict[str, float] = {}
         for step in judged.steps:
             if isinstance(step, FloatStep):
                 sizes[step.name] = max(sizes.get(step.name, 0), min(step.error.rel_l2, GROSS_ERROR))
-        followed, still = (
-            (sides.port_trace, self._ours) if sides.reference else (sides.reference_run.values, self._theirs)
-        )
         of_arguments = max(sizes.values(), default=0) if len(sizes) <= len(errors) else 0
 
-        def shaken(seed: int) -> Snapshot:
-            plan = Plan(
-                _choices(followed), errors.__contains__, lambda row: sizes.get(row.name, 0), seed=seed
-            )
-            return sides.run_either("adding up the steps' noise", plan, shaking(of_arguments, seed))
+        # A side that borrows weights must be the one to run, so that their effect is counted too.
+        runnable = sides.weights.borrowers or [sides.reference or sides.port]
+
+        def shaken(seed: int) -> tuple[Snapshot, Results]:
+            plan = Plan(None, errors.__contains__, lambda row: sizes.get(row.name, 0), seed=seed)
+            change = shaking(of_arguments, seed)
+            if runnable[seed % len(runnable)] is sides.port:
+                plan = replace(plan, feed=_choices(sides.reference_run.trace))
+                return sides.run_port(_ADDING_UP, plan, change), self._theirs
+            plan = replace(plan, feed=_choices(sides.port_trace))
+            return sides.run_reference(_ADDING_UP, plan, change), self._ours
 
         own = {step.name: step.error for step in judged.steps if isinstance(step, FloatStep)}
         # This is what the steps' errors come to if none is magnified. Within it, no run is needed.
@@ -203,7 +214,7 @@ class RealCalls:
         for name in [name for name, error in errors.items() if unmagnified and not error.is_broken]:
             if errors[name].excess(max(unmagnified, precision_of(self._theirs[name].dtype).allowance)) <= 1:
                 del errors[name]
-        for name in _beyond_noise(errors, self._ours, still, shaken, own):
+        for name in _beyond_noise(errors, self._ours, shaken, own):
             size = (
                 "has NaN or inf"
                 if errors[name].is_broken
@@ -228,11 +239,13 @@ def _reference_names(sides: Sides) -> list[str]:
 def _beyond_noise(
     errors: Mapping[str, ErrorProfile],
     references: Results,
-    still: Results,
-    shaken: Callable[[int], Snapshot],
+    shaken: Callable[[int], tuple[Snapshot, Results]],
     own: Mapping[str, ErrorProfile] | None = None,
 ) -> dict[str, tuple[float, float]]:
-    """Return the excess of each error that no shaken run explains, in its worst part and in its median row."""
+    """Return the excess of each error that no shaken run explains, in its worst part and its median row.
+
+    `shaken` gives a run for each seed, with the results of the same side when it is not shaken.
+    """
     noises = {name: [own[name]] if own and name in own else [] for name in errors}
 
     def beyond() -> dict[str, tuple[float, float]]:
@@ -247,7 +260,8 @@ def _beyond_noise(
     for seed in range(_MOST_SHAKES):
         if not (names := list(beyond())):
             break
-        for name, tensor in results_of(shaken(seed), names).items():
+        trace, still = shaken(seed)
+        for name, tensor in results_of(trace, names).items():
             if _is_like(tensor, still[name]):
                 noises[name].append(Scale(references[name]).change(tensor, still[name]))
     return beyond()

@@ -1,4 +1,4 @@
-"""A finding is a row of `locate`: an origin, with the cause of its error and what differs in its definition."""
+"""A finding is a row of `locate`: an origin, with its cause and what differs in its definition."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorql.answer.answer import Table
 from tensorql.capture.names import ROOT
-from tensorql.capture.recorder import OVERFLOW, SETTINGS
+from tensorql.capture.recorder import MASKED_SHARE, OVERFLOW, SETTINGS
 from tensorql.connection import connect
+from tensorql.core.errors import TensorQLError
 from tensorql.core.statuses import NONFINITE, STATUSES
 from tensorql.core.tensor import Tensor, decoded_blocks
 from tensorql.locate.axis_order import long_sizes
@@ -22,6 +24,7 @@ from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, Step
 from tensorql.locate.tape import Key, tensors_by_key
 from tensorql.locate.weights import WeightPair
+from tensorql.trace.graph import first_rows
 from tensorql.trace.parts import Scale, place_of
 from tensorql.trace.precision import FAULT_EXCESS, Precision, describe, precision_of, resembling
 from tensorql.views.operations.reshape import reshaped
@@ -102,7 +105,9 @@ def _why(ours: Tensor, theirs: Tensor) -> tuple[str, str | None]:
     """`why` sees this pair alone, so that it explains the step's own error."""
     if long_sizes(ours.shape) == long_sizes(theirs.shape):
         theirs = reshaped(theirs, ours.shape)
-    with connect(os.devnull) as db:
+    rows = []
+    # The verdict stands even where `why` cannot describe the values, as with a type's lowest in a mask.
+    with connect(os.devnull) as db, suppress(TensorQLError):
         rows = db.query("why $ref $act with atol = 0", ref={"step": ours}, act={"step": theirs}).rows
     return (rows[0]["cause"], rows[0]["detail"]) if rows else ("unknown", None)
 
@@ -152,7 +157,7 @@ def _change(sides: Sides, finding: Finding, node: str | None) -> str | None:
     is_own_code = re.split("[:@]", finding.name.partition(":")[2])[0] in _OWN_CODE
     if not is_own_code or not node:
         return "; ".join(found) or None
-    owner = f"in the code of {'the model' if node == ROOT else node} itself"
+    owner = _owner(node)
     return f"{owner}: {'; '.join(found)}" if found else owner
 
 
@@ -209,6 +214,31 @@ def of_departure(departure: Departure) -> Finding:
         change=f"every recorded step is sound, but untouched the {departure.side} gives other values: "
         "the fault lies in what recording turns off, such as compilation, a fused path or graph optimisation",
     )
+
+
+def of_lacking_mask(sides: Sides, judged: Judged, row: int) -> Finding | None:
+    """Attention that hides other positions, since only one side hands it a mask, is sound itself."""
+    finding = _placed(sides, judged, row)
+    differences = [text for text in _setting_differences(sides, finding) if text.startswith(MASKED_SHARE)]
+    for graph, trace in zip(sides.graphs, (sides.reference_run.trace, sides.port_trace)):
+        if not differences or finding.name not in graph.index:
+            continue
+        paired = {graph.index[name] for name in sides.alignment.port_names if name in graph.index}
+        unpaired = graph.upstream([graph.index[finding.name]], paired) - paired
+        for step in sorted(step for step in unpaired if ":input:" in graph.names[step]):
+            node = trace.catalog.column("node")[first_rows(trace.catalog)[graph.names[step]]]
+            name = graph.names[step].removeprefix("port:")
+            is_ours = name == graph.names[step]
+            passes = "does not pass it" if is_ours else "passes it, and the reference does not"
+            change = f"{_owner(node)}: the port {passes}, so {differences[0]}"
+            return Finding(
+                name, status="missing" if is_ours else "extra", change=change, port_node=node, row=row
+            )
+    return None
+
+
+def _owner(node: str) -> str:
+    return f"in the code of {'the model' if node == ROOT else node} itself"
 
 
 def of_random_shift(judged: Judged, key: Key) -> Finding:

@@ -19,7 +19,7 @@ _IRRELEVANT = ("dtype", "torch_dtype", "name_or_path", "transformers_version", "
 
 
 def module_differences(reference: Any, port: Any, wrong: Collection[str]) -> list[str]:
-    """Compare the modules themselves, not their children. `wrong` names the parameters that are beyond rounding."""
+    """Compare the modules without their children. `wrong` names the parameters beyond rounding."""
     if type(reference).__name__ != type(port).__name__:
         found = [f"it is a {type(port).__name__}, not a {type(reference).__name__}"]
     else:

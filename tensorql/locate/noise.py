@@ -16,7 +16,7 @@ import numpy as np
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.locate.perturbation import is_continuous, nudged
+from tensorql.locate.perturbation import Nudge, is_continuous, nudged
 from tensorql.locate.runs import Change
 from tensorql.locate.sides import Sides
 from tensorql.locate.tape import Key, Plan, tensors_by_key
@@ -32,7 +32,9 @@ class Measurement:
     """`persistent` is the part of the error that is there whichever way the inputs were nudged."""
 
 
-def nudged_steps(sides: Sides, values: Snapshot, keys: Collection[Key], seed: int) -> dict[Key, list[Tensor]]:
+def nudged_steps(
+    sides: Sides, values: Snapshot, keys: Collection[Key], nudge: Nudge
+) -> dict[Key, list[Tensor]]:
     """Return each step of the reference and of the port on x + δ, and then on x - δ."""
     names = {name for name, _ in keys}
     inputs = inputs_of(sides, names)
@@ -40,16 +42,17 @@ def nudged_steps(sides: Sides, values: Snapshot, keys: Collection[Key], seed: in
     rows = [row for row, name in enumerate(catalog.name) if name in inputs and catalog.readable[row]]
     rows = [row for row in rows if is_continuous(values.tensor(row))]
     runs = []
+    seed = round(1 / nudge.share)
     for sign in (1, -1):
         changed = {}
         for row in rows:
             tensor = values.tensor(row)
             changed[row] = sides.runner.tape.append(
-                tensor.dtype, tensor.shape, nudged(tensor, sign, (seed, row))
+                tensor.dtype, tensor.shape, nudged(tensor, nudge, sign, (seed, row))
             )
         plan = Plan(values.with_tensors(changed) if changed else values, names.__contains__)
         for run in (sides.run_reference, sides.run_port):
-            runs.append(tensors_by_key(run(_PURPOSE, plan, _nudging(sign, seed))))
+            runs.append(tensors_by_key(run(_PURPOSE, plan, _nudging(nudge, sign, seed))))
     return {key: [run[key] for run in runs] for key in keys if all(key in run for run in runs)}
 
 
@@ -66,13 +69,13 @@ def inputs_of(sides: Sides, names: Collection[str]) -> set[str]:
     return inputs & paired if any(graph.is_known for graph in sides.graphs) else paired
 
 
-def _nudging(sign: int, seed: int) -> Change:
+def _nudging(nudge: Nudge, sign: int, seed: int) -> Change:
     numbers = count()
 
     def change(tensor: Tensor) -> Array | None:
         if not is_continuous(tensor):
             return None
-        stored = np.concatenate(list(nudged(tensor, sign, (seed, next(numbers)))))
+        stored = np.concatenate(list(nudged(tensor, nudge, sign, (seed, next(numbers)))))
         return tensor.dtype.to_numpy(stored).reshape(tensor.shape)
 
     return change

@@ -7,6 +7,7 @@ the port rounds in another way while a bug does what it did before.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -16,8 +17,18 @@ from tensorql.core.dtypes import Array, DType
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.trace.parts import MASK_FILL, magnitudes, row_blocks
 
-_NUDGE = 0.01
-"""This is a share of each row's largest magnitude. As a share of each value it leaves int8 codes as they are."""
+
+@dataclass(frozen=True)
+class Nudge:
+    share: float
+    is_by_value: bool = False
+    """Otherwise δ is a share of each row's largest magnitude, without which few int8 codes would change."""
+
+
+NUDGES = (Nudge(0.01), Nudge(0.04), Nudge(0.16))
+"""The larger ones are for a step that averages or saturates, whose inner roundings the first may not move."""
+GENTLE_NUDGE = Nudge(0.01, is_by_value=True)
+"""This one is for rows in which a huge value makes any other nudge drown the rest."""
 
 
 @cache
@@ -67,12 +78,13 @@ def shaken(tensor: Tensor, size: float, rng: np.random.Generator) -> Array | Non
     return tensor.dtype.to_numpy(stored).reshape(tensor.shape)
 
 
-def nudged(tensor: Tensor, sign: int, seed: tuple[int, int]) -> Iterator[Array]:
+def nudged(tensor: Tensor, nudge: Nudge, sign: int, seed: tuple[int, int]) -> Iterator[Array]:
     """Yield the stored values of x + δ or x - δ. The same seed gives the same δ."""
     rng = np.random.default_rng(seed)
     for block in row_blocks(tensor):
         sizes = magnitudes(block)
-        change = _normal_like(block, rng) * (sign * _NUDGE * sizes.max(axis=1, keepdims=True))
+        scales = sizes if nudge.is_by_value else sizes.max(axis=1, keepdims=True)
+        change = _normal_like(block, rng) * (sign * nudge.share * scales)
         if block.min() >= 0 or block.max() <= 0:
             # Probabilities, variances and routing weights keep their sign and their zeros.
             change = np.clip(change, -sizes / 2, sizes / 2)

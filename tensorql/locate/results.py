@@ -17,7 +17,7 @@ class ResultPairs:
     port_names: dict[str, str] = field(default_factory=dict)
     """`port_names` gives the port's name for each tensor that the reference returns or changes."""
     optional: set[str] = field(default_factory=set)
-    """`optional` names those that lie in a cache or another object, whose layout is each side's own affair."""
+    """`optional` names those that lie in a cache or another object, whose layout may rightly differ."""
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)
     """`faults` gives a status and a reason for each result that is wrong whatever any tensor holds."""
     unpaired: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))

@@ -1,4 +1,4 @@
-"""Each run of a side starts from the same model, arguments and random numbers, and leaves no trace in them."""
+"""Each run of a side starts from the same model, arguments and random numbers, and leaves them unchanged."""
 
 from __future__ import annotations
 

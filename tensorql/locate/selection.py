@@ -1,4 +1,4 @@
-"""`include` and `exclude` choose the steps that are judged. The error of any other shows in the next that is."""
+"""`include` and `exclude` choose the steps to judge. Any other's error shows in the next that is judged."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two sides of `locate` are run here on the same values, and their steps come back under the same names."""
+"""Both sides are run here on the same values, and their steps come back under the same names."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ def for_replay(reference: Snapshot, port: Catalog, pairs: Sequence[StepPair]) ->
 
 
 def as_reference(reference: Catalog, pairs: Sequence[StepPair], trace: Snapshot) -> Snapshot:
-    """Return `trace` under the reference's names and layouts. Steps that have no pair get `port:` in front."""
+    """Return `trace` under the reference's names and layouts. Steps with no pair get `port:`."""
     renamed = {name: f"port:{name}" for name in trace.catalog.name}
     renamed |= {pair.port: pair.reference for pair in pairs}
     targets: dict[str, list[_Target]] = {}

@@ -231,9 +231,22 @@ class StepSearch:
             for paired, its in self._partners.items()
             if (ours.shapes[paired], theirs.shapes[its]) == (sample.shape, other.shape)
         }
-        if not usual and (sample.shape, other.shape) in self._common_layouts:
-            usual = {self._common_layouts[sample.shape, other.shape]}
+        if not usual:
+            common = self._common_layouts.get((sample.shape, other.shape), AxisOrder())
+            usual = {self._inherited_layout(seen, partner) or common}
         return StepPair(ours.names[step], theirs.names[partner], best_layout(sample, other, usual), names)
+
+    def _inherited_layout(self, seen: Likeness, partner: int) -> AxisOrder | None:
+        """Return the order of axes into which the port has put what feeds this step, if it is another."""
+        theirs = self.graphs[1]
+        for earlier in sorted(theirs.upstream([partner], set(self._partners.values())), reverse=True):
+            nearest = int(seen.table[:, earlier].argmin())
+            sample = seen.samples[0][nearest]
+            other = seen.samples[1][earlier]
+            if sample and other and seen.table[nearest, earlier] <= seen.close:
+                layout = best_layout(sample, other)
+                return None if layout == AxisOrder() else layout
+        return None
 
     def _settle(self, step: int, partner: int, pair: StepPair) -> None:
         self._partners[step], self._pairs[step] = partner, pair

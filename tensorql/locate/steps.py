@@ -22,6 +22,7 @@ from tensorql.formats.live import tensor_of
 from tensorql.locate.axis_order import long_sizes
 from tensorql.locate.declared import Declared, declared_precisions
 from tensorql.locate.noise import Measurement, inputs_of, measure, nudged_steps
+from tensorql.locate.perturbation import GENTLE_NUDGE, NUDGES, Nudge
 from tensorql.locate.sides import Sides, shaking
 from tensorql.locate.tape import Key, Plan, tensors_by_key
 from tensorql.planner.comparison import Comparison
@@ -32,7 +33,6 @@ from tensorql.trace.ties import NEAREST_SCORES, is_tie
 
 Outcome = Literal["noise", "tie", "imprecise", "fault", "unmeasured"]
 """A step is `unmeasured` if its error is beyond its floor, and nothing can be run that would tell why."""
-_MOST_NUDGES = 3
 
 
 @dataclass(eq=False)
@@ -149,17 +149,35 @@ def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> 
 
 
 def _measure_noise(sides: Sides, values: Snapshot, steps: list[FloatStep]) -> None:
-    nudges: dict[Key, list[Tensor]] = {step.key: [] for step in steps}
-    for seed in range(_MOST_NUDGES):
-        if not steps or sides.reference is None:
-            return
-        found = nudged_steps(sides, values, [step.key for step in steps], seed)
-        for step in steps:
-            if step.key in found and all(_has_shape(tensor, step) for tensor in found[step.key]):
-                nudges[step.key] += found[step.key]
-                step.measurement = measure(step.scale, step.theirs, nudges[step.key])
+    if sides.reference is None:
+        return
+    so_far: dict[Key, list[Tensor]] = {step.key: [] for step in steps}
+    unsettled = steps
+    for nudge in NUDGES:
+        _add_nudge(sides, values, unsettled, nudge, so_far)
         # A few values can persist by chance. That matters only where the step would otherwise pass.
-        steps = [step for step in steps if step.excess > FAULT_EXCESS and step.is_explained(step.error)]
+        unsettled = [
+            step for step in unsettled if step.excess > FAULT_EXCESS and step.is_explained(step.error)
+        ]
+    drowned = [step for step in steps if _is_drowned(step)]
+    _add_nudge(sides, values, drowned, GENTLE_NUDGE, {step.key: [] for step in drowned})
+
+
+def _add_nudge(
+    sides: Sides, values: Snapshot, steps: list[FloatStep], nudge: Nudge, so_far: dict[Key, list[Tensor]]
+) -> None:
+    found = nudged_steps(sides, values, [step.key for step in steps], nudge) if steps else {}
+    for step in steps:
+        if step.key in found and all(_has_shape(tensor, step) for tensor in found[step.key]):
+            so_far[step.key] += found[step.key]
+            step.measurement = measure(step.scale, step.theirs, so_far[step.key])
+
+
+def _is_drowned(step: FloatStep) -> bool:
+    """Noise that is far above the error itself came with the nudge, and says nothing of that error."""
+    if step.measurement is None or step.excess > FAULT_EXCESS or step.is_explained(step.error):
+        return False
+    return step.measurement.noise.typical_excess(step.floor, step.error) > FAULT_EXCESS
 
 
 def _has_shape(tensor: Tensor, step: Step) -> bool:

@@ -75,7 +75,7 @@ class Plan:
     """`expected` holds the names of steps that the other side has."""
     seed: int = 0
     room: float = np.inf
-    """Once a run has written this many bytes, it keeps only its results."""
+    """Once a run has written this many bytes, it keeps only its results and its choices."""
 
 
 class TapeRecorder(Recorder):
@@ -102,7 +102,7 @@ class TapeRecorder(Recorder):
     def _keep(self, row: Row, tensor: Tensor) -> None:
         """Values that are on the tape already, as those that were fed are, are not written again."""
         is_over = self._tape.size - self._start + tensor.numel * tensor.dtype.itemsize > self._plan.room
-        if not self._plan.keeps(row.name) or (is_over and not is_result(row.name)):
+        if not self._plan.keeps(row.name) or (is_over and row.dtype.inexact and not is_result(row.name)):
             row.columns["problem"] = NOT_KEPT
             self._tensors[row] = Undecodable(row.dtype, row.shape, NOT_KEPT)
             return

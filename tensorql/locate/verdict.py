@@ -18,6 +18,7 @@ from tensorql.locate.findings import (
     of_departure,
     of_imprecise_step,
     of_imprecise_weight,
+    of_lacking_mask,
     of_random_shift,
     of_step,
     of_wrong_weight,
@@ -151,7 +152,10 @@ def _of_steps(sides: Sides, judged: Judged, origins: Origins) -> list[Finding]:
     for row in rows:
         if row not in shifted:
             first.setdefault(names[row], row)  # A fault that is born again at each step is listed once.
-    findings = [of_step(sides, judged, row, steps.get(row)) for row in first.values()]
+    findings = [
+        of_lacking_mask(sides, judged, row) or of_step(sides, judged, row, steps.get(row))
+        for row in first.values()
+    ]
     if shift and shifted:
         findings.append(of_random_shift(judged, shift[0]))
     return findings

@@ -1,6 +1,6 @@
 """The weights are a proof of their own, since their rounding is a smooth error, as a bug's is.
 
-Each is held to what its type or its scheme should cost. The finer side then borrows the coarser side's values,
+Each is held to what its type or its scheme should cost. The finer side then borrows the other's values,
 so that the steps are judged on their code alone.
 """
 
@@ -80,7 +80,7 @@ class WeightProof:
     """`schemes` gives the precision of each module that has a quantised weight."""
     borrowers: list[Runtime] = field(default_factory=list)
     unproven: Precision | None = None
-    """`unproven` is set if the rounding of some weights is still in the steps' errors. It is the coarsest known."""
+    """`unproven` is set if some weights' rounding is left in the steps' errors: to their coarsest scheme."""
     are_equal: bool = True
 
 
@@ -219,7 +219,7 @@ def _has_levels(ours: Array, theirs: Array) -> bool:
 
 
 def _fits(pair: WeightPair, precision: Precision) -> bool:
-    """Tell whether the error is what quantising to this precision costs: in all, in each row and in each element.
+    """Tell whether the error is what this precision costs: in all, in each row and in each element.
 
     The bounds are those of one scale for the whole tensor, which is the coarsest that any scheme has.
     """
@@ -242,7 +242,7 @@ def _fits(pair: WeightPair, precision: Precision) -> bool:
     step = largest * (precision.floor if precision.name.startswith("int") else precision.epsilon)
     step += largest * _SCALE_ROUNDING * (precision.epsilon > _SCALE_ROUNDING)
     size = (squared_errors / squares) ** 0.5
-    # Rounding is unrelated to the values, but for a shrinkage as large as its own square. A wrong scale is not.
+    # Rounding is unrelated to the values, but for a shrinkage of its own square. A wrong scale is not.
     most_slope = _SLACK * size**2 + 6 * size / numel**0.5 + min(precision.epsilon, _SCALE_ROUNDING)
     is_small = size <= max(GROSS_ERROR, _SLACK * precision.floor)
     is_within_steps = worst_element <= _SLACK * step and worst_row <= _SLACK * step / 12**0.5

@@ -30,7 +30,7 @@ class Leaf:
     name: str
     keys: Path
     is_optional: bool
-    """`is_optional` marks a tensor inside another object, such as a cache, which one side may rightly lack."""
+    """`is_optional` marks a tensor inside another object, such as a cache, which one side may lack."""
     text: str | None = None
     """`text` is set for a result that is text or bytes, and no tensor."""
 

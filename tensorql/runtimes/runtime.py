@@ -1,4 +1,4 @@
-"""This is all that `locate` needs of a framework. `registry.py` chooses the runtime for what a user passes."""
+"""This is all that `locate` needs of a framework. `registry.py` chooses the runtime for each side."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Runtime(ABC):
     can_change_arguments = True
 
     def own_copy(self, arguments: Arguments) -> Arguments:
-        """Return the arguments as this side takes them. A run may change them, and the next must not see it."""
+        """Return the arguments as this side takes them. The next run must not see what this one changes."""
         return with_parts(arguments, copy_of)
 
     @abstractmethod
@@ -39,10 +39,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def record(self, recorder: Recorder, arguments: Arguments) -> Any:
-        """Call the model, pass the result of each step through `recorder.tap`, and go on with what that gives.
+        """Call the model, pass each step through `recorder.tap`, and go on with what that gives.
 
-        So one method both records and replays. Give `inputs=` where it is known, and `precision=` where a step
-        computes in something coarser than its type. Return what the model returns.
+        So one method both records and replays. Give `inputs=` where it is known, and `precision=` where a
+        step computes in something coarser than its type. Return what the model returns.
         """
 
     def parameter_names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run that cannot be repeated has no measured noise. Its values, and the peers of each step, stand in for that."""
+"""A dump has no measured noise. Its values, and the peers of each step, stand in for that."""
 
 from __future__ import annotations
 

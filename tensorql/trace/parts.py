@@ -23,6 +23,10 @@ _PEAK_IN_FLOORS = 2.4
 _SAMPLED_ROWS = 64
 _OUTLIER = 4
 """A value counts towards its row's scale up to this many times the row's mean, so that one cannot set it."""
+_MOST_TRIMS = 4
+_LEAST_ROWS = 16
+_TINY_COLUMN = 1 / 64
+"""A product's rounding follows the size of its row. Only a column this much smaller has its own scale."""
 _LARGEST_SHARE = 1e12
 
 
@@ -127,13 +131,18 @@ def magnitudes(values: Array) -> Array:
     """Masks, NaNs and infinities count in no scale."""
     sizes = np.abs(values)
     if values.min() > MASK_FILL and np.isfinite(sizes.sum()):
-        return sizes  # type: ignore[no-any-return]
+        return sizes
     return np.where(np.isfinite(values) & ~_fills(values), sizes, 0).astype(values.dtype)
 
 
 def _row_scales(sizes: Array) -> Array:
-    means = sizes.mean(axis=1, keepdims=True)
-    return np.minimum(sizes, _OUTLIER * means).mean(axis=1, keepdims=True)  # type: ignore[no-any-return]
+    scales: Array = sizes.mean(axis=1, keepdims=True)
+    for _ in range(_MOST_TRIMS):
+        before = scales
+        scales = np.minimum(sizes, _OUTLIER * before).mean(axis=1, keepdims=True)
+        if (_OUTLIER * scales >= before).all():
+            break
+    return scales
 
 
 class Scale:
@@ -148,8 +157,10 @@ class Scale:
         rows = _row_scales(sizes)
         self._usual_row = float(np.median(rows[rows > 0])) if rows.any() else 0.0
         shares = sizes / np.maximum(self._shrunk(rows, sizes.shape[1]), self._least)
-        # A few rows cannot show that a column is small, so it gets the benefit of the doubt.
-        self._columns = np.sqrt(shares.mean(axis=0) ** 2 + 1 / len(sizes))
+        columns = shares.mean(axis=0)
+        # A few rows cannot show that a column is small, and zeros do not show that it stays so.
+        is_tiny = (columns < _TINY_COLUMN) & sizes.all(axis=0) & (len(sizes) >= _LEAST_ROWS)
+        self._columns = np.where(is_tiny, columns / _TINY_COLUMN, np.maximum(columns, 1))
 
     def _sampled_rows(self) -> Array:
         tensor = self.reference
@@ -169,7 +180,7 @@ class Scale:
     def profiles(
         self, tensors: Sequence[Tensor], errors_of: Callable[..., Sequence[Array]]
     ) -> list[ErrorProfile]:
-        """`errors_of` takes a block of the reference and of each tensor, and gives some errors of that block."""
+        """`errors_of` takes a block of the reference and of each tensor, and gives its errors."""
         sums: list[_Sums] = []
         squares = 0.0
         has_columns = width_of(self.reference.shape) <= BLOCK

@@ -1,7 +1,7 @@
 """The noise model says how much error each kind of arithmetic explains.
 
-Sizes are relative errors. The *floor* is what one step may be off with no further evidence. The *allowance* is
-the most noise that the arithmetic can explain in a step that is well conditioned.
+Sizes are relative errors. The *floor* is what one step may be off with no further evidence. The *allowance*
+is the most noise that the arithmetic can explain in a step that is well conditioned.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _NARROW_EPSILON = 1e-4
 _NARROW_FLOOR = 0.25
 """One rounding to nearest has a relative error of 0.21 epsilons."""
 _WIDE_FLOOR = 3
-"""In a wide type every operation rounds, and each library approximates functions such as `exp` in its own way."""
+"""In a wide type every operation rounds, and each library approximates `exp` and the like in its own way."""
 _NARROW_ALLOWANCE = 6
-"""A step may round its intermediate values a few dozen times. The next coarser type is eight times as noisy."""
+"""A step may round its intermediate values a few dozen times. The next type is eight times as noisy."""
 _WIDE_ALLOWANCE = 32
 """A sum of many thousand terms that is taken in order is off by this many floors."""
 _INTEGER_RANGE = 4

@@ -1,4 +1,4 @@
-"""A comparison of two traces comes to one word. `undecided` comes with its reason, and the run that would tell."""
+"""A comparison of two traces comes to one word. `undecided` comes with a reason, and what would tell."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorql.trace.origins import Blame, Origins
 from tensorql.trace.precision import GROSS_ERROR, describe, resembling
 
 _LEAST_PAIRED = 0.25
-"""This is a share of the side with fewer tensors. A module and its last child count twice, but may pair once."""
+"""This is a share of the side with fewer tensors. A module and its last child may pair only once."""
 
 
 def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict:
@@ -53,7 +53,7 @@ def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:
 
 
 def _cut_short(join: Join, origins: Origins, rows: Array) -> str | None:
-    """A later pair vouches for a step that the actual lacks. Nothing vouches for those after the last pair."""
+    """A later pair vouches for a step that the actual lacks. Nothing vouches for those after the last."""
     ref_rows = join.ref_rows[rows]
     is_paired = ~np.isin(origins.evidence.status[rows], (MISSING, EXTRA))
     last = int(np.flatnonzero(is_paired).max())

@@ -14,7 +14,10 @@ SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
     "diff": "(ref, act, *, where=None, allow=None, expect=None, **options)",
     "why": "(ref, act, *, where=None, allow=None, expect=None, **options)",
-    "locate": "(reference, port, args=(), kwargs=None, *, ops=False, store=None, into=None)",
+    "locate": (
+        "(reference, port, args=(), kwargs=None, *, ops=False, store=None, into=None, precision=None, "
+        "include=None, exclude=None)"
+    ),
     "assert_close": "(actual, expected, *, expect=None, **options)",
     "Connection.query": "(self, text, /, **parameters)",
     "Connection.execute": "(self, text, /, **parameters)",

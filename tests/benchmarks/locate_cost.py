@@ -1,7 +1,7 @@
 """What `locate` costs on SmolLM2-135M at 512 tokens: python tests/benchmarks/locate_cost.py [CASE ...]
 
-Targets: at most 10 forward passes for a sound port and 20 for a faulty one, in no more memory than one copy of
-the model and 400 MiB. A forward pass is that of the slower side.
+Targets: at most 10 forward passes for a sound port and 20 for a faulty one, in no more memory than one copy
+of the model and 400 MiB. A forward pass is that of the slower side.
 """
 
 import re

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from locate_accuracy import decoder
+from locate_accuracy import real
 
 import tensorql as tql
 
@@ -18,11 +18,11 @@ FAULTS = {(0, "eps"): "model.layers.0.input_layernorm", (9, "gelu"): "model.laye
 
 
 def main():
-    model, inputs = decoder("HuggingFaceTB/SmolLM2-135M")
+    model, inputs = real("HuggingFaceTB/SmolLM2-135M")
     missed = False
     for faults in (FAULTS, {}):
         port, started = jax_llama(model, faults), time.perf_counter()
-        result = tql.locate(model.eval(), port, inputs["input_ids"])
+        result = tql.locate(model.eval(), port, inputs["input_ids"][:1])
         print(f"with {len(faults)} faults, in {time.perf_counter() - started:.0f} s:\n{result}", flush=True)
         missed |= result.summary["origins"] != list(faults.values()) or result.passed == bool(faults)
     return int(missed)

@@ -229,7 +229,7 @@ SECTIONS = {
     "views": elsewhere("view_growth.py", "ten times as many steps and tensors in a view"),
     "memory": elsewhere("memory.py", "peak RSS under a budget, and CPU time for ten times the input"),
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
-    "ports": elsewhere("locate_accuracy.py", "locate, on faults planted in six models and on correct ports"),
+    "ports": elsewhere("locate_accuracy.py", "locate, on sound and mutated ports of 35 models"),
     "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),
     "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
     "conversions": elsewhere("why_conversions.py", "why, on whole conversions of three real models"),

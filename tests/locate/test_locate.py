@@ -85,7 +85,7 @@ def test_an_ill_conditioned_step_is_not_blamed():
     x = torch.randn(256, 64, generator=torch.Generator().manual_seed(0)) + 30
     result = tql.locate(Variance(), Reversed(), (x,))
     assert result.summary["output_rel_l2"] > 3e-5
-    assert (result.summary["verdict"], result.summary["floor"]) == ("rounding", "float64")
+    assert result.summary["verdict"] == "rounding"
 
 
 def test_a_kernel_that_rounds_more_is_still_rounding():
@@ -145,7 +145,7 @@ def test_a_recorded_reference_and_kept_runs(reference, x):
     assert list(db) == ["ref"]
     assert tql.locate("ref", copy.deepcopy(reference).half(), (x,)).passed
     kept = tql.locate(reference, port, (x,), store=db)
-    again = db.query("diff locate_reference locate_replayed against locate_floor")
+    again = db.query("diff locate_reference locate_replayed")
     assert again.summary["origins"] == kept.summary["origins"] and again.summary["replayed"]
     assert sorted(kept.summary["snapshots"].values()) == sorted(set(db) - {"ref"})
 
@@ -172,8 +172,11 @@ def test_what_cannot_be_decided_fails():
         return side
 
     x = np.arange(9.0)
-    for port, reason in ((taps("uvwxyz"), "only 1 of 7"), (taps("abcdef", False), "outputs do not pair")):
-        result = tql.locate(taps("abcdef"), port, (x,))
+    for sides, reason in (
+        ((taps("abcdef"), taps("uvwxyz")), "only 1 of 7"),
+        ((taps("abcdef", False), taps("abcdef", False)), "no element of any result"),
+    ):
+        result = tql.locate(*sides, (x,))
         assert (result.passed, result.summary["verdict"], result.rows) == (False, "undecided", [])
         assert reason in result.summary["reason"] and reason in str(result)
 
@@ -184,14 +187,13 @@ def test_errors_that_only_add_up_are_not_passed():
             x = tap("step", (x * np.float32(factor)).astype(np.float16))
         return x
 
-    result = tql.locate(drifting, lambda x, tap: drifting(x, tap, 1.002), (np.linspace(1, 2, 64),))
+    result = tql.locate(drifting, lambda x, tap: drifting(x, tap, 1.0006), (np.linspace(1, 2, 64),))
     assert not result.passed and "end to end" in result.summary["reason"]
 
 
 @pytest.mark.parametrize(
     ("sides", "message"),
     [
-        ((chain, lambda x: x), "must take tap="),
         ((chain, {"w": 1.0}), "cannot run a dict"),
         (({"w": 1.0}, chain), "no execution order"),
     ],
@@ -221,4 +223,4 @@ def test_generate_with_a_fault_that_needs_the_cache():
 
     port.model.layers[1].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
     rows = tql.locate(reference.generate, port.generate, kwargs=call).rows
-    assert [(row["name"], row["step"]) for row in rows] == [("model.layers.1.self_attn.o_proj:input", 1)]
+    assert [(row["name"], row["step"]) for row in rows] == [("model.layers.1.self_attn:attention", 1)]

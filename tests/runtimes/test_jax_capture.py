@@ -105,9 +105,9 @@ def test_jax_functions_are_sides_of_locate():
     assert tql.locate(reference, jax.jit(lambda x: port(x, jnp.sin)), X).summary["origins"] == ["act"]
     jitted = jax.jit(lambda x, tap: tap("out", tap("act", jnp.sin(tap("in", x @ W))) @ W))
     assert tql.locate(reference, jitted, X).summary["origins"] == ["act"]
-    for other in (lambda x: np.tanh(x), lambda x: x.numpy(), lambda x: x):
-        with pytest.raises(tql.TensorQLError, match="must take tap=, unless JAX can trace it"):
-            tql.locate(reference, other, X)
+    # A function that JAX cannot trace has one step, which is its result.
+    assert tql.locate(reference, lambda x: np.tanh(x @ W) @ W, X).passed
+    assert tql.locate(reference, lambda x: np.sin(x @ W) @ W, X).summary["origins"] == ["output"]
 
 
 @pytest.mark.heavy
@@ -122,8 +122,65 @@ def test_a_llama_with_its_own_names_and_no_batch_axis():
     assert tql.locate(model, jax_llama(model), ids).summary["verdict"] == "rounding"
     for fault, place in [
         ("untransposed", "0.self_attn.q_proj"),
-        ("mask", "0.self_attn.o_proj:input"),
+        ("mask", "0.self_attn:attention"),
         ("residual", "0"),
     ]:
         origins = tql.locate(model, jax_llama(model, [(0, fault), (1, "gelu")]), ids).summary["origins"]
         assert origins == [f"model.layers.{place}", "model.layers.1.mlp.act_fn"]
+
+
+def test_loops_and_references_give_what_jax_gives():
+    def through_a_reference(x):
+        cell = jax.new_ref(x)
+        cell[1] = 7.0
+        return cell[...]
+
+    def doubled_until_large(value):
+        return jax.lax.while_loop(lambda v: v < 20, lambda v: v * 2, value)
+
+    functions = [
+        through_a_reference,
+        jax.vmap(doubled_until_large),
+        lambda x: jax.lax.scan(lambda total, v: (total * x[0] + v, total), 1.0, x)[1],
+        lambda x: jax.lax.fori_loop(0, 3, lambda turn, v: v + turn, x),
+    ]
+    x = np.array([1.5, 4.0, 30.0], np.float32)
+    for function in functions:
+        found = tql.connect().capture_jax(function, "run", x, replace=True)
+        np.testing.assert_array_equal(found, jax.jit(function)(x))
+
+
+def test_a_first_step_with_unrelated_values_is_found_in_another_layout():
+    """Every axis but the batch has one length, so only the later steps can show the layout."""
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    torch.manual_seed(1)
+    layers = [
+        nn.Conv2d(3, 8, 3, 2, 1),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3, 1, 1),
+        nn.Tanh(),
+        nn.AvgPool2d(2),
+        nn.Flatten(),
+    ]
+    reference = nn.Sequential(*layers).eval().requires_grad_(False)
+    kernels = [(layer.weight.permute(2, 3, 1, 0).numpy(), layer.bias.numpy()) for layer in layers[0:3:2]]
+
+    def port_with(padding):
+        def convolved(x, number, stride, padding):
+            kernel, bias = kernels[number]
+            axes = "NHWC", "HWIO", "NHWC"
+            return (
+                jax.lax.conv_general_dilated(x, kernel, [stride] * 2, padding, dimension_numbers=axes) + bias
+            )
+
+        def port(x):
+            hidden = jax.nn.relu(convolved(x.transpose(0, 2, 3, 1), 0, 2, padding))
+            hidden = jnp.tanh(convolved(hidden, 1, 1, "SAME"))
+            return hidden.reshape(2, 4, 2, 4, 2, 8).mean((2, 4)).transpose(0, 3, 1, 2).reshape(2, -1)
+
+        return port
+
+    x = torch.randn(2, 3, 16, 16)
+    assert tql.locate(reference, port_with([(1, 1), (1, 1)]), x).passed
+    assert tql.locate(reference, port_with("SAME"), x).summary["origins"] == ["0"]

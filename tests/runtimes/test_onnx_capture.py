@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -87,7 +89,8 @@ def test_only_what_feeds_a_tensor_explains_its_error():
     db = tql.connect()
     db.capture_onnx(saved("f.onnx", signature, body, tables), "float32", np.arange(1, 9))
     db.capture_onnx(saved("q.onnx", signature, decoded + body, quantized), "int8", np.arange(1, 9))
-    result = db.query("diff float32 int8 where name in ('word', 'place') select name, rel_l2, born")
+    statement = "diff float32 int8 where name in ('word', 'place') with precision = 'float32'"
+    result = db.query(f"{statement} select name, rel_l2, born")
     word, place = result.rows
     assert word["rel_l2"] > 5 * place["rel_l2"] and word["born"] and place["born"]
 
@@ -138,12 +141,50 @@ def test_minilm_against_its_export():
     ids = torch.randint(1000, 9000, (2, 12), generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(12) < torch.tensor([[12], [8]])).long()
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
-    result = tql.locate(model, export, kwargs=inputs)
+    assert tql.locate(model, export, kwargs=inputs).summary["origins"] == ["output:pooler_output"]
+    call = {"kwargs": inputs, "exclude": "output:pooler_output"}
+    result = tql.locate(model, export, **call)
     assert result.summary["verdict"] == "rounding" and result.summary["paired"] > 80
 
     def change(graph):
         set_operand(graph, node_named(graph, "layer.3/intermediate/intermediate_act_fn/Div"), 1, 1.4)
 
-    (row,) = tql.locate(model, altered(export, "altered.onnx", change), kwargs=inputs).rows
+    (row,) = tql.locate(model, altered(export, "altered.onnx", change), **call).rows
     assert row["name"] == "encoder.layer.3.intermediate.intermediate_act_fn"
     assert "layer.3/intermediate/intermediate_act_fn/" in row["port_name"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = RandomNormalLike<seed=3.0>(x) b = RandomNormalLike<seed=3.0>(x) y = Div(a, b)",
+        "none = SequenceEmpty<dtype=6>() i = Cast<to=6>(x) one = SequenceInsert(none, i) "
+        "all = ConcatFromSequence<axis=0>(one) y = Cast<to=1>(all)",
+        "maybe = Optional<type=float[1,8]>() has = OptionalHasElement(maybe) y = Where(has, x, x)",
+    ],
+)
+def test_one_node_at_a_time_gives_what_a_whole_session_does(body):
+    import onnx
+    import onnxruntime
+
+    header = '<ir_version: 9, opset_import: ["": 20]> g (float[1,8] x) => (float[1,8] y)'
+    model = onnx.parser.parse_model(f"{header} {{ {body} }}")
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X[:1]})
+    with warnings.catch_warnings(action="ignore"):
+        np.testing.assert_array_equal(tql.connect().capture_onnx(model, "run", X[:1])["y"], expected)
+
+
+def test_external_data_behind_the_links_of_a_cache(tmp_path):
+    import onnx
+
+    weight = np.arange(64, dtype=np.float32).reshape(8, 8)
+    model = onnx.load(
+        saved("m.onnx", "(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", {"w": weight})
+    )
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    onnx.save(model, tmp_path / "blobs/m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name in ("m.onnx", "data"):
+        (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{name}")
+    found = tql.connect().capture_onnx(tmp_path / "snapshot/m.onnx", "run", X)
+    np.testing.assert_allclose(found["y"], X @ weight, rtol=1e-4, atol=1e-4)

@@ -33,7 +33,7 @@ def test_five_faults_at_once_and_nothing_else(reference, ids, dtype):
     places = ["0.input_layernorm", "4.self_attn.o_proj", "9.mlp.act_fn", "20.mlp.down_proj"]
     names = [f"model.layers.{place}" for place in (*places, "25.post_attention_layernorm")]
     rows = tql.locate(reference, port, (ids,)).rows
-    assert [row["name"].removesuffix(":input") for row in rows] == names
+    assert [row["name"].replace(":attention", ".o_proj") for row in rows] == names
     assert "scaling is 0.1375, not 0.125" in rows[1]["change"]
     assert [row["cause"] for row in rows[3:]] == ["localized", "scaled"]
     for name, model, replay in (("ref", reference, None), ("act", port, "ref")):

@@ -8,10 +8,11 @@ import torch
 import transformers
 
 FAMILIES = {
-    "dense": "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj opt bloom falcon "
-    "stablelm starcoder2 olmo olmo2 cohere granite glm4 gpt_bigcode mpt persimmon smollm3 bert roberta "
-    "distilbert electra albert deberta-v2 modernbert mpnet roformer",
-    "experts": "mixtral qwen2_moe qwen3_moe olmoe granitemoe phimoe gpt_oss deepseek_v3 glm4_moe ernie4_5_moe",
+    "dense": "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj opt bloom "
+    "falcon stablelm starcoder2 olmo olmo2 cohere granite glm4 gpt_bigcode mpt persimmon smollm3 bert "
+    "roberta distilbert electra albert deberta-v2 modernbert mpnet roformer",
+    "experts": "mixtral qwen2_moe qwen3_moe olmoe granitemoe phimoe gpt_oss deepseek_v3 glm4_moe "
+    "ernie4_5_moe",
     "state-space": "mamba mamba2 falcon_mamba rwkv lfm2 jamba",
     "encoder-decoder": "t5 mt5 bart mbart marian pegasus m2m_100 blenderbot",
     "vision": "vit deit beit dinov2 swin convnext convnextv2 resnet regnet poolformer clip_vision_model",

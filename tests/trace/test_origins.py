@@ -140,8 +140,71 @@ def test_why_explains_a_tensor_only_by_what_feeds_it(db):
             for name, inputs in BRANCHES.items():
                 noise = rng.standard_normal(256).astype(np.float32)
                 writer.add(name, values[name] + errors.get(name, 0) * noise, inputs=inputs)
-    rows = db.query("why ref act").rows
+    rows = db.query("why ref act with precision = 'float32'").rows
     assert [row["name"] for row in rows if "born here" in row["detail"]] == ["a.0", "b.0"]
     assert [(row["name"], "'b.0'" in row["detail"]) for row in rows if row["cause"] == "inherited"] == [
         ("b.1", True)
     ]
+
+
+def test_a_run_that_stops_early_is_not_equal(db):
+    write(db, "act", {}, {"x": [], "a.0": ["x"]})
+    with db.writer("whole") as writer:
+        for number, name in enumerate(BRANCHES):
+            writer.add(name, VALUES + max(0, number - 1))
+    summary = db.query("diff whole act").summary
+    assert summary["verdict"] == "undecided" and "ends at a.0" in summary["reason"]
+    # What follows only repeats a tensor that was compared.
+    assert db.query("diff ref act").summary["verdict"] == "equal"
+
+
+def chain_of(db, name, change):
+    rng = np.random.default_rng(3)
+    with db.writer(name, replace=True) as writer:
+        for layer in range(4):
+            writer.add(f"layers.{layer}.dense", change(layer, rng.standard_normal(512).astype(np.float32)))
+
+
+def noisy(size):
+    return lambda values: values + size * np.random.default_rng(4).standard_normal(512).astype(np.float32)
+
+
+def test_values_that_were_saved_wider_keep_their_real_precision(db):
+    chain_of(db, "ref", lambda layer, values: values)
+    chain_of(db, "act", lambda layer, values: values.astype(ml_dtypes.bfloat16).astype(np.float32))
+    assert db.query("diff ref act").summary["verdict"] == "rounding"
+
+
+def test_noise_from_the_first_step_of_a_kind_on_may_be_coarser_arithmetic(db):
+    chain_of(db, "ref", lambda layer, values: values)
+    chain_of(db, "act", lambda layer, values: noisy(3e-4)(values))
+    summary = db.query("diff ref act").summary
+    assert summary["verdict"] == "undecided" and "tf32" in summary["reason"]
+    assert db.query("diff ref act with precision = 'tf32'").summary["verdict"] == "rounding"
+    assert db.query("diff ref act with precision = 'float32'").summary["origins"] == ["layers.0.dense"]
+    chain_of(db, "act", lambda layer, values: noisy(3e-4)(values) if layer >= 2 else values)
+    assert db.query("diff ref act").summary["origins"] == ["layers.2.dense"]
+
+
+def test_a_fault_above_such_noise_is_found_by_diff_and_by_why(db):
+    chain_of(db, "ref", lambda layer, values: values)
+    chain_of(db, "act", lambda layer, values: noisy(0.3 if layer >= 2 else 0.006)(values))
+    for verb in ("diff", "why"):
+        assert db.query(f"{verb} ref act").summary["origins"] == ["layers.2.dense"]
+    assert db.query("why ref act").summary["exceptions"] == ["layers.2.dense"]
+
+
+def test_a_recorded_precision_sets_the_floor(db):
+    chain_of(db, "ref", lambda layer, values: values)
+    with db.writer("act") as writer:
+        for name, tensor in db["ref"].items():
+            writer.add(name, noisy(3e-4)(np.asarray(tensor)), precision="tf32")
+    assert db.query("diff ref act").summary["verdict"] == "rounding"
+
+
+def test_why_knows_a_tie_from_a_wrong_index():
+    scores = np.array([[5, 9, 9, 1, 7], [3, 3, 8, 0, 2]], np.float32)
+    reference = {"scores": scores, "best": np.array([[1, 2], [2, 0]])}
+    for best, cause in (([[2, 1], [2, 1]], "tie"), ([[1, 4], [2, 0]], "localized")):
+        (row,) = tql.why(reference, {"scores": scores, "best": np.array(best)}).rows
+        assert (row["cause"] == "tie", row["exception"]) == (cause == "tie", cause != "tie")

@@ -22,7 +22,7 @@ _TAKE_TYPE_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_a
 
 
 class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
-    """A `FunctionHook` passes each torch function's arguments through `before`, and its result through `after`."""
+    """This passes each torch function's arguments through `before`, and its result through `after`."""
 
     def __init__(self, before: Callable[..., tuple[Any, Any]], after: Callable[..., Any]) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class Dataflow:
         return own if of_whole is whole else whole
 
     def substitute(self, tensor: Any, replacement: Any) -> None:
-        """Have `replacement` stand in for an argument that its caller goes on using, as a residual or a mask."""
+        """Have `replacement` stand in for an argument that its caller goes on using, such as a residual."""
         if replacement is not tensor:
             self._substitutes[tensor] = replacement, self.value_of(tensor)
 
@@ -90,7 +90,8 @@ class Dataflow:
         return replacement if self.value_of(argument) is value else argument
 
     def is_constant(self, tensor: Any) -> bool:
-        return _storage(tensor) in self._constants
+        """A buffer that this run has written to, such as a cache, is no constant."""
+        return _storage(tensor) in self._constants and self.value_of(tensor) is None
 
     def is_recorded(self, tensor: Any) -> bool:
         """As a module's input or output. A function's row does not count: the other side may lack it."""

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from tensorql.capture.recorder import MASKED_SHARE
 from tensorql.trace.parts import MASK_FILL
 
 _FUSED = "scaled_dot_product_attention"
@@ -145,4 +146,4 @@ def _settings(named: dict[str, Any]) -> dict[str, object]:
     hidden = 1 - int(is_seen.sum()) / max(1, is_seen.numel())
     scale = named.get("scale")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return {"the share that the mask hides": f"{hidden:.2%}", "the scale": f"{scale:.5g}"}
+    return {MASKED_SHARE: f"{hidden:.2%}", "the scale": f"{scale:.5g}"}

@@ -96,7 +96,7 @@ class TorchRuntime(Runtime):
         return returned
 
     def parameter_names(self) -> list[str]:
-        return positional_names(self._model.forward if self._call is self._model else self._call)
+        return positional_names(self._call if self.result_name == RETURNED else self._model.forward)
 
     def restore(self) -> None:
         self._state.restore()

@@ -1,0 +1,122 @@
+"""Attention and choices are steps of their own, and only what is confirmed is blamed."""
+
+import copy
+
+import pytest
+
+import tensorql as tql
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+functional = nn.functional
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(32, 96)
+        self.out = nn.Linear(32, 32)
+        self.register_buffer("cache", torch.zeros(1, 2, 12, 16))
+        self.kernel = "fused"
+        self.is_causal = True
+        self.turn = 1
+
+    def forward(self, x):
+        query, key, value = self.qkv(x).view(1, 12, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        self.cache[:] = key.roll(self.turn, -1)
+        if self.kernel == "fused":
+            mixed = functional.scaled_dot_product_attention(
+                query, self.cache, value, is_causal=self.is_causal
+            )
+        else:
+            scores = (
+                (query / 4) @ self.cache.mT if self.kernel == "scaled first" else query @ self.cache.mT / 4
+            )
+            mixed = scores.masked_fill(torch.ones(12, 12).triu(1).bool(), -torch.inf).softmax(-1) @ value
+        return self.out(mixed.transpose(1, 2).reshape(1, 12, 32))
+
+
+def located(dtype=torch.float32, **changes):
+    reference = nn.Sequential(Attention(), nn.Tanh())
+    port = copy.deepcopy(reference).to(dtype)
+    vars(port[0]).update(changes)
+    return tql.locate(reference, port, 2 * torch.randn(1, 12, 32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kernel", ["fused", "eager"])
+def test_a_wrong_key_is_named_where_it_enters(kernel, dtype):
+    assert located(dtype, kernel=kernel).passed
+    assert located(dtype, kernel=kernel, turn=2).summary["origins"] == ["0:key"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_missing_causal_mask_behind_a_cache(dtype):
+    (row,) = located(dtype, is_causal=False).rows
+    assert row["name"] == "0:attention" and "the mask hides is 0.00%, not 45.83%" in row["change"]
+
+
+def test_a_query_that_is_scaled_first_is_a_convention():
+    result = located(kernel="scaled first")
+    assert result.passed and result.summary["not_compared"] == 1 and "'0:query'" in result.warnings[0]
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(16, 64)
+        self.experts = nn.Parameter(torch.randn(64, 16))
+        self.is_largest = True
+
+    def forward(self, x):
+        weights, chosen = self.gate(x).sigmoid().topk(4, largest=self.is_largest)
+        return (weights[..., None] * self.experts[chosen]).sum(1)
+
+
+def test_routing_among_near_scores_is_a_tie():
+    reference = nn.Sequential(Router(), nn.Linear(16, 16))
+    port = copy.deepcopy(reference).bfloat16()
+    x = torch.randn(200, 16)
+    result = tql.locate(reference, port, x)
+    assert result.summary["output_rel_l2"] > 0.05
+    assert result.passed and result.summary["ties"] == ["0:choice"]
+    port[0].is_largest = False
+    assert tql.locate(reference, port, x).summary["origins"] == ["0:choice"]
+
+
+def test_indices_among_equal_scores_in_any_library():
+    scores = torch.randint(5, (6, 40)).float() / 3
+
+    def last_first(x):
+        return 39 - x.flip(-1).argsort(descending=True, stable=True)[:, :10]
+
+    def reference(x):
+        return x.argsort(descending=True, stable=True)[:, :10]
+
+    assert tql.locate(reference, last_first, scores).summary["ties"] == ["output"]
+    assert tql.locate(reference, lambda x: last_first(x).flip(-1), scores).summary["verdict"] == "fault"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["mixtral", "phimoe", "mamba", "t5", "swin"])
+def test_sound_ports_of_an_architecture_pass(name):
+    pytest.importorskip("transformers")
+    from support import zoo
+
+    reference, inputs = zoo.tiny(name)
+    for text in ("bfloat16", "eager attention", "eager experts in bfloat16", "batched experts", "autocast"):
+        if (port := zoo.SOUND_PORTS[text](reference)) is not None:
+            result = tql.locate(reference, port, kwargs=inputs)
+            assert result.passed, f"{text}: {result}"
+
+
+@pytest.mark.heavy
+def test_a_cache_that_is_off_on_purpose_is_no_origin():
+    pytest.importorskip("transformers")
+    from support import zoo
+
+    cached = zoo.tiny("llama")[0].bfloat16()
+    uncached = copy.deepcopy(cached)
+    uncached.generation_config.use_cache = False
+    call = {"inputs": torch.randint(3, 128, (1, 8)), "max_new_tokens": 3, "min_new_tokens": 3}
+    assert tql.locate(uncached.generate, cached.generate, kwargs=call).passed
