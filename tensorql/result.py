@@ -23,12 +23,6 @@ class Result:
         self._query = query
         self._outcome = outcome
 
-    @staticmethod
-    def of_answer(session: Session, answer: Answer) -> Result:
-        """Return a result whose rows were made by something other than a statement."""
-        parameters = {"rows": answer}
-        return Result(Query(session, statements_of("from $rows", parameters)[0], parameters), answer)
-
     def _as_rows(self) -> Answer:
         """`from $result` takes the rows from here."""
         return self._answer
@@ -120,3 +114,9 @@ class Result:
         from tensorql.output.html.notebook import to_html
 
         return to_html(self._answer)
+
+
+def result_of(session: Session, answer: Answer) -> Result:
+    """Return a result whose rows were made by something other than a statement."""
+    parameters = {"rows": answer}
+    return Result(Query(session, statements_of("from $rows", parameters)[0], parameters), answer)

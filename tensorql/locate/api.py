@@ -33,7 +33,7 @@ from tensorql.locate.weights import prove_weights
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.progress import ProgressBar
 from tensorql.output.redaction import redacted
-from tensorql.result import Result
+from tensorql.result import Result, result_of
 from tensorql.runtimes.randomness import RandomState
 from tensorql.runtimes.registry import runtime_of
 from tensorql.runtimes.runtime import Arguments, Runtime
@@ -107,7 +107,7 @@ def locate(
     answer = redacted(answer)
     if into is not None:
         write_report([answer], into)
-    return Result.of_answer(session, answer)
+    return result_of(session, answer)
 
 
 def _located(
@@ -128,8 +128,8 @@ def _located(
         runtime = None
         reference_run = Run(reference, recorded_results(reference))
     port_run = _with_steps_of(runner, port, port_run, reference_run)
-    reference_call = runner.call(runtime) if runtime else None
-    port_call = runner.call(port)
+    reference_call = runner.call(runtime, reference_run) if runtime else None
+    port_call = runner.call(port, port_run)
     port_results = port_run.results
     if runtime is None and {leaf.name for leaf in reference_run.results} <= port_names:
         port_results = reference_run.results

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class RealCalls:
         self._theirs = results_of(sides.port_trace, names)
         self._our_real = results_of(reference_call.trace, names) if reference_call else self._ours
         self._their_real = results_of(untouched, names)
+        self._error = cache(_error)
         self._port_names = set(_reference_names(sides))
         self._paired = [
             name for name in sides.results.port_names if _can_compare(self._ours, self._theirs, name)
@@ -82,7 +84,7 @@ class RealCalls:
         floats = [
             name for name in names if _can_compare(ours, theirs, name) and _are_floats(ours, theirs, name)
         ]
-        errors = [Scale(ours[name]).profile(theirs[name]) for name in floats]
+        errors = [self._error(ours[name], theirs[name]) for name in floats]
         return max((error.rel_l2 for error in errors if not error.is_broken), default=None)
 
     def are_equal(self) -> bool:
@@ -187,7 +189,7 @@ class RealCalls:
         errors = {}
         for name in sides.results.port_names:
             if name in self._paired and _are_floats(self._ours, self._theirs, name):
-                errors[name] = Scale(self._ours[name], self._theirs[name].dtype).profile(self._theirs[name])
+                errors[name] = self._error(self._ours[name], self._theirs[name])
             elif sides.results.is_required(name) and not _are_equal(self._ours[name], self._theirs[name]):
                 found.ties.append(name)
         sizes: dict[str, float] = {}
@@ -225,6 +227,10 @@ class RealCalls:
                 "a run of both sides in a wider type would tell"
             )
             return
+
+
+def _error(ours: Tensor, theirs: Tensor) -> ErrorProfile:
+    return Scale(ours, theirs.dtype).profile(theirs)
 
 
 def _reference_names(sides: Sides) -> list[str]:

@@ -58,9 +58,9 @@ class Runner:
     n_runs: int = 0
     bytes_read: int = 0
 
-    def call(self, side: Runtime) -> Run:
-        """Call a side untouched, and keep only its results."""
-        return self._run(side, "calling a model untouched", Plan(), None, is_recorded=False)
+    def call(self, side: Runtime, recorded: Run) -> Run:
+        """Call a side untouched, and keep only its results. Those that were recorded alike are shared."""
+        return self._run(side, "calling a model untouched", Plan(recorded.trace), None, is_recorded=False)
 
     def record(self, side: Runtime, purpose: str, plan: Plan, change: Change | None = None) -> Run:
         try:

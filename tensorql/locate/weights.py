@@ -181,11 +181,14 @@ def _differing(pairs: list[WeightPair]) -> Iterator[tuple[WeightPair, bool]]:
     by_name = {pair.ours.name: pair for pair in pairs}
     ref = {name: pair.ours.tensor for name, pair in by_name.items()}
     act = {name: pair.of_port for name, pair in by_name.items()}
+    statement = "diff $ref $act with equal_nan = true having status != 'equal' select name"
     with connect(os.devnull) as db:
-        statement = (
-            "diff $ref $act with equal_nan = true having status != 'equal' select name, status, max_ulp"
-        )
-        rows = db.query(statement, ref=ref, act=act).rows
+        # Counting steps of a type is slow, so the usual case of equal weights is settled without it.
+        if all(pair.ours.precision == pair.theirs.precision for pair in pairs):
+            names = [row["name"] for row in db.query(statement, ref=ref, act=act).rows]
+            ref = {name: ref[name] for name in names}
+            act = {name: act[name] for name in names}
+        rows = db.query(f"{statement}, max_ulp", ref=ref, act=act).rows if ref else []
     for row in rows:
         yield by_name[row["name"]], row["max_ulp"] is not None and row["max_ulp"] <= 1
 

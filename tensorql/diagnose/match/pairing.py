@@ -241,7 +241,7 @@ class _Pairer:
                 tried = {anchor: self.partner(anchor, source) for anchor, source in sources.items()}
                 found = [partner.distance or 0.0 for partner in tried.values()]
                 resembles = min(found) < _CLOSE or median(found) < self._limit(anchors[0])
-                if resembles and not (self.is_run and self._has_nearer(tried)):
+                if resembles:
                     found += [_UNRELATED] * (len(anchors) - len(found))
                     score = float(np.log(np.clip(found, 1e-5, _UNRELATED if self.is_run else 1)).mean())
                     score = round(score, 6 if self.is_run else 1)
@@ -254,7 +254,8 @@ class _Pairer:
             if best.get(values, score) < score:
                 self.paired.update(member.row for member in members)
             n_free = sum(partner.row not in self.paired for partner in tried.values())
-            if 2 * n_free > len(tried) and not any(member.row in self.paired for member in members):
+            is_free = 2 * n_free > len(tried) and not any(member.row in self.paired for member in members)
+            if is_free and not (self.is_run and self._has_nearer(tried)):
                 best[values] = score
                 yield self._settled(self._whole_family(members, spelling, tried))
 

@@ -166,7 +166,8 @@ def _of_rows(answer: Answer, names: Sequence[str]) -> list[_Finding]:
             error = f"rel_l2 {row['rel_l2']:.2g}"
         status = row.get("status") if row.get("status") != "differs" else None
         explanation = "; ".join(filter(None, [row.get("change"), detail, error]))
-        findings.append(_Finding(label, label, cause or status or "", explanation))
+        is_first_pass = answer.statement == "locate" and not row.get("step")
+        findings.append(_Finding(name if is_first_pass else label, label, cause or status or "", explanation))
     return findings
 
 
