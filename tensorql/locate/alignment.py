@@ -13,7 +13,7 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import NONFINITE
 from tensorql.locate.results import ResultPairs
 from tensorql.locate.runs import Run, Runner
-from tensorql.locate.shared_steps import false_namesakes
+from tensorql.locate.shared_steps import renumbered_steps
 from tensorql.locate.step_pairs import StepPair, as_reference, for_replay, names_settle_it
 from tensorql.locate.step_search import StepSearch
 from tensorql.locate.tape import Plan, rows_where
@@ -70,7 +70,7 @@ def align(runner: Runner, run: Run, port: Snapshot, runtime: Runtime, results: R
         pairs = []
     elif names_settle_it(ours, theirs, reserved, lambda: _share_resembling(runner, run.values, port)):
         # Steps such as an expert's come and go with the routing, so the reference's own run may lack them.
-        unpaired = {*reserved[0], *reserved[1], *false_namesakes(reference.catalog, port.catalog)}
+        unpaired = {*reserved[0], *reserved[1], *renumbered_steps(reference.catalog, port.catalog)}
         pairs = [StepPair(name, name) for name in theirs.names if name not in unpaired]
     else:
         sizes = set(ours.sizes)

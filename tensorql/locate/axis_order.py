@@ -1,4 +1,4 @@
-"""How two tensors that hold the same values can differ in shape and in the order of their axes."""
+"""Two tensors that hold the same values can differ in shape and in the order of their axes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class AxisOrder:
         return _rearranged(tensor, self.of_port, self.of_reference, shape)
 
     def keeps_axes(self, reference: Shape, port: Shape) -> bool:
-        """Whether each axis of one side is then a run of whole axes of the other."""
+        """Tell whether each axis of one side is then a run of whole axes of the other."""
         sides = (reference, self.of_reference), (port, self.of_port)
         listed = ([shape[axis] for axis in order] or shape for shape, order in sides)
         ours, theirs = ({1, *accumulate(sizes, mul)} for sizes in listed)
@@ -41,7 +41,7 @@ class AxisOrder:
 
 
 def _rearranged(tensor: Tensor, own: Order, other: Order, shape: Shape) -> Tensor:
-    """`tensor` itself if it does not fit, so that the comparison reports its shape."""
+    """Return `tensor` itself if it does not fit, so that the comparison reports its shape."""
     if (
         tensor.numel != np.prod(shape)
         or len(own) not in (0, len(tensor.shape))
@@ -60,7 +60,7 @@ def long_sizes(shape: Shape) -> list[int]:
 
 @lru_cache(maxsize=1024)
 def orders_of(shape: Shape) -> list[Order]:
-    """Each distinct way to list a tensor's values, starting with the way in which it stands."""
+    """Return each distinct way to list a tensor's values, starting with the way in which it stands."""
     short = [axis for axis, size in enumerate(shape) if size == 1]
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     if len(axes) <= _MAX_AXES_IN_ANY_ORDER:

@@ -1,4 +1,4 @@
-"""The steps in which an error may start, each with its likeliest counterpart, whose values may be far off."""
+"""A step in which an error may start gets its likeliest counterpart, whose values may be far off."""
 
 from __future__ import annotations
 
@@ -30,9 +30,13 @@ class FirstSuspects:
     ) -> None:
         """Pairs come, and go, with the reference's step first."""
         ours, theirs = (len(graph) * (1 if graph.is_known else 2) for graph in graphs)
-        self._side = side = int(2 * theirs < ours or (theirs < ours and not graphs[0].is_known))
-        self._seen, self._table = seen, seen.table.T if side else seen.table
-        self._coarse, self._fine = graphs[side], graphs[1 - side]
+        is_port_coarser = 2 * theirs < ours or (theirs < ours and not graphs[0].is_known)
+        side = int(is_port_coarser)
+        self._side = side
+        self._seen = seen
+        self._table = seen.table.T if side else seen.table
+        self._coarse = graphs[side]
+        self._fine = graphs[1 - side]
         self._partners = dict(map(self._turned, partners.items()))
         self._nearest = dict(map(self._turned, mutual.items()))
         self._tried = set(map(self._turned, tried))
@@ -42,12 +46,13 @@ class FirstSuspects:
         self._precedents = {self._family(*pair) for pair in self._partners.items()}
 
     def pairs(self, suspects: Sequence[set[int]]) -> Iterator[tuple[int, int]]:
-        """One that was not tried yet, for each suspect that no other such suspect feeds."""
-        n_tries, waiting = Counter(step for step, _ in self._tried), set[int]()
+        """Yield an untried pair for each suspect, unless an earlier suspect that has one feeds it."""
+        n_tries = Counter(step for step, _ in self._tried)
+        waiting: set[int] = set()
         for step in sorted(suspects[self._side]):
             is_open = step not in waiting and n_tries[step] < _MAX_TRIES
-            first_twin = self._seen.twins[self._side][step][0]
-            is_open &= first_twin == step or first_twin not in suspects[self._side]
+            first_equal = self._seen.equals[self._side][step][0]
+            is_open &= first_equal == step or first_equal not in suspects[self._side]
             if is_open and not self._seen.is_copy(self._side, step, self._partners):
                 following = self._coarse.downstream([step], self._partners)
                 ranked = self._candidates(step, following, suspects[1 - self._side])
@@ -56,7 +61,7 @@ class FirstSuspects:
                     yield self._turned((step, untried[0]))
 
     def _candidates(self, step: int, following: set[int], offered: set[int]) -> list[int]:
-        """The likeliest first, and one of each set of twins."""
+        """List the likeliest counterparts first. Of those that hold the same values, list one."""
         anchors = {self._partners[parent] for parent in self._feeding[step]}
         later = {self._nearest[after] for after in following if after in self._nearest}
         too_late = self._fine.downstream(later, self._taken)
@@ -66,7 +71,8 @@ class FirstSuspects:
         ranks: dict[int, tuple[float, ...]] = {}
         for other in offered | left_out:
             theirs = anchors if other in left_out else self._their_feeding[other]
-            is_nearest, distance = self._nearest.get(step) == other, float(self._table[step, other])
+            is_nearest = self._nearest.get(step) == other
+            distance = float(self._table[step, other])
             is_placed = anchors & theirs or not (anchors and theirs and is_known)
             if is_nearest or (distance < np.inf and is_placed):
                 rank = (
@@ -79,14 +85,14 @@ class FirstSuspects:
                     round(min(distance, _TELLING), 1),
                     other,
                 )
-                twin = -1 - other if other in left_out else self._seen.twins[1 - self._side][other][0]
-                ranks[twin] = min(rank, ranks.get(twin, rank))
+                equal = -1 - other if other in left_out else self._seen.equals[1 - self._side][other][0]
+                ranks[equal] = min(rank, ranks.get(equal, rank))
         return [int(rank[-1]) for rank in sorted(ranks.values())]
 
     def _turned(self, pair: tuple[int, int]) -> tuple[int, int]:
         return (pair[1], pair[0]) if self._side else pair
 
     def _family(self, step: int, other: int) -> Hashable:
-        """Equal for the same pair in each layer."""
+        """The result is equal for the same pair in each layer."""
         sides = (self._coarse, step), (self._fine, other)
         return tuple((_DIGITS.sub("", graph.names[at]), graph.shapes[at]) for graph, at in sides)

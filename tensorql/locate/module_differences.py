@@ -63,7 +63,7 @@ def _attributes(ours: dict[Any, Any], theirs: dict[Any, Any], prefix: str = "") 
 
 
 def _spelled(value: Any) -> str | None:
-    """None for an object that cannot be compared by its text."""
+    """Return None for an object that cannot be compared by its text."""
     if isinstance(value, _PLAIN):
         return repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, list | tuple) and all(isinstance(item, _PLAIN) for item in value):

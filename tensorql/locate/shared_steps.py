@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorql.core.catalog import NULL, Catalog
 
 
-def false_namesakes(reference: Catalog, port: Catalog) -> set[str]:
+def renumbered_steps(reference: Catalog, port: Catalog) -> set[str]:
     """Name such rows. The output of their module still shows any fault in them."""
     ours = _functions(reference)
     theirs = _functions(port)

@@ -1,4 +1,4 @@
-"""Steps of a reference and a port that are one and the same, and each side's runs in the other's terms."""
+"""Once steps are paired, each side's runs can be put in the other's names and layouts."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class StepPair:
     port: str
     layout: AxisOrder | None = None
     """None leaves both tensors as they are."""
-    echoes: tuple[str, ...] = ()
-    """Steps at which the port computes the same thing again, and so must be replayed too."""
+    repeats: tuple[str, ...] = ()
+    """At these steps the port computes the same thing again, so they must be replayed too."""
 
 
 def names_settle_it(
@@ -67,12 +67,12 @@ def _have_one_graph(reference: TraceGraph, port: TraceGraph, shared: Mapping[int
 
 
 def for_replay(reference: Snapshot, port: Catalog, pairs: Sequence[StepPair]) -> Snapshot:
-    """The reference's paired tensors, under the names and in the layouts of the port.
+    """Return the reference's paired tensors, under the names and in the layouts of the port.
 
     A step of the port is in two pairs where the port leaves a step out, and then the later pair counts.
     """
     targets: dict[str, list[_Target]] = {}
-    sources = {name: pair for pair in pairs for name in pair.echoes} | {pair.port: pair for pair in pairs}
+    sources = {name: pair for pair in pairs for name in pair.repeats} | {pair.port: pair for pair in pairs}
     for name, pair in sources.items():
         targets.setdefault(pair.reference, []).append((name, pair.layout))
     return _converted(reference, targets, port, AxisOrder.as_port)
@@ -101,16 +101,16 @@ def _converted(
     other: Catalog,
     convert: Callable[[AxisOrder, Tensor, Shape], Tensor],
 ) -> Snapshot:
-    """A row for each of a tensor's new names, in the shape that this name has in `other` at its step."""
+    """Give a row for each of a tensor's new names, in the shape that this name has in `other` at its step."""
     found = [
         (row, *target) for row, name in enumerate(trace.catalog.name) for target in targets.get(name, ())
     ]
-    trace, names = (
-        trace.take(np.array([row for row, _, _ in found], np.int64)),
-        [name for _, name, _ in found],
-    )
-    firsts, of_step = first_rows(other), {key: row for row, key in enumerate(other.keys(["step"]))}
-    steps, changed = trace.catalog.column("step").tolist(), {}
+    trace = trace.take(np.array([row for row, _, _ in found], np.int64))
+    names = [name for _, name, _ in found]
+    firsts = first_rows(other)
+    of_step = {key: row for row, key in enumerate(other.keys(["step"]))}
+    steps = trace.catalog.column("step").tolist()
+    changed = {}
     for row, (_, name, layout) in enumerate(found):
         if layout and trace.catalog.readable[row]:
             shape = other.shape[of_step.get((name, steps[row]), firsts[name])]

@@ -1,4 +1,4 @@
-"""Pairs the steps of two runs by their values, whatever their names, layouts and granularity.
+"""The steps of two runs are paired by their values, whatever their names, layouts and granularity.
 
 Steps that agree to within rounding pair at once. After a fault none do, and the nearest step may be the wrong
 one, such as a product before its bias is added. So there each pair is a guess, which the next run replays.
@@ -26,7 +26,8 @@ from tensorql.locate.trace_samples import best_layout, sample_steps
 from tensorql.trace.graph import TraceGraph
 
 _MAX_RUNS = 24
-_LEAST_CLOSE, _CLOSE_IN_EPSILONS = 1e-4, 3
+_LEAST_CLOSE = 1e-4
+_CLOSE_IN_EPSILONS = 3
 _COMMON = 0.1
 """A type that this share of a run's floats have sets its precision."""
 _FAR_NEARER = 0.25
@@ -37,7 +38,7 @@ class _Guess:
     pair: StepPair
     theirs: int
     is_first: bool = False
-    """Whether the error may start here: all that feeds it is settled."""
+    """`is_first` says that the error may start here, since all that feeds it is settled."""
     is_nearest: bool = False
 
 
@@ -57,10 +58,10 @@ class StepSearch:
     _partners: dict[int, int] = field(default_factory=dict)
     _pairs: dict[int, StepPair] = field(default_factory=dict)
     _cleared: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
-    """Steps that fed a pair which agreed, and so are sound even if they have no counterpart."""
+    """These steps fed a pair which agreed, and so are sound even if they have no counterpart."""
     _guessed: set[int] = field(default_factory=set)
     _unreplayed: dict[int, Array] = field(default_factory=dict)
-    """How far off all steps were before the first try for this one."""
+    """This holds how far off all steps were before the first try for each."""
     _fallbacks: dict[int, tuple[float, _Guess]] = field(default_factory=dict)
     """No guess is proven if the next steps are faulty too. Then the one that left the least error stands."""
     _tried: set[tuple[int, int]] = field(default_factory=set)
@@ -88,7 +89,7 @@ class StepSearch:
         guesses: dict[int, _Guess] = {}
         for n_runs in range(_MAX_RUNS):
             replayed = self._partners | {step: guess.theirs for step, guess in guesses.items()}
-            named = not n_runs and self._pair_namesakes(seen)
+            named = not n_runs and self._pair_by_name(seen)
             refuted = self._learn(seen, guesses, replayed, outputs)
             guesses = {} if named else self._next_guesses(seen, outputs, refuted)
             if not (guesses or refuted or named) or n_runs + 1 == _MAX_RUNS:
@@ -101,17 +102,17 @@ class StepSearch:
             self._settle(step, partner, self._pair(seen, step, partner))
         return list(self._pairs.values())
 
-    def _pair_namesakes(self, seen: Likeness) -> bool:
-        """Unless the values of some step show that its name means another step on the other side."""
+    def _pair_by_name(self, seen: Likeness) -> bool:
+        """Names count for nothing if the values of some step show that its name means another step."""
         ours, theirs = self.graphs
-        namesakes = {step: theirs.index[name] for step, name in enumerate(ours.names) if name in theirs.index}
+        by_name = {step: theirs.index[name] for step, name in enumerate(ours.names) if name in theirs.index}
         self.trusts_names = not any(
-            seen.table[step, partner] + seen.close < _FAR_NEARER * seen.table[step, namesakes[step]]
-            and not any(namesakes.get(twin) in seen.twins[1][partner] for twin in seen.twins[0][step])
+            seen.table[step, partner] + seen.close < _FAR_NEARER * seen.table[step, by_name[step]]
+            and not any(by_name.get(equal) in seen.equals[1][partner] for equal in seen.equals[0][step])
             for step, partner in seen.mutual({}, self._outputs).items()
-            if step in namesakes
+            if step in by_name
         )
-        for step, partner in namesakes.items() if self.trusts_names else ():
+        for step, partner in by_name.items() if self.trusts_names else ():
             same_shape = long_sizes(ours.shapes[step]) == long_sizes(theirs.shapes[partner])
             if step not in self._outputs[0] and same_shape:
                 self._settle(step, partner, StepPair(ours.names[step], theirs.names[partner]))
@@ -157,8 +158,8 @@ class StepSearch:
         return self.graphs[side].is_known or not self.graphs[1 - side].is_known
 
     def _error_left(self, step: int, seen: Likeness, pairs: dict[int, int]) -> float:
-        """The share of their distance that the next steps keep, now that this one is replayed."""
-        following = self.graphs[0].downstream([step], pairs) - (set(seen.twins[0][step]) - set(pairs))
+        """Return the share of their distance that the next steps keep, now that this one is replayed."""
+        following = self.graphs[0].downstream([step], pairs) - (set(seen.equals[0][step]) - set(pairs))
         now, then = (gaps[list(following)] for gaps in (_gaps(seen, pairs), self._unreplayed[step]))
         known = np.isfinite(now) & np.isfinite(then)
         ratios = (now[known] + seen.close) / (then[known] + seen.close)
@@ -201,12 +202,13 @@ class StepSearch:
         return guesses
 
     def _suspects(self, seen: Likeness, outputs: dict[int, int]) -> list[set[int]]:
-        """The unpaired steps of each side in which the error of a pair that differs may be born."""
+        """Return each side's unpaired steps in which the error of a pair that differs may be born."""
         pairs = self._partners | outputs
-        differing = {step: other for step, other in pairs.items() if seen.close < seen.table[step, other]}
-        differing = {
-            s: other for s, other in differing.items() if s in outputs or seen.table[s, other] < np.inf
-        }
+        differing = {}
+        for step, other in pairs.items():
+            distance = seen.table[step, other]
+            if seen.close < distance and (step in outputs or distance < np.inf):
+                differing[step] = other
         suspects = []
         for side, (graph, steps, paired) in enumerate(zip(self.graphs, _sides(differing), _sides(pairs))):
             stops = set(paired)
@@ -217,15 +219,17 @@ class StepSearch:
         return suspects
 
     def _pair(self, seen: Likeness, step: int, partner: int) -> StepPair:
-        (ours, theirs), sample, other = self.graphs, seen.samples[0][step], seen.samples[1][partner]
+        ours, theirs = self.graphs
+        sample = seen.samples[0][step]
+        other = seen.samples[1][partner]
         assert sample and other
-        first, *later = seen.twins[1][partner]
+        first, *later = seen.equals[1][partner]
         form = theirs.ops[partner], theirs.shapes[partner]
-        echoes = [twin for twin in later if (theirs.ops[twin], theirs.shapes[twin]) == form]
+        repeats = [equal for equal in later if (theirs.ops[equal], theirs.shapes[equal]) == form]
         is_own = first == partner and partner not in self._partners.values()
         if not is_own or seen.table[step, partner] <= seen.close or not theirs.is_known:
-            echoes = []
-        names = tuple(theirs.names[twin] for twin in echoes if twin not in self._outputs[1])
+            repeats = []
+        names = tuple(theirs.names[equal] for equal in repeats if equal not in self._outputs[1])
         usual = {
             self._pairs[paired].layout or AxisOrder()
             for paired, its in self._partners.items()
@@ -249,7 +253,8 @@ class StepSearch:
         return None
 
     def _settle(self, step: int, partner: int, pair: StepPair) -> None:
-        self._partners[step], self._pairs[step] = partner, pair
+        self._partners[step] = partner
+        self._pairs[step] = pair
 
 
 def _common_layouts(seen: Likeness, nearest: dict[int, int]) -> dict[tuple[Shape, Shape], AxisOrder]:
@@ -267,7 +272,7 @@ def _common_layouts(seen: Likeness, nearest: dict[int, int]) -> dict[tuple[Shape
 
 
 def _gaps(seen: Likeness, pairs: dict[int, int]) -> Array:
-    """From each step of the reference to its partner, or else to its nearest step."""
+    """Return the distance from each step of the reference to its partner, or else to its nearest step."""
     gaps: Array = seen.table.min(1)
     gaps[list(pairs)] = seen.table[_sides(pairs)]
     return gaps

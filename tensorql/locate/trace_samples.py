@@ -1,4 +1,4 @@
-"""A few values of each step of a run, and from them how near each is to each step of another run."""
+"""A few values of each step of a run tell how near it is to each step of another run."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tensorql.diagnose.evidence.sample import distances
 from tensorql.io.local_file import reading
 from tensorql.locate.axis_order import AxisOrder, long_sizes, orders_of
 from tensorql.trace.graph import first_rows
+from tensorql.trace.parts import MASK_FILL
 
 RESEMBLES = 0.9
 """Unrelated tensors are about 1.4 apart."""
@@ -24,7 +25,6 @@ RESEMBLES = 0.9
 _SAMPLE = 512
 _LEAST_VALUES = 4
 _PIECE = 8 * BLOCK
-_MASK_FILL = -1e4
 _CLEARLY_NEARER = 0.8
 
 
@@ -32,14 +32,15 @@ _CLEARLY_NEARER = 0.8
 class StepSample:
     shape: Shape
     values: Array
-    """For each of `orders_of(shape)`, the values at the places that all tensors of this size share."""
+    """`values` has a row for each of `orders_of(shape)`, from places that all tensors of this size share."""
     fingerprint: Hashable
-    """Equal for twins: tensors that hold the same values, in any order."""
+    """Tensors that hold the same values, in any order, have the same `fingerprint`."""
 
 
 def sample_steps(trace: Snapshot, names: Sequence[str], sizes: Collection[int]) -> list[StepSample | None]:
-    """None for a step whose values cannot identify it, or whose size is not among `sizes`."""
-    catalog, rows = trace.catalog, first_rows(trace.catalog)
+    """Give None for a step whose values cannot identify it, or whose size is not among `sizes`."""
+    catalog = trace.catalog
+    rows = first_rows(catalog)
     usable = catalog.readable & (catalog.numel >= _LEAST_VALUES) & np.isin(catalog.numel, list(sizes))
     is_input = (catalog.column("kind") == "input") & catalog.by_dtype(lambda dtype: dtype.kind == "int")
     usable &= is_input | catalog.by_dtype(lambda dtype: dtype.kind == "float")
@@ -49,16 +50,19 @@ def sample_steps(trace: Snapshot, names: Sequence[str], sizes: Collection[int]) 
 
 def _sample(tensor: Tensor) -> StepSample | None:
     places = _places(tensor.shape)
-    values, total, mixed = np.empty(places.shape, np.float32), 0, 0
+    values = np.empty(places.shape, np.float32)
+    total = 0
+    mixed = 0
     for start in range(0, tensor.numel, _PIECE):
         stored = tensor.read_flat(start, min(tensor.numel, start + _PIECE))
         piece = tensor.dtype.decode(stored).astype(np.float32, copy=False)
         inside = (places >= start) & (places < start + _PIECE)
         values[inside] = piece[places[inside] - start]
         bits = piece.view(np.uint32)
-        total, mixed = total + int(bits.sum(dtype=np.uint64)), mixed ^ int(np.bitwise_xor.reduce(bits))
+        total += int(bits.sum(dtype=np.uint64))
+        mixed ^= int(np.bitwise_xor.reduce(bits))
     lowest = values[0].min()
-    if lowest <= _MASK_FILL and 1 < (values[0] == lowest).sum() < len(values[0]):
+    if lowest <= MASK_FILL and 1 < (values[0] == lowest).sum() < len(values[0]):
         return None  # Masked scores all look alike, and each library has its own fill.
     is_telling = np.isfinite(values[0]).all() and lowest < values[0].max()
     return StepSample(tensor.shape, values, (tensor.numel, total, mixed) if is_telling else object())
@@ -66,7 +70,8 @@ def _sample(tensor: Tensor) -> StepSample | None:
 
 @lru_cache(maxsize=256)
 def _places(shape: Shape) -> Array:
-    numel, strides = prod(shape), c_strides(shape)
+    numel = prod(shape)
+    strides = c_strides(shape)
     listed = np.random.default_rng(0).choice(numel, min(numel, _SAMPLE), replace=False)
     places: list[Array] = [listed]
     for order in orders_of(shape)[1:]:
@@ -76,7 +81,7 @@ def _places(shape: Shape) -> Array:
 
 
 def distance_table(reference: Sequence[StepSample | None], port: Sequence[StepSample | None]) -> Array:
-    """From each step of the reference to each of the port's, in the layout that fits best; else infinite."""
+    """Return the distance of each two steps in the layout that fits best, or infinity if none fits."""
     table = np.full((len(reference), len(port)), np.inf, np.float32)
     of_port = _by_shape(port)
     for shape, (rows, ours) in _by_shape(reference).items():
@@ -90,8 +95,9 @@ def distance_table(reference: Sequence[StepSample | None], port: Sequence[StepSa
 
 
 def best_layout(reference: StepSample, port: StepSample, usual: Collection[AxisOrder] = ()) -> AxisOrder:
-    """By the values. Where they are unrelated, one of the `usual` layouts, or one that the shapes suggest."""
-    ours, theirs = orders_of(reference.shape), orders_of(port.shape)
+    """The values decide. Where they are unrelated, the `usual` layouts do, and then the shapes."""
+    ours = orders_of(reference.shape)
+    theirs = orders_of(port.shape)
     found = {
         AxisOrder(ours[own], theirs[their]): _distances(reference.values[None, own], port.values[None, their])
         for own, their in _layouts(reference.shape, port.shape)
@@ -103,7 +109,7 @@ def best_layout(reference: StepSample, port: StepSample, usual: Collection[AxisO
 
 
 def _layouts(reference: Shape, port: Shape) -> list[tuple[int, int]]:
-    """Places in `orders_of` each shape. One side at a time is reordered."""
+    """Return places in `orders_of` each shape. One side at a time is reordered."""
     of_port = [(0, at) for at in range(len(orders_of(port)))]
     if sorted(long_sizes(reference)) == sorted(long_sizes(port)):
         return of_port

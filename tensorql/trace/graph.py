@@ -1,4 +1,4 @@
-"""The steps of a run, numbered in execution order, and what feeds each."""
+"""The steps of a run are numbered in execution order, and each knows what feeds it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorql.core.catalog import Catalog
 
 
 def first_rows(catalog: Catalog) -> dict[str, int]:
-    """Each name's first row, in execution order. Later forward passes repeat the names of the first."""
+    """Return each name's first row, in execution order. Later forward passes repeat the names."""
     rows: dict[str, int] = {}
     for row in catalog.default_order.tolist():
         rows.setdefault(catalog.name[row], row)
@@ -22,11 +22,13 @@ class TraceGraph:
         self.names = list(rows)
         self.index = {name: step for step, name in enumerate(self.names)}
         at = list(rows.values())
-        self.shapes, self.sizes = catalog.shape[at].tolist(), catalog.numel[at].tolist()
-        self.ops, self.kinds = catalog.column("op")[at].tolist(), catalog.column("kind")[at].tolist()
+        self.shapes = catalog.shape[at].tolist()
+        self.sizes = catalog.numel[at].tolist()
+        self.ops = catalog.column("op")[at].tolist()
+        self.kinds = catalog.column("kind")[at].tolist()
         inputs = catalog.column("inputs")[at].tolist()
         self.is_known = 2 * inputs.count(None) < len(inputs)
-        """Whether the run says what feeds what. If not, each step is taken to feed the next."""
+        """Where a run does not say what feeds what, each step is taken to feed the next."""
         self.has_inputs = [text is not None for text in inputs]
         self.parents: list[list[int]] = []
         self.children: list[list[int]] = [[] for _ in at]
@@ -40,14 +42,14 @@ class TraceGraph:
         return len(self.names)
 
     def upstream(self, steps: Iterable[int], stops: Container[int]) -> set[int]:
-        """What feeds these steps, as far back as the nearest `stops`, which are included."""
+        """Return what feeds these steps, as far back as the nearest `stops`, which are included."""
         return _reached(self.parents, steps, stops)
 
     def downstream(self, steps: Iterable[int], stops: Container[int]) -> set[int]:
         return _reached(self.children, steps, stops)
 
     def nearest_among(self, marked: Container[int]) -> list[frozenset[int]]:
-        """For each step, the nearest marked steps that feed it."""
+        """For each step, return the nearest marked steps that feed it."""
         nearest: list[frozenset[int]] = []
         for parents in self.parents:
             found = [frozenset([parent]) if parent in marked else nearest[parent] for parent in parents]

@@ -1,4 +1,4 @@
-"""What the catalogs of two traces say about what feeds each row of their join."""
+"""The catalogs of two traces say what feeds each row of their join."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ _NOT_COMPUTED = ("param", "constant", "value")
 
 @dataclass(frozen=True)
 class Lineage:
-    """One entry for each row of the join."""
+    """Each field has an entry for each row of the join."""
 
     lane: Sequence[object]
-    """Equal for the rows of one process's run, through all its steps."""
+    """`lane` is equal for the rows of one process's run, through all its steps."""
     inputs: Sequence[Sequence[str] | None]
-    """None where any earlier row of the lane may be an input."""
+    """`inputs` is None where any earlier row of the lane may be an input."""
     replayed: Array
-    """Whether what follows was fed the reference's value, and so cannot have inherited this row's error."""
+    """What follows a `replayed` row was fed the reference's value, and cannot inherit the row's error."""
     sibling: Sequence[int]
-    """The previous output of the same call, or NULL."""
+    """`sibling` is the previous output of the same call, or NULL."""
 
     @staticmethod
     def of(join: Join) -> Lineage:
@@ -51,7 +51,7 @@ class Lineage:
 
 
 def replay_mark(snapshot: Snapshot) -> str:
-    """Tells the stored snapshot that this is, or is a view of, from any other."""
+    """The mark tells the stored snapshot that this is, or is a view of, from any other."""
     identity = snapshot.identity
     while isinstance(identity, tuple) and identity:
         if identity[0] == "stored":
@@ -61,7 +61,7 @@ def replay_mark(snapshot: Snapshot) -> str:
 
 
 def replayed_rows(join: Join) -> Array:
-    """The rows after which both sides went on with the same value."""
+    """Flag the rows after which both sides went on with the same value."""
     ref, act = (join.of_side(s, join.side(s)[0].catalog.column("replayed"), None) for s in join.sides)
     ref_source = np.where(np.equal(ref, np.array(None)), replay_mark(join.ref), ref)
     act_source = np.where(np.equal(act, np.array(None)), replay_mark(join.act), act)

@@ -120,3 +120,33 @@ def test_a_cache_that_is_off_on_purpose_is_no_origin():
     uncached.generation_config.use_cache = False
     call = {"inputs": torch.randint(3, 128, (1, 8)), "max_new_tokens": 3, "min_new_tokens": 3}
     assert tql.locate(uncached.generate, cached.generate, kwargs=call).passed
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(32, 96)
+
+    def forward(self, x, mask=None):
+        query, key, value = self.qkv(x).view(1, 12, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(query, key, value, mask)
+
+
+class Masking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Masked()
+        self.passes_mask = True
+
+    def forward(self, x):
+        return self.attention(x, torch.ones(12, 12).tril().bool() if self.passes_mask else None)
+
+
+def test_a_mask_that_is_not_passed_blames_the_caller():
+    torch.manual_seed(0)
+    reference = Masking()
+    port = copy.deepcopy(reference)
+    port.passes_mask = False
+    [row] = tql.locate(reference, port, torch.randn(1, 12, 32)).rows
+    assert (row["name"], row["status"]) == ("attention:input:mask", "missing")
+    assert "the port does not pass it" in row["change"]

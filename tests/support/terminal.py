@@ -13,10 +13,10 @@ UP, TAB, ENTER, CTRL_C, CTRL_D = "\x1b[A", "\t", "\r", "\x03", "\x04"
 
 
 class Terminal:
-    def __init__(self, *arguments, columns=80, rows=40, **options):
+    def __init__(self, *arguments, columns=80, rows=40, command=TENSORQL, **options):
         self.process = pexpect.spawn(
-            TENSORQL[0],
-            [*TENSORQL[1:], *arguments],
+            command[0],
+            [*command[1:], *arguments],
             dimensions=(rows, columns),
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **options,

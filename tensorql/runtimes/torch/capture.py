@@ -38,7 +38,8 @@ def capture(
         raise TensorQLError(f"capture needs a torch.nn.Module, not a {type(model).__name__}", hints=[hint])
     if isinstance(grads, str) and grads != "final":
         raise TensorQLError(f"grads is True, False or 'final', not {grads!r}")
-    from tensorql.runtimes.torch.recorder import TorchRecorder, uncompiled
+    from tensorql.runtimes.torch.paths import uncompiled
+    from tensorql.runtimes.torch.recorder import TorchRecorder
     from tensorql.runtimes.torch.training import TrainingRecorder
 
     final = grads == "final"

@@ -1,4 +1,4 @@
-"""What feeds what in a torch model: a graph with a node for each value that a function computes."""
+"""A graph of a torch model's run has a node for each value that a function computes."""
 
 from __future__ import annotations
 
@@ -43,19 +43,19 @@ def function_name(function: Any) -> str:
 
 @dataclass(eq=False, slots=True)
 class StorageValue:
-    """What a storage holds between two writes. Views of one storage share it."""
+    """A `StorageValue` is what a storage holds between two writes. Views of one storage share it."""
 
     parents: Sequence[StorageValue]
     place: tuple[float, ...] | None
-    """Where it belongs among the rows; None once that can no longer change."""
+    """`place` is where it belongs among the rows, or None once that can no longer change."""
     row: Row | None = None
     view: object = None
-    """The view that was recorded."""
+    """`view` is the view that was recorded."""
     above: frozenset[str] = frozenset()
-    """The nearest recorded ancestors, once `Dataflow.settle` has run."""
+    """`above` names the nearest recorded ancestors, once `Dataflow.settle` has run."""
     used: bool = False
     stale: bool = False
-    """Whether replay put another tensor in its place, so that whatever still uses it escapes the replay."""
+    """Replay put another tensor in the place of a `stale` one, so whatever still uses it escapes that."""
 
 
 class Dataflow:
@@ -70,7 +70,7 @@ class Dataflow:
             self._constants[_storage(tensor)] = None
         self._unsettled: list[StorageValue] = []
         self._escaped = StorageValue((), None)
-        """Stands for all that has left torch, from which a tensor of unknown source may have been made."""
+        """This stands for all that has left torch. A tensor of unknown source may come from it."""
 
     def value_of(self, tensor: Any) -> StorageValue | None:
         whole: StorageValue | None = self._values.get(_storage(tensor))
@@ -94,7 +94,7 @@ class Dataflow:
         return _storage(tensor) in self._constants and self.value_of(tensor) is None
 
     def is_recorded(self, tensor: Any) -> bool:
-        """As a module's input or output. A function's row does not count: the other side may lack it."""
+        """Only a module's input or output counts, since the other side may lack a function's row."""
         value = self.value_of(tensor)
         if value is None or value.row is None or value.view != _view(tensor):
             return False
@@ -164,7 +164,7 @@ class Dataflow:
         self._new(self._sources([tensor])).row = row
 
     def is_writable(self, tensor: Any) -> bool:
-        """Whether this run has just computed it, and no two of its elements share memory."""
+        """Tell whether this run has just computed it, and no two of its elements share memory."""
         value = self.value_of(tensor)
         repeats = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
         return value is not None and value.row is None and value.place is not None and not repeats

@@ -8,7 +8,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,14 +26,14 @@ from tensorql.capture.names import (
     parts_of,
     with_parts,
 )
-from tensorql.capture.recorder import OVERFLOW, RANDOM_STREAM, SETTINGS, Recorder, Row
+from tensorql.capture.recorder import OVERFLOW, RANDOM_STREAM, Recorder, Row
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.formats.live import is_tensor
 from tensorql.runtimes.torch.arithmetic import precision_of_call, precision_of_parameters
+from tensorql.runtimes.torch.calls import ModuleCall, OpenedSteps
 from tensorql.runtimes.torch.dataflow import (
     Dataflow,
     FunctionHook,
-    StorageValue,
     changes_in_place,
     function_name,
     may_write,
@@ -42,55 +41,19 @@ from tensorql.runtimes.torch.dataflow import (
 )
 from tensorql.runtimes.torch.hook import ModuleHook
 from tensorql.runtimes.torch.opening import Opener
+from tensorql.runtimes.torch.paths import COMPILED, module_paths, uncompiled
 from tensorql.runtimes.torch.selection import NameFilter
 from tensorql.runtimes.torch.state import ModelState
-from tensorql.trace.precision import EXACT, Precision
 
-_COMPILED = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
 _COPYING = re.compile(
     "to|type|type_as|float|half|bfloat16|double|cpu|cuda|contiguous|clone|reshape|flatten|get"
 )
 """Whether these run depends on a tensor's type, device or strides, so two sound runs differ in them."""
 
 
-def uncompiled(model: Any) -> Any:
-    return getattr(model, _COMPILED, model)
-
-
-def plain_path(path: str) -> str:
-    """A parameter's name, as if nothing were compiled or wrapped for sharding."""
-    return ".".join(part for part in path.split(".") if part not in (_COMPILED, "_fsdp_wrapped_module"))
-
-
-def module_paths(model: Any) -> Iterator[tuple[str, Any]]:
-    """Each module with its path, as if nothing were compiled."""
-    for full_path, module in model.named_modules():
-        if _COMPILED not in module._modules:
-            yield ".".join(part for part in full_path.split(".") if part != _COMPILED) or ROOT, module
-
-
-@dataclass(eq=False)
-class _Call:
-    """A module's call that has not returned yet."""
-
-    path: str
-    module: Any
-    name: str
-    """The path, numbered if the module was called before in this step."""
-    given: Sequence[tuple[Any, Any, StorageValue | None]] = ()
-    """Each tensor that the caller passed, what the module got for it, and what that held at first."""
-    dtensor: Any = None
-    """Its output before tensor parallelism cut that down to this rank's shard."""
-    precision: Precision = EXACT
-    """`precision` is the coarsest arithmetic that its own code has used."""
-    overflow: str | None = None
-    """`overflow` names the first function of its own code that gave an infinity in float16."""
-    opener: Opener | None = None
-
-
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.open: list[_Call] = []
+        self.open: list[ModuleCall] = []
         self.function_hook = ExitStack()
 
 
@@ -207,17 +170,17 @@ class TorchRecorder:
 
     def _hook_gradients(self, hooks: ExitStack) -> None:
         for full_name, parameter in self._model.named_parameters():
-            name = full_name.replace(f"{_COMPILED}.", "")
+            name = full_name.replace(f"{COMPILED}.", "")
             owner = full_name.rpartition(".")[0]
             if torch.nn.parameter.is_lazy(parameter):
                 self._unhooked.append(name)
             elif parameter.requires_grad:
-                call = _Call(
+                call = ModuleCall(
                     name.rpartition(".")[0] or ROOT, self._model.get_submodule(owner), f"{name}:grad"
                 )
                 hooks.enter_context(parameter.register_hook(partial(self._gradient, call)))
 
-    def _gradient(self, call: _Call, gradient: Any) -> None:
+    def _gradient(self, call: ModuleCall, gradient: Any) -> None:
         if not self._recorder.is_in_child():
             with self._lock:
                 self._record(call.name, gradient, "grad", call)
@@ -237,9 +200,11 @@ class TorchRecorder:
                     self._call_counts.clear()
                     self._name_counts.clear()
                 self._forwards += 1
-            call = _Call(path, module, ROOT if module is self._model else numbered(path, self._call_counts))
+            call = ModuleCall(
+                path, module, ROOT if module is self._model else numbered(path, self._call_counts)
+            )
             call.precision = precision_of_parameters(module)
-            call.opener = Opener(_OpenedSteps(self, call)) if self._state else None
+            call.opener = Opener(self._steps_within(call)) if self._state else None
             calls.append(call)
             replaced = (
                 self._root_inputs(call, args, kwargs) if starts_step else self._input(call, args, kwargs)
@@ -249,14 +214,18 @@ class TorchRecorder:
             call.given = [(old, new, self._flow.value_of(new)) for old, new in given]
             return with_parts((args, kwargs), lambda _, part: new_of.get(id(part), part)) if new_of else None
 
-    def _root_inputs(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+    def _steps_within(self, call: ModuleCall) -> OpenedSteps:
+        row = partial(self._row, call=call, op=type(call.module).__name__)
+        return OpenedSteps(call.name, self._recorder, self._flow, row, partial(self._record, call=call))
+
+    def _root_inputs(self, call: ModuleCall, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
         parts = enumerate(parts_of(arguments_of(call.module, args, kwargs)))
         return [
             (part, self._record(name_at("input", keys), part, "input", call, at))
             for at, (keys, part) in parts
         ]
 
-    def _input(self, call: _Call, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
+    def _input(self, call: ModuleCall, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
         """A fault in the code between two modules shows in these rows, and not in the module that follows."""
         if len(self._calls.open) < 2 or not (self._state or self._recorder.replay):
             return []
@@ -306,7 +275,7 @@ class TorchRecorder:
             finally:
                 self._is_untouched = False
 
-    def _returned(self, call: _Call, args: Any, kwargs: Any, output: Any) -> Any:
+    def _returned(self, call: ModuleCall, args: Any, kwargs: Any, output: Any) -> Any:
         is_root = call.module is self._model
         n_parts = 0
         base = numbered(ROOT, self._call_counts) if is_root else call.name
@@ -372,13 +341,13 @@ class TorchRecorder:
 
             return with_parts(result, recorded)
 
-    def _note_arithmetic(self, call: _Call, op: str, result: Any) -> None:
+    def _note_arithmetic(self, call: ModuleCall, op: str, result: Any) -> None:
         call.precision = max(call.precision, precision_of_call(op, result))
         may_overflow = self._state and result.dtype == torch.float16 and type(result) is torch.Tensor
         if may_overflow and not call.overflow and result.layout == torch.strided and result.isposinf().any():
             call.overflow = op
 
-    def _row(self, name: str, value: Any, kind: str, call: _Call, **columns: Any) -> Row | None:
+    def _row(self, name: str, value: Any, kind: str, call: ModuleCall, **columns: Any) -> Row | None:
         row = self._recorder.record(
             numbered(name, self._name_counts),
             value,
@@ -399,13 +368,13 @@ class TorchRecorder:
         name: str,
         value: Any,
         role: str,
-        call: _Call,
+        call: ModuleCall,
         slot: int | None = None,
         *,
         op: str | None = None,
         in_place: bool = False,
     ) -> Any:
-        """Gives what the run goes on with. With `in_place`, others hold `value` and must see it too."""
+        """Return what the run goes on with. With `in_place`, others hold `value` and must see it too."""
         self._seen.add(role)
         if not self._is_chosen(name, call.path, call.module):
             return value
@@ -441,51 +410,6 @@ class TorchRecorder:
         return bool(self._is_untouched or is_backward or self._recorder.is_in_child())
 
 
-@dataclass(frozen=True)
-class _OpenedSteps:
-    """These are the `Steps` that an `Opener` records within one call."""
-
-    hooks: TorchRecorder
-    call: _Call
-
-    def enters(self, name: str, tensor: Any, form: Any) -> tuple[Any, bool]:
-        op = type(self.call.module).__name__
-        row = self.hooks._row(name_at(self.call.name, (name,)), form, "input", self.call, op=op)
-        assert row is not None
-        replacement = self.hooks._recorder.replayed(row, form)
-        is_replaced = replacement is not form
-        taken = replacement if is_replaced else tensor
-        return self.hooks._flow.entered(row, tensor, taken), is_replaced
-
-    def stands(self, name: str, tensor: Any) -> Any:
-        replacement = self.hooks._record(name_at(self.call.name, (name,)), tensor, "argument", self.call)
-        self.hooks._flow.substitute(tensor, replacement)
-        return replacement
-
-    def leaves(self, name: str, tensor: Any, **facts: object) -> Any:
-        replacement = self.hooks._record(name_at(self.call.name, (name,)), tensor, "output", self.call)
-        self.hooks._recorder.rows[-1].facts[SETTINGS] = facts
-        return replacement
-
-    def forget(self, names: Sequence[str]) -> None:
-        unwanted = {name_at(self.call.name, (name,)) for name in names}
-        rows = [
-            row
-            for row in self.hooks._recorder.rows
-            if row.name.rsplit("@", 1)[0] in unwanted or row.name in unwanted
-        ]
-        self.hooks._flow.forget(rows)
-        for row in rows:
-            row.is_withdrawn = True
-
-    def is_activation(self, value: Any) -> bool:
-        return (
-            type(value) is torch.Tensor
-            and value.is_floating_point()
-            and not self.hooks._flow.is_constant(value)
-        )
-
-
 def _random_stream(device: Any) -> int:
     """Return a number that changes whenever the device's generator is drawn from."""
     is_cpu = device.type in ("cpu", "meta")
@@ -494,5 +418,5 @@ def _random_stream(device: Any) -> int:
 
 
 def _is_one_function(module: Any) -> bool:
-    """Such as `Linear`, whose output is already recorded."""
+    """The output of a module such as `Linear` is recorded already."""
     return type(module).forward.__module__.startswith("torch.nn.") and not module._modules

@@ -18,7 +18,8 @@ from tensorql.formats.live_torch import members
 from tensorql.quantization.step import dequantize, looks_quantized
 from tensorql.runtimes.results import RETURNED
 from tensorql.runtimes.runtime import Arguments, Runtime, copy_of, positional_names
-from tensorql.runtimes.torch.recorder import TorchRecorder, module_paths, plain_path, uncompiled
+from tensorql.runtimes.torch.paths import module_paths, plain_path, uncompiled
+from tensorql.runtimes.torch.recorder import TorchRecorder
 from tensorql.runtimes.torch.selection import NameFilter
 from tensorql.runtimes.torch.state import ModelState
 

@@ -14,7 +14,8 @@ from tensorql.capture.distributed import is_flat_sharded, whole_parameters
 from tensorql.capture.names import name_at, parts_of
 from tensorql.core.errors import TensorQLError
 from tensorql.formats.live import is_tensor
-from tensorql.runtimes.torch.recorder import TorchRecorder, plain_path
+from tensorql.runtimes.torch.paths import plain_path
+from tensorql.runtimes.torch.recorder import TorchRecorder
 
 
 class TrainingRecorder:
