@@ -35,6 +35,8 @@ RANDOM_STREAM = "random stream"
 """This fact changes whenever random numbers are drawn."""
 SETTINGS = "settings"
 """This fact holds texts, by what they tell of, such as the scale of attention."""
+UNDEFINED_ROWS = "undefined rows"
+"""This fact flags the rows of a step that a mask makes meaningless, as it does those of padding."""
 MASKED_SHARE = "the share that the mask hides"
 T = TypeVar("T")
 

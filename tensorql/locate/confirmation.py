@@ -25,8 +25,27 @@ def unconfirmed(sides: Sides, judged: Judged) -> set[str]:
         name for name, step in suspects.items() if name not in sides.results.port_names and _is_finite(step)
     ]
     followers = _followers(sides)
-    if not any(_is_gross(suspects[name]) or followers[name] & suspects.keys() for name in inner):
-        return set()
+    cleared: set[str] = set()
+    if any(_is_gross(suspects[name]) or followers[name] & suspects.keys() for name in inner):
+        cleared = _without_effect(sides, judged, suspects, inner, followers)
+    # A real fault just before a convention hides that it cancels. So try again without the first of each row.
+    for _ in range(_MOST_STEPS):
+        fed_by_suspects = {step for name in inner if name not in cleared for step in followers[name]}
+        inner = [name for name in inner if name in fed_by_suspects - cleared]
+        if not any(followers[name] & suspects.keys() for name in inner):
+            break
+        cleared |= _without_effect(sides, judged, suspects, inner, followers)
+    return cleared
+
+
+def _without_effect(
+    sides: Sides,
+    judged: Judged,
+    suspects: Mapping[str, Step],
+    inner: list[str],
+    followers: Mapping[str, set[str]],
+) -> set[str]:
+    """Leave the `inner` suspects as each side computes them, and name those whose difference cancels."""
     gross = [name for name in inner if _is_gross(suspects[name])]
     # Values cannot show that two steps are the same if they are far apart. Only a sound step after them can.
     guessed = {

@@ -6,15 +6,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
 from tensorql.answer.cells import rounded
-from tensorql.capture.recorder import Row
+from tensorql.capture.recorder import Row, warn
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.locate.axis_order import long_sizes
@@ -192,25 +193,41 @@ class RealCalls:
                 errors[name] = self._error(self._ours[name], self._theirs[name])
             elif sides.results.is_required(name) and not _are_equal(self._ours[name], self._theirs[name]):
                 found.ties.append(name)
+        floats = [step for step in judged.steps if isinstance(step, FloatStep)]
         sizes: dict[str, float] = {}
-        for step in judged.steps:
-            if isinstance(step, FloatStep):
-                sizes[step.name] = max(sizes.get(step.name, 0), min(step.error.rel_l2, GROSS_ERROR))
+        for step in floats:
+            sizes[step.name] = max(sizes.get(step.name, 0), min(step.error.rel_l2, GROSS_ERROR))
         of_arguments = max(sizes.values(), default=0) if len(sizes) <= len(errors) else 0
+        undefined = {step.name: None for step in floats if step.differs_where_undefined()}
+        if undefined:
+            names = some_of(list(undefined))
+            warn(f"the sides differ at positions that both masks hide, such as padding, in {names}")
+
+        # Where huge values cancel, one row is far noisier than its step as a whole.
+        by_row = {step.key: np.maximum(step.error.rows, step.error.rel_l2) for step in floats}
+        by_row = {key: errors.clip(max=GROSS_ERROR) for key, errors in by_row.items()}
+
+        def shake(row: Row) -> float | Array:
+            return by_row.get((row.name, row.columns["step"]), sizes.get(row.name, 0))
 
         # A side that borrows weights must be the one to run, so that their effect is counted too.
         runnable = sides.weights.borrowers or [sides.reference or sides.port]
 
         def shaken(seed: int) -> tuple[Snapshot, Results]:
-            plan = Plan(None, errors.__contains__, lambda row: sizes.get(row.name, 0), seed=seed)
+            plan = Plan(None, errors.__contains__, shake, seed=seed)
             change = shaking(of_arguments, seed)
             if runnable[seed % len(runnable)] is sides.port:
-                plan = replace(plan, feed=_choices(sides.reference_run.trace))
+                plan = replace(
+                    plan,
+                    feed=_choices(
+                        sides.reference_run.values if undefined else sides.reference_run.trace, undefined
+                    ),
+                )
                 return sides.run_port(_ADDING_UP, plan, change), self._theirs
-            plan = replace(plan, feed=_choices(sides.port_trace))
+            plan = replace(plan, feed=_choices(sides.port_trace, undefined))
             return sides.run_reference(_ADDING_UP, plan, change), self._ours
 
-        own = {step.name: step.error for step in judged.steps if isinstance(step, FloatStep)}
+        own = {step.name: step.error for step in floats}
         # This is what the steps' errors come to if none is magnified. Within it, no run is needed.
         unmagnified = sum(size**2 for size in sizes.values()) ** 0.5
         for name in [name for name, error in errors.items() if unmagnified and not error.is_broken]:
@@ -273,9 +290,10 @@ def _beyond_noise(
     return beyond()
 
 
-def _choices(trace: Snapshot) -> Snapshot:
-    """Return a run's integers, by which another run can follow its choices."""
-    return rows_where(trace, trace.catalog.by_dtype(lambda dtype: not dtype.inexact))
+def _choices(trace: Snapshot, others: Collection[str] = ()) -> Snapshot:
+    """Return a run's integers and these other steps, by which another run can follow its choices."""
+    is_integer = trace.catalog.by_dtype(lambda dtype: not dtype.inexact)
+    return rows_where(trace, is_integer | np.isin(trace.catalog.name, list(others)))
 
 
 def _makes_choices(trace: Snapshot) -> bool:

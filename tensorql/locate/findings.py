@@ -229,6 +229,10 @@ def of_lacking_mask(sides: Sides, judged: Judged, row: int) -> Finding | None:
             node = trace.catalog.column("node")[first_rows(trace.catalog)[graph.names[step]]]
             name = graph.names[step].removeprefix("port:")
             is_ours = name == graph.names[step]
+            other = sides.port if is_ours else sides.reference
+            # Where the other side has no such module, the mask is unpaired whether or not it is passed.
+            if other is None or other.module(name.partition(":")[0].partition("@")[0]) is None:
+                continue
             passes = "does not pass it" if is_ours else "passes it, and the reference does not"
             change = f"{_owner(node)}: the port {passes}, so {differences[0]}"
             return Finding(

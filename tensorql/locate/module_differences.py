@@ -21,7 +21,7 @@ _IRRELEVANT = ("dtype", "torch_dtype", "name_or_path", "transformers_version", "
 def module_differences(reference: Any, port: Any, wrong: Collection[str]) -> list[str]:
     """Compare the modules without their children. `wrong` names the parameters beyond rounding."""
     if type(reference).__name__ != type(port).__name__:
-        found = [f"it is a {type(port).__name__}, not a {type(reference).__name__}"]
+        found = [f"it is {_class_of(port)}, not {_class_of(reference)}"]
     else:
         found = list(_code(reference, port))
     found += _attributes(vars(reference), vars(port))
@@ -33,6 +33,11 @@ def module_differences(reference: Any, port: Any, wrong: Collection[str]) -> lis
     ):
         found += (f"config.{text}" for text in _attributes(vars(reference.config), vars(port.config)))
     return found
+
+
+def _class_of(module: Any) -> str:
+    name = type(module).__name__
+    return f"an {name}" if name[0] in "AEIO" else f"a {name}"
 
 
 def _code(reference: Any, port: Any) -> Iterator[str]:

@@ -33,11 +33,11 @@ class Measurement:
 
 
 def nudged_steps(
-    sides: Sides, values: Snapshot, keys: Collection[Key], nudge: Nudge
+    sides: Sides, values: Snapshot, fed: Collection[str], keys: Collection[Key], nudge: Nudge
 ) -> dict[Key, list[Tensor]]:
     """Return each step of the reference and of the port on x + δ, and then on x - δ."""
     names = {name for name, _ in keys}
-    inputs = inputs_of(sides, names)
+    inputs = inputs_of(sides, names, fed)
     catalog = values.catalog
     rows = [row for row, name in enumerate(catalog.name) if name in inputs and catalog.readable[row]]
     rows = [row for row in rows if is_continuous(values.tensor(row))]
@@ -56,15 +56,18 @@ def nudged_steps(
     return {key: [run[key] for run in runs] for key in keys if all(key in run for run in runs)}
 
 
-def inputs_of(sides: Sides, names: Collection[str]) -> set[str]:
-    """Name the paired steps that feed these, or all if that is not known."""
+def inputs_of(sides: Sides, names: Collection[str], fed: Collection[str]) -> set[str]:
+    """Name the paired steps that feed these, or all if that is not known.
+
+    A step that was used before it could be `fed` passes on its own inputs.
+    """
     paired = set(sides.alignment.port_names)
     inputs: set[str] = set()
     for graph in (graph for graph in sides.graphs if graph.is_known):
         steps = [graph.index[name] for name in names if name in graph.index]
         if not all(graph.has_inputs[step] for step in steps):
             return paired
-        stops = {graph.index[name] for name in paired if name in graph.index}
+        stops = {graph.index[name] for name in fed if name in graph.index}
         inputs.update(graph.names[step] for step in graph.upstream(steps, stops))
     return inputs & paired if any(graph.is_known for graph in sides.graphs) else paired
 

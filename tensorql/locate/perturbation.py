@@ -15,7 +15,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.tensor import Tensor, Undecodable
-from tensorql.trace.parts import MASK_FILL, magnitudes, row_blocks
+from tensorql.trace.parts import MASK_FILL, magnitudes, row_blocks, width_of
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,21 @@ def _changed(block: Array, change: Array, dtype: DType) -> Array:
     return _stored(result, dtype)
 
 
-def shaken(tensor: Tensor, size: float, rng: np.random.Generator) -> Array | None:
-    """Return a copy in which each value is off by about this share of itself, or None to leave it alone."""
+def shaken(tensor: Tensor, size: float | Array, rng: np.random.Generator) -> Array | None:
+    """Return a copy in which each value is off by about this share of itself, or None to leave it alone.
+
+    `size` may have a share for each row.
+    """
     if not is_continuous(tensor):
         return None
     stored = np.empty(tensor.numel, tensor.dtype.storage)
+    width = width_of(tensor.shape)
+    sizes = np.asarray(size, np.float32)
+    if sizes.size * width != tensor.numel or width > BLOCK:
+        sizes = np.broadcast_to(np.median(sizes), tensor.numel)
     start = 0
     for block in row_blocks(tensor):
-        change = block * size
+        change = block * sizes.reshape(-1, 1)[start // width :][: len(block)]
         change *= _normal_like(block, rng)
         piece = _changed(block, change, tensor.dtype)
         stored[start : start + len(piece)] = piece

@@ -8,13 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorql.capture.recorder import Row
+from tensorql.capture.recorder import UNDEFINED_ROWS, Row
+from tensorql.core.boxes import BLOCK, Shape
+from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.alignment import Alignment
 from tensorql.locate.perturbation import shaken
 from tensorql.locate.results import ResultPairs
 from tensorql.locate.runs import Change, Run, Runner
-from tensorql.locate.tape import Plan
+from tensorql.locate.tape import Key, Plan
 from tensorql.locate.weights import WeightProof
 from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.graph import TraceGraph
@@ -45,6 +47,16 @@ class Sides:
     def graphs(self) -> tuple[TraceGraph, TraceGraph]:
         """Both have the reference's names."""
         return TraceGraph(self.reference_run.trace.catalog), TraceGraph(self.port_trace.catalog)
+
+    def undefined_rows(self, key: Key, shape: Shape) -> Array | None:
+        """Flag the rows of a step that the masks of both sides make meaningless."""
+        name, number = key
+        ours = self.reference_run.facts.get(key, {}).get(UNDEFINED_ROWS)
+        port_key = self.alignment.port_names.get(name, ""), number
+        theirs = self.port_run.facts.get(port_key, {}).get(UNDEFINED_ROWS)
+        if ours is None or theirs is None or not ours.shape == theirs.shape == shape[:-1]:
+            return None
+        return np.ravel(ours & theirs) if 1 < shape[-1] <= BLOCK else None
 
     def without(self, names: Collection[str]) -> Sides:
         return replace(self, alignment=self.alignment.without(names))
@@ -83,7 +95,7 @@ class Sides:
         ours = {pair.port: pair.reference for pair in self.alignment.pairs}
         kept = {pair.port for pair in self.alignment.pairs if plan.keeps(pair.reference)}
 
-        def shake(row: Row) -> float:
+        def shake(row: Row) -> float | Array:
             return plan.shake(replace(row, name=ours.get(row.name, f"port:{row.name}")))
 
         def keeps(name: str) -> bool:

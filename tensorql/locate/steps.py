@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from tensorql.aggregations.results import AggregateResults
 from tensorql.capture.names import parts_of
+from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, NONFINITE
 from tensorql.core.tensor import Tensor
@@ -26,6 +28,7 @@ from tensorql.locate.perturbation import GENTLE_NUDGE, NUDGES, Nudge
 from tensorql.locate.sides import Sides, shaking
 from tensorql.locate.tape import Key, Plan, tensors_by_key
 from tensorql.planner.comparison import Comparison
+from tensorql.trace.lineage import replayed_rows
 from tensorql.trace.origins import most_rounding
 from tensorql.trace.parts import ErrorProfile, Scale, row_blocks
 from tensorql.trace.precision import FAULT_EXCESS, GROSS_ERROR
@@ -53,6 +56,7 @@ class Step:
 
 @dataclass(eq=False)
 class FloatStep(Step):
+    undefined_rows: Array | None = None
     scale: Scale = field(init=False)
     error: ErrorProfile = field(init=False)
     response: ErrorProfile | None = None
@@ -60,7 +64,7 @@ class FloatStep(Step):
     measurement: Measurement | None = None
 
     def __post_init__(self) -> None:
-        self.scale = Scale(self.ours, self.theirs.dtype)
+        self.scale = Scale(self.ours, self.theirs.dtype, ignored=self.undefined_rows)
         self.error = self.scale.profile(self.theirs)
 
     @property
@@ -78,6 +82,12 @@ class FloatStep(Step):
         error = self.measurement.persistent if self.measurement else self.error
         return np.inf if self.error.is_broken else error.excess(self.floor, *self.noises)
 
+    def differs_where_undefined(self) -> bool:
+        if self.undefined_rows is None:
+            return False
+        whole = Scale(self.ours, self.theirs.dtype).profile(self.theirs)
+        return whole.rel_l2 > FAULT_EXCESS * max(self.error.rel_l2, self.floor)
+
     def is_explained(self, error: ErrorProfile) -> bool:
         """Tell whether the declared arithmetic can give this much error in this step."""
         allowance = self.declared.arithmetic.allowance
@@ -93,6 +103,12 @@ class Judged:
     results: AggregateResults
     steps: list[Step]
 
+    @cached_property
+    def fed(self) -> set[str]:
+        """Name the steps after which the run went on with the given values."""
+        join = self.comparison.join
+        return set(join.catalog.name[replayed_rows(join)].tolist())
+
     def having(self, *outcomes: Outcome) -> list[Step]:
         return [step for step in self.steps if step.outcome in outcomes]
 
@@ -106,7 +122,7 @@ def judge_steps(sides: Sides, values: Snapshot) -> Judged:
     doubtful = [step for step in floats if step.outcome == "noise" and step.excess > FAULT_EXCESS]
     _measure_responses(sides, judged, doubtful)
     doubtful = [step for step in doubtful if step.excess > FAULT_EXCESS]
-    _measure_noise(sides, values, doubtful)
+    _measure_noise(sides, judged, doubtful)
     for step in doubtful:
         step.outcome = _outcome(sides, step)
     for other in judged.steps:
@@ -121,7 +137,7 @@ def compare_steps(sides: Sides, values: Snapshot, unfed: Collection[str] = ()) -
     join = comparison.join
     declared = declared_precisions(sides, join)
     numbers = join.catalog.column("step").tolist()
-    steps = []
+    steps: list[Step] = []
     for row in np.flatnonzero((results.status >= NONFINITE) & (results.status != EQUAL)).tolist():
         key = join.catalog.name[row], numbers[row]
         ours = join.ref.tensor(int(join.ref_rows[row]))
@@ -130,7 +146,11 @@ def compare_steps(sides: Sides, values: Snapshot, unfed: Collection[str] = ()) -
         is_other_form = ours.dtype.inexact != theirs.dtype.inexact and not sides.results.is_required(key[0])
         if is_other_form:  # One side's mask holds truth values, and the other's numbers to add.
             continue
-        steps.append((FloatStep if is_float else Step)(key, row, ours, theirs, declared[row]))
+        if is_float:
+            undefined = None if key[0] in sides.results.port_names else sides.undefined_rows(key, ours.shape)
+            steps.append(FloatStep(key, row, ours, theirs, declared[row], undefined_rows=undefined))
+        else:
+            steps.append(Step(key, row, ours, theirs, declared[row]))
     return Judged(values, comparison, results, steps)
 
 
@@ -139,7 +159,7 @@ def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> 
         return
     size = max(step.floor for step in steps)
     names = {step.name for step in steps}
-    left_alone = sides.alignment.port_names.keys() - inputs_of(sides, names)
+    left_alone = sides.alignment.port_names.keys() - inputs_of(sides, names, judged.fed)
     plan = Plan(judged.values, names.__contains__, lambda row: 0 if row.name in left_alone else size)
     shaken = tensors_by_key(sides.run_either("shaking the steps' inputs", plan, shaking(size)))
     for step in steps:
@@ -148,25 +168,27 @@ def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> 
             step.response = step.scale.change(tensor, still).scaled(step.floor / size)
 
 
-def _measure_noise(sides: Sides, values: Snapshot, steps: list[FloatStep]) -> None:
+def _measure_noise(sides: Sides, judged: Judged, steps: list[FloatStep]) -> None:
     if sides.reference is None:
         return
     so_far: dict[Key, list[Tensor]] = {step.key: [] for step in steps}
     unsettled = steps
     for nudge in NUDGES:
-        _add_nudge(sides, values, unsettled, nudge, so_far)
+        _add_nudge(sides, judged, unsettled, nudge, so_far)
         # A few values can persist by chance. That matters only where the step would otherwise pass.
         unsettled = [
             step for step in unsettled if step.excess > FAULT_EXCESS and step.is_explained(step.error)
         ]
     drowned = [step for step in steps if _is_drowned(step)]
-    _add_nudge(sides, values, drowned, GENTLE_NUDGE, {step.key: [] for step in drowned})
+    _add_nudge(sides, judged, drowned, GENTLE_NUDGE, {step.key: [] for step in drowned})
 
 
 def _add_nudge(
-    sides: Sides, values: Snapshot, steps: list[FloatStep], nudge: Nudge, so_far: dict[Key, list[Tensor]]
+    sides: Sides, judged: Judged, steps: list[FloatStep], nudge: Nudge, so_far: dict[Key, list[Tensor]]
 ) -> None:
-    found = nudged_steps(sides, values, [step.key for step in steps], nudge) if steps else {}
+    if not steps:
+        return
+    found = nudged_steps(sides, judged.values, judged.fed, [step.key for step in steps], nudge)
     for step in steps:
         if step.key in found and all(_has_shape(tensor, step) for tensor in found[step.key]):
             so_far[step.key] += found[step.key]

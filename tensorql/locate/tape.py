@@ -69,7 +69,7 @@ class Plan:
 
     feed: Snapshot | None = None
     keeps: Callable[[str], bool] = lambda name: True
-    shake: Callable[[Row], float] = lambda row: 0.0
+    shake: Callable[[Row], float | Array] = lambda row: 0.0
     """`shake` gives the relative size of random error to add to a step's value before the run goes on."""
     expected: frozenset[str] = frozenset()
     """`expected` holds the names of steps that the other side has."""
@@ -124,7 +124,7 @@ class TapeRecorder(Recorder):
         else:
             value = super().replayed(row, value)
         size = self._plan.shake(row)
-        array = shaken(tensor_of(value), size, self._rng) if size else None
+        array = shaken(tensor_of(value), size, self._rng) if np.any(size) else None
         return value if array is None else cast(T, like(value, array))
 
     def finish(self) -> tuple[Snapshot, dict[Key, dict[str, Any]]]:

@@ -31,7 +31,8 @@ def runtime_of(given: Any, arguments: Arguments, ops: bool) -> Runtime | None:
 
         if runtime := jax_runtime(given, arguments, takes_tap):
             return runtime
-    if len(models) == 1 and not takes_tap:
+    takes_hooks = len(models) == 1 and not isinstance(models[0], sys.modules["torch"].jit.ScriptModule)
+    if takes_hooks and not takes_tap:
         from tensorql.runtimes.torch.runtime import TorchRuntime
 
         return TorchRuntime(models[0], given, ops)

@@ -148,9 +148,13 @@ def _row_scales(sizes: Array) -> Array:
 class Scale:
     """A `Scale` gives each element of a tensor the larger of its own size and that of its row and column."""
 
-    def __init__(self, reference: Tensor, *others: DType) -> None:
-        """Below the smallest normal value of any of the types, errors no longer shrink with the values."""
+    def __init__(self, reference: Tensor, *others: DType, ignored: Array | None = None) -> None:
+        """Below the smallest normal value of any of the types, errors no longer shrink with the values.
+
+        `ignored` flags the rows in which no finite error counts.
+        """
         self.reference = reference
+        self._ignored = ignored
         exponents = [dtype.min_exponent for dtype in (reference.dtype, *others) if dtype.inexact]
         self._least = 2.0 ** max(exponents, default=0)
         sizes = magnitudes(self._sampled_rows())
@@ -183,6 +187,7 @@ class Scale:
         """`errors_of` takes a block of the reference and of each tensor, and gives its errors."""
         sums: list[_Sums] = []
         squares = 0.0
+        n_rows = 0
         has_columns = width_of(self.reference.shape) <= BLOCK
         with np.errstate(all="ignore"):
             for reference, *blocks in zip(*map(row_blocks, (self.reference, *tensors))):
@@ -192,6 +197,10 @@ class Scale:
                 scales = np.maximum(sizes, rows * self._columns if has_columns else rows)
                 np.maximum(scales, self._least, out=scales)
                 errors = errors_of(reference, *blocks)
+                if self._ignored is not None:
+                    is_ignored = self._ignored[n_rows : n_rows + len(reference), None]
+                    errors = [np.where(is_ignored & np.isfinite(error), 0, error) for error in errors]
+                n_rows += len(reference)
                 sums = sums or [_Sums(has_columns) for _ in errors]
                 for each, error in zip(sums, errors):
                     each.add(error, scales)

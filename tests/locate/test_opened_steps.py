@@ -150,3 +150,53 @@ def test_a_mask_that_is_not_passed_blames_the_caller():
     [row] = tql.locate(reference, port, torch.randn(1, 12, 32)).rows
     assert (row["name"], row["status"]) == ("attention:input:mask", "missing")
     assert "the port does not pass it" in row["change"]
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("sdpa", torch.float32), ("eager", torch.float16)])
+def test_queries_that_see_no_key_are_not_judged_and_the_others_are(kernel, dtype):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=99, initializer_range=0.1, attn_implementation="eager", **sizes
+    )
+    reference = transformers.LlamaForCausalLM(config).eval()
+    port = copy.deepcopy(reference).to(dtype)
+    port.set_attn_implementation(kernel)
+    inputs = {"input_ids": torch.randint(99, (2, 10)), "attention_mask": torch.ones(2, 10, dtype=torch.long)}
+    inputs["attention_mask"][1, :3] = 0
+    result = tql.locate(reference, port, kwargs=inputs)
+    assert result.passed and "positions that both masks hide" in result.warnings[0]
+    port.model.layers[1].self_attn.scaling *= 1.1
+    [row] = tql.locate(reference, port, kwargs=inputs).rows
+    assert row["port_node"] == "model.layers.1.self_attn"
+
+
+def test_a_folded_norm_is_not_blamed_for_the_fault_before_it():
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
+    reference[2].running_mean.normal_()
+    reference[2].running_var.uniform_(0.5, 2)
+    folded = nn.utils.fuse_conv_bn_eval(reference[1], reference[2])
+    port = nn.Sequential(nn.AvgPool2d(2), folded, nn.Identity(), nn.ReLU())
+    [row] = tql.locate(reference, port, torch.randn(4, 3, 12, 12)).rows
+    assert (row["name"], row["change"]) == ("0", "it is an AvgPool2d, not a MaxPool2d")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_ports_that_torch_has_rewritten():
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval()
+    x = torch.randn(8, 16)
+    assert tql.locate(reference, torch.jit.trace(copy.deepcopy(reference), x), x).passed
+    assert tql.locate(reference, torch.export.export(reference, (x,)).module(), x, ops=True).passed
+    assert tql.locate(reference, torch.ao.quantization.quantize_dynamic(reference), x).passed
+
+
+@pytest.mark.heavy
+def test_noise_is_measured_through_a_step_that_cannot_be_replayed():
+    from support import zoo
+
+    # The router uses its logits before it returns them.
+    reference, inputs = zoo.tiny("deepseek_v3", 1)
+    assert tql.locate(reference, zoo.SOUND_PORTS["autocast"](reference), kwargs=inputs).passed

@@ -225,7 +225,7 @@ def _loaded(path: Any) -> Any:
     if not isinstance(path, str | os.PathLike):
         raise TensorQLError(f"give the path of an ONNX model, not a {type(path).__name__}")
     try:
-        with os_errors(f"cannot read '{path}'"):
+        with os_errors(f"read '{path}'"):
             model = onnx.load(os.path.expanduser(path), "protobuf", load_external_data=False)
     except DecodeError:
         raise TensorQLError(f"'{path}' is not an ONNX model, or is cut short") from None

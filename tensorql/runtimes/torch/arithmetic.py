@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorql.trace.precision import EXACT, TF32, Precision, precision_named
+from tensorql.trace.precision import EXACT, INT8, TF32, Precision, precision_named
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention")
 
@@ -34,5 +34,7 @@ def _setting(backend: Any, operation: str) -> Precision:
 
 
 def precision_of_parameters(module: Any) -> Precision:
+    if (packed := getattr(module, "_packed_params", None)) is not None:  # It is a layer of `torch.ao`.
+        return precision_named("float16") if getattr(packed, "dtype", None) == torch.float16 else INT8
     floats = (own.dtype for own in module.parameters(recurse=False) if own.is_floating_point())
     return max(map(precision_named, floats), default=EXACT)

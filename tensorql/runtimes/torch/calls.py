@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensorql.capture.names import name_at
-from tensorql.capture.recorder import SETTINGS, Recorder, Row
+from tensorql.capture.recorder import SETTINGS, UNDEFINED_ROWS, Recorder, Row
+from tensorql.core.dtypes import Array
 from tensorql.runtimes.torch.dataflow import Dataflow, StorageValue
 from tensorql.runtimes.torch.opening import Opener
 from tensorql.trace.precision import EXACT, Precision
@@ -63,12 +64,23 @@ class OpenedSteps:
         self.recorder.rows[-1].facts[SETTINGS] = facts
         return replacement
 
+    def note_undefined(self, names: Sequence[str], flags: Array) -> None:
+        for name in names:
+            if latest := next(self._rows_named(name), None):
+                latest.facts[UNDEFINED_ROWS] = flags
+
     def forget(self, names: Sequence[str]) -> None:
-        unwanted = {name_at(self.prefix, (name,)) for name in names}
-        rows = [row for row in self.recorder.rows if unwanted & {row.name, row.name.rsplit("@", 1)[0]}]
+        rows = [row for name in names for row in self._rows_named(name)]
         self.flow.forget(rows)
         for row in rows:
             row.is_withdrawn = True
 
     def is_activation(self, value: Any) -> bool:
         return type(value) is torch.Tensor and value.is_floating_point() and not self.flow.is_constant(value)
+
+    def _rows_named(self, name: str) -> Iterator[Row]:
+        """The latest comes first."""
+        wanted = name_at(self.prefix, (name,))
+        return (
+            row for row in reversed(self.recorder.rows) if wanted in (row.name, row.name.rsplit("@", 1)[0])
+        )

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from tensorql.capture.recorder import MASKED_SHARE
+from tensorql.core.dtypes import Array
 from tensorql.trace.parts import MASK_FILL
 
 _FUSED = "scaled_dot_product_attention"
@@ -35,6 +36,9 @@ class Steps(Protocol):
     def leaves(self, name: str, tensor: Any, **facts: object) -> Any:
         """Record a function's result, and return what the run goes on with."""
 
+    def note_undefined(self, names: Sequence[str], flags: Array) -> None:
+        """Say that these rows of the latest steps of these names mean nothing."""
+
     def forget(self, names: Sequence[str]) -> None:
         """Take back the steps of these names."""
 
@@ -50,6 +54,8 @@ class Opener:
         self._has_weights = False
         self._has_attention = False
         self._gives_attention = False
+        self._blind_queries: Array | None = None
+        self._unseen_keys: Array | None = None
 
     def before(self, function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Return the arguments that a function is to take."""
@@ -59,6 +65,8 @@ class Opener:
             return self._into_product(*args), kwargs
         if function == "softmax":
             self._has_weights = self._has_product
+            if self._has_product and args and self._is_heads(args[0]):
+                self._note_mask(args[0], args[0].shape)
         if _is_choice(function, args, kwargs) and self._steps.is_activation(args[0]):
             return (self._steps.stands("scores", args[0]), *args[1:]), kwargs
         return args, kwargs
@@ -66,10 +74,12 @@ class Opener:
     def after(self, function: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any | None:
         """Return what the run goes on with, or None if this function is not one that is opened."""
         if function == _FUSED:
-            return self._steps.leaves("attention", result, **_settings(_named(args, kwargs)))
+            named = _named(args, kwargs)
+            self._note_mask(named.get("attn_mask"), (*named["query"].shape[:-1], named["key"].shape[-2]))
+            return self._attention(result, **_settings(named))
         if function in _PRODUCTS and self._gives_attention:
             self._gives_attention = False
-            return self._steps.leaves("attention", result)
+            return self._attention(result)
         if _is_choice(function, args, kwargs) and self._steps.is_activation(args[0]):
             return self._chosen(args[0], _dim_of(function, args, kwargs), result)
         return None
@@ -78,6 +88,28 @@ class Opener:
         """Products that no softmax followed were not attention."""
         if self._has_product and not self._has_attention:
             self._steps.forget(["query", "key"])
+
+    def blind_rows(self, tensor: Any) -> Array | None:
+        """Flag the rows of queries that see no key. Kernels give zeros for those, or any mean of values."""
+        flags = self._blind_queries
+        return flags if flags is not None and flags.shape == tensor.shape[:-1] else None
+
+    def _note_mask(self, mask: Any, shape: Sequence[int]) -> None:
+        """`mask` may also be the scores that it was added to. `shape` is that of the scores."""
+        self._blind_queries = None
+        self._unseen_keys = None
+        if mask is None or mask.ndim < 2 or not mask.numel():
+            return
+        least_seen = 0 if mask.dtype == torch.bool else MASK_FILL
+        is_blind = (mask.amax(-1) <= least_seen).expand(shape[:-1])
+        is_unseen = (mask.amax(-2) <= least_seen).expand(*shape[:-2], shape[-1])
+        self._blind_queries = is_blind.cpu().numpy() if is_blind.any() else None
+        self._unseen_keys = is_unseen.cpu().numpy() if is_unseen.any() else None
+
+    def _attention(self, result: Any, **facts: object) -> Any:
+        if self._unseen_keys is not None:
+            self._steps.note_undefined(["key", "value"], self._unseen_keys)
+        return self._steps.leaves("attention", result, **facts)
 
     def _is_heads(self, value: Any) -> bool:
         return self._steps.is_activation(value) and value.ndim >= 3

@@ -26,7 +26,7 @@ from tensorql.capture.names import (
     parts_of,
     with_parts,
 )
-from tensorql.capture.recorder import OVERFLOW, RANDOM_STREAM, Recorder, Row
+from tensorql.capture.recorder import OVERFLOW, RANDOM_STREAM, UNDEFINED_ROWS, Recorder, Row
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.formats.live import is_tensor
 from tensorql.runtimes.torch.arithmetic import precision_of_call, precision_of_parameters
@@ -361,6 +361,8 @@ class TorchRecorder:
             row.columns["precision"] = call.precision.name
         if row and self._state and torch.is_tensor(value):
             row.facts = {OVERFLOW: call.overflow, RANDOM_STREAM: _random_stream(value.device)}
+            if call.opener:
+                row.facts[UNDEFINED_ROWS] = call.opener.blind_rows(value)
         return row
 
     def _record(
@@ -419,4 +421,5 @@ def _random_stream(device: Any) -> int:
 
 def _is_one_function(module: Any) -> bool:
     """The output of a module such as `Linear` is recorded already."""
-    return type(module).forward.__module__.startswith("torch.nn.") and not module._modules
+    home = type(module).forward.__module__ or ""
+    return home.startswith("torch.nn.") and not module._modules

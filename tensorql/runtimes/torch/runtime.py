@@ -11,6 +11,7 @@ import torch
 from tensorql.capture.names import Path, parts_of, with_parts
 from tensorql.capture.recorder import Recorder, warn
 from tensorql.capture.replay import converted, like
+from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.formats.live import from_object, tensor_of
@@ -22,8 +23,6 @@ from tensorql.runtimes.torch.paths import module_paths, plain_path, uncompiled
 from tensorql.runtimes.torch.recorder import TorchRecorder
 from tensorql.runtimes.torch.selection import NameFilter
 from tensorql.runtimes.torch.state import ModelState
-
-_RANDOM_IN_TRAINING = torch.nn.modules.dropout._DropoutNd
 
 
 class TorchRuntime(Runtime):
@@ -90,10 +89,8 @@ class TorchRuntime(Runtime):
             returned = self.call(arguments)
         for message in hooks.unhooked_warnings():
             warn(message)
-        dropouts = (module for module in self._modules.values() if isinstance(module, _RANDOM_IN_TRAINING))
-        if any(module.training and module.p for module in dropouts):
-            name = type(uncompiled(self._model)).__name__
-            warn(f"{name} is in training mode, where dropout is random: call .eval()")
+        if dropouts := [path for path, module in self._modules.items() if _drops_at_random(module)]:
+            warn(f"dropout is random in training mode, and is on in {some_of(dropouts)}: call .eval()")
         return returned
 
     def parameter_names(self) -> list[str]:
@@ -124,3 +121,7 @@ class TorchRuntime(Runtime):
 
     def module(self, node: str) -> Any:
         return self._modules.get(node)
+
+
+def _drops_at_random(module: Any) -> bool:
+    return isinstance(module, torch.nn.modules.dropout._DropoutNd) and module.training and module.p > 0
