@@ -152,6 +152,7 @@ class Step(Node):
     - `gather`: a pattern and an axis. `stack` and `unstack`: a pattern, a template and an axis.
     - `split`: a pattern, a list of templates, sizes or null, groups or null, and an axis.
     - `sort`: patterns and a key. `sort_like` adds a snapshot. `dequantize` has none.
+    - `merge`: the snapshot of an adapter.
     """
 
     verb: str

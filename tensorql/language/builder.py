@@ -18,7 +18,7 @@ _MAX_DIGITS = 400
 _OPERATORS = {"==": "=", "<>": "!="}
 _STEPS = (
     "rename", "rename_by_node", "keep", "skip", "map", "derive", "gather", "unstack", "stack", "sort",
-    "sort_like", "dequantize",
+    "sort_like", "dequantize", "merge",
 )  # fmt: skip
 _SINGLE_CLAUSES = ("where", "expect", "label", "having", "limit", "into")
 _LIST_CLAUSES = ("options", "allow", "per_axis", "group_by", "order_by", "select")

@@ -164,6 +164,8 @@ class _Place:
         return "column" if self.clause == "where" and self.verb == "list" else "metric"
 
     def string_role(self) -> Role | None:
+        if self.step == "merge":
+            return "path"
         if self.step:
             return "dtype" if self.callees[-1:] == ["cast"] else "tensor"
         if self.wants_snapshot or self.clause == "into" or (self.verb, self.previous) == ("export", "to"):

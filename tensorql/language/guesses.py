@@ -100,6 +100,10 @@ _RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"diff across (\w+) (<SNAP>)", r"diff \2 across \1"),
     (r"(<PAIR> <SNAP> <SNAP>|(?:stats|list) <SNAP>) (?:on |for |in )?(<TEXT>)", r"\1 where name contains \2"),
     (r"(peek <SNAP>(?: <SNAP>)?) (\w+)(?=\[|$)", r"\1 '\2'"),
+    # Steps.
+    (r"\| ?(?:merge_and_unload|merge_lora|merge_adapter|apply_lora|lora) ?(?=[('$])", "| merge "),
+    (r"\| ?merge ?(?:\((<TEXT>|\$\w+)\)|with (<TEXT>|\$\w+))", r"| merge \1\2"),
+    (r"\| ?merge (?:with )?(<WORD>)", r"| merge '\1'"),
     # Charts.
     (r"^plot (\w+) (?:from|of|for) (<VERB> .*)", r"plot \2 order by \1"),
     (r"^plot (?!<VERB>|from |select )(<SNAP> <SNAP>)<END>", r"plot diff \1"),

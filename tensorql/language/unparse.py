@@ -52,7 +52,7 @@ def _step(step: ast.Step) -> str:
             given = zip(("sizes", "groups", "axis"), numbers)
             rest = " ".join(f"{word} {unparse(value)}" for word, value in given if value != ast.Literal(None))
             return f"split {_text(source)} into {', '.join(map(_text, templates))} {rest}"
-    if step.verb in ("keep", "skip", "pick"):
+    if step.verb in ("keep", "skip", "pick", "merge"):
         return f"{step.verb} {', '.join(map(_text, step.arguments))}"
     pattern = _text(step.arguments[0])
     if step.verb == "rename_by_node":

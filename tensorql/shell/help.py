@@ -36,6 +36,7 @@ _VIEW_STEPS = (
     "stack",
     "unstack",
     "sort",
+    "merge",
 )
 _KEYS = {
     "Enter": "run the statement if it is complete, else start another line",

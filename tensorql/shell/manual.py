@@ -185,7 +185,8 @@ VIEWS = HelpEntry(
     "Steps: rename PATTERN to TEMPLATE, rename PATTERN by node, keep PATTERN, skip PATTERN, map PATTERN to "
     "EXPR, derive TEMPLATE from EXPR, gather PATTERN axis N, split PATTERN into T1, T2 [sizes [A, B]] "
     "[groups N] axis N, unstack PATTERN to TEMPLATE axis N, stack PATTERN to TEMPLATE axis N, sort PATTERN "
-    "by PATTERN, dequantize. In a pattern, * captures any text and {n} text without dots. "
+    "by PATTERN, dequantize, merge 'ADAPTER', which adds a PEFT LoRA adapter to the weights. "
+    "In a pattern, * captures any text and {n} text without dots. "
     "diff ref['a'] act['b'] pairs two tensors whatever their names. See 'help functions'.",
 )
 

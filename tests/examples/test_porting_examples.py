@@ -27,7 +27,7 @@ OUTCOMES = {
     "lora_merge_check": (
         "numpy",
         1,
-        ["wrong: layers.1.q.weight\n", "scaled: the actual is the reference divided by 2"],
+        ["wrong: layers.1.q.weight\n", "layers.1.q.weight: scaled: "],
     ),
 }
 

@@ -24,6 +24,7 @@ from tensorql.views.steps.draft import ViewDraft, latest_seq, making
 from tensorql.views.steps.expressions import SUBJECT
 from tensorql.views.steps.functions import Reference
 from tensorql.views.steps.identity import view_identity
+from tensorql.views.steps.merge import merge
 
 Others = Callable[[str], ViewDraft]
 """Such a function gives the snapshots that `tensor(…, snapshot=…)` names."""
@@ -32,13 +33,17 @@ Others = Callable[[str], ViewDraft]
 def apply_steps(
     snapshot: Snapshot, steps: Sequence[ast.Step], resolve: Callable[[str], Snapshot]
 ) -> Snapshot:
-    """`resolve` opens the snapshots that `tensor(…, snapshot=…)` names."""
+    """`resolve` opens the snapshots that `merge` and `tensor(…, snapshot=…)` name."""
     parents = [snapshot]
 
     @cache
-    def others(name: str) -> ViewDraft:
+    def parent(name: str) -> Snapshot:
         parents.append(resolve(name))
-        return ViewDraft(parents[-1])
+        return parents[-1]
+
+    @cache
+    def others(name: str) -> ViewDraft:
+        return ViewDraft(parent(name))
 
     edits: dict[str, Callable[..., None]] = dict(
         _EDITS,
@@ -46,6 +51,7 @@ def apply_steps(
         derive=partial(_derive, others),
         sort_like=partial(_sort_like, others),
     )
+    rebuilds: dict[str, Callable[..., Snapshot]] = dict(_REBUILDS, merge=partial(merge, parent))
     view = snapshot
     draft = None
     for step in steps:
@@ -55,7 +61,7 @@ def apply_steps(
                 edits[step.verb](draft, *step.arguments)
             else:
                 before = view if draft is None else draft.snapshot()
-                view = _REBUILDS[step.verb](before, *step.arguments)
+                view = rebuilds[step.verb](before, *step.arguments)
                 draft = None
     view = view if draft is None else draft.snapshot()
     return replace(
