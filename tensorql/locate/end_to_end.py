@@ -6,16 +6,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
 from tensorql.answer.cells import rounded
-from tensorql.capture.recorder import Row, warn
+from tensorql.capture.recorder import Row
 from tensorql.core.dtypes import Array
-from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.locate.axis_order import long_sizes
@@ -198,10 +197,6 @@ class RealCalls:
         for step in floats:
             sizes[step.name] = max(sizes.get(step.name, 0), min(step.error.rel_l2, GROSS_ERROR))
         of_arguments = max(sizes.values(), default=0) if len(sizes) <= len(errors) else 0
-        undefined = {step.name: None for step in floats if step.differs_where_undefined()}
-        if undefined:
-            names = some_of(list(undefined))
-            warn(f"the sides differ at positions that both masks hide, such as padding, in {names}")
 
         # Where huge values cancel, one row is far noisier than its step as a whole.
         by_row = {step.key: np.maximum(step.error.rows, step.error.rel_l2) for step in floats}
@@ -217,14 +212,9 @@ class RealCalls:
             plan = Plan(None, errors.__contains__, shake, seed=seed)
             change = shaking(of_arguments, seed)
             if runnable[seed % len(runnable)] is sides.port:
-                plan = replace(
-                    plan,
-                    feed=_choices(
-                        sides.reference_run.values if undefined else sides.reference_run.trace, undefined
-                    ),
-                )
+                plan = replace(plan, feed=_choices(sides.reference_run.trace))
                 return sides.run_port(_ADDING_UP, plan, change), self._theirs
-            plan = replace(plan, feed=_choices(sides.port_trace, undefined))
+            plan = replace(plan, feed=_choices(sides.port_trace))
             return sides.run_reference(_ADDING_UP, plan, change), self._ours
 
         own = {step.name: step.error for step in floats}
@@ -239,10 +229,15 @@ class RealCalls:
                 if errors[name].is_broken
                 else f"is off by rel_l2 {rounded(errors[name].rel_l2)}"
             )
-            found.doubt = (
-                f"{_SOUND_STEPS} {name} {size}, which is more than their noise adds up to; "
-                "a run of both sides in a wider type would tell"
+            reason = (
+                "which is more than their noise adds up to; a run of both sides in a wider type would tell"
             )
+            if undefined := next((step for step in floats if step.differs_where_undefined()), None):
+                reason = (
+                    f"and {undefined.name} differs at positions that both masks hide; "
+                    "a batch without padding, or a function that drops those positions, would tell"
+                )
+            found.doubt = f"{_SOUND_STEPS} {name} {size}, {reason}"
             return
 
 
@@ -290,10 +285,9 @@ def _beyond_noise(
     return beyond()
 
 
-def _choices(trace: Snapshot, others: Collection[str] = ()) -> Snapshot:
-    """Return a run's integers and these other steps, by which another run can follow its choices."""
-    is_integer = trace.catalog.by_dtype(lambda dtype: not dtype.inexact)
-    return rows_where(trace, is_integer | np.isin(trace.catalog.name, list(others)))
+def _choices(trace: Snapshot) -> Snapshot:
+    """Return a run's integers, by which another run can follow its choices."""
+    return rows_where(trace, trace.catalog.by_dtype(lambda dtype: not dtype.inexact))
 
 
 def _makes_choices(trace: Snapshot) -> bool:

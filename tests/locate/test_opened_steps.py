@@ -166,7 +166,12 @@ def test_queries_that_see_no_key_are_not_judged_and_the_others_are(kernel, dtype
     inputs = {"input_ids": torch.randint(99, (2, 10)), "attention_mask": torch.ones(2, 10, dtype=torch.long)}
     inputs["attention_mask"][1, :3] = 0
     result = tql.locate(reference, port, kwargs=inputs)
-    assert result.passed and "positions that both masks hide" in result.warnings[0]
+    if kernel == "eager":
+        assert result.passed
+    else:  # The two kernels give other logits for the padding, and the same for the rest.
+        assert "positions that both masks hide" in result.summary["reason"] and not result.rows
+        sides = (lambda model=model, **given: model(**given).logits[:, 3:] for model in (reference, port))
+        assert tql.locate(*sides, kwargs=inputs).passed
     port.model.layers[1].self_attn.scaling *= 1.1
     [row] = tql.locate(reference, port, kwargs=inputs).rows
     assert row["port_node"] == "model.layers.1.self_attn"
