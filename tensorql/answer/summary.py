@@ -77,6 +77,12 @@ class Diagnosis:
     patterns: list[FoldedPattern]
     snapshots: list[str]
     """`snapshots` holds the two sides, as a statement to paste names them."""
+    exception_patterns: list[FoldedPattern] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
+    unfixed: list[str] = field(default_factory=list)
+    """`unfixed` names the tensors that are still wrong after `fix`."""
+    reference_view: str | None = None
+    """`reference_view` holds the steps that the reference needs beside `fix` or `view`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,9 @@ class Aligned:
     """`Aligned` holds the steps that `with align = true` applied, if it found any."""
 
     view: str | None
+    reference_view: str | None = None
+    withheld: str | None = None
+    """`withheld` is the whole view, where a gate has left out steps that could be undoing a bug."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +163,7 @@ class AnswerSummary:
                 flat |= {**value.counts, "first": value.first, "order": value.order}
             elif isinstance(value, Aligned):
                 flat |= {"view": value.view, "aligned": value.view}
+                flat |= {key: text for key, text in asdict(value).items() if text}
             elif is_dataclass(value) and not isinstance(value, type):
                 flat |= asdict(value)
             elif value is not None:

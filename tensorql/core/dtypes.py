@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from math import ldexp
 from typing import Any, Literal
 
 import numpy as np
@@ -192,3 +193,14 @@ def narrower_float(first: DType, second: DType) -> DType | None:
     """Return whichever of the inexact types has the coarser steps."""
     inexact = [dtype for dtype in (first, second) if dtype.inexact]
     return min(inexact, key=lambda dtype: (dtype.mantissa_bits, dtype.name), default=None)
+
+
+def largest_value(dtype: DType) -> float:
+    if dtype.kind == "int":
+        return float((1 << dtype.bits - (dtype.storage.kind == "i")) - 1)
+    if not dtype.inexact:
+        return float("inf")
+    if dtype.itemsize == 1:
+        table = value_table(dtype.name)
+        return float(table[np.isfinite(table)].max())
+    return ldexp(2 - dtype.epsilon, 1 - dtype.min_exponent)

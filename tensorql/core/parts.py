@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 PlainValue = bool | int | float | complex | str | None
 
@@ -51,6 +51,12 @@ class UnreadPart(_Annotated):
         return reason if isinstance(reason, cls) else cls(reason)
 
 
+class Tokens(NamedTuple):
+    size: int
+    added: Mapping[str, int]
+    """`added` gives the id of each special or added token."""
+
+
 class FileDigest(_Annotated):
     """A `FileDigest` is the digest of a file whose content can be spelled in several ways, such as a
     tokenizer's.
@@ -58,8 +64,15 @@ class FileDigest(_Annotated):
 
     content: Callable[[], Mapping[str, PlainValue]]
     """`content` gives what the file says, which does not depend on the spelling."""
+    tokens: Callable[[], Tokens | None]
 
-    def __new__(cls, digest: str, content: Callable[[], Mapping[str, PlainValue]]) -> Self:
+    def __new__(
+        cls,
+        digest: str,
+        content: Callable[[], Mapping[str, PlainValue]],
+        tokens: Callable[[], Tokens | None] = lambda: None,
+    ) -> Self:
         text = super().__new__(cls, digest)
         text.content = cache(content)
+        text.tokens = cache(tokens)
         return text

@@ -1,339 +1,340 @@
-"""The rows of `why` and its views, in words and steps."""
+"""An explanation becomes a finding for each row of the statement that is not plainly right."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
-from tensorql.core.errors import some_of
-from tensorql.core.statuses import DIFFERS, EXTRA, MISSING, NONFINITE, SHAPE
-from tensorql.diagnose.fix.fixes import Change, Copy, Fix, joined_steps
-from tensorql.diagnose.fix.terms import Named, Term, X
-from tensorql.diagnose.hypothesis import Verdict, composed
-from tensorql.diagnose.match.links import FAR_OFF, Link, assumed
-from tensorql.diagnose.pipeline import Pipeline
-
-_NOT_ATTENTION = re.compile(r"(?!.*(att|rope|rot|qk))(.*(ffn|mlp|expert|feed_?forward))", re.IGNORECASE)
-_HEADS = re.compile(r"of size (\d+) along axis (\d+)")
-_UNFOLDED = 4
-"""How many times the error of a folded tensor its fix may leave."""
-_UNFOLDED_ROUNDING = 1e-3
-
-
-@dataclass(frozen=True)
-class Finding:
-    cause: str
-    detail: str
-    fix: str | None = None
-    residual: float | None = None
-    exception: bool = False
-    gist: str = ""
-    """The part of the detail that its pattern may share."""
-    remains: float | None = None
-    """The `rel_l2` after whatever was done to it, also where that is no fix."""
-    unsettled: str | None = None
-    """Where `cause` only says which tensor it is, the cause of its error."""
+from tensorql.answer import notes
+from tensorql.answer.notes import Finding, Note, Remark
+from tensorql.core.statuses import DIFFERS, EXTRA, MISSING, SHAPE
+from tensorql.diagnose.evidence.sample import FLOAT16
+from tensorql.diagnose.evidence.verifier import Outcome, Verifier
+from tensorql.diagnose.fix.terms import X
+from tensorql.diagnose.fix.views import Views, terms_of
+from tensorql.diagnose.match.items import grouped
+from tensorql.diagnose.match.links import Link, Noise
+from tensorql.diagnose.match.ties import find_ties
+from tensorql.diagnose.pipeline import Explanation
+from tensorql.diagnose.repairs import Repair
+from tensorql.diagnose.score import FEW, ROUNDING
+from tensorql.names.roles import could_be_attention
+from tensorql.targets.architectures import DERIVED_TENSORS
+from tensorql.trace.graph import input_names
 
 
 class Findings:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.verifier, self.structure = pipeline, pipeline.verifier, pipeline.structure
-        self.offered = set(self.verifier.join.act.catalog.name.tolist())
-        self.storage = pipeline.storage()
-        self.unfolded = self._unfolded(pipeline.links)
-
-    # Steps
-
-    def _unfolded(self, links: Mapping[int, Link]) -> dict[int, Link | None]:
-        """For each folded tensor, the link that also undoes the fold, if that works."""
-        pipeline, folds = self.pipeline, self.structure.folded
-        rows = [row for row, link in links.items() if self.verifier.name("ref", row) in folds]
-        found: dict[int, Link | None] = dict.fromkeys(rows)
-        rows = [row for row in rows if pipeline.context.reference and links[row].outcome.residual is not None]
-        repairs, pairs = [], []
-        for row in rows:
-            name, link = self.verifier.name("ref", row), links[row]
-            repairs.append(assumed([*link.repairs, folds[name].repair(name)]))
-            act = repairs[-1].expression().applied(self.verifier.tensor("act", link.act))
-            pairs.append((pipeline.given.tensor("ref", pipeline.given_rows[row]), act))
-        for row, hypothesis, outcome in zip(rows, repairs, self.verifier.compare([*pairs])):
-            if outcome.residual is not None:
-                found[row] = replace(links[row], verdict=Verdict(hypothesis, outcome))
-        return found
-
-    def _fix(self, row: int, link: Link, expression: Term) -> Fix:
-        source = self.verifier.name("act", link.act)
-        target = source if link.act == row else self.verifier.name("ref", row)
-        return Fix(link.act, Change(source, target, expression, source != target and target in self.offered))
-
-    def _fixes(self, expressions: Mapping[int, tuple[Link, Term]]) -> dict[int, Fix]:
-        linker = self.pipeline.linker
-        fixes = {row: self._fix(row, link, term) for row, (link, term) in expressions.items()}
-        for tie in (tie for tie in linker.missing_copies if tie.original.row in fixes):
-            original = Named(tie.original.name, self.verifier.tensor("ref", tie.original.row))
-            copy = Copy(tie.copy.name, Term(tie.template, (original,)))
-            fixes[tie.copy.row] = replace(fixes[tie.original.row], copy=copy)
-        held = {link.act for link, _ in expressions.values()}
-        copies = (tie.copy for tie in linker.extra_copies if tie.copy.row not in held)
-        return fixes | {copy.row: Fix(copy.row, Change(copy.name, None)) for copy in copies}
-
-    def _steps(self, expressions: Mapping[int, tuple[Link, Term]], warnings: list[str]) -> list[str]:
-        pipeline = self.pipeline
-        fixes = {
-            row: fix
-            for row, fix in self._fixes(expressions).items()
-            if fix.steps() and (row in pipeline.outcomes or fix.act_row in pipeline.outcomes)
-        }
-        sound = [row for row, outcome in pipeline.outcomes.items() if outcome.matches and row not in fixes]
-        return [*self.structure.steps, *joined_steps(self.verifier.join, fixes.values(), sound, warnings)]
-
-    def _terms(
-        self, links: Mapping[int, Link], unfolded: Mapping[int, Link | None]
-    ) -> dict[int, tuple[Link, Term]]:
-        terms = {}
-        for row, link in sorted(links.items()):
-            hypothesis = (unfolded.get(row) or link).verdict.hypothesis
-            terms[row] = link, hypothesis.expression() if hypothesis.fixes else composed(*hypothesis.layout)
-        return terms
+    def __init__(self, explanation: Explanation, given: Verifier) -> None:
+        self._explanation = explanation
+        self._pairing = pairing = explanation.pairing
+        self._given = given
+        self._verifier = pairing.verifier
+        self._structure = pairing.structure
+        self._views = Views(pairing, given)
+        self._unfolded = self._views.unfolded(pairing.links)
+        self._terms = terms_of({**pairing.links, **self._unfolded})
+        self._fixes = self._views.fixes(self._terms)
+        self._exceptions = explanation.judgement.exceptions
+        self._untied = self._untied_copies()
 
     def fix(self, warnings: list[str]) -> list[str]:
-        return self._steps(self._terms(self.pipeline.links, self.unfolded), warnings)
+        """Return steps that mend all that can be mended."""
+        return self._views.steps(self._terms, warnings)
 
     def view(self) -> list[str]:
-        usual, links = self.pipeline.usual, self.pipeline.links
-        others = {row: link for row, link in usual.items() if link is not links.get(row)}
-        return self._steps(self._terms(usual, self.unfolded | self._unfolded(others)), [])
+        """Return steps that apply the conventions only."""
+        usual = self._pairing.usual
+        others = {row: link for row, link in usual.items() if link is not self._pairing.links.get(row)}
+        unfolded = {row: link for row, link in self._unfolded.items() if row in usual and row not in others}
+        return self._views.steps(terms_of({**usual, **unfolded, **self._views.unfolded(others)}), [])
 
-    def alignment(self) -> list[str]:
-        """The view's names, layouts, fusion and dequantisation."""
-        terms = {}
-        for row, link in sorted(self.pipeline.usual.items()):
-            layout = link.verdict.hypothesis.layout
-            terms[row] = link, composed(*takewhile(lambda repair: not repair.operands, layout))
-        return self._steps(terms, [])
-
-    # Rows
-
-    def rows(self) -> dict[int, Finding]:
-        """By the rows of the statement's own join."""
-        pipeline, given = self.pipeline, self.pipeline.given
-        fixes = self._fixes(self._terms(pipeline.links, self.unfolded))
-        of_ref = {row: self._of_link(row, link, fixes[row]) for row, link in pipeline.links.items()}
+    def rows(self, given_outcomes: Mapping[int, Outcome]) -> dict[int, Finding]:
+        """The keys are rows of the statement's own join."""
+        pairing = self._pairing
+        of_ref = {row: self._of_link(row, link) for row, link in pairing.links.items()}
         of_act = {
-            link.act: self._of_partner(of_ref[row], row, link)
-            for row, link in pipeline.links.items()
+            link.act: self._seen_from_actual(of_ref[row], row)
+            for row, link in pairing.links.items()
             if link.act != row
         }
-        self._note_copies(of_ref, of_act, fixes)
-        of_name = self._of_vanished(of_ref)
-        own_rows, found = {at: row for row, at in pipeline.given_rows.items()}, {}
-        for at, outcome in pipeline.given_outcomes.items():
-            row, name = own_rows.get(at, -1), given.join.catalog.name[at]
+        of_ref |= dict(self._of_missing_copies(of_ref))
+        of_act = dict(self._of_extra_copies()) | of_act
+        of_name = dict(self._of_vanished(of_ref))
+        own_rows = {at: row for row, at in pairing.given_rows.items()}
+        found = {}
+        for at, outcome in given_outcomes.items():
+            row = own_rows.get(at, -1)
+            name = self._given.join.catalog.name[at]
+            finding = of_name.get((name, self._given.place(at)))
             if outcome.status == EXTRA:
-                found[at] = of_name.get((name, given.place(at))) or of_act.get(row) or self._unpaired(at)
+                found[at] = finding or of_act.get(row) or self._of_extra(at, outcome)
                 continue
-            is_exception = row in pipeline.exceptions
-            is_plain = (
-                row >= 0 and pipeline.is_noise(row) and not fixes[row].steps() and outcome.status == DIFFERS
+            link = pairing.links.get(row)
+            is_noise = (
+                link
+                and link.noise is Noise.KNOWN_GOOD
+                and outcome.status == DIFFERS
+                and not self._fixes[row].steps()
             )
-            if (outcome.matches or is_plain) and not is_exception:
-                continue
-            finding = of_name.get((name, given.place(at))) or of_ref.get(row) or self._unpaired(at)
-            if is_exception:
-                detail = "; ".join(filter(None, [finding.detail, self._reason(row)]))
-                finding = replace(finding, exception=True, detail=detail)
-            found[at] = finding
+            if row in self._exceptions or not (outcome.matches or is_noise):
+                found[at] = self._judged(row, finding or of_ref.get(row) or self._of_unpaired(at, outcome))
         return found
 
-    def _reason(self, row: int) -> str:
-        own, usual = self.pipeline.links.get(row), self.pipeline.usual.get(row)
-        if not own or not usual or own.act == usual.act:
-            return self.pipeline.exceptions[row]
-        origin = self.structure.origins.get(name := self.verifier.name("act", usual.act))
-        place = origin.place.partition(" of '")[0] if origin and origin.place else f"'{name}'"
-        return f"it should be {place}"
-
-    def _of_link(self, row: int, link: Link, fix: Fix) -> Finding:
-        name, source = self.verifier.name("ref", row), self.verifier.name("act", link.act)
-        origin, fold, stored = (
-            self.structure.origins.get(source),
-            self.structure.folded.get(name),
-            self.storage[row],
+    def _judged(self, row: int, finding: Finding) -> Finding:
+        if reasons := self._explanation.judgement.outliers.get(row):
+            return replace(finding, notes=(*finding.notes, *reasons), is_outlier=True)
+        if row not in self._exceptions:
+            return finding
+        reasons = (*self._untied.get(row, ()), *self._reasons(row))
+        return replace(
+            finding,
+            notes=(*finding.notes, *reasons),
+            shared=(*finding.shared, *reasons),
+            is_exception=True,
+            is_explained=False,
         )
-        quantised = bool(stored) and not link.symptom and 0 < link.error < FAR_OFF
-        proven = link.proven or quantised
-        causes, notes = self._causes(row, link) if proven else [], list[str]()
-        if origin:
-            place = f"{'it is' if proven else 'its place is'} {origin.place}" if origin.place else ""
-            notes += filter(None, [place, *origin.notes])
-        if link.act != row and not (origin and (origin.place or origin.cause == "split")):
-            notes.append(f"it is '{source}' in the actual")
-        notes += [self._worded(name, repair.detail) for repair in link.repairs if proven]
-        notes += [fold.repair(name).detail] if fold and proven else []
-        if stored and not (origin and origin.cause in ("quantized", "fused")):
-            decoded = name in self.structure.decoded.values()
-            notes.append(
-                f"the reference is quantised as {stored}; add '| dequantize' to it"
-                if decoded
-                else f"it is quantised as {stored}"
-            )
-        gist = "; ".join(notes)
-        notes += ["its values differ too"] if link.act != row and not proven else []
-        notes += filter(None, self._remainder(row, link, quantised))
-        if link.n_alike:
-            notes.append(f"{link.n_alike:,} more may fit as well")
+
+    def _reasons(self, row: int) -> tuple[Note, ...]:
+        own = self._pairing.links.get(row)
+        usual = self._pairing.usual.get(row)
+        if not own or not usual or own.act == usual.act:
+            return self._exceptions[row]
+        name = self._verifier.name("act", usual.act)
+        making = self._structure.made.get(name)
+        return (notes.ShouldBe(making.place if making and making.place else notes.Elsewhere(name, "act")),)
+
+    def _untied_copies(self) -> dict[int, tuple[Note, ...]]:
+        links = self._pairing.links
+        wrong = [row for row in self._exceptions if row in links and links[row].error][:FEW]
+        sound = (
+            [row for row, link in links.items() if not link.error]
+            if wrong and not self._pairing.linker.is_run
+            else []
+        )
+        return {
+            tie.copy.row: (notes.Untied(tie.original.name),)
+            for tie in find_ties(self._verifier, "ref", wrong, sound)
+        }
+
+    def _of_link(self, row: int, link: Link) -> Finding:
+        name = self._verifier.name("ref", row)
+        making = self._structure.made.get(self._verifier.name("act", link.act))
+        repairs = self._repairs(row, link) if link.is_proven else []
+        shared = tuple(self._whereabouts(row, link, repairs))
+        causes = [repair.cause for repair in repairs]
         leading = [
-            *(["channel_scaled"] if fold and proven else []),
-            *([origin.cause] if origin and (proven or origin.cause in ("fused", "split")) else []),
-            *(["flipped"] if "flipped" in causes else []),
-            *(["renamed"] if link.act != row and not {"mapped", "shifted"} & {*causes} else []),
+            "channel_scaled" if name in self._structure.folded and link.is_proven else None,
+            making.cause if making and (link.is_proven or making.cause in ("fused", "split")) else None,
+            "flipped" if "flipped" in causes else None,
+            "renamed"
+            if link.act != row
+            and not self._is_required_name(row, link)
+            and not {"mapped", "shifted"} & {*causes}
+            else None,
+            *(cause for cause in causes if cause != "rounded"),
             *causes,
-            *(["quantized"] if quantised else []),
-            *(link.symptom[:1] if link.symptom else []),
-            "unknown",
+            "quantized" if link.noise is Noise.QUANTISATION else None,
+            link.symptom.cause if link.symptom else None,
         ]
-        usual = self.pipeline.usual.get(row)
-        if link.outcome.matches and leading == ["unknown"] and usual and usual.repairs:
-            leading, notes = usual.verdict.hypothesis.causes, ["it matches the reference as it stands"]
-        steps, after = [*(origin.steps if origin else ()), *fix.steps()], link
-        works = proven and link.verdict.hypothesis.fixes and name not in self.structure.decoded.values()
-        # Steps that its whole pattern takes do not mend an exception.
-        is_usual = usual and (usual.act, usual.expression) == (link.act, link.expression)
-        works = works and not (link.error and is_usual and row in self.pipeline.exceptions)
-        works = works and link.error < FAR_OFF
-        if fold:
-            after = self.unfolded[row] or link
-            allowed = max(_UNFOLDED * link.outcome.rel_l2, _UNFOLDED_ROUNDING)
-            works = works and after is not link and after.outcome.rel_l2 <= allowed
-        residual = after.outcome.residual if steps and (works or link.act != row) else None
-        text = " | ".join(steps) if steps and works else None
-        unsettled = None if proven else (link.symptom or ("unknown",))[0]
-        remains = link.outcome.residual if link.error else None
-        return Finding(leading[0], "; ".join(notes), text, residual, False, gist, remains, unsettled)
+        cause = next(filter(None, leading), "renamed" if link.act != row and not link.error else "unknown")
+        said = (*shared, *self._remainder(row, link))
+        usual = self._pairing.usual.get(row)
+        if cause == "unknown" and link.outcome.matches and usual and usual.repairs:
+            cause = usual.hypothesis.causes[0]
+            said = shared = (Remark.MATCHES_AS_IT_STANDS,)
+        steps = [*(making.steps if making else ()), *self._fixes[row].steps()]
+        after = self._unfolded.get(row, link)
+        works = bool(steps) and self._is_mended(row, link, after)
+        symptom = link.symptom.cause if link.symptom else "unknown"
+        return Finding(
+            cause,
+            said,
+            shared,
+            fix=" | ".join(steps) if works else None,
+            residual=after.outcome.residual if works or (steps and link.act != row) else None,
+            remains=link.outcome.residual if link.error or link.noise is Noise.QUANTISATION else None,
+            symptom=symptom if link.error and (not link.is_near or symptom != "unknown") else None,
+            is_explained=not link.error and (bool(shared) or link.outcome.matches),
+        )
 
-    def _causes(self, row: int, link: Link) -> list[str]:
-        causes = link.verdict.hypothesis.causes
-        if link.act == row and self.pipeline.outcomes.get(row, link.outcome).status != SHAPE:
+    def _is_required_name(self, row: int, link: Link) -> bool:
+        """Under a target, the name says nothing of a tensor that is wrong."""
+        requirement = self._structure.required.get(self._verifier.name("ref", row))
+        return (
+            bool(requirement and requirement.name == self._verifier.name("act", link.act))
+            and row in self._exceptions
+        )
+
+    def _repairs(self, row: int, link: Link) -> list[Repair]:
+        repairs = list(link.repairs)
+        if link.act == row and self._pairing.outcomes.get(row, link.outcome).status != SHAPE:
             # Under shapes='flat' or 'squeeze', a reshape is only the way to the fault.
-            causes = [cause for cause in causes if cause != "reshaped"] or causes
-        if _NOT_ATTENTION.match(self.verifier.name("ref", row)):
-            causes = ["permuted_rows" if cause == "rotary" else cause for cause in causes]
-        return causes
+            repairs = [repair for repair in repairs if repair.cause != "reshaped"] or repairs
+        if could_be_attention(self._verifier.name("ref", row)):
+            return repairs
+        return [_as_packing(repair) for repair in repairs]
 
-    @staticmethod
-    def _worded(name: str, detail: str) -> str:
-        """Outside attention, the rotary order comes from how codes are packed."""
-        if not _NOT_ATTENTION.match(name) or not (heads := _HEADS.search(detail)):
-            return detail
-        how = "its two halves are interleaved" if "interleaved" in detail else "the even positions come first"
-        return f"the order differs within blocks of {heads[1]} along axis {heads[2]}: in each, {how}"
+    def _whereabouts(self, row: int, link: Link, repairs: list[Repair]) -> Iterator[Note]:
+        """Say where the tensor is, and what was done to it."""
+        name = self._verifier.name("ref", row)
+        source = self._verifier.name("act", link.act)
+        making = self._structure.made.get(source)
+        if making and making.place:
+            yield replace(making.place, is_proven=link.is_proven)
+        yield from making.notes if making else ()
+        if link.act != row and not (making and (making.place or making.cause == "split")):
+            yield notes.Elsewhere(source, "act")
+        yield from dict.fromkeys(repair.note for repair in repairs)
+        if name in self._structure.folded and link.is_proven:
+            yield self._structure.folded[name].repair(name).note
+        if name in self._structure.decoded.values():
+            yield notes.Quantised(self._verifier.join.catalog.column("storage")[row], "ref")
+        elif link.scheme and not (making and any(isinstance(note, notes.Quantised) for note in making.notes)):
+            yield notes.Quantised(link.scheme.storage)
 
-    def _remainder(self, row: int, link: Link, quantised: bool) -> list[str]:
-        """What is said of the error that the repairs leave."""
-        verdict, outcome = link.verdict, link.outcome
-        born = [self._birth(row)] if row in self.pipeline.flow.origins else []
-        if row in self.structure.strays:
-            return [f"its rows do not follow those of '{self.structure.strays[row]}'"]
-        if quantised:
-            return [f"that leaves rel_l2 {outcome.rel_l2:.2g}"]
-        if link.proven:
-            own = " and ".join(verdict.hypothesis.causes)
-            rivals = [
-                f"{'another such fix' if rival == own else rival} fits as well" for rival in verdict.rivals
-            ]
-            if outcome.matches:
-                return rivals
-            if verdict.exact or self.pipeline.is_noise(row):
-                return [
-                    "what remains is rounding" if verdict.exact else "what remains is within the noise",
-                    *rivals,
-                ]
-            return ["a smaller, unexplained difference remains", *(link.symptom or ())[1:], *rivals]
-        after = f"after {link.expression.text()[:120]}, " if link.expression != X else ""
-        if (values := self.pipeline.single_values(row)) and (link.symptom or ("unknown",))[0] == "unknown":
-            return [f"{values[1]:.9g} where the reference has {values[0]:.9g}", *born]
-        if link.symptom and link.symptom[0] != "unknown":
-            return [after + link.symptom[1]]
+    def _remainder(self, row: int, link: Link) -> Iterator[Note]:
+        """Say what is known of the error that the repairs leave."""
+        outcome = link.outcome
+        symptom = link.symptom
+        if self._verifier.name("ref", row) in self._structure.unsorted:
+            return
+        if link.noise is Noise.QUANTISATION:
+            yield notes.Remainder(outcome.rel_l2, is_quantisation=True)
+        elif link.noise and (link.repairs or not symptom):
+            yield Remark.ROUNDING_REMAINS if link.noise is Noise.ROUNDING else Remark.NOISE_REMAINS
+        elif link.error and link.is_proven and link.repairs and not (symptom and symptom.cause != "unknown"):
+            yield Remark.MORE_REMAINS
+        elif link.error and link.act != row:
+            yield Remark.VALUES_DIFFER
+        if link.error and not link.is_proven and link.expression != X:
+            yield notes.After(link.expression.text())
         if outcome.status == SHAPE:
-            shapes = list(self.verifier.shape("act", link.act)), list(self.verifier.shape("ref", row))
-            return ["shape {}, not {}, and no rearrangement fits".format(*shapes)]
-        if outcome.status == NONFINITE:
-            return [f"{after}NaN or inf in many places", *born]
-        return [
-            f"{after}rel_l2 {outcome.rel_l2:.2g}, in no pattern that was tested",
-            *(link.symptom or ())[1:],
-            *born,
-        ]
+            yield notes.OtherShape(self._verifier.shape("act", link.act), self._verifier.shape("ref", row))
+        elif (
+            outcome.status == DIFFERS
+            and symptom
+            and symptom.cause in ("unknown", "rounded")
+            and outcome.n_compared > 1
+        ):
+            yield notes.Remainder(outcome.rel_l2)
+        yield from symptom.notes if symptom else ()
+        if (
+            row in self._explanation.flow.origins
+            and not link.repairs
+            and not (symptom and symptom.cause != "unknown")
+        ):
+            # Several inputs meet in code that was not recorded, as q, k and v do in attention.
+            yield notes.Born(input_names(self._verifier.join.catalog, row))
+        own = link.hypothesis.causes
+        yield from (notes.Rival(() if causes == own else causes) for causes in link.rivals)
 
-    def _birth(self, row: int) -> str:
-        """Several inputs meet in code that was not recorded, as q, k and v do in attention."""
-        inputs = json.loads(self.verifier.join.catalog.column("inputs")[row] or "[]")
-        unrecorded = f", or in the code that combines {some_of(inputs, 5)}" if len(inputs) > 1 else ""
-        return f"the error is born here{unrecorded}"
+    def _is_mended(self, row: int, link: Link, after: Link) -> bool:
+        name = self._verifier.name("ref", row)
+        if not link.is_near or not link.hypothesis.fixes or name in self._structure.decoded.values():
+            return False
+        usual = self._pairing.usual.get(row)
+        is_usual = usual and (usual.act, usual.expression) == (link.act, link.expression)
+        if link.error and is_usual and row in self._exceptions:
+            return False  # Steps that its whole pattern takes do not mend an exception.
+        if name not in self._structure.folded:
+            return True
+        # Undoing a fold magnifies the error of the channels that it had made small.
+        return after is not link and (
+            after.outcome.matches
+            or after.outcome.rel_l2 <= FEW * max(link.outcome.rel_l2, ROUNDING * FLOAT16.epsilon)
+        )
 
-    def _of_partner(self, finding: Finding, row: int, link: Link) -> Finding:
-        ours, theirs = self.verifier.name("ref", row), self.verifier.name("act", link.act)
-        detail = finding.detail.replace(f"'{theirs}' in the actual", f"'{ours}' in the reference", 1)
-        return replace(finding, detail=detail)
+    def _seen_from_actual(self, finding: Finding, row: int) -> Finding:
+        ours = notes.Elsewhere(self._verifier.name("ref", row), "ref")
+        return replace(
+            finding,
+            notes=tuple(ours if isinstance(note, notes.Elsewhere) else note for note in finding.notes),
+        )
 
-    def _note_copies(
-        self, of_ref: dict[int, Finding], of_act: dict[int, Finding], fixes: Mapping[int, Fix]
-    ) -> None:
-        for tie in self.pipeline.linker.extra_copies:
-            detail = f"a copy of '{tie.original.name}' that the reference does not store"
-            if tie.copy.row not in of_act:
-                of_act[tie.copy.row] = Finding(
-                    "tied", detail, " | ".join(fixes[tie.copy.row].steps()), gist=detail
-                )
-        for tie in self.pipeline.linker.missing_copies:
-            copy = "a copy" if tie.template == "{0}" else "the transpose"
-            detail = f"{copy} of '{tie.original.name}' that the actual does not store"
-            finding = Finding("tied", detail, gist=detail)
-            link, original = self.pipeline.links.get(tie.original.row), of_ref.get(tie.original.row)
+    def _of_missing_copies(self, of_ref: Mapping[int, Finding]) -> Iterator[tuple[int, Finding]]:
+        for tie in self._pairing.missing_copies:
+            said = (notes.CopyOf(tie.original.name, "act", tie.is_transposed),)
+            finding = Finding("tied", said, said)
+            link = self._pairing.links.get(tie.original.row)
+            original = of_ref.get(tie.original.row)
             if link and original and (original.fix or link.outcome.matches):
-                steps = [*filter(None, [original.fix]), fixes[tie.copy.row].steps()[-1]]
-                finding = replace(finding, fix=" | ".join(steps), residual=link.outcome.residual)
-            of_ref[tie.copy.row] = finding
+                steps = [*filter(None, [original.fix]), self._fixes[tie.copy.row].steps()[-1]]
+                finding = replace(
+                    finding,
+                    fix=" | ".join(steps),
+                    residual=link.outcome.residual,
+                    is_explained=not link.error,
+                )
+            yield tie.copy.row, finding
 
-    def _of_vanished(self, of_ref: Mapping[int, Finding]) -> dict[tuple[str, object], Finding]:
-        """By name and place, for the tensors that a step or a fold has made into others."""
-        pipeline, structure, found = self.pipeline, self.structure, {}
-        made: dict[tuple[str, object], list[int]] = {}
-        kept = {*self.offered, *self.verifier.join.ref.catalog.name.tolist()}
-        for row, link in pipeline.links.items():
-            origin = structure.origins.get(self.verifier.name("act", link.act))
-            for source in (source for source in (origin.sources if origin else ()) if source not in kept):
-                made.setdefault((source, self.verifier.place(row)), []).append(row)
+    def _of_extra_copies(self) -> Iterator[tuple[int, Finding]]:
+        for tie in self._pairing.extra_copies:
+            if fix := self._fixes.get(tie.copy.row):
+                said = (notes.CopyOf(tie.original.name, "ref"),)
+                yield tie.copy.row, Finding("tied", said, said, " | ".join(fix.steps()), is_explained=True)
+
+    def _of_vanished(self, of_ref: Mapping[int, Finding]) -> Iterator[tuple[Hashable, Finding]]:
+        """Yield the name and place of each tensor that a step or a fold has removed or made into others."""
+        verifier = self._verifier
+        structure = self._structure
+        kept = set(verifier.join.catalog.name.tolist())
+        makings = (
+            (row, structure.made.get(verifier.name("act", link.act)))
+            for row, link in self._pairing.links.items()
+        )
+        made = grouped(
+            ((source, verifier.place(row)), row)
+            for row, making in makings
+            if making
+            for source in making.sources
+            if source not in kept
+        )
         for key, rows in made.items():
             first = next((of_ref[row] for row in rows if of_ref[row].fix), of_ref[rows[0]])
-            names = some_of([self.verifier.name("ref", row) for row in rows])
-            verb = "holds" if first.cause == "fused" else "is a part of"
-            verb = verb if all(of_ref[row].fix for row in rows) else f"{verb}, or should,"
-            found[key] = replace(first, detail=f"it {verb} the reference's {names}")
-        holders = pipeline.absorbed()
+            names = tuple(verifier.name("ref", row) for row in rows)
+            note = notes.Holds(
+                names, is_part=first.cause != "fused", is_proven=all(of_ref[row].fix for row in rows)
+            )
+            yield key, replace(first, notes=(note,))
+        holders = dict(self._explanation.absorbed)
         for fold in structure.folds:
             holders |= dict.fromkeys(fold.names - structure.folded.keys(), fold.weight.name)
-        places = {self.verifier.place(row) for row in pipeline.links}
-        for name, holder, place in ((*entry, place) for entry in holders.items() for place in places):
-            detail = f"it is folded into '{holder}'"
-            found[name, place] = Finding("channel_scaled", detail, gist=detail)
-        for name, weight, place in (
-            (*entry, place) for entry in structure.decoded.items() for place in places
-        ):
-            if name not in kept:
-                detail = f"a part of the reference's quantised '{weight}'"
-                found[name, place] = Finding("quantized", detail, gist=detail)
-        return found
+        gone: dict[str, tuple[str, Note]] = {
+            name: ("channel_scaled", notes.FoldedInto(holder)) for name, holder in holders.items()
+        }
+        gone |= {
+            name: ("quantized", notes.PartOfQuantised(weight))
+            for name, weight in structure.decoded.items()
+            if name not in kept
+        }
+        for skipped in structure.target.skipped.values() if structure.target else ():
+            gone |= {
+                name: ("omitted", Remark.ADDED if name in DERIVED_TENSORS else Remark.LEFT_OUT)
+                for name in skipped
+            }
+        for place in {verifier.place(row) for row in self._pairing.links}:
+            for name, (cause, said) in gone.items():
+                yield (name, place), Finding(cause, (said,), (said,), is_explained=True)
 
-    def _unpaired(self, at: int) -> Finding:
-        given, status = self.pipeline.given, self.pipeline.given_outcomes[at].status
-        if status in (MISSING, EXTRA):
-            side = "actual" if status == MISSING else "reference"
-            return Finding("unknown", f"no tensor of the {side} was found to hold its values")
-        if status == SHAPE:
-            shapes = (list(given.shape(side, at)) for side in ("act", "ref"))
-            return Finding("unknown", "shape {}, not {}, and no rearrangement fits".format(*shapes))
-        return Finding("unknown", "its values could not be compared")
+    def _of_extra(self, at: int, outcome: Outcome) -> Finding:
+        """Only a target can say that a tensor should not be there."""
+        finding = self._of_unpaired(at, outcome)
+        if not self._structure.target or not self._given.usable("act")[at]:
+            return finding
+        return replace(finding, shared=finding.notes, is_exception=True)
+
+    def _of_unpaired(self, at: int, outcome: Outcome) -> Finding:
+        if outcome.status in (MISSING, EXTRA):
+            return Finding("unknown", (notes.OneSided("act" if outcome.status == MISSING else "ref"),))
+        if outcome.status == SHAPE:
+            return Finding(
+                "unknown", (notes.OtherShape(self._given.shape("act", at), self._given.shape("ref", at)),)
+            )
+        return Finding("unknown", (Remark.NOT_COMPARED,))
+
+
+def _as_packing(repair: Repair) -> Repair:
+    """Outside attention, the rotary order comes from how codes are packed."""
+    if not isinstance(repair.note, notes.Rotary):
+        return repair
+    return replace(repair, cause="permuted_rows", note=replace(repair.note, could_be_attention=False))

@@ -1,226 +1,295 @@
-"""From two snapshots to a link for each tensor, its pattern's convention, and the exceptions."""
+"""The stages of `why` lead from two snapshots to each tensor's link and convention, and the exceptions."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 
 import numpy as np
 
-from tensorql.core.boxes import whole
-from tensorql.core.statuses import DIFFERS, NONFINITE
+from tensorql.core.catalog import NULL
+from tensorql.core.statuses import EXTRA, NONFINITE
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.causes.likely_bugs import FAR_ABOVE, Exceptions
-from tensorql.diagnose.causes.residuals import Residuals
-from tensorql.diagnose.causes.updates import Base, explain_updates
+from tensorql.diagnose.causes.symptoms import Describer
+from tensorql.diagnose.causes.updates import Base, with_updates_explained
 from tensorql.diagnose.evidence.propagation import Propagation, propagation
-from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.diagnose.hypothesis import Outcome, composed
-from tensorql.diagnose.match.conventions import Conventions
-from tensorql.diagnose.match.links import Link, Linker
-from tensorql.diagnose.match.pairing import items_of
-from tensorql.diagnose.structure.steps import Structure
-
-_CHANGES_VALUES = ("scaled", "offset", "rounded", "mapped", "channel_scaled")
+from tensorql.diagnose.evidence.verifier import Outcome, Verifier
+from tensorql.diagnose.likely_bugs import Judge, Judgement
+from tensorql.diagnose.match.assignment import free_extras, reassigned
+from tensorql.diagnose.match.by_names import with_named_pairs
+from tensorql.diagnose.match.conventions import conventions
+from tensorql.diagnose.match.items import Item, items_of
+from tensorql.diagnose.match.links import Linker, Links, Noise, Trial
+from tensorql.diagnose.match.peers import groups_of, with_quantisation_doubted
+from tensorql.diagnose.match.repairing import with_repairs, with_shared_constants
+from tensorql.diagnose.match.ties import Tie, find_ties
+from tensorql.diagnose.repairs import MOVES_VALUES, Hypothesis, composed
+from tensorql.diagnose.structure.steps import Structure, find_structure
+from tensorql.diagnose.structure.target import Requirement
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a statement gives beside the two sides."""
+    """A `Context` is what a statement gives beside the two sides."""
 
     reference: str | None = None
-    """What a step can call the reference, if anything."""
+    """`reference` is what a step can call the reference, if anything."""
     base: Base | None = None
     floors: Mapping[int, float] = field(default_factory=dict)
-    """For rows of the statement's join, the `rel_l2` of a run that is known to be good."""
-    is_run: bool = False
-    """Whether error flows from tensor to tensor, also where the reference records no order."""
+    """For rows of the statement's join, `floors` has the `rel_l2` of a run that is known to be good."""
 
 
-class Pipeline:
-    """Its rows are those of `verifier`'s join, which pairs the two sides after the steps of `structure`."""
+@dataclass(frozen=True)
+class Pairing:
+    """Its rows are those of `verifier`'s join, which has the two sides after the steps of `structure`."""
 
-    def __init__(self, given: Verifier, outcomes: Mapping[int, Outcome], context: Context) -> None:
-        """`outcomes` has the selected rows of the given join, in order."""
-        self.given, self.given_outcomes, self.context = given, outcomes, context
-        self.is_run = context.is_run or given.join.ref.catalog.ordered
-        self.structure = Structure(given, {given.join.catalog.name[row] for row in outcomes}, self.is_run)
-        self.structure.find(outcomes, context.reference)
-        self.verifier = self.structure.verifier
-        self.given_rows = self._given_rows()
-        self.outcomes = self._outcomes()
-        self.floors = {row: context.floors[at] for row, at in self.given_rows.items() if at in context.floors}
-        self.linker = Linker(self.verifier, self.outcomes, self.is_run)
-        made = {name for name, origin in self.structure.origins.items() if origin.cause in ("fused", "split")}
-        self.linker.link(self.structure.partners, self.structure.strays, made)
-        self.links = self.linker.links
-        usable = self.verifier.usable("ref")
-        rows = [row for row in sorted({*self.outcomes, *self.links}) if usable[row]]
-        self.copies = {tie.copy.row for tie in self.linker.missing_copies}
-        self.items = items_of(self.verifier, "ref", [row for row in rows if row not in self.copies])
-        self.usual = self._conventions()
-        self.flow = Propagation()
-        self.exceptions: dict[int, str] = {}
+    context: Context
+    structure: Structure
+    given_rows: Mapping[int, int]
+    """`given_rows` has the row of the statement's own join, for each row that has one."""
+    outcomes: Mapping[int, Outcome]
+    """`outcomes` compares the selected rows as they stand."""
+    linker: Linker
+    items: Sequence[Item]
+    links: Links
+    usual: Links = field(default_factory=dict)
+    """`usual` has each tensor as its convention would pair and change it."""
+    missing_copies: Sequence[Tie] = ()
+    extra_copies: Sequence[Tie] = ()
 
-    def _given_rows(self) -> dict[int, int]:
-        if self.verifier is self.given:
-            return {row: row for row in range(len(self.given.join))}
-        given = {_key(self.given, row): row for row in range(len(self.given.join))}
-        keys = (_key(self.verifier, row) for row in range(len(self.verifier.join)))
-        return {row: given[key] for row, key in enumerate(keys) if key in given}
+    @property
+    def verifier(self) -> Verifier:
+        return self.structure.verifier
 
-    def _outcomes(self) -> dict[int, Outcome]:
-        if self.verifier is self.given:
-            return dict(self.given_outcomes)
-        structure, names = self.structure, self.verifier.join.catalog.name
-        changed = {*structure.origins, *structure.decoded.values(), *structure.folded}
-        places, statuses = (
-            {self.given.place(row) for row in self.given_outcomes},
-            self.verifier.comparison.statuses,
-        )
-        found: dict[int, Outcome | None] = {}
-        for row, name in enumerate(names.tolist()):
-            at = self.given_rows.get(row)
-            if at is not None and at in self.given_outcomes:
-                is_same = name not in changed and statuses[row] == self.given.comparison.statuses[at]
-                found[row] = self.given_outcomes[at] if is_same else None
-            elif at is None and name in structure.selected and self.verifier.place(row) in places:
-                found[row] = None
-        fresh = iter(self.verifier.outcomes(np.array([row for row in found if not found[row]], np.int64)))
-        return {row: outcome or next(fresh) for row, outcome in found.items()}
+    @property
+    def required(self) -> dict[int, Requirement]:
+        required = self.structure.required
+        return {item.row: required[item.name] for item in self.items if item.name in required}
 
-    def _conventions(self) -> dict[int, Link]:
-        return Conventions(self.verifier, self.items, self.links).find()
 
-    def explain(self) -> None:
-        """Looks further into what the links leave, and then settles the exceptions."""
-        self._adopt_conventions()
-        links, quantised = self.links, self.storage()
-        for row, link in links.items():
-            if self.is_noise(row) and not link.proven:
-                links[row] = replace(link, proven=True)
-        # Quantisation explains an error of the usual size, so only the others are looked into.
-        suspects = self._exceptions() if any(quantised.values()) else {}
-        rows = [
-            row
-            for row, link in links.items()
-            if link.outcome.status in (NONFINITE, DIFFERS)
-            and link.verdict.hypothesis.fixes
-            and (link.error or not link.proven)
-            and not self.is_noise(row)
-            and (not quantised.get(row) or row in suspects or link.error > 0.3)
-            and row not in self.structure.strays
-        ]
-        before = dict(links)
-        if rows:
-            residuals = Residuals(self.verifier, links, rows, self.linker.candidates)
-            residuals.search(thorough=not self.is_run)
-            if self.context.base:
-                explain_updates(residuals, self.context.base)
-            self.flow = propagation(self.verifier, self._passed_on(), self._tensors_of)
-            residuals.check_symptoms(self.flow)
-            residuals.survey(self.context.reference, {row for row in rows if quantised.get(row)})
-            self.linker.share_repairs()
-        for row in [row for row, link in links.items() if link.tentative]:
-            del links[row]
-        if links != before:
-            self.usual = self._conventions()
-        self.exceptions = self._exceptions()
+@dataclass(frozen=True)
+class Explanation:
+    pairing: Pairing
+    flow: Propagation
+    judgement: Judgement
+    absorbed: Mapping[str, str]
+    """For each tensor of the reference that the actual has multiplied into another, this names that one."""
 
-    def _adopt_conventions(self) -> None:
-        """A tensor that proves nothing itself is judged as its pattern would have it."""
-        holders = {link.act: row for row, link in self.links.items()}
-        for row, usual in self.usual.items():
-            own, holder = self.links.get(row), holders.get(usual.act, row)
-            if (own and own.proven) or (holder != row and holder in self.links and self.links[holder].proven):
-                continue
-            if holder != row and holder in self.links and self.links[holder].act == usual.act:
-                del self.links[holder]
-            if not own or own.tentative or own.act != usual.act or usual.error <= 2 * own.error:
-                self.links[row] = usual
 
-    def is_noise(self, row: int) -> bool:
-        link = self.links.get(row)
-        return bool(link and row in self.floors and link.error <= FAR_ABOVE * self.floors[row])
+def pair_up(given: Verifier, given_outcomes: Mapping[int, Outcome], context: Context) -> Pairing:
+    """`given_outcomes` has the selected rows of the statement's join, in order."""
+    is_run = given.join.ref.catalog.ordered
+    structure = find_structure(given, given_outcomes, context.reference, is_run)
+    verifier = structure.verifier
+    given_rows = _given_rows(given, verifier)
+    outcomes = _outcomes(given, given_outcomes, given_rows, structure)
+    floors = {row: context.floors[at] for row, at in given_rows.items() if at in context.floors}
+    storages = {name: making.storage for name, making in structure.made.items() if making.storage}
+    linker = Linker(verifier, is_run, floors, storages)
+    items = _items(verifier, outcomes)
+    pairing = Pairing(context, structure, given_rows, outcomes, linker, items, {})
+    for stage in (_link_by_name, _repair, _assign, _find_copies, _find_conventions):
+        pairing = stage(pairing)
+    return pairing
 
-    def storage(self) -> dict[int, str | None]:
-        """For each link, the quantisation scheme of one side, if the other is not stored so."""
-        join, found = self.verifier.join, {}
-        ours, theirs = (snapshot.catalog.column("storage") for snapshot in (join.ref, join.act))
-        for row, link in self.links.items():
-            origin = self.structure.origins.get(self.verifier.name("act", link.act))
-            sides = (origin and origin.storage) or theirs[join.act_rows[link.act]], ours[join.ref_rows[row]]
-            narrow = (s for s in sides if s and s.lower() not in ("f32", "f16", "bf16", "f64"))
-            found[row] = next(narrow, None) if sides[0] != sides[1] else None
-        return found
 
-    def _passed_on(self) -> dict[int, float]:
-        errors = {}
-        for row, link in self.links.items():
-            causes, standing = link.verdict.hypothesis.causes, self.outcomes.get(row)
-            # A port may store a tensor in its own order, and compute the same.
-            changed = link.proven and link.act == row and causes and causes[0] in _CHANGES_VALUES
-            outcome = standing if changed and standing else link.outcome
-            error = float("inf") if outcome.status == NONFINITE else outcome.residual or 0.0
-            errors[row] = 0.0 if self.is_noise(row) or link.tentative else error
-        return errors
-
-    def _exceptions(self) -> dict[int, str]:
-        absorbed = self.absorbed()
-        items = [item for item in self.items if item.name not in absorbed and item.row in self.outcomes]
-        judge = Exceptions(self.verifier, items, self.links, self.usual)
-        if self.is_run and self.verifier.join.ref.catalog.ordered:
-            found = {row: "" for row in self.flow.origins if row in self.usual}
-        else:
-            found = judge.by_residual(self.storage())
-        ties = {row for row, link in self.links.items() if link.symptom and link.symptom[0] == "tie"}
-        found = {row: reason for row, reason in found.items() if not self.is_noise(row) and row not in ties}
-        for row in self.floors.keys() & self.usual.keys() - self.flow.inherited_from.keys():
-            if self.usual[row].error > FAR_ABOVE * self.floors[row]:
-                found[row] = f"the known-good run has rel_l2 {self.floors[row]:.2g}"
-        found |= {item.row: "" for item in items if self._is_counter(item.row)}
-        found |= dict.fromkeys(self.structure.strays, "") | judge.by_convention()
-        return dict(sorted(found.items()))
-
-    def single_values(self, row: int) -> tuple[float, float] | None:
-        """The reference's value and the actual's, if each is one real number and they differ."""
-        link = self.links.get(row)
-        if link is None or link.outcome.status != DIFFERS or link.outcome.n_compared != 1:
-            return None
-        sides = self.verifier.tensor("ref", row), self.verifier.tensor("act", link.act)
-        if any(tensor.numel != 1 or tensor.dtype.kind == "complex" for tensor in sides):
-            return None
-        ref, act = (self.verifier.read(tensor, [whole(tensor.shape)]).item() for tensor in sides)
-        return ref, act
-
-    def _is_counter(self, row: int) -> bool:
-        """A whole number that differs, such as an optimiser's step, is never noise."""
-        values = None if self.is_run else self.single_values(row)
-        return values is not None and all(value.is_integer() for value in values)
-
-    def _tensors_of(self, row: int) -> tuple[Tensor, Tensor]:
-        """Return the two sides of a link, laid out alike but with no value repaired."""
-        link = self.links[row]
-        layout = composed(*link.verdict.hypothesis.layout)
-        return self.verifier.tensor("ref", row), layout.applied(self.verifier.tensor("act", link.act))
-
-    def absorbed(self) -> dict[str, str]:
-        """The reference's tensors that the actual has multiplied into another, each with that one's name."""
-        join, found = self.verifier.join, dict[str, str]()
-        for row, link in self.links.items():
-            for repair in (
-                repair for repair in link.repairs if link.proven and repair.cause == "channel_scaled"
-            ):
-                named = (leaf for operand in repair.operands for leaf in operand.leaves() if leaf.snapshot)
-                found |= {leaf.name: join.catalog.name[row] for leaf in named}
-
-        def is_gone(row: int) -> bool:
-            link = self.links.get(row)
-            return link is None or (link.symptom or ("",))[0] == "constant"
-
-        gone = {item.name for item in self.items if item.name in found and is_gone(item.row)}
-        return {name: holder for name, holder in found.items() if name in gone}
+def explain(pairing: Pairing) -> Explanation:
+    """Look further into what the links leave, and then settle the exceptions."""
+    linker = pairing.linker
+    links = _with_conventions_adopted(pairing)
+    if pairing.context.base:
+        links = with_updates_explained(linker, links, pairing.context.base)
+    flow = _flow(pairing, links)
+    selected = [item for item in pairing.items if item.row in pairing.outcomes]
+    described = [item for item in selected if item.name not in pairing.structure.unsorted]
+    links = Describer(linker, groups_of(linker, links, described), flow, pairing.context.reference).described(
+        links
+    )
+    pairing = _find_conventions(replace(pairing, links=links))
+    absorbed = _absorbed(pairing)
+    groups = groups_of(linker, links, [item for item in selected if item.name not in absorbed])
+    judgement = Judge(linker, groups, links, pairing.usual, pairing.required, flow).judgement()
+    judgement.exceptions |= {item.row: () for item in selected if item.name in pairing.structure.unsorted}
+    return Explanation(pairing, flow, judgement, absorbed)
 
 
 def _key(verifier: Verifier, row: int) -> Hashable:
     return verifier.join.catalog.name[row], verifier.place(row)
+
+
+def _given_rows(given: Verifier, verifier: Verifier) -> dict[int, int]:
+    if verifier is given:
+        return {row: row for row in range(len(given.join))}
+    by_key = {_key(given, row): row for row in range(len(given.join))}
+    keys = (_key(verifier, row) for row in range(len(verifier.join)))
+    return {row: by_key[key] for row, key in enumerate(keys) if key in by_key}
+
+
+def _outcomes(
+    given: Verifier,
+    given_outcomes: Mapping[int, Outcome],
+    given_rows: Mapping[int, int],
+    structure: Structure,
+) -> dict[int, Outcome]:
+    """Only the rows that a step has changed are compared again."""
+    verifier = structure.verifier
+    if verifier is given:
+        return dict(given_outcomes)
+    changed = {*structure.made, *structure.decoded.values(), *structure.folded}
+    places = {given.place(row) for row in given_outcomes}
+    found: dict[int, Outcome | None] = {}
+    for row, name in enumerate(verifier.join.catalog.name.tolist()):
+        at = given_rows.get(row)
+        if at is not None and at in given_outcomes:
+            is_same = (
+                name not in changed and verifier.comparison.statuses[row] == given.comparison.statuses[at]
+            )
+            found[row] = given_outcomes[at] if is_same else None
+        elif at is None and name in structure.selected and verifier.place(row) in places:
+            found[row] = None
+    stale = np.array([row for row, outcome in found.items() if not outcome], np.int64)
+    fresh = iter(
+        verifier.outcomes(
+            stale,
+            with_rows="storage" in verifier.join.catalog.optional
+            or "storage" in verifier.join.act.catalog.optional,
+        )
+    )
+    return {row: outcome or next(fresh) for row, outcome in found.items()}
+
+
+def _items(verifier: Verifier, outcomes: Mapping[int, Outcome]) -> list[Item]:
+    """A selected tensor that only the actual has may belong to any that only the reference has."""
+    is_wanted = np.zeros(len(verifier.join), bool)
+    is_wanted[list(outcomes)] = True
+    if any(outcome.status == EXTRA for outcome in outcomes.values()):
+        is_wanted |= verifier.join.act_rows == NULL
+    return items_of(verifier, "ref", np.flatnonzero(is_wanted & verifier.usable("ref")).tolist())
+
+
+def _link_by_name(pairing: Pairing) -> Pairing:
+    partners = pairing.structure.partners
+    is_usable = pairing.verifier.usable("act")
+    rows = [item.row for item in pairing.items]
+    proposed = [
+        Trial(row, partners[row].row, Hypothesis(partners[row].layout)) for row in rows if row in partners
+    ]
+    proposed = [trial for trial in proposed if trial.act != trial.row or trial.hypothesis.repairs]
+    links = dict(zip((trial.row for trial in proposed), pairing.linker.measured(proposed)))
+    standing = [Trial(row, row) for row in rows if is_usable[row] and row not in links]
+    outcomes = [pairing.outcomes[trial.row] for trial in standing]
+    links.update(zip((trial.row for trial in standing), pairing.linker.linked(standing, outcomes)))
+    return replace(pairing, links=with_quantisation_doubted(pairing.linker, links, pairing.items))
+
+
+def _repair(pairing: Pairing) -> Pairing:
+    items = [item for item in pairing.items if item.name not in pairing.structure.unsorted]
+    return replace(pairing, links=with_repairs(pairing.linker, pairing.links, items))
+
+
+def _assign(pairing: Pairing) -> Pairing:
+    """A tensor that equals a paired one needs no partner of its own, and in a run would take a wrong one."""
+    linker = pairing.linker
+    unpaired = [item.row for item in pairing.items if item.row not in pairing.links]
+    copies = (
+        {tie.copy.row for tie in find_ties(pairing.verifier, "ref", unpaired, list(pairing.links))}
+        if linker.is_run
+        else set()
+    )
+    items = [item for item in pairing.items if item.row not in copies]
+    links = with_named_pairs(linker, reassigned(linker, pairing.links, items), items)
+    moved = [item for item in items if links.get(item.row) is not pairing.links.get(item.row)]
+    links = with_repairs(linker, with_quantisation_doubted(linker, links, items), moved)
+    return replace(pairing, links=with_shared_constants(linker, links))
+
+
+def _find_copies(pairing: Pairing) -> Pairing:
+    verifier = pairing.verifier
+    both = np.flatnonzero(verifier.usable("ref") & verifier.usable("act")).tolist()
+    paired = dict(zip(both, both)) | {row: link.act for row, link in pairing.links.items()}
+    missing = [item.row for item in pairing.items if item.row not in paired and item.row in pairing.outcomes]
+    extra = [row for row in free_extras(verifier, pairing.links) if row in pairing.outcomes]
+    missing_copies = find_ties(verifier, "ref", missing, list(paired))
+    unseen = [Trial(row, row) for row in {tie.original.row for tie in missing_copies} - pairing.links.keys()]
+    copies = {tie.copy.row for tie in missing_copies}
+    return replace(
+        pairing,
+        items=[
+            item
+            for item in pairing.items
+            if item.row not in copies and (item.row in pairing.outcomes or item.row in paired)
+        ],
+        links={
+            **pairing.links,
+            **dict(zip((trial.row for trial in unseen), pairing.linker.measured(unseen))),
+        },
+        missing_copies=missing_copies,
+        extra_copies=find_ties(verifier, "act", extra, list(paired.values())),
+    )
+
+
+def _find_conventions(pairing: Pairing) -> Pairing:
+    partners = pairing.structure.partners
+    required: dict[int, Trial | None] = {}
+    for row, requirement in pairing.required.items():
+        is_there = row in partners and pairing.verifier.name("act", partners[row].row) == requirement.name
+        required[row] = Trial(row, partners[row].row, Hypothesis(requirement.repairs)) if is_there else None
+    return replace(
+        pairing, usual=conventions(pairing.linker, pairing.links, pairing.items, required, pairing.usual)
+    )
+
+
+def _with_conventions_adopted(pairing: Pairing) -> Links:
+    """A tensor that proves nothing itself is judged as its convention would have it."""
+    links = dict(pairing.links)
+    holders = {link.act: row for row, link in links.items()}
+    for row, usual in pairing.usual.items():
+        own = links.get(row)
+        holder = holders.get(usual.act, row)
+        rival = links.get(holder) if holder != row else None
+        if (own and own.is_proven) or (rival and rival.is_proven):
+            continue
+        if rival and rival.act == usual.act:
+            del links[holder]
+        if not own or own.act != usual.act or not own.improves_on(usual):
+            links[row] = usual
+    changed = [item for item in pairing.items if links.get(item.row) is not pairing.links.get(item.row)]
+    return with_repairs(pairing.linker, links, changed)
+
+
+def _flow(pairing: Pairing, links: Links) -> Propagation:
+    verifier = pairing.verifier
+    errors = {}
+    for row, link in links.items():
+        # A port may store a tensor in its own order, and compute the same.
+        first = link.repairs[0].cause if link.repairs else "padded"
+        changes_values = link.act == row and first not in (*MOVES_VALUES, "padded", "shifted")
+        outcome = pairing.outcomes.get(row, link.outcome) if changes_values else link.outcome
+        error = inf if outcome.status == NONFINITE else outcome.residual or 0.0
+        errors[row] = 0.0 if link.noise is Noise.KNOWN_GOOD else error
+
+    def tensors(row: int) -> tuple[Tensor, Tensor]:
+        layout = composed(*links[row].hypothesis.layout)
+        return verifier.tensor("ref", row), layout.applied(verifier.tensor("act", links[row].act))
+
+    return propagation(verifier, errors, tensors)
+
+
+def _absorbed(pairing: Pairing) -> dict[str, str]:
+    holders: dict[str, str] = {}
+    for row, link in pairing.links.items():
+        operands = (
+            operand
+            for repair in link.repairs
+            if repair.cause == "channel_scaled"
+            for operand in repair.operands
+        )
+        named = (leaf.name for operand in operands for leaf in operand.leaves() if leaf.snapshot)
+        holders |= dict.fromkeys(named, pairing.verifier.name("ref", row))
+
+    def is_gone(item: Item) -> bool:
+        link = pairing.links.get(item.row)
+        return link is None or (link.symptom is not None and link.symptom.cause == "constant")
+
+    return {item.name: holders[item.name] for item in pairing.items if item.name in holders and is_gone(item)}

@@ -57,6 +57,10 @@ class Columns(ABC):
         """Return a whole expression that these columns hold ready, such as a group's key."""
         return None
 
+    def as_judged(self) -> Columns:
+        """Return the same rows as a gate sees them. A value that is shown may be too unsure to pass on."""
+        return self
+
 
 def evaluate(node: ast.Node, columns: Columns) -> Vector:
     with located(node.span), np.errstate(all="ignore"):

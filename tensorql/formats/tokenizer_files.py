@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from tensorql.core.errors import TensorQLError
-from tensorql.core.parts import FileDigest, PlainValue
+from tensorql.core.parts import FileDigest, PlainValue, Tokens
 from tensorql.core.units import counted
 from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.io.region import Region
@@ -25,7 +25,7 @@ def tokenizer_file(name: str, file: Region) -> FileDigest | None:
     """Return the digest of a tokenizer's file, or None if no such file has this name."""
     for pattern, parse in _PARSERS.items():
         if re.fullmatch(pattern, name, re.IGNORECASE):
-            return FileDigest(digest_of(file), partial(_content, parse, file))
+            return FileDigest(digest_of(file), partial(_content, parse, file), partial(_tokens, file))
     return None
 
 
@@ -37,6 +37,16 @@ def _content(parse: Callable[[str], Content], file: Region) -> Mapping[str, Plai
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, TensorQLError):
         return {}
     return found.values
+
+
+def _tokens(file: Region) -> Tokens | None:
+    """Only a sound `tokenizer.json` has them."""
+    try:
+        rules = json.load(io.TextIOWrapper(file.stream(), "utf-8-sig"))
+        added = {token["content"]: token["id"] for token in rules.get("added_tokens", ())}
+        return Tokens(max([len(rules["model"]["vocab"]), *(number + 1 for number in added.values())]), added)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
 
 
 def _whole_tokenizer(text: str) -> Content:

@@ -71,7 +71,6 @@ def _count_things(values: set[int], before: str, after: str, is_first: bool) -> 
 class Slot:
     position: int
     """`position` says which number of the index goes here."""
-    shift: int
     width: int
 
 
@@ -83,16 +82,24 @@ class Spelling:
 
     def of(self, index: Sequence[int]) -> str:
         return "".join(
-            part if isinstance(part, str) else str(index[part.position] + part.shift).zfill(part.width)
+            part if isinstance(part, str) else str(index[part.position]).zfill(part.width)
             for part in self.parts
         )
 
     @property
-    def is_shifted(self) -> bool:
-        return any(isinstance(part, Slot) and part.shift for part in self.parts)
+    def is_counter(self) -> bool:
+        """Names such as `var_7` and `MatMul_417` only count, and promise no order."""
+        return isinstance(self.parts[-2], Slot) and not self.parts[-1]
+
+    @property
+    def numbers_layers(self) -> bool:
+        """Tell whether its only number is announced as a layer's."""
+        slots = [at for at, part in enumerate(self.parts) if isinstance(part, Slot)]
+        before = str(self.parts[slots[0] - 1]).rstrip("./")
+        return len(slots) == 1 and WORD_FOR_LAYER.search(before) is not None
 
 
-def spellings(name: str, index: Sequence[int], shifts: Sequence[int] = (0,)) -> list[Spelling]:
+def spellings(name: str, index: Sequence[int]) -> list[Spelling]:
     """Return the ways in which `name` could hold each number of `index` once.
 
     Its first numbers are preferred.
@@ -100,18 +107,27 @@ def spellings(name: str, index: Sequence[int], shifts: Sequence[int] = (0,)) -> 
     choices: list[list[str | Slot]] = []
     for at, part in enumerate(DIGITS.split(name)):
         width = len(part) if len(part) > 1 and part[0] == "0" else 0
-        slots = [
-            Slot(position, shift, width)
-            for position, value in enumerate(index if at % 2 else ())
-            for shift in shifts
-            if int(part) == value + shift
-        ]
-        choices.append([*slots, part])
+        numbers = enumerate(index if at % 2 else ())
+        choices.append([*(Slot(position, width) for position, value in numbers if int(part) == value), part])
     return [
         Spelling(parts)
         for parts in islice(product(*choices), _MAX_SPELLINGS)
         if sorted(part.position for part in parts if isinstance(part, Slot)) == list(range(len(index)))
     ]
+
+
+def numbers_in(name: str) -> tuple[int, ...]:
+    return tuple(map(int, DIGITS.findall(name)))
+
+
+def with_each_index_as(slot: str, name: str, member: Member) -> list[str]:
+    """Return the name with `slot` in the place of each number of its index in turn."""
+    pieces = DIGITS.split(name)
+    return ["".join([*pieces[: 2 * run + 1], slot, *pieces[2 * run + 2 :]]) for run in member.runs]
+
+
+def share_a_word(first: str, second: str) -> bool:
+    return not set(_WORD.findall(first.lower())).isdisjoint(_WORD.findall(second.lower()))
 
 
 def module_of(name: str) -> str:

@@ -1,4 +1,7 @@
-"""In a pattern, `*` is any text and `{n}` is text without a dot. `{*}` and `{{}` are the characters."""
+"""In a pattern, `*` is any text and `{n}` is text without a dot.
+
+`{*}` and `{{}` are the characters, and `{U+00A0}` is the character of that code.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from tensorql.names.wildcards import Captures, Matcher, Wildcard
 
 _SCANS_BEFORE_INDEXING = 8
 
-_SPECIAL = re.compile(r"(\*|\{[*{]\}|\{\w+\})")
+_SPECIAL = re.compile(r"(\*|\{[*{]\}|\{U\+(?:10|0?[0-9A-F])?[0-9A-F]{4}\}|\{\w+\})")
 _WORD = re.compile(r"[0-9]+|[A-Za-z]+")
 _ESCAPES = ("{*}", "{{}")
 _STAR = Wildcard(re.compile("(?s:.)*"), may_be_empty=True)
@@ -21,8 +24,11 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def escaped(name: str) -> str:
-    """Return the pattern or template for exactly this name."""
-    return _SPECIAL.sub(lambda found: "{*}" if found[0] == "*" else "{{}" + escaped(found[0][1:]), name)
+    """Return the pattern or template for exactly this name. It can be printed, and pasted again."""
+    text = _SPECIAL.sub(lambda found: "{*}" if found[0] == "*" else "{{}" + escaped(found[0][1:]), name)
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else f"{{U+{ord(letter):04X}}}" for letter in text)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,9 @@ class Pattern:
         literals: list[str] = [""]
         wildcards: list[str] = []
         for at, part in enumerate(_SPECIAL.split(self.text)):
-            if at % 2 and part not in _ESCAPES:
+            if at % 2 and part.startswith("{U+"):
+                literals[-1] += chr(int(part[3:-1], 16))
+            elif at % 2 and part not in _ESCAPES:
                 wildcards.append(part)
                 literals.append("")
             else:

@@ -57,6 +57,8 @@ class ValuePair:
     """For an unread part, `problem` says why it was not read, or what is wrong with it."""
     moved_to: str | None = None
     """`moved_to` is the actual's name for the value, if that is another."""
+    is_of_target: bool = False
+    """`is_of_target` says that it is a key of a GGUF file, beside what the other side's config gives it."""
 
     @property
     def label(self) -> str:

@@ -43,6 +43,7 @@ from tensorql.planner.value_rows import with_value_rows, with_values_as_tensors
 from tensorql.quantization.unpaired_scales import settle_unpaired_scales
 from tensorql.relational.join import Join, across, alone, pair
 from tensorql.store.store import Store
+from tensorql.targets.conversion import conversion_of
 
 MAX_LET_DEPTH = 50
 
@@ -75,6 +76,8 @@ class Binder:
     """`scanner` makes one for `align`, which must read values before a statement can be bound."""
     summary: AnswerSummary = field(default_factory=AnswerSummary)
     """`summary` holds what binding adds to the summary of the statement in hand."""
+    may_be_gated: bool = False
+    """`may_be_gated` says that a gate judges the rows, or could once `let` has named them."""
 
     def snapshot(self, node: ast.Node) -> SnapshotNode:
         """Return what a syntax node means. The snapshot's warnings become the statement's."""
@@ -113,7 +116,8 @@ class Binder:
             if strict or clauses.expect:
                 ref, act = _each_beside_the_other(with_values_as_tensors, ref, act)
             join = pair(ref, act)
-        beside = JoinedValues(join, key, clauses.allow)
+        conversion = conversion_of(*map(_before_its_views, sources)) if len(sources) == 2 else None
+        beside = JoinedValues(join, key, clauses.allow, conversion)
         judged = beside.judged_by(statement, strict)
         return LogicalJoin(sources, with_value_rows(join, judged), key, beside, judged)
 
@@ -278,6 +282,11 @@ class Binder:
         if path is None:
             return LogicalLive(self.opened[key], type(source).__name__)
         return LogicalFile(self.opened[key], path)
+
+
+def _before_its_views(node: SnapshotNode) -> Snapshot:
+    """A view may skip the tensors in which a GGUF file holds settings."""
+    return _before_its_views(node.input) if isinstance(node, LogicalView) else node.snapshot
 
 
 def _each_beside_the_other(

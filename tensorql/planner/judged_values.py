@@ -13,6 +13,7 @@ from tensorql.language import ast, values
 from tensorql.plain.pairs import ABSENT, Role, ValuePair
 from tensorql.planner.value_pairs import paired_unread, paired_values
 from tensorql.relational.join import Join
+from tensorql.targets.conversion import Conversion
 
 ALLOW_VALUE = "value"
 _FEW_NAMES = 4
@@ -26,10 +27,15 @@ class JoinedValues:
     join: Join
     across: str | None
     allowances: tuple[ast.Allowance, ...]
+    conversion: Conversion | None = None
 
     @cached_property
     def values(self) -> list[ValuePair]:
-        return paired_values(self.join)
+        if self.conversion is None:
+            return paired_values(self.join)
+        from tensorql.targets.settings import differing_settings
+
+        return [*differing_settings(self.conversion), *paired_values(self.join)]
 
     @cached_property
     def unread(self) -> list[ValuePair]:
@@ -56,7 +62,8 @@ class JoinedValues:
             return [pair for pair in pairs if not (takes_statistics and _is_text(pair))]
         is_gate_on_all = statement.clauses.expect is not None and statement.clauses.where is None
         if not is_gate_on_all:
-            return []
+            explains_all = self.conversion and statement.verb == "why" and statement.clauses.where is None
+            return [pair for pair in self.failing() if pair.is_of_target] if explains_all else []
         reads_values = statement.verb != "list"
         return [pair for pair in self.failing() if reads_values or pair.problem is not None]
 

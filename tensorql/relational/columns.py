@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -160,6 +160,8 @@ class TableColumns(Columns):
     is_value: Array | None = None
     """`is_value` flags the rows of plain values, which fail a gate if they differ."""
     unseen: Sequence[Unseen] = ()
+    undecided: Mapping[str, Array] = field(default_factory=dict)
+    """For some columns, `undecided` flags the rows that a gate takes as unknown."""
 
     def __post_init__(self) -> None:
         self.n_rows = len(next(iter(self.vectors.values())).values)
@@ -184,6 +186,12 @@ class TableColumns(Columns):
             values = np.where(broken, worst, column.values)
             column = replace(column, state=state, values=values)
         return replace(self, vectors={**self.vectors, name: column})
+
+    def as_judged(self) -> TableColumns:
+        vectors = dict(self.vectors)
+        for name, flags in self.undecided.items():
+            vectors[name] = replace(vectors[name], state=np.where(flags, UNKNOWN, vectors[name].state))
+        return replace(self, vectors=vectors)
 
     def names(self) -> list[str]:
         return list(self.vectors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -55,6 +56,15 @@ class GroupColumns(Columns):
         return tensors.metrics.pooled(
             group_of_tensor, np.concatenate([rows[self.first_rows], first_left_out])
         )
+
+    def as_judged(self) -> GroupColumns:
+        judged = copy(self)
+        judged.members = self.members.as_judged()
+        judged.keys = {}
+        for node in self.key_nodes:
+            states = evaluate(node, judged.members).state[self.order]
+            judged.keys[unparse(node)] = replace(self.keys[unparse(node)], state=self.groups.max(states))
+        return judged
 
     def names(self) -> list[str]:
         return [*self.keys, "count", *(self.metrics.names() if self.metrics else ())]

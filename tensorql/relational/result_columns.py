@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class ResultColumns(Columns):
             hints = [f"it has {', '.join(self.expressions)}", f"add {name} to its 'select'"]
             raise TensorQLError(f"the result has no column '{name}'", node.span, hints)
         raise unknown_column(node, self.names())
+
+    def as_judged(self) -> ResultColumns:
+        return replace(self, source=self.source.as_judged())
 
     def labels(self, rows: Array) -> list[str]:
         return self.source.labels(self.rows[rows])

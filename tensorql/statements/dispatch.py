@@ -25,6 +25,8 @@ _OF_THE_SCAN = ("with", "allow", "per axis")
 
 
 def bind_verb(statement: ast.Statement, binder: Binder) -> PlanNode:
+    if statement.clauses.expect:
+        binder = replace(binder, may_be_gated=True)
     try:
         statement = aligned(statement, binder)
     except BudgetError as error:

@@ -58,7 +58,7 @@ def _sources_in(root: ast.Node) -> Iterator[ast.Node | None]:
                 yield inner
             case ast.Runs(members):
                 yield from members
-            case ast.Step("sort_like", arguments):
+            case ast.Step("sort_like" | "merge", arguments):
                 yield arguments[-1]
             case ast.Call("tensor"):
                 yield from ast.walk(node)

@@ -16,6 +16,10 @@ def first_rows(catalog: Catalog) -> dict[str, int]:
     return rows
 
 
+def input_names(catalog: Catalog, row: int) -> tuple[str, ...]:
+    return tuple(json.loads(catalog.column("inputs")[row] or "[]"))
+
+
 class TraceGraph:
     def __init__(self, catalog: Catalog) -> None:
         rows = first_rows(catalog)

@@ -13,12 +13,10 @@ from safetensors.numpy import save_file
 
 import tensorql as tql
 from tensorql.aggregations.aggregation import RowAggregation
-from tensorql.aggregations.batch import Layout, Segments
 from tensorql.aggregations.rowwise import Rowwise
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import DTYPES, dtype_named
-from tensorql.diagnose.evidence.localization import OutlierCriteria, Outliers
 from tensorql.io.block_reader import BlockReader
 from tensorql.jit import program, routine
 from tensorql.jit.policy import decodable
@@ -120,24 +118,6 @@ def test_the_compiled_transposition(dtype):
     for order in permutations(range(4)):
         for array in (values.transpose(order), values[:, 5:, ::-1, :40].transpose(order)):
             np.testing.assert_array_equal(flattened_by_kernel(array), array.reshape(-1))
-
-
-@pytest.mark.parametrize("density", [0, 1e-5, 1e-3, 0.5])
-def test_where_the_outliers_lie(density):
-    random, dtype = np.random.default_rng(0), dtype_named("float32")
-    for shape in [(), (9,), (2 * BLOCK + 3,), (5, 4, 3, 3), (3, 50, 1001), (2, BLOCK + 11)]:
-        ref = random.normal(size=shape).astype("f4").reshape(-1)
-        act = np.where(random.random(ref.shape) < density, ref + 1, ref * 1.01 * bool(density))
-        outliers, starts = (
-            Outliers({0: OutlierCriteria(shape, 1e-3, 1e-3, 0.1, 1e9, 4.0)}),
-            np.arange(0, ref.size, BLOCK),
-        )
-        planes = np.ones((len(starts), 2), int)
-        layout = Layout(dtype, dtype, Segments(starts, ref.size), starts * 0, planes, np.asarray)
-        batch, call = layout.batch(0, len(starts), [ref, act]), outliers.kernel(layout)
-        assert not call.run(batch)
-        found, wanted = outliers.from_kernel(call), outliers.merge([outliers.reduce(batch)])
-        np.testing.assert_allclose(found.data, wanted.data, rtol=1e-10)
 
 
 @pytest.mark.parametrize("errors", [np.arange(1, BLOCK + 999), np.ones(BLOCK + 999), np.arange(3000) == 1024])

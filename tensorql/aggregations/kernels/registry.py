@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tensorql.aggregations.kernels import differences, maxima, moments, outliers, rows, tallies, topk
+from tensorql.aggregations.kernels import differences, maxima, moments, rows, tallies, topk
 
 KERNELS: dict[str, Callable[..., None]] = {
     "differences": differences.differences,
@@ -19,7 +19,6 @@ KERNELS: dict[str, Callable[..., None]] = {
     "row_errors": rows.row_errors,
     "argmaxes": rows.argmaxes,
     "divergence": rows.divergence,
-    "outliers": outliers.outliers,
     "top_errors": topk.top_errors,
     "bins": tallies.bins,
     "sketch": tallies.sketch,

@@ -1,158 +1,200 @@
-"""Faults that change every value by one rule: a scale, an offset, or rounding."""
+"""Some faults change every value by one rule: a scale, an offset, or rounding."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import isfinite, sqrt
+from math import isfinite, log2, sqrt
 
 import numpy as np
 
+from tensorql.answer import notes
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
-from tensorql.diagnose.evidence.sample import BFLOAT16, FLOAT16, PairSample, median, norm, representable
-from tensorql.diagnose.hypothesis import Repair
+from tensorql.diagnose.evidence.sample import BFLOAT16, FLOAT16, PairSample, is_representable, norm
+from tensorql.diagnose.repairs import Repair
+from tensorql.diagnose.score import FAR, FEW, GAIN, MARGIN, MOST_FOR_A_CONSTANT, explains
 
 _NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
-_ROUNDER_IS_WORTH = 1.05
-"""A constant with fewer digits is preferred if its error is within this factor of the best one's."""
-_TYPICAL_GAIN = 3
-_FITTABLE = 0.92
+_MOST_DIGITS = 17
 
 
 @dataclass(frozen=True)
 class Fit:
-    """actual = reference * scale + offset, and the `rel_l2` of the sample once that is undone."""
+    """A `Fit` is a repair, with the `rel_l2` that it leaves in the sample."""
 
     repair: Repair
     error: float
     scale: float = 1.0
-    n_constants: int = 0
 
 
-def scaled(sample: PairSample) -> Iterator[Fit]:
-    """With an offset as well, where a scale alone does not fit."""
-    ref, act = sample.ref, sample.act
-    if not _can_fit(sample):
+def affine(sample: PairSample) -> Iterator[Fit]:
+    """Fit a scale, an offset, and both."""
+    ref = sample.ref
+    act = sample.act
+    is_real = "complex" not in (sample.ref_type.kind, sample.act_type.kind)
+    if not is_real or sample.count < 2 or not GAIN * sample.correlation > 1:
         return
-    yield from _fit(sample, _slope(ref, act), None, int(np.count_nonzero(ref)) - 1)
-    scale = _slope(ref - ref.mean(), act)
-    n_unlike = len(ref) - int(np.unique(ref, return_counts=True)[1].max())
-    yield from _fit(sample, scale, float(act.mean() - scale * ref.mean()), n_unlike - 2)
+    slope = slope_of(ref - ref.mean(), act)
+    # No line through the sample does better than this one.
+    if not GAIN * norm(act - act.mean() - slope * (ref - ref.mean())) / max(1, abs(slope)) < norm(act - ref):
+        return
+    for scale, has_offset in ((1.0, True), (slope_of(ref, act), False), (slope, True)):
+        if scale and isfinite(scale):
+            change = _roundest_change(ref, act, scale, has_offset)
+            repair = affine_repair(change)
+            n_constants = (change.scale != 1) + bool(change.offset)
+            errors = (act - change.offset) / change.scale - ref
+            if n_constants and is_supported(sample, errors, change.scale, n_constants, repair.cost):
+                yield Fit(repair, sample.relative(norm(errors)), change.scale)
 
 
-def offset(sample: PairSample) -> Iterator[Fit]:
-    if _can_fit(sample):
-        yield from _fit(sample, None, float((sample.act - sample.ref).mean()), len(sample.ref) - 1)
+def affine_repair(change: notes.Affine) -> Repair:
+    template = "{x}"
+    cost = 0.0
+    if change.offset:
+        template = f"{{x}} {'-' if change.offset > 0 else '+'} {spelled(abs(change.offset))}"
+        cost += cost_of(change.offset)
+    if change.scale == 1:
+        return Repair("offset", template, change, cost)
+    template = f"({template})" if change.offset else template
+    if change.scale == -1:
+        template = f"-{template}"
+    elif change.divisor is None:
+        template += f" / {spelled(change.scale)}"
+    else:
+        template += f" * {spelled(change.divisor)}"
+    return Repair("scaled", template, change, cost + cost_of(change.divisor or change.scale))
 
 
-def _can_fit(sample: PairSample) -> bool:
-    if "complex" in (sample.ref_type.kind, sample.act_type.kind) or sample.correlation < _FITTABLE:
+def is_supported(sample: PairSample, errors: Array, scale: float, n_constants: int, cost: float) -> bool:
+    """Tell whether a fit that leaves these errors explains the sample, and its typical value too.
+
+    One huge value can decide a fit by least squares. Dividing by a small scale magnifies the actual's noise,
+    which is no fault of the fit.
+    """
+    error = sample.relative(norm(errors))
+    rounding = sample.rounding(scale)
+    shrink = min(1.0, abs(scale))
+    if not (GAIN * error <= sample.chance and GAIN * shrink * error <= sample.error):
         return False
-    # No line through the sample does better than this, and a fit must remove most of the error.
-    unexplained = sample.chance * sqrt(max(0.0, 1 - sample.correlation**2) / 2)
-    return unexplained < sample.error / 2 and sample.chance > 0
+    if error > rounding and follows_values(sample.ref, errors):
+        return False  # Some other function would do better.
+    _, distinct = np.unique(sample.ref, return_index=True)
+    before = np.abs(sample.act - sample.ref)[distinct]
+    after = shrink * np.abs(errors[distinct])
+    least = sample.precision.epsilon / FEW * np.abs(sample.act[distinct])
+    moved = (before > 0) | (after > 0)
+    if moved.sum() <= n_constants:
+        return False
+    ratios = np.maximum(before, least)[moved] / np.maximum(after, least)[moved]
+    typical_gain = float(np.exp(np.log(ratios.clip(FLOAT64.epsilon, 1 / FLOAT64.epsilon)).mean()))
+    typical_gain = min(typical_gain, sample.chance / error) if error > rounding else typical_gain
+    return explains(typical_gain, 1.0, int(moved.sum()) - n_constants, cost)
 
 
-def _slope(along: Array, values: Array) -> float:
+def follows_values(values: Array, errors: Array) -> bool:
+    """Tell whether errors are mostly a smooth function of the values, as noise is not."""
+    n_bins = min(FEW * FEW, len(values) // FEW)
+    if n_bins < 2 or not (length := norm(errors)):
+        return False
+    ordered = errors[np.argsort(values, kind="stable")] / length
+    starts = np.arange(n_bins) * len(values) // n_bins
+    means = np.add.reduceat(ordered, starts) / np.diff(starts, append=len(values))
+    explained = float(means @ np.add.reduceat(ordered, starts))
+    return GAIN * sqrt(max(0.0, 1 - explained) * len(values) / (len(values) - n_bins)) <= 1
+
+
+def slope_of(along: Array, values: Array) -> float:
     length = norm(along)
-    return float(along / length @ values) / length
+    return float(along / length @ values) / length if length else 0.0
 
 
-def _fit(sample: PairSample, scale: float | None, shift: float | None, freedom: int) -> Iterator[Fit]:
-    ref, act, n_fitted = sample.ref, sample.act, (scale is not None) + (shift is not None)
-    scale = 1.0 if scale is None else scale
-    if freedom < 1 or not scale or not isfinite(scale + (shift or 0)):
-        return
+def _roundest_change(ref: Array, act: Array, scale: float, has_offset: bool) -> notes.Affine:
+    def offset_for(scale: float) -> float:
+        return float(act.mean() - scale * ref.mean()) if has_offset else 0.0
 
-    def errors(scale: float, shift: float) -> Array:
-        return np.asarray((act - shift) / scale - ref)
+    def error(scale: float, offset: float) -> float:
+        return norm(act - offset - scale * ref) + FEW * FLOAT64.epsilon * norm(act)
 
-    def best_shift(scale: float) -> float:
-        return 0.0 if shift is None else float(act.mean() - scale * ref.mean())
-
-    least = errors(scale, shift or 0.0)
-    # One huge element can decide a least-squares fit alone, so the typical element must gain too.
-    moved = (ref != 0) | (act != 0)
-    if not _TYPICAL_GAIN * median(np.abs(least[moved])) < median(np.abs(act - ref)[moved]):
-        return
-    bound = norm(least) * _ROUNDER_IS_WORTH + 4 * FLOAT64.epsilon * norm(act) / abs(scale)
-
-    half_steps = sample.precision.epsilon / 2 * np.abs(act / scale)
-
-    def good(scale: float, shift: float) -> bool:
-        """As good as the best, or off by no more than each element's own rounding."""
-        found = errors(scale, shift)
-        return norm(found) <= bound or bool((np.abs(found) <= half_steps).all())
-
-    def good_scale(scale: float) -> bool:
-        """A factor is usually applied as a float32."""
-        forms = scale, float(np.float32(scale))
-        return any(0 < abs(form) < np.inf and good(form, best_shift(form)) for form in forms)
-
-    divisor, factor = (
-        _roundest(scale, good_scale),
-        _roundest(1 / scale, lambda f: f != 0 and good_scale(1 / f)),
-    )
-    multiplies = (_n_digits(factor), abs(factor) < 1) < (_n_digits(divisor), abs(divisor) < 1)
-    scale = 1 / factor if multiplies else divisor
-    added = _roundest(best_shift(scale), lambda shift: good(scale, shift))
-    if scale == 1 and not added:
-        return
-    template, words = "{x}", "the actual is the reference"
-    if added:
-        template = f"{{x}} {'-' if added > 0 else '+'} {_text(abs(added))}"
+    change = notes.Affine()
     if scale != 1:
-        template = f"({template})" if added else template
-        template += f" * {_text(factor)}" if multiplies else f" / {_text(divisor)}"
-        words += f" divided by {_text(factor)}" if multiplies and abs(factor) > 1 else f" times {scale:.9g}"
-    if added:
-        words += f" {'plus' if added > 0 else 'minus'} {_text(abs(added))}"
-    template = "-{x}" if scale == -1 and not added else template
-    error, n_constants = sample.relative(norm(errors(scale, added))), (scale != 1) + bool(added)
-    if n_constants == n_fitted:  # Else a simpler fit says the same.
-        yield Fit(Repair(template, words, freedom=freedom), error, scale, n_constants)
+        change = roundest_scale(scale, lambda scale: error(scale, offset_for(scale)), len(ref))
+    offset = offset_for(change.scale)
+    offset = roundest(offset, lambda offset: error(change.scale, offset), len(ref)) if offset else 0.0
+    return replace(change, offset=offset)
 
 
-def roundest_scale(ref: Array, act: Array) -> float:
-    """The factor with the fewest digits that fits about as well as any. Both sides may be noisy."""
-    if not ref.any() or not act.any():
-        return 0.0
-    best = _slope(ref, act)
-    bound = norm(act - best * ref) * _ROUNDER_IS_WORTH + 4 * FLOAT32.epsilon * norm(act)
-    return _roundest(best, lambda scale: norm(act - scale * ref) <= bound)
+def roundest_scale(scale: float, error: Callable[[float], float], count: int) -> notes.Affine:
+    """A factor is usually applied as a float32, and may have been meant as a divisor."""
+
+    def as_applied(factor: float) -> float:
+        return min(error(factor), error(float(np.float32(factor))))
+
+    factor = roundest(scale, as_applied, count)
+    divisor = roundest(1 / scale, lambda divisor: as_applied(1 / divisor), count)
+    lengths = _length(factor, as_applied(factor), count), _length(divisor, as_applied(1 / divisor), count)
+    return notes.Affine(1 / divisor, divisor=divisor) if lengths[1] + 1 < lengths[0] else notes.Affine(factor)
 
 
-def _roundest(value: float, good: Callable[[float], bool]) -> float:
-    rounded = (float(f"{value:.{digits}e}") for digits in range(16))
-    return 0.0 if good(0.0) else next(filter(good, rounded), value)
+def roundest(value: float, error: Callable[[float], float], count: int) -> float:
+    """Return the constant whose digits, together with the error that it leaves, take the fewest bits."""
+    options = dict.fromkeys(float(f"{value:.{digits}e}") for digits in range(_MOST_DIGITS))
+    least = _length(0, error(value), count)
+    best = value
+    for option in options:
+        if least + cost_of(option) > _length(best, error(best), count):
+            break
+        best = min(option, best, key=lambda each: _length(each, error(each), count))
+    return best
 
 
-def _n_digits(value: float) -> int:
-    return len(np.format_float_scientific(abs(value), trim="-").partition("e")[0])
+def _length(constant: float, error: float, count: int) -> float:
+    return cost_of(constant) + min(count, MOST_FOR_A_CONSTANT) * float(np.log2(error or np.finfo(float).tiny))
 
 
-def _text(value: float) -> str:
-    return repr(value).removesuffix(".0")
+def cost_of(constant: float) -> float:
+    """Return the bits of its digits, with one more digit for its sign and its size."""
+    digits = np.format_float_scientific(abs(constant), trim="-").partition("e")[0].replace(".", "")
+    return log2(10) * (len(digits) + 1) if constant else 0.0
 
 
-def rounded(sample: PairSample) -> Iterator[Fit]:
-    """The actual holds only values of a type that the reference is too fine for."""
+def spelled(constant: float) -> str:
+    return repr(constant).removesuffix(".0")
+
+
+def rounded(sample: PairSample) -> Iterator[Repair]:
+    """The actual holds only values of a type that the reference is too fine for. A constant fits any type."""
     stated = narrower_float(sample.ref_type, sample.act_type)
     if not sample.ref_type.kind == sample.act_type.kind == "float" or stated is None:
         return
     for dtype in _NARROW_TYPES:
         if dtype.mantissa_bits > stated.mantissa_bits or not sample.error <= dtype.epsilon:
             continue
-        narrowed = representable(sample.act, dtype) and not representable(sample.ref, dtype)
-        if narrowed and _is_rounding(sample.act, sample.ref, dtype):
-            repair = Repair(f"cast({{x}}, '{dtype}')", f"the actual is the reference rounded to {dtype}")
+        n_dropped = sample.precisions[0].mantissa_bits - dtype.mantissa_bits
+        is_telling = (len(np.unique(sample.act)) - 1) * n_dropped > MARGIN
+        is_narrowed = is_representable(sample.act, dtype) and not is_representable(sample.ref, dtype)
+        if is_telling and is_narrowed and _is_rounding(sample.act, sample.ref, dtype):
+            repair = Repair("rounded", f"cast({{x}}, '{dtype}')", notes.Rounded(dtype.name, is_all=True))
             if dtype is not sample.act_type:
-                yield Fit(repair, sample.error)
-            yield Fit(replace(repair, on_reference=True), sample.error)
+                yield repair
+            yield replace(repair, on_reference=True)
 
 
 def _is_rounding(coarse: Array, fine: Array, dtype: DType) -> bool:
-    """To the nearest value, or towards zero, as converters that drop the low bits do."""
+    """Accept rounding to the nearest value, or towards zero, as converters that drop the low bits do."""
     binade = np.frexp(np.maximum(np.abs(fine), 2.0**dtype.min_exponent))[1] - 1
     steps = np.abs(coarse - fine) / np.ldexp(dtype.epsilon, binade)
-    return bool((steps <= 0.5).all() or ((steps < 1) & (np.abs(coarse) <= np.abs(fine))).all())
+    return bool((2 * steps <= 1).all() or ((steps < 1) & (np.abs(coarse) <= np.abs(fine))).all())
+
+
+def stated_precision(sample: PairSample, fit: Fit | None) -> tuple[Repair, ...]:
+    """Return a cast to the values' real precision where the types claim more, for `diff` to allow for."""
+    precision = sample.precision
+    stated = narrower_float(sample.ref_type, FLOAT64 if fit else sample.act_type) or FLOAT64
+    is_narrower = precision in (BFLOAT16, FLOAT16, FLOAT32) and precision.mantissa_bits < stated.mantissa_bits
+    if not is_narrower or (fit.error if fit else sample.error) <= stated.epsilon:
+        return ()
+    # An offset leaves small values with the errors of large ones, which no tolerance of the type covers.
+    if fit and (np.abs(sample.act / fit.scale) > FAR * np.abs(sample.ref)).any():
+        return ()
+    return (Repair("rounded", f"cast({{x}}, '{precision}')", notes.Rounded(precision.name, is_all=False)),)

@@ -1,30 +1,14 @@
-"""Every cause that `why` can name. Where several fit equally well, the earlier one is named."""
+"""These are the causes that `why` can name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-
-from tensorql.core.boxes import Shape
-from tensorql.core.tensor import Tensor
-from tensorql.diagnose.causes import arrangements, fits, row_order, symptoms, transforms
-from tensorql.diagnose.evidence.sample import PairSample
-from tensorql.diagnose.hypothesis import Hypothesis, Repair
 
 
 @dataclass(frozen=True)
 class Cause:
-    """All but `symptom` only propose: each repair is then measured on the whole tensor."""
-
     description: str
-    from_shapes: Callable[[Shape, Shape], Iterable[Repair]] | None = None
-    """Given the shapes of the reference and the actual."""
-    from_sample: Callable[[PairSample], Iterable[fits.Fit]] | None = None
-    from_tensors: Callable[[Tensor, Tensor], Iterable[Repair]] | None = None
-    """May read both tensors, so it runs only where nothing cheaper fits."""
-    symptom: Callable[[symptoms.Discrepancy], str | None] | None = None
-    last_resort: Callable[[Tensor, Tensor, PairSample], Iterable[Hypothesis]] | None = None
-    """For pairs that have no other cause, not even a symptom."""
+    can_be_convention: bool = True
 
 
 CAUSES: dict[str, Cause] = {
@@ -33,31 +17,27 @@ CAUSES: dict[str, Cause] = {
     "fused": Cause("the actual holds several tensors in one: side by side, in groups or stacked"),
     "split": Cause("the actual holds one tensor in several"),
     "quantized": Cause("one side is stored in a quantisation scheme"),
-    "transposed": Cause("the last two axes are swapped", from_shapes=arrangements.transposed),
-    "permuted_axes": Cause("the axes are in another order", from_shapes=arrangements.permuted_axes),
-    "reshaped": Cause(
-        "the same values in the same order, in another shape", from_shapes=arrangements.reshaped
-    ),
-    "layout": Cause("the values lie in another memory order", from_shapes=arrangements.layout),
-    "padded": Cause("one side has more along some axes", from_shapes=arrangements.padded),
-    "rotary": Cause("each head's rows are in the other rotary order", from_shapes=arrangements.rotary),
-    "permuted_rows": Cause(
-        "the slices along one axis are reordered",
-        from_shapes=arrangements.swapped_halves,
-        from_tensors=row_order.permuted_rows,
-    ),
-    "flipped": Cause("a kernel is mirrored along several axes", from_shapes=arrangements.flipped),
-    "offset": Cause("a constant is added", from_sample=fits.offset),
-    "scaled": Cause("multiplied by a constant", from_sample=fits.scaled),
-    "rounded": Cause("the actual is the reference in a narrower type", from_sample=fits.rounded),
-    "inputs_differ": Cause("the two runs were given different inputs", symptom=symptoms.inputs_differ),
-    "tie": Cause("top-k or argmax chose differently among equal scores", symptom=symptoms.tie),
-    "overflow": Cause("the reference has values beyond the actual's type", symptom=symptoms.overflow),
-    "constant": Cause("the actual is one value throughout, as if never loaded", symptom=symptoms.constant),
-    "inherited": Cause("the error comes from an earlier row, in execution order", symptom=symptoms.inherited),
-    "localized": Cause("a few elements, or one row, head or token", symptom=symptoms.localized),
-    "shifted": Cause("moved by a position or two along an axis", last_resort=transforms.shifted),
-    "mapped": Cause("a function of each value, such as exp", last_resort=transforms.mapped),
-    "channel_scaled": Cause("a factor or a sign for each index of an axis, as from a folded batch norm"),
-    "unknown": Cause("no cause could be verified, as after fine-tuning"),
+    "omitted": Cause("only one side holds it, as the target format requires"),
+    "transposed": Cause("the last two axes are swapped"),
+    "permuted_axes": Cause("the axes are in another order"),
+    "reshaped": Cause("the same values in the same order, in another shape"),
+    "layout": Cause("the values lie in another memory order"),
+    "padded": Cause("one side has more along some axes"),
+    "rotary": Cause("each head's rows are in the other rotary order"),
+    "permuted_rows": Cause("the slices along one axis are reordered"),
+    "flipped": Cause("a kernel is mirrored along several axes"),
+    "shifted": Cause("moved by a position or two along an axis"),
+    "offset": Cause("a constant is added"),
+    "scaled": Cause("multiplied by a constant"),
+    "channel_scaled": Cause("a factor, a sign or an offset for each row, column or block"),
+    "mapped": Cause("a function of each value, such as exp"),
+    "rounded": Cause("the actual is the reference in a narrower type, or both are rounded in their own way"),
+    "setting": Cause("a setting of a GGUF file is not the one that the config gives", False),
+    "inputs_differ": Cause("the two runs were given different inputs", False),
+    "near_tie": Cause("top-k or argmax chose differently among scores that are within rounding", False),
+    "overflow": Cause("the reference has values beyond the actual's type", False),
+    "constant": Cause("the actual is one value throughout, as if never loaded", False),
+    "inherited": Cause("the error comes from an earlier row, in execution order", False),
+    "localized": Cause("a few elements, or some rows, heads or tokens", False),
+    "unknown": Cause("no cause could be verified, as after fine-tuning", False),
 }

@@ -1,116 +1,273 @@
-"""Causes that no view can undo. Each function returns the detail if its cause is verified."""
+"""An error that no repair removes is always described, and is given a cause where the description is one."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf, isclose, sqrt
 
-from tensorql.core.boxes import Shape
-from tensorql.core.dtypes import DType
-from tensorql.core.statuses import NONFINITE
-from tensorql.core.units import counted
-from tensorql.diagnose.evidence.localization import MAX_LISTED, ErrorProfile, Extent, largest_value
-from tensorql.diagnose.hypothesis import Outcome
+import numpy as np
 
-_MOST = 0.9
-_CONTRAST = 20
-"""How many times the errors in a faulty place exceed those elsewhere, absolutely and relatively."""
-_FEW = 1e-3
+from tensorql.answer import notes
+from tensorql.answer.notes import Note, Remark
+from tensorql.core.boxes import BLOCK, whole
+from tensorql.core.dtypes import DType, largest_value
+from tensorql.core.statuses import DIFFERS, NONFINITE
+from tensorql.core.tensor import Tensor
+from tensorql.diagnose.causes.channels import Channels, Vectors, channels_of
+from tensorql.diagnose.causes.near_ties import near_tie
+from tensorql.diagnose.causes.places import place_of
+from tensorql.diagnose.evidence.profile import DD, N_NONFINITE, RR, D, N, Profile, profiles
+from tensorql.diagnose.evidence.propagation import Propagation
+from tensorql.diagnose.evidence.quantisation import bits_of, has_a_bad_row
+from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, sample_boxes
+from tensorql.diagnose.match.links import Link, Linker, Links, Noise, Symptom, Trial
+from tensorql.diagnose.match.peers import Group, stands_out
+from tensorql.diagnose.repairs import Hypothesis
+from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, MARGIN
+from tensorql.trace.precision import precision_of
+from tensorql.views.operations.reshape import reshaped
 
-
-@dataclass(frozen=True)
-class Discrepancy:
-    """A pair that differs, and that no repair fits."""
-
-    shape: Shape
-    outcome: Outcome
-    profile: ErrorProfile | None
-    """None where a sample showed that it could find nothing."""
-    range_type: DType
-    """The type whose range the actual has been through."""
-    is_model_input: bool
-    inherited_from: str | None
-    """An earlier row whose error accounts for this one's."""
-    tied_scores: str | None = None
-    """`tied_scores` names a tensor in which both sides' indices choose equal scores."""
+_ALWAYS_PROFILED = 2 * BLOCK
 
 
-def inputs_differ(pair: Discrepancy) -> str | None:
-    return "the two runs were given different inputs" if pair.is_model_input else None
+@dataclass
+class Describer:
+    linker: Linker
+    groups: Sequence[Group]
+    flow: Propagation
+    reference: str | None
+    """`reference` is what a step can call the reference, if anything."""
+
+    def __post_init__(self) -> None:
+        self._verifier = self.linker.verifier
+        self._vectors = Vectors(self._verifier, self.reference)
+        self._group_of = {item.row: group for group in self.groups for item in group.members}
+
+    def described(self, links: Links) -> Links:
+        """Large tensors are read again only if they stand out, or if their family's worst has a cause."""
+        links = self._with_plain_symptoms(links)
+        rows = {row for row in self._group_of if row in links and _needs_describing(links[row])}
+        first = set(self._first_rows(links, rows))
+        links = self._profiled(links, first)
+        hopeful = {
+            id(self._group_of[row])
+            for row in first
+            if _has_a_cause(links[row]) and not self._stands_out(row, links)
+        }
+        links = dict(
+            self._profiled(links, {row for row in rows - first if id(self._group_of[row]) in hopeful})
+        )
+        for row in rows:
+            link = links[row]
+            if _needs_describing(link) and link.noise is not Noise.QUANTISATION:
+                counts = notes.Counts(None, link.outcome.n_mismatch, link.outcome.n_compared)
+                links[row] = replace(link, symptom=self._unknown(row, link, [counts]))
+        return links
+
+    def _with_plain_symptoms(self, links: Links) -> Links:
+        """Add those that need no profile."""
+        links = dict(links)
+        rows = [row for row in self._group_of if row in links and _needs_describing(links[row])]
+        tied = set()
+        for row in rows:
+            if found := near_tie(self._verifier, links, row, self.linker.repaired(row, links[row])):
+                tie, scores = found
+                name = self._verifier.name("ref", row)
+                tied.add(name)
+                links[row] = replace(links[row], symptom=Symptom("near_tie", (tie,)))
+                if tie.position is not None and scores in rows:
+                    links[scores] = replace(
+                        links[scores], symptom=Symptom("inherited", (notes.Inherited(name, True),))
+                    )
+        for row in rows:
+            if not links[row].symptom and (symptom := self._plain_symptom(row, links[row], tied)):
+                links[row] = replace(links[row], symptom=symptom)
+        return links
+
+    def _plain_symptom(self, row: int, link: Link, tied: Collection[str]) -> Symptom | None:
+        outcome = link.outcome
+        if row in self.flow.inputs:
+            return Symptom("inputs_differ", (Remark.INPUTS_DIFFER,))
+        if (source := self.flow.inherited_from.get(row)) is not None:
+            is_constant = isclose(
+                outcome.act_l2, outcome.act_absmax * sqrt(outcome.n_compared), rel_tol=ALIKE
+            )
+            has_own_sign = (is_constant and outcome.n_compared > 1) or outcome.ref_absmax > largest_value(
+                self._range_type(row, link)
+            )
+            if outcome.status == NONFINITE or not has_own_sign:
+                return Symptom("inherited", (notes.Inherited(source, source in tied),))
+        ours, theirs = self._pair(row, link)
+        if ours.numel > 1:
+            return None
+        wanted, value = (self._verifier.read(each, [whole(each.shape)])[0] for each in (ours, theirs))
+        is_real = len(wanted) == len(value) == 1
+        return Symptom("unknown", (notes.OneValue(value.item(), wanted.item()),) if is_real else ())
+
+    def _stands_out(self, row: int, links: Links) -> bool:
+        group = self._group_of[row]
+        return len(group.members) == 1 or stands_out(group.members[0], links[row], group)
+
+    def _first_rows(self, links: Links, rows: Collection[int]) -> Iterator[int]:
+        for group in self.groups:
+            ordinary = []
+            for row in (item.row for item in group.members if item.row in rows):
+                link = links[row]
+                is_broken = link.outcome.status == NONFINITE or link.noise is Noise.QUANTISATION
+                if is_broken or link.outcome.n_compared <= _ALWAYS_PROFILED or self._stands_out(row, links):
+                    yield row
+                else:
+                    ordinary.append(row)
+            if ordinary:
+                yield max(ordinary, key=lambda row: links[row].outcome.rel_l2)
+
+    def _pair(self, row: int, link: Link) -> tuple[Tensor, Tensor]:
+        ours = self._verifier.tensor("ref", row)
+        return ours, reshaped(self.linker.repaired(row, link), ours.shape)
+
+    def _sample(self, row: int, link: Link) -> PairSample:
+        ours, theirs = self._pair(row, link)
+        boxes = sample_boxes(ours.shape)
+        return PairSample.of(
+            self._verifier.read(ours, boxes), self._verifier.read(theirs, boxes), ours.dtype, theirs.dtype
+        )
+
+    def _range_type(self, row: int, link: Link) -> DType:
+        """A float16 run that was saved as float32 overflowed at float16's limit."""
+        stated = self._verifier.tensor("act", link.act).dtype
+        may_be_half = (
+            stated.kind == "float"
+            and link.outcome.act_absmax <= largest_value(FLOAT16) < link.outcome.ref_absmax
+        )
+        return FLOAT16 if may_be_half and self._sample(row, link).precisions[1] is FLOAT16 else stated
+
+    def _profiled(self, links: Links, chosen: Collection[int]) -> Links:
+        rows = sorted(chosen)
+        links = dict(links)
+        aligned = (
+            self._verifier.of_pairs([(row, self._pair(row, links[row])[1]) for row in rows])
+            if rows
+            else self._verifier
+        )
+        types = [self._range_type(row, links[row]) for row in rows]
+        outcomes = {at: links[row].outcome for at, row in enumerate(rows)}
+        supplied = []
+        refitted = []
+        for at, profile in profiles(aligned, outcomes, dict(enumerate(map(largest_value, types)))):
+            row = rows[at]
+            link = links[row]
+            channels = (
+                channels_of(profile) if link.outcome.status == DIFFERS and self._is_real(row, link) else None
+            )
+            symptom = self._symptom(row, link, profile, channels, types[at])
+            if link.noise is Noise.QUANTISATION:
+                links[row] = (
+                    replace(link, noise=None, symptom=symptom) if symptom.cause == "localized" else link
+                )
+                continue
+            links[row] = replace(link, symptom=symptom)
+            if (
+                channels
+                and link.hypothesis.causes[-1:] in (("scaled",), ("offset",))
+                and symptom.cause != "localized"
+            ):
+                # One constant only came near to what a constant for each channel explains.
+                refitted.append(Trial(row, link.act, Hypothesis(link.hypothesis.layout)))
+            elif (
+                channels
+                and symptom.cause == "channel_scaled"
+                and (repair := self._vectors.repair(row, channels))
+            ):
+                rounding = GAIN**2 * self._sample(row, link).precision.epsilon
+                supplied.append(Trial(row, link.act, Hypothesis((*link.repairs, repair), rounding)))
+        links = dict(self.linker.with_better(links, supplied))
+        links.update(zip((trial.row for trial in refitted), self.linker.measured(refitted)))
+        return self._profiled(links, [trial.row for trial in refitted]) if refitted else links
+
+    def _is_real(self, row: int, link: Link) -> bool:
+        return all(each.dtype.kind != "complex" for each in self._pair(row, link))
+
+    def _symptom(
+        self, row: int, link: Link, profile: Profile, channels: Channels | None, dtype: DType
+    ) -> Symptom:
+        totals = profile.totals
+        if profile.counts[2] and (totals[N_NONFINITE] or GAIN**2 * profile.errors[1] >= totals[DD]):
+            return Symptom(
+                "overflow", (notes.Overflow(int(profile.counts[2]), largest_value(dtype), dtype.name),)
+            )
+        if len(profile.values) == 1:
+            (value,) = profile.values
+            return Symptom("constant", (notes.Constant(np.nan if value is None else value),))
+        place, is_local = place_of(profile) or (None, False)
+        if place and not self._is_real(row, link):
+            place = replace(place, inside=None)
+        if channels and channels.gain >= FAR and not (place and is_local and _is_a_small_part(place)):
+            is_one_factor = place and place.inside and place.spans[0].form == "range"
+            return Symptom(
+                "channel_scaled", (place if place and is_one_factor else channels.signs or channels.note,)
+            )
+        if place and is_local:
+            return Symptom("localized", (place,))
+        if totals[N_NONFINITE]:
+            return Symptom("unknown", (place,) if place else ())
+        n_differ = int(profile.counts[:2].sum())
+        facts: list[Note | None] = [place, channels.note if channels else None, *_growth(profile)]
+        if n_differ > MARGIN and not profile.counts[:2].all() and self._is_real(row, link):
+            facts.append(notes.OneSign(float(totals[D] / totals[N] * profile.unit)))
+        facts.append(notes.Counts(n_differ, link.outcome.n_mismatch, link.outcome.n_compared))
+        return self._unknown(row, link, [fact for fact in facts if fact])
+
+    def _unknown(self, row: int, link: Link, facts: list[Note]) -> Symptom:
+        group = self._group_of[row]
+        if group.has_levels and not stands_out(group.members[0], link, group):
+            facts.append(notes.Levels(bits_of(link.outcome)))
+        # Weights that are alike in every layer were trained apart, and rounding says nothing of that.
+        if len(self.groups) == len(self._group_of) and self._is_real(row, link):
+            sample = self._sample(row, link)
+            precision = precision_of(sample.precision)
+            if (
+                precision.is_narrow
+                and link.outcome.rel_l2 <= GAIN**2 * precision.allowance
+                and len(facts) == 1
+            ):
+                has_one_type = sample.precisions[0] is sample.precisions[1]
+                is_rounding = (
+                    has_one_type and not stands_out(group.members[0], link, group) and not link.repairs
+                )
+                return Symptom(
+                    "rounded" if is_rounding else "unknown", (notes.AsRounding(precision.name), *facts)
+                )
+        return Symptom("unknown", tuple(facts))
 
 
-def tie(pair: Discrepancy) -> str | None:
-    if pair.tied_scores is None:
-        return None
-    return f"the indices differ only among equal values of '{pair.tied_scores}'"
-
-
-def overflow(pair: Discrepancy) -> str | None:
-    profile = pair.profile
-    if profile is None or not profile.n_too_large:
-        return None
-    if pair.outcome.status == NONFINITE and pair.inherited_from is not None:
-        return None
-    if not profile.n_nonfinite and profile.too_large_error < _MOST * (
-        profile.outlier_error + profile.other_error
-    ):
-        return None
-    limit = f"{largest_value(pair.range_type):g}, the largest {pair.range_type}"
-    return f"the reference has {counted(profile.n_too_large, 'value')} beyond {limit}"
-
-
-def constant(pair: Discrepancy) -> str | None:
-    value = pair.profile.only_value if pair.profile else None
-    if (
-        value is None
-        or prod(pair.shape) < 2
-        or (pair.outcome.status == NONFINITE and pair.inherited_from is not None)
-    ):
-        return None
-    return f"every element of the actual is {value + 0:.6g}"
-
-
-def inherited(pair: Discrepancy) -> str | None:
-    return None if pair.inherited_from is None else f"the error at '{pair.inherited_from}' can explain it"
-
-
-def localized(pair: Discrepancy) -> str | None:
-    profile, numel = pair.profile, prod(pair.shape)
-    if profile is None or not profile.n_outliers or not _stands_out(profile, numel):
-        return None
-    count, n_differ = profile.n_outliers, profile.n_unequal + profile.n_nonfinite
-    places = [_place(extent, axis, pair.shape[axis]) for axis, extent in enumerate(profile.extents)]
-    where = f", all at {' and '.join(filter(None, places))}" if any(places) else ""
-    if count == 1 and numel > 2:
-        where = f" at {[extent.low for extent in profile.extents]}"
-    elif not where and count > max(_FEW * numel, min(MAX_LISTED, numel / 3)):
-        return None
-    broken = "NaN or inf" if profile.n_nonfinite == count else ""
-    if n_differ > count:
-        kind = broken or ("far worse than the rest" if profile.n_other_mismatches else "beyond the tolerance")
-        which = f"{count:,} are {kind}" if count > 1 else f"1 is {kind}{',' * where.startswith(' ')}"
-        return f"{n_differ:,} of {counted(numel, 'element')} differ; {which}{where}"
-    if where.startswith(" "):
-        return f"only the element{where}"
-    share = f"{count:,} of {counted(numel, 'element')}{f' are {broken}' if broken and count > 1 else ''}"
-    return share + where if where else f"only {share}"
-
-
-def _stands_out(profile: ErrorProfile, numel: int) -> bool:
-    """Whether these errors are of another kind than the rest, rather than the tail of some noise."""
-    outliers, others = profile.outlier_error, profile.other_error
-    if profile.n_nonfinite == profile.n_outliers:
-        return True
-    if profile.n_other_mismatches and outliers < _MOST * (outliers + others):
+def _needs_describing(link: Link) -> bool:
+    if link.symptom or link.outcome.status not in (NONFINITE, DIFFERS) or not link.hypothesis.fixes:
         return False
-    absolutely = outliers * (numel - profile.n_outliers) >= _CONTRAST**2 * others * profile.n_outliers
-    return absolutely and outliers * profile.other_signal >= _CONTRAST**2 * others * profile.outlier_signal
+    if link.noise is Noise.QUANTISATION:
+        assert link.scheme
+        return has_a_bad_row(link.scheme, link.outcome)
+    return link.noise is None or (link.noise is Noise.ROUNDING and not link.repairs)
 
 
-def _place(extent: Extent, axis: int, size: int) -> str | None:
-    span = extent.high - extent.low + 1
-    if span == 1:
-        return f"index {extent.low} of axis {axis}" if size > 1 else None
-    if extent.few is not None and len(extent.few) < span and 4 * len(extent.few) <= size:
-        return f"indices {extent.few} of axis {axis}"
-    return f"{extent.low}:{extent.high + 1} of axis {axis}" if 2 * span <= size else None
+def _has_a_cause(link: Link) -> bool:
+    return link.symptom.cause != "unknown" if link.symptom else link.noise is not Noise.QUANTISATION
+
+
+def _is_a_small_part(place: notes.Place) -> bool:
+    """Rows that are zero are lost, and not scaled."""
+    is_zero = place.inside is not None and not place.inside.scale
+    is_small = any(
+        span.form in ("listed", "range", "border") and 2 * span.count <= span.size for span in place.spans
+    )
+    return bool(place.element) or is_zero or is_small
+
+
+def _growth(profile: Profile) -> Iterator[Note]:
+    for axis, sums in enumerate(profile.along):
+        if sums.shape[1] >= FEW and sums[N].sum() >= FEW**FEW:
+            quarters = np.add.reduceat(sums, np.arange(FEW) * sums.shape[1] // FEW, axis=1)
+            sizes = np.sqrt(quarters[DD] / quarters[RR])
+            steps = np.diff(sizes)
+            if ((steps > 0).all() or (steps < 0).all()) and GAIN**2 * sizes.min() < sizes.max() < inf:
+                yield notes.Growth(axis, float(sizes[0]), float(sizes[-1]))

@@ -11,6 +11,7 @@ from tensorql.answer.summary import TraceVerdict
 from tensorql.core.catalog import NULL
 from tensorql.core.statuses import DIFFERS, EQUAL, NONFINITE
 from tensorql.diagnose.evidence.verifier import Verifier
+from tensorql.names.roles import is_model_input
 from tensorql.trace.dumps import Pairs
 from tensorql.trace.origins import UNREAD, Blame, Evidence, find_origins
 from tensorql.trace.verdict import verdict_of
@@ -32,7 +33,7 @@ class Propagation:
 def propagation(verifier: Verifier, errors: Mapping[int, float], pairs: Pairs) -> Propagation:
     """`errors` has the `rel_l2` that each linked row passes on, and `pairs` gives its two tensors."""
     join = verifier.join
-    found = Propagation(inputs={row for row in errors if join.catalog.name[row].startswith("input:")})
+    found = Propagation(inputs={row for row in errors if is_model_input(join.catalog.name[row])})
     if not join.ref.catalog.ordered:
         return found
     kinds = join.catalog.column("kind")

@@ -1,10 +1,10 @@
-"""A few small boxes of two tensors: enough to reject nearly every wrong idea without a scan."""
+"""A few small boxes of two tensors are enough to reject nearly every wrong idea without a scan."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod, sqrt
+from math import inf, prod, sqrt
 
 import numpy as np
 
@@ -12,22 +12,19 @@ from tensorql.core.boxes import Box, Shape, tile_shape, unravel, whole
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
 from tensorql.core.once import once
 from tensorql.core.tensor import Tensor
+from tensorql.diagnose.score import MARGIN, ROUNDING, UNRELATED
 
-BFLOAT16, FLOAT16 = dtype_named("bfloat16"), dtype_named("float16")
+BFLOAT16 = dtype_named("bfloat16")
+FLOAT16 = dtype_named("float16")
 
-_SAFE = 1e-280  # Sums of squares beyond this have lost terms to underflow, or may overflow.
 _BOX_ELEMENTS = 512
 _WHOLE_ELEMENTS = 4096
-_GLANCE = 16
-_PLACES = (0.382, 0.854, 0.146)  # Off every simple fraction, so that boxes straddle heads and blocks.
-_TELLING_COUNT = 32
-"""With fewer distinct values, fitting a narrow type proves nothing: small whole numbers fit them all."""
-_ROUNDING_PER_EPSILON = 0.75
-"""Rounding to nearest costs about 0.2 epsilon in `rel_l2`, and truncating or rounding twice about 0.45."""
+_PLACES = (0.382, 0.854, 0.146)
+"""These are off every simple fraction, so that boxes straddle heads and blocks."""
 
 
-def sample_boxes(shape: Shape, worst_at: int | None) -> list[Box]:
-    """Fixed places, and one around the largest error, which a sparse tensor needs."""
+def sample_boxes(shape: Shape, worst_at: int | None = None) -> list[Box]:
+    """Return boxes at fixed places, and one around the largest error, which a sparse tensor needs."""
     if prod(shape) <= _WHOLE_ELEMENTS:
         return [whole(shape)]
     tile = tile_shape(shape, _BOX_ELEMENTS, range(len(shape)))
@@ -41,46 +38,61 @@ def sample_boxes(shape: Shape, worst_at: int | None) -> list[Box]:
 
 
 def read_boxes(tensor: Tensor, boxes: Sequence[Box]) -> Array:
-    """One row for each box, as float64. A complex value takes two places."""
+    """Return a row of float64 for each box. A complex value takes two places."""
     values = tensor.dtype.decode(np.stack([tensor.read(box).reshape(-1) for box in boxes]))
     return values.astype(complex).view(float) if tensor.dtype.kind == "complex" else values.astype(float)
 
 
 def norm(values: Array) -> float:
-    if _SAFE < (squares := float(values @ values)) < 1 / _SAFE or not values.any():
-        return sqrt(squares)
-    largest = float(np.abs(values).max())
-    return largest * sqrt(float(np.square(values / largest).sum()))
+    """Squares may leave the range of float64, so the values are scaled first."""
+    largest = float(np.abs(values).max(initial=0))
+    if not 0 < largest < inf:
+        return largest if largest == 0 else inf
+    scaled = values / largest
+    return largest * sqrt(float(scaled @ scaled))
 
 
-def median(values: Array) -> float:
-    return float(np.partition(values, len(values) // 2)[len(values) // 2]) if len(values) else 0.0
+def chance_of(values: Array) -> float:
+    """Return the `rel_l2` that unrelated values with the same mean and spread would have."""
+    finite = values[np.isfinite(values)]
+    length = norm(finite)
+    return UNRELATED * norm(finite / length - (finite / length).mean()) if length else UNRELATED
 
 
-def representable(values: Array, dtype: DType) -> bool:
-    if len(values) > _GLANCE and not representable(values[:: len(values) // _GLANCE + 1], dtype):
-        return False
+def is_representable(values: Array, dtype: DType) -> bool:
     if dtype.itemsize == 1:
-        return bool((values[:, None] == value_table(dtype.name)).any(1).all())
+        return bool(np.isin(values, value_table(dtype.name)).all())
     narrowed = values.astype(np.float32 if dtype is BFLOAT16 else dtype.storage)
-    return bool(
-        (narrowed == values).all() and not (dtype is BFLOAT16 and (narrowed.view(np.uint32) << 16).any())
-    )
+    has_low_bits = dtype is BFLOAT16 and (narrowed.view(np.uint32) << 16).any()
+    return bool((narrowed == values).all() and not has_low_bits)
+
+
+def _real_precision(values: Array, stated: DType) -> DType:
+    """A port often saves bfloat16 as float32. A few values, such as small whole numbers, fit any type."""
+    for dtype in (BFLOAT16, FLOAT16, FLOAT32) if stated.inexact else ():
+        is_narrower = dtype.mantissa_bits < stated.mantissa_bits
+        if is_narrower and is_representable(values, dtype) and len(np.unique(values)) > MARGIN:
+            return dtype
+    return stated
 
 
 @dataclass(eq=False)
 class PairSample:
-    """Values at the same positions, where both are finite."""
+    """A `PairSample` holds values at the same positions, where both are finite."""
 
     ref: Array
     act: Array
     ref_type: DType
     act_type: DType
+    n_unmatched: int = 0
+    """`n_unmatched` counts the positions at which only one side is finite."""
 
     @staticmethod
     def of(ref: Array, act: Array, ref_type: DType, act_type: DType) -> PairSample:
-        finite = np.isfinite(ref) & np.isfinite(act)
-        return PairSample(ref[finite], act[finite], ref_type, act_type)
+        is_ours = np.isfinite(ref)
+        is_theirs = np.isfinite(act)
+        both = is_ours & is_theirs
+        return PairSample(ref[both], act[both], ref_type, act_type, int((is_ours != is_theirs).sum()))
 
     @once
     def ref_norm(self) -> float:
@@ -89,7 +101,7 @@ class PairSample:
     def relative(self, length: float) -> float:
         if self.ref_norm:
             return length / self.ref_norm
-        return float("inf") if length else 0.0
+        return inf if length else 0.0
 
     @once
     def error(self) -> float:
@@ -97,48 +109,51 @@ class PairSample:
 
     @once
     def chance(self) -> float:
-        return self.relative(sqrt(2) * norm(self.ref - self.ref.mean())) if len(self.ref) else 0.0
+        return chance_of(self.ref)
+
+    @once
+    def count(self) -> int:
+        """Values that repeat are no further evidence."""
+        return len(np.unique(self.ref))
 
     @once
     def correlation(self) -> float:
-        """Its magnitude. 1 if the reference is constant, since then the sample rules nothing out."""
+        """Return its magnitude. That is 1 for a constant reference, which rules nothing out."""
         if not len(self.ref):
             return 1.0
-        ref, act = self.ref - self.ref.mean(), self.act - self.act.mean()
-        ref_spread, act_spread = norm(ref), norm(act)
+        ref = self.ref - self.ref.mean()
+        act = self.act - self.act.mean()
+        ref_spread = norm(ref)
+        act_spread = norm(act)
         if not ref_spread or not act_spread:
             return 0.0 if ref_spread else 1.0
-        return abs(float(ref / ref_spread @ act)) / act_spread
+        return abs(float(ref / ref_spread @ (act / act_spread)))
 
     @once
+    def precisions(self) -> tuple[DType, DType]:
+        return _real_precision(self.ref, self.ref_type), _real_precision(self.act, self.act_type)
+
+    @property
     def precision(self) -> DType:
-        """The coarsest type that either side has been through. A port often saves bfloat16 as float32."""
-        stated = narrower_float(self.ref_type, self.act_type) or FLOAT64
-        for dtype in (BFLOAT16, FLOAT16, FLOAT32):
-            if dtype.mantissa_bits >= stated.mantissa_bits:
-                break
-            for values, own in ((self.act, self.act_type), (self.ref, self.ref_type)):
-                if own.inexact and representable(values, dtype) and len(np.unique(values)) >= _TELLING_COUNT:
-                    return dtype
-        return stated
+        """Return the coarsest type that either side has been through."""
+        return narrower_float(*self.precisions) or FLOAT64
 
     def rounding(self, scale: float = 1.0) -> float:
-        """The `rel_l2` that rounding can cause when the actual is divided by `scale`."""
-        return (
-            _ROUNDING_PER_EPSILON
-            * self.precision.epsilon
-            * max(1.0, self.relative(norm(self.act) / abs(scale)))
-        )
+        """Return the `rel_l2` that rounding can cause when the actual is divided by `scale`."""
+        size = self.relative(norm(self.act) / abs(scale)) if self.ref_norm else 1.0
+        return ROUNDING * self.precision.epsilon * max(1.0, size)
 
 
 def distances(ref: Array, act: Array) -> Array:
-    """From each row of `ref` to each of `act`: 0 if equal, about 1.4 if unrelated, inf from a constant.
+    """Return the distance from each row of `ref` to each of `act`, in the former's standard deviations.
 
-    Square roots keep a few huge values, which many tensors of a model share, from deciding it.
+    From a constant it is infinite. Square roots keep a few huge values, which many tensors of a model share,
+    from deciding it.
     """
     ours, theirs = (np.nan_to_num(np.sign(v) * np.sqrt(np.abs(v)), posinf=0, neginf=0) for v in (ref, act))
     middle = ours.mean()
-    ours, theirs = ours - middle, theirs - middle
+    ours = ours - middle
+    theirs = theirs - middle
     squares = np.square(ours).sum(1)[:, None] + np.square(theirs).sum(1) - 2 * ours @ theirs.T
     spreads = np.where(np.ptp(ours, axis=1) > 0, ours.var(1) * ours.shape[1], np.nan)[:, None]
     return np.asarray(np.nan_to_num(np.sqrt(squares.clip(0) / spreads), nan=np.inf, posinf=np.inf))

@@ -1,15 +1,16 @@
-"""The steps that give one snapshot the names and layouts of another."""
+"""`align` finds the steps that give one snapshot the names and layouts of another."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from tensorql.core.snapshot import Snapshot
 from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.diagnose.findings import Findings
-from tensorql.diagnose.pipeline import Context, Pipeline
+from tensorql.diagnose.fix.views import Views
+from tensorql.diagnose.pipeline import Context, pair_up
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.language.ast import Clauses
 from tensorql.planner.comparison import Comparison
@@ -17,23 +18,27 @@ from tensorql.planner.options import Options
 from tensorql.relational.join import pair
 
 
-def alignment(
-    ref: Snapshot,
-    act: Snapshot,
-    scanner: Scanner,
-    options: Options | None = None,
-    context: Context | None = None,
-) -> list[str]:
-    """Steps for `act` that apply its conventions: names, layout, fusion and dequantisation.
+@dataclass(frozen=True)
+class Alignment:
+    """The steps mend no tensor that breaks its pattern, and change only values that a target changes."""
 
-    They change no value, and mend no tensor that breaks its pattern. `terms.viewed` applies them.
-    """
-    options = options or Options()
+    steps: list[str] = field(default_factory=list)
+    safe_steps: list[str] = field(default_factory=list)
+    """`safe_steps` leaves out those that could be undoing a bug."""
+    reference_steps: list[str] = field(default_factory=list)
+
+
+def alignment(
+    ref: Snapshot, act: Snapshot, scanner: Scanner, options: Options, context: Context
+) -> Alignment:
     comparison = Comparison.bind(pair(ref, act), Clauses(), options, [])
-    measure = partial(scanner.aggregate, n_elements=int(ref.catalog.numel.sum()))
-    verifier = Verifier(comparison, measure, scanner, (options.differences, options.differences.details))
+    verifier = Verifier(
+        comparison, partial(scanner.aggregate, n_elements=int(ref.catalog.numel.sum())), scanner
+    )
     with np.errstate(all="ignore"):
         outcomes = dict(zip(comparison.rows.tolist(), verifier.outcomes(comparison.rows)))
         if all(outcome.matches for outcome in outcomes.values()):
-            return []
-        return Findings(Pipeline(verifier, outcomes, context or Context())).alignment()
+            return Alignment()
+        pairing = pair_up(verifier, outcomes, context)
+        views = Views(pairing, verifier)
+        return Alignment(views.alignment(), views.safe_alignment(), pairing.structure.reference_steps)

@@ -1,4 +1,4 @@
-"""Fixes as view text: for one tensor, and joined for the whole snapshot."""
+"""A fix is written as the steps of a view: for one tensor, and joined for the whole snapshot."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _MAX_LENGTH = MAX_SCRIPT_LENGTH * 9 // 10
 
 @dataclass(frozen=True)
 class Change:
-    """What becomes of one tensor of the actual."""
+    """A `Change` is what becomes of one tensor of the actual."""
 
     source: str
     target: str | None
-    """Its name afterwards; None to skip it."""
+    """`target` is its name afterwards, or None to skip it."""
     expression: Term = X
     displaces: bool = False
-    """Whether another tensor has the target's name, and moves too."""
+    """`displaces` says that another tensor has the target's name, and moves too."""
 
     def steps(self) -> list[str]:
         if self.target is None:
@@ -43,7 +43,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Copy:
-    """A tensor to add, made from another once that has been changed."""
+    """A `Copy` is a tensor to add, made from another once that has been changed."""
 
     name: str
     expression: Term
@@ -52,7 +52,7 @@ class Copy:
 @dataclass(frozen=True)
 class Fix:
     act_row: int
-    """The row of the join whose actual tensor is changed."""
+    """`act_row` is the row of the join whose actual tensor is changed."""
     change: Change
     copy: Copy | None = None
 
@@ -61,8 +61,12 @@ class Fix:
         return [*self.change.steps(), *derive_steps(copies, [])]
 
 
+def skip_step(skipped: Collection[str], names: list[str]) -> list[str]:
+    return [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
+
+
 def map_steps(expressions: Mapping[str, Term], names: list[str]) -> list[str]:
-    """Steps that change each of these tensors, and no other of `names`."""
+    """Return steps that change each of these tensors, and no other of `names`."""
     plain: dict[Term, list[str]] = {}
     for name, term in expressions.items():
         if term != X and not term.names:
@@ -72,21 +76,22 @@ def map_steps(expressions: Mapping[str, Term], names: list[str]) -> list[str]:
         for term, targets in plain.items()
         for pattern in rules.covering(targets, names)
     ]
-    wishes = {name: (term.form, term.names) for name, term in expressions.items() if term.names}
-    for pattern, templates, name in rules.generalised(wishes, names):
+    wanted = {name: (term.form, term.names) for name, term in expressions.items() if term.names}
+    for pattern, templates, name in rules.generalised(wanted, names):
         term = expressions[name]
         steps.append(f"map {quoted(pattern)} to {term.text(dict(zip(term.names, templates)))}")
     return steps
 
 
 def derive_steps(expressions: Mapping[str, Term], names: Sequence[str]) -> list[str]:
-    """Steps that add these tensors and no others. The first input of each decides what a pattern makes."""
-    steps, pending = [], dict(expressions)
+    """Return steps that add these tensors only. The first input of each decides what a pattern makes."""
+    steps = []
+    pending = dict(expressions)
     while pending:
         made = {term.names[0]: name for name, term in reversed(pending.items())}
         terms = {first: pending.pop(name) for first, name in reversed(made.items())}
-        wishes = {first: (term.form, (made[first], *term.names[1:])) for first, term in terms.items()}
-        for pattern, (target, *others), first in rules.generalised(wishes, names):
+        wanted = {first: (term.form, (made[first], *term.names[1:])) for first, term in terms.items()}
+        for pattern, (target, *others), first in rules.generalised(wanted, names):
             templates = dict(zip(terms[first].names, (pattern, *others)))
             steps.append(f"derive {quoted(target)} from {terms[first].text(templates)}")
     return steps
@@ -100,18 +105,16 @@ def joined_text(steps: Sequence[str], warnings: list[str]) -> str | None:
 
 
 def joined_steps(join: Join, fixes: Iterable[Fix], sound: Collection[int], warnings: list[str]) -> list[str]:
-    """One view for all `fixes`. `sound` are the rows that match as they are, which it must leave alone."""
+    """Return one view for all `fixes`. It must leave the `sound` rows, which match as they are, alone."""
     fixes = list(fixes)
     if not fixes:
         return []
     changes = _agreed_changes(join, fixes, sound, warnings)
     _drop_longest(changes, warnings)
-    names, reserved = (
-        list(dict.fromkeys(join.act.catalog.name.tolist())),
-        set(join.ref.catalog.name.tolist()),
-    )
+    names = list(dict.fromkeys(join.act.catalog.name.tolist()))
+    reserved = set(join.ref.catalog.name.tolist())
     skipped = dict.fromkeys(name for name, change in changes.items() if change.target is None)
-    steps = [f"skip {', '.join(rules.covering(skipped, names))}"] if skipped else []
+    steps = skip_step(skipped, names)
     names = [name for name in names if name not in skipped]
     renames = {name: change.target for name, change in changes.items() if change.target not in (None, name)}
     operands = {name for change in changes.values() for name in change.expression.names}
@@ -134,32 +137,33 @@ def _agreed_changes(
     join: Join, fixes: list[Fix], sound: Collection[int], warnings: list[str]
 ) -> dict[str, Change]:
     """A step acts on a name at every coordinate, so all the tensors of one name must want it."""
-    catalog, act_rows = join.act.catalog, join.act_rows
-    wishes: dict[str, set[Change]] = {}
+    catalog = join.act.catalog
+    act_rows = join.act_rows
+    wanted: dict[str, set[Change]] = {}
     for fix in fixes:
-        wishes.setdefault(fix.change.source, set()).add(fix.change)
+        wanted.setdefault(fix.change.source, set()).add(fix.change)
     shapes: dict[str, set[Shape]] = {}
     if catalog.coordinates:
         for name in (catalog.name[act_rows[row]] for row in sound):
-            wishes.get(name, set()).add(Change(name, name))
+            wanted.get(name, set()).add(Change(name, name))
         fixed = {(fix.change.source, catalog.shape[act_rows[fix.act_row]]) for fix in fixes}
         for name, shape in set(zip(catalog.name.tolist(), catalog.shape.tolist())) - fixed:
             shapes.setdefault(name, set()).add(shape)
-    changes = {name: next(iter(wanted)) for name, wanted in wishes.items() if len(wanted) == 1}
+    changes = {name: next(iter(own)) for name, own in wanted.items() if len(own) == 1}
     changes = {
         name: change for name, change in changes.items() if change.expression == X or name not in shapes
     }
     names = set(catalog.name.tolist())
     while blocked := _blocked(changes, names):
         changes = {name: change for name, change in changes.items() if name not in blocked}
-    if left_out := [name for name in wishes if name not in changes]:
+    if left_out := [name for name in wanted if name not in changes]:
         advice = "pin a coordinate, as in act[step=0]" if catalog.coordinates else "their new names are taken"
         warnings.append(f"the joined fix leaves out {some_of(left_out)}; {advice}")
     return changes
 
 
 def _blocked(changes: dict[str, Change], names: set[str]) -> set[str]:
-    """Those whose new name would be taken."""
+    """Name those whose new name would be taken."""
     staying = {name for name in names if name not in changes or changes[name].target == name}
     blocked = set()
     for name, change in changes.items():

@@ -1,4 +1,4 @@
-"""Tensor expressions as trees, whose leaves are the tensor in hand and other tensors by name."""
+"""Tensor expressions are trees, whose leaves are the tensor in hand and other tensors by name."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LONGEST_CACHED_TEXT = 500
 
 @dataclass(frozen=True)
 class Named:
-    """`tensor(…)`, with the tensor that it stands for."""
+    """A `Named` is `tensor(…)`, with the tensor that it stands for."""
 
     name: str
     tensor: Tensor = field(compare=False)
@@ -39,7 +39,7 @@ class Named:
 
 @dataclass(frozen=True)
 class Term:
-    """One operation. Its template has `{0}`, `{1}` for its inputs."""
+    """A `Term` is one operation. Its template has `{0}`, `{1}` for its inputs."""
 
     template: str
     inputs: tuple[Term | Named, ...] = ()
@@ -66,11 +66,11 @@ class Term:
 
     @property
     def form(self) -> str:
-        """Equal for terms that differ only in which tensors they name."""
+        """This is equal for terms that differ only in which tensors they name."""
         return self.text({name: str(at) for at, name in enumerate(self.names)})
 
     def applied(self, x: Tensor) -> Tensor:
-        """Built from the very text that the user gets, so that what is verified is what is pasted."""
+        """It is built from the very text that the user gets, so that what is verified is what is pasted."""
         if self == X:
             return x
         text = self.text()
@@ -84,7 +84,7 @@ X = Term("x")
 
 @lru_cache(maxsize=4096)
 def _is_arithmetic(template: str) -> bool:
-    """Whether it has an operator outside all brackets."""
+    """Tell whether it has an operator outside all brackets."""
     depths = accumulate((character in "([") - (character in ")]") for character in template)
     return any(character in "+-*/" and not depth for character, depth in zip(template, depths))
 
@@ -101,5 +101,5 @@ def parsed_steps(text: str) -> tuple[ast.Step, ...]:
 
 
 def viewed(snapshot: Snapshot, steps: Sequence[str], ref: Snapshot) -> Snapshot:
-    """For steps that name no other snapshot than the reference."""
+    """The steps may name no other snapshot than the reference."""
     return apply_steps(snapshot, parsed_steps(" | ".join(steps)), lambda _: ref) if steps else snapshot

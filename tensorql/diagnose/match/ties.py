@@ -1,4 +1,4 @@
-"""Finds unpaired tensors that are exact copies of another tensor on their own side."""
+"""A tensor that has no partner may be an exact copy of another on its own side."""
 
 from __future__ import annotations
 
@@ -8,48 +8,45 @@ from dataclasses import dataclass
 from tensorql.aggregations.batch import SideName
 from tensorql.core.statuses import EQUAL
 from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.diagnose.fix.terms import Term, X
-from tensorql.diagnose.match.matching import Unmatched, unmatched_tensors
+from tensorql.diagnose.match.items import Item, grouped, items_of
+from tensorql.views.operations.permute import transposed
 
 _MAX_ORIGINALS = 4
 
 
 @dataclass(frozen=True)
 class Tie:
-    copy: Unmatched
-    original: Unmatched
-    template: str
-    """Makes the copy from the original, `{0}`."""
+    copy: Item
+    original: Item
+    is_transposed: bool
 
 
 def find_ties(
-    verifier: Verifier, side: SideName, copies: list[Unmatched], paired: Sequence[int]
+    verifier: Verifier, side: SideName, copies: Sequence[int], originals: Sequence[int]
 ) -> list[Tie]:
-    """`paired` are the rows that may be originals. Equal constants, such as two zero biases, are no tie."""
-    copies = [copy for copy in copies if not copy.constant]
-    snapshot, own = verifier.join.side(side)
-    forms = {tuple(sorted(copy.shape)) for copy in copies}
-    rows = (
-        [row for row in paired if tuple(sorted(snapshot.catalog.shape[own[row]])) in forms] if forms else []
+    """Equal constants, such as two zero biases, are no tie."""
+    shapes = (
+        {row: tuple(sorted(verifier.shape(side, row))) for row in (*copies, *originals)} if copies else {}
     )
-    originals: dict[Hashable, list[Unmatched]] = {}
-    for original in unmatched_tensors(verifier, side, rows):
-        originals.setdefault(_key(original), []).append(original)
+    shared = {shapes[row] for row in copies} & {shapes[row] for row in originals if shapes}
+    wanted = _by_extremes(verifier, side, [row for row in copies if shapes[row] in shared])
+    offered = _by_extremes(
+        verifier, side, [row for row in originals if shapes[row] in shared] if wanted else []
+    )
     ties = [
-        Tie(copy, original, template)
-        for copy in copies
-        for original in originals.get(_key(copy), [])[:_MAX_ORIGINALS]
-        if original.row != copy.row
-        for template, shape in (("{0}", original.shape), ("transpose({0})", original.shape[::-1]))
-        if shape == copy.shape and (template == "{0}" or len(shape) == 2)
+        Tie(copy, original, is_transposed)
+        for key, items in wanted.items()
+        for copy in items
+        for original in offered.get(key, [])[:_MAX_ORIGINALS]
+        for is_transposed in ((False, True) if len(copy.shape) == 2 else (False,))
+        if original.row != copy.row and original.shape[:: -1 if is_transposed else 1] == copy.shape
     ]
-    pairs = [
-        (
-            verifier.tensor(side, t.copy.row),
-            Term(t.template, (X,)).applied(verifier.tensor(side, t.original.row)),
+    pairs = []
+    for tie in ties:
+        original = verifier.tensor(side, tie.original.row)
+        pairs.append(
+            (verifier.tensor(side, tie.copy.row), transposed(original) if tie.is_transposed else original)
         )
-        for t in ties
-    ]
     verified: dict[int, Tie] = {}
     for tie, outcome in zip(ties, verifier.compare(pairs)):
         if outcome.status == EQUAL:
@@ -57,5 +54,7 @@ def find_ties(
     return list(verified.values())
 
 
-def _key(item: Unmatched) -> Hashable:
-    return item.place, item.numel, *item.statistics[2:].tolist()
+def _by_extremes(verifier: Verifier, side: SideName, rows: Sequence[int]) -> dict[Hashable, list[Item]]:
+    extremes = verifier.statistics(side, rows)[:, 2:].tolist()
+    items = zip(items_of(verifier, side, rows), extremes)
+    return grouped(((item.place, item.numel, low, high), item) for item, (low, high) in items if low < high)

@@ -1,4 +1,4 @@
-"""Quantised layers that come with no config. Each way to read them is tried against the reference."""
+"""Quantised layers may come with no config. Each way to read them is tried against the reference."""
 
 from __future__ import annotations
 
@@ -13,32 +13,32 @@ from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.sample import distances
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Named, Term, X
-from tensorql.diagnose.match.pairing import real_rows
+from tensorql.diagnose.score import GAIN, UNRELATED, resembles
 from tensorql.quantization.readings import factor_names, readings
 
 _LINE = 32
 _ANCHORS = 3
 _MAX_REFERENCES = 2048
-_NEAR = 0.6
 
 
 @dataclass(frozen=True)
 class Reading:
     scheme: str
-    """In words. Layers that are read in the same way have the same."""
+    """`scheme` becomes the `storage` of each layer that is read in this way."""
     term: Term
 
 
 def find_readings(verifier: Verifier) -> dict[str, Reading]:
-    """By the name of the actual's codes."""
+    """Return the reading of each tensor of codes that the actual has."""
     catalog = verifier.join.act.catalog
     narrow = catalog.by_dtype(lambda dtype: dtype.itemsize == 1 or dtype.name in ("int32", "uint32"))
     rows = {name: row for row, name in enumerate(catalog.name.tolist()) if catalog.readable[row]}
     kinds: dict[Hashable, dict[str, dict[str, Term]]] = {}
-    tensor, theirs = verifier.join.act.tensor, set(verifier.join.ref.catalog.name.tolist())
-    for name, row in (
-        (name, row) for name, row in rows.items() if narrow[row] and len(catalog.shape[row]) > 1
-    ):
+    tensor = verifier.join.act.tensor
+    theirs = set(verifier.join.ref.catalog.name.tolist())
+    for name, row in rows.items():
+        if not narrow[row] or len(catalog.shape[row]) < 2:
+            continue
         scale, zero = factor_names(name, rows)
         if scale and scale not in theirs and name not in (scale, zero):
             parts = [Named(part, tensor(rows[part])) for part in (scale, zero) if part]
@@ -77,9 +77,7 @@ def _first_lines(verifier: Verifier, tensor: Tensor) -> list[Array]:
 
 def _reference_lines(verifier: Verifier) -> Array:
     rows = [
-        row
-        for row in np.flatnonzero(real_rows(verifier, "ref")).tolist()
-        if len(verifier.shape("ref", row)) > 1
+        row for row in np.flatnonzero(verifier.real("ref")).tolist() if len(verifier.shape("ref", row)) > 1
     ]
     lines = [
         line for row in rows[:_MAX_REFERENCES] for line in _first_lines(verifier, verifier.tensor("ref", row))
@@ -94,4 +92,5 @@ def _distance(verifier: Verifier, term: Term, codes: Tensor, reference: Array) -
     except TensorQLError:
         return np.inf
     found = distances(np.stack(lines), reference).min(1) if lines else np.array([np.inf])
-    return float(found.clip(max=1).mean()) if found.min() < _NEAR else np.inf
+    is_found = resembles(float(found.min()), _LINE, len(reference))
+    return float(found.clip(max=UNRELATED / GAIN).mean()) if is_found else np.inf

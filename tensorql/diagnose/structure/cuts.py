@@ -1,4 +1,4 @@
-"""A tensor that holds several others, and the steps that take it apart or put it together."""
+"""A cut is a tensor that holds several others. Steps take it apart, or put it together."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from tensorql.answer.notes import Part
 from tensorql.core.boxes import Shape
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.fix.fixes import derive_steps, map_steps
+from tensorql.diagnose.fix.fixes import derive_steps, map_steps, skip_step
 from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.language.values import quoted
 from tensorql.names import rename_rules as rules
 from tensorql.names.families import LETTERS
 
 SLOT = "\ue000"
-"""Where the name of a stack's slice has its index. No real name holds this private-use character."""
+"""This stands where the name of a stack's slice has its index. No real name holds this character."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class Cut:
     shape: Shape
     axis: int
     labels: tuple[str, ...]
-    """The names of the parts, or of a stack's slices as one name with a `SLOT`."""
+    """`labels` names the parts, or a stack's slices as one name with a `SLOT`."""
     sizes: tuple[int, ...] = ()
-    """Of each part along the axis. A stack has none."""
+    """`sizes` has the length of each part along the axis. A stack has none."""
     groups: int = 1
 
     @property
@@ -35,18 +36,27 @@ class Cut:
             return list(self.labels)
         return [self.labels[0].replace(SLOT, str(index)) for index in range(self.shape[self.axis])]
 
-    def place_of(self, number: int) -> str:
+    @property
+    def is_unnamed(self) -> bool:
+        """Tell whether its slices are not yet tensors of the other side."""
+        return self.labels == (unnamed(self.whole),)
+
+    def place_of(self, number: int) -> Part:
         if not self.sizes:
-            return f"slice {number} along axis {self.axis}"
+            return Part(self.axis, number)
         edges = [edge // self.groups for edge in accumulate(self.sizes, initial=0)]
-        within = f" in each of {self.groups:,} groups" if self.groups > 1 else ""
-        return f"{edges[number]}:{edges[number + 1]}{within} along axis {self.axis}"
+        return Part(self.axis, edges[number], edges[number + 1], self.groups)
+
+
+def unnamed(whole: str) -> str:
+    return f"{whole}.{SLOT}"
 
 
 def cutting_steps(cuts: Sequence[Cut], names: Sequence[str]) -> list[str]:
-    by_whole, steps = {cut.whole: cut for cut in cuts}, []
-    wishes = {cut.whole: (replace(cut, whole="", labels=(), shape=()), cut.labels) for cut in cuts}
-    for pattern, templates, whole in rules.generalised(wishes, names):
+    by_whole = {cut.whole: cut for cut in cuts}
+    steps = []
+    changes = {cut.whole: (replace(cut, whole="", labels=(), shape=()), cut.labels) for cut in cuts}
+    for pattern, templates, whole in rules.generalised(changes, names):
         cut = by_whole[whole]
         if not cut.sizes:
             steps.append(f"unstack {quoted(pattern)} to {_slices(templates[0])} axis {cut.axis}")
@@ -64,7 +74,7 @@ def _slices(template: str) -> str:
 
 
 def joining_steps(cuts: Sequence[Cut], names: list[str], tensor: Callable[[str], Tensor]) -> list[str]:
-    """The reverse of `cutting_steps`: `names` has the parts."""
+    """These undo `cutting_steps`. `names` has the parts."""
     # One step makes stacks of one length only.
     stacks = {cut.whole: ((cut.axis, len(cut.parts)), cut.labels) for cut in cuts if not cut.sizes}
     axes = {cut.whole: cut.axis for cut in cuts}
@@ -78,12 +88,13 @@ def joining_steps(cuts: Sequence[Cut], names: list[str], tensor: Callable[[str],
     steps += map_steps({whole: terms.pop(whole) for whole in sorted(reused)}, names)
     steps += derive_steps(terms, names)
     used = [part for cut in fused for part in cut.parts if part not in reused]
-    return [*steps, f"skip {', '.join(rules.covering(used, [*names, *terms]))}"] if used else steps
+    return [*steps, *skip_step(used, [*names, *terms])]
 
 
 def _joined(cut: Cut, parts: Sequence[Named]) -> Term:
     inputs: Sequence[Term | Named] = parts
-    before, after = cut.shape[: cut.axis], cut.shape[cut.axis + 1 :]
+    before = cut.shape[: cut.axis]
+    after = cut.shape[cut.axis + 1 :]
     if cut.groups > 1:
         inputs = [Term(f"reshape({{0}}, {[*before, cut.groups, -1, *after]})", (part,)) for part in parts]
     slots = ", ".join(f"{{{at}}}" for at in range(len(parts)))

@@ -1,68 +1,70 @@
-"""Tensors whose rows belong to the rows of a key, as features do to coordinates, in whatever order."""
+"""The rows of a tensor may belong to those of a key, as features do to coordinates, in whatever order."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import isclose
 
 from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.core.statuses import DIFFERS, EQUAL
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.evidence.verifier import Verifier
-from tensorql.diagnose.hypothesis import Outcome
+from tensorql.diagnose.evidence.verifier import Outcome, Verifier
+from tensorql.diagnose.match.items import grouped
+from tensorql.diagnose.score import ALIKE, FAR, FEW
+from tensorql.names.roles import parent_of
 from tensorql.views.operations.sort import MAX_ROWS, RowOrder, sorted_rows
 
-_LEAST_ROWS = 16
 _MAX_KEYS = 2
-_GAIN = 8
+_WIDEST_KEY = 8
 
 
 @dataclass(frozen=True)
 class PointSet:
     key: int
-    followers: list[int]
-    """The rows of the join that sorting mends, the key first."""
-    strays: list[int]
-    """Those beside the key that it does not."""
+    follows: Mapping[int, bool]
+    """`follows` says of each other row beside the key whether sorting mends it."""
 
 
 def find_point_sets(verifier: Verifier, outcomes: Mapping[int, Outcome]) -> Iterator[PointSet]:
-    groups: dict[Hashable, list[int]] = {}
-    for row in (row for row, outcome in outcomes.items() if outcome.status >= DIFFERS):
-        shape, module = (
-            verifier.shape("ref", row),
-            verifier.name("ref", row).replace("/", ".").rpartition(".")[0],
-        )
-        if shape == verifier.shape("act", row) and shape and _LEAST_ROWS <= shape[0] <= MAX_ROWS:
-            groups.setdefault((verifier.place(row), module, shape[0]), []).append(row)
+    shapes = {
+        row: verifier.shape("ref", row) for row, outcome in outcomes.items() if outcome.status >= DIFFERS
+    }
+    groups = grouped(
+        ((verifier.place(row), parent_of(verifier.name("ref", row)), shape[0]), row)
+        for row, shape in shapes.items()
+        if shape and shape == verifier.shape("act", row) and FEW * FEW <= shape[0] <= MAX_ROWS
+    )
     for rows in (rows for rows in groups.values() if len(rows) > 1):
         rows = [row for row in rows if verifier.tensor("ref", row).dtype.numeric]
         keys = [row for row in rows if _could_be_key(verifier.tensor("ref", row), outcomes[row])]
         for key in sorted(keys, key=lambda row: -verifier.tensor("ref", row).numel)[:_MAX_KEYS]:
             orders = {side: RowOrder(verifier.tensor(side, key)) for side in SIDES}
-
-            def compared(rows: list[int], orders: Mapping[SideName, RowOrder] = orders) -> list[Outcome]:
-                sides = (
-                    [sorted_rows(verifier.tensor(side, row), orders[side]) for row in rows] for side in SIDES
-                )
-                return verifier.compare(list(zip(*sides)))
-
-            if compared([key])[0].status != EQUAL:
+            if _sorted(verifier, [key], orders)[0].status != EQUAL:
                 continue
             others = [row for row in rows if row != key]
-            after = dict(zip(others, compared(others)))
-            followers = [
-                r for r in others if after[r].matches or after[r].rel_l2 * _GAIN < outcomes[r].rel_l2
-            ]
+            after = zip(others, _sorted(verifier, others, orders))
+            follows = {row: each.matches or FAR * each.rel_l2 < outcomes[row].rel_l2 for row, each in after}
             # The rows of a vector may repeat, and then do not decide the order of anything.
-            if followers or len(verifier.shape("ref", key)) == 2:
-                yield PointSet(key, [key, *followers], [row for row in others if row not in followers])
+            if any(follows.values()) or len(shapes[key]) == 2:
+                yield PointSet(key, follows)
                 break
 
 
+def _sorted(verifier: Verifier, rows: list[int], orders: Mapping[SideName, RowOrder]) -> list[Outcome]:
+    sides = ([sorted_rows(verifier.tensor(side, row), orders[side]) for row in rows] for side in SIDES)
+    return verifier.compare(list(zip(*sides)))
+
+
 def _could_be_key(tensor: Tensor, outcome: Outcome) -> bool:
-    """Coordinates or ids that differ but keep their norm."""
-    kept = abs(outcome.act_l2 - outcome.ref_l2) <= 1e-9 * outcome.ref_l2
+    """Coordinates and ids differ, but keep their norm."""
     width = tensor.numel // tensor.shape[0]
-    is_key = tensor.dtype.kind == "int" or (tensor.dtype.kind == "float" and 2 <= width <= 4)
-    return outcome.status == DIFFERS and kept and is_key and len(tensor.shape) <= 2 and width <= 8
+    is_key = tensor.dtype.kind == "int" or (tensor.dtype.kind == "float" and 2 <= width <= FEW)
+    keeps_norm = isclose(outcome.act_l2, outcome.ref_l2, rel_tol=ALIKE)
+    return (
+        outcome.status == DIFFERS
+        and keeps_norm
+        and is_key
+        and len(tensor.shape) <= 2
+        and width <= _WIDEST_KEY
+    )

@@ -40,7 +40,7 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
 
 def _bind_result(name: str, statement: ast.Statement, binder: Binder) -> PlanNode:
     check_nested(statement)
-    root = bind_rows(statement, binder)
+    root = bind_rows(statement, replace(binder, may_be_gated=True))
     used = [node.result for node in root.walk() if isinstance(node, LogicalResult)]
     depth = _depth(let for let in binder.lets.values() if let.result in used)
     return LogicalLetResult(name, LogicalPlan(statement.verb, "", root), Let(statement, {}, {}, depth))

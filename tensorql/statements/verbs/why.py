@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from tensorql.answer.answer import Table
+from tensorql.answer.answer import Answer, Table
+from tensorql.answer.notes import Finding, PlainValue, Setting
 from tensorql.answer.summary import Aligned, Diagnosis
 from tensorql.core.dtypes import Array
 from tensorql.core.statuses import STATUSES
 from tensorql.diagnose.causes.updates import Base
-from tensorql.diagnose.evidence.verifier import Verifier, outcomes_of
-from tensorql.diagnose.findings import Finding, Findings
+from tensorql.diagnose.evidence.verifier import Outcome, Verifier, outcomes_of
+from tensorql.diagnose.findings import Findings
 from tensorql.diagnose.fix.fixes import joined_text
-from tensorql.diagnose.overview import patterns
-from tensorql.diagnose.pipeline import Context, Pipeline
+from tensorql.diagnose.pipeline import Context, explain, pair_up
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.vector import Kind
 from tensorql.language import ast
+from tensorql.output.notes import worded
+from tensorql.output.patterns import Folder, FoundRow
+from tensorql.plain.pairs import spelled
 from tensorql.planner.binder import Binder
 from tensorql.planner.clauses import TABLE_CLAUSES, accept_only, add_clauses
 from tensorql.planner.comparison import Comparison
@@ -30,7 +33,7 @@ from tensorql.planner.options import DIFF_OPTIONS, read_options
 from tensorql.planner.value_rows import added_rows, is_value
 from tensorql.relational.columns import TableColumns
 from tensorql.relational.relation import Relation
-from tensorql.statements.shared.alignment import name_in_steps, spelled_source
+from tensorql.statements.shared.alignment import name_in_steps, spelled_source, warn_of_unknown_architecture
 from tensorql.statements.shared.summary import summarise
 
 _KINDS: dict[str, Kind] = {
@@ -41,6 +44,7 @@ _KINDS: dict[str, Kind] = {
     "residual": "number",
     "exception": "truth",
 }
+_UNDECIDED = "no verified convention explains its difference"
 
 
 def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
@@ -52,9 +56,27 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     base = Base(binder.other_snapshot(options.base), options.base) if options.base else None
     scan = LogicalAggregate(rows, (options.differences, options.differences.details))
     context = Context(name_in_steps(statement.snapshots[0], binder), base)
-    spelled = [spelled_source(node, binder) for node in statement.snapshots]
+    sides = [spelled_source(node, binder) for node in statement.snapshots]
+    warn_of_unknown_architecture(rows.comparison.join.ref, rows.comparison.join.act, binder)
     return add_clauses(
-        LogicalDiagnose(scan, context, baseline, spelled, binder.summary.aligned), statement.clauses
+        LogicalDiagnose(scan, context, baseline, sides, binder.summary.aligned), statement.clauses
+    )
+
+
+@dataclass(frozen=True)
+class _Steps:
+    fix: list[str] = field(default_factory=list)
+    view: list[str] = field(default_factory=list)
+    of_reference: list[str] = field(default_factory=list)
+
+
+def _is_unfixed(row: FoundRow) -> bool:
+    """A tensor with a name on each side counts once."""
+    finding = row.finding
+    if row.status == "extra" and finding.cause != "unknown":
+        return False
+    return finding.symptom is not None or (
+        finding.fix is None and not finding.is_explained and row.status != "equal"
     )
 
 
@@ -85,42 +107,75 @@ class LogicalDiagnose(Operator):
         answer = runtime.answer
         join = comparison.join
         rows = comparison.rows
-        scanner = runtime.scanner
         outcomes = dict(zip(rows.tolist(), outcomes_of(results)))
-        measure = partial(scanner.aggregate, n_elements=int(join.catalog.numel[rows].sum()))
+        measure = partial(runtime.scanner.aggregate, n_elements=int(join.catalog.numel[rows].sum()))
         added = added_rows(join)
         of_tensors = {row: outcome for row, outcome in outcomes.items() if row not in added}
-        verifier = Verifier(comparison, measure, scanner, self.input.aggregations)
+        verifier = Verifier(comparison, measure, runtime.scanner)
         summarise(answer, comparison, comparison, results, len(rows))
-        findings = dict[int, Finding]()
-        fix = list[str]()
-        view = list[str]()
-        if not all(outcome.matches for outcome in of_tensors.values()):
-            pipeline = Pipeline(verifier, of_tensors, replace(self.context, floors=self._floors(verifier)))
-            pipeline.explain()
-            answer.summary.trace = pipeline.flow.verdict or answer.summary.trace
-            found = Findings(pipeline)
-            findings = found.rows()
-            fix = found.fix(answer.warnings)
-            view = found.view()
-        folded = patterns(join, outcomes, findings) if findings else []
+        with np.errstate(all="ignore"):
+            findings, steps = self._explained(verifier, of_tensors, answer)
         if self.baseline:
             unlike = [row for row, outcome in of_tensors.items() if not outcome.matches]
             answer.summary.within_noise = sum(row not in findings for row in unlike)
-        for row in (row for row in added if row in outcomes and not outcomes[row].matches):
-            findings[row] = Finding("unknown", added[row])
-        exceptions = (join.catalog.name[row] for row, finding in findings.items() if finding.exception)
-        applied = [self.aligned.view] if self.aligned and self.aligned.view else []
-        answer.summary.diagnosis = Diagnosis(
-            causes=dict(Counter(finding.cause for finding in findings.values()).most_common()),
-            fix=joined_text([*applied, *fix], answer.warnings),
-            view=joined_text(view, []),
-            exceptions=list(dict.fromkeys(exceptions)),
-            patterns=folded,
-            snapshots=list(self.snapshots),
-        )
+        values = {
+            row: self._of_value(row, text)
+            for row, text in added.items()
+            if row in outcomes and not outcomes[row].matches
+        }
+        findings |= values
+        found = [
+            FoundRow(join.catalog.name[row], STATUSES[outcomes[row].status], each)
+            for row, each in findings.items()
+        ]
+        answer.summary.diagnosis = self._diagnosis(found, steps, answer.warnings)
         statuses = np.array([outcomes[row].status for row in findings], np.int64)
         return self._relation(findings, statuses, results["n_compared"].sum())
+
+    def _explained(
+        self, verifier: Verifier, outcomes: Mapping[int, Outcome], answer: Answer
+    ) -> tuple[dict[int, Finding], _Steps]:
+        if all(outcome.matches for outcome in outcomes.values()):
+            return {}, _Steps()
+        explanation = explain(
+            pair_up(verifier, outcomes, replace(self.context, floors=self._floors(verifier)))
+        )
+        answer.summary.trace = explanation.flow.verdict or answer.summary.trace
+        found = Findings(explanation, verifier)
+        steps = _Steps(
+            found.fix(answer.warnings), found.view(), explanation.pairing.structure.reference_steps
+        )
+        return found.rows(outcomes), steps
+
+    def _of_value(self, row: int, text: str) -> Finding:
+        name = self.input.comparison.join.catalog.name[row]
+        pair = next(
+            (pair for pair in self.input.input.input.judged if pair.is_of_target and pair.name == name), None
+        )
+        if pair is None:
+            return Finding("unknown", (PlainValue(text),))
+        return Finding("setting", (Setting(spelled(pair.act), spelled(pair.ref)),), is_exception=True)
+
+    def _diagnosis(self, rows: Sequence[FoundRow], steps: _Steps, warnings: list[str]) -> Diagnosis:
+        join = self.input.comparison.join
+        folder = Folder(*(side.catalog.name.tolist() if rows else () for side in (join.ref, join.act)))
+        applied = [self.aligned.view] if self.aligned and self.aligned.view else []
+
+        def names(is_wanted: Callable[[Finding], bool]) -> list[str]:
+            return list(dict.fromkeys(row.name for row in rows if is_wanted(row.finding)))
+
+        return Diagnosis(
+            causes=dict(Counter(row.finding.cause for row in rows).most_common()),
+            fix=joined_text([*applied, *steps.fix], warnings),
+            view=joined_text(steps.view, []),
+            exceptions=names(lambda finding: finding.is_exception),
+            patterns=folder.differences(rows),
+            snapshots=list(self.snapshots),
+            exception_patterns=folder.exceptions(rows),
+            outliers=names(lambda finding: finding.is_outlier),
+            unfixed=list(dict.fromkeys(row.name for row in rows if _is_unfixed(row))),
+            reference_view=joined_text(steps.of_reference, []),
+        )
 
     def _floors(self, verifier: Verifier) -> dict[int, float]:
         if self.baseline is None:
@@ -137,11 +192,18 @@ class LogicalDiagnose(Operator):
             **join.identifiers(np.array(list(findings), np.int64)),
             "status": [STATUSES[code] for code in statuses.tolist()],
             "cause": [finding.cause for finding in found],
-            "detail": [finding.detail for finding in found],
+            "detail": [worded(finding.notes) for finding in found],
             "fix": [finding.fix for finding in found],
             "residual": [finding.residual for finding in found],
-            "exception": [finding.exception for finding in found],
+            "exception": [finding.is_exception for finding in found],
         }
         columns = TableColumns.of(table, join.identifier_kinds | _KINDS, statuses, n_compared)
         columns.is_value = is_value(join)[list(findings)]
+        # A gate with `align` has left out what could be a bug, so a convention that remains is no excuse.
+        is_withheld = bool(self.aligned and self.aligned.withheld)
+        is_undecided = np.array(
+            [not each.is_exception and (is_withheld or not each.is_explained) for each in found], bool
+        )
+        columns.undecided = {"exception": is_undecided}
+        columns.unseen = [("exception", _UNDECIDED, is_undecided)]
         return Relation.of(columns.with_unknown("residual", worst=np.inf))

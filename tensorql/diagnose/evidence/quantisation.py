@@ -1,0 +1,93 @@
+"""A quantised tensor is held to what its own type should cost on its own values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import floor, log, log2, sqrt
+
+import numpy as np
+
+from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import Array
+from tensorql.core.task import Task, check_cancelled
+from tensorql.core.tensor import Tensor
+from tensorql.diagnose.evidence.verifier import Outcome, Verifier
+from tensorql.diagnose.score import FEW, GAIN, SLACK
+from tensorql.quantization.costs import GGUF_GROUP, Scheme
+from tensorql.trace.precision import GROSS_ERROR
+
+_LONGEST_RUN = 1024
+_STEP_IN_ERRORS = sqrt(12)
+"""Rounding to a grid leaves a root mean square of one step over this."""
+
+
+def usual_cost(scheme: Scheme) -> float:
+    """Return the `rel_l2` for normal values, of which the largest in a group sets the step."""
+    return sqrt(2 * log(GGUF_GROUP)) * scheme.step / _STEP_IN_ERRORS
+
+
+def allowed_cost(scheme: Scheme, outcome: Outcome) -> float:
+    """Return the largest `rel_l2` that passes with no look at the values.
+
+    Where the groups are not known, the whole tensor may be one.
+    """
+    usual = SLACK * usual_cost(scheme)
+    if scheme.has_known_groups or not outcome.ref_l2:
+        return usual
+    coarsest = outcome.ref_absmax * scheme.step / _STEP_IN_ERRORS * sqrt(outcome.n_compared) / outcome.ref_l2
+    return max(usual, min(SLACK * coarsest, GROSS_ERROR))
+
+
+def has_a_bad_row(scheme: Scheme, outcome: Outcome) -> bool:
+    """No values cost more than those of which one in each group holds all the weight."""
+    return outcome.worst_row > sqrt(GGUF_GROUP) * scheme.step / _STEP_IN_ERRORS * GAIN
+
+
+@dataclass(eq=False)
+class GroupPeaks(Task[tuple[float, int]]):
+    """This gives the root mean square error of a type whose step is each group's largest magnitude."""
+
+    tensor: Tensor
+
+    def __post_init__(self) -> None:
+        self.nbytes = self.tensor.numel * self.tensor.dtype.itemsize
+        self.memory = 32 * BLOCK
+
+    def run(self) -> tuple[float, int]:
+        tensor = self.tensor
+        squares = 0.0
+        for start in range(0, tensor.numel, BLOCK):
+            check_cancelled()
+            values = tensor.dtype.decode(tensor.read_flat(start, min(tensor.numel, start + BLOCK)))
+            peaks = np.maximum.reduceat(np.abs(values), np.arange(0, len(values), GGUF_GROUP))
+            squares += float(np.square(peaks, dtype=float).sum())
+        return sqrt(squares * GGUF_GROUP / tensor.numel) / _STEP_IN_ERRORS, self.nbytes
+
+
+def bits_of(outcome: Outcome) -> int:
+    """Return the most bits at which no error is more than half a step."""
+    return floor(log2(outcome.ref_absmax / outcome.max_abs + 2))
+
+
+def keeps_to_levels(verifier: Verifier, ref: Tensor, act: Tensor, outcome: Outcome) -> bool:
+    """Tell whether floats were quantised, so that their runs keep to far fewer values than before."""
+    if not outcome.max_abs or act.dtype.kind != "float" or outcome.rel_l2 > GROSS_ERROR:
+        return False
+    for axis, size in enumerate(act.shape):
+        if size < GGUF_GROUP:
+            continue
+        starts = [[length * part // FEW for length in act.shape] for part in range(FEW)]
+        line = slice(0, min(size, _LONGEST_RUN))
+        boxes = [
+            tuple(line if at == axis else slice(i, i + 1) for at, i in enumerate(start)) for start in starts
+        ]
+        ours = verifier.read(ref, boxes)
+        theirs = verifier.read(act, boxes)
+        for length in (GGUF_GROUP, line.stop):
+            if GAIN * _n_levels(theirs[:, :length]) < _n_levels(ours[:, :length]):
+                return True
+    return False
+
+
+def _n_levels(runs: Array) -> float:
+    return 1 + float(np.median(np.count_nonzero(np.diff(np.sort(runs)), axis=1)))
