@@ -62,6 +62,8 @@ class FoldedPattern:
     detail: str
     max_rel_l2: float | None
     names: list[str]
+    form: str = ""
+    """`form` lists the kinds of fact in `detail`, so that like lines can be joined."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tensorql.diagnose.match.conventions import breaks_convention
 from tensorql.diagnose.match.items import Item, by_family
 from tensorql.diagnose.match.links import Link, Linker, Links
 from tensorql.diagnose.match.peers import Errors, Group, stands_out
-from tensorql.diagnose.score import FAR, FEW
+from tensorql.diagnose.score import FEW
 from tensorql.diagnose.structure.target import Requirement
 from tensorql.names.roles import top_module
 from tensorql.trace.precision import GROSS_ERROR
@@ -48,6 +48,7 @@ class Judge:
             if group.has_levels or self._is_settled(item)
         )
         self._is_mostly_calm = 2 * len(list(calm)) >= len(self._items)
+        self._kinds = self.linker.verifier.join.catalog.column("kind")
         self._in_top_module = Counter(top_module(item.name) for item in self._items)
         self._present_families = {item.family for item in self._items if item.row in self.links}
         self._present_modules = {top_module(item.name) for item in self._items if item.row in self.links}
@@ -95,7 +96,7 @@ class Judge:
                 found.exceptions[item.row] = _contrast(link, group)
             elif stands_out(item, link, group) or is_local:
                 # In a model that was trained, some tensor always moves most.
-                if group.is_calm or link.error > max(GROSS_ERROR, FAR * FAR * typical):
+                if group.is_calm or (is_lost and not link.is_proven):
                     found.exceptions[item.row] = _contrast(link, group)
                 else:
                     found.outliers[item.row] = (notes.AbovePeers(typical, is_outlier=True),)
@@ -105,7 +106,7 @@ class Judge:
         return link.symptom.cause if link and link.symptom else None
 
     def _of_missing(self, item: Item, group: Group) -> Reasons | None:
-        """A converter may leave out counters, index buffers, or a whole head such as a pooler."""
+        """A converter may leave out counters, buffers that it can work out, or a head such as a pooler."""
         is_float = self.linker.verifier.tensor("ref", item.row).dtype.inexact
         if item.family in self._present_families:
             return (Remark.KIN_ARE_THERE,)
@@ -113,6 +114,8 @@ class Judge:
             return None
         if len(group.members) > 1:
             return (Remark.PATTERN_DROPPED,)
+        if self._kinds[item.row] == "buffer":
+            return None
         module = top_module(item.name)
         return () if module in self._present_modules or self._in_top_module[module] == 1 else None
 

@@ -6,21 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tensorql.answer import notes
+from tensorql.answer.causes import CAUSES
 from tensorql.answer.notes import Finding, Note
 from tensorql.answer.summary import FoldedPattern
 from tensorql.names.families import families
 from tensorql.output.notes import worded
 
-_SYMPTOMS = (
-    "setting",
-    "inputs_differ",
-    "near_tie",
-    "overflow",
-    "constant",
-    "inherited",
-    "localized",
-    "unknown",
-)
 _MEASURES = notes.Remainder | notes.Counts | notes.AbovePeers | notes.AboveCost | notes.AboveKnownGood
 
 
@@ -48,7 +39,9 @@ class Folder:
         return self._folded(row for row in first_rows if not row.finding.is_exception)
 
     def exceptions(self, rows: Sequence[FoundRow]) -> list[FoldedPattern]:
-        return self._folded(row for row in rows if row.finding.is_exception)
+        """A wrong setting comes first, since it may be the cause of the others."""
+        found = self._folded(row for row in rows if row.finding.is_exception)
+        return sorted(found, key=lambda pattern: pattern.cause != "setting")
 
     def _spell(self, name: str) -> str:
         return self._patterns.get(name, name)
@@ -70,7 +63,7 @@ class Folder:
     ) -> FoldedPattern:
         findings = [row.finding for row in rows]
         names = [row.name for row in rows]
-        is_convention = cause not in _SYMPTOMS and bool(shared) and not findings[0].is_exception
+        is_convention = CAUSES[cause].can_be_convention and bool(shared) and not findings[0].is_exception
         is_convention &= not findings[0].is_outlier and findings[0].symptom is None
         if len(set(names)) == 1:
             pattern = names[0]
@@ -81,4 +74,11 @@ class Folder:
             if len(details) > 1 and cause != "unknown" and not is_convention:
                 detail = f"e.g. {details[0]}"
         errors = [finding.remains for finding in findings if finding.remains is not None]
-        return FoldedPattern(pattern, status, cause, is_convention, detail, max(errors, default=None), names)
+        form = " ".join(map(_kind_of, findings[0].shared))
+        return FoldedPattern(
+            pattern, status, cause, is_convention, detail, max(errors, default=None), names, form
+        )
+
+
+def _kind_of(note: Note) -> str:
+    return note.name if isinstance(note, notes.Remark) else type(note).__name__

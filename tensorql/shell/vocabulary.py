@@ -16,7 +16,7 @@ _REGISTRIES = {
     "options": ("planner.options", "OPTIONS"),
     "watchpoints": ("planner.watchpoints", "CONDITIONS"),
     "functions": ("views.steps.functions", "FUNCTIONS"),
-    "causes": ("diagnose.causes.registry", "CAUSES"),
+    "causes": ("answer.causes", "CAUSES"),
     "settings": ("planner.settings", "SETTINGS"),
 }
 GLOSSARIES = ("clauses", "statuses", *_REGISTRIES, "formats")

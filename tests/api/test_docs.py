@@ -9,7 +9,7 @@ import pytest
 from support.manual import BLOCK, PAGES, ROOT, UncheckedBlock, with_true_outputs
 
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
-from tensorql.diagnose.causes.registry import CAUSES
+from tensorql.answer.causes import CAUSES
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.planner.options import OPTIONS
 from tensorql.planner.settings import SETTINGS

@@ -8,7 +8,7 @@ from support.views import ar
 from support.why import causes, query, statuses, why
 
 import tensorql as tql
-from tensorql.diagnose.causes.registry import CAUSES
+from tensorql.answer.causes import CAUSES
 
 BFLOAT16 = ml_dtypes.bfloat16
 
@@ -110,7 +110,12 @@ def test_fixes_are_written_as_a_person_would(act, cause, expression):
         (np.float32(2), np.float32(4), "unknown", "4 where the reference has 2"),
         (W, W[:50, :9].T, "unknown", "shape [9, 50], not [96, 64]"),
         (W, W[:0], "unknown", "shape [0, 64]"),
-        (W, changed(W, np.s_[48:], W[48:] * 2) + weights(96, 64, seed=1), "unknown", "no pattern"),
+        (
+            W,
+            changed(W, np.s_[48:], W[48:] * 2) + weights(96, 64, seed=1),
+            "unknown",
+            "6,144 of 6,144 elements differ",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

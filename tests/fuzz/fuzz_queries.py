@@ -8,8 +8,8 @@ from support.formats import random_array
 
 import tensorql as tql
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
+from tensorql.answer.causes import CAUSES
 from tensorql.core.dtypes import DTYPES
-from tensorql.diagnose.causes.registry import CAUSES
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.formats.export.run import WRITERS
 from tensorql.output.formats import render

@@ -36,7 +36,7 @@ def affine(sample: PairSample) -> Iterator[Fit]:
         return
     slope = slope_of(ref - ref.mean(), act)
     # No line through the sample does better than this one.
-    if not GAIN * norm(act - act.mean() - slope * (ref - ref.mean())) / max(1, abs(slope)) < norm(act - ref):
+    if not GAIN * norm(act - act.mean() - slope * (ref - ref.mean())) < norm(act - ref):
         return
     for scale, has_offset in ((1.0, True), (slope_of(ref, act), False), (slope, True)):
         if scale and isfinite(scale):
@@ -69,19 +69,21 @@ def affine_repair(change: notes.Affine) -> Repair:
 def is_supported(sample: PairSample, errors: Array, scale: float, n_constants: int, cost: float) -> bool:
     """Tell whether a fit that leaves these errors explains the sample, and its typical value too.
 
-    One huge value can decide a fit by least squares. Dividing by a small scale magnifies the actual's noise,
-    which is no fault of the fit.
+    One huge value can decide a fit by least squares. The gain is measured in the actual's units, since
+    dividing by a scale changes its noise too.
     """
     error = sample.relative(norm(errors))
     rounding = sample.rounding(scale)
-    shrink = min(1.0, abs(scale))
-    if not (GAIN * error <= sample.chance and GAIN * shrink * error <= sample.error):
+    if not (GAIN * error <= sample.chance and GAIN * abs(scale) * error <= sample.error):
         return False
     if error > rounding and follows_values(sample.ref, errors):
         return False  # Some other function would do better.
+    changes = sample.act - sample.ref
+    if FAR * abs(scale) * error > sample.error and not changes.min() < 0 < changes.max():
+        return False  # So much noise around a constant would cross zero. This error has one sign.
     _, distinct = np.unique(sample.ref, return_index=True)
-    before = np.abs(sample.act - sample.ref)[distinct]
-    after = shrink * np.abs(errors[distinct])
+    before = np.abs(changes[distinct])
+    after = np.abs(scale * errors[distinct])
     least = sample.precision.epsilon / FEW * np.abs(sample.act[distinct])
     moved = (before > 0) | (after > 0)
     if moved.sum() <= n_constants:

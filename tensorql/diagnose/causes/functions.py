@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from tensorql.answer import notes
-from tensorql.core.dtypes import FLOAT64, Array
+from tensorql.core.dtypes import FLOAT64, Array, largest_value
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import ArrayTensor
 from tensorql.diagnose.causes.fits import Fit, cost_of, follows_values, roundest, spelled
-from tensorql.diagnose.evidence.sample import PairSample, norm
+from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, norm
 from tensorql.diagnose.repairs import Repair, composed
 from tensorql.diagnose.score import FAR, FEW, explains
 
@@ -31,15 +31,17 @@ def mapped(sample: PairSample) -> Iterator[Fit]:
         return
     if not _is_smooth(sample.ref, sample.act - sample.ref):
         return
+    ends = {largest_value(dtype) for dtype in (sample.act_type, FLOAT16)}
+    n_changed = len(np.unique(sample.ref[sample.ref != sample.act]))
     for on_reference, given, wanted in ((False, sample.act, sample.ref), (True, sample.ref, sample.act)):
         before = min(norm(given - wanted), norm(wanted - wanted.mean()))
-        for template, cost in _templates(given, wanted):
+        for template, cost in _templates(given, wanted, ends):
             repair = Repair(
                 "mapped", template, notes.Mapped(template.format(x="x"), on_reference), cost, on_reference
             )
             errors = _values(repair, given) - wanted
             after = norm(errors)
-            if not explains(before / FAR, after, sample.count, cost):
+            if not explains(before / FAR, after, n_changed - bool(cost), cost):
                 continue
             # A function can magnify the rounding of its argument.
             if after <= FEW * sample.precision.epsilon * norm(wanted) or not follows_values(given, errors):
@@ -52,11 +54,12 @@ def _is_smooth(values: Array, errors: Array) -> bool:
     return len(values) <= FEW * FEW or np.abs(steps).sum() < np.abs(errors).sum()
 
 
-def _templates(given: Array, wanted: Array) -> Iterator[tuple[str, float]]:
+def _templates(given: Array, wanted: Array, ends: Collection[float]) -> Iterator[tuple[str, float]]:
     yield from ((template, 0.0) for template in _FUNCTIONS)
     low = float(wanted.min())
     high = float(wanted.max())
-    if given.min() < low or given.max() > high:
+    # Values that stop at the end of a type's range have overflowed.
+    if (given.min() < low or given.max() > high) and max(-low, high) not in ends:
         yield f"minimum(maximum({{x}}, {low!r}), {high!r})", cost_of(low) + cost_of(high)
         cap = _soft_cap(given, wanted)
         yield f"{spelled(cap)} * tanh({{x}} / {spelled(cap)})", cost_of(cap)

@@ -71,8 +71,9 @@ def _of_flagged(profile: Profile, place: Place) -> Place:
     for axis, own in enumerate(flags):
         span = span_of(profile, axis, own)
         is_dense = 2 * place.count >= profile.along[axis][N][own].sum()
-        # A few elements touch only some indices of every axis, which says nothing unless they fill them.
-        if span and (is_dense or (span.form != "scattered" and 2 * span.count <= span.size)):
+        # A few elements touch only some indices of every axis, which says nothing. So a span needs two signs.
+        signs = (is_dense, span.form != "scattered", 2 * span.count <= span.size) if span else ()
+        if span and sum(signs) > 1:
             spans.append(span)
     spans.sort(key=lambda span: span.count / span.size)
     inside = _inside(profile, spans[0].axis, flags[spans[0].axis]) if spans and field == N_BEYOND else None

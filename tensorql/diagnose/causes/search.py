@@ -129,11 +129,11 @@ class _Search:
             return [Candidate(hypothesis, as_is.rounding(), as_is.chance) for hypothesis in hypotheses]
         if as_is and not self._is_done(found):
             found += (self._candidate((fit.repair,), as_is, fit) for fit in mapped(as_is))
+        if as_is and not self._is_done(found) and FAR * FAR * as_is.error > as_is.chance:
+            found += self._shifts(as_is)
         for chains in (self._short_chains, self._pairs_of_repairs, self._row_orders):
             if not self._is_done(found) and self._may_be_moved(found):
                 found += self._tried(list(chains()))
-        if as_is and not self._is_done(found) and FAR * FAR * as_is.error > as_is.chance:
-            found += self._shifts(as_is)
         best = about_as_good(found, lambda candidate: candidate.error)
         return sorted(best, key=lambda candidate: candidate.hypothesis.complexity)[:_KEPT]
 

@@ -170,7 +170,7 @@ class Describer:
             if (
                 channels
                 and link.hypothesis.causes[-1:] in (("scaled",), ("offset",))
-                and symptom.cause != "localized"
+                and not _is_a_second_fault(symptom)
             ):
                 # One constant only came near to what a constant for each channel explains.
                 refitted.append(Trial(row, link.act, Hypothesis(link.hypothesis.layout)))
@@ -248,6 +248,12 @@ def _needs_describing(link: Link) -> bool:
         assert link.scheme
         return has_a_bad_row(link.scheme, link.outcome)
     return link.noise is None or (link.noise is Noise.ROUNDING and not link.repairs)
+
+
+def _is_a_second_fault(symptom: Symptom) -> bool:
+    """A place that has a factor of its own is part of the same fault."""
+    places = (note for note in symptom.notes if isinstance(note, notes.Place))
+    return symptom.cause == "localized" and not any(each.inside and each.inside.scale for each in places)
 
 
 def _has_a_cause(link: Link) -> bool:

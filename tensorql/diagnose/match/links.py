@@ -250,5 +250,9 @@ def simplest(links: Sequence[Link]) -> Link:
     level = about_as_good(links, lambda link: link.left)
     best = min(level, key=lambda link: link.hypothesis.complexity)
     others = (link.hypothesis for link in level if link is not best and link.hypothesis.fixes)
-    rivals = (other.causes for other in others if 0 < len(other.causes) <= len(best.hypothesis.causes))
+    rivals = (
+        other.causes
+        for other in others
+        if not other.is_fitted and 0 < len(other.causes) <= len(best.hypothesis.causes)
+    )
     return replace(best, rivals=tuple(dict.fromkeys(causes for causes in rivals if causes != ("rounded",))))

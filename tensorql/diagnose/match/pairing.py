@@ -6,8 +6,9 @@ A tensor pairs only with the one that is nearest to it, and never with a second 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isclose
 
 import numpy as np
 
@@ -66,6 +67,9 @@ class Sampler:
             read = (self.verifier.read(composed(*layout).applied(tensor), boxes) for layout in layouts)
             self._samples[side, item.row, shape] = np.stack([values.reshape(-1) for values in read])
         return self._samples[side, item.row, shape]
+
+    def fingerprint(self, wanted: Item) -> Hashable:
+        return wanted.place, self._sample("ref", wanted, wanted.shape).tobytes()
 
     def partner(self, wanted: Item, offered: Item) -> Partner:
         ours = self._sample("ref", wanted, wanted.shape)
@@ -138,6 +142,8 @@ def pair_by_samples(verifier: Verifier, is_run: bool, settled: Collection[int] =
     found = {row: partner for group in groups for row, partner in group.items()}
     rest = [item for item in wanted if item.row not in found]
     singles = sampler.nearest(rest, offered, {partner.row for partner in found.values()})
+    if is_run and singles:
+        singles = _without_false_copies(sampler, singles, found, wanted, offered)
     groups += [{row: partner} for row, partner in singles.items()]
     if is_run:
         groups = _without_lookalikes(groups)
@@ -227,6 +233,26 @@ class _Families:
                     source.row, layout, tried[member].distance if member in tried else None
                 )
         return found
+
+
+def _without_false_copies(
+    sampler: Sampler,
+    singles: Mapping[int, Partner],
+    found: Mapping[int, Partner],
+    wanted: Sequence[Item],
+    offered: Sequence[Item],
+) -> dict[int, Partner]:
+    """A copy of a tensor that is paired already can only pair with a copy of that one's partner."""
+    ours = {item.row: item for item in wanted}
+    theirs = {item.row: item for item in offered}
+    originals = {sampler.fingerprint(ours[row]): row for row in found}
+    kept = {}
+    for row, partner in singles.items():
+        original = originals.get(sampler.fingerprint(ours[row]))
+        usual = partner if original is None else sampler.partner(ours[original], theirs[found[original].row])
+        if isclose(partner.distance or 0.0, usual.distance or 0.0, abs_tol=ALIKE):
+            kept[row] = partner
+    return kept
 
 
 def _without_lookalikes(groups: list[dict[int, Partner]]) -> list[dict[int, Partner]]:

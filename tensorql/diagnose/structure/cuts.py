@@ -14,6 +14,7 @@ from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.language.values import quoted
 from tensorql.names import rename_rules as rules
 from tensorql.names.families import LETTERS
+from tensorql.names.patterns import escaped
 
 SLOT = "\ue000"
 """This stands where the name of a stack's slice has its index. No real name holds this character."""
@@ -70,7 +71,7 @@ def cutting_steps(cuts: Sequence[Cut], names: Sequence[str]) -> list[str]:
 
 def _slices(template: str) -> str:
     letter = next(letter for letter in f"{LETTERS}z" if f"{{{letter}}}" not in template)
-    return quoted(template.replace(SLOT, f"{{{letter}}}"))
+    return quoted(template.replace(escaped(SLOT), f"{{{letter}}}"))
 
 
 def joining_steps(cuts: Sequence[Cut], names: list[str], tensor: Callable[[str], Tensor]) -> list[str]:

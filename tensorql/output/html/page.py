@@ -19,7 +19,7 @@ from tensorql.output.html.page_data import section_data
 from tensorql.output.html.page_header import as_lines, as_text, badge, page_header, page_title
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import gate_title, summary_phrases
-from tensorql.output.text.views_to_paste import fixed_diff, pastes_whole_fix
+from tensorql.output.text.views_to_paste import fixed_diff, pastes_whole_fix, unfixed_sentence
 
 MAX_FIGURES = 60
 _SCRIPTS = ("page_dom.js", "page_table.js", "page_charts.js", "page.js")
@@ -87,11 +87,15 @@ def _view(answer: Answer) -> list[str]:
             if pastes_whole_fix(answer)
             else "The fix for all but the exceptions, to paste"
         )
-        return [f"<h3>{title}</h3><pre>", escape("\n".join(fix)), "</pre>"]
+        unfixed = f"<p>{escape(sentence)}</p>" if (sentence := unfixed_sentence(answer)) else ""
+        return [f"<h3>{title}</h3>{unfixed}<pre>", escape("\n".join(fix)), "</pre>"]
     applied = summary.aligned
-    if applied and applied.view:
-        return [f"<h3>The actual is aligned by</h3><pre>{as_lines(applied.view)}</pre>"]
-    return []
+    views = {"reference": applied.reference_view, "actual": applied.view} if applied else {}
+    return [
+        f"<h3>The {side} is aligned by</h3><pre>{as_lines(view)}</pre>"
+        for side, view in views.items()
+        if view
+    ]
 
 
 def _figures(answer: Answer, with_details: bool) -> tuple[Sequence[Histogram | Heatmap], str | None]:

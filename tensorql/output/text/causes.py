@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from tensorql.answer.answer import Answer
 from tensorql.answer.cells import cell
-from tensorql.answer.summary import FoldedPattern
+from tensorql.answer.summary import Diagnosis, FoldedPattern
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.output.text.names import shortened
@@ -19,41 +19,47 @@ Row = dict[str, Any]
 
 _EXCEPTION_LINES = 18
 _PATTERN_LINES = 18
-_PARTICULARS = re.compile(r"(?<!\w)'[^']*'|[0-9][0-9.,:e-]*")
+_MOST_UNFOLDED = 3
 
 
 def has_causes(answer: Answer) -> bool:
     """It has none to draw once `select` has picked the columns."""
     needed = {"name", "status", "cause", "detail", "fix", "residual", "exception"}
-    return answer.statement == "why" and answer.n_rows > 0 and needed <= answer.table.keys()
+    diagnosis = answer.summary.diagnosis
+    return (
+        answer.statement == "why" and bool(diagnosis and diagnosis.causes) and needed <= answer.table.keys()
+    )
 
 
 def draw_causes(answer: Answer, screen: Screen) -> list[str]:
+    diagnosis = answer.summary.diagnosis
+    assert diagnosis is not None
     rows = answer.rows()
     exceptions = [row for row in rows if row["exception"]]
-    patterns = _shown_patterns(answer, rows)
-    conventions = [pattern for pattern in patterns if pattern.convention]
-    others = [pattern for pattern in patterns if not pattern.convention]
-    verdict = _verdict(len(exceptions), conventions, others)
-    lines = [screen.paint(line, "bold") for line in screen.wrap(verdict)]
+    patterns = _shown_patterns(diagnosis, rows)
+    lines = [screen.paint(line, "bold") for line in screen.wrap(_headline(diagnosis))]
     lines.append("")
     if exceptions:
-        lines += [screen.paint("Exceptions", "alarm"), *_exceptions(exceptions, screen), ""]
-    for title, own in (("Other differences", others), ("Conventions", conventions)):
-        if own:
+        lines += [screen.paint("Exceptions", "alarm"), *_exceptions(diagnosis, exceptions, screen), ""]
+    for title, is_convention in (("Other differences", False), ("Conventions", True)):
+        if own := [pattern for pattern in patterns if pattern.convention == is_convention]:
             room = _PATTERN_LINES - min(len(patterns) - len(own), _PATTERN_LINES // 2)
-            lines += [screen.paint(title, "bold"), *_patterns(own, room, screen), ""]
+            lines += [
+                screen.paint(title, "bold"),
+                *_patterns(own, room, "select name, cause, detail", screen),
+                "",
+            ]
     return lines
 
 
-def _shown_patterns(answer: Answer, rows: Sequence[Row]) -> list[FoldedPattern]:
-    diagnosis = answer.summary.diagnosis
-    assert diagnosis is not None
+def _among(patterns: Sequence[FoldedPattern], rows: Sequence[Row]) -> list[FoldedPattern]:
     shown = {row["name"] for row in rows}
-    patterns = []
-    for pattern in diagnosis.patterns:
-        if names := [name for name in pattern.names if name in shown]:
-            patterns.append(replace(pattern, names=names))
+    kept = (replace(pattern, names=[name for name in pattern.names if name in shown]) for pattern in patterns)
+    return [pattern for pattern in kept if pattern.names]
+
+
+def _shown_patterns(diagnosis: Diagnosis, rows: Sequence[Row]) -> list[FoldedPattern]:
+    patterns = _among(diagnosis.patterns, rows)
     if len(rows) < sum(diagnosis.causes.values()):
         # A clause chose the rows, so each is wanted, also the second of a renamed tensor.
         folded = {name for pattern in patterns for name in pattern.names}
@@ -65,24 +71,34 @@ def _alone(row: Row) -> FoldedPattern:
     return FoldedPattern(row["name"], row["status"], row["cause"], False, row["detail"], None, [row["name"]])
 
 
-def _verdict(n_exceptions: int, conventions: Sequence[FoldedPattern], others: Sequence[FoldedPattern]) -> str:
-    n_usual = sum(len(pattern.names) for pattern in conventions)
-    n_others = sum(len(pattern.names) for pattern in others)
+def _headline(diagnosis: Diagnosis) -> str:
+    """It tells of all that was found, whichever rows are shown."""
+    conventions = [pattern for pattern in diagnosis.patterns if pattern.convention]
+    n_exceptions = _count(diagnosis.exception_patterns)
+    n_usual = _count(conventions)
+    n_others = _count(diagnosis.patterns) - n_usual
     sentences = []
     if n_exceptions:
         likely = "the likely bug" if n_exceptions == 1 else "the likely bugs"
         sentences.append(f"{counted(n_exceptions, 'exception')}, {likely}.")
-    elif not others:
+    elif not n_others:
         sentences.append("No exceptions.")
     if n_usual:
         left = max(pattern.max_rel_l2 or 0 for pattern in conventions)
         remains = f", which leaves {_error(left, n_usual)}" if left else ""
         sentences.append(f"{_differ(n_usual)} by a convention{remains}.")
-    if n_others and (n_exceptions or conventions):
-        sentences.append(f"{_differ(n_others)} otherwise.")
-    elif n_others:
-        sentences.append(_differ(n_others) + (", and none stands out." if n_others > 1 else "."))
-    return " ".join(sentences)
+    if not n_others:
+        return " ".join(sentences)
+    others = _differ(n_others) + (" otherwise" if sentences else "")
+    if n_outliers := len(diagnosis.outliers):
+        others += f", of which {n_outliers:,} {'is an outlier' if n_outliers == 1 else 'are outliers'}"
+    elif n_others > 1 and not sentences:
+        others += ", and none stands out"
+    return " ".join([*sentences, f"{others}."])
+
+
+def _count(patterns: Sequence[FoldedPattern]) -> int:
+    return sum(len(pattern.names) for pattern in patterns)
 
 
 def _differ(count: int) -> str:
@@ -93,19 +109,24 @@ def _error(largest: float, count: int) -> str:
     return f"rel_l2 up to {largest:.2g}" if count > 1 else f"rel_l2 {largest:.2g}"
 
 
-def _exceptions(rows: Sequence[Row], screen: Screen) -> list[str]:
+def _exceptions(diagnosis: Diagnosis, rows: Sequence[Row], screen: Screen) -> list[str]:
+    """A fault that recurs is one finding. A few each get their own lines."""
+    patterns = _among(diagnosis.exception_patterns, rows)
+    if all(len(pattern.names) <= _MOST_UNFOLDED for pattern in patterns):
+        lines = _each_exception(rows, screen)
+        if len(lines) <= _EXCEPTION_LINES or len(rows) == 1:
+            return lines
+    return _patterns(patterns, _EXCEPTION_LINES, "having exception select name, detail", screen)
+
+
+def _each_exception(rows: Sequence[Row], screen: Screen) -> list[str]:
     names = [cell(row["name"]) + _coordinates(row) for row in rows]
     if screen.width is not None:
         names = shortened(names, max(12, screen.width - 20))
-    lines: list[str] = []
-    for count, (row, name) in enumerate(zip(rows, names)):
-        own = [
-            f"  {name}  {screen.paint(cell(row['cause']), 'yellow')}",
-            *screen.wrap(cell(row["detail"]), 4),
-        ]
-        if count and len(lines) + len(own) > _EXCEPTION_LINES:
-            return [*lines, *_more(len(rows) - count, "having exception select name, detail", screen)]
-        lines += own
+    lines = []
+    for row, name in zip(rows, names):
+        lines.append(f"  {name}  {screen.paint(cell(row['cause']), 'yellow')}")
+        lines += screen.wrap(cell(row["detail"]), 4)
     return lines
 
 
@@ -115,38 +136,49 @@ def _more(count: int, clauses: str, screen: Screen) -> list[str]:
     ]
 
 
-def _patterns(patterns: Sequence[FoldedPattern], room: int, screen: Screen) -> list[str]:
-    """Give each pattern a line. If they are many, join those that differ only in names, or share a cause."""
-    for keys in (None, ("cause", "status", "detail"), ("cause",)):
-        groups = patterns if keys is None else _merged(patterns, keys)
-        blocks = _blocks(groups, screen)
+def _patterns(patterns: Sequence[FoldedPattern], room: int, clauses: str, screen: Screen) -> list[str]:
+    """Give each finding a line. If they are many, join those of one form, and then those of one cause."""
+    for key in (_as_one_finding, attrgetter("cause", "status", "form"), attrgetter("cause")):
+        blocks = _blocks(_merged(patterns, key), screen)
         if sum(map(len, blocks)) <= room:
             break
     lines: list[str] = []
     for count, block in enumerate(blocks):
         if count and len(lines) + len(block) > room:
-            return [*lines, *_more(len(blocks) - count, "select name, cause, detail", screen)]
+            return [*lines, *_more(len(blocks) - count, clauses, screen)]
         lines += block
     return lines
 
 
-def _merged(patterns: Sequence[FoldedPattern], keys: Sequence[str]) -> list[FoldedPattern]:
-    groups: dict[tuple[str, ...], list[FoldedPattern]] = {}
+def _as_one_finding(pattern: FoldedPattern) -> Hashable:
+    """One factor or offset on several patterns has one cause."""
+    is_constant = pattern.cause in ("scaled", "offset")
+    return (pattern.cause, pattern.status, pattern.detail) if is_constant else id(pattern)
+
+
+def _merged(
+    patterns: Sequence[FoldedPattern], key: Callable[[FoldedPattern], Hashable]
+) -> list[FoldedPattern]:
+    groups: dict[Hashable, list[FoldedPattern]] = {}
     for pattern in patterns:
-        general = replace(pattern, detail=_PARTICULARS.sub("", pattern.detail))
-        groups.setdefault(tuple(getattr(general, key) for key in keys), []).append(pattern)
+        groups.setdefault(key(pattern), []).append(pattern)
     return [own[0] if len(own) == 1 else _together(own) for own in groups.values()]
 
 
 def _together(patterns: Sequence[FoldedPattern]) -> FoldedPattern:
     first = max(patterns, key=lambda pattern: len(pattern.names))
-    has_one_detail = all(pattern.detail == first.detail for pattern in patterns)
+    others = list(dict.fromkeys(each.pattern for each in patterns if each.pattern != first.pattern))
+    detail = first.detail
+    if detail and any(pattern.detail != detail for pattern in patterns):
+        detail = f"e.g. {detail.removeprefix('e.g. ')}"
+    elif detail and 0 < len(others) <= _MOST_UNFOLDED:
+        detail += f"; so too {', '.join(others)}"
     has_one_status = all(pattern.status == first.status for pattern in patterns)
     return replace(
         first,
-        pattern=f"{first.pattern} and {len(patterns) - 1:,} more",
+        pattern=f"{first.pattern} and {len(others):,} more" if others else first.pattern,
         names=[name for pattern in patterns for name in pattern.names],
-        detail=first.detail if has_one_detail or not first.detail else f"e.g. {first.detail}",
+        detail=detail,
         status=first.status if has_one_status else None,
         max_rel_l2=max(pattern.max_rel_l2 or 0 for pattern in patterns),
     )
@@ -168,8 +200,9 @@ def _blocks(patterns: Sequence[FoldedPattern], screen: Screen) -> list[list[str]
         if cause == "unknown" and pattern.status and pattern.status != "differs" and not error:
             cause = pattern.status
             style = STATUS_STYLES.get(pattern.status)
-        if error and "rel_l2" not in detail:
-            detail = "; ".join(filter(None, [detail, _error(error, len(pattern.names))]))
+        if error:
+            size = _error(error, len(pattern.names))
+            detail = "; ".join(filter(None, [size, detail] if cause == "unknown" else [detail, size]))
         head = f"  {padded(name, name_width)}  "
         if count_width:
             head += f"{count:>{count_width}}  "

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from tensorql.answer.answer import Answer
-from tensorql.core.errors import printable
+from tensorql.core.errors import printable, some_of
 from tensorql.language.parser import parse
 from tensorql.output.text.screen import Screen, width_of
 
 _SCREEN_LINES = 56
 _FEWEST_STEPS = 8
+_MOST_UNFIXED = 3
 _MOST_ALIGNED_STEPS = 18
 _STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|`[^`]*`|[^|])+""")
 
@@ -22,14 +23,26 @@ def fixed_diff(answer: Answer) -> list[str]:
     if answer.statement != "why" or diagnosis is None or (aligned and aligned.view):
         return []
     view = diagnosis.view or diagnosis.fix
-    if not view:
+    if not view and not diagnosis.reference_view:
         return []
     ref, act = diagnosis.snapshots
-    if act.startswith("(") and act.endswith(")"):
-        act = act[1:-1]
-    opening = "\n".join([f"diff {ref} ({act}", *_step_lines(view)])
-    closing = " ".join([")", *_kept_clauses(answer)])
-    return [printable(line) for line in (opening + closing).split("\n")]
+    parts = "diff", _viewed(ref, diagnosis.reference_view), _viewed(act, view), *_kept_clauses(answer)
+    return [printable(line) for line in " ".join(parts).split("\n")]
+
+
+def _viewed(source: str, view: str | None) -> str:
+    if not view:
+        return source
+    if source.startswith("(") and source.endswith(")"):
+        source = source[1:-1]
+    return "\n".join([f"({source}", *_step_lines(view)]) + ")"
+
+
+def unfixed_sentence(answer: Answer) -> str:
+    """Say which faults the fix leaves, if any."""
+    diagnosis = answer.summary.diagnosis
+    names = diagnosis.unfixed if diagnosis else []
+    return printable(f"The fix does not mend {some_of(names, _MOST_UNFIXED)}.") if names else ""
 
 
 def pastes_whole_fix(answer: Answer) -> bool:
@@ -46,8 +59,9 @@ def paste_lines(answer: Answer, screen: Screen, used: int) -> list[str]:
         return []
     is_fix = pastes_whole_fix(answer)
     title = "To apply the fix, paste:" if is_fix else "To apply the fix but for the exceptions, paste:"
+    unfixed = screen.wrap(unfixed_sentence(answer)) if diagnosis.unfixed else []
     height = sum(-(-width_of(line) // screen.width) if screen.width else 1 for line in lines)
-    if height > max(_SCREEN_LINES - used - 2, _FEWEST_STEPS):
+    if height > max(_SCREEN_LINES - used - len(unfixed) - 2, _FEWEST_STEPS):
         if screen.width is None:
             lines = [" ".join(line.strip() for line in lines)]
         else:
@@ -56,7 +70,7 @@ def paste_lines(answer: Answer, screen: Screen, used: int) -> list[str]:
             title += "To apply the names and layouts, paste:"
             ref, act = map(printable, diagnosis.snapshots)
             lines = [f"diff {ref} {act} with align = true"]
-    return ["", *screen.wrap(title), *(screen.paint(line, "green") for line in lines)]
+    return ["", *unfixed, *screen.wrap(title), *(screen.paint(line, "green") for line in lines)]
 
 
 def alignment_lines(answer: Answer, screen: Screen) -> list[str]:
@@ -64,13 +78,18 @@ def alignment_lines(answer: Answer, screen: Screen) -> list[str]:
     aligned = answer.summary.aligned
     if aligned is None:
         return []
-    if not aligned.view:
+    if not aligned.view and not aligned.reference_view:
         return [screen.paint("align found no convention to apply", "dim")]
-    steps = _step_lines(aligned.view)
-    if screen.width is not None and len(steps) > _MOST_ALIGNED_STEPS:
-        n_shown = _MOST_ALIGNED_STEPS - 1
-        steps[n_shown:] = [f"  and {len(steps) - n_shown:,} more steps, in summary.view"]
-    return [*(screen.paint(line, "dim") for line in ("The actual is aligned by:", *steps)), ""]
+    lines = []
+    if aligned.reference_view:
+        lines += ["The reference is aligned by:", *_step_lines(aligned.reference_view)]
+    if aligned.view:
+        steps = _step_lines(aligned.view)
+        if screen.width is not None and len(steps) > _MOST_ALIGNED_STEPS:
+            n_shown = _MOST_ALIGNED_STEPS - 1
+            steps[n_shown:] = [f"  and {len(steps) - n_shown:,} more steps, in summary.view"]
+        lines += ["The actual is aligned by:", *steps]
+    return [*(screen.paint(line, "dim") for line in lines), ""]
 
 
 def _step_lines(view: str) -> list[str]:
