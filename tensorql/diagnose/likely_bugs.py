@@ -78,6 +78,8 @@ class Judge:
         """This is for weights, whose errors do not flow into each other."""
         has_family = len(group.members) > 1
         n_local = sum(self._cause(item.row) == "localized" for item in group.members)
+        has_local_minority = 2 * n_local <= max(len(group.members), 2)
+        has_a_sound_member = any(map(self._is_settled, group.members))
         for item in group.members:
             link = self.links.get(item.row)
             if link is None:
@@ -91,8 +93,9 @@ class Judge:
                 continue
             typical = group.typical.rel_l2
             is_lost = Errors.of(link).is_far_off or self._cause(item.row) in ("constant", "overflow")
-            is_local = self._cause(item.row) == "localized" and 2 * n_local <= max(len(group.members), 2)
-            if is_lost and self._is_mostly_calm and (item.numel > FEW or group.is_calm):
+            is_local = self._cause(item.row) == "localized" and has_local_minority
+            is_plain = is_lost or (self._cause(item.row) == "localized" and has_a_sound_member)
+            if is_plain and self._is_mostly_calm and (item.numel > FEW or group.is_calm):
                 found.exceptions[item.row] = _contrast(link, group)
             elif stands_out(item, link, group) or is_local:
                 # In a model that was trained, some tensor always moves most.
@@ -110,7 +113,7 @@ class Judge:
         is_float = self.linker.verifier.tensor("ref", item.row).dtype.inexact
         if item.family in self._present_families:
             return (Remark.KIN_ARE_THERE,)
-        if not is_float or not self._is_mostly_right or self.linker.is_run:
+        if not is_float or not self._is_mostly_calm or self.linker.is_run:
             return None
         if len(group.members) > 1:
             return (Remark.PATTERN_DROPPED,)

@@ -22,7 +22,7 @@ from tensorql.diagnose.match.conventions import conventions
 from tensorql.diagnose.match.items import Item, items_of
 from tensorql.diagnose.match.links import Linker, Links, Noise, Trial
 from tensorql.diagnose.match.peers import groups_of, with_quantisation_doubted
-from tensorql.diagnose.match.repairing import with_repairs, with_shared_constants
+from tensorql.diagnose.match.repairing import with_repairs, with_shared_constants, without_drift
 from tensorql.diagnose.match.ties import Tie, find_ties
 from tensorql.diagnose.repairs import MOVES_VALUES, Hypothesis, composed
 from tensorql.diagnose.structure.steps import Structure, find_structure
@@ -201,7 +201,8 @@ def _assign(pairing: Pairing) -> Pairing:
     links = with_named_pairs(linker, reassigned(linker, pairing.links, items), items)
     moved = [item for item in items if links.get(item.row) is not pairing.links.get(item.row)]
     links = with_repairs(linker, with_quantisation_doubted(linker, links, items), moved)
-    return replace(pairing, links=with_shared_constants(linker, links))
+    links = with_shared_constants(linker, links)
+    return replace(pairing, links=without_drift(linker, links, items))
 
 
 def _find_copies(pairing: Pairing) -> Pairing:
@@ -255,7 +256,7 @@ def _with_conventions_adopted(pairing: Pairing) -> Links:
         if not own or own.act != usual.act or not own.improves_on(usual):
             links[row] = usual
     changed = [item for item in pairing.items if links.get(item.row) is not pairing.links.get(item.row)]
-    return with_repairs(pairing.linker, links, changed)
+    return without_drift(pairing.linker, with_repairs(pairing.linker, links, changed), pairing.items)
 
 
 def _flow(pairing: Pairing, links: Links) -> Propagation:

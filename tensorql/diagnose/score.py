@@ -51,7 +51,12 @@ def explains(before: float, after: float, count: float, cost: float = 0.0) -> bo
 
 def resembles(distance: float, count: int, n_choices: int) -> bool:
     """Tell whether a tensor that was the nearest of several is related at all."""
-    return explains(UNRELATED, distance, count, log2(max(1, n_choices)))
+    return explains(1.0, distance, count, log2(max(1, n_choices)))
+
+
+def is_related(error: float, chance: float) -> bool:
+    """An error must gain on the mean alone. That is as near as zeros are, and nearer than a stranger."""
+    return GAIN * error <= chance / UNRELATED
 
 
 def about_as_good(options: Sequence[T], error: Callable[[T], float]) -> list[T]:

@@ -76,7 +76,8 @@ def _fits(profile: Profile, fits: GroupFits, axis: int | None, width: int) -> It
         if FEW * n_constants > totals[N]:
             continue
         after = max(sqrt(left * totals[N] / n_free), FLOAT32.epsilon * size)
-        if explains(before, after, n_free):
+        # Any factor fits a group in which one value holds all the weight.
+        if explains(before, after, min(n_free, FEW * size**2)):
             factors = None
             if axis is not None and not offsets:
                 factors = 1 + profile.along[axis][RD] / profile.along[axis][RR]

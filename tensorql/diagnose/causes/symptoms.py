@@ -207,7 +207,10 @@ class Describer:
             return Symptom(
                 "channel_scaled", (place if place and is_one_factor else channels.signs or channels.note,)
             )
-        if place and is_local:
+        # Training leaves the rows of an embedding that it never saw, so those have moved less than all else.
+        group = self._group_of[row]
+        is_trained = len(group.members) == 1 and not group.is_calm and link.error < group.typical.rel_l2
+        if place and is_local and not is_trained:
             return Symptom("localized", (place,))
         if totals[N_NONFINITE]:
             return Symptom("unknown", (place,) if place else ())

@@ -26,20 +26,28 @@ def usual_cost(scheme: Scheme) -> float:
     return sqrt(2 * log(GGUF_GROUP)) * scheme.step / _STEP_IN_ERRORS
 
 
-def allowed_cost(scheme: Scheme, outcome: Outcome) -> float:
-    """Return the largest `rel_l2` that passes with no look at the values.
+def is_usual_cost(scheme: Scheme, outcome: Outcome) -> bool:
+    """Tell whether an error passes with no look at the values.
 
     Where the groups are not known, the whole tensor may be one.
     """
-    usual = SLACK * usual_cost(scheme)
-    if scheme.has_known_groups or not outcome.ref_l2:
-        return usual
-    coarsest = outcome.ref_absmax * scheme.step / _STEP_IN_ERRORS * sqrt(outcome.n_compared) / outcome.ref_l2
-    return max(usual, min(SLACK * coarsest, GROSS_ERROR))
+    if outcome.rel_l2 <= SLACK * usual_cost(scheme):
+        return True
+    if scheme.has_known_groups:
+        return False
+    coarsest = outcome.ref_absmax * scheme.step / _STEP_IN_ERRORS
+    is_usual = outcome.rmse <= SLACK * coarsest and outcome.rel_l2 <= GROSS_ERROR
+    return is_usual or _is_within_half_a_step(scheme, outcome)
+
+
+def _is_within_half_a_step(scheme: Scheme, outcome: Outcome) -> bool:
+    return 2 * outcome.max_abs <= GAIN * outcome.ref_absmax * scheme.step
 
 
 def has_a_bad_row(scheme: Scheme, outcome: Outcome) -> bool:
     """No values cost more than those of which one in each group holds all the weight."""
+    if not scheme.has_known_groups and _is_within_half_a_step(scheme, outcome):
+        return False  # A row may share its scale with far larger ones.
     return outcome.worst_row > sqrt(GGUF_GROUP) * scheme.step / _STEP_IN_ERRORS * GAIN
 
 

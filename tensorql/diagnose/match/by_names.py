@@ -12,6 +12,7 @@ from tensorql.diagnose.match.links import Linker, Links, Trial
 from tensorql.names.families import affinity, module_of, numbers_in, share_a_word
 from tensorql.names.patterns import Pattern
 from tensorql.names.rename_rules import rename_rules
+from tensorql.names.roles import parent_of
 
 _MAX_RULES = 200
 
@@ -58,21 +59,22 @@ def _by_rules(linker: Linker, links: Links, wanted: list[Item], offered: list[It
 
 
 def _beside_their_siblings(linker: Linker, links: Links, wanted: list[Item], offered: list[Item]) -> Pairs:
-    """A bias lies beside its weight."""
+    """A bias lies beside its weight. Its own part of the name is the last word, or all after the last dot."""
     name = linker.verifier.name
-    homes = grouped(
-        (module_of(name("ref", row)), module_of(name("act", link.act))) for row, link in links.items()
-    )
-    ours = grouped(
-        ((item.place, home, item.numel), item)
-        for item in wanted
-        for home in set(homes.get(module_of(item.name), ()))
-        if home
-    )
-    theirs = grouped(((item.place, module_of(item.name), item.numel), item) for item in offered)
-    for key, items in ours.items():
-        if len(items) == len(theirs.get(key, ())) == 1:
-            yield items[0], theirs[key][0]
+    for holder in (module_of, parent_of):
+        homes = grouped(
+            (holder(name("ref", row)), holder(name("act", link.act))) for row, link in links.items()
+        )
+        ours = grouped(
+            ((item.place, home, item.numel), item)
+            for item in wanted
+            for home in set(homes.get(holder(item.name), ()))
+            if home
+        )
+        theirs = grouped(((item.place, holder(item.name), item.numel), item) for item in offered)
+        for key, items in ours.items():
+            if len(items) == len(theirs.get(key, ())) == 1:
+                yield items[0], theirs[key][0]
 
 
 def _equal_constants(linker: Linker, links: Links, wanted: list[Item], offered: list[Item]) -> Pairs:

@@ -19,6 +19,7 @@ from tensorql.names.families import Spelling, families, spellings, spread
 Causes = tuple[str, ...]
 
 _PROPOSERS = 12
+_FIT_ANY_SHAPE = {"transposed", "permuted_axes"}
 
 
 def conventions(
@@ -166,6 +167,8 @@ class _Vote:
             (self._shapes(item, links[item.row].act), links[item.row].hypothesis) for item in winners
         )
         usual = {shapes: _most_usual(hypotheses) for shapes, hypotheses in by_shapes.items()}
+        if by_shapes and set(causes) <= _FIT_ANY_SHAPE:
+            usual = dict.fromkeys(usual, _most_usual([each for own in by_shapes.values() for each in own]))
         trials = []
         for item in members:
             act = sources[item.row]
@@ -174,7 +177,7 @@ class _Vote:
                 trials.append(Trial(item.row, act, own.hypothesis))
                 continue
             shapes = self._shapes(item, act)
-            options = [usual[shapes]] if shapes in usual else list(usual.values())
+            options = [usual[shapes], *by_shapes[shapes][:1]] if shapes in usual else list(usual.values())
             if own and shapes not in usual and shapes[0] != shapes[1]:
                 options.insert(0, Hypothesis(own.hypothesis.layout))
             options = [Hypothesis(each.layout) if _is_particular(each) else each for each in options]

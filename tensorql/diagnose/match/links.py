@@ -13,13 +13,13 @@ from tensorql.core.dtypes import narrower_float
 from tensorql.core.errors import TensorQLError
 from tensorql.core.statuses import DIFFERS, NONFINITE, UNCHECKED
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.evidence.quantisation import GroupPeaks, allowed_cost
+from tensorql.diagnose.evidence.quantisation import GroupPeaks, is_usual_cost
 from tensorql.diagnose.evidence.sample import chance_of, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Pair, Verifier
 from tensorql.diagnose.fix.terms import Term
 from tensorql.diagnose.match.items import grouped
 from tensorql.diagnose.repairs import MOVES_VALUES, Hypothesis, Repair
-from tensorql.diagnose.score import FAR, GAIN, ROUNDING, SLACK, UNRELATED, about_as_good
+from tensorql.diagnose.score import FAR, GAIN, ROUNDING, SLACK, UNRELATED, about_as_good, is_related
 from tensorql.execution.executors.budget import BudgetError
 from tensorql.quantization.costs import Scheme, scheme_of
 
@@ -85,7 +85,7 @@ class Link:
     @property
     def is_proven(self) -> bool:
         """Tell whether the values bear out the pairing and the repairs."""
-        return GAIN * self.error <= self.chance
+        return is_related(self.error, self.chance)
 
     @property
     def is_near(self) -> bool:
@@ -101,7 +101,7 @@ class Link:
             return False
         if self.outcome.matches:
             return True
-        if GAIN * self.outcome.rel_l2 > self.chance:
+        if not is_related(self.outcome.rel_l2, self.chance):
             return False
         if other is None or other.outcome.status < NONFINITE:
             return True
@@ -227,10 +227,10 @@ class Linker:
         rounding = ROUNDING * narrower.epsilon if narrower and ours is not theirs else 0.0
         if trial.row in self.floors:
             return Noise.KNOWN_GOOD if error <= FAR * self.floors[trial.row] else None
-        if link.scheme and error <= allowed_cost(link.scheme, link.outcome):
+        if link.scheme and is_usual_cost(link.scheme, link.outcome):
             return Noise.QUANTISATION
         # A tensor that is one value throughout was not rounded to that.
-        is_rounding = error <= max(rounding, trial.hypothesis.rounding) and GAIN * error <= link.chance
+        is_rounding = error <= max(rounding, trial.hypothesis.rounding) and is_related(error, link.chance)
         return Noise.ROUNDING if is_rounding else None
 
     def _chance(self, row: int) -> float:

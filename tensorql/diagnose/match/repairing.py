@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log2
+from math import inf, log2
 
 from tensorql.core.statuses import DIFFERS, NONFINITE, SHAPE
 from tensorql.diagnose.causes.search import Probe, search
 from tensorql.diagnose.match.items import Item, grouped
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise, Trial
-from tensorql.diagnose.score import GAIN, MOST_FOR_A_CONSTANT
+from tensorql.diagnose.repairs import Hypothesis
+from tensorql.diagnose.score import FAR, GAIN, MOST_FOR_A_CONSTANT
 
 _LEADERS = 3
 """This many of a family are searched one at a time, in the hope of a repair that suits the rest."""
@@ -86,6 +87,32 @@ def _searched(linker: Linker, links: Links, rows: Sequence[int], on_top: bool) -
     known = linker.linked(unchanged, [links[trial.row].outcome for trial in unchanged])
     judged = {trial.row: link for trial, link in zip(unchanged, known) if link.noise is Noise.ROUNDING}
     return linker.with_better({**links, **judged}, trials)
+
+
+def without_drift(linker: Linker, links: Links, items: Sequence[Item]) -> Links:
+    """Training moves a tensor's mean and size too. So a loose fit is no cause where peers moved as far."""
+    linked = [item for item in items if item.row in links and 0 < links[item.row].error < inf]
+    fitted = [item for item in linked if _has_a_constant(links[item.row])]
+    plain = [item for item in linked if not links[item.row].hypothesis.is_fitted and links[item.row].is_near]
+    moved = grouped((key, links[item.row].error) for item in plain for key in (item.family, item.is_vector))
+    trials = (
+        [
+            Trial(item.row, links[item.row].act, Hypothesis(links[item.row].hypothesis.layout))
+            for item in fitted
+        ]
+        if plain
+        else []
+    )
+    changed = dict(links)
+    for item, unfitted in zip(fitted, linker.measured(trials)):
+        farthest = max(moved.get(item.family) or moved.get(item.is_vector, [0.0]))
+        if unfitted.error <= min(FAR * links[item.row].error, GAIN * farthest):
+            changed[item.row] = unfitted
+    return changed
+
+
+def _has_a_constant(link: Link) -> bool:
+    return any(repair.cause in ("scaled", "offset") for repair in link.repairs)
 
 
 def with_shared_constants(linker: Linker, links: Links) -> Links:
