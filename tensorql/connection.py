@@ -24,6 +24,7 @@ from tensorql.statements.script import has_effect, run, run_script, statements_o
 from tensorql.store.store import Store
 
 if TYPE_CHECKING:
+    from tensorql.capture.store_recorder import StoreRecorder
     from tensorql.capture.writer import Writer
     from tensorql.core.snapshot import Snapshot
     from tensorql.lazy import LazySnapshot
@@ -110,8 +111,8 @@ class Connection:
         from tensorql.runtimes.onnx.recorder import OnnxModel
 
         loaded = OnnxModel(model)
-        with self.writer(name, replace=replace, replay=replay) as writer:
-            return loaded.record(writer, loaded.feeds_of(inputs))
+        with self._recorder(name, replace, None, replay) as recorder:
+            return loaded.record(recorder, loaded.feeds_of(inputs))
 
     def capture_jax(
         self,
@@ -126,8 +127,8 @@ class Connection:
         """Call a JAX function, store each equation's output, and return what the function returns."""
         from tensorql.runtimes.jax.recorder import JaxProgram
 
-        with self.writer(name, replace=replace, replay=replay) as writer:
-            return JaxProgram(function, args, kwargs).record(writer)
+        with self._recorder(name, replace, None, replay) as recorder:
+            return JaxProgram(function, args, kwargs).record(recorder)
 
     def writer(
         self, name: str, *, replace: bool = False, codec: str | None = None, replay: object = None
@@ -135,7 +136,12 @@ class Connection:
         """Return a context whose `add(name, array)` streams into a new snapshot, in execution order."""
         from tensorql.capture.writer import Writer
 
-        return Writer(self._state, name, replace=replace, codec=codec, replay=self._snapshot(replay))
+        return Writer(self._recorder(name, replace, codec, replay))
+
+    def _recorder(self, name: str, replace: bool, codec: str | None, replay: object) -> StoreRecorder:
+        from tensorql.capture.store_recorder import StoreRecorder
+
+        return StoreRecorder(self._state, name, replace, codec, replay=self._snapshot(replay))
 
     def __getitem__(self, snapshot: str) -> LazySnapshot:
         """Return the lazy tensors of a snapshot: a name, a path, or text such as `run[step=3]`."""

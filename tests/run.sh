@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs TensorQL and everything its tests need into .venv, then runs them. Arguments go to pytest.
 # Those marked heavy are left to .ci/run.
-# Tests that need Chromium or SeaweedFS are skipped without them, and say so.
+# Tests that need Chromium, SeaweedFS or llama.cpp are skipped without them, and say so.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}

@@ -84,10 +84,7 @@ class Recorder(ABC):
         return self.replay is not None and name in self.replay.names
 
     def tap(self, name: str, value: T, **columns: Any) -> T:
-        """Record `value`, and return what the run should go on with: under replay, the reference's value.
-
-        It takes the options of `add`, and tuples or dicts of tensors. A repeated name gets `@1`, `@2`.
-        """
+        """Record each tensor in `value`, and return what the run should go on with."""
         if self.is_in_child():
             return value
         if "jax" in sys.modules:

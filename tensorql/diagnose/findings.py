@@ -146,13 +146,14 @@ class Findings:
         after = self._unfolded.get(row, link)
         works = bool(steps) and self._is_mended(row, link, after)
         symptom = link.symptom.cause if link.symptom else "unknown"
+        is_inexact = link.error or link.noise is Noise.QUANTISATION
         return Finding(
             cause,
             said,
             shared,
             fix=" | ".join(steps) if works else None,
             residual=after.outcome.residual if works or (steps and link.act != row) else None,
-            remains=link.outcome.residual if link.error or link.noise is Noise.QUANTISATION else None,
+            remains=link.outcome.residual if is_inexact and link.outcome.n_compared > 1 else None,
             symptom=symptom if link.error and (not link.is_near or symptom != "unknown") else None,
             is_explained=not link.error and (bool(shared) or link.outcome.matches),
         )

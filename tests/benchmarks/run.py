@@ -233,7 +233,10 @@ SECTIONS = {
     "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),
     "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
     "conversions": elsewhere("why_conversions.py", "why, on whole conversions of three real models"),
-    "why": elsewhere("why_speed.py", "why on a fused and renamed model, and on ten times as many tensors"),
+    "gguf": elsewhere("why_gguf.py", "why and diff --align, on llama.cpp's own conversions"),
+    "why": elsewhere(
+        "why_speed.py", "why on converted and quantised models, and on ten times as many tensors"
+    ),
 }
 
 

@@ -1,9 +1,10 @@
 """Plants faults in real weights and scores what `why` says. Exits 1 if a target is missed.
 
-    python tests/benchmarks/why_accuracy.py [--faults 260] [--seed 0]
+    python tests/benchmarks/why_accuracy.py [--faults 260] [--noisy 120] [--seed 0]
 
 Half the faults lie under bfloat16 rounding, stored as bfloat16 or as float32. A fix works if, pasted into
 `diff`, it gives `equal` or `close`, or leaves no more error than the planted fault's true inverse does.
+Further faults lie in tensors of 65,536 elements to which noise was added first, as a share of their spread.
 """
 
 import argparse
@@ -22,6 +23,8 @@ import tensorql as tql
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 TUNED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET = 0.95
+NOISES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5)
+NOISE_OF_TARGET = 0.2
 
 
 def weights_of(db, model):
@@ -33,9 +36,29 @@ def weights_of(db, model):
     ]
 
 
+def recall_under_noise(matrices, noise, count, rng):
+    """Return the kinds of the faults that did not get their cause."""
+    kinds = [kind for kind in FAULTS if kind not in ("rounded", "tied")]
+
+    def draw():
+        matrix = matrices[rng.integers(len(matrices))]
+        rows, columns = [(256, 256), (128, 512), (512, 128)][rng.integers(3)]
+        if matrix.shape[0] < rows or matrix.shape[1] < columns:
+            return draw()
+        return np.asarray(matrix[:rows, :columns], np.float32)
+
+    missed = Counter()
+    for number in range(count):
+        case = plant(kind := kinds[number % len(kinds)], None, draw, rng, noise)
+        row = next(row for row in tql.why(case.ref, case.act).rows if row["name"] == case.name)
+        missed[kind] += row["cause"] != case.cause
+    return +missed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=260)
+    parser.add_argument("--noisy", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, db = np.random.default_rng(arguments.seed), tql.connect("no-store")
@@ -78,7 +101,15 @@ def main():
     print(f"of those, still 'differs', as after the true inverse: {dict(at_floor) or 0}")
     print(f"fixes that do not work: {bad_fixes} (target 0)")
     print(f"causes for {n_decoys} noisy and {len(tuned)} tuned tensors: {dict(invented) or 0} (target 0)")
-    return int(right.total() < TARGET * planted.total() or bool(bad_fixes or invented))
+    matrices = [tensor for model in models for tensor in model if tensor.ndim == 2]
+    recalls = {}
+    for noise in NOISES:
+        missed = recall_under_noise(matrices, noise, arguments.noisy, rng)
+        recalls[noise] = 1 - missed.total() / arguments.noisy
+        target = f" (target {TARGET:.0%})" if noise == NOISE_OF_TARGET else ""
+        print(f"recall under {noise:.0%} noise: {recalls[noise]:.1%}{target}; missed {dict(missed) or 0}")
+    least = min(right.total() / planted.total(), recalls[NOISE_OF_TARGET])
+    return int(least < TARGET or bool(bad_fixes or invented))
 
 
 if __name__ == "__main__":

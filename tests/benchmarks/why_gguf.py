@@ -20,7 +20,7 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 from support.gguf_faults import SETTING_FAULTS, TENSOR_FAULTS
-from support.llama_cpp import MODELS, convert, quantize, save_tiny_model
+from support.llama_cpp import MODEL_FILES, MODELS, convert, quantize, save_tiny_model
 
 import tensorql as tql
 from tensorql.output.formats import render
@@ -105,9 +105,7 @@ def main():
             dtype = str(rng.choice(["bfloat16", "float16", "float32"]))
             models[name] = save_tiny_model(name, f"{folder}/{name}", dtype, arguments.seed)
         if "SmolLM2" in arguments.only:
-            models["SmolLM2"] = snapshot_download(
-                "HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors", "*.txt"]
-            )
+            models["SmolLM2"] = snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=MODEL_FILES)
         n_files, n_alarms, n_failed = correct_files(models, folder)
         n_caught = n_named = 0
         for job, changed in planted_jobs(models, folder, arguments.faults, rng):

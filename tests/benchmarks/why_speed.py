@@ -1,9 +1,10 @@
-"""Times `why` on SmolLM2 against its fused and renamed form, and on ten times as many tensors.
+"""Times `why` on SmolLM2 against its fused and renamed form and its Q4_K_M, and on ten times as many tensors.
 
     python tests/benchmarks/why_speed.py [--rounds 3]
 
 The ratio to diff is of whole processes, against a plain diff of the model with a copy of itself.
-The other is of statements in one process, on layers of small tensors. Exits 1 if a target is missed.
+The other is of statements in one process, on layers of small tensors. It needs llama.cpp.
+Exits 1 if a target is missed.
 """
 
 import argparse
@@ -16,9 +17,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
 from harness import TENSORQL, interleaved
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
-from support import conversions
+from support import conversions, llama_cpp
 
 import tensorql as tql
 
@@ -30,13 +31,20 @@ def converted(tensors):
 
 
 def on_smollm2(folder, rounds):
-    ref = hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors")
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=llama_cpp.MODEL_FILES)
+    ref = f"{model}/model.safetensors"
+    llama_cpp.convert([{"model": model, "out": f"{folder}/f16.gguf"}])
+    quantised = llama_cpp.quantize(f"{folder}/f16.gguf", "Q4_K_M")
     tensors = {name: np.asarray(tensor) for name, tensor in tql.connect("no-store")[ref].items()}
     save_file(tensors, copy := f"{folder}/copy.safetensors")
     save_file(converted(tensors), act := f"{folder}/fused.safetensors")
     assert set(tql.why(ref, act).summary["causes"]) == {"fused", "renamed"}
-    costs = interleaved({"diff": [*TENSORQL, "diff", ref, copy], "why": [*TENSORQL, "why", ref, act]}, rounds)
-    return costs["why"].seconds, costs["diff"].seconds
+    pairs = {"diff": ("diff", ref, copy), "fused": ("why", ref, act), "Q4_K_M": ("why", model, quantised)}
+    costs = interleaved({name: [*TENSORQL, *pair] for name, pair in pairs.items()}, rounds)
+    targets = {"fused": 5, "Q4_K_M": 10}
+    return [
+        (f"why, {name} / diff", costs[name].seconds, costs["diff"].seconds, targets[name]) for name in targets
+    ]
 
 
 def on_layers(folder, count, rounds):
@@ -63,7 +71,7 @@ def main():
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         few, many = (on_layers(folder, count, rounds) for count in (100, 1000))
-        figures = [("6,000 tensors / 600", many, few, 12), ("why / diff", *on_smollm2(folder, rounds), 5)]
+        figures = [("6,000 tensors / 600", many, few, 12), *on_smollm2(folder, rounds)]
     for what, top, bottom, target in figures:
         print(f"{what}: {top / bottom:.1f} (target <= {target}); {top:.2f} s; {bottom:.2f} s")
     return int(any(top > target * bottom for _, top, bottom, target in figures))

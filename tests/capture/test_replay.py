@@ -168,7 +168,7 @@ def test_a_commit_never_names_files_that_something_else_wrote_to(db):
         db.writer("run", replace=True) as writer,
     ):
         writer.add("new", np.ones(3))
-        (array,) = writer._writer._growing.values()
+        (array,) = writer._recorder._writer._growing.values()
         os.write(array._file._draft.descriptor, b"stray")
         writer.add("next", np.ones(3))
     assert list(db["run"]) == ["old"] and db.query("verify run").rows

@@ -48,11 +48,11 @@ def rotary(w, rng):
 def permuted_rows(w, rng):
     axis = rng.choice([0, 0, -1])
     size, order = w.shape[axis], np.arange(w.shape[axis])
-    if size % 48:
+    if size % 48 and w.size != 65_536:
         return None
     pair = rng.choice(size, 2, replace=False)
     order[pair] = order[pair[::-1]]
-    fused = np.arange(size).reshape(3, -1, 8).swapaxes(0, 1).reshape(-1)
+    fused = np.arange(size).reshape(4 if size % 3 else 3, -1, 8).swapaxes(0, 1).reshape(-1)
     orders = [rng.permutation(size), np.roll(np.arange(size), size // 3), np.arange(size)[::-1], fused, order]
     return _reordered(w, orders[rng.integers(4 + (w.ndim > 1))], axis)
 
@@ -121,14 +121,16 @@ def stored(array, rounding):
     return narrow if rounding == "bfloat16" else narrow.astype(np.float32)
 
 
-def plant(kind, rounding, draw, rng):
-    """`draw()` gives a float32 vector or matrix."""
+def plant(kind, rounding, draw, rng, noise=0.0):
+    """`draw()` gives a float32 vector or matrix. `noise` is a share of its spread."""
     cause, faults = FAULTS[kind]
     while True:
         w = draw()
         if kind == "permuted_axes" or (kind == "layout" and rng.random() < 0.5):
             w = np.resize(w, (w.size // 72, 8, 3, 3))  # The same values as a convolution's weight.
         faulty, inverses = w, []
+        if noise:
+            faulty = w + np.float32(noise * w.std()) * rng.standard_normal(w.shape, np.float32)
         for fault in faults:
             if (made := fault(faulty, rng)) is not None:
                 faulty = made[0]

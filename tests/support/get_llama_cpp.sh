@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Puts llama.cpp's programs and its converter in a folder. Needs micromamba and curl.
+# Puts llama.cpp's programs and its converter in .venv-llama. Needs micromamba and curl.
 set -euo pipefail
-folder=$1
+folder=$(cd "$(dirname "$0")/../.." && pwd)/.venv-llama
 [ -x "$folder/bin/llama-quantize" ] || micromamba create --yes --quiet --prefix "$folder" --channel conda-forge 'llama.cpp=*=cpu*'
 [ -d "$folder/source/conversion" ] && exit
 

@@ -1,17 +1,17 @@
 """The real llama.cpp: its programs, its converter, and tiny random models for them to work on.
 
-`TENSORQL_TEST_LLAMA_CPP` names a folder with the programs in `bin/` and the converter in `source/`.
-`bash tests/support/get_llama_cpp.sh FOLDER` fills one.
+`bash tests/support/get_llama_cpp.sh` installs them.
 """
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("TENSORQL_TEST_LLAMA_CPP", ".venv-llama"))
+FOLDER = Path(__file__).parents[2] / ".venv-llama"
 IS_INSTALLED = (FOLDER / "bin/llama-quantize").exists() and (FOLDER / "source/conversion").exists()
+
+MODEL_FILES = ["*.json", "*.safetensors", "*.txt"]
 
 _N_TOKENS = 320
 _SIZES = {

@@ -205,6 +205,6 @@ def test_a_recorded_precision_sets_the_floor(db):
 def test_why_knows_a_tie_from_a_wrong_index():
     scores = np.array([[5, 9, 9, 1, 7], [3, 3, 8, 0, 2]], np.float32)
     reference = {"scores": scores, "best": np.array([[1, 2], [2, 0]])}
-    for best, cause in (([[2, 1], [2, 1]], "tie"), ([[1, 4], [2, 0]], "localized")):
+    for best, cause in (([[2, 1], [2, 1]], "near_tie"), ([[1, 4], [2, 0]], "localized")):
         (row,) = tql.why(reference, {"scores": scores, "best": np.array(best)}).rows
-        assert (row["cause"] == "tie", row["exception"]) == (cause == "tie", cause != "tie")
+        assert (row["cause"] == "near_tie", row["exception"]) == (cause == "near_tie", cause != "near_tie")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import inf, log2, sqrt
+from math import inf, log2, prod, sqrt
 
 import numpy as np
 
@@ -67,17 +67,24 @@ def _of_flagged(profile: Profile, place: Place) -> Place:
     is_binned = any(profile.bin_width(axis) > 1 for axis in range(len(flags)))
     if place.count == 1 and place.numel > 2 and not is_binned:
         return replace(place, element=tuple(int(own.argmax()) for own in flags))
+    extents = (int(own.sum()) * profile.bin_width(axis) for axis, own in enumerate(flags))
+    is_dense = 2 * place.count >= prod(extents)
     spans = []
     for axis, own in enumerate(flags):
         span = span_of(profile, axis, own)
-        is_dense = 2 * place.count >= profile.along[axis][N][own].sum()
-        # A few elements touch only some indices of every axis, which says nothing. So a span needs two signs.
-        signs = (is_dense, span.form != "scattered", 2 * span.count <= span.size) if span else ()
-        if span and sum(signs) > 1:
+        if span and _is_telling(span, place.count, is_dense):
             spans.append(span)
     spans.sort(key=lambda span: span.count / span.size)
     inside = _inside(profile, spans[0].axis, flags[spans[0].axis]) if spans and field == N_BEYOND else None
     return replace(place, spans=tuple(sorted(spans, key=lambda span: span.axis)), inside=inside)
+
+
+def _is_telling(span: Span, n_elements: int, is_dense: bool) -> bool:
+    """Any few elements touch only some indices of an axis. That says nothing unless they fill them."""
+    is_small = 2 * span.count <= span.size
+    if span.form == "scattered":
+        return is_small and is_dense and n_elements > span.count
+    return is_small or is_dense
 
 
 def _of_worst(profile: Profile, place: Place) -> Place | None:

@@ -10,7 +10,7 @@ from tensorql.answer import notes
 from tensorql.core.dtypes import FLOAT32
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.causes.arrangements import TRANSPOSE, rotary_repair
+from tensorql.diagnose.causes.arrangements import TRANSPOSE, reshaped, rotary_repair
 from tensorql.diagnose.causes.fits import affine_repair
 from tensorql.diagnose.causes.search import Probe, search
 from tensorql.diagnose.evidence.sample import FLOAT16
@@ -99,6 +99,9 @@ class _Planner:
             yield rotary_repair(heads, shape[0] // heads, 0, is_interleaved=undoes)
         if role.is_transposed(rules) and len(shape) == 2:
             yield TRANSPOSE
+        # ggml has no leading axes of length 1, so `llama-quantize` drops those that the converter wrote.
+        if role.name in self._stored and shape == (1, *self._stored[role.name].shape):
+            yield from reshaped(shape, shape[1:]) if undoes else reshaped(shape[1:], shape)
         if offset := role.offset(rules):
             yield affine_repair(notes.Affine(offset=float(offset if undoes else -offset)))
 

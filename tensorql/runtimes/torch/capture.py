@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tensorql.capture.distributed import is_distributed_run, without_ddp
 from tensorql.capture.recorder import warn
+from tensorql.capture.store_recorder import StoreRecorder
 from tensorql.capture.writer import Writer
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
@@ -51,7 +52,7 @@ def capture(
         warn("grads=True records this process's gradients before they are reduced; use grads='final'")
     chosen = NameFilter("include", include), NameFilter("exclude", exclude)
     source = f"a capture of {type(uncompiled(model)).__name__}"
-    with Writer(state, name, replace, codec, replay=replay, source=source) as writer:
+    with StoreRecorder(state, name, replace, codec, replay=replay, source=source) as writer:
         recorder = TorchRecorder(
             writer, model, *chosen, grads=local, cache=cache, ops=ops, first_step=first_step
         )
@@ -61,7 +62,7 @@ def capture(
             else None
         )
         with recorder.attached(), training.attached() if training else nullcontext():
-            yield writer
+            yield Writer(writer)
         recorder.check_recorded()
     for message in recorder.warnings():
         warn(message)
