@@ -153,7 +153,7 @@ class Findings:
             shared,
             fix=" | ".join(steps) if works else None,
             residual=after.outcome.residual if works or (steps and link.act != row) else None,
-            remains=link.outcome.residual if is_inexact and link.outcome.n_compared > 1 else None,
+            remains=link.outcome.residual if is_inexact else None,
             symptom=symptom if link.error and (not link.is_near or symptom != "unknown") else None,
             is_explained=not link.error and (bool(shared) or link.outcome.matches),
         )

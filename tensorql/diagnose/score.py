@@ -22,8 +22,14 @@ GAIN = sqrt(2)
 """An idea must halve the squared error. Otherwise a slight drift, such as weight decay, is a cause."""
 FAR = FAULT_EXCESS
 """An error that is this many times another is of another kind. `diff` and `locate` judge by the same."""
+VERY_FAR = FAR**2
+"""Where much is alike anyway, as a model's norms or the steps of a run are, evidence needs a wider gap."""
+SHARP = FAR**3
+"""Across a gap this wide, the smaller error is as good as none. No tail of one noise reaches so far."""
 FEW = 4
 """So few values, or so few tensors, can agree or differ by chance."""
+SEVERAL = FEW**2
+"""A curve or an order shows only in this many values, which is a few in each of a few parts."""
 MOST_FOR_A_CONSTANT = 256
 """No more values count towards a constant's digits, since real noise is slightly biased."""
 ROUNDING = 0.75

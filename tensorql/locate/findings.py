@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +14,6 @@ from tensorql.answer.answer import Table
 from tensorql.capture.names import ROOT
 from tensorql.capture.recorder import MASKED_SHARE, OVERFLOW, SETTINGS
 from tensorql.connection import connect
-from tensorql.core.errors import TensorQLError
 from tensorql.core.statuses import NONFINITE, STATUSES
 from tensorql.core.tensor import Tensor, decoded_blocks
 from tensorql.locate.axis_order import long_sizes
@@ -105,9 +103,7 @@ def _why(ours: Tensor, theirs: Tensor) -> tuple[str, str | None]:
     """`why` sees this pair alone, so that it explains the step's own error."""
     if long_sizes(ours.shape) == long_sizes(theirs.shape):
         theirs = reshaped(theirs, ours.shape)
-    rows = []
-    # The verdict stands even where `why` cannot describe the values, as with a type's lowest in a mask.
-    with connect(os.devnull) as db, suppress(TensorQLError):
+    with connect(os.devnull) as db:
         rows = db.query("why $ref $act with atol = 0", ref={"step": ours}, act={"step": theirs}).rows
     return (rows[0]["cause"], rows[0]["detail"]) if rows else ("unknown", None)
 

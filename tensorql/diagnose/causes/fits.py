@@ -12,7 +12,7 @@ from tensorql.answer import notes
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
 from tensorql.diagnose.evidence.sample import BFLOAT16, FLOAT16, PairSample, is_representable, norm
 from tensorql.diagnose.repairs import Repair
-from tensorql.diagnose.score import FAR, FEW, GAIN, MARGIN, MOST_FOR_A_CONSTANT, explains
+from tensorql.diagnose.score import FAR, FEW, GAIN, MARGIN, MOST_FOR_A_CONSTANT, SEVERAL, explains
 
 _NARROW_TYPES = (dtype_named("float8_e5m2"), dtype_named("float8_e4m3fn"), BFLOAT16, FLOAT16, FLOAT32)
 _MOST_DIGITS = 17
@@ -96,7 +96,7 @@ def is_supported(sample: PairSample, errors: Array, scale: float, n_constants: i
 
 def follows_values(values: Array, errors: Array) -> bool:
     """Tell whether errors are mostly a smooth function of the values, as noise is not."""
-    n_bins = min(FEW * FEW, len(values) // FEW)
+    n_bins = min(SEVERAL, len(values) // FEW)
     if n_bins < 2 or not (length := norm(errors)):
         return False
     ordered = errors[np.argsort(values, kind="stable")] / length

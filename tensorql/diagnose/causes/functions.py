@@ -13,7 +13,7 @@ from tensorql.core.tensor import ArrayTensor
 from tensorql.diagnose.causes.fits import Fit, cost_of, follows_values, roundest, spelled
 from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, norm
 from tensorql.diagnose.repairs import Repair, composed
-from tensorql.diagnose.score import FAR, FEW, explains
+from tensorql.diagnose.score import FAR, FEW, SEVERAL, explains
 
 _FUNCTIONS = (
     "exp({x})", "-exp({x})", "exp(-{x})", "log({x})", "log(-{x})", "-log({x})", "sqrt({x})", "pow({x}, 2)",
@@ -51,7 +51,7 @@ def mapped(sample: PairSample) -> Iterator[Fit]:
 def _is_smooth(values: Array, errors: Array) -> bool:
     """Unlike noise, the error of a function changes little from one value to the next larger."""
     steps = np.diff(errors[np.argsort(values, kind="stable")])
-    return len(values) <= FEW * FEW or np.abs(steps).sum() < np.abs(errors).sum()
+    return len(values) <= SEVERAL or np.abs(steps).sum() < np.abs(errors).sum()
 
 
 def _templates(given: Array, wanted: Array, ends: Collection[float]) -> Iterator[tuple[str, float]]:

@@ -23,7 +23,7 @@ from tensorql.diagnose.evidence.profile import (
     N,
     Profile,
 )
-from tensorql.diagnose.score import DISCOUNT, FAR, FEW, GAIN, MARGIN, explains
+from tensorql.diagnose.score import DISCOUNT, FAR, FEW, GAIN, MARGIN, SHARP, VERY_FAR, explains
 
 _LONGEST_PERIOD = 256
 
@@ -48,17 +48,17 @@ def place_of(profile: Profile) -> tuple[Place, bool] | None:
 
 
 def _is_narrow(place: Place) -> bool:
-    return bool(place.element or place.spans or FAR * FAR * place.count <= place.numel)
+    return bool(place.element or place.spans or VERY_FAR * place.count <= place.numel)
 
 
 def _is_clean_elsewhere(profile: Profile) -> bool:
     """The elements beyond the tolerance may be no more than the tail of some noise."""
     totals = profile.totals
     n_within = totals[N] - totals[N_BEYOND]
-    if not totals[N_BEYOND] or FAR * FAR * n_within < totals[N]:
+    if not totals[N_BEYOND] or VERY_FAR * n_within < totals[N]:
         return False
     beyond = profile.errors[0] / totals[N_BEYOND]
-    return bool(sqrt(beyond) >= FAR**3 * sqrt(max(0.0, totals[DD] - profile.errors[0]) / n_within))
+    return bool(sqrt(beyond) >= SHARP * sqrt(max(0.0, totals[DD] - profile.errors[0]) / n_within))
 
 
 def _of_flagged(profile: Profile, place: Place) -> Place:

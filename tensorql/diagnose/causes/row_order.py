@@ -103,7 +103,7 @@ def _match(ref: Array, act: Array, row_length: int) -> Array | None:
     if not FAR * (noise := float(np.median(misses))) < 1:
         return None
     order, distance = _nearest_in_windows(ref, act, min(_WIDEST_WINDOW, int(FEW * noise * count)))
-    stays = in_place <= GAIN * GAIN * distance + ALIKE
+    stays = in_place <= GAIN**2 * distance + ALIKE
     order[stays] = np.flatnonzero(stays)
     distance[stays] = -1
     # Equal rows all claim one counterpart. The closest keeps it, and the rest pair up in sorted order.

@@ -23,7 +23,7 @@ from tensorql.diagnose.causes.row_order import permuted_rows
 from tensorql.diagnose.evidence.sample import PairSample, read_boxes, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
 from tensorql.diagnose.repairs import Hypothesis, Repair, composed
-from tensorql.diagnose.score import FAR, FEW, GAIN, about_as_good, explains
+from tensorql.diagnose.score import FAR, FEW, GAIN, VERY_FAR, about_as_good, explains
 from tensorql.execution.scan.task import NUMPY_SCRATCH
 from tensorql.planner.slices import Mask
 from tensorql.views.operations.cast import cast
@@ -129,7 +129,7 @@ class _Search:
             return [Candidate(hypothesis, as_is.rounding(), as_is.chance) for hypothesis in hypotheses]
         if as_is and not self._is_done(found):
             found += (self._candidate((fit.repair,), as_is, fit) for fit in mapped(as_is))
-        if as_is and not self._is_done(found) and FAR * FAR * as_is.error > as_is.chance:
+        if as_is and not self._is_done(found) and VERY_FAR * as_is.error > as_is.chance:
             found += self._shifts(as_is)
         for chains in (self._short_chains, self._pairs_of_repairs, self._row_orders):
             if not self._is_done(found) and self._may_be_moved(found):

@@ -24,7 +24,7 @@ from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, sample_boxes
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise, Symptom, Trial
 from tensorql.diagnose.match.peers import Group, stands_out
 from tensorql.diagnose.repairs import Hypothesis
-from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, MARGIN
+from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, MARGIN, SEVERAL
 from tensorql.trace.precision import precision_of
 from tensorql.views.operations.reshape import reshaped
 
@@ -274,7 +274,7 @@ def _is_a_small_part(place: notes.Place) -> bool:
 
 def _growth(profile: Profile) -> Iterator[Note]:
     for axis, sums in enumerate(profile.along):
-        if sums.shape[1] >= FEW and sums[N].sum() >= FEW**FEW:
+        if sums.shape[1] >= FEW and sums[N].sum() >= SEVERAL**2:
             quarters = np.add.reduceat(sums, np.arange(FEW) * sums.shape[1] // FEW, axis=1)
             sizes = np.sqrt(quarters[DD] / quarters[RR])
             steps = np.diff(sizes)

@@ -16,7 +16,7 @@ from tensorql.diagnose.match.items import Item, grouped, items_of
 from tensorql.diagnose.match.links import Link, Linker, Links, Trial, simplest
 from tensorql.diagnose.match.pairing import Layout, Sampler
 from tensorql.diagnose.repairs import Hypothesis
-from tensorql.diagnose.score import ALIKE, FAR, FEW
+from tensorql.diagnose.score import ALIKE, FAR, FEW, SHARP, VERY_FAR
 from tensorql.names.families import affinity, numbers_in
 
 _TRIES = 4
@@ -124,7 +124,7 @@ class _Ranker:
         in_layer = [place for place in fitting if self._numbers[at[place]] == numbers][: _TRIES // 2]
         in_layer.sort(key=lambda place: -affinity(item.name, self._offered[at[place]].name))
         chosen = list(dict.fromkeys([*in_layer, *fitting]))[:_TRIES]
-        return [(self._offered[at[place]], bool(FAR**3 * gaps[place] < 1)) for place in chosen]
+        return [(self._offered[at[place]], bool(SHARP * gaps[place] < 1)) for place in chosen]
 
 
 def _reach(statistics: Array) -> Array:
@@ -181,7 +181,7 @@ def _is_evidence(linker: Linker, item: Item, link: Link) -> bool:
     """The norms of one model all resemble each other, and so do the steps of a run."""
     if item.numel <= FEW and not link.outcome.matches:
         return False
-    return FAR * FAR * link.error <= link.chance if item.is_vector or linker.is_run else link.is_near
+    return VERY_FAR * link.error <= link.chance if item.is_vector or linker.is_run else link.is_near
 
 
 def _assigned(verifier: Verifier, links: Links, candidates: Mapping[int, Link]) -> Links:

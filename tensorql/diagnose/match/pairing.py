@@ -22,7 +22,7 @@ from tensorql.diagnose.evidence.sample import distances, sample_boxes
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.match.items import Item, by_family, grouped, items_of
 from tensorql.diagnose.repairs import Repair, composed
-from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, UNRELATED, resembles
+from tensorql.diagnose.score import ALIKE, FEW, GAIN, SHARP, UNRELATED, VERY_FAR, resembles
 from tensorql.names.families import Spelling, affinity, numbers_in, spellings, spread
 from tensorql.names.roles import is_model_input
 
@@ -89,9 +89,7 @@ class Sampler:
         """The norms of one model all resemble each other, and no fault comes before a run's inputs."""
         must_be_close = is_model_input(item.name) if self.is_run else item.is_vector
         count = self._sample("ref", item, item.shape).size
-        return distance <= ALIKE or resembles(
-            distance * (FAR * FAR if must_be_close else 1), count, n_choices
-        )
+        return distance <= ALIKE or resembles(distance * (VERY_FAR if must_be_close else 1), count, n_choices)
 
     def nearest(
         self, wanted: Sequence[Item], offered: Sequence[Item], taken: Collection[int]
@@ -269,6 +267,6 @@ def _without_lookalikes(groups: list[dict[int, Partner]]) -> list[dict[int, Part
         own = sorted(group.keys() & sampled.keys())
         later = sorted(following[own[0]]) if own else []
         least = min((sampled[row] for row in own), default=0.0)
-        return len(later) > 1 and least > FAR**3 * max(later[-2], FAR**3 * ALIKE)
+        return len(later) > 1 and least > SHARP * max(later[-2], SHARP * ALIKE)
 
     return [group for group in groups if not is_lookalike(group)]

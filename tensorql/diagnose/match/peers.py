@@ -11,6 +11,8 @@ from tensorql.diagnose.match.items import Item, grouped
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise
 from tensorql.diagnose.score import FAR, FEW, GAIN, UNRELATED
 
+_MOST_PEERS = 256
+
 
 @dataclass(frozen=True)
 class Errors:
@@ -68,7 +70,7 @@ def groups_of(linker: Linker, links: Links, items: Sequence[Item]) -> list[Group
         families_of_kind = [group for group in related if len(group.members) > 1]
         for group in kind:
             if len(group.members) == 1:
-                group = _among(group, families_of_kind, related[: FEW**FEW], groups[: FEW**FEW])
+                group = _among(group, families_of_kind, related[:_MOST_PEERS], groups[:_MOST_PEERS])
             found.append(group)
     return found
 

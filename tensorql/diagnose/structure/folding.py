@@ -16,7 +16,7 @@ from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Named, Term, X
 from tensorql.diagnose.match.items import grouped
 from tensorql.diagnose.repairs import Repair
-from tensorql.diagnose.score import FAR, FEW, UNRELATED
+from tensorql.diagnose.score import FEW, SHARP, UNRELATED, VERY_FAR
 from tensorql.names.roles import BatchNormNames, batch_norm_of, bias_beside, layer_before
 
 _EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5, 1.001e-5)
@@ -94,7 +94,10 @@ def find_folds(verifier: Verifier, reference: str | None) -> list[Fold]:
         fitting = [name for name, shape in layers.items() if size in (shape[0], shape[-1])]
         if not fitting or {each.tensor.shape for each in (gain, shift, mean, variance)} != {(size,)}:
             continue
-        if FAR**5 * min(vectors.distance(variance.tensor), vectors.distance(mean.tensor)) < UNRELATED:
+        if (
+            SHARP * VERY_FAR * min(vectors.distance(variance.tensor), vectors.distance(mean.tensor))
+            < UNRELATED
+        ):
             continue
         weight = layer_before(norm.module, fitting)
         del layers[weight]
@@ -106,7 +109,7 @@ def find_folds(verifier: Verifier, reference: str | None) -> list[Fold]:
         misses = {
             epsilon: vectors.distance(replace(fold, epsilon=epsilon).folded_bias) for epsilon in epsilons
         }
-        if FAR**3 * min(misses.values()) < UNRELATED:
+        if SHARP * min(misses.values()) < UNRELATED:
             votes[min(misses, key=misses.__getitem__)] += 1
     if 2 * votes.total() < len(folds) or not votes:
         return []

@@ -11,7 +11,7 @@ from tensorql.core.statuses import DIFFERS, EQUAL
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
 from tensorql.diagnose.match.items import grouped
-from tensorql.diagnose.score import ALIKE, FAR, FEW
+from tensorql.diagnose.score import ALIKE, FAR, FEW, SEVERAL
 from tensorql.names.roles import parent_of
 from tensorql.views.operations.sort import MAX_ROWS, RowOrder, sorted_rows
 
@@ -33,7 +33,7 @@ def find_point_sets(verifier: Verifier, outcomes: Mapping[int, Outcome]) -> Iter
     groups = grouped(
         ((verifier.place(row), parent_of(verifier.name("ref", row)), shape[0]), row)
         for row, shape in shapes.items()
-        if shape and shape == verifier.shape("act", row) and FEW * FEW <= shape[0] <= MAX_ROWS
+        if shape and shape == verifier.shape("act", row) and SEVERAL <= shape[0] <= MAX_ROWS
     )
     for rows in (rows for rows in groups.values() if len(rows) > 1):
         rows = [row for row in rows if verifier.tensor("ref", row).dtype.numeric]
