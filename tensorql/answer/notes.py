@@ -26,6 +26,8 @@ class Remark(Note, Enum):
     MATCHES_AS_IT_STANDS = auto()
     INPUTS_DIFFER = auto()
     NOT_UPDATED = auto()
+    ZEROED = auto()
+    STILL_DIFFERS = auto()
     NOT_COMPARED = auto()
     LEFT_OUT = auto()
     ADDED = auto()
@@ -51,6 +53,10 @@ class Finding:
     is_outlier: bool = False
     is_explained: bool = False
     """`is_explained` says that a verified convention leaves nothing but noise."""
+    is_doubtful: bool = False
+    """`is_doubtful` says that a gate must not take that convention as an excuse."""
+    needs_steps: bool = False
+    """`needs_steps` says that it differs by more than precision until some steps are applied."""
 
 
 # What moved the values

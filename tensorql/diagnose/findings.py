@@ -154,8 +154,10 @@ class Findings:
             fix=" | ".join(steps) if works else None,
             residual=after.outcome.residual if works or (steps and link.act != row) else None,
             remains=link.outcome.residual if is_inexact else None,
-            symptom=symptom if link.error and (not link.is_near or symptom != "unknown") else None,
+            symptom=symptom if link.error and not (link.is_near and _is_only_coarse(link)) else None,
             is_explained=not link.error and (bool(shared) or link.outcome.matches),
+            is_doubtful=any(map(_is_no_convention, link.repairs)),
+            needs_steps=bool(steps) and cause not in ("quantized", "rounded"),
         )
 
     def _is_required_name(self, row: int, link: Link) -> bool:
@@ -332,6 +334,19 @@ class Findings:
                 "unknown", (notes.OtherShape(self._given.shape("act", at), self._given.shape("ref", at)),)
             )
         return Finding("unknown", (Remark.NOT_COMPARED,))
+
+
+def _is_no_convention(repair: Repair) -> bool:
+    """No format loses values as a clamp does, or changes only what was learnt since a base model."""
+    return isinstance(repair.note, notes.InUpdate) or (repair.on_reference and repair.cause != "rounded")
+
+
+def _is_only_coarse(link: Link) -> bool:
+    """Tell whether its error is that of a quantisation, or is only what a fitted constant leaves."""
+    if link.symptom and link.symptom.cause != "unknown":
+        return False
+    said = link.symptom.notes if link.symptom else ()
+    return link.hypothesis.is_fitted or any(isinstance(note, notes.Levels) for note in said)
 
 
 def _as_packing(repair: Repair) -> Repair:

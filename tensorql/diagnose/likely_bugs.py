@@ -9,6 +9,7 @@ from math import isfinite
 
 from tensorql.answer import notes
 from tensorql.answer.notes import Note, Remark
+from tensorql.core.statuses import DIFFERS, NONFINITE
 from tensorql.diagnose.evidence.propagation import Propagation
 from tensorql.diagnose.match.conventions import breaks_convention
 from tensorql.diagnose.match.items import Item, by_family
@@ -48,6 +49,7 @@ class Judge:
             if group.has_levels or self._is_settled(item)
         )
         self._is_mostly_calm = 2 * len(list(calm)) >= len(self._items)
+        self._is_trained = any(map(self._was_trained, self.groups))
         self._kinds = self.linker.verifier.join.catalog.column("kind")
         self._in_top_module = Counter(top_module(item.name) for item in self._items)
         self._present_families = {item.family for item in self._items if item.row in self.links}
@@ -74,35 +76,41 @@ class Judge:
     def _is_settled(self, item: Item) -> bool:
         return item.row in self.links and not self.links[item.row].error
 
+    def _was_trained(self, group: Group) -> bool:
+        """Tell whether most of a family has moved, and is still near to what it was."""
+        links = [self.links[item.row] for item in group.members if item.row in self.links]
+        moved = [link for link in links if link.error and link.is_proven and not _is_plainly_broken(link)]
+        return not group.is_calm and len(moved) > 1 and 2 * len(moved) > len(group.members)
+
     def _judge_errors(self, group: Group, found: Judgement) -> None:
         """This is for weights, whose errors do not flow into each other."""
-        has_family = len(group.members) > 1
+        has_peers = (len(group.members) > 1 or self._is_mostly_right) and len(self._items) > 1
         n_local = sum(self._cause(item.row) == "localized" for item in group.members)
-        has_local_minority = 2 * n_local <= max(len(group.members), 2)
-        has_a_sound_member = any(map(self._is_settled, group.members))
+        is_local_rare = 2 * n_local <= max(len(group.members), 2) or any(map(self._is_settled, group.members))
         for item in group.members:
             link = self.links.get(item.row)
             if link is None:
                 if (reasons := self._of_missing(item, group)) is not None:
                     found.exceptions[item.row] = reasons
-                continue
-            if _is_a_wrong_count(link):
+            elif _is_a_wrong_count(link):
                 found.exceptions[item.row] = ()
-                continue
-            if not link.error or not (has_family or self._is_mostly_right) or len(self._items) == 1:
-                continue
-            typical = group.typical.rel_l2
-            is_lost = Errors.of(link).is_far_off or self._cause(item.row) in ("constant", "overflow")
-            is_local = self._cause(item.row) == "localized" and has_local_minority
-            is_plain = is_lost or (self._cause(item.row) == "localized" and has_a_sound_member)
-            if is_plain and self._is_mostly_calm and (item.numel > FEW or group.is_calm):
-                found.exceptions[item.row] = _contrast(link, group)
-            elif stands_out(item, link, group) or is_local:
-                # In a model that was trained, some tensor always moves most.
-                if group.is_calm or (is_lost and not link.is_proven):
+            elif link.error and has_peers:
+                is_odd = stands_out(item, link, group) or (
+                    is_local_rare and self._cause(item.row) == "localized"
+                )
+                if self._is_a_bug(item, link, group, is_odd):
                     found.exceptions[item.row] = _contrast(link, group)
-                else:
-                    found.outliers[item.row] = (notes.AbovePeers(typical, is_outlier=True),)
+                elif is_odd and group.typical.rel_l2:
+                    found.outliers[item.row] = (notes.AbovePeers(group.typical.rel_l2, is_outlier=True),)
+
+    def _is_a_bug(self, item: Item, link: Link, group: Group, is_odd: bool) -> bool:
+        """In a model that was trained, some tensor moves most. Its old values are still a part of it."""
+        is_kept = self._is_trained and link.outcome.status == DIFFERS and 2 * abs(link.outcome.slope - 1) < 1
+        is_lost = Errors.of(link).is_far_off and not link.is_proven and not is_kept
+        is_lost |= self._cause(item.row) in ("constant", "overflow")
+        if is_lost and self._is_mostly_calm and (item.numel > FEW or group.is_calm):
+            return True
+        return is_odd and (is_lost or _is_plainly_broken(link) or not self._is_trained)
 
     def _cause(self, row: int) -> str | None:
         link = self.links.get(row)
@@ -171,6 +179,13 @@ class Judge:
             isinstance(note, notes.NearTie) or (isinstance(note, notes.Inherited) and note.is_near_tie)
             for note in said
         )
+
+
+def _is_plainly_broken(link: Link) -> bool:
+    """No training makes values NaN, or zeroes or scales some of them exactly."""
+    said = link.symptom.notes if link.symptom and link.symptom.cause == "localized" else ()
+    places = (note for note in said if isinstance(note, notes.Place))
+    return link.outcome.status == NONFINITE or Remark.ZEROED in said or any(each.inside for each in places)
 
 
 def _is_a_wrong_count(link: Link) -> bool:

@@ -23,6 +23,8 @@ _REMARKS = {
     Remark.MATCHES_AS_IT_STANDS: "it matches the reference as it stands",
     Remark.INPUTS_DIFFER: "the two runs were given different inputs",
     Remark.NOT_UPDATED: "the actual is the base, with no update",
+    Remark.ZEROED: "the actual is zero wherever it differs",
+    Remark.STILL_DIFFERS: "the rules of GGUF do not account for that",
     Remark.NOT_COMPARED: "its values could not be compared",
     Remark.LEFT_OUT: "a GGUF file does not hold it",
     Remark.ADDED: "a GGUF file works it out from the config",
@@ -253,7 +255,7 @@ def _place(place: n.Place) -> str:
         values = f"the reference{_arithmetic(place.inside)}" if place.inside.scale else "zero"
         there = f", where the actual is {values}"
     if place.contrast:
-        return f"the error is {place.contrast:,.0f} times as large at {spans} as elsewhere{there}"
+        return f"on average the error is {place.contrast:,.0f} times as large at {spans} as elsewhere{there}"
     where = f", all at {spans}{there}" if spans else ""
     elements = counted(place.numel, "element")
     kind = {"nonfinite": "NaN or inf", "beyond": "beyond the tolerance", "worse": "far worse than the rest"}

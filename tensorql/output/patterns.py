@@ -73,6 +73,11 @@ class Folder:
             detail = details[0] if len(details) == 1 else shared
             if len(details) > 1 and cause != "unknown" and not is_convention:
                 detail = f"e.g. {details[0]}"
+            if any(
+                isinstance(note, notes.ShouldBe) and isinstance(note.place, notes.PartOf)
+                for note in findings[0].notes
+            ):
+                detail = f"e.g. for '{names[0]}', {worded(findings[0].notes)}"
         errors = [finding.remains for finding in findings if finding.remains is not None]
         form = " ".join(map(_kind_of, findings[0].shared))
         return FoldedPattern(

@@ -190,7 +190,10 @@ class TableColumns(Columns):
     def as_judged(self) -> TableColumns:
         vectors = dict(self.vectors)
         for name, flags in self.undecided.items():
-            vectors[name] = replace(vectors[name], state=np.where(flags, UNKNOWN, vectors[name].state))
+            column = vectors[name]
+            vectors[name] = replace(
+                column, state=np.where(flags, UNKNOWN, column.state), blank=column.blank | flags
+            )
         return replace(self, vectors=vectors)
 
     def names(self) -> list[str]:

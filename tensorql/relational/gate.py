@@ -37,10 +37,11 @@ def judge(expect: ast.Node, columns: Columns) -> tuple[Gate, Array]:
     value_differs = np.zeros(columns.n_rows, bool)
     np.minimum.at(worst_status, group_of_row, statuses)
     value_differs[group_of_row[_is_value(members) & (statuses == DIFFERS)]] = True
-    holds = condition(expect, columns.as_judged()).holds
+    judged = columns.as_judged()
+    holds = condition(expect, judged).holds
     failed = ~holds | is_broken(worst_status) | value_differs
     keys = columns.key_nodes if isinstance(columns, GroupColumns) else ()
-    shown = {heading_of(node): evaluate(node, columns) for node in named_columns(expect, keys)}
+    shown = {heading_of(node): evaluate(node, judged) for node in named_columns(expect, keys)}
     shown = {
         heading: column for heading, column in shown.items() if heading not in ("prefix", "name", "status")
     }

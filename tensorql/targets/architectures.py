@@ -37,6 +37,8 @@ class Architecture:
     """`omits` matches the names of the tensors that a GGUF file does not hold."""
     settings: Mapping[str, Setting] = field(default_factory=dict)
     """`settings` has the keys that only some architectures read."""
+    constants: Mapping[str, float] = field(default_factory=dict)
+    """`constants` has the keys whose values are in the model's code, and not in its config."""
 
 
 _WINDOW = {"attention.sliding_window": Setting("sliding_window", 0)}
@@ -56,9 +58,12 @@ ARCHITECTURES = {
     "smollm3": Architecture(("smollm3",), interleaves=True),
     "granite": Architecture(("granite",), interleaves=True, settings=_MULTIPLIERS),
     "olmo": Architecture(
-        ("olmo",), interleaves=True, settings={"attention.clamp_kqv": Setting("clip_qkv", 0)}
+        ("olmo",),
+        interleaves=True,
+        settings={"attention.clamp_kqv": Setting("clip_qkv", 0)},
+        constants={"attention.layer_norm_epsilon": 1e-5},
     ),
-    "olmo2": Architecture(("olmo2",)),
+    "olmo2": Architecture(("olmo2", "olmo3"), settings=_WINDOW),
     "olmoe": Architecture(("olmoe",)),
     "qwen2": Architecture(("qwen2",)),
     "qwen2moe": Architecture(("qwen2_moe",)),

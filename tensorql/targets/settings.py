@@ -16,7 +16,14 @@ from tensorql.targets.architectures import DERIVED_TENSORS
 from tensorql.targets.conversion import ARCHITECTURE_KEY, Conversion, architecture_for
 
 _USUAL_BASE = 10_000
-_SPECIAL_TOKENS = {"bos": ("bos", "cls"), "eos": ("eos", "sep"), "padding": ("pad",)}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
+_SPECIAL_TOKENS = {
+    "bos": ("bos", "cls"),
+    "eos": ("eos", "sep"),
+    "padding": ("pad",),
+    "seperator": ("sep", "eos"),  # The format spells it so.
+    "unknown": ("unk",),
+}
 """A token of the file may be any that the source has in one of these parts."""
 
 
@@ -79,6 +86,10 @@ def _expected(conversion: Conversion) -> Iterator[_Expected]:
     yield _Expected(
         "expert_feed_forward_length", config("moe_intermediate_size"), config("moe_intermediate_size")
     )
+    shared_size = config("shared_expert_intermediate_size")
+    yield _Expected("expert_shared_feed_forward_length", shared_size, shared_size)
+    for key, value in conversion.architecture.constants.items():
+        yield _Expected(key, value)
     for key, setting in conversion.architecture.settings.items():
         yield _Expected(
             key, config(setting.config_key) or (0 if setting.default == 0 else None), setting.default
@@ -118,17 +129,24 @@ def _rotary(conversion: Conversion) -> Iterator[_Expected]:
     yield _Expected("rope.freq_base_swa", local_base, _USUAL_BASE)
     yield _Expected("rope.dimension_count", _rotary_width(conversion), _head_size(conversion))
     is_stretched = kind in ("linear", "yarn")
+    stretch = _rope(conversion, "factor") if is_stretched else 1
+    yield _Expected("rope.scale_linear", stretch, stretch)  # llama.cpp still reads this older key.
     if is_stretched or conversion.metadata("rope.scaling.type") != "none":
-        yield _Expected("rope.scaling.factor", _rope(conversion, "factor") if is_stretched else 1, 1)
+        yield _Expected("rope.scaling.factor", stretch, 1)
     if is_stretched:
         yield _Expected("rope.scaling.type", kind, "linear")
+    if kind == "yarn":
+        for key, default in _YARN_DEFAULTS.items():
+            yield _Expected(f"rope.scaling.yarn_{key}", _rope(conversion, key) or default, default)
+        factor = _rope(conversion, "attention_factor", "attn_factor")
+        yield _Expected("rope.scaling.yarn_attn_factor", factor, 1)
     original = _rope(conversion, "original_max_position_embeddings")
     longest = conversion.config("max_position_embeddings")
     if kind in ("yarn", "longrope", "su"):
         yield _Expected("rope.scaling.original_context_length", original, longest)
     if kind in ("longrope", "su") and isinstance(original, int) and isinstance(longest, int) and original > 1:
-        factor = sqrt(1 + log(max(1, longest / original)) / log(original))
-        yield _Expected("rope.scaling.attn_factor", factor, 1)
+        growth = sqrt(1 + log(max(1, longest / original)) / log(original))
+        yield _Expected("rope.scaling.attn_factor", growth, 1)
 
 
 def _special_tokens(conversion: Conversion) -> Iterator[tuple[str, Held, Held]]:
@@ -140,10 +158,19 @@ def _special_tokens(conversion: Conversion) -> Iterator[tuple[str, Held, Held]]:
         held = metadata.get(key)
         stated = conversion.config(f"{parts[0]}_token_id")
         if held is None:
-            if has_tokenizer and token != "padding" and isinstance(stated, int) and 0 <= stated < n_tokens:
+            if (
+                has_tokenizer
+                and token in ("bos", "eos")
+                and isinstance(stated, int)
+                and 0 <= stated < n_tokens
+            ):
                 yield key, stated, ABSENT
         elif held != stated and (known := _token_ids(conversion, parts)) and held not in known:
             yield key, known[0], held
+        is_added = conversion.source.plain_values.get(f"tokenizer_config.add_{parts[0]}_token")
+        flag = f"metadata.tokenizer.ggml.add_{parts[0]}_token"
+        if isinstance(is_added, bool) and metadata.get(flag, is_added) != is_added:
+            yield flag, is_added, metadata[flag]
 
 
 def _token_ids(conversion: Conversion, parts: tuple[str, ...]) -> list[PlainValue]:

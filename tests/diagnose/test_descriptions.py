@@ -91,3 +91,13 @@ def test_the_counts_of_a_tensor_of_many_tiles_are_those_of_numpy():
     detail = only_row(ref, act)["detail"]
     assert f"{np.count_nonzero(ref != act):,} of {ref.size:,} elements" in detail
     assert "index 1 of axis 0 and 300:650 of axis 1 and 10:200 of axis 2" in detail
+
+
+def test_pruning_is_zeros_and_not_quantisation():
+    detail = only_row(X, np.where(np.abs(X) < 0.5, 0, X))["detail"]
+    assert "zero wherever it differs" in detail and "quantisation" not in detail
+
+
+def test_noise_on_one_large_channel_is_no_factor_for_each_row():
+    ref = X * np.where(np.arange(64) == 5, 40, 1).astype(np.float32)
+    assert "factor" not in only_row(ref, ref * (1 + normal(*X.shape, seed=2) / 100))["detail"]

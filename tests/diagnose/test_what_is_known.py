@@ -263,3 +263,44 @@ def test_a_pattern_that_was_dropped_whole_is_an_exception():
     biases = {f"layers.{n}.q.bias": normal(16, seed=n) for n in range(4)}
     result = tql.why(ref | biases, ref)
     assert result.summary["exceptions"] == list(biases) and "layers.{n}.q.bias  ×4" in str(result)
+
+
+def test_a_gate_with_align_excuses_no_convention_that_remains():
+    ref = layers("w")
+    act = {name: -w for name, w in ref.items()}
+    assert tql.why(ref, act, align=True, expect="not exception").passed is False
+
+
+def test_an_update_of_another_strength_or_a_clamp_does_not_pass_as_a_convention():
+    base = layers("w")
+    ref, act = ({name: w + by * normal(16, 16, seed=9) for name, w in base.items()} for by in (0.05, 0.1))
+    assert tql.why(ref, act, base=base, expect="not exception").passed is False
+    assert (
+        tql.why(ref, {name: w.clip(-1, 1) for name, w in ref.items()}, expect="not exception").passed is False
+    )
+
+
+def test_training_excuses_any_move_but_no_loss():
+    ref = layers("qkv", shape=(32, 32)) | {"embed": normal(64, 32), "bias": np.zeros(32, np.float32)}
+    sizes = {"q": 0.05, "k": 0, "v": 2}
+    act = {}
+    for at, (name, w) in enumerate(ref.items()):
+        size = sizes[name.split(".")[2]] if "." in name else 0.4
+        act[name] = w + np.float32(size) * normal(*w.shape, seed=50 + at)
+    assert tql.why(ref, act).summary["exceptions"] == []
+    act["layers.1.q.weight"][4:8] = 0
+    act["layers.2.k.weight"] = normal(32, 32, seed=99)
+    assert tql.why(ref, act).summary["exceptions"] == ["layers.1.q.weight", "layers.2.k.weight"]
+
+
+def test_a_renamed_fine_tune_does_not_differ_by_a_convention_alone():
+    ref = layers("q", shape=(32, 32))
+    act = {f"model.{name}": w + normal(32, 32, seed=77) / 20 for name, w in ref.items()}
+    assert headline(tql.why(ref, act)) == "4 tensors differ, and none stands out."
+
+
+def test_one_wrong_element_is_not_rounding():
+    ref = {name: w.astype(BFLOAT16) for name, w in layers("q", shape=(512, 512)).items()}
+    act = {name: w.astype(np.float16).T.copy() for name, w in ref.items()}
+    act["layers.2.q.weight"][3, 5] += 1
+    assert tql.why(ref, act).summary["exceptions"] == ["layers.2.q.weight"]

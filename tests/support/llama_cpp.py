@@ -44,6 +44,7 @@ MODELS = {
     "granite": ("granite", _DECODER | {"attention_multiplier": 0.1, "logits_scaling": 8.0}),
     "olmo": ("olmo", _DECODER | {"clip_qkv": 8.0}),
     "olmo2": ("olmo2", _DECODER),
+    "olmo3": ("olmo3", _GROUPED | {"sliding_window": 32}),
     "olmoe": ("olmoe", _BASE | {"num_experts": 4, "num_experts_per_tok": 2}),
     "qwen2": ("qwen2", _DECODER),
     "qwen2 yarn": ("qwen2", _GROUPED | {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}}),

@@ -108,6 +108,7 @@ def test_roles_that_change_places_in_every_layer(tmp_path):
         ({"attention.layer_norm_rms_epsilon": 1e-5}, "rope.freq_base"),
         (KEYS | {"attention.layer_norm_rms_epsilon": 1e-6}, "attention.layer_norm_rms_epsilon"),
         (KEYS | {"rope.scaling.factor": 2.0}, "rope.scaling.factor"),
+        (KEYS | {"rope.scale_linear": 4.0}, "rope.scale_linear"),
     ],
 )
 def test_a_wrong_setting_fails_until_it_is_allowed(tmp_path, keys, wrong):
@@ -155,3 +156,25 @@ def test_a_quantised_tensor_is_held_to_its_own_values_and_not_to_its_peers(tmp_p
         len(exceptions([w + size * w.astype(float).std() * rng.standard_normal(w.shape) for w in weights]))
         == 8
     )
+
+
+@pytest.mark.parametrize("fault", [None, "rotary", "scaled"])
+def test_the_gate_for_a_quantised_file(tmp_path, fault):
+    tensors = converted(source(tmp_path / "hf", "llama"), interleaves=fault != "rotary")
+    if fault == "scaled":
+        tensors["blk.1.attn_v.weight"] = tensors["blk.1.attn_v.weight"] * np.float32(1.12)
+    file = write(tmp_path / "m.gguf", "llama", tensors, kind="Q4_0")
+    gate = tql.why(str(tmp_path / "hf"), file, align=True, expect="not exception")
+    n_wrong = {None: 0, "rotary": 8, "scaled": 1}[fault]
+    assert (gate.passed, len(gate.summary["exceptions"])) == (not fault, n_wrong)
+    assert len(tql.why(str(tmp_path / "hf"), file).summary["exceptions"]) == n_wrong
+
+
+def test_a_file_with_fused_attention_passes_in_either_order(tmp_path):
+    tensors = converted(source(tmp_path / "hf", "llama"), interleaves=True)
+    for n in range(4):
+        parts = [tensors.pop(f"blk.{n}.attn_{part}.weight") for part in "qkv"]
+        tensors[f"blk.{n}.attn_qkv.weight"] = np.concatenate(parts)
+    sides = [str(tmp_path / "hf"), write(tmp_path / "m.gguf", "llama", tensors)]
+    for pair in (sides, sides[::-1]):
+        assert tql.diff(*pair, align=True, expect="bitwise").passed

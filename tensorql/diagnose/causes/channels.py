@@ -19,7 +19,7 @@ from tensorql.diagnose.evidence.sample import norm
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.diagnose.repairs import Repair
-from tensorql.diagnose.score import FAR, FEW, about_as_good, explains
+from tensorql.diagnose.score import FAR, FEW, SHARP, about_as_good, explains
 from tensorql.names.families import numbers_in
 
 _MAX_VECTORS = 32
@@ -76,8 +76,10 @@ def _fits(profile: Profile, fits: GroupFits, axis: int | None, width: int) -> It
         if FEW * n_constants > totals[N]:
             continue
         after = max(sqrt(left * totals[N] / n_free), FLOAT32.epsilon * size)
-        # Any factor fits a group in which one value holds all the weight.
-        if explains(before, after, min(n_free, FEW * size**2)):
+        # Any factor comes near in a group where one value holds most of the weight.
+        n_weighty = FEW * totals[RR] / profile.peak**2 if profile.peak and scales else n_free
+        is_loose = SHARP * after > before
+        if explains(before, after, min(n_free, n_weighty - n_constants) if is_loose else n_free):
             factors = None
             if axis is not None and not offsets:
                 factors = 1 + profile.along[axis][RD] / profile.along[axis][RR]

@@ -210,12 +210,14 @@ class Describer:
         # Training leaves the rows of an embedding that it never saw, so those have moved less than all else.
         group = self._group_of[row]
         is_trained = len(group.members) == 1 and not group.is_calm and link.error < group.typical.rel_l2
+        n_differ = int(profile.counts[:2].sum())
+        is_said = place and place.inside and not place.inside.scale
+        zeroed = [Remark.ZEROED] if 0 < n_differ == profile.counts[3] and not is_said else []
         if place and is_local and not is_trained:
-            return Symptom("localized", (place,))
+            return Symptom("localized", (place, *zeroed))
         if totals[N_NONFINITE]:
             return Symptom("unknown", (place,) if place else ())
-        n_differ = int(profile.counts[:2].sum())
-        facts: list[Note | None] = [place, channels.note if channels else None, *_growth(profile)]
+        facts: list[Note | None] = [place, *zeroed, channels.note if channels else None, *_growth(profile)]
         if n_differ > MARGIN and not profile.counts[:2].all() and self._is_real(row, link):
             facts.append(notes.OneSign(float(totals[D] / totals[N] * profile.unit)))
         facts.append(notes.Counts(n_differ, link.outcome.n_mismatch, link.outcome.n_compared))

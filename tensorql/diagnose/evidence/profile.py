@@ -72,12 +72,14 @@ class GroupFits:
 class Profile:
     shape: Shape
     unit: float
+    peak: float
+    """`peak` is the reference's largest magnitude, in that unit."""
     along: list[Array]
     """`along` has a table of sums for each axis. On a very long axis, neighbours share a column."""
     runs: dict[int, GroupFits] = field(default_factory=dict)
     """`runs` holds the fits for whole rows and for blocks along the last axis, by their width."""
-    counts: Array = field(default_factory=lambda: np.zeros(3))
-    """`counts` has the elements above the reference, those below it, and those too large for the actual."""
+    counts: Array = field(default_factory=lambda: np.zeros(4))
+    """`counts` has the elements that are above the reference, below it, too large, and made zero."""
     errors: Array = field(default_factory=lambda: np.zeros(2))
     """`errors` has the squared error of the elements beyond the tolerance, and of those too large."""
     worst: Array = field(default_factory=lambda: np.zeros((0, 3)))
@@ -152,7 +154,7 @@ class _ProfileTask(Task[tuple[tuple[int, Profile], int]]):
     def run(self) -> tuple[tuple[int, Profile], int]:
         shape = self.pair.ref.shape
         unit = max(self.pair.outcome.ref_absmax, self.pair.outcome.act_absmax) or 1.0
-        profile = Profile(shape, unit, [])
+        profile = Profile(shape, unit, self.pair.outcome.ref_absmax / unit, [])
         profile.along = [
             np.zeros((N_ZERO + 1, -(-size // profile.bin_width(axis)))) for axis, size in enumerate(shape)
         ]
@@ -186,6 +188,7 @@ class _ProfileTask(Task[tuple[tuple[int, Profile], int]]):
         terms[N_BEYOND] = errors > pair.tolerance[0] / profile.unit + pair.tolerance[1] * sizes
         terms[N_ZERO] = act == 0
         profile.counts[:2] += np.count_nonzero(terms[D] > 0), np.count_nonzero(terms[D] < 0)
+        profile.counts[3] += np.count_nonzero(terms[D][act == 0])
         profile.errors[0] += np.einsum("i,i", terms[DD].reshape(-1), terms[N_BEYOND].reshape(-1))
         if pair.outcome.status != DIFFERS or pair.outcome.ref_absmax > pair.limit:
             is_too_large = is_counted & np.isfinite(ref) & (np.abs(ref) > pair.limit) & (ref != act)

@@ -26,6 +26,12 @@ def usual_cost(scheme: Scheme) -> float:
     return sqrt(2 * log(GGUF_GROUP)) * scheme.step / _STEP_IN_ERRORS
 
 
+def is_unbiased(outcome: Outcome) -> bool:
+    """A quantiser keeps the size of the values, or shrinks them by the share of energy that it loses."""
+    bias = max(outcome.slope - 1, 1 - outcome.rel_l2**2 - outcome.slope)
+    return GAIN * bias <= outcome.rel_l2
+
+
 def is_usual_cost(scheme: Scheme, outcome: Outcome) -> bool:
     """Tell whether an error passes with no look at the values.
 
@@ -91,8 +97,9 @@ def keeps_to_levels(verifier: Verifier, ref: Tensor, act: Tensor, outcome: Outco
         ]
         ours = verifier.read(ref, boxes)
         theirs = verifier.read(act, boxes)
+        kept = np.where(theirs == 0, 0, ours)  # Pruning also leaves fewer values.
         for length in (GGUF_GROUP, line.stop):
-            if GAIN * _n_levels(theirs[:, :length]) < _n_levels(ours[:, :length]):
+            if GAIN * _n_levels(theirs[:, :length]) < _n_levels(kept[:, :length]):
                 return True
     return False
 

@@ -62,6 +62,11 @@ class Outcome:
         return self.rel_l2 if self.status >= DIFFERS else None
 
     @property
+    def slope(self) -> float:
+        """Return the factor that takes the reference nearest to the actual."""
+        return (1 + (self.act_l2 / self.ref_l2) ** 2 - self.rel_l2**2) / 2 if self.ref_l2 else 1.0
+
+    @property
     def has_constant_reference(self) -> bool:
         return isclose(self.ref_l2, self.ref_absmax * sqrt(self.n_compared), rel_tol=ALIKE)
 

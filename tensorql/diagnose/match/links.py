@@ -13,7 +13,7 @@ from tensorql.core.dtypes import narrower_float
 from tensorql.core.errors import TensorQLError
 from tensorql.core.statuses import DIFFERS, NONFINITE, UNCHECKED
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.evidence.quantisation import GroupPeaks, is_usual_cost
+from tensorql.diagnose.evidence.quantisation import GroupPeaks, is_unbiased, is_usual_cost
 from tensorql.diagnose.evidence.sample import chance_of, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Pair, Verifier
 from tensorql.diagnose.fix.terms import Term
@@ -172,7 +172,8 @@ class Linker:
             link = links[at]
             assert link.scheme
             cost = size * link.scheme.step * link.outcome.rel_l2 / link.outcome.rmse
-            noise = Noise.QUANTISATION if link.outcome.rel_l2 <= SLACK * cost else None
+            is_noise = link.outcome.rel_l2 <= SLACK * cost and is_unbiased(link.outcome)
+            noise = Noise.QUANTISATION if is_noise else None
             links[at] = replace(link, cost=cost, noise=noise)
         return links
 
@@ -227,11 +228,12 @@ class Linker:
         rounding = ROUNDING * narrower.epsilon if narrower and ours is not theirs else 0.0
         if trial.row in self.floors:
             return Noise.KNOWN_GOOD if error <= FAR * self.floors[trial.row] else None
-        if link.scheme and is_usual_cost(link.scheme, link.outcome):
+        if link.scheme and is_unbiased(link.outcome) and is_usual_cost(link.scheme, link.outcome):
             return Noise.QUANTISATION
-        # A tensor that is one value throughout was not rounded to that.
-        is_rounding = error <= max(rounding, trial.hypothesis.rounding) and is_related(error, link.chance)
-        return Noise.ROUNDING if is_rounding else None
+        rounding = max(rounding, trial.hypothesis.rounding)
+        # Rounding leaves no element far off, and does not make a tensor one value throughout.
+        is_even = link.outcome.max_abs <= FAR * rounding * link.outcome.ref_absmax
+        return Noise.ROUNDING if error <= rounding and is_even and is_related(error, link.chance) else None
 
     def _chance(self, row: int) -> float:
         if row not in self._chances:

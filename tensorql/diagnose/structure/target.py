@@ -17,7 +17,7 @@ from tensorql.diagnose.evidence.sample import FLOAT16
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Term, X
 from tensorql.diagnose.match.items import grouped
-from tensorql.diagnose.repairs import Repair
+from tensorql.diagnose.repairs import Repair, composed
 from tensorql.diagnose.structure.cuts import SLOT, Cut
 from tensorql.targets.architectures import DERIVED_TENSORS, FUSED_ROLES
 from tensorql.targets.conversion import Conversion, conversion_of
@@ -42,7 +42,7 @@ class Target:
     skipped: dict[SideName, list[str]]
     """`skipped` has the tensors that the other side rightly lacks."""
     changes: dict[SideName, dict[str, Term]]
-    """`changes` has what a conversion loses, which its source must lose too before the two compare."""
+    """`changes` has what the source needs first: to lose what a conversion does, and to fit into a fusion."""
     cuts: dict[SideName, list[Cut]]
     required: dict[str, Requirement] = field(default_factory=dict)
     """`required` has the reference's names, as they are once the actual is cut or joined."""
@@ -81,11 +81,15 @@ class _Planner:
         cuts = {source: list(self._fused_in_source()), gguf: [*self._stacks(), *self._fused_in_gguf()]}
         target = Target({source: omitted, gguf: derived}, {source: dict(self._losses()), gguf: {}}, cuts)
         remade = {name for own in cuts.values() for cut in own for name in (cut.whole, *cut.parts)}
+        parts = {name for cut in cuts[gguf] for name in cut.parts}
         for name, role in self._roles.items():
             ours, theirs = (name, role.name) if conversion.is_from_reference else (role.name, name)
+            repairs = tuple(self._repairs(name, role))
             if name in remade:
                 theirs = ours
-            target.required[ours] = Requirement(conversion.name, theirs, tuple(self._repairs(name, role)))
+            if name in parts and repairs and not conversion.is_from_reference:
+                target.changes[source][name] = composed(*repairs)
+            target.required[ours] = Requirement(conversion.name, theirs, repairs)
         if not conversion.is_from_reference:
             for name in (name for name in self._stored if name in remade):
                 target.required.setdefault(name, Requirement(conversion.name, name, ()))

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from tensorql.answer.answer import Answer, Table
-from tensorql.answer.notes import Finding, PlainValue, Setting
+from tensorql.answer.notes import Finding, PlainValue, Remark, Setting
 from tensorql.answer.summary import Aligned, Diagnosis
 from tensorql.core.dtypes import Array
 from tensorql.core.statuses import STATUSES
@@ -70,6 +70,16 @@ class _Steps:
     of_reference: list[str] = field(default_factory=list)
 
 
+def _after_the_rules(finding: Finding) -> Finding:
+    """`align` has applied all that a target requires, so any further step undoes a bug."""
+    if finding.is_exception or not finding.needs_steps:
+        return finding
+    reason = Remark.STILL_DIFFERS
+    return replace(
+        finding, notes=(*finding.notes, reason), shared=(*finding.shared, reason), is_exception=True
+    )
+
+
 def _is_unfixed(row: FoundRow) -> bool:
     """A tensor with a name on each side counts once."""
     finding = row.finding
@@ -123,6 +133,8 @@ class LogicalDiagnose(Operator):
             for row, text in added.items()
             if row in outcomes and not outcomes[row].matches
         }
+        if self.aligned and self.input.input.input.beside.conversion:
+            findings = {row: _after_the_rules(each) for row, each in findings.items()}
         findings |= values
         found = [
             FoundRow(join.catalog.name[row], STATUSES[outcomes[row].status], each)
@@ -199,11 +211,11 @@ class LogicalDiagnose(Operator):
         }
         columns = TableColumns.of(table, join.identifier_kinds | _KINDS, statuses, n_compared)
         columns.is_value = is_value(join)[list(findings)]
-        # A gate with `align` has left out what could be a bug, so a convention that remains is no excuse.
-        is_withheld = bool(self.aligned and self.aligned.withheld)
-        is_undecided = np.array(
-            [not each.is_exception and (is_withheld or not each.is_explained) for each in found], bool
+        # What `align` has left in place could be a bug, so a convention that remains is no excuse.
+        is_unsure = (
+            not each.is_explained or each.is_doubtful or (self.aligned and each.needs_steps) for each in found
         )
+        is_undecided = np.array(list(map(bool, is_unsure)), bool) & ~np.array(table["exception"], bool)
         columns.undecided = {"exception": is_undecided}
         columns.unseen = [("exception", _UNDECIDED, is_undecided)]
         return Relation.of(columns.with_unknown("residual", worst=np.inf))
