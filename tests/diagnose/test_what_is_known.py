@@ -304,3 +304,10 @@ def test_one_wrong_element_is_not_rounding():
     act = {name: w.astype(np.float16).T.copy() for name, w in ref.items()}
     act["layers.2.q.weight"][3, 5] += 1
     assert tql.why(ref, act).summary["exceptions"] == ["layers.2.q.weight"]
+
+
+def test_two_tensors_with_no_pattern_cannot_change_places_behind_a_prefix():
+    ref = layers("qk") | {"norm.weight": normal(16), "norm.bias": normal(16, seed=1)}
+    act = ref | {"norm.weight": ref["norm.bias"], "norm.bias": ref["norm.weight"]}
+    result = tql.why(ref, {f"module.{name}": w for name, w in act.items()})
+    assert sorted(result.summary["exceptions"]) == ["norm.bias", "norm.weight"]

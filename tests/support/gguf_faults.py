@@ -45,6 +45,11 @@ def _head_size(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
+def _by_query_heads(w, config):
+    heads = config["num_attention_heads"]
+    return w if len(w) % (2 * heads) else _regrouped(w, heads, 2, -1)
+
+
 def _with_tail_zeroed(w, config):
     return np.concatenate([w[:-2], 0 * w[-2:]])
 
@@ -52,9 +57,7 @@ def _with_tail_zeroed(w, config):
 TENSOR_FAULTS = {
     "q and k interleaved": _changed(r"attn_[qk]\..*", lambda w, c: _regrouped(w, -1, 2, _head_size(c) // 2)),
     "q and k in halves": _changed(r"attn_[qk]\..*", lambda w, c: _regrouped(w, -1, _head_size(c) // 2, 2)),
-    "k by the count of q heads": _changed(
-        r"attn_k\.weight", lambda w, c: _regrouped(w, c["num_attention_heads"], 2, -1)
-    ),
+    "k by the count of q heads": _changed(r"attn_k\.weight", _by_query_heads),
     "qkv by head": _changed(r"attn_qkv\.weight", lambda w, c: _regrouped(w, 1, 4, -1)),
     "norms plus one": _changed(r"attn_norm\.weight|layer_output_norm\.weight", lambda w, c: w + 1),
     "norms minus one": _changed(r"(ffn|attn_output)_norm\.weight", lambda w, c: w - 1),
