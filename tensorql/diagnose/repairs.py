@@ -8,7 +8,8 @@ from itertools import takewhile
 from tensorql.answer.notes import Note
 from tensorql.diagnose.fix.terms import Named, Term, X
 
-MOVES_VALUES = ("transposed", "permuted_axes", "reshaped", "layout", "rotary", "permuted_rows", "flipped")
+KEEP_THE_SHAPE = frozenset({"rotary", "permuted_rows", "flipped"})
+MOVES_VALUES = ("transposed", "permuted_axes", "reshaped", "layout", *sorted(KEEP_THE_SHAPE))
 
 
 @dataclass(frozen=True)

@@ -311,3 +311,9 @@ def test_two_tensors_with_no_pattern_cannot_change_places_behind_a_prefix():
     act = ref | {"norm.weight": ref["norm.bias"], "norm.bias": ref["norm.weight"]}
     result = tql.why(ref, {f"module.{name}": w for name, w in act.items()})
     assert sorted(result.summary["exceptions"]) == ["norm.bias", "norm.weight"]
+
+
+def test_a_tensor_of_a_shape_of_its_own_still_breaks_its_pattern():
+    ref = {f"layers.{n}.conv": normal(8 << n, 4 << n, 3, 3) for n in range(4)}
+    act = {name: (w[::-1] if ".1." in name else w).transpose(2, 3, 1, 0).copy() for name, w in ref.items()}
+    assert tql.why(ref, act).summary["exceptions"] == ["layers.1.conv"]

@@ -10,11 +10,9 @@ from tensorql.diagnose.fix.fixes import Change, Copy, Fix, joined_steps
 from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.diagnose.match.links import Link, Links
 from tensorql.diagnose.pipeline import Pairing
-from tensorql.diagnose.repairs import Hypothesis, Repair, composed
+from tensorql.diagnose.repairs import KEEP_THE_SHAPE, Hypothesis, Repair, composed
 from tensorql.names.families import families
 from tensorql.names.roles import without_prefixes
-
-_KEEP_THE_SHAPE = ("rotary", "permuted_rows", "flipped")
 
 Terms = Mapping[int, tuple[Link, Term]]
 
@@ -95,7 +93,7 @@ class Views:
             kept = (
                 repair
                 for repair in link.hypothesis.layout
-                if changes_shape and repair.cause not in _KEEP_THE_SHAPE
+                if changes_shape and repair.cause not in KEEP_THE_SHAPE
             )
             terms[row] = link, composed(*kept)
         return [
@@ -146,7 +144,7 @@ class Views:
                 general |= set.intersection(*(set(usual[row].hypothesis.layout) for row in rows))
         for row, link in usual.items():
             for repair in link.hypothesis.layout:
-                if repair.cause in _KEEP_THE_SHAPE or (row in keeps_shape and repair not in general):
+                if repair.cause in KEEP_THE_SHAPE or (row in keeps_shape and repair not in general):
                     yield row
 
 

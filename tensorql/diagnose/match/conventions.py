@@ -12,7 +12,7 @@ import numpy as np
 from tensorql.core.boxes import Shape
 from tensorql.diagnose.match.items import Item, by_family, grouped
 from tensorql.diagnose.match.links import Link, Linker, Links, Trial
-from tensorql.diagnose.repairs import MOVES_VALUES, Hypothesis
+from tensorql.diagnose.repairs import KEEP_THE_SHAPE, MOVES_VALUES, Hypothesis
 from tensorql.diagnose.score import FEW
 from tensorql.names.families import Spelling, families, spellings, spread
 
@@ -191,7 +191,10 @@ class _Vote:
             shapes = self._shapes(item, act)
             options = [usual[shapes], *by_shapes[shapes][:1]] if shapes in usual else list(usual.values())
             if own and shapes not in usual and shapes[0] != shapes[1]:
-                options.insert(0, Hypothesis(own.hypothesis.layout))
+                odd = KEEP_THE_SHAPE.difference(causes)
+                options.insert(
+                    0, Hypothesis(tuple(each for each in own.hypothesis.layout if each.cause not in odd))
+                )
             options = [Hypothesis(each.layout) if _is_particular(each) else each for each in options]
             trials.append(self._first_that_suits(options, item, act))
         return trials
