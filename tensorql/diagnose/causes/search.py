@@ -23,7 +23,7 @@ from tensorql.diagnose.causes.row_order import permuted_rows
 from tensorql.diagnose.evidence.sample import PairSample, read_boxes, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
 from tensorql.diagnose.repairs import Hypothesis, Repair, composed
-from tensorql.diagnose.score import FAR, FEW, GAIN, VERY_FAR, about_as_good, explains
+from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, VERY_FAR, about_as_good, explains
 from tensorql.execution.scan.task import NUMPY_SCRATCH
 from tensorql.planner.slices import Mask
 from tensorql.views.operations.cast import cast
@@ -131,7 +131,8 @@ class _Search:
             found += (self._candidate((fit.repair,), as_is, fit) for fit in mapped(as_is))
         if as_is and not self._is_done(found) and VERY_FAR * as_is.error > as_is.chance:
             found += self._shifts(as_is)
-        for chains in (self._short_chains, self._pairs_of_repairs, self._row_orders):
+        of_all_values = (self._short_chains, self._pairs_of_repairs) if self._may_all_be_moved() else ()
+        for chains in (*of_all_values, self._row_orders):
             if not self._is_done(found) and self._may_be_moved(found):
                 found += self._tried(list(chains()))
         best = about_as_good(found, lambda candidate: candidate.error)
@@ -142,6 +143,13 @@ class _Search:
         before = self.as_is.error if self.as_is and not self.as_is.n_unmatched else np.inf
         repaired = (candidate for candidate in found if candidate.hypothesis.repairs)
         return any(FAR * each.error <= min(before, each.chance) for each in repaired)
+
+    def _may_all_be_moved(self) -> bool:
+        """Values that are near their counterparts may be so by symmetry, but then the norm is the same."""
+        outcome = self.probe.outcome
+        if not (self.as_is and self.as_is.is_mostly_in_place and outcome and outcome.ref_l2):
+            return True
+        return abs((outcome.act_l2 / outcome.ref_l2) ** 2 - 1) <= ALIKE + _rounding(outcome, self.as_is)
 
     def _may_be_moved(self, found: list[Candidate]) -> bool:
         """Moving values keeps their norm. Noise adds its square to that of the norm."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from math import inf, prod, sqrt
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import MIB
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
+from tensorql.diagnose.score import GAIN
 from tensorql.planner.slices import Mask
 
 N, R, D, RR, RD, DD, N_BEYOND, N_NONFINITE, N_ZERO = range(9)
@@ -60,6 +61,13 @@ class GroupFits:
             np.fmin.reduce(constants, 1, initial=inf),
             np.fmax.reduce(constants, 1, initial=-inf),
         )
+
+    @staticmethod
+    def in_vain(totals: Array, width: int) -> GroupFits:
+        """Return the fits for values with these sums, where no group needs a factor or an offset."""
+        unchanged = np.array([1.0, 0.0, 1.0, 0.0])
+        spread = float(totals[RR] + 2 * totals[RD] + totals[DD])
+        return GroupFits(int(totals[N]) // width, spread, np.full(3, totals[DD]), unchanged, unchanged)
 
     def __add__(self, other: GroupFits) -> GroupFits:
         lowest = np.minimum(self.lowest, other.lowest)
@@ -229,14 +237,27 @@ def _add_sums(profile: Profile, box: Box, terms: Array) -> None:
         if profile.bin_width(axis) > 1:
             sums = np.add.reduceat(sums, np.flatnonzero(np.diff(bins, prepend=-1)), 1)
         profile.along[axis][:, bins[0] : bins[-1] + 1] += sums
-    groups = {width: rows.reshape(len(rows), -1)} if last > 1 and width == profile.shape[-1] else {}
-    blocks = terms[: DD + 1].reshape(DD + 1, -1)
-    done = 1
-    for block in _BLOCK_WIDTHS:
-        if block < profile.shape[-1] and not profile.shape[-1] % block:
-            blocks = np.einsum("tbi->tb", blocks.reshape(len(blocks), -1, block // done))
-            groups[block] = blocks
-            done = block
-    for size, sums in groups.items():
-        fits = GroupFits.of(sums)
+    rows = rows.reshape(len(rows), -1)
+    found = {width: GroupFits.of(rows)} if last > 1 and width == profile.shape[-1] else {}
+    widths = [block for block in _BLOCK_WIDTHS if block < profile.shape[-1] and not profile.shape[-1] % block]
+    found |= _block_fits(terms[: DD + 1].reshape(DD + 1, -1, width), rows, widths)
+    for size, fits in found.items():
         profile.runs[size] = profile.runs[size] + fits if size in profile.runs else fits
+
+
+def _block_fits(terms: Array, rows: Array, widths: Sequence[int]) -> Iterator[tuple[int, GroupFits]]:
+    """These take half the time of a profile. So they are tried on the worst row first."""
+    if not widths:
+        return
+    worst = int(rows[DD].argmax())
+    probe = GroupFits.of(_in_blocks(terms[:, worst], widths[0]))
+    if GAIN * probe.left.min() >= rows[DD, worst] > 0:
+        yield from ((width, GroupFits.in_vain(rows.sum(1), width)) for width in widths)
+        return
+    for done, width in pairwise([1, *widths]):
+        terms = _in_blocks(terms, width // done)
+        yield width, GroupFits.of(terms)
+
+
+def _in_blocks(terms: Array, width: int) -> Array:
+    return np.asarray(np.einsum("tbi->tb", terms.reshape(len(terms), -1, width)))

@@ -12,7 +12,7 @@ from tensorql.core.boxes import Box, Shape, tile_shape, unravel, whole
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
 from tensorql.core.once import once
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.score import MARGIN, ROUNDING, UNRELATED
+from tensorql.diagnose.score import FAR, MARGIN, ROUNDING, UNRELATED
 
 BFLOAT16 = dtype_named("bfloat16")
 FLOAT16 = dtype_named("float16")
@@ -110,6 +110,14 @@ class PairSample:
     @once
     def chance(self) -> float:
         return chance_of(self.ref)
+
+    @once
+    def is_mostly_in_place(self) -> bool:
+        """Tell whether the usual value is far nearer to its counterpart than to the others."""
+        if not len(self.ref):
+            return False
+        spread = np.median(np.abs(self.ref - np.median(self.ref)))
+        return bool(FAR * np.median(np.abs(self.act - self.ref)) < spread)
 
     @once
     def count(self) -> int:
