@@ -49,7 +49,8 @@ class Judge:
             if group.has_levels or self._is_settled(item)
         )
         self._is_mostly_calm = 2 * len(list(calm)) >= len(self._items)
-        self._is_trained = any(map(self._was_trained, self.groups))
+        is_quantised = any(group.has_levels for group in self.groups)
+        self._is_trained = not is_quantised and any(map(self._was_trained, self.groups))
         self._kinds = self.linker.verifier.join.catalog.column("kind")
         self._in_top_module = Counter(top_module(item.name) for item in self._items)
         self._present_families = {item.family for item in self._items if item.row in self.links}

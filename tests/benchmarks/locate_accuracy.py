@@ -1,6 +1,6 @@
 """`locate` on sound and on mutated ports of architectures that a seed picks, and of three real models.
 
-    python tests/benchmarks/locate_accuracy.py [--seed 1] [--faults 20] [--only NAME ...] [--verbose]
+    python tests/benchmarks/locate_accuracy.py [--seed 3] [--faults 20] [--only NAME ...] [--verbose]
 
 A fault's size is its effect on the worst row or column of an output, over the noise there. The noise is what
 the sound port differs by from the reference, which runs in float64 if the port is float32. It is never taken
@@ -231,7 +231,7 @@ def is_wrong(trial):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--faults", type=int, default=16, help="for each tiny model; a real one gets a fifth")
     parser.add_argument(
         "--exports", type=float, default=0.5, help="the share of the models to export to ONNX"

@@ -1,6 +1,6 @@
 """Plants faults in real weights and scores what `why` says. Exits 1 if a target is missed.
 
-    python tests/benchmarks/why_accuracy.py [--faults 260] [--noisy 120] [--seed 0]
+    python tests/benchmarks/why_accuracy.py [--faults 260] [--noisy 120] [--seed 3]
 
 Half the faults lie under bfloat16 rounding, stored as bfloat16 or as float32. A fix works if, pasted into
 `diff`, it gives `equal` or `close`, or leaves no more error than the planted fault's true inverse does.
@@ -59,7 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=260)
     parser.add_argument("--noisy", type=int, default=120)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=3)
     arguments = parser.parse_args()
     rng, db = np.random.default_rng(arguments.seed), tql.connect("no-store")
     models = [weights_of(db, model) for model in MODELS]

@@ -1,8 +1,8 @@
 """Converts three real models at random, plants faults in half, and scores `why`. Exits 1 on a missed target.
 
-    python tests/benchmarks/why_conversions.py [--conversions 102] [--seed 3000] [--layers 4] [--words 512]
+    python tests/benchmarks/why_conversions.py [--conversions 102] [--seed 7000] [--layers 4] [--words 512]
 
-Each conversion has a seed of its own, counted from `--seed`. Seeds below 3000 were used for tuning.
+Each conversion has a seed of its own, counted from `--seed`. Seeds below 7000 were used for tuning.
 A row's fix works if the joined fix, pasted into `diff`, leaves the residual that the row states, and that is
 below 0.5.
 """
@@ -66,7 +66,7 @@ def most_steps(view):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"conversions": 102, "seed": 3000, "layers": 4, "words": 512}.items():
+    for flag, default in {"conversions": 102, "seed": 7000, "layers": 4, "words": 512}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     arguments = parser.parse_args()
     models = [(load(name, arguments.layers, arguments.words), heads) for name, heads in MODELS.items()]

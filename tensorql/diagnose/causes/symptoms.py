@@ -228,22 +228,23 @@ class Describer:
         if group.has_levels and not stands_out(group.members[0], link, group):
             facts.append(notes.Levels(bits_of(link.outcome)))
         # Weights that are alike in every layer were trained apart, and rounding says nothing of that.
-        if len(self.groups) == len(self._group_of) and self._is_real(row, link):
-            sample = self._sample(row, link)
-            precision = precision_of(sample.precision)
-            if (
-                precision.is_narrow
-                and link.outcome.rel_l2 <= GAIN**2 * precision.allowance
-                and len(facts) == 1
-            ):
-                has_one_type = sample.precisions[0] is sample.precisions[1]
-                is_rounding = (
-                    has_one_type and not stands_out(group.members[0], link, group) and not link.repairs
-                )
-                return Symptom(
-                    "rounded" if is_rounding else "unknown", (notes.AsRounding(precision.name), *facts)
-                )
-        return Symptom("unknown", tuple(facts))
+        is_bare = len(self.groups) == len(self._group_of) and self._is_real(row, link)
+        rounding = self._as_rounding(row, link, facts) if is_bare and len(facts) == 1 else None
+        return rounding or Symptom("unknown", tuple(facts))
+
+    def _as_rounding(self, row: int, link: Link, facts: list[Note]) -> Symptom | None:
+        """Two outputs of one narrow type may each have been rounded in their own way."""
+        sample = self._sample(row, link)
+        precision = precision_of(sample.precision)
+        most = GAIN**2 * precision.allowance
+        if not precision.is_narrow or link.outcome.rel_l2 > most:
+            return None
+        group = self._group_of[row]
+        is_usual = not stands_out(group.members[0], link, group) and not link.repairs
+        # A norm's weights lie so close together that any change to them is as small as rounding.
+        is_telling = len(self._verifier.shape("ref", row)) > 1 or link.outcome.rel_l2 <= most * link.chance
+        is_rounding = sample.precisions[0] is sample.precisions[1] and is_usual and is_telling
+        return Symptom("rounded" if is_rounding else "unknown", (notes.AsRounding(precision.name), *facts))
 
 
 def _needs_describing(link: Link) -> bool:

@@ -85,7 +85,10 @@ class _Vote:
                     )
                 own = links[item.row].act if item.row in links else None
                 if own is not None and not (spelling and spelling.numbers_layers):
-                    namesake = self._offered.get((item.place, added + item.name.removeprefix(removed)))
+                    namesake = self._offered.get((item.place, item.name))
+                    namesake = self._offered.get(
+                        (item.place, added + item.name.removeprefix(removed)), namesake
+                    )
                     # Among many tensors, one that changes places with another is no convention.
                     unspelled += [(item.row, namesake if self._n_items > FEW + 1 else own), (item.row, own)]
         spelled.sort(key=lambda claim: claim[0] not in links or links[claim[0]].act != claim[1])
@@ -97,14 +100,15 @@ class _Vote:
         return sources
 
     def _prefixes(self) -> tuple[str, str]:
-        """Return what most names lose at their front, and what they gain there."""
+        """Return what renamed tensors usually lose at their front, and what they gain there."""
         name = self._verifier.name
         pairs = ((name("ref", row), name("act", link.act)) for row, link in self._links.items())
         changes = Counter(
             (ours.removesuffix(theirs), "") if ours.endswith(theirs) else ("", theirs.removesuffix(ours))
             for ours, theirs in pairs
+            if ours != theirs
         )
-        usual = (change for change, count in changes.items() if 2 * count > len(self._links))
+        usual = (change for change, count in changes.most_common(1) if count > 1)
         return next(usual, ("", ""))
 
     def _spelling(self, members: list[Item]) -> Spelling | None:

@@ -162,7 +162,7 @@ def _of_rows(answer: Answer, names: Sequence[str]) -> list[_Finding]:
         cause = "" if row.get("cause") in (None, "unknown") else row["cause"]
         detail = None if row.get("change") and not cause else row.get("detail")
         error = None
-        if row.get("rel_l2") and "rel_l2" not in (detail or ""):
+        if row.get("rel_l2") and (cause or not detail):  # A detail with no cause gives the size itself.
             error = f"rel_l2 {row['rel_l2']:.2g}"
         status = row.get("status") if row.get("status") != "differs" else None
         explanation = "; ".join(filter(None, [row.get("change"), detail, error]))
