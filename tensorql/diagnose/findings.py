@@ -209,7 +209,8 @@ class Findings:
             yield Remark.MORE_REMAINS
         elif link.error and link.act != row:
             yield Remark.VALUES_DIFFER
-        if link.error and not link.is_proven and link.expression != X:
+        has_further_cause = link.hypothesis.is_fitted and symptom and symptom.cause != "unknown"
+        if link.error and (has_further_cause or not link.is_proven) and link.expression != X:
             yield notes.After(link.expression.text())
         if outcome.status == SHAPE:
             yield notes.OtherShape(self._verifier.shape("act", link.act), self._verifier.shape("ref", row))

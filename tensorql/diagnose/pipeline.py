@@ -271,8 +271,9 @@ def _flow(pairing: Pairing, links: Links) -> Propagation:
         errors[row] = 0.0 if link.noise is Noise.KNOWN_GOOD else error
 
     def tensors(row: int) -> tuple[Tensor, Tensor]:
-        layout = composed(*links[row].hypothesis.layout)
-        return verifier.tensor("ref", row), layout.applied(verifier.tensor("act", links[row].act))
+        link = links.get(row)  # A row that `where` left out may still feed one that it chose.
+        layout = composed(*link.hypothesis.layout) if link else composed()
+        return verifier.tensor("ref", row), layout.applied(verifier.tensor("act", link.act if link else row))
 
     return propagation(verifier, errors, tensors)
 

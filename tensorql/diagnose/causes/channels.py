@@ -19,7 +19,7 @@ from tensorql.diagnose.evidence.sample import norm
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.terms import Named, Term
 from tensorql.diagnose.repairs import Repair
-from tensorql.diagnose.score import FAR, FEW, SHARP, about_as_good, explains
+from tensorql.diagnose.score import FAR, FEW, SHARP, VERY_FAR, about_as_good, explains
 from tensorql.names.families import numbers_in
 
 _MAX_VECTORS = 32
@@ -39,6 +39,11 @@ class Channels:
     """`gain` is how many times smaller the error is after the fit."""
     factors: Array | None = None
     """`factors` are there where each index of an axis has one. They are NaN where the reference is zero."""
+
+    @property
+    def is_a_cause(self) -> bool:
+        """So many constants fit much by the way. A fit that leaves a large part only describes the error."""
+        return self.gain >= FAR and VERY_FAR * self.note.rel_l2 <= 1
 
     @property
     def signs(self) -> notes.Signs | None:

@@ -24,7 +24,7 @@ from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, sample_boxes
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise, Symptom, Trial
 from tensorql.diagnose.match.peers import Group, stands_out
 from tensorql.diagnose.repairs import Hypothesis
-from tensorql.diagnose.score import ALIKE, FAR, FEW, GAIN, MARGIN, SEVERAL
+from tensorql.diagnose.score import ALIKE, FEW, GAIN, MARGIN, SEVERAL
 from tensorql.trace.precision import precision_of
 from tensorql.views.operations.reshape import reshaped
 
@@ -182,8 +182,18 @@ class Describer:
                 rounding = GAIN**2 * self._sample(row, link).precision.epsilon
                 supplied.append(Trial(row, link.act, Hypothesis((*link.repairs, repair), rounding)))
         links = dict(self.linker.with_better(links, supplied))
-        links.update(zip((trial.row for trial in refitted), self.linker.measured(refitted)))
-        return self._profiled(links, [trial.row for trial in refitted]) if refitted else links
+        return links | dict(self._without_constants(links, refitted))
+
+    def _without_constants(self, links: Links, trials: Sequence[Trial]) -> Iterator[tuple[int, Link]]:
+        """Yield each link that is described better without its one constant."""
+        if not trials:
+            return
+        bare = dict(zip((trial.row for trial in trials), self.linker.measured(trials)))
+        for row, link in self._profiled(bare, list(bare)).items():
+            said = link.symptom.notes if link.symptom else ()
+            fits = (note.rel_l2 for note in said if isinstance(note, notes.Factors))
+            if GAIN * min(fits, default=0.0) <= links[row].error:
+                yield row, link
 
     def _is_real(self, row: int, link: Link) -> bool:
         return all(each.dtype.kind != "complex" for each in self._pair(row, link))
@@ -202,7 +212,7 @@ class Describer:
         place, is_local = place_of(profile) or (None, False)
         if place and not self._is_real(row, link):
             place = replace(place, inside=None)
-        if channels and channels.gain >= FAR and not (place and is_local and _is_a_small_part(place)):
+        if channels and channels.is_a_cause and not (place and is_local and _is_a_small_part(place)):
             is_one_factor = place and place.inside and place.spans[0].form == "range"
             return Symptom(
                 "channel_scaled", (place if place and is_one_factor else channels.signs or channels.note,)
