@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.catalog import NULL
-from tensorql.core.dtypes import FLOAT32, Array, DType
+from tensorql.core.dtypes import FLOAT32, Array, DType, largest_value
 from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
@@ -117,9 +117,7 @@ def converted(source: Tensor, dtype: DType) -> Array | None:
 
 def _within_range(values: Array, dtype: DType) -> Array | None:
     """A mask of float32's lowest value becomes the narrower type's lowest value, not an infinity."""
-    from ml_dtypes import finfo
-
-    largest = float(finfo(dtype.numpy).max)
+    largest = largest_value(dtype)
     if -largest <= float(values.min()) and float(values.max()) <= largest:
         return values
     wide = values.astype(np.float64)

@@ -20,6 +20,11 @@ SLAB = 32 * BLOCK
 """Nothing asks a tensor for more than this many elements in one read."""
 
 
+def long_sizes(shape: Sequence[int]) -> list[int]:
+    """Return the shape without its axes of length 1."""
+    return [size for size in shape if size != 1]
+
+
 def whole(shape: Shape) -> Box:
     return tuple(slice(0, size) for size in shape)
 

@@ -30,6 +30,7 @@ class Findings:
         self._given = given
         self._verifier = pairing.verifier
         self._structure = pairing.structure
+        self._decoded = set(pairing.structure.decoded.values())
         self._views = Views(pairing, given)
         self._unfolded = self._views.unfolded(pairing.links)
         self._terms = terms_of({**pairing.links, **self._unfolded})
@@ -145,7 +146,6 @@ class Findings:
         steps = [*(making.steps if making else ()), *self._fixes[row].steps()]
         after = self._unfolded.get(row, link)
         works = bool(steps) and self._is_mended(row, link, after)
-        symptom = link.symptom.cause if link.symptom else "unknown"
         is_inexact = link.error or link.noise is Noise.QUANTISATION
         return Finding(
             cause,
@@ -154,7 +154,7 @@ class Findings:
             fix=" | ".join(steps) if works else None,
             residual=after.outcome.residual if works or (steps and link.act != row) else None,
             remains=link.outcome.residual if is_inexact else None,
-            symptom=symptom if link.error and not (link.is_near and _is_only_coarse(link)) else None,
+            symptom=link.cause if link.error and not (link.is_near and _is_only_coarse(link)) else None,
             is_explained=not link.error and (bool(shared) or link.outcome.matches),
             is_doubtful=any(map(_is_no_convention, link.repairs)),
             needs_steps=bool(steps) and cause not in ("quantized", "rounded"),
@@ -190,7 +190,7 @@ class Findings:
         yield from dict.fromkeys(repair.note for repair in repairs)
         if name in self._structure.folded and link.is_proven:
             yield self._structure.folded[name].repair(name).note
-        if name in self._structure.decoded.values():
+        if name in self._decoded:
             yield notes.Quantised(self._verifier.join.catalog.column("storage")[row], "ref")
         elif link.scheme and not (making and any(isinstance(note, notes.Quantised) for note in making.notes)):
             yield notes.Quantised(link.scheme.storage)
@@ -205,11 +205,11 @@ class Findings:
             yield notes.Remainder(outcome.rel_l2, is_quantisation=True)
         elif link.noise and (link.repairs or not symptom):
             yield Remark.ROUNDING_REMAINS if link.noise is Noise.ROUNDING else Remark.NOISE_REMAINS
-        elif link.error and link.is_proven and link.repairs and not (symptom and symptom.cause != "unknown"):
+        elif link.error and link.is_proven and link.repairs and link.cause == "unknown":
             yield Remark.MORE_REMAINS
         elif link.error and link.act != row:
             yield Remark.VALUES_DIFFER
-        has_further_cause = link.hypothesis.is_fitted and symptom and symptom.cause != "unknown"
+        has_further_cause = link.hypothesis.is_fitted and link.cause != "unknown"
         if link.error and (has_further_cause or not link.is_proven) and link.expression != X:
             yield notes.After(link.expression.text())
         if outcome.status == SHAPE:
@@ -221,12 +221,8 @@ class Findings:
             and outcome.n_compared > 1
         ):
             yield notes.Remainder(outcome.rel_l2)
-        yield from symptom.notes if symptom else ()
-        if (
-            row in self._explanation.flow.origins
-            and not link.repairs
-            and not (symptom and symptom.cause != "unknown")
-        ):
+        yield from link.description
+        if row in self._explanation.flow.origins and not link.repairs and link.cause == "unknown":
             # Several inputs meet in code that was not recorded, as q, k and v do in attention.
             yield notes.Born(input_names(self._verifier.join.catalog, row))
         own = link.hypothesis.causes
@@ -234,7 +230,7 @@ class Findings:
 
     def _is_mended(self, row: int, link: Link, after: Link) -> bool:
         name = self._verifier.name("ref", row)
-        if not link.is_near or not link.hypothesis.fixes or name in self._structure.decoded.values():
+        if not link.is_near or not link.hypothesis.fixes or name in self._decoded:
             return False
         usual = self._pairing.usual.get(row)
         is_usual = usual and (usual.act, usual.expression) == (link.act, link.expression)
@@ -344,10 +340,9 @@ def _is_no_convention(repair: Repair) -> bool:
 
 def _is_only_coarse(link: Link) -> bool:
     """Tell whether its error is that of a quantisation, or is only what a fitted constant leaves."""
-    if link.symptom and link.symptom.cause != "unknown":
+    if link.cause != "unknown":
         return False
-    said = link.symptom.notes if link.symptom else ()
-    return link.hypothesis.is_fitted or any(isinstance(note, notes.Levels) for note in said)
+    return link.hypothesis.is_fitted or any(isinstance(note, notes.Levels) for note in link.description)
 
 
 def _as_packing(repair: Repair) -> Repair:

@@ -96,9 +96,7 @@ class Judge:
             elif _is_a_wrong_count(link):
                 found.exceptions[item.row] = ()
             elif link.error and has_peers:
-                is_odd = stands_out(item, link, group) or (
-                    is_local_rare and self._cause(item.row) == "localized"
-                )
+                is_odd = stands_out(item, link, group) or (is_local_rare and link.cause == "localized")
                 if self._is_a_bug(item, link, group, is_odd):
                     found.exceptions[item.row] = _contrast(link, group)
                 elif is_odd and group.typical.rel_l2:
@@ -108,14 +106,14 @@ class Judge:
         """In a model that was trained, some tensor moves most. Its old values are still a part of it."""
         is_kept = self._is_trained and link.outcome.status == DIFFERS and 2 * abs(link.outcome.slope - 1) < 1
         is_lost = Errors.of(link).is_far_off and not link.is_proven and not is_kept
-        is_lost |= self._cause(item.row) in ("constant", "overflow")
+        is_lost |= link.cause in ("constant", "overflow")
         if is_lost and self._is_mostly_calm and (item.numel > FEW or group.is_calm):
             return True
         return is_odd and (is_lost or _is_plainly_broken(link) or not self._is_trained)
 
     def _cause(self, row: int) -> str | None:
         link = self.links.get(row)
-        return link.symptom.cause if link and link.symptom else None
+        return link.cause if link else None
 
     def _of_missing(self, item: Item, group: Group) -> Reasons | None:
         """A converter may leave out counters, buffers that it can work out, or a head such as a pooler."""
@@ -175,7 +173,7 @@ class Judge:
 
     def _follows_a_tie(self, row: int) -> bool:
         link = self.links.get(row)
-        said = link.symptom.notes if link and link.symptom else ()
+        said = link.description if link else ()
         return any(
             isinstance(note, notes.NearTie) or (isinstance(note, notes.Inherited) and note.is_near_tie)
             for note in said
@@ -184,17 +182,16 @@ class Judge:
 
 def _is_plainly_broken(link: Link) -> bool:
     """No training makes values NaN, or zeroes or scales some of them exactly."""
-    said = link.symptom.notes if link.symptom and link.symptom.cause == "localized" else ()
+    said = link.description if link.cause == "localized" else ()
     places = (note for note in said if isinstance(note, notes.Place))
     return link.outcome.status == NONFINITE or Remark.ZEROED in said or any(each.inside for each in places)
 
 
 def _is_a_wrong_count(link: Link) -> bool:
     """A whole number that differs, such as an optimiser's step, is never noise."""
-    said = link.symptom.notes if link.symptom else ()
     return any(
         isinstance(note, notes.OneValue) and note.value.is_integer() and note.wanted.is_integer()
-        for note in said
+        for note in link.description
     )
 
 

@@ -292,6 +292,6 @@ def _absorbed(pairing: Pairing) -> dict[str, str]:
 
     def is_gone(item: Item) -> bool:
         link = pairing.links.get(item.row)
-        return link is None or (link.symptom is not None and link.symptom.cause == "constant")
+        return link is None or link.cause == "constant"
 
     return {item.name: holders[item.name] for item in pairing.items if item.name in holders and is_gone(item)}

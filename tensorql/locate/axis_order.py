@@ -54,10 +54,6 @@ def _rearranged(tensor: Tensor, own: Order, other: Order, shape: Shape) -> Tenso
     return permuted(reshaped(listed, [shape[axis] for axis in other]), np.argsort(other).tolist())
 
 
-def long_sizes(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 @lru_cache(maxsize=1024)
 def orders_of(shape: Shape) -> list[Order]:
     """Return each distinct way to list a tensor's values, starting with the way in which it stands."""

@@ -14,10 +14,10 @@ import numpy as np
 
 from tensorql.answer.cells import rounded
 from tensorql.capture.recorder import Row
+from tensorql.core.boxes import long_sizes
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.locate.axis_order import long_sizes
 from tensorql.locate.runs import Run
 from tensorql.locate.sides import Sides, shaking
 from tensorql.locate.steps import FloatStep, Judged

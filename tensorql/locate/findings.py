@@ -14,9 +14,9 @@ from tensorql.answer.answer import Table
 from tensorql.capture.names import ROOT
 from tensorql.capture.recorder import MASKED_SHARE, OVERFLOW, SETTINGS
 from tensorql.connection import connect
+from tensorql.core.boxes import long_sizes
 from tensorql.core.statuses import NONFINITE, STATUSES
 from tensorql.core.tensor import Tensor, decoded_blocks
-from tensorql.locate.axis_order import long_sizes
 from tensorql.locate.end_to_end import Departure, results_of
 from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, Step

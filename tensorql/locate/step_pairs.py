@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorql.core.boxes import Shape
+from tensorql.core.boxes import Shape, long_sizes
 from tensorql.core.catalog import Catalog, objects
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.locate.axis_order import AxisOrder, long_sizes
+from tensorql.locate.axis_order import AxisOrder
 from tensorql.trace.graph import TraceGraph, first_rows
 
 _MOST = 0.9

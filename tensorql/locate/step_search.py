@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorql.core.boxes import Shape
+from tensorql.core.boxes import Shape, long_sizes
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
-from tensorql.locate.axis_order import AxisOrder, long_sizes
+from tensorql.locate.axis_order import AxisOrder
 from tensorql.locate.first_suspects import FirstSuspects
 from tensorql.locate.likeness import Likeness
 from tensorql.locate.step_pairs import StepPair, for_replay

@@ -16,12 +16,12 @@ import numpy as np
 
 from tensorql.aggregations.results import AggregateResults
 from tensorql.capture.names import parts_of
+from tensorql.core.boxes import long_sizes
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, NONFINITE
 from tensorql.core.tensor import Tensor
 from tensorql.formats.live import tensor_of
-from tensorql.locate.axis_order import long_sizes
 from tensorql.locate.declared import Declared, declared_precisions
 from tensorql.locate.noise import Measurement, inputs_of, measure, nudged_steps
 from tensorql.locate.perturbation import GENTLE_NUDGE, NUDGES, Nudge

@@ -9,13 +9,13 @@ from math import prod
 
 import numpy as np
 
-from tensorql.core.boxes import BLOCK, Shape, c_strides
+from tensorql.core.boxes import BLOCK, Shape, c_strides, long_sizes
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.sample import distances
 from tensorql.io.local_file import reading
-from tensorql.locate.axis_order import AxisOrder, long_sizes, orders_of
+from tensorql.locate.axis_order import AxisOrder, orders_of
 from tensorql.trace.graph import first_rows
 from tensorql.trace.parts import MASK_FILL
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorql.core.boxes import Shape, grid_shape
+from tensorql.core.boxes import Shape, grid_shape, long_sizes
 from tensorql.core.dtypes import FLOAT32, DType, dtype_of
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
@@ -78,13 +78,13 @@ def _spread(factor: Operand, role: str, shape: Shape, axis: int | None, sides: S
     misfit = f"a {role} of shape {list(factor.shape)} does not fit {list(shape)}"
     if sides is not None:
         grid = grid_shape(shape, sides)
-        if _long_sizes(factor.shape) != _long_sizes(grid):
+        if long_sizes(factor.shape) != long_sizes(grid):
             raise TensorQLError(f"{misfit} in blocks of {list(sides)}", hints=[f"that takes {list(grid)}"])
         return reshaped(factor, grid)
     same_rank = len(factor.shape) == len(shape)
     if axis is None and same_rank and all(own in (1, size) for own, size in zip(factor.shape, shape)):
         return factor
-    is_vector = len(_long_sizes(factor.shape)) <= 1
+    is_vector = len(long_sizes(factor.shape)) <= 1
     fitting = [
         at for at, size in enumerate(shape) if is_vector and size == factor.numel and axis in (None, at)
     ]
@@ -100,7 +100,3 @@ def _spread(factor: Operand, role: str, shape: Shape, axis: int | None, sides: S
     raise TensorQLError(
         f"a {role} of shape {list(factor.shape)} is ambiguous for {list(shape)}", hints=[hint]
     )
-
-
-def _long_sizes(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]

@@ -27,7 +27,10 @@ OUTCOMES = {
     "lora_merge_check": (
         "numpy",
         1,
-        ["wrong: layers.1.q.weight\n", "layers.1.q.weight: scaled: "],
+        [
+            "wrong: layers.1.q.weight\n",
+            "scaled: the actual's change from the base is the reference's times 0.5",
+        ],
     ),
 }
 

@@ -8,7 +8,7 @@ from itertools import combinations, permutations, product
 from math import prod
 
 from tensorql.answer import notes
-from tensorql.core.boxes import Shape
+from tensorql.core.boxes import Shape, long_sizes
 from tensorql.diagnose.repairs import Repair
 
 _MAX_AXES_IN_ANY_ORDER = 5
@@ -25,10 +25,6 @@ def rearrangements(ref: Shape, act: Shape) -> list[Repair]:
     """Where several fit equally well, the earlier one is named."""
     kinds = transposed, permuted_axes, reshaped, layout, padded, rotary, swapped_halves, flipped
     return [repair for kind in kinds for repair in kind(ref, act)]
-
-
-def _long_sizes(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _orders(shape: Shape) -> Iterator[list[int]]:
@@ -91,7 +87,7 @@ def permuted_axes(ref: Shape, act: Shape) -> Iterator[Repair]:
 
 def reshaped(ref: Shape, act: Shape) -> Iterator[Repair]:
     if ref != act and prod(ref) == prod(act):
-        template = "squeeze({x})" if list(ref) == _long_sizes(act) else _reshape("{x}", act, ref)
+        template = "squeeze({x})" if list(ref) == long_sizes(act) else _reshape("{x}", act, ref)
         yield Repair("reshaped", template, notes.Reshaped(act, ref))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import inf, isclose, sqrt
+from math import inf
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from tensorql.diagnose.evidence.sample import FLOAT16, PairSample, sample_boxes
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise, Symptom, Trial
 from tensorql.diagnose.match.peers import Group, stands_out
 from tensorql.diagnose.repairs import Hypothesis
-from tensorql.diagnose.score import ALIKE, FEW, GAIN, MARGIN, SEVERAL
+from tensorql.diagnose.score import FEW, GAIN, MARGIN, SEVERAL
 from tensorql.trace.precision import precision_of
 from tensorql.views.operations.reshape import reshaped
 
@@ -90,12 +90,8 @@ class Describer:
         if row in self.flow.inputs:
             return Symptom("inputs_differ", (Remark.INPUTS_DIFFER,))
         if (source := self.flow.inherited_from.get(row)) is not None:
-            is_constant = isclose(
-                outcome.act_l2, outcome.act_absmax * sqrt(outcome.n_compared), rel_tol=ALIKE
-            )
-            has_own_sign = (is_constant and outcome.n_compared > 1) or outcome.ref_absmax > largest_value(
-                self._range_type(row, link)
-            )
+            is_constant = outcome.has_constant_actual and outcome.n_compared > 1
+            has_own_sign = is_constant or outcome.ref_absmax > largest_value(self._range_type(row, link))
             if outcome.status == NONFINITE or not has_own_sign:
                 return Symptom("inherited", (notes.Inherited(source, source in tied),))
         ours, theirs = self._pair(row, link)
@@ -143,13 +139,11 @@ class Describer:
         return FLOAT16 if may_be_half and self._sample(row, link).precisions[1] is FLOAT16 else stated
 
     def _profiled(self, links: Links, chosen: Collection[int]) -> Links:
+        if not chosen:
+            return links
         rows = sorted(chosen)
         links = dict(links)
-        aligned = (
-            self._verifier.of_pairs([(row, self._pair(row, links[row])[1]) for row in rows])
-            if rows
-            else self._verifier
-        )
+        aligned = self._verifier.of_pairs([(row, self._pair(row, links[row])[1]) for row in rows])
         types = [self._range_type(row, links[row]) for row in rows]
         outcomes = {at: links[row].outcome for at, row in enumerate(rows)}
         supplied = []
@@ -190,8 +184,7 @@ class Describer:
             return
         bare = dict(zip((trial.row for trial in trials), self.linker.measured(trials)))
         for row, link in self._profiled(bare, list(bare)).items():
-            said = link.symptom.notes if link.symptom else ()
-            fits = (note.rel_l2 for note in said if isinstance(note, notes.Factors))
+            fits = (note.rel_l2 for note in link.description if isinstance(note, notes.Factors))
             if GAIN * min(fits, default=0.0) <= links[row].error:
                 yield row, link
 

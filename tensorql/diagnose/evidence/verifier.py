@@ -68,7 +68,14 @@ class Outcome:
 
     @property
     def has_constant_reference(self) -> bool:
-        return isclose(self.ref_l2, self.ref_absmax * sqrt(self.n_compared), rel_tol=ALIKE)
+        return self._is_constant(self.ref_l2, self.ref_absmax)
+
+    @property
+    def has_constant_actual(self) -> bool:
+        return self._is_constant(self.act_l2, self.act_absmax)
+
+    def _is_constant(self, l2: float, absmax: float) -> bool:
+        return isclose(l2, absmax * sqrt(self.n_compared), rel_tol=ALIKE)
 
 
 def outcomes_of(measured: AggregateResults, with_rows: bool = False) -> list[Outcome]:

@@ -85,9 +85,10 @@ class Views:
     def safe_alignment(self) -> list[str]:
         """Leave out each step that could be undoing a bug, unless a target requires it."""
         layouts = self._layouts()
-        doubtful = {*self._swaps(), *self._rearrangements()} - self.pairing.required.keys()
+        swaps = set(self._swaps())
+        doubtful = {*swaps, *self._rearrangements()} - self.pairing.required.keys()
         terms = {row: each for row, each in layouts.items() if row not in doubtful}
-        for row in doubtful - set(self._swaps()):
+        for row in doubtful - swaps:
             link = layouts[row][0]
             changes_shape = self._verifier.shape("act", link.act) != self._verifier.shape("ref", row)
             kept = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
@@ -14,7 +15,7 @@ from tensorql.diagnose.match.items import Item, by_family, grouped
 from tensorql.diagnose.match.links import Link, Linker, Links, Trial
 from tensorql.diagnose.repairs import KEEP_THE_SHAPE, MOVES_VALUES, Hypothesis
 from tensorql.diagnose.score import FEW
-from tensorql.names.families import Spelling, families, spellings, spread
+from tensorql.names.families import Member, Spelling, families, spellings, spread
 
 Causes = tuple[str, ...]
 
@@ -64,6 +65,10 @@ class _Vote:
         for members in self._families:
             for causes, _ in Counter(self._votes(members).values()).most_common(1):
                 self._n_families.update(causes)
+
+    @cached_property
+    def _their_families(self) -> Mapping[str, Member]:
+        return families(self._verifier.join.act.catalog.name.tolist())
 
     def trials(self, taken: set[int]) -> list[Trial]:
         sources = self._sources(taken)
@@ -121,11 +126,10 @@ class _Vote:
         if len({member.member.index for member in members}) < 2 or not named:
             return None
         own = spellings(members[0].name, members[0].member.index)
-        theirs = families(self._verifier.join.act.catalog.name.tolist())
         options = list(own)
         for item in spread(list(named), _PROPOSERS):
             options += spellings(named[item], item.member.index)
-            if len(index := theirs[named[item]].index) == len(item.member.index):
+            if len(index := self._their_families[named[item]].index) == len(item.member.index):
                 options += spellings(named[item], index)
         scores = {}
         for spelling in dict.fromkeys(options):

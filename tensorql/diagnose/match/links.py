@@ -76,6 +76,15 @@ class Link:
         return self.hypothesis.expression()
 
     @property
+    def cause(self) -> str:
+        """Return the cause of what the repairs leave."""
+        return self.symptom.cause if self.symptom else "unknown"
+
+    @property
+    def description(self) -> tuple[Note, ...]:
+        return self.symptom.notes if self.symptom else ()
+
+    @property
     def error(self) -> float:
         """Return what remains beyond noise."""
         if self.outcome.residual is None:

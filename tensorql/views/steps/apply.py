@@ -24,7 +24,6 @@ from tensorql.views.steps.draft import ViewDraft, latest_seq, making
 from tensorql.views.steps.expressions import SUBJECT
 from tensorql.views.steps.functions import Reference
 from tensorql.views.steps.identity import view_identity
-from tensorql.views.steps.merge import merge
 
 Others = Callable[[str], ViewDraft]
 """Such a function gives the snapshots that `tensor(…, snapshot=…)` names."""
@@ -51,7 +50,7 @@ def apply_steps(
         derive=partial(_derive, others),
         sort_like=partial(_sort_like, others),
     )
-    rebuilds: dict[str, Callable[..., Snapshot]] = dict(_REBUILDS, merge=partial(merge, parent))
+    rebuilds: dict[str, Callable[..., Snapshot]] = dict(_REBUILDS, merge=partial(_merge, parent))
     view = snapshot
     draft = None
     for step in steps:
@@ -222,3 +221,9 @@ _EDITS: dict[str, Callable[..., None]] = {
 }
 _REBUILDS: dict[str, Callable[..., Snapshot]] = {"pick": _pick, "dequantize": dequantize}
 """These steps make a new snapshot from the whole of the one before."""
+
+
+def _merge(resolve: Callable[[str], Snapshot], base: Snapshot, adapter: ast.Node) -> Snapshot:
+    from tensorql.views.steps.merge import merge  # Few views have this step, and start-up counts.
+
+    return merge(resolve, base, adapter)
