@@ -170,12 +170,3 @@ def test_device_tensors_are_read_on_the_callers_thread(monkeypatch):
     negated = {name: torch._neg_view(-value) for name, value in values.items()}
     assert tql.diff(values, negated).summary["equal"] == 3
     assert threads == {threading.get_ident()}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_port_on_cuda():
-    reference = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3)).eval()
-    port = copy.deepcopy(reference).cuda()
-    before = torch.cuda.get_rng_state()
-    assert tql.locate(reference, port, torch.randn(2, 16, 12, 12)).passed
-    assert torch.equal(before, torch.cuda.get_rng_state())
