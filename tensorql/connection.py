@@ -84,6 +84,7 @@ class Connection:
         replay: object = None,
         optimizer: Any = None,
         first_step: int = 0,
+        eager: bool = False,
     ) -> AbstractContextManager[Writer]:
         """Inside this context, store the output of each module of a torch model, in execution order."""
         from tensorql.runtimes.torch.capture import capture
@@ -101,6 +102,7 @@ class Connection:
             ops=ops,
             optimizer=optimizer,
             first_step=first_step,
+            eager=eager,
             replay=self._snapshot(replay),
         )
 

@@ -37,6 +37,8 @@ SETTINGS = "settings"
 """This fact holds texts, by what they tell of, such as the scale of attention."""
 UNDEFINED_ROWS = "undefined rows"
 """This fact flags the rows of a step that a mask makes meaningless, as it does those of padding."""
+WEIGHTS = "weights"
+"""This fact names the weights that a step computes with."""
 MASKED_SHARE = "the share that the mask hides"
 T = TypeVar("T")
 
@@ -155,6 +157,11 @@ class Recorder(ABC):
         names = [row.name for row in rows]
         dtypes = [row.dtype for row in rows]
         return Catalog.build(names, dtypes, [row.shape for row in rows], seq=seq, **optional)
+
+
+def attention_settings(hidden: float, scale: float) -> dict[str, object]:
+    """Describe the mask and the scale in words that do not depend on how they were given."""
+    return {MASKED_SHARE: f"{hidden:.2%}", "the scale": f"{scale:.5g}"}
 
 
 def warn(message: str) -> None:

@@ -15,6 +15,7 @@ from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.live import tensor_of
+from tensorql.formats.live_mlx import is_mlx_array, mlx_array
 from tensorql.formats.live_torch import is_torch_tensor
 from tensorql.io.local_file import reading
 from tensorql.jit.policy import kernel_setting
@@ -135,6 +136,8 @@ def like(value: Any, array: Array) -> Any:
     """Return the values of `array` in the library, the layout and the device of `value`."""
     if is_torch_tensor(value):
         return _like_torch(value, array)
+    if is_mlx_array(value):
+        return mlx_array(array)
     if isinstance(value, np.ndarray):
         copy = np.empty_like(value)
         copy[...] = array

@@ -15,7 +15,7 @@ from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
-from tensorql.formats import live_torch
+from tensorql.formats import live_mlx, live_torch
 from tensorql.formats.nested import MAX_DEPTH, leaves
 from tensorql.formats.plain import PlainValues
 from tensorql.quantization.scaled import storage_of
@@ -66,7 +66,9 @@ def is_tensor(value: object) -> bool:
     """Tell whether `tensor_of` takes `value`: any library's array, a number, or nested lists of numbers."""
     if isinstance(value, Tensor | np.ndarray | _NUMBER):
         return True
-    return hasattr(type(value), "__array__") or _nested_shape(value) is not None
+    return (
+        hasattr(type(value), "__array__") or live_mlx.is_mlx_array(value) or _nested_shape(value) is not None
+    )
 
 
 def tensor_of(value: Any) -> Tensor:
@@ -75,6 +77,8 @@ def tensor_of(value: Any) -> Tensor:
         return value
     if live_torch.is_torch_tensor(value):
         return live_torch.torch_tensor(value)
+    if live_mlx.is_mlx_array(value):
+        return live_mlx.mlx_tensor(value)
     if not is_tensor(value):
         raise TensorQLError(f"a {type(value).__name__} is not a tensor")
     if _is_sliceable(value):

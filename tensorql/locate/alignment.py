@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,12 +11,14 @@ import numpy as np
 from tensorql.core.catalog import Catalog
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import NONFINITE
+from tensorql.locate.anchors import Anchors
 from tensorql.locate.results import ResultPairs
 from tensorql.locate.runs import Run, Runner
 from tensorql.locate.shared_steps import renumbered_steps
 from tensorql.locate.step_pairs import StepPair, as_reference, for_replay, names_settle_it
 from tensorql.locate.step_search import StepSearch
 from tensorql.locate.tape import Plan, rows_where
+from tensorql.locate.weight_pairs import WeightPair
 from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.graph import TraceGraph
 
@@ -33,7 +35,7 @@ class Alignment:
     @cached_property
     def guessed(self) -> set[str]:
         """Name the steps that were paired by their values."""
-        return {pair.reference for pair in self.pairs if pair.layout is not None}
+        return {pair.reference for pair in self.pairs if pair.layout is not None and not pair.is_certain}
 
     @cached_property
     def port_names(self) -> dict[str, str]:
@@ -41,7 +43,8 @@ class Alignment:
 
     def without(self, names: Collection[str]) -> Alignment:
         """Take away the pairs of these steps of the reference."""
-        return replace(self, pairs=tuple(pair for pair in self.pairs if pair.reference not in names))
+        gone = set(names)
+        return replace(self, pairs=tuple(pair for pair in self.pairs if pair.reference not in gone))
 
     def as_reference(self, trace: Snapshot) -> Snapshot:
         """Put a run of the port under the reference's names and layouts. Steps with no pair get `port:`."""
@@ -55,9 +58,17 @@ class Alignment:
         return for_replay(values, self.port, self.pairs)
 
 
-def align(runner: Runner, run: Run, port: Snapshot, runtime: Runtime, results: ResultPairs) -> Alignment:
-    """Pair the steps of two free runs: by name if that settles it, or else by value, in more runs."""
+def align(
+    runner: Runner,
+    run: Run,
+    port_run: Run,
+    runtime: Runtime,
+    results: ResultPairs,
+    weights: Sequence[WeightPair],
+) -> Alignment:
+    """Pair the steps of two free runs: by these weights, by name, or else by value, in more runs."""
     reference = run.trace
+    port = port_run.trace
     ours = TraceGraph(reference.catalog)
     theirs = TraceGraph(port.catalog)
     of_results = [StepPair(name, partner) for name, partner in results.port_names.items()]
@@ -68,6 +79,8 @@ def align(runner: Runner, run: Run, port: Snapshot, runtime: Runtime, results: R
     has_steps = all(set(graph.names) - names for graph, names in zip((ours, theirs), reserved))
     if not has_steps:
         pairs = []
+    elif weights and (anchors := Anchors((run, port_run), weights, reserved)).are_enough():
+        pairs = anchors.pairs()
     elif names_settle_it(ours, theirs, reserved, lambda: _share_resembling(runner, run.values, port)):
         # Steps such as an expert's come and go with the routing, so the reference's own run may lack them.
         unpaired = {*reserved[0], *reserved[1], *renumbered_steps(reference.catalog, port.catalog)}

@@ -16,7 +16,7 @@ from tensorql.statements.shared.summary import summarise
 _TYPES: dict[str, type] = {"step": int, "rel_l2": float, "excess": float}
 
 
-def answer_of(conclusion: Conclusion, output_rel_l2: float | None, snapshots: dict[str, str]) -> Answer:
+def answer_of(conclusion: Conclusion, snapshots: dict[str, str]) -> Answer:
     judged = conclusion.judged
     comparison = judged.comparison
     join = comparison.join
@@ -34,7 +34,7 @@ def answer_of(conclusion: Conclusion, output_rel_l2: float | None, snapshots: di
     answer.summary.located = Located(
         paired=int(is_compared.sum()),
         not_compared=int((is_step & ~is_compared).sum()),
-        output_rel_l2=output_rel_l2,
+        output_rel_l2=conclusion.output_rel_l2,
         precision=max((each.arithmetic for each in declared), default=conclusion.sides.declared).name,
         imprecise={finding.name: finding.resembles or "" for finding in conclusion.imprecise},
         ties=list(dict.fromkeys(conclusion.ties)),

@@ -13,6 +13,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.permute import permuted
 from tensorql.views.operations.reshape import reshaped
+from tensorql.views.operations.take import taken
 
 Order = tuple[int, ...]
 
@@ -25,9 +26,11 @@ class AxisOrder:
 
     of_reference: Order = ()
     of_port: Order = ()
+    columns: Order = ()
+    """Within each run of this many values, `columns` gives the port's place for each of the reference's."""
 
     def as_reference(self, tensor: Tensor, shape: Shape) -> Tensor:
-        return _rearranged(tensor, self.of_port, self.of_reference, shape)
+        return _rearranged(_regrouped(tensor, self.columns), self.of_port, self.of_reference, shape)
 
     def keeps_axes(self, reference: Shape, port: Shape) -> bool:
         """Tell whether each axis of one side is then a run of whole axes of the other."""
@@ -37,7 +40,14 @@ class AxisOrder:
         return ours <= theirs or theirs <= ours
 
     def as_port(self, tensor: Tensor, shape: Shape) -> Tensor:
-        return _rearranged(tensor, self.of_reference, self.of_port, shape)
+        rearranged = _rearranged(tensor, self.of_reference, self.of_port, shape)
+        return _regrouped(rearranged, tuple(np.argsort(self.columns).tolist()))
+
+
+def _regrouped(tensor: Tensor, columns: Order) -> Tensor:
+    if not columns or tensor.numel % len(columns):
+        return tensor
+    return reshaped(taken(reshaped(tensor, (-1, len(columns))), columns, 1), tensor.shape)
 
 
 def _rearranged(tensor: Tensor, own: Order, other: Order, shape: Shape) -> Tensor:

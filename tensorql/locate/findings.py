@@ -21,7 +21,7 @@ from tensorql.locate.end_to_end import Departure, results_of
 from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, Step
 from tensorql.locate.tape import Key, tensors_by_key
-from tensorql.locate.weights import WeightPair
+from tensorql.locate.weight_pairs import WeightPair
 from tensorql.trace.graph import first_rows
 from tensorql.trace.parts import Scale, place_of
 from tensorql.trace.precision import FAULT_EXCESS, Precision, describe, precision_of, resembling
@@ -30,6 +30,7 @@ from tensorql.views.operations.reshape import reshaped
 COLUMNS = (
     "name", "step", "op", "status", "rel_l2", "excess", "cause", "detail", "change", "port_name", "port_node",
 )  # fmt: skip
+_ITSELF = " itself"
 _OWN_CODE = ("input", "query", "key", "value", "attention", "scores", "choice")
 """A step that has one of these after its path is computed by its module's own code, between its children."""
 
@@ -168,13 +169,38 @@ def _setting_differences(sides: Sides, finding: Finding) -> Iterator[str]:
 def _module_differences(sides: Sides, node: str | None, port_node: str | None) -> list[str]:
     ours = sides.reference.module(node) if sides.reference and node else None
     theirs = sides.port.module(port_node) if port_node else None
+    wrong = [pair for pair in sides.weights.differing if (pair.module or ROOT) == node]
     if ours is None or theirs is None:
-        return []
+        return [_weight_difference(pair) for pair in wrong]
     from tensorql.locate.module_differences import module_differences  # It loads torch.
 
-    module = "" if node == ROOT else node
-    wrong = {pair.ours.name.rpartition(".")[2] for pair in sides.weights.wrong if pair.module == module}
-    return module_differences(ours, theirs, wrong)
+    return module_differences(ours, theirs, {pair.ours.name.rpartition(".")[2] for pair in wrong})
+
+
+def _weight_difference(pair: WeightPair) -> str:
+    cause, _ = _why(pair.ours.tensor, pair.of_port)
+    names = " or ".join(source.name for source in pair.sources)
+    return f"{names} differs" + ("" if cause == "unknown" else f" ({cause})")
+
+
+def with_settings(sides: Sides, findings: list[Finding]) -> list[Finding]:
+    """A setting that a format demands is an origin even if these arguments never show its effect."""
+    if not sides.settings:
+        return findings
+    graph = sides.graphs[1]
+    paired = {graph.index[name] for name in sides.alignment.port_names if name in graph.index}
+    named = set()
+    described = []
+    for finding in findings:
+        own = [graph.index[finding.name]] if finding.name in graph.index else []
+        ops = (graph.ops[step] for step in {*own, *graph.upstream(own, paired) - paired})
+        words = " ".join([finding.name, *filter(None, ops)])
+        texts = [setting.text for setting in sides.settings if setting.is_read_by(words)]
+        named.update(texts)
+        rest = [] if not finding.change or finding.change.endswith(_ITSELF) else [finding.change]
+        described.append(replace(finding, change="; ".join([*texts, *rest])) if texts else finding)
+    unread = (setting for setting in sides.settings if setting.is_required and setting.text not in named)
+    return [*described, *(Finding(each.name, cause="setting", detail=each.text) for each in unread)]
 
 
 def of_wrong_weight(sides: Sides, judged: Judged, pair: WeightPair) -> Finding | None:
@@ -183,7 +209,7 @@ def of_wrong_weight(sides: Sides, judged: Judged, pair: WeightPair) -> Finding |
     modules = sides.reference and sides.reference.module(node), sides.port.module(node)
     join = judged.comparison.join
     rows = np.flatnonzero((join.catalog.name == node) & (judged.results.status > NONFINITE)).tolist()
-    if rows and type(modules[0]).__name__ != type(modules[1]).__name__:
+    if rows and modules[1] is not None and type(modules[0]).__name__ != type(modules[1]).__name__:
         return None
     error = Scale(pair.ours.tensor).profile(pair.of_port)
     cause, detail = _why(pair.ours.tensor, pair.of_port)
@@ -195,6 +221,7 @@ def of_wrong_weight(sides: Sides, judged: Judged, pair: WeightPair) -> Finding |
         cause=cause,
         detail=f"in {pair.ours.name}: {detail}",
         change="; ".join(_module_differences(sides, node, node)) or None,
+        port_name=sides.alignment.port_names.get(node),
         row=rows[0] if rows else sys.maxsize,
     )
 
@@ -238,7 +265,7 @@ def of_lacking_mask(sides: Sides, judged: Judged, row: int) -> Finding | None:
 
 
 def _owner(node: str) -> str:
-    return f"in the code of {'the model' if node == ROOT else node} itself"
+    return f"in the code of {'the model' if node == ROOT else node}{_ITSELF}"
 
 
 def of_random_shift(judged: Judged, key: Key) -> Finding:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 
 import numpy as np
 
@@ -42,17 +41,14 @@ def nudged_steps(
     rows = [row for row, name in enumerate(catalog.name) if name in inputs and catalog.readable[row]]
     rows = [row for row in rows if is_continuous(values.tensor(row))]
     runs = []
-    seed = round(1 / nudge.share)
     for sign in (1, -1):
         changed = {}
         for row in rows:
             tensor = values.tensor(row)
-            changed[row] = sides.runner.tape.append(
-                tensor.dtype, tensor.shape, nudged(tensor, nudge, sign, (seed, row))
-            )
+            changed[row] = sides.runner.tape.append(tensor.dtype, tensor.shape, nudged(tensor, nudge, sign))
         plan = Plan(values.with_tensors(changed) if changed else values, names.__contains__)
         for run in (sides.run_reference, sides.run_port):
-            runs.append(tensors_by_key(run(_PURPOSE, plan, _nudging(nudge, sign, seed))))
+            runs.append(tensors_by_key(run(_PURPOSE, plan, _nudging(nudge, sign))))
     return {key: [run[key] for run in runs] for key in keys if all(key in run for run in runs)}
 
 
@@ -72,13 +68,11 @@ def inputs_of(sides: Sides, names: Collection[str], fed: Collection[str]) -> set
     return inputs & paired if any(graph.is_known for graph in sides.graphs) else paired
 
 
-def _nudging(nudge: Nudge, sign: int, seed: int) -> Change:
-    numbers = count()
-
+def _nudging(nudge: Nudge, sign: int) -> Change:
     def change(tensor: Tensor) -> Array | None:
         if not is_continuous(tensor):
             return None
-        stored = np.concatenate(list(nudged(tensor, nudge, sign, (seed, next(numbers)))))
+        stored = np.concatenate(list(nudged(tensor, nudge, sign)))
         return tensor.dtype.to_numpy(stored).reshape(tensor.shape)
 
     return change

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array, DType
@@ -29,6 +30,9 @@ NUDGES = (Nudge(0.01), Nudge(0.04), Nudge(0.16))
 """The larger ones are for a step that averages or saturates, whose inner roundings the first may not move."""
 GENTLE_NUDGE = Nudge(0.01, is_by_value=True)
 """This one is for rows in which a huge value makes any other nudge drown the rest."""
+
+
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @cache
@@ -85,13 +89,19 @@ def shaken(tensor: Tensor, size: float | Array, rng: np.random.Generator) -> Arr
     return tensor.dtype.to_numpy(stored).reshape(tensor.shape)
 
 
-def nudged(tensor: Tensor, nudge: Nudge, sign: int, seed: tuple[int, int]) -> Iterator[Array]:
-    """Yield the stored values of x + δ or x - δ. The same seed gives the same δ."""
-    rng = np.random.default_rng(seed)
+def _normal_by_row(block: Array, seed: int) -> Array:
+    """Equal rows get equal values, so that a head which attention repeats stays a repeat."""
+    stretches = sliding_window_view(_normal_values(), block.shape[1])
+    bits = np.ascontiguousarray(block).view(np.uint32).sum(axis=1, dtype=np.uint64)
+    return stretches[(bits + np.uint64(seed)) * _SCRAMBLER % np.uint64(len(stretches) - 1 | 1)]  # type: ignore[no-any-return]
+
+
+def nudged(tensor: Tensor, nudge: Nudge, sign: int) -> Iterator[Array]:
+    """Yield the stored values of x + δ or x - δ. The same values get the same δ."""
     for block in row_blocks(tensor):
         sizes = magnitudes(block)
         scales = sizes if nudge.is_by_value else sizes.max(axis=1, keepdims=True)
-        change = _normal_like(block, rng) * (sign * nudge.share * scales)
+        change = _normal_by_row(block, round(1 / nudge.share)) * (sign * nudge.share * scales)
         if block.min() >= 0 or block.max() <= 0:
             # Probabilities, variances and routing weights keep their sign and their zeros.
             change = np.clip(change, -sizes / 2, sizes / 2)

@@ -34,7 +34,11 @@ def recorded_results(trace: Snapshot) -> list[Leaf]:
 
 
 def pair_results(
-    ours: Sequence[Leaf], theirs: Sequence[Leaf], is_excluded: Callable[[str], bool], compares_arguments: bool
+    ours: Sequence[Leaf],
+    theirs: Sequence[Leaf],
+    is_excluded: Callable[[str], bool],
+    compares_arguments: bool,
+    needs_every_result: bool,
 ) -> ResultPairs:
     """`compares_arguments` is false if either side, such as an ONNX model, cannot change its arguments."""
     pairs = ResultPairs()
@@ -49,7 +53,8 @@ def pair_results(
             pairs.unpaired[1].update([partner.name] if partner else [])
         elif partner is None:
             pairs.unpaired[0].add(leaf.name)
-            if leaf.is_optional or (is_argument and not compares_arguments):
+            is_spare = not (needs_every_result or is_argument or leaf is ours[0])
+            if leaf.is_optional or is_spare or (is_argument and not compares_arguments):
                 one_sided.append(leaf.name)
             else:
                 lack = "leaves it as it was" if is_argument else "does not return it"

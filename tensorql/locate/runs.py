@@ -14,6 +14,7 @@ from tensorql.aggregations.results import AggregateResults
 from tensorql.capture.names import Path, with_parts
 from tensorql.capture.replay import like
 from tensorql.core.dtypes import Array
+from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.execution.session import Session
@@ -27,6 +28,8 @@ from tensorql.runtimes.randomness import RandomState
 from tensorql.runtimes.results import Leaf, argument_leaves, fingerprint, leaves_of
 from tensorql.runtimes.runtime import Arguments, Runtime
 
+RAISED_WHILE = "raised while"
+"""This starts the note that an error of a model gets."""
 Change = Callable[[Tensor], Array | None]
 """A `Change` gives other values for a float argument, or None to leave it alone."""
 
@@ -87,7 +90,12 @@ class Runner:
         names = side.parameter_names()
         before = {leaf.name: fingerprint(part) for leaf, part in argument_leaves(arguments, names)}
         with self._leaving_no_trace(side):
-            returned = side.record(recorder, arguments) if is_recorded else side.call(arguments)
+            try:
+                returned = side.record(recorder, arguments) if is_recorded else side.call(arguments)
+            except Exception as error:
+                if not isinstance(error, TensorQLError):
+                    error.add_note(f"{RAISED_WHILE} {purpose}")
+                raise
             results = list(leaves_of(side.result_name, returned))
             for leaf, part in argument_leaves(arguments, names):
                 if fingerprint(part) != before.get(leaf.name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from tensorql.locate.alignment import Alignment
 from tensorql.locate.perturbation import shaken
 from tensorql.locate.results import ResultPairs
 from tensorql.locate.runs import Change, Run, Runner
+from tensorql.locate.settings import Setting
 from tensorql.locate.tape import Key, Plan
 from tensorql.locate.weights import WeightProof
 from tensorql.runtimes.runtime import Runtime
@@ -37,6 +38,8 @@ class Sides:
     weights: WeightProof
     declared: Precision
     """`declared` is what the user gave as `precision`."""
+    settings: Sequence[Setting] = ()
+    """`settings` holds those that differ."""
 
     @cached_property
     def port_trace(self) -> Snapshot:
@@ -73,6 +76,8 @@ class Sides:
         if self.reference and (is_of_port or self.reference in self.weights.borrowers):
             plan = Plan(fed.for_reference(values), expected=frozenset(self.alignment.port_names))
             ours = self.runner.record(self.reference, "replaying the reference", plan).trace
+            # A step that the reference used before it could take its value stays the port's own too.
+            fed = fed.without(ours.catalog.name[np.equal(ours.catalog.column("replayed"), np.array(None))])
         if not is_of_port or self.port in self.weights.borrowers:
             plan = Plan(fed.for_port(values), expected=frozenset(self.alignment.port_names.values()))
             theirs = self.alignment.as_reference(

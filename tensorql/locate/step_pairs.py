@@ -28,6 +28,8 @@ class StepPair:
     """None leaves both tensors as they are."""
     repeats: tuple[str, ...] = ()
     """At these steps the port computes the same thing again, so they must be replayed too."""
+    is_certain: bool = False
+    """`is_certain` says that it has a layout, and yet was not paired by its values."""
 
 
 def names_settle_it(

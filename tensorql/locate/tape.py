@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tensorql.capture.recorder import Recorder, Row
+from tensorql.capture.recorder import WEIGHTS, Recorder, Row
 from tensorql.capture.replay import Replay, like
 from tensorql.core.blob import Blob
 from tensorql.core.boxes import BLOCK, Shape
@@ -94,7 +94,11 @@ class TapeRecorder(Recorder):
 
     def record(self, name: str, value: Any, **given: Any) -> Row | None:
         """Every tensor gets a step, so that the runs of all runtimes pair."""
-        return super().record(name, value, **given | {"step": given.get("step") or 0})
+        weights = given.pop(WEIGHTS, None)
+        row = super().record(name, value, **given | {"step": given.get("step") or 0})
+        if row and weights:
+            row.facts[WEIGHTS] = [weights] if isinstance(weights, str) else list(weights)
+        return row
 
     def has(self, name: str) -> bool:
         return any(row.name == name for row in self.rows)

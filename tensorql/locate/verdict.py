@@ -22,6 +22,7 @@ from tensorql.locate.findings import (
     of_random_shift,
     of_step,
     of_wrong_weight,
+    with_settings,
 )
 from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, judge_steps
@@ -39,15 +40,21 @@ class Conclusion:
     imprecise: list[Finding] = field(default_factory=list)
     reason: str | None = None
     ties: list[str] = field(default_factory=list)
+    output_rel_l2: float | None = None
+    has_departed: bool = False
+    """`has_departed` says that the faults are results which the untouched port gives otherwise."""
 
 
 def conclude(sides: Sides, real_calls: RealCalls) -> Conclusion:
     conclusion = _from_steps(sides)
     sides = conclusion.sides
     judged = conclusion.judged
+    conclusion.output_rel_l2 = real_calls.rel_l2()
+    conclusion.faults = with_settings(sides, conclusion.faults)
     if not conclusion.faults and not conclusion.reason:
         checked = real_calls.check(judged)
         conclusion.faults = [of_departure(departure) for departure in checked.departures]
+        conclusion.has_departed = any(departure.side == "port" for departure in checked.departures)
         conclusion.reason = checked.doubt
         conclusion.ties += checked.ties
     if conclusion.faults:
@@ -151,7 +158,8 @@ def _of_steps(sides: Sides, judged: Judged, origins: Origins) -> list[Finding]:
     first: dict[str, int] = {}
     for row in rows:
         if row not in shifted:
-            first.setdefault(names[row], row)  # A fault that is born again at each step is listed once.
+            # A fault is listed once, though it is born again at each step, or its step has two partners.
+            first.setdefault(sides.alignment.port_names.get(names[row], names[row]), row)
     findings = [
         of_lacking_mask(sides, judged, row) or of_step(sides, judged, row, steps.get(row))
         for row in first.values()

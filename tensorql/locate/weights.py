@@ -14,18 +14,13 @@ import numpy as np
 
 from tensorql.connection import connect
 from tensorql.core.dtypes import Array
-from tensorql.core.snapshot import Snapshot
-from tensorql.core.tensor import Tensor
-from tensorql.locate.axis_order import AxisOrder
-from tensorql.locate.trace_samples import best_layout, distance_table, sample_steps
+from tensorql.locate.weight_pairs import Weight, WeightPair, WeightPairs
 from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.parts import row_blocks
 from tensorql.trace.precision import (
     EXACT,
     GROSS_ERROR,
     Precision,
-    precision_of,
-    precision_of_scheme,
     precision_of_values,
     resembling,
 )
@@ -38,140 +33,63 @@ _SCALE_ROUNDING = 2.0**-7
 """A scheme's scales may be kept in bfloat16."""
 
 
-@dataclass(frozen=True)
-class _Weight:
-    name: str
-    tensor: Tensor
-    scheme: Precision | None
-    is_parameter: bool
-
-    @property
-    def precision(self) -> Precision:
-        return self.scheme or precision_of(self.tensor.dtype)
-
-
-@dataclass(frozen=True)
-class WeightPair:
-    ours: _Weight
-    theirs: _Weight
-    layout: AxisOrder | None = None
-    """`layout` is None for two weights of one name and shape. Others were paired by their values."""
-
-    @property
-    def module(self) -> str:
-        return self.ours.name.rpartition(".")[0]
-
-    @property
-    def of_port(self) -> Tensor:
-        """Return the port's values in the reference's layout."""
-        return (self.layout or AxisOrder()).as_reference(self.theirs.tensor, self.ours.tensor.shape)
-
-    @property
-    def of_reference(self) -> Tensor:
-        return (self.layout or AxisOrder()).as_port(self.ours.tensor, self.theirs.tensor.shape)
-
-
 @dataclass
 class WeightProof:
+    differing: list[WeightPair] = field(default_factory=list)
+    """`differing` holds the parameters that are further apart than rounding explains."""
     wrong: list[WeightPair] = field(default_factory=list)
+    """`wrong` holds those of them that no convention can excuse."""
     undeclared: list[tuple[WeightPair, Precision]] = field(default_factory=list)
     """`undeclared` holds the weights that were rounded more coarsely than their type says."""
     schemes: dict[str, Precision] = field(default_factory=dict)
     """`schemes` gives the precision of each module that has a quantised weight."""
     borrowers: list[Runtime] = field(default_factory=list)
-    unproven: Precision | None = None
-    """`unproven` is set if some weights' rounding is left in the steps' errors: to their coarsest scheme."""
+    unproven: dict[str, Precision] | None = None
+    """`unproven` is set if some weights' rounding is left in the steps' errors. It has their schemes."""
     are_equal: bool = True
 
 
-def prove_weights(reference: Runtime | None, port: Runtime, declared: Precision) -> WeightProof:
+def prove_weights(
+    found: WeightPairs | None, reference: Runtime | None, port: Runtime, declared: Precision
+) -> WeightProof:
+    """`found` is None if the weights of either side cannot be seen."""
     proof = WeightProof()
-    ours = reference.weights() if reference else None
-    theirs = port.weights()
-    if reference is None or ours is None or theirs is None:
-        proof.unproven = EXACT
+    if reference is None or found is None:
+        proof.unproven = {}
         return proof
-    pairs, unpaired = _paired(ours, theirs)
     rounded = []
-    for pair, is_rounding in _differing(pairs):
+    for pair, is_rounding in _differing(found.pairs):
         proof.are_equal = False
         precision = max(pair.ours.precision, pair.theirs.precision)
         if scheme := pair.ours.scheme or pair.theirs.scheme:
             proof.schemes[pair.module] = scheme
             is_rounding = _fits(pair, precision)
+        elif not pair.is_exact:
+            is_rounding = True  # Only `why` can judge it.
         elif not is_rounding and (grid := _grid_of(pair)) and grid > precision and _fits(pair, grid):
             is_rounding = True
             if grid.epsilon > declared.epsilon:
                 proof.undeclared.append((pair, grid))
-        if is_rounding:
+        if is_rounding and not pair.is_exception:
             rounded.append(pair)
-        elif pair.layout is None and pair.ours.is_parameter:
-            proof.wrong.append(pair)  # A buffer may be a cache, whose old content is no fault.
-    unpaired += _lend(rounded, reference, port, proof)
+        elif pair.ours.is_parameter:  # A buffer may be a cache, whose old content is no fault.
+            proof.differing.append(pair)
+    proof.wrong = [pair for pair in proof.differing if pair.is_named or pair.is_exception]
+    unpaired = [*found.unpaired, *_lend(rounded, reference, port, proof)]
     if unpaired:
-        proof.unproven = max((weight.scheme or EXACT for weight in unpaired), default=EXACT)
+        proof.unproven = {weight.name: weight.scheme or EXACT for weight in unpaired}
     return proof
 
 
-def _lend(pairs: list[WeightPair], reference: Runtime, port: Runtime, proof: WeightProof) -> list[_Weight]:
+def _lend(pairs: list[WeightPair], reference: Runtime, port: Runtime, proof: WeightProof) -> list[Weight]:
     """Give each side the other's coarser weights, and return those that it could not take."""
     to_port = [pair for pair in pairs if pair.ours.precision > pair.theirs.precision]
     to_reference = [pair for pair in pairs if pair.ours.precision <= pair.theirs.precision]
     by_reference = reference.borrow({pair.ours.name: pair.of_port for pair in to_reference})
-    by_port = port.borrow({pair.theirs.name: pair.of_reference for pair in to_port})
+    by_port = port.borrow({pair.theirs.name: pair.ours.tensor for pair in to_port if pair.has_one_layout})
     proof.borrowers = [side for side, names in ((reference, by_reference), (port, by_port)) if names]
     left = [pair.theirs for pair in to_reference if pair.ours.name not in by_reference]
     return [*left, *(pair.ours for pair in to_port if pair.theirs.name not in by_port)]
-
-
-def _weights_of(snapshot: Snapshot) -> dict[str, _Weight]:
-    catalog = snapshot.catalog
-    storages = catalog.column("storage")
-    kinds = catalog.column("kind")
-    weights = {}
-    for row in np.flatnonzero(catalog.readable & (catalog.numel > 0)).tolist():
-        if catalog.dtype(row).inexact:
-            scheme = precision_of_scheme(storages[row]) if storages[row] else None
-            name = catalog.name[row]
-            weights[name] = _Weight(name, snapshot.tensor(row), scheme, kinds[row] != "buffer")
-    return weights
-
-
-def _paired(reference: Snapshot, port: Snapshot) -> tuple[list[WeightPair], list[_Weight]]:
-    """Return the pairs, and the weights that have none. Values pair what names do not."""
-    ours = _weights_of(reference)
-    theirs = _weights_of(port)
-    shared = [
-        name for name in ours if name in theirs and ours[name].tensor.shape == theirs[name].tensor.shape
-    ]
-    pairs = [WeightPair(ours.pop(name), theirs.pop(name)) for name in shared]
-    # Where both sides have one precision there is nothing to lend, and a wrong weight shows in its step.
-    if (
-        ours
-        and theirs
-        and {each.precision for each in ours.values()} != {each.precision for each in theirs.values()}
-    ):
-        for pair in list(_nearest(reference, port, ours, theirs)):
-            pairs.append(pair)
-            del ours[pair.ours.name]
-        for pair in pairs:
-            theirs.pop(pair.theirs.name, None)
-    return pairs, [*ours.values(), *theirs.values()]
-
-
-def _nearest(
-    reference: Snapshot, port: Snapshot, ours: dict[str, _Weight], theirs: dict[str, _Weight]
-) -> Iterator[WeightPair]:
-    our_samples = sample_steps(reference, list(ours), {weight.tensor.numel for weight in theirs.values()})
-    their_samples = sample_steps(port, list(theirs), {weight.tensor.numel for weight in ours.values()})
-    partners = list(theirs.values())
-    for weight, sample, distances in zip(
-        ours.values(), our_samples, distance_table(our_samples, their_samples)
-    ):
-        nearest = int(distances.argmin())
-        other = their_samples[nearest]
-        if sample and other and distances[nearest] < GROSS_ERROR:
-            yield WeightPair(weight, partners[nearest], best_layout(sample, other))
 
 
 def _differing(pairs: list[WeightPair]) -> Iterator[tuple[WeightPair, bool]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 
 class RandomState:
-    """A `RandomState` holds the global generators of Python, numpy and each torch device that is in use."""
+    """A `RandomState` holds the global generators of Python, numpy, MLX and each torch device in use."""
 
     def __init__(self) -> None:
         self._setters: list[Callable[[], object]] = [
@@ -23,10 +23,16 @@ class RandomState:
         self._setters += [
             partial(generator.set_state, generator.get_state()) for generator in self._generators
         ]
+        self._mlx = sys.modules.get("mlx.core")
+        if self._mlx:
+            high, low = self._mlx.random.state[0].tolist()
+            self._setters.append(partial(self._mlx.random.seed, high << 32 | low))
 
     def seed(self) -> None:
         random.seed(0)
         np.random.seed(0)
+        if self._mlx:
+            self._mlx.random.seed(0)
         for generator in self._generators:
             generator.manual_seed(0)
 

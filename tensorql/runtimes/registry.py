@@ -1,4 +1,4 @@
-"""Each thing that `locate` can run has a runtime."""
+"""Each thing that `locate` can run has a runtime. Other packages add theirs through an entry point."""
 
 from __future__ import annotations
 
@@ -6,56 +6,176 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from importlib.metadata import entry_points
 from typing import Any
 
+from tensorql.core.errors import TensorQLError, require, some_of
+from tensorql.formats.live_mlx import is_mlx_module
 from tensorql.formats.live_torch import is_module
 from tensorql.runtimes.function import FunctionRuntime
-from tensorql.runtimes.runtime import Arguments, Runtime
+from tensorql.runtimes.runtime import Request, Runtime
+
+ENTRY_POINT_GROUP = "tensorql.runtimes"
+
+Opener = Callable[[Any, Request], Runtime | None]
+"""An `Opener` returns None for a side that is not of its kind. Until then it imports no library."""
 
 
-def runtime_of(given: Any, arguments: Arguments, ops: bool) -> Runtime | None:
+def runtime_of(given: Any, request: Request, name: str | None = None) -> Runtime | None:
     """Return None for what cannot be run, and so may be a recorded snapshot."""
-    is_path = isinstance(given, str | os.PathLike)
-    if (is_path and os.fspath(given).lower().endswith(".onnx")) or type(given).__name__ == "ModelProto":
-        from tensorql.runtimes.onnx.runtime import OnnxRuntime
+    openers = _openers()
+    if name is None:
+        return next(filter(None, (opener(given, request) for opener in openers.values())), None)
+    if name not in openers:
+        raise TensorQLError(f"unknown runtime '{name}'", hints=[f"use one of {some_of(list(openers), 20)}"])
+    if runtime := openers[name](given, replace(request, is_named=True)):
+        return runtime
+    what = f"'{path}'" if (path := path_of(given)) else f"a {type(given).__name__}"
+    raise TensorQLError(f"the runtime '{name}' cannot run {what}")
 
-        return OnnxRuntime(given)
+
+def path_of(given: Any) -> str:
+    """Return no text for a side that is not a path."""
+    return os.path.expanduser(os.fsdecode(given)) if isinstance(given, str | os.PathLike) else ""
+
+
+@cache
+def _openers() -> dict[str, Opener]:
+    """Those of other packages come first, since the last of ours takes any callable."""
+    found: dict[str, Opener] = {}
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            found[entry_point.name] = entry_point.load()
+        except Exception as error:
+            raise TensorQLError(f"the runtime plugin '{entry_point.name}' failed to load: {error}") from error
+    return found | {name: opener for name, opener in _BUILT_IN.items() if name not in found}
+
+
+def _is_file_of(extension: str, given: Any, request: Request) -> bool:
+    path = path_of(given)
+    return path.lower().endswith(extension) or (request.is_named and os.path.isfile(path))
+
+
+def _llama_cpp(given: Any, request: Request) -> Runtime | None:
+    if not _is_file_of(".gguf", given, request):
+        return None
+    from tensorql.runtimes.llama_cpp.runtime import LlamaCppRuntime
+
+    return LlamaCppRuntime(path_of(given))
+
+
+def _onnx(given: Any, request: Request) -> Runtime | None:
+    if not _is_file_of(".onnx", given, request) and type(given).__name__ != "ModelProto":
+        return None
+    from tensorql.runtimes.onnx.runtime import OnnxRuntime
+
+    return OnnxRuntime(given)
+
+
+def _export(given: Any, request: Request) -> Runtime | None:
+    is_exported = type(given).__name__ == "ExportedProgram" or (
+        is_module(given) and hasattr(given, "_in_spec")
+    )
+    if not _is_file_of(".pt2", given, request) and not is_exported:
+        return None
+    require("torch", "torch", "running an exported model")
+    from tensorql.runtimes.torch.graphs import exported_runtime
+
+    return exported_runtime(path_of(given) or given)
+
+
+def _torchscript(given: Any, request: Request) -> Runtime | None:
+    is_script = is_module(given) and isinstance(given, sys.modules["torch"].jit.ScriptModule)
+    if not is_script and not (request.is_named and path_of(given)):
+        return None
+    require("torch", "torch", "running TorchScript")
+    from tensorql.runtimes.torch.graphs import script_runtime
+
+    return script_runtime(path_of(given) or given)
+
+
+def _mlx(given: Any, request: Request) -> Runtime | None:
+    if request.is_named and path_of(given):
+        from tensorql.runtimes.mlx.runtime import loaded_runtime
+
+        return loaded_runtime(path_of(given), request)
+    models = _models_behind(given, is_mlx_module) if callable(given) else []
+    if len(models) != 1 or _takes_tap(given):
+        return None
+    from tensorql.runtimes.mlx.runtime import MlxRuntime
+
+    return MlxRuntime(models[0], given)
+
+
+def _transformers(given: Any, request: Request) -> Runtime | None:
+    path = path_of(given)
+    is_hub_id = (
+        isinstance(given, str) and path.count("/") == 1 and path.partition("/")[0] not in ("", ".", "..")
+    )
+    is_hub_id = is_hub_id and not os.path.lexists(path.partition("/")[0]) and not path.endswith("/")
+    if not (path and (request.is_named or is_hub_id or os.path.isfile(os.path.join(path, "config.json")))):
+        return None
+    from tensorql.runtimes.torch.pretrained import pretrained_runtime
+
+    return pretrained_runtime(path, request)
+
+
+def _jax(given: Any, request: Request) -> Runtime | None:
+    is_torch = is_module(given) or is_module(getattr(given, "__self__", None))
+    if "jax" not in sys.modules or is_torch or not callable(given):
+        return None
+    from tensorql.runtimes.jax.runtime import jax_runtime
+
+    return jax_runtime(given, request.arguments, _takes_tap(given))
+
+
+def _torch(given: Any, request: Request) -> Runtime | None:
+    models = _models_behind(given, is_module) if callable(given) else []
+    if len(models) != 1 or _takes_tap(given) or isinstance(models[0], sys.modules["torch"].jit.ScriptModule):
+        return None
+    from tensorql.runtimes.torch.runtime import TorchRuntime
+
+    return TorchRuntime(models[0], given, request.ops)
+
+
+def _function(given: Any, request: Request) -> Runtime | None:
     if not callable(given):
         return None
-    models = _models_behind(given)
-    takes_tap = _takes_tap(given.forward if is_module(given) else given)
-    is_torch = is_module(given) or is_module(getattr(given, "__self__", None))
-    if "jax" in sys.modules and not is_torch:
-        from tensorql.runtimes.jax.runtime import jax_runtime
+    return FunctionRuntime(given, _takes_tap(given), _models_behind(given, is_module))
 
-        if runtime := jax_runtime(given, arguments, takes_tap):
-            return runtime
-    takes_hooks = len(models) == 1 and not isinstance(models[0], sys.modules["torch"].jit.ScriptModule)
-    if takes_hooks and not takes_tap:
-        from tensorql.runtimes.torch.runtime import TorchRuntime
 
-        return TorchRuntime(models[0], given, ops)
-    return FunctionRuntime(given, takes_tap, models)
+_BUILT_IN: dict[str, Opener] = {
+    "llama.cpp": _llama_cpp,
+    "onnx": _onnx,
+    "export": _export,
+    "torchscript": _torchscript,
+    "mlx": _mlx,
+    "transformers": _transformers,
+    "jax": _jax,
+    "torch": _torch,
+    "function": _function,
+}
 
 
 def _takes_tap(function: Any) -> bool:
     try:
-        return "tap" in inspect.signature(function).parameters
+        return "tap" in inspect.signature(function.forward if is_module(function) else function).parameters
     except ValueError:  # A built-in function may have no signature.
         return False
 
 
-def _models_behind(function: Callable[..., Any]) -> list[Any]:
-    """Return the torch modules that a callable is, is a method of, or names."""
-    if is_module(function):
+def _models_behind(function: Any, is_model: Callable[[object], bool]) -> list[Any]:
+    """Return the modules that a callable is, is a method of, or names."""
+    if is_model(function):
         return [function]
-    if is_module(owner := getattr(function, "__self__", None)):
+    if is_model(owner := getattr(function, "__self__", None)):
         return [owner]
     named: list[Any] = []
     if isinstance(function, partial):
-        named = [*_models_behind(function.func), *function.args, *function.keywords.values()]
+        named = [*_models_behind(function.func, is_model), *function.args, *function.keywords.values()]
     elif inspect.isfunction(plain := inspect.unwrap(function)):
         variables = inspect.getclosurevars(plain)
         named = [*variables.nonlocals.values(), *variables.globals.values(), *(plain.__defaults__ or ())]
-    return list({id(value): value for value in named if is_module(value)}.values())
+    return list({id(value): value for value in named if is_model(value)}.values())

@@ -22,12 +22,28 @@ class Arguments:
     kwargs: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Request:
+    """A `Request` is what the user asked for, beside the side itself."""
+
+    arguments: Arguments
+    """`arguments` is empty for a reference whose arguments are yet to be made."""
+    is_reference: bool = False
+    is_named: bool = False
+    """`is_named` says that the user chose this runtime, which may then take what others take too."""
+    ops: bool = False
+    trust_remote_code: bool = False
+    """Without `trust_remote_code`, no code that comes with a model may run."""
+
+
 class Runtime(ABC):
     """A `Runtime` runs a reference or a port many times. A subclass needs only `call` and `record`."""
 
     result_name = ROOT
     """`result_name` starts the name of each thing that a call returns."""
     can_change_arguments = True
+    gives_every_result = True
+    """An engine may give only a model's first result, such as its logits."""
 
     def own_copy(self, arguments: Arguments) -> Arguments:
         """Return the arguments as this side takes them. The next run must not see what this one changes."""
@@ -41,9 +57,13 @@ class Runtime(ABC):
     def record(self, recorder: Recorder, arguments: Arguments) -> Any:
         """Call the model, pass each step through `recorder.tap`, and go on with what that gives.
 
-        So one method both records and replays. Give `inputs=` where it is known, and `precision=` where a
-        step computes in something coarser than its type. Return what the model returns.
+        So one method both records and replays. Give `inputs=` and `weights=` where they are known, and
+        `precision=` where a step computes in something coarser than its type. Return what the model returns.
         """
+
+    def example(self) -> Arguments | None:
+        """Return arguments of the form that this side was built for, if it takes no other."""
+        return None
 
     def parameter_names(self) -> list[str]:
         """Return the names of the positional arguments, as far as they are known."""
@@ -52,6 +72,9 @@ class Runtime(ABC):
     def restore(self) -> None:  # noqa: B027
         """Undo whatever a run did to the model. It is called after every run, and may be called again."""
 
+    def close(self) -> None:  # noqa: B027
+        """Free what the runtime holds, such as a process."""
+
     def can_retry(self) -> bool:
         """Tell whether a run that has just failed may succeed with another `own_copy` of the arguments."""
         return False
@@ -59,6 +82,10 @@ class Runtime(ABC):
     def weights(self) -> Snapshot | None:
         """Return the parameters and buffers, with any quantised ones decoded, if they can be seen."""
         return None
+
+    def settings(self) -> Mapping[str, Any]:
+        """Return what its config says, under the names that a transformers config has."""
+        return {}
 
     def borrow(self, weights: Mapping[str, Tensor]) -> set[str]:
         """Use these values for the named weights in each later `record`. Return the names that it can."""

@@ -17,6 +17,7 @@ from tensorql.shell.flags import (
     comparison_options,
     given_parameters,
     limit_option,
+    output_options,
     parameter_option,
     report_options,
     shared_options,
@@ -25,7 +26,7 @@ from tensorql.shell.flags import (
 )
 
 if TYPE_CHECKING:
-    from tensorql.shell.shell import Script, Shell
+    from tensorql.shell.shell import Report, Script, Shell
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -54,15 +55,18 @@ def _run(
     origin: str | None = None,
     title: str | None = None,
 ) -> NoReturn:
-    reports: list[tuple[str, str | None]] = [(path, ".xml") for path in context.meta["tensorql.junit"]]
-    reports += [(path, None) for path in context.meta["tensorql.report"]]
     parameters = {**given_parameters(context), **(parameters or {})}
-    context.exit(_session(context).run_script(script, parameters, origin, reports, title or origin))
+    context.exit(_session(context).run_script(script, parameters, origin, _reports(context), title or origin))
+
+
+def _reports(context: click.Context) -> list[Report]:
+    junit: list[Report] = [(path, ".xml") for path in context.meta["tensorql.junit"]]
+    return [*junit, *((path, None) for path in context.meta["tensorql.report"])]
 
 
 def _refuse_unused(context: click.Context, command: str) -> None:
     """Refuse flags before a command that would do nothing with them."""
-    if command in ("ingest", "hook-diff") and "strict" in context.meta.get(SHARED, {}):
+    if command in ("ingest", "hook-diff", "locate") and "strict" in context.meta.get(SHARED, {}):
         raise click.UsageError(f"--strict does not go with '{command}'")
     if command == "hook-diff" and (context.meta["tensorql.junit"] or context.meta["tensorql.report"]):
         raise click.UsageError(f"'{command}' writes no reports")
@@ -106,6 +110,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
     With no command, opens the shell, or runs the script on standard input.
 
     \b
+      tensorql locate model/ model.gguf
       tensorql diff ref.safetensors act.safetensors
       tensorql why ref.safetensors act.gguf
       tensorql run audit.tql --param tol=1e-3 --report audit.html
@@ -213,6 +218,34 @@ def _compare(
     build = partial(statement_of_flags, verb, texts, against is not None)
     parameters = {"ref": ref, "act": act, "against": against, "base": base}
     _run(context, build, parameters, title=f"{ref} against {act}")
+
+
+@tensorql.command(short_help="Run a model and its port, and name each step at which the port is wrong.")
+@click.argument("ref", type=click.Path(readable=False))
+@click.argument("port", type=click.Path(readable=False))
+@single_option("--text", help="Give both sides the tokens of this text.")
+@single_option("--inputs", type=click.Path(readable=False), metavar="FILE", help="Give them these arguments.")
+@single_option("--runtime", metavar="NAME", help="What runs the port, such as mlx for a folder.")
+@single_option("--precision", metavar="P", help="Arithmetic that the types do not show, such as tf32.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with a model.")
+@report_options
+@output_options
+@click.pass_context
+def locate(context: click.Context, /, ref: str, port: str, inputs: str, **options: Any) -> None:
+    """Run a model and its port, and name each step at which the port is wrong.
+
+    REF is a transformers folder or a Hub id. PORT is a .gguf, .onnx or .pt2 file, or a folder.
+    Without --text or --inputs, both get seeded token ids.
+    """
+    if inputs and options["text"]:
+        raise click.UsageError("give either --text or --inputs, not both")
+    session = _session(context)
+    from tensorql.shell.locate import located
+
+    given = {name: value for name, value in options.items() if value}
+    command = partial(located, ref, port, inputs, given)
+    sources = [path for path in (ref, port, inputs) if path]
+    context.exit(session.run_command(command, sources, _reports(context), f"{ref} against {port}"))
 
 
 @tensorql.command("hook-diff")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -36,7 +36,12 @@ def single_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, callback=_only_one, **settings)
 
 
-def shared_options(command: Command) -> Command:
+def output_options(command: Command) -> Command:
+    """These are for a command that uses no store and no workers."""
+    return shared_options(command, ("--format", "--quiet"))
+
+
+def shared_options(command: Command, only: Collection[str] = ()) -> Command:
     formats = click.Choice(["table", "json", "csv", "markdown"], case_sensitive=False)
     options: dict[str, dict[str, Any]] = {
         "--store": {
@@ -51,7 +56,8 @@ def shared_options(command: Command) -> Command:
         "--quiet": {"is_flag": True, "help": "Print only results, warnings and errors."},
     }
     for flag, settings in reversed(options.items()):
-        command = _shared_option(flag, **settings)(command)
+        if flag in only or not only:
+            command = _shared_option(flag, **settings)(command)
     return command
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -57,6 +57,9 @@ class Shell:
         state = self.db._state
         statements = _statements(script, parameters, origin)
         answers = run_script(state, statements, parameters, script_file=origin or _STDIN, may_reuse=True)
+        yield from self._shown(answers)
+
+    def _shown(self, answers: Iterable[Answer]) -> Iterator[Answer]:
         self._wants_gap = False
         self._has_printed = False
         gates: list[Answer] = []
@@ -90,14 +93,21 @@ class Shell:
             self.print(help_text(asked[1] or "", screen_of(sys.stdout)))
             return 0
         if reports:
-            protected = self._protected_paths(script, parameters, origin or _STDIN)
-            for path, extension in reports:
-                protected.check_report(path)
-                check_report_path(path, extension)
+            _check_reports(reports, self._protected_paths(script, parameters, origin or _STDIN))
+        return self._reported(self.run(script, parameters, origin), reports, title)
+
+    def run_command(
+        self, command: Callable[[], Answer], sources: Sequence[str], reports: Sequence[Report], title: str
+    ) -> int:
+        """Do the same for a command that is no statement. It reads the paths in `sources`."""
+        _check_reports(reports, ProtectedPaths(self.db._state, sources=list(sources)))
+        return self._reported(self._shown(run() for run in [command]), reports, title)
+
+    def _reported(self, running: Iterator[Answer], reports: Sequence[Report], title: str | None) -> int:
         answers: list[Answer] = []
         outcomes: list[bool | None] = []
         try:
-            for answer in self.run(script, parameters, origin):
+            for answer in running:
                 outcomes.append(answer.passed)
                 if reports:
                     answers.append(answer)
@@ -149,7 +159,8 @@ class Shell:
             self._emit(draw_answer(answer, screen_of(sys.stdout)), is_block=not is_confirmation)
         else:
             self._emit([render(answer, self.format)])
-        for warning in answer.warnings:
+        is_drawn = self.format == "table" and answer.summary.located
+        for warning in () if is_drawn else answer.warnings:
             warn(warning)
 
     def _show_verdict(self, gates: list[Answer], is_alone: bool) -> None:
@@ -176,6 +187,12 @@ class Shell:
     def _note(self, text: str) -> None:
         if text and not self.quiet:
             write_line(sys.stderr, text)
+
+
+def _check_reports(reports: Sequence[Report], protected: ProtectedPaths) -> None:
+    for path, extension in reports:
+        protected.check_report(path)
+        check_report_path(path, extension)
 
 
 def _statements(

@@ -30,7 +30,7 @@ _NARROW_ALLOWANCE = 6
 """A step may round its intermediate values a few dozen times. The next type is eight times as noisy."""
 _WIDE_ALLOWANCE = 32
 """A sum of many thousand terms that is taken in order is off by this many floors."""
-_INTEGER_RANGE = 4
+INTEGER_RANGE = 4
 """Integer codes span about this many root mean squares on either side of zero."""
 
 
@@ -55,7 +55,7 @@ class Precision:
 
 
 def integer_precision(bits: int) -> Precision:
-    return Precision(2 * _INTEGER_RANGE / 2**bits, f"int{bits}")
+    return Precision(2 * INTEGER_RANGE / 2**bits, f"int{bits}")
 
 
 def precision_of(dtype: DType) -> Precision:

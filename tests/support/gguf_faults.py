@@ -4,8 +4,10 @@ A fault changes the tensors or the keys that the converter is about to write.
 """
 
 import json
+import os
 import re
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -153,4 +155,12 @@ def _convert(job):
 
 if __name__ == "__main__":
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
-    print(json.dumps([_convert(job) for job in json.load(sys.stdin)]))
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        folder, jobs = json.loads(line)
+        os.chdir(folder)
+        try:
+            answer = [_convert(job) for job in jobs], None
+        except Exception:
+            answer = None, traceback.format_exc()
+        print(json.dumps(answer), file=answers, flush=True)

@@ -4,8 +4,10 @@
 """
 
 import json
+import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / ".venv-llama"
@@ -13,9 +15,9 @@ IS_INSTALLED = (FOLDER / "bin/llama-quantize").exists() and (FOLDER / "source/co
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.txt"]
 
-_N_TOKENS = 320
+N_TOKENS = 320
 _SIZES = {
-    "vocab_size": _N_TOKENS + 32,
+    "vocab_size": N_TOKENS + 32,
     "hidden_size": 256,
     "intermediate_size": 512,
     "num_hidden_layers": 3,
@@ -65,12 +67,12 @@ MODELS = {
 """Each has its `model_type`, and what its config has beside the sizes."""
 
 
-def save_tiny_model(name, folder, dtype="bfloat16", seed=0):
+def save_tiny_model(name, folder, dtype="bfloat16", seed=0, models=MODELS):
     """No tensor is left constant, and each has its own size, as after training."""
     import torch
     import transformers
 
-    model_type, own = MODELS[name]
+    model_type, own = models[name]
     settings = {key: value for key, value in (_SIZES | own).items() if value or key != "intermediate_size"}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(seed)
@@ -91,22 +93,32 @@ def _save_tokenizer(folder):
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     text = Path(__file__).read_text()
-    tokenizer.train_from_iterator([text], _N_TOKENS, show_progress=False, special_tokens=[*special.values()])
+    added = [*special.values(), "<unk>", "<|endoftext|>"]  # llama.cpp looks these up for Phi-3.
+    tokenizer.train_from_iterator([text], N_TOKENS, show_progress=False, special_tokens=added)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = special | {"tokenizer_class": "GPT2Tokenizer", "unk_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+@cache
+def _converter():
+    """It brings its own copy of the gguf package, so it needs its own process. That ends with this one."""
+    script = Path(__file__).with_name("gguf_faults.py")
+    command = [sys.executable, "-P", str(script), str(FOLDER / "source")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, text=True, **pipes)
+
+
 def convert(jobs):
-    """Run the converter, in one process for all. Return what each job's fault changed.
+    """Run the converter. Return what each job's fault changed.
 
     A job has the `model` folder, the `out` file, and perhaps a `type`, a `fault`, its `layer`, and `options`.
     """
-    script = Path(__file__).with_name("gguf_faults.py")
-    command = [sys.executable, "-P", str(script), str(FOLDER / "source")]
-    done = subprocess.run(command, input=json.dumps(jobs), text=True, capture_output=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    converter = _converter()
+    print(json.dumps([os.getcwd(), jobs]), file=converter.stdin, flush=True)
+    changed, error = json.loads(converter.stdout.readline())
+    assert not error, error
+    return changed
 
 
 def quantize(source, kind):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tensorql.trace.precision import INT8
 onnx, onnxruntime = (require(module, "onnx", "running an ONNX model") for module in ("onnx", "onnxruntime"))
 
 _FATAL_ONLY = 4
+_BLOCKED_DOMAIN = "com.microsoft.nchwc"
 _QUANTISES_ACTIVATIONS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 _WEIGHT_MOVES = frozenset({"Constant", "Identity", "Transpose", "Cast", "DequantizeLinear"})
 
@@ -38,7 +39,7 @@ class OnnxModel:
         self._weights = {tensor.name: tensor for tensor in graph.initializer}
         self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         self.inputs = {value.name: value for value in graph.input}
-        self._required = [name for name in self.inputs if not self._is_weight(name)]
+        self.required = [name for name in self.inputs if not self._is_weight(name)]
         self._nodes = [(node, list(dict.fromkeys(_names_read(node)))) for node in graph.node]
         self._sessions: dict[bytes, Any] = {}
         self._types: dict[str, str] = {}
@@ -52,14 +53,14 @@ class OnnxModel:
 
     def feeds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Array]:
         """Positional arguments go in the graph's order. Each gets the type that the graph declares."""
-        takes = [f"the model takes {some_of(self._required, 12) or 'no input'}"]
-        if len(args) > len(self._required):
+        takes = [f"the model takes {some_of(self.required, 12) or 'no input'}"]
+        if len(args) > len(self.required):
             raise TensorQLError(f"{len(args)} inputs are too many for this ONNX model", hints=takes)
-        given = dict(zip(self._required, args))
+        given = dict(zip(self.required, args))
         for problem, names in (
             ("the ONNX model has no input named", [name for name in kwargs if name not in self.inputs]),
             ("two values were given for", [name for name in kwargs if name in given]),
-            ("the ONNX model needs a value for", [n for n in self._required if n not in {**given, **kwargs}]),
+            ("the ONNX model needs a value for", [n for n in self.required if n not in {**given, **kwargs}]),
         ):
             if names:
                 raise TensorQLError(f"{problem} {some_of(names)}", hints=takes)
@@ -84,6 +85,7 @@ class OnnxModel:
         for name, value in feeds.items():
             values[name], sources[name] = recorded(name_at("input", (name,)), value, kind="input", inputs=[])
         left_out = []
+        blocked: set[str] = set()
         for node, read in self._nodes:
             inputs = list(dict.fromkeys(row for name in read for row in sources.get(name, ())))
             columns = {"op": node.op_type, "node": node.name or None, "inputs": inputs}
@@ -97,7 +99,12 @@ class OnnxModel:
                     left_out.append(name)
                 elif is_step:
                     label = name_at("node", (name,)) if is_output(name) else name
-                    value, sources[name] = recorded(label, value, slot=[*node.output].index(name), **columns)
+                    is_blocked = value.ndim == 4 and _gives_blocks(node, blocked)
+                    blocked.update([name] if is_blocked else [])
+                    plain = self._reordered("ReorderOutput", value) if is_blocked else value
+                    taken, sources[name] = recorded(label, plain, slot=[*node.output].index(name), **columns)
+                    if taken is not plain:
+                        value = self._reordered("ReorderInput", taken) if is_blocked else taken
                 values[name] = value
             uses.subtract(read)
             for name in (*read, *node.output):
@@ -123,8 +130,18 @@ class OnnxModel:
         except Exception as error:  # ONNX Runtime's errors share no narrower class.
             raise TensorQLError(f"ONNX Runtime cannot run the model as a whole: {error}") from error
 
+    def fixed_sizes(self, name: str) -> tuple[int, ...]:
+        """Return the shape of an input, with 0 for an axis that may have any length."""
+        return tuple(max(0, axis.dim_value) for axis in self.inputs[name].type.tensor_type.shape.dim)
+
     def initializers(self) -> dict[str, Array]:
         return {name: self._weight(name) for name in self._weights}
+
+    def _reordered(self, operator: str, value: Array) -> Array:
+        """ONNX Runtime's own operators know the size of this processor's blocks of channels."""
+        attributes = {"channels": value.shape[1]} if operator == "ReorderOutput" else {}
+        node = onnx.helper.make_node(operator, ["x"], ["y"], domain=_BLOCKED_DOMAIN, **attributes)
+        return cast(Array, self._run(node, ["x"], {"x": value})["y"])
 
     def _is_weight(self, name: str) -> bool:
         return name in self._weights or name in self._sparse
@@ -232,6 +249,13 @@ def _loaded(path: Any) -> Any:
     if not model.graph.output:
         raise TensorQLError(f"'{path}' is not an ONNX model: it has no graph with outputs")
     return model
+
+
+def _gives_blocks(node: Any, blocked: set[str]) -> bool:
+    """An optimised graph keeps images in blocks of channels, under the shape that they had before."""
+    if node.domain == _BLOCKED_DOMAIN:
+        return bool(node.op_type != "ReorderOutput")
+    return not blocked.isdisjoint(node.input)
 
 
 def _subgraphs(node: Any) -> list[Any]:

@@ -32,6 +32,7 @@ def capture(
     replay: Snapshot | None = None,
     optimizer: Any = None,
     first_step: int = 0,
+    eager: bool = False,
 ) -> Iterator[Writer]:
     """Record what `model` computes inside the block. Yields the writer, for anything else worth keeping."""
     if not is_module(model):
@@ -39,10 +40,19 @@ def capture(
         raise TensorQLError(f"capture needs a torch.nn.Module, not a {type(model).__name__}", hints=[hint])
     if isinstance(grads, str) and grads != "final":
         raise TensorQLError(f"grads is True, False or 'final', not {grads!r}")
+    from tensorql.runtimes.torch.compiled import compiled_parts
     from tensorql.runtimes.torch.paths import uncompiled
     from tensorql.runtimes.torch.recorder import TorchRecorder
     from tensorql.runtimes.torch.training import TrainingRecorder
 
+    if not eager and compiled_parts(model, model):
+        raise TensorQLError(
+            "the model is compiled, and capture would record it uncompiled",
+            hints=[
+                "to check the compiled model, use tql.locate",
+                "to record it all the same, pass eager=True",
+            ],
+        )
     final = grads == "final"
     local = bool(grads) and grads != "final"
     follows_updates = final or optimizer is not None

@@ -67,13 +67,13 @@ class Dataflow:
         self._substitutes = WeakIdKeyDictionary()
         self._constants = WeakIdKeyDictionary()
         for tensor in constants:
-            self._constants[_storage(tensor)] = None
+            self._constants[storage_of(tensor)] = None
         self._unsettled: list[StorageValue] = []
         self._escaped = StorageValue((), None)
         """This stands for all that has left torch. A tensor of unknown source may come from it."""
 
     def value_of(self, tensor: Any) -> StorageValue | None:
-        whole: StorageValue | None = self._values.get(_storage(tensor))
+        whole: StorageValue | None = self._values.get(storage_of(tensor))
         own, of_whole = self._slices.get(tensor, (whole, whole))
         return own if of_whole is whole else whole
 
@@ -91,7 +91,7 @@ class Dataflow:
 
     def is_constant(self, tensor: Any) -> bool:
         """A buffer that this run has written to, such as a cache, is no constant."""
-        return _storage(tensor) in self._constants and self.value_of(tensor) is None
+        return storage_of(tensor) in self._constants and self.value_of(tensor) is None
 
     def is_recorded(self, tensor: Any) -> bool:
         """Only a module's input or output counts, since the other side may lack a function's row."""
@@ -112,21 +112,21 @@ class Dataflow:
         if changes_in_place(name, kwargs):
             written = results or arguments[:1]
         else:
-            shared = {id(_storage(tensor)) for tensor in arguments}
-            written = [tensor for tensor in results if id(_storage(tensor)) not in shared]
+            shared = {id(storage_of(tensor)) for tensor in arguments}
+            written = [tensor for tensor in results if id(storage_of(tensor)) not in shared]
             if not written and arguments[0] in self._slices:
                 for view in results:
                     self._slices[view] = self._slices[arguments[0]]
         if written:
             parents = self._read(arguments) or ([self._escaped] if name in _ENTER_TORCH else [])
             for tensor in written:
-                self._values[_storage(tensor)] = self._new(parents)
+                self._values[storage_of(tensor)] = self._new(parents)
         return written
 
     def recorded(self, row: Row, tensor: Any, replacement: Any, *, is_source: bool = False) -> None:
         """`tensor` was recorded as `row`, and the run goes on with `replacement`, which may be `tensor`."""
         value = self.value_of(tensor)
-        whole = _fills_storage(tensor) and _storage(tensor) not in self._constants
+        whole = _fills_storage(tensor) and storage_of(tensor) not in self._constants
         if value is not None and value.row is None and value.place is not None and whole and not is_source:
             row.place = value.place
             if value.used:
@@ -136,12 +136,12 @@ class Dataflow:
         value.row = row
         value.view = _view(tensor)
         if whole:
-            self._values[_storage(tensor)] = value
+            self._values[storage_of(tensor)] = value
         else:
-            self._slices[tensor] = value, self._values.get(_storage(tensor))
+            self._slices[tensor] = value, self._values.get(storage_of(tensor))
         if replacement is not tensor:
             value.stale = True
-            self._values[_storage(replacement)] = StorageValue((), None, row, _view(replacement))
+            self._values[storage_of(replacement)] = StorageValue((), None, row, _view(replacement))
 
     def entered(self, row: Row, tensor: Any, replacement: Any) -> Any:
         """`tensor` was recorded as `row` on its way into one function. Return what that function takes.
@@ -151,7 +151,7 @@ class Dataflow:
         value = self._new(self._read([tensor]))
         value.row = row
         alias = replacement.view_as(replacement)
-        self._slices[alias] = value, self._values.get(_storage(alias))
+        self._slices[alias] = value, self._values.get(storage_of(alias))
         return alias
 
     def forget(self, rows: Collection[Row]) -> None:
@@ -171,7 +171,7 @@ class Dataflow:
 
     def overwrite(self, tensor: Any, source: Any) -> None:
         tensor.copy_(source)
-        self._values[_storage(tensor)] = self.value_of(source)
+        self._values[storage_of(tensor)] = self.value_of(source)
 
     def settle(self) -> None:
         """Give the new rows their `inputs`. It comes last, since a value may be recorded after its use."""
@@ -190,7 +190,7 @@ class Dataflow:
         return value
 
     def _sources(self, tensors: Iterable[Any]) -> list[StorageValue]:
-        found = ((self.value_of(tensor), _storage(tensor) in self._constants) for tensor in tensors)
+        found = ((self.value_of(tensor), storage_of(tensor) in self._constants) for tensor in tensors)
         return [value or self._escaped for value, is_constant in found if value or not is_constant]
 
     def _read(self, tensors: Iterable[Any]) -> list[StorageValue]:
@@ -223,7 +223,7 @@ def tensors_in(items: Iterable[Any]) -> Iterator[Any]:
             yield from tensors_in(item)
 
 
-def _storage(tensor: Any) -> Any:
+def storage_of(tensor: Any) -> Any:
     try:
         return tensor.untyped_storage()
     except (RuntimeError, ValueError):  # Sparse tensors, lazy parameters and wrappers have none.
@@ -231,10 +231,10 @@ def _storage(tensor: Any) -> Any:
 
 
 def _fills_storage(tensor: Any) -> bool:
-    return _view(tensor) is None or bool(tensor.nbytes >= _storage(tensor).nbytes())
+    return _view(tensor) is None or bool(tensor.nbytes >= storage_of(tensor).nbytes())
 
 
 def _view(tensor: Any) -> object:
-    if tensor.is_nested or _storage(tensor) is tensor:
+    if tensor.is_nested or storage_of(tensor) is tensor:
         return None
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tensorql.capture.recorder import MASKED_SHARE
+from tensorql.capture.recorder import attention_settings
 from tensorql.core.dtypes import Array
 from tensorql.trace.parts import MASK_FILL
 
@@ -166,7 +166,6 @@ def _named(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(named: dict[str, Any]) -> dict[str, object]:
-    """Describe the mask and the scale in words that do not depend on how they were given."""
     query = named["query"]
     shape = query.shape[-2], named["key"].shape[-2]
     mask = named.get("attn_mask")
@@ -178,4 +177,4 @@ def _settings(named: dict[str, Any]) -> dict[str, object]:
     hidden = 1 - int(is_seen.sum()) / max(1, is_seen.numel())
     scale = named.get("scale")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return {MASKED_SHARE: f"{hidden:.2%}", "the scale": f"{scale:.5g}"}
+    return attention_settings(hidden, scale)

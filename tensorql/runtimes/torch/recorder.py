@@ -104,19 +104,25 @@ class TorchRecorder:
             if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))  # A graph skips new hooks.
             hooks.callback(self._calls.function_hook.close)  # Ctrl-C skips the hook that would.
+            scripts: list[str] = []
             for path, module in module_paths(self._model):
-                if isinstance(module, torch.jit.ScriptModule):
+                if any(path.startswith(f"{script}.") for script in scripts):
                     self._unhooked.append(path)
                     continue
+                if isinstance(module, torch.jit.ScriptModule):
+                    scripts.append(path)
+                # A TorchScript module refuses hooks, but Python code that calls it runs them.
+                register_before = partial(torch.nn.Module.register_forward_pre_hook, module)
+                register_after = partial(torch.nn.Module.register_forward_hook, module)
                 # A child's own pre-hooks are part of it. The root's prepare the run's inputs.
                 enter = partial(self._enter, path)
                 first = module is not self._model
-                before = ModuleHook(module, enter, module.register_forward_pre_hook, prepend=first)
+                before = ModuleHook(module, enter, register_before, prepend=first)
                 hooks.enter_context(closing(before))
-                after = ModuleHook(module, self._leave, module.register_forward_hook, always_call=True)
+                after = ModuleHook(module, self._leave, register_after, always_call=True)
                 hooks.enter_context(closing(after))
                 if any(map(is_dtensor, module.parameters(recurse=False))):
-                    early = ModuleHook(module, self._note_dtensor, module.register_forward_hook, prepend=True)
+                    early = ModuleHook(module, self._note_dtensor, register_after, prepend=True)
                     hooks.enter_context(closing(early))
             if self._grads:
                 self._hook_gradients(hooks)

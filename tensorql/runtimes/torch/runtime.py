@@ -15,10 +15,13 @@ from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.formats.live import from_object, tensor_of
+from tensorql.formats.live_mlx import is_mlx_array
 from tensorql.formats.live_torch import members
 from tensorql.quantization.step import dequantize, looks_quantized
+from tensorql.runtimes.arrays import as_torch
 from tensorql.runtimes.results import RETURNED
 from tensorql.runtimes.runtime import Arguments, Runtime, copy_of, positional_names
+from tensorql.runtimes.torch.compiled import compiled_parts
 from tensorql.runtimes.torch.paths import module_paths, plain_path, uncompiled
 from tensorql.runtimes.torch.recorder import TorchRecorder
 from tensorql.runtimes.torch.selection import NameFilter
@@ -29,6 +32,7 @@ class TorchRuntime(Runtime):
     def __init__(self, model: Any, call: Callable[..., Any], ops: bool) -> None:
         self._model = model
         self._call = call
+        self.compiled = compiled_parts(model, call)
         self._ops = ops
         self._state = ModelState(model)
         self._modules = dict(module_paths(model))
@@ -49,8 +53,8 @@ class TorchRuntime(Runtime):
         devices = {part.device for _, part in parts_of(arguments) if torch.is_tensor(part)}
 
         def adapted(keys: Path, given: Any) -> Any:
-            if isinstance(given, np.ndarray):
-                given = torch.from_numpy(given.copy())
+            if isinstance(given, np.ndarray) or is_mlx_array(given):
+                given = as_torch(given)
             if first is None or not torch.is_tensor(given):
                 return copy_of(keys, given)
             dtype = first.dtype if given.is_floating_point() else given.dtype
@@ -102,6 +106,10 @@ class TorchRuntime(Runtime):
     def weights(self) -> Snapshot:
         snapshot = from_object(uncompiled(self._model))
         return dequantize(snapshot) if looks_quantized(snapshot) else snapshot
+
+    def settings(self) -> Mapping[str, Any]:
+        config = getattr(uncompiled(self._model), "config", None)
+        return config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
 
     def borrow(self, weights: Mapping[str, Tensor]) -> set[str]:
         copies: dict[object, Any] = {}

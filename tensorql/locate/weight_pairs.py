@@ -1,0 +1,167 @@
+"""The weights of two sides are paired: by name, or else as `why` would pair them, whatever their layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Tensor
+from tensorql.diagnose.evidence.verifier import Verifier
+from tensorql.diagnose.match.links import Link
+from tensorql.diagnose.pipeline import Context, Explanation, explain, pair_up
+from tensorql.diagnose.repairs import MOVES_VALUES
+from tensorql.execution.scan.scanner import Scanner
+from tensorql.language.ast import Clauses
+from tensorql.planner.comparison import Comparison
+from tensorql.planner.options import Options
+from tensorql.relational.join import pair
+from tensorql.trace.precision import Precision, precision_of, precision_of_scheme
+from tensorql.views.operations.permute import transposed
+
+_TELLING_COLUMNS = 32
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    tensor: Tensor
+    scheme: Precision | None
+    is_parameter: bool
+
+    @property
+    def precision(self) -> Precision:
+        return self.scheme or precision_of(self.tensor.dtype)
+
+
+@dataclass(frozen=True)
+class WeightPair:
+    ours: Weight
+    sources: tuple[Weight, ...]
+    """`sources` are the port's own weights. There are several if the reference has them as one."""
+    of_port: Tensor
+    """`of_port` has their values in the reference's layout."""
+    is_named: bool = True
+    """`is_named` says that their names, or the rules of a format, demand that they be the same."""
+    is_exception: bool = False
+    """`is_exception` says that `why` takes the port's for a bug."""
+    is_exact: bool = True
+    """`is_exact` is false if `of_port` comes from arithmetic that undoes a convention, and so has rounded."""
+
+    @property
+    def theirs(self) -> Weight:
+        return max(self.sources, key=lambda weight: weight.precision)
+
+    @property
+    def module(self) -> str:
+        return self.ours.name.rpartition(".")[0]
+
+    @property
+    def has_one_layout(self) -> bool:
+        return self.of_port is self.theirs.tensor
+
+    @cached_property
+    def row_order(self) -> tuple[int, ...]:
+        """Return the port's place for each row of a matrix, if it has them in another order."""
+        shape = self.theirs.tensor.shape
+        if self.has_one_layout or len(shape) != 2 or self.of_port.shape != shape:
+            return ()
+        box = slice(0, shape[0]), slice(0, min(shape[1], _TELLING_COLUMNS))
+        ours, theirs = (each.dtype.decode(each.read(box)) for each in (self.of_port, self.theirs.tensor))
+        our_ranking, their_ranking = (np.lexsort(rows.T) for rows in (ours, theirs))
+        if np.array_equal(ours, theirs) or not np.array_equal(ours[our_ranking], theirs[their_ranking]):
+            return ()
+        return tuple(their_ranking[np.argsort(our_ranking)].tolist())
+
+
+@dataclass
+class WeightPairs:
+    pairs: list[WeightPair] = field(default_factory=list)
+    unpaired: list[Weight] = field(default_factory=list)
+
+
+def pair_weights(reference: Snapshot, port: Snapshot, scanner: Scanner, is_engine: bool) -> WeightPairs:
+    """An engine's steps are known by their weights, so it needs every pair that can be found."""
+    ours = _weights_of(reference)
+    theirs = _weights_of(port)
+    shared = [
+        name for name in ours if name in theirs and ours[name].tensor.shape == theirs[name].tensor.shape
+    ]
+    pairs = {name: WeightPair(ours[name], (theirs[name],), theirs[name].tensor) for name in shared}
+    left = [{name: side[name] for name in side if is_engine or name not in pairs} for side in (ours, theirs)]
+    # Where both sides have one precision there is nothing to lend, and a wrong weight shows in its step.
+    precisions = [{weight.precision for weight in side.values()} for side in left]
+    if all(left) and (is_engine or precisions[0] != precisions[1]):
+        explanation = _explained(_only(reference, left[0]), _only(port, left[1]), scanner)
+        for found in _pairs_of(explanation, ours, theirs):
+            named = pairs.get(found.ours.name)
+            pairs[found.ours.name] = replace(named, is_exception=found.is_exception) if named else found
+    taken = {source.name for each in pairs.values() for source in each.sources}
+    unpaired = [
+        *(ours[name] for name in ours if name not in pairs),
+        *(theirs[n] for n in theirs if n not in taken),
+    ]
+    return WeightPairs(list(pairs.values()), unpaired)
+
+
+def _weights_of(snapshot: Snapshot) -> dict[str, Weight]:
+    catalog = snapshot.catalog
+    storages = catalog.column("storage")
+    kinds = catalog.column("kind")
+    weights = {}
+    for row in np.flatnonzero(catalog.readable & (catalog.numel > 0)).tolist():
+        if catalog.dtype(row).inexact:
+            scheme = precision_of_scheme(storages[row]) if storages[row] else None
+            name = catalog.name[row]
+            weights[name] = Weight(name, snapshot.tensor(row), scheme, kinds[row] != "buffer")
+    return weights
+
+
+def _only(snapshot: Snapshot, weights: Mapping[str, Weight]) -> Snapshot:
+    """Most buffers are tables that each side works out for itself."""
+    names = snapshot.catalog.name.tolist()
+    return snapshot.take(np.flatnonzero([name in weights and weights[name].is_parameter for name in names]))
+
+
+def _explained(reference: Snapshot, port: Snapshot, scanner: Scanner) -> Explanation:
+    comparison = Comparison.bind(pair(reference, port), Clauses(), Options(), [])
+    measure = partial(scanner.aggregate, n_elements=int(reference.catalog.numel.sum()))
+    verifier = Verifier(comparison, measure, scanner)
+    outcomes = dict(zip(comparison.rows.tolist(), verifier.outcomes(comparison.rows, with_rows=True)))
+    return explain(pair_up(verifier, outcomes, Context()))
+
+
+def _is_reordered(link: Link | None) -> bool:
+    return bool(link and not link.error and all(repair.cause in MOVES_VALUES for repair in link.repairs))
+
+
+def _pairs_of(
+    explanation: Explanation, ours: Mapping[str, Weight], theirs: Mapping[str, Weight]
+) -> Iterator[WeightPair]:
+    """Each weight is laid out as its convention has it, so that one which breaks that is not mended."""
+    pairing = explanation.pairing
+    verifier = pairing.verifier
+    required = pairing.required
+    found: dict[str, WeightPair] = {}
+    for row, link in {**pairing.links, **pairing.usual}.items():
+        name = verifier.name("ref", row)
+        partner = verifier.name("act", link.act)
+        making = pairing.structure.made.get(partner)
+        sources = tuple(theirs[each] for each in (making.sources if making else [partner]) if each in theirs)
+        if name not in ours or not sources or name in pairing.structure.folded:
+            continue
+        tensor = pairing.linker.repaired(row, link) if link.repairs or making else sources[0].tensor
+        if tensor.shape == ours[name].tensor.shape:
+            is_exact = all(repair.cause in MOVES_VALUES for repair in link.repairs)
+            # Where no rule is known, only the steps can tell whether another order of the values is a bug.
+            is_reordered = row not in required and _is_reordered(pairing.links.get(row))
+            is_exception = row in explanation.judgement.exceptions and not is_reordered
+            found[name] = WeightPair(ours[name], sources, tensor, row in required, is_exception, is_exact)
+    yield from found.values()
+    for tie in pairing.missing_copies:
+        if (original := found.get(tie.original.name)) and tie.copy.name in ours:
+            tensor = transposed(original.of_port) if tie.is_transposed else original.of_port
+            yield replace(original, ours=ours[tie.copy.name], of_port=tensor)

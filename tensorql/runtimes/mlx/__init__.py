@@ -1,0 +1,1 @@
+"""This runtime runs MLX modules, and folders that mlx-lm loads."""
