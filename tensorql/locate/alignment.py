@@ -51,8 +51,13 @@ class Alignment:
         return as_reference(self.reference, self.pairs, trace)
 
     def for_reference(self, values: Snapshot) -> Snapshot:
-        """Return those of the values, which have the reference's names, that the reference can be fed."""
-        return rows_where(values, (name in self.port_names for name in values.catalog.name))
+        """Return those of the values, which have the reference's names, that the reference can be fed.
+
+        Where one step of an engine does the work of several in a row, only the last of those is.
+        """
+        last = {pair.port: pair for pair in self.pairs}
+        fed = {pair.reference for pair in self.pairs if last[pair.port] is pair or not pair.is_certain}
+        return rows_where(values, (name in fed for name in values.catalog.name))
 
     def for_port(self, values: Snapshot) -> Snapshot:
         return for_replay(values, self.port, self.pairs)

@@ -46,17 +46,20 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
     has_inputs = [
         join.of_side(side, join.side(side)[0].catalog.column("inputs"), None) for side in join.sides
     ]
-    nodes = join.catalog.column("node")
-    lookups = _lookups(sides) if sides.weights.schemes else set()
+    # One step of the port may stand for several of the reference, of which the first has the weight.
+    steps = [sides.alignment.port_names.get(name, name) for name in join.catalog.name]
+    nodes = zip(steps, join.catalog.column("node"))
+    schemes = {step: sides.weights.schemes[node] for step, node in nodes if node in sides.weights.schemes}
+    lookups = {sides.alignment.port_names.get(name) for name in _lookups(sides)} if schemes else set()
     declared = []
     for row, types in enumerate(map(max, *of_sides)):
         if unproven is not None and types.epsilon:
             types = max(types, everywhere, sides.declared)
         arithmetic = max(types, sides.declared) if types.epsilon else types
-        if scheme := sides.weights.schemes.get(nodes[row]):
+        if scheme := schemes.get(steps[row]):
             # Kernels for quantised weights round their inputs too, but to no fewer than 8 bits.
             arithmetic = max(arithmetic, FLOAT8 if scheme is FLOAT8 else INT8)
-            if join.catalog.name[row] in lookups:
+            if steps[row] in lookups:
                 # Decoding rounds at the size of a group's largest value, and no nudge can measure that.
                 types = Precision(types.epsilon * INTEGER_RANGE, types.name)
         declared.append(Declared(types, arithmetic, any(side[row] is not None for side in has_inputs)))

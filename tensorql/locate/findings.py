@@ -22,6 +22,7 @@ from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, Step
 from tensorql.locate.tape import Key, tensors_by_key
 from tensorql.locate.weight_pairs import WeightPair
+from tensorql.runtimes.results import is_result
 from tensorql.trace.graph import first_rows
 from tensorql.trace.parts import Scale, place_of
 from tensorql.trace.precision import FAULT_EXCESS, Precision, describe, precision_of, resembling
@@ -153,9 +154,22 @@ def _change(sides: Sides, finding: Finding, node: str | None) -> str | None:
     found = [*_setting_differences(sides, finding), *_module_differences(sides, node, finding.port_node)]
     is_own_code = re.split("[:@]", finding.name.partition(":")[2])[0] in _OWN_CODE
     if not is_own_code or not node:
-        return "; ".join(found) or None
+        return "; ".join(found) or _unseen_attention(sides, finding.name)
     owner = _owner(node)
     return f"{owner}: {'; '.join(found)}" if found else owner
+
+
+def _unseen_attention(sides: Sides, name: str) -> str | None:
+    """A step may be sound itself, and yet be the first to show a fault in attention that has no pair."""
+    graph = sides.graphs[0]
+    paired = {graph.index[each] for each in sides.alignment.port_names if each in graph.index}
+    inner = graph.upstream([graph.index[name]], paired) - paired if name in graph.index else ()
+    owners = [
+        graph.names[step].removesuffix(":attention") for step in inner if ":attention" in graph.names[step]
+    ]
+    if len(owners) != 1:
+        return None
+    return f"here, or in the attention of {owners[0]} or its rotary step, which the port does not show"
 
 
 def _setting_differences(sides: Sides, finding: Finding) -> Iterator[str]:
@@ -194,7 +208,8 @@ def with_settings(sides: Sides, findings: list[Finding]) -> list[Finding]:
     for finding in findings:
         own = [graph.index[finding.name]] if finding.name in graph.index else []
         ops = (graph.ops[step] for step in {*own, *graph.upstream(own, paired) - paired})
-        words = " ".join([finding.name, *filter(None, ops)])
+        part = finding.name if is_result(finding.name) else "".join(finding.name.partition(":")[1:])
+        words = " ".join(filter(None, [part, finding.op, *ops]))
         texts = [setting.text for setting in sides.settings if setting.is_read_by(words)]
         named.update(texts)
         rest = [] if not finding.change or finding.change.endswith(_ITSELF) else [finding.change]

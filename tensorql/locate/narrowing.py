@@ -7,7 +7,7 @@ goes on inside those that fail.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -46,7 +46,14 @@ def narrowed(
             changes[pattern] = _change(whole, path, compilers[path], judge)
         name = finding.name if path == ROOT else path
         found.append(replace(finding, name=name, port_name=name, port_node=path, change=changes[pattern]))
-    return found
+    places = {path: place for place, path in enumerate(_in_order(whole, ROOT))}
+    return sorted(found, key=lambda finding: places.get(finding.port_node or ROOT, 0))
+
+
+def _in_order(whole: Runtime, path: str) -> Iterator[str]:
+    yield path
+    for child in called_children(whole, path):
+        yield from _in_order(whole, child)
 
 
 def _origins(

@@ -37,7 +37,7 @@ class Setting:
     """`is_required` says that a format's rules demand the reference's value, whatever the steps show."""
 
     def is_read_by(self, words: str) -> bool:
-        key = self.name.removeprefix("metadata.").partition(".")[2] or self.name
+        key = re.sub(r"^metadata\.[^.]*\.", "", self.name)
         reader = next((steps for names, steps in _READERS.items() if re.search(names, key)), None)
         return bool(reader and re.search(reader, words, re.IGNORECASE))
 

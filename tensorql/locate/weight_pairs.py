@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tensorql.core.catalog import objects
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.verifier import Verifier
@@ -19,6 +20,8 @@ from tensorql.language.ast import Clauses
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
 from tensorql.relational.join import pair
+from tensorql.targets.conversion import ARCHITECTURE_KEY, conversion_of
+from tensorql.targets.roles import roles_of
 from tensorql.trace.precision import Precision, precision_of, precision_of_scheme
 from tensorql.views.operations.permute import transposed
 
@@ -95,8 +98,12 @@ def pair_weights(reference: Snapshot, port: Snapshot, scanner: Scanner, is_engin
     # Where both sides have one precision there is nothing to lend, and a wrong weight shows in its step.
     precisions = [{weight.precision for weight in side.values()} for side in left]
     if all(left) and (is_engine or precisions[0] != precisions[1]):
-        explanation = _explained(_only(reference, left[0]), _only(port, left[1]), scanner)
-        for found in _pairs_of(explanation, ours, theirs):
+        aliases = _aliases(reference, port)
+        offered = _only(port, left[1])
+        names = objects([aliases.get(name, name) for name in offered.catalog.name])
+        offered = replace(offered, catalog=replace(offered.catalog, name=names), identity=None)
+        explanation = _explained(_only(reference, left[0]), offered, scanner)
+        for found in _pairs_of(explanation, ours, {aliases.get(name, name): theirs[name] for name in theirs}):
             named = pairs.get(found.ours.name)
             pairs[found.ours.name] = replace(named, is_exception=found.is_exception) if named else found
     taken = {source.name for each in pairs.values() for source in each.sources}
@@ -118,6 +125,16 @@ def _weights_of(snapshot: Snapshot) -> dict[str, Weight]:
             name = catalog.name[row]
             weights[name] = Weight(name, snapshot.tensor(row), scheme, kinds[row] != "buffer")
     return weights
+
+
+def _aliases(reference: Snapshot, port: Snapshot) -> dict[str, str]:
+    """Without rules for its architecture, GGUF's map of names still tells apart weights that are alike."""
+    architecture = port.plain_values.get(ARCHITECTURE_KEY)
+    if architecture is None or conversion_of(reference, port):
+        return {}
+    sizes = [dict(zip(side.catalog.name.tolist(), side.catalog.numel.tolist())) for side in (reference, port)]
+    roles = roles_of(str(architecture), sizes[0])
+    return {role.name: name for name, role in roles.items() if sizes[0][name] == sizes[1].get(role.name)}
 
 
 def _only(snapshot: Snapshot, weights: Mapping[str, Weight]) -> Snapshot:

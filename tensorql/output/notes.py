@@ -248,12 +248,17 @@ def _of_description(note: Note) -> str | None:
     return None
 
 
+_BEYOND_COMPARE = 1e6
+
+
 def _place(place: n.Place) -> str:
     spans = " and ".join(map(_span, place.spans))
     there = ""
     if place.inside:
         values = f"the reference{_arithmetic(place.inside)}" if place.inside.scale else "zero"
         there = f", where the actual is {values}"
+    if place.contrast > _BEYOND_COMPARE:
+        return f"nearly all of the error lies at {spans}{there}"
     if place.contrast:
         return f"on average the error is {place.contrast:,.0f} times as large at {spans} as elsewhere{there}"
     where = f", all at {spans}{there}" if spans else ""

@@ -55,14 +55,13 @@ class Role:
         return rules.norm_offset if self.kind.endswith("norm") and self.ending == ".weight" else 0
 
 
-def roles_of(conversion: Conversion, names: Iterable[str]) -> dict[str, Role]:
+def roles_of(architecture: str, names: Iterable[str]) -> dict[str, Role]:
     """Return the role of each name that has one."""
     gguf = require("gguf", "formats", "comparing a model with its GGUF file")
     names = list(names)
     n_layers = 1 + max((int(found[0]) for name in names if (found := _LAYER.search(name))), default=0)
-    code = next((code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == conversion.name), None)
-    if code is None:
-        return {}
+    codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
+    code = codes.get(architecture, codes["llama"])  # One that is being added most likely follows Llama.
     name_map = gguf.get_tensor_name_map(code, n_layers)
     roles = {}
     for name in names:

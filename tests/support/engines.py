@@ -32,7 +32,8 @@ _AS_ENGINES_HAVE_THEM = {
 """The engines have these settings in their code, or need a layer of each kind."""
 
 TUNED = {
-    **{name: (kind, own | _AS_ENGINES_HAVE_THEM.get(name, {})) for name, (kind, own) in llama_cpp.MODELS.items()},
+    name: (kind, own | _AS_ENGINES_HAVE_THEM.get(name, {})) for name, (kind, own) in llama_cpp.MODELS.items()
+} | {
     "gpt-neox": ("gpt_neox", _WIDE),
     "bloom": ("bloom", {}),
     "glm4": ("glm4", _HEADS),
@@ -83,6 +84,8 @@ def mlx_model(folder, dtype="bfloat16", bits=None):
     older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     saved = transformers.AutoConfig.from_pretrained(folder)
     older |= {key: size for key in ("num_experts", "head_dim") if (size := getattr(saved, key, None))}
+    if saved.model_type == "qwen3_moe":
+        older["head_dim"] = saved.hidden_size // saved.num_attention_heads
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = rope
     model, config = utils.load_model(Path(folder), model_config=older)
@@ -231,8 +234,9 @@ def _routing_weights(model, rng):
 
 
 GRAPH_FAULTS = (
-    _scaled_product, _scaled_product, _added_bias, _norm_epsilon, _centred_norm, _activation, _attention_scale,
-    _attention_mask, _rotary, _scaled_branch, _scaled_embeddings, _capped_logits, _routing_weights,
+    _scaled_product, _scaled_product, _added_bias, _norm_epsilon, _centred_norm, _activation,
+    _attention_scale, _attention_mask, _rotary, _scaled_branch, _scaled_embeddings, _capped_logits,
+    _routing_weights,
 )  # fmt: skip
 """Each changes the reference, which then stands for the graph that the engine should have had.
 
@@ -242,7 +246,7 @@ One that does not apply to an architecture raises IndexError or KeyError, or cha
 _AT_ROTARY = r".*:(query|key)"
 _SETTINGS = {
     "rope_theta": (lambda value: value / 50, _AT_ROTARY),
-    "rms_norm_eps|layer_norm_eps|layer_norm_epsilon|norm_epsilon|norm_eps": (lambda value: 0.1, r".*(norm|ln)[^.:]*"),
+    r"\w*norm_eps(ilon)?": (lambda value: 0.1, r".*([nN]orm|ln)[^.:]*"),
     "sliding_window": (lambda value: value // 2, r".*(:attention|o_proj:input)"),
     "num_experts_per_tok": (lambda value: value - 1, r".*\.(mlp|block_sparse_moe)(\.experts)?"),
     "final_logit_softcapping|logit_scale|logits_scaling": (lambda value: value / 30, "output:logits"),
@@ -284,7 +288,7 @@ def with_wrong_weight(folder, out, rng):
     reference = reference_of(folder)
     name = rng.choice([name for name, _ in reference.named_parameters()])
     is_everywhere = rng.random() < 0.5
-    pattern = re.sub(r"\d+", r"\\d+", re.escape(name)) if is_everywhere else re.escape(name)
+    pattern = re.sub(r"(?<=\.)\d+", r"\\d+", re.escape(name)) if is_everywhere else re.escape(name)
     text, damage = rng.choice(list(_DAMAGES.items()))
     for path, weight in reference.named_parameters():
         if re.fullmatch(pattern, path):

@@ -53,7 +53,7 @@ def target_of(verifier: Verifier) -> Target | None:
     if conversion is None:
         return None
     names = [name for name in conversion.source.catalog.name.tolist() if not is_omitted(conversion, name)]
-    roles = roles_of(conversion, names)
+    roles = roles_of(conversion.name, names)
     # A view may have given the file other names already, or the source may be no Hugging Face model.
     stored = set(conversion.gguf.catalog.name.tolist())
     if 2 * len(roles) < len(names) or stored.isdisjoint(role.name for role in roles.values()):

@@ -127,7 +127,7 @@ class _Builder:
             self._weights[node] = self._weights_in(sources)
         elif node in self._choices:
             self._add_choice(node)
-        elif node.op in _MOVES or node.type not in TYPES or node.type == "i32" or 0 in node.shape:
+        elif _only_moves(node) or node.type not in TYPES or node.type == "i32" or 0 in node.shape:
             self._held[node] = self._inputs(sources[:1] if node.op == "CPY" else sources)
             if node.op in ("CPY", "SET_ROWS") and node.viewed and node.viewed.op == "NONE":
                 self._held[node.viewed] = self._held[node]  # It has filled a cache.
@@ -264,6 +264,12 @@ class _Builder:
         merged = Step(node.name, node, [node.op], [result], axes=(axes[0], axes[2], axes[1], axes[3]))
         self._steps += [result, merged]
         self._held[node] = [merged]
+
+
+def _only_moves(node: Node) -> bool:
+    """The last layer picks the rows whose results are wanted, and here those are all."""
+    picks_all = node.op == "GET_ROWS" and node.shape == node.source(0).shape and node.source(1).op == "NONE"
+    return node.op in _MOVES or (picks_all and node.source(0).op != "NONE")
 
 
 def _precision(node: Node) -> Precision:

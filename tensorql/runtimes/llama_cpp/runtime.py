@@ -34,7 +34,7 @@ class LlamaCppRuntime(Runtime):
         self._file = open_source(self._path)
         self._library = find_library()
         self._engine: EngineProcess | None = None
-        self._ids = np.zeros(0)
+        self._ids: Array = np.zeros(0)
         values = self._file.plain_values
         self._gives_logits = (
             values.get(f"metadata.{values.get(ARCHITECTURE_KEY)}.attention.causal") is not False
@@ -78,6 +78,7 @@ class LlamaCppRuntime(Runtime):
             return self._engine
         self.close()
         self._ids = ids
+        self._n_positions: int = ids.shape[1]
         self._engine = engine = EngineProcess(self._library, self._path)
         engine.ask("open", str(self._library))
         n_tokens = engine.ask("load", self._path)
@@ -107,12 +108,12 @@ class LlamaCppRuntime(Runtime):
 
     def _tap(self, recorder: Recorder, step: Step) -> None:
         assert self._engine
-        held: Array = self._read(step.tensor).transpose(step.axes)
+        held = self._read(step.tensor).transpose(step.axes)
         repeats = 1
         if step.role in ("key", "value"):
             # The cache has room for more tokens, and several heads of the query may share one of its own.
             assert step.before
-            held = held[:, :, : self._ids.shape[1]]
+            held = held[:, :, : self._n_positions]
             repeats = _n_heads(step.before) // held.shape[1]
         value = held.repeat(repeats, 1) if repeats > 1 else held
         value = value / np.float32(step.factor) if step.factor != 1 else value

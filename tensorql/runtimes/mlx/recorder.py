@@ -10,7 +10,7 @@ import inspect
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,7 @@ from mlx.utils import tree_flatten
 from tensorql.capture.names import ROOT, name_at, numbered, parts_of, with_parts
 from tensorql.capture.recorder import SETTINGS, Recorder, attention_settings
 from tensorql.trace.parts import MASK_FILL
+from tensorql.trace.precision import precision_named
 
 _FUSED_PARAMETERS = ("q", "k", "v")
 _ROLES = ("query", "key", "value")
@@ -72,14 +73,15 @@ class MlxRecorder:
         kind = type(module)
         prefix = "" if path == ROOT else f"{path}."
         weights = [prefix + name for name, _ in tree_flatten(module.parameters())]
+        facts = {"weights": weights, "precision": _precision_of(module)}
 
         def __call__(own: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._called(path, partial(kind.__call__, own), weights, kind.__name__, args, kwargs)
+            return self._called(path, partial(kind.__call__, own), facts, kind.__name__, args, kwargs)
 
         return type(kind.__name__, (kind,), {"__call__": __call__})
 
     def _called(
-        self, path: str, function: Callable[..., Any], weights: list[str], op: str, args: Any, kwargs: Any
+        self, path: str, function: Callable[..., Any], facts: dict[str, Any], op: str, args: Any, kwargs: Any
     ) -> Any:
         if path == ROOT:
             self._call_counts.clear()
@@ -94,8 +96,6 @@ class MlxRecorder:
                 self._record(name_at("input", keys), array, kind="input")
             elif not self._is_recorded(array) or self._recorder.expects(name):
                 self._record(name, array, kind="input")
-        # A rotary angle of thousands of radians is no finer in float32 than a value is in float16.
-        precision = "float16" if re.search("rope|rotary", op, re.IGNORECASE) else None
         self._calls.append(call)
         try:
             # A module may return an array that it keeps, which replay must not change.
@@ -105,7 +105,7 @@ class MlxRecorder:
             )
             for slot, (keys, array) in enumerate(_arrays_in(result)):
                 name = call.name if keys == (0,) else name_at(call.name, keys)
-                self._record(name, array, self._calls[-2], slot=slot, weights=weights, precision=precision)
+                self._record(name, array, self._calls[-2], slot=slot, **facts)
             return result
         finally:
             self._calls.pop()
@@ -165,18 +165,33 @@ class MlxRecorder:
 
     def _sources(self, array: Any) -> list[str]:
         """Name the steps that feed an array. Each is evaluated, and so a leaf of the array's lazy graph."""
-        names, graph = self._graph(array)
-        return [names[int(at)] for at in dict.fromkeys(re.findall(r'"step_([0-9]+)"', graph))]
+        return self._graph(array)[0]
 
     def _is_recorded(self, array: Any) -> bool:
-        _, graph = self._graph(array)
-        return "->" not in graph and '"step_' in graph
+        sources, n_operations = self._graph(array)
+        return bool(sources) and not n_operations
 
-    def _graph(self, array: Any) -> tuple[Sequence[str], str]:
+    def _graph(self, array: Any) -> tuple[list[str], int]:
+        """Return the steps in an array's lazy graph, and how many operations it has."""
         steps = {name: value for call in self._calls for name, value in call.steps.items()}
+        labelled = {f"step_{at}": value for at, value in enumerate(steps.values())}
         text = io.StringIO()
-        mx.export_to_dot(text, array, **{f"step_{at}": value for at, value in enumerate(steps.values())})
-        return list(steps), text.getvalue()
+        # With one more operation, even an array that is a step itself has an edge.
+        mx.export_to_dot(text, mx.stop_gradient(array), **labelled)
+        used = dict.fromkeys(re.findall(r'"step_([0-9]+)" ->', text.getvalue()))
+        names = list(steps)
+        return [names[int(at)] for at in used], text.getvalue().count("[label") - 1
+
+
+def _precision_of(module: Any) -> str | None:
+    """A rotary angle of thousands of radians is no finer in float32 than a value is in float16."""
+    if re.search("rope|rotary", type(module).__name__, re.IGNORECASE):
+        return "float16"
+    arrays = (value for value in module.values() if isinstance(value, mx.array))
+    types = (
+        str(array.dtype).rpartition(".")[2] for array in arrays if mx.issubdtype(array.dtype, mx.floating)
+    )
+    return max(types, key=precision_named, default=None)
 
 
 def _arrays_in(value: Any) -> list[tuple[tuple[object, ...], Any]]:
