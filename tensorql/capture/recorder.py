@@ -39,6 +39,8 @@ UNDEFINED_ROWS = "undefined rows"
 """This fact flags the rows of a step that a mask makes meaningless, as it does those of padding."""
 WEIGHTS = "weights"
 """This fact names the weights that a step computes with."""
+NOISE = "noise"
+"""This fact is arithmetic that a step may use. It excuses noise, and no smooth error."""
 MASKED_SHARE = "the share that the mask hides"
 T = TypeVar("T")
 

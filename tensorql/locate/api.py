@@ -144,8 +144,8 @@ def _opened(
     arguments = tokens.arguments() if tokens else arguments
     theirs = runtime_of(port, replace(request, arguments=arguments), runtime_name) or _refuse(port)
     runtimes.append(theirs)
-    if not are_given and (example := theirs.example()):
-        arguments = tokens.arguments(example) if tokens else example
+    if not are_given:
+        arguments = tokens.arguments(theirs) if tokens else theirs.example() or arguments
     return of_reference, theirs, arguments
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from tensorql.capture.recorder import WEIGHTS
+from tensorql.capture.recorder import NOISE, WEIGHTS
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
@@ -37,12 +38,15 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
     """Return one for each row of a join of the two sides."""
     paired = set(sides.alignment.port_names)
     unproven = sides.weights.unproven
-    of_steps = _of_unproven_weights(sides)
+    of_weights = {
+        step: max((unproven or {}).get(name, EXACT) for name in names)
+        for step, names in _facts(sides, WEIGHTS)
+    }
     # Unless the steps name their weights, any of them may use the coarsest that is unproven.
-    everywhere = max(unproven.values(), default=EXACT) if unproven and of_steps is None else EXACT
-    of_sides = [
-        join.of_side(side, _types(join.side(side)[0], paired, of_steps or {}), EXACT) for side in join.sides
-    ]
+    everywhere = max(unproven.values()) if unproven and not of_weights else EXACT
+    floors = _coarsest(join, paired, of_weights)
+    noises = dict(_facts(sides, NOISE))
+    of_kernels = _coarsest(join, paired, noises) if noises else floors
     has_inputs = [
         join.of_side(side, join.side(side)[0].catalog.column("inputs"), None) for side in join.sides
     ]
@@ -52,10 +56,10 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
     schemes = {step: sides.weights.schemes[node] for step, node in nodes if node in sides.weights.schemes}
     lookups = {sides.alignment.port_names.get(name) for name in _lookups(sides)} if schemes else set()
     declared = []
-    for row, types in enumerate(map(max, *of_sides)):
+    for row, types in enumerate(floors):
         if unproven is not None and types.epsilon:
             types = max(types, everywhere, sides.declared)
-        arithmetic = max(types, sides.declared) if types.epsilon else types
+        arithmetic = max(types, of_kernels[row], sides.declared) if types.epsilon else types
         if scheme := schemes.get(steps[row]):
             # Kernels for quantised weights round their inputs too, but to no fewer than 8 bits.
             arithmetic = max(arithmetic, FLOAT8 if scheme is FLOAT8 else INT8)
@@ -66,6 +70,11 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
     return declared
 
 
+def _coarsest(join: Join, paired: set[str], of_steps: Mapping[str, Precision]) -> list[Precision]:
+    sides = (join.of_side(side, _types(join.side(side)[0], paired, of_steps), EXACT) for side in join.sides)
+    return list(map(max, *sides))
+
+
 def _lookups(sides: Sides) -> set[str]:
     """Name the steps of the reference that no float feeds, such as an embedding."""
     catalog = sides.reference_run.trace.catalog
@@ -74,20 +83,18 @@ def _lookups(sides: Sides) -> set[str]:
     return {name for name, text in inputs if text is not None and floats.isdisjoint(json.loads(text))}
 
 
-def _of_unproven_weights(sides: Sides) -> dict[str, Precision] | None:
-    """Return the coarsest such scheme that each step uses, or None if no step names its weights."""
-    unproven = sides.weights.unproven or {}
-    ours = {pair.port: pair.reference for pair in sides.alignment.pairs}
-    found = {}
+def _facts(sides: Sides, fact: str) -> Iterator[tuple[str, Any]]:
+    """Yield each step of either side that has this fact, under the name that it has in a join."""
+    ours: dict[str, list[str]] = {}
+    for pair in sides.alignment.pairs:
+        ours.setdefault(pair.port, []).append(pair.reference)
     for run in (sides.reference_run, sides.port_run):
         for (name, _), facts in run.facts.items():
-            if WEIGHTS in facts:
-                step = ours.get(name, f"port:{name}") if run is sides.port_run else name
-                found[step] = max(unproven.get(weight, EXACT) for weight in facts[WEIGHTS])
-    return found or None
+            names = ours.get(name, [f"port:{name}"]) if run is sides.port_run else [name]
+            yield from ((each, facts[fact]) for each in names if fact in facts)
 
 
-def _types(trace: Snapshot, paired: set[str], of_weights: Mapping[str, Precision]) -> Array:
+def _types(trace: Snapshot, paired: set[str], of_steps: Mapping[str, Precision]) -> Array:
     """Return the coarsest type on the way to each row, from the paired steps that feed it on."""
     catalog = trace.catalog
     named = catalog.column("precision")
@@ -104,7 +111,7 @@ def _types(trace: Snapshot, paired: set[str], of_weights: Mapping[str, Precision
             if inputs[row] is None
             else [passed_on.get(each, EXACT) for each in json.loads(inputs[row])]
         )
-        found[row] = max(stored, own, of_weights.get(name, EXACT), *feeding)
+        found[row] = max(stored, own, of_steps.get(name, EXACT), *feeding)
         previous = stored if name in paired and stored.epsilon else found[row]
         passed_on[name] = previous
     return objects(found)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorql.answer.answer import Table
 from tensorql.capture.names import ROOT
-from tensorql.capture.recorder import MASKED_SHARE, OVERFLOW, SETTINGS
+from tensorql.capture.recorder import MASKED_SHARE, OVERFLOW, SETTINGS, warn
 from tensorql.connection import connect
 from tensorql.core.boxes import long_sizes
 from tensorql.core.statuses import NONFINITE, STATUSES
@@ -199,7 +199,10 @@ def _weight_difference(pair: WeightPair) -> str:
 
 def with_settings(sides: Sides, findings: list[Finding]) -> list[Finding]:
     """A setting that a format demands is an origin even if these arguments never show its effect."""
-    if not sides.settings:
+    unseen = [setting.text for setting in sides.settings if setting.readers and not setting.is_required]
+    if unseen and not findings:
+        warn(f"these arguments show no effect of a setting that differs: {'; '.join(unseen)}")
+    if not sides.settings or sides.port.module(ROOT) is not None:  # A torch module's attributes say more.
         return findings
     graph = sides.graphs[1]
     paired = {graph.index[name] for name in sides.alignment.port_names if name in graph.index}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,43 +41,38 @@ class Tokens:
         self._has_decoder = model.config.is_encoder_decoder
         self._of_text = None if text is None else _tokenized(model, text, request)
 
-    def arguments(self, example: Arguments | None = None) -> Arguments:
-        """`example` is the form that the port was built for, if any."""
-        found = (example.args, example.kwargs) if example else ()
-        place, given = next(
-            ((keys, part) for keys, part in parts_of(found) if _are_ids(keys, part)), ((), None)
-        )
-        if example is None or given is None:
-            ids = as_torch(self._ids(None))
-            return (
-                Arguments((), {IDS: ids, "decoder_input_ids": ids})
-                if self._has_decoder
-                else Arguments((ids,), {})
-            )
-        chosen = self._ids(tuple(given.shape))
+    def arguments(self, port: Runtime | None = None) -> Arguments:
+        """Once the port is open, they take the form that it was built for, and reach past its window too."""
+        example = port.example() if port else None
+        parts = (example.args, example.kwargs) if example else ()
+        shapes = {keys: tuple(part.shape) for keys, part in parts_of(parts) if _are_ids(keys, part)}
+        if not shapes:
+            ids = as_torch(self._ids((1, self._length(port.settings() if port else {}))))
+            if self._has_decoder:
+                return Arguments((), {IDS: ids, "decoder_input_ids": ids})
+            return Arguments((ids,), {})
+        chosen = self._ids(next(iter(shapes.values())))
         implied = implied_inputs(chosen)
 
         def replaced(keys: Path, part: Any) -> Any:
-            values = chosen if keys == place else implied.get(str(keys[-1]))
+            values = chosen if keys in shapes else implied.get(str(keys[-1]))
             return part if values is None else as_torch(values.astype(as_numpy(part).dtype))
 
-        return Arguments(*with_parts(found, replaced))
+        return Arguments(*with_parts(parts, replaced))
 
-    def _ids(self, shape: Shape | None) -> Array:
+    def _ids(self, shape: Shape) -> Array:
         if self._of_text is not None:
             return self._of_text
-        return np.random.default_rng(0).integers(0, self._n_ordinary_tokens(), shape or (1, self._length()))
+        # The last tokens of a vocabulary are often padding, or stand for images.
+        n_tokens = self._config.vocab_size
+        return np.random.default_rng(0).integers(0, n_tokens - n_tokens // 8, shape)
 
-    def _n_ordinary_tokens(self) -> int:
-        """The last of a vocabulary are often padding or stand for images."""
-        n_tokens: int = self._config.vocab_size
-        return n_tokens - n_tokens // 8
-
-    def _length(self) -> int:
-        window = getattr(self._config, "sliding_window", None) or 0
-        length = max(_USUAL_LENGTH, window + _PAST_A_WINDOW if window <= _LONGEST_WINDOW else 0)
-        longest = getattr(self._config, "max_position_embeddings", None)
-        return min(length, max(1, longest - _RESERVED_POSITIONS)) if longest else length
+    def _length(self, of_port: Mapping[str, Any]) -> int:
+        windows = getattr(self._config, "sliding_window", None), of_port.get("sliding_window")
+        reached = (window for window in windows if isinstance(window, int) and window <= _LONGEST_WINDOW)
+        length = max(_USUAL_LENGTH, max(reached, default=0) + _PAST_A_WINDOW)
+        longest = getattr(self._config, "max_position_embeddings", None) or 0
+        return min(length, longest - _RESERVED_POSITIONS) if longest > _RESERVED_POSITIONS else length
 
 
 def _are_ids(keys: Path, part: Any) -> bool:

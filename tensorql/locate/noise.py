@@ -29,6 +29,8 @@ class Measurement:
     noise: ErrorProfile
     persistent: ErrorProfile
     """`persistent` is the part of the error that is there whichever way the inputs were nudged."""
+    response: ErrorProfile
+    """`response` is what the first nudge does to the reference."""
 
 
 def nudged_steps(
@@ -81,7 +83,7 @@ def _nudging(nudge: Nudge, sign: int) -> Change:
 def measure(scale: Scale, port: Tensor, nudges: Sequence[Tensor]) -> Measurement:
     """`nudges` holds the four tensors that `nudged_steps` gives, for each of one or more δ."""
 
-    def errors(reference: Array, actual: Array, *blocks: Array) -> tuple[Array, Array]:
+    def errors(reference: Array, actual: Array, *blocks: Array) -> tuple[Array, Array, Array]:
         error = difference(actual, reference)
         persistent = error
         squares = np.zeros_like(error)
@@ -90,8 +92,9 @@ def measure(scale: Scale, port: Tensor, nudges: Sequence[Tensor]) -> Measurement
             mean = np.where(np.isfinite(mean), mean, error)
             squares += np.square(mean - error)
             persistent = np.clip(persistent, np.minimum(mean, 0), np.maximum(mean, 0))
+        response = np.nan_to_num(difference(blocks[0], blocks[2]), posinf=0, copy=False) / 2
         # The mean of two errors less a third has 1.5 times the variance of one.
-        return np.sqrt(squares / (1.5 * len(blocks) / 4)), persistent
+        return np.sqrt(squares / (1.5 * len(blocks) / 4)), persistent, response
 
     return Measurement(*scale.profiles([port, *nudges], errors))
 

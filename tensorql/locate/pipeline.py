@@ -63,7 +63,7 @@ def compare(
     weight_pairs = (
         pair_weights(ours, theirs, runner.session.scanner(), is_engine) if ours and theirs else None
     )
-    settings = settings_that_differ(ours, theirs) if ours and theirs and is_engine else []
+    settings = settings_that_differ(ours, theirs) if ours and theirs else []
     anchoring = weight_pairs.pairs if weight_pairs and is_engine else []
     alignment = align(runner, reference_run, port_run, port, results, anchoring)
     alignment = alignment.without(

@@ -36,10 +36,13 @@ class Setting:
     is_required: bool
     """`is_required` says that a format's rules demand the reference's value, whatever the steps show."""
 
-    def is_read_by(self, words: str) -> bool:
+    @property
+    def readers(self) -> str | None:
         key = re.sub(r"^metadata\.[^.]*\.", "", self.name)
-        reader = next((steps for names, steps in _READERS.items() if re.search(names, key)), None)
-        return bool(reader and re.search(reader, words, re.IGNORECASE))
+        return next((steps for names, steps in _READERS.items() if re.search(names, key)), None)
+
+    def is_read_by(self, words: str) -> bool:
+        return bool(self.readers and re.search(self.readers, words, re.IGNORECASE))
 
 
 def weights_and_settings(side: Runtime) -> Snapshot | None:

@@ -92,6 +92,9 @@ class FloatStep(Step):
         """Tell whether the declared arithmetic can give this much error in this step."""
         allowance = self.declared.arithmetic.allowance
         responses = [self.response.scaled(allowance / self.floor)] if self.response else []
+        if self.measurement and (levels := self.declared.arithmetic.n_levels):
+            # Integer codes share a scale with their neighbours, so they err as a nudge does: by the largest.
+            responses.append(self.measurement.response.scaled(2 / levels / NUDGES[0].share))
         return not error.is_broken and error.excess(allowance, *responses) <= 1
 
 
@@ -120,7 +123,11 @@ def judge_steps(sides: Sides, values: Snapshot) -> Judged:
         if step.error.is_broken:
             step.outcome = "fault"
     doubtful = [step for step in floats if step.outcome == "noise" and step.excess > FAULT_EXCESS]
-    _measure_responses(sides, judged, doubtful)
+    # A shake of float32's size explains nothing of a kernel that rounds to integers.
+    shakeable = (
+        step for step in doubtful if step.declared.types.is_narrow or not step.declared.arithmetic.n_levels
+    )
+    _measure_responses(sides, judged, list(shakeable))
     doubtful = [step for step in doubtful if step.excess > FAULT_EXCESS]
     _measure_noise(sides, judged, doubtful)
     for step in doubtful:

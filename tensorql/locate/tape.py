@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tensorql.capture.recorder import WEIGHTS, Recorder, Row
+from tensorql.capture.recorder import NOISE, WEIGHTS, Recorder, Row
 from tensorql.capture.replay import Replay, like
 from tensorql.core.blob import Blob
 from tensorql.core.boxes import BLOCK, Shape
@@ -23,6 +23,7 @@ from tensorql.formats.live import tensor_of
 from tensorql.io.atomic import write_all
 from tensorql.locate.perturbation import shaken
 from tensorql.runtimes.results import is_result
+from tensorql.trace.precision import Precision, precision_named
 
 _PIECE = 8 * BLOCK
 _FIRST_ELEMENTS = 256
@@ -95,9 +96,12 @@ class TapeRecorder(Recorder):
     def record(self, name: str, value: Any, **given: Any) -> Row | None:
         """Every tensor gets a step, so that the runs of all runtimes pair."""
         weights = given.pop(WEIGHTS, None)
+        noise = given.pop(NOISE, None)
         row = super().record(name, value, **given | {"step": given.get("step") or 0})
         if row and weights:
             row.facts[WEIGHTS] = [weights] if isinstance(weights, str) else list(weights)
+        if row and noise:
+            row.facts[NOISE] = noise if isinstance(noise, Precision) else precision_named(noise)
         return row
 
     def has(self, name: str) -> bool:

@@ -160,7 +160,7 @@ def _fits(pair: WeightPair, precision: Precision) -> bool:
     squares, squared_errors, products = sums
     numel = pair.ours.tensor.numel
     # A float's steps are widest at the top of its range. The steps of integer codes are all as wide.
-    step = largest * (precision.floor if precision.name.startswith("int") else precision.epsilon)
+    step = largest * (precision.floor if precision.n_levels else precision.epsilon)
     step += largest * _SCALE_ROUNDING * (precision.epsilon > _SCALE_ROUNDING)
     size = (squared_errors / squares) ** 0.5
     # Rounding is unrelated to the values, but for a shrinkage of its own square. A wrong scale is not.

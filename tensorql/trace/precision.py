@@ -46,6 +46,11 @@ class Precision:
         return self.epsilon > _NARROW_EPSILON
 
     @property
+    def n_levels(self) -> int:
+        """Return how many codes an integer type has, or 0 for any other."""
+        return round(2 * INTEGER_RANGE / self.epsilon) if self.name.startswith("int") else 0
+
+    @property
     def floor(self) -> float:
         return self.epsilon * (_NARROW_FLOOR if self.is_narrow else _WIDE_FLOOR)
 

@@ -16,7 +16,7 @@ SIGNATURES = {
     "why": "(ref, act, *, where=None, allow=None, expect=None, **options)",
     "locate": (
         "(reference, port, args=(), kwargs=None, *, ops=False, store=None, into=None, precision=None, "
-        "include=None, exclude=None)"
+        "include=None, exclude=None, text=None, runtime=None, trust_remote_code=False)"
     ),
     "assert_close": "(actual, expected, *, expect=None, **options)",
     "Connection.query": "(self, text, /, **parameters)",
@@ -24,7 +24,7 @@ SIGNATURES = {
     "Connection.ingest": "(self, source, name, *, replace=False, codec=None)",
     "Connection.capture": (
         "(self, model, name, *, include=None, exclude=None, grads=False, cache=False, replace=False, "
-        "codec=None, ops=False, replay=None, optimizer=None, first_step=0)"
+        "codec=None, ops=False, replay=None, optimizer=None, first_step=0, eager=False)"
     ),
     "Connection.capture_onnx": "(self, model, name, inputs, replay=None, *, replace=False)",
     "Connection.capture_jax": "(self, function, name, /, *args, replay=None, replace=False, **kwargs)",

@@ -156,12 +156,14 @@ def test_only_a_module_can_be_captured(db):
         pass
 
 
-def test_a_compiled_model_has_the_names_of_the_plain_one(db, x):
+def test_a_compiled_model_is_captured_only_eagerly_and_under_plain_names(db, x):
     model = Net()
     compiled = torch.compile(model, backend="eager")
     compiled(x)
+    with pytest.raises(tql.TensorQLError, match="pass eager=True"), db.capture(compiled, "run"):
+        compiled(x)
     for name, captured in (("plain", model), ("run", compiled)):
-        with db.capture(captured, name):
+        with db.capture(captured, name, eager=True):
             captured(x)
     assert db.query("diff plain run expect bitwise").passed
 

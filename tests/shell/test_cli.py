@@ -254,6 +254,10 @@ def test_the_flags_are_a_promise():
     assert {name: flags(command) for name, command in cli.tensorql.commands.items()} == {
         "run": {*reporting, "--param"},
         "diff": comparing,
+        "locate": {
+            *("--text", "--inputs", "--runtime", "--precision", "--trust-remote-code"),
+            *("--report", "--junit", "--format", "--quiet"),
+        },
         "why": {*comparing, "--against", "--base"},
         "ingest": {*shared, "--as", "--replace"},
         "hook-diff": {*shared, "--reference", "--actual", "--prefix"}

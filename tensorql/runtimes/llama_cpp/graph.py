@@ -21,6 +21,8 @@ _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _AFFINE = ("MUL", "ADD", "ADD_ID")
 _AS_FLOAT16 = ("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK", "ROPE")
 """ggml looks GELU up in a table of float16. A rotary angle of thousands of radians is no finer in float32."""
+_SUMMING = 4
+"""Flash attention may sum its values in the cache's type, and is then this many times as noisy."""
 _COPY_NAME = re.compile(r"[^#]+#(.*)#[0-9]+")
 """The scheduler names the copy of a tensor that it makes for another backend so."""
 
@@ -62,6 +64,8 @@ class Step:
     inputs: list[Step]
     weights: list[str] = field(default_factory=list)
     precision: Precision = EXACT
+    noise: Precision | None = None
+    """`noise` is coarser arithmetic that some kernels use for it."""
     role: str | None = None
     """`role` is the part of attention or of a choice that it is, as in `query`."""
     before: Node | None = None
@@ -176,6 +180,8 @@ class _Builder:
         # A weight that is only added to a sum, such as the embedding of a token type, makes no module of it.
         step.weights += [weight.name for weight in weights if node.op != "ADD" or step.ops != ["ADD"]]
         step.precision = max(step.precision, _precision(node))
+        if node.op in _PRODUCTS and node.source(0).type not in TYPES:
+            step.noise = INT8
         self._held[node] = [step]
 
     def _continued(self, node: Node) -> Step | None:
@@ -261,6 +267,7 @@ class _Builder:
         inputs[0].attention = attention
         precision = max(precision_named(TYPES.get(attention.key.type, "int8")), _precision(node))
         result = Step(node.name, node, [node.op], inputs, precision=precision, role="attention", axes=axes)
+        result.noise = Precision(_SUMMING * precision.epsilon, precision.name)
         merged = Step(node.name, node, [node.op], [result], axes=(axes[0], axes[2], axes[1], axes[3]))
         self._steps += [result, merged]
         self._held[node] = [merged]
@@ -273,12 +280,12 @@ def _only_moves(node: Node) -> bool:
 
 
 def _precision(node: Node) -> Precision:
-    """A product rounds its activations to the type of its weights, or to int8 if those are quantised."""
+    """A product rounds its activations to the type of its weights. A GPU takes float32 products in TF32."""
     if node.op in _AS_FLOAT16:
         return precision_named("float16")
     if node.op not in _PRODUCTS:
         return EXACT
-    stored = node.source(0).type
-    if stored == "f32":
-        return EXACT if node.buffer.startswith("CPU") else TF32
-    return precision_named(TYPES[stored]) if stored in TYPES else INT8
+    stored = TYPES.get(node.source(0).type, "float32")
+    if stored != "float32":
+        return precision_named(stored)
+    return EXACT if node.buffer.startswith("CPU") else TF32

@@ -125,6 +125,7 @@ class LlamaCppRuntime(Runtime):
             node=_described(step),
             inputs=[each.name for each in step.inputs],
             weights=step.weights,
+            noise=step.noise,
             precision=step.precision.name if step.precision.epsilon else None,
         )
         if taken is not value:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorql.capture.names import Path, name_at, numbered, parts_of, with_parts
+from tensorql.capture.names import Path, name_at, numbered, with_parts
 from tensorql.capture.recorder import Recorder
 from tensorql.core.errors import TensorQLError, os_errors
 from tensorql.core.tensor import Tensor
@@ -56,7 +56,7 @@ class GraphRuntime(TorchRuntime):
         nodes = [] if self._is_script else list(self._model.graph.nodes)
         steps = _OperatorSteps(recorder, nodes, self._tensors, self._state)
         with ExitStack() as stack:
-            steps.enter(arguments)
+            arguments = steps.entered(arguments)
             if self._is_script:
                 stack.enter_context(torch.jit.optimized_execution(False))  # A fusion hides its operators.
             stack.enter_context((_DispatchHook if self._is_script else _OperatorHook)(steps))
@@ -90,10 +90,16 @@ class _OperatorSteps:
         for node in nodes:
             self._nodes[node.target].append(node)
 
-    def enter(self, arguments: Arguments) -> None:
-        for keys, part in parts_of({**dict(enumerate(arguments.args)), **arguments.kwargs}):
-            if torch.is_tensor(part):
-                self._record(name_at("input", keys), part, kind="input", inputs=[])
+    def entered(self, arguments: Arguments) -> Arguments:
+        def tapped(keys: Path, part: Any) -> Any:
+            if not torch.is_tensor(part):
+                return part
+            name = name_at("input", keys[1:])
+            taken = self._recorder.tap(name, part, kind="input", inputs=[])
+            self._sources[storage_of(taken)] = name
+            return taken
+
+        return with_parts(arguments, tapped)
 
     def returned(self, value: Any) -> Any:
         def tapped(keys: Path, part: Any) -> Any:

@@ -33,6 +33,8 @@ class ModelState:
         self._uncopied: dict[int, list[Any]] = {}
         for module in model.modules():
             self._save(vars(module), 0)
+            if isinstance(module, torch.jit.ScriptModule):  # Its tensors are not among its attributes.
+                self._save((*module.parameters(recurse=False), *module.buffers(recurse=False)), 0)
         self._n_modes = torch._C._len_torch_function_stack()
         self._has_grad = torch.is_grad_enabled()
         self._stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
