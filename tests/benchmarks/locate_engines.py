@@ -1,6 +1,6 @@
 """`locate` on real llama.cpp and mlx-lm: sound ports, and faults in weights, settings and the graph.
 
-    python tests/benchmarks/locate_engines.py llama.cpp|mlx [--held-out] [--faults 6] [--seed 1] [--only NAME]
+    python tests/benchmarks/locate_engines.py [llama.cpp] [mlx] [--held-out] [--faults 6] [--seed 1] [--only NAME]
 
 A model counts only if the engine's float32 logits are the reference's, and a fault only if it moves the
 reference's by more than that engine's rounding in float16. A fault is named if the first row is at the right
@@ -133,12 +133,11 @@ def faulty_trial(name, engine, folder, ports, ids, sound, out, rng):
     return trial_of(name, form, kind, engines.reference_of(folder), port, ids, planted)
 
 
-def trials_of(options, name):
+def trials_of(options, engine, name):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    engine = ENGINES[options.engine]
     rng = random.Random(f"{options.seed} {name}")
     with tempfile.TemporaryDirectory() as scratch:
         if name == REAL:
@@ -184,24 +183,30 @@ def report(trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("engines", nargs="*", metavar="ENGINE", default=list(ENGINES))
     parser.add_argument("--held-out", action="store_true", help="the architectures that were not tuned on")
     parser.add_argument("--faults", type=int, default=6, help="for each model")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", metavar="NAME")
     options = parser.parse_args()
     os.environ.setdefault("TENSORQL_LIBLLAMA", str(llama_cpp.FOLDER))
+    met = [measure(options, engine) for engine in options.engines]
+    return int(not all(met))
+
+
+def measure(options, engine):
+    print(engine, flush=True)
     names = options.only or (list(engines.HELD_OUT) if options.held_out else [REAL, *engines.TUNED])
     trials = []
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count())) as pool:
-        for found in pool.imap_unordered(partial(trials_of, options), names):
+        for found in pool.imap_unordered(partial(trials_of, options, ENGINES[engine]), names):
             if isinstance(found, str):
                 print(found, flush=True)
                 continue
             trials += found
             for trial in (trial for trial in found if not (trial.is_right and all(trial.rows))):
                 print(f"== {trial.model}, {trial.text}\n{trial.report}", flush=True)
-    return int(not report(trials))
+    return report(trials)
 
 
 if __name__ == "__main__":

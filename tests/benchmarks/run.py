@@ -231,6 +231,7 @@ SECTIONS = {
     "causes": elsewhere("why_accuracy.py", "why, on faults planted in real weights"),
     "ports": elsewhere("locate_accuracy.py", "locate, on sound and mutated ports of 35 models"),
     "jax": elsewhere("locate_jax.py", "locate, on a JAX port of SmolLM2"),
+    "engines": elsewhere("locate_engines.py", "locate, on llama.cpp and mlx-lm"),
     "locate": elsewhere("locate_cost.py", "locate against one forward pass"),
     "conversions": elsewhere("why_conversions.py", "why, on whole conversions of three real models"),
     "gguf": elsewhere("why_gguf.py", "why and diff --align, on llama.cpp's own conversions"),
