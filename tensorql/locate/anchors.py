@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,10 +23,18 @@ from tensorql.locate.weight_pairs import WeightPair
 from tensorql.trace.graph import TraceGraph, first_rows
 
 _ROLES = ("query", "key", "value", "attention", "choice")
+_LEAST_USED = 0.25
+"""A state-space layer uses most of its weights in its own code, where they mark no step."""
 
 
 def names_weights(run: Run) -> bool:
     return any(WEIGHTS in facts for facts in run.facts.values())
+
+
+def role_of(name: str) -> str | None:
+    """Return the part of attention or of a choice that a step is. An argument may be called `key` too."""
+    role = name.rpartition(":")[2].partition("@")[0]
+    return role if role in _ROLES and ":input:" not in name else None
 
 
 class _Side:
@@ -37,11 +46,7 @@ class _Side:
         self.graph = TraceGraph(catalog)
         self.steps = [step for step, name in enumerate(self.graph.names) if name not in results]
         self.forms = list(zip(self.graph.sizes, catalog.by_dtype(lambda dtype: dtype.inexact)[rows].tolist()))
-        roles = (name.rpartition(":")[2].partition("@")[0] for name in self.graph.names)
-        self.roles = [
-            role if role in _ROLES and ":input:" not in name else None
-            for role, name in zip(roles, self.graph.names)
-        ]
+        self.roles = list(map(role_of, self.graph.names))
         named = {name: facts.get(WEIGHTS, ()) for (name, _), facts in reversed(run.facts.items())}
         if not names_weights(run):
             # A module's output uses the weights under its path.
@@ -69,17 +74,16 @@ class Anchors:
         """`runs` and `results` have an entry for the reference, and then one for the port."""
         partners = {pair.ours.name: [source.name for source in pair.sources] for pair in weights}
         self._ours = _Side(runs[0], partners, results[0])
-        self._theirs = _Side(
-            runs[1], {name: [name] for names in partners.values() for name in names}, results[1]
-        )
+        own = {name: [name] for names in partners.values() for name in names}
+        self._theirs = _Side(runs[1], own, results[1])
         self._weights = {pair.theirs.name: pair for pair in weights}
         self._anchors = dict(self._alike(lambda side, step: side.weights[step] or None))
         self._partners: dict[int, int] = {}
 
     def are_enough(self) -> bool:
-        """Tell whether most of the weights that pair have led to a pair of steps."""
+        """Tell whether enough of the weights that pair have led to a pair of steps."""
         used = {name for step in self._anchors for name in self._ours.weights[step]}
-        return bool(used) and 2 * len(used) >= len(self._weights)
+        return bool(used) and len(used) >= _LEAST_USED * len(self._weights)
 
     def pairs(self) -> list[StepPair]:
         weights = [self._ours.weights[step] for step in self._anchors]
@@ -88,17 +92,17 @@ class Anchors:
             if not any(other < own for other in weights):
                 self._pair_inputs(step, partner)
         self._pair_opened_steps()
-        taken = set(self._partners.values())
-        for step, partner in self._alike(
-            lambda side, step: None if side.roles[step] else side.graph.names[step]
-        ):
-            if step not in self._partners and partner not in taken:
-                self._partners[step] = partner
+        self._pair_by_name()
         columns = self._column_orders()
         return [
-            self._pair(step, partner, columns.get(partner, ()))
-            for step, partner in sorted(self._partners.items())
+            self._pair(step, other, columns.get(other, ())) for step, other in sorted(self._partners.items())
         ]
+
+    def _pair_by_name(self) -> None:
+        taken = set(self._partners.values())
+        for step, other in self._alike(lambda side, at: None if side.roles[at] else side.graph.names[at]):
+            if step not in self._partners and other not in taken:
+                self._partners[step] = other
 
     def _alike(self, key_of: Callable[[_Side, int], Hashable]) -> list[tuple[int, int]]:
         """Pair the steps that have one key and one size, in their order."""
@@ -141,9 +145,8 @@ class Anchors:
             offered = defaultdict(list)
             for step in (step for step in self._ours.steps if self._ours.roles[step] in roles):
                 for parent in feeding[0][step]:
-                    offered[self._ours.roles[step], self._ours.forms[step], self._partners[parent]].append(
-                        step
-                    )
+                    key = self._ours.roles[step], self._ours.forms[step], self._partners[parent]
+                    offered[key].append(step)
             for other in (step for step in self._theirs.steps if self._theirs.roles[step] in roles):
                 role = self._theirs.roles[other]
                 found = (offered[role, self._theirs.forms[other], parent] for parent in feeding[1][other])
@@ -167,33 +170,32 @@ class Anchors:
             if len(matrices) == 1:
                 order = _shortest_period(matrices[0].row_order)
             elif matrices or len(inherited) != 1 or theirs.roles[step] == "attention":
-                continue
-            elif theirs.roles[step]:
-                order = (
-                    orders[inherited[0]] if len(orders[inherited[0]]) <= theirs.graph.shapes[step][-1] else ()
-                )
+                order = ()
             else:
-                order = orders[inherited[0]] if theirs.forms[step] == theirs.forms[inherited[0]] else ()
+                (parent,) = inherited
+                is_of_head = len(orders[parent]) <= theirs.graph.shapes[step][-1]
+                fits = is_of_head if theirs.roles[step] else theirs.forms[step] == theirs.forms[parent]
+                order = orders[parent] if fits else ()
             if order and not theirs.graph.sizes[step] % len(order):
                 orders[step] = order
         return orders
 
     def _pair(self, step: int, partner: int, columns: tuple[int, ...]) -> StepPair:
-        sides = (self._ours, step), (self._theirs, partner)
-        names = [side.graph.names[at] for side, at in sides]
-        layout = AxisOrder()
-        shapes = [side.graph.shapes[at] for side, at in sides]
-        is_matrix = min(len(long_sizes(shape)) for shape in shapes) <= 2 and layout.keeps_axes(*shapes)
-        # Each runtime gives attention one form, and a matrix has its features last. Images and heads differ.
-        if not self._ours.roles[step] and not is_matrix:
-            size = {self._ours.graph.sizes[step]}
-            ours, theirs = (
-                sample_steps(side.run.values, [name], size)[0] for (side, _), name in zip(sides, names)
-            )
-            layout = best_layout(ours, theirs) if ours and theirs else layout
+        layout = replace(self._axis_order(step, partner), columns=columns)
         return StepPair(
-            names[0], names[1], AxisOrder(layout.of_reference, layout.of_port, columns), is_certain=True
+            self._ours.graph.names[step], self._theirs.graph.names[partner], layout, is_certain=True
         )
+
+    def _axis_order(self, step: int, partner: int) -> AxisOrder:
+        """Each runtime gives attention one form, and a matrix has its features last. Else values tell."""
+        sides = (self._ours, step), (self._theirs, partner)
+        shapes = [side.graph.shapes[at] for side, at in sides]
+        is_matrix = min(len(long_sizes(shape)) for shape in shapes) <= 2 and AxisOrder().keeps_axes(*shapes)
+        if self._ours.roles[step] or is_matrix:
+            return AxisOrder()
+        sizes = {self._ours.graph.sizes[step]}
+        ours, theirs = (sample_steps(side.run.values, [side.graph.names[at]], sizes)[0] for side, at in sides)
+        return best_layout(ours, theirs) if ours and theirs else AxisOrder()
 
 
 def _only_of_their_form(side: _Side, step: int) -> dict[tuple[int, bool], int]:

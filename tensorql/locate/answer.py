@@ -9,7 +9,7 @@ from tensorql.answer.summary import Located, TraceVerdict
 from tensorql.core.catalog import NULL
 from tensorql.core.statuses import NONFINITE
 from tensorql.locate.declared import declared_precisions
-from tensorql.locate.findings import Finding, table_of
+from tensorql.locate.rows import Finding, table_of
 from tensorql.locate.verdict import Conclusion
 from tensorql.statements.shared.summary import summarise
 

@@ -8,30 +8,26 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from tensorql.answer.answer import Sides as SideNames
 from tensorql.connection import Connection, connect
 from tensorql.core.errors import TensorQLError
-from tensorql.core.snapshot import Snapshot
 from tensorql.locate.answer import answer_of
-from tensorql.locate.inputs import Tokens, pretrained_model
+from tensorql.locate.opening import open_port, open_reference
 from tensorql.locate.pipeline import compare
 from tensorql.locate.runs import Runner
 from tensorql.locate.selection import Selection
 from tensorql.locate.sides import Sides
-from tensorql.locate.tape import Plan, Tape, rows_where
+from tensorql.locate.tape import Plan, Tape
 from tensorql.output.files import check_report_path, write_report
 from tensorql.output.progress import ProgressBar
 from tensorql.output.redaction import redacted
 from tensorql.result import Result, result_of
 from tensorql.runtimes.randomness import RandomState
-from tensorql.runtimes.registry import path_of, runtime_of
 from tensorql.runtimes.runtime import Arguments, Request, Runtime
-from tensorql.runtimes.tokens import IDS
 from tensorql.runtimes.torch.selection import Choice
 from tensorql.trace.lineage import replay_mark
 from tensorql.trace.precision import EXACT, precision_named
@@ -71,6 +67,8 @@ def locate(
     if isinstance(args, Mapping):
         raise TensorQLError("args is a tuple of positional arguments", hints=["pass a mapping as kwargs="])
     arguments = Arguments(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
+    if text is not None and (arguments.args or arguments.kwargs):
+        raise TensorQLError("give either a text or arguments, not both")
     declared = EXACT if precision is None else precision_named(precision)
     selection = Selection(include, exclude)
     random_state = RandomState()
@@ -84,7 +82,10 @@ def locate(
         warnings.simplefilter("always")
         try:
             request = Request(arguments, ops=ops, trust_remote_code=trust_remote_code)
-            of_reference, of_port, arguments = _opened(reference, port, request, text, runtime, db, runtimes)
+            of_reference = open_reference(reference, request, db)
+            runtimes += [of_reference] if isinstance(of_reference, Runtime) else []
+            of_port, arguments = open_port(port, runtime, of_reference, request, text)
+            runtimes.append(of_port)
             runner = Runner(session, tape, arguments, random_state, stack.enter_context(_progress()))
             conclusion = compare(
                 runner, of_reference, of_port, declared, selection, None if store is None else db
@@ -111,44 +112,6 @@ def locate(
     return result_of(session, answer)
 
 
-def _opened(
-    reference: Any,
-    port: Any,
-    request: Request,
-    text: str | None,
-    runtime_name: str | None,
-    db: Connection,
-    runtimes: list[Runtime],
-) -> tuple[Runtime | Snapshot, Runtime, Arguments]:
-    """Return the two sides and their arguments. Each runtime goes into `runtimes` as soon as it is open."""
-    arguments = request.arguments
-    are_given = bool(arguments.args or arguments.kwargs)
-    if are_given and text is not None:
-        raise TensorQLError("give either a text or arguments, not both")
-    is_stored = isinstance(reference, str) and not os.path.lexists(reference) and reference in db._state.store
-    ours = None if is_stored else runtime_of(reference, replace(request, is_reference=True))
-    runtimes += filter(None, [ours])
-    of_reference = ours or _recorded(db, reference)
-    model = None if are_given else pretrained_model(ours)
-    if text is not None and model is None:
-        raise TensorQLError(
-            "a text needs a transformers model as the reference", hints=["give token ids instead"]
-        )
-    # An exported model brings its own example, which will do for one that takes no tokens.
-    takes_example = text is None and path_of(port).lower().endswith(".pt2")
-    tokens = (
-        None
-        if model is None or (takes_example and model.main_input_name != IDS)
-        else Tokens(model, text, request)
-    )
-    arguments = tokens.arguments() if tokens else arguments
-    theirs = runtime_of(port, replace(request, arguments=arguments), runtime_name) or _refuse(port)
-    runtimes.append(theirs)
-    if not are_given:
-        arguments = tokens.arguments(theirs) if tokens else theirs.example() or arguments
-    return of_reference, theirs, arguments
-
-
 def _keep(db: Connection, sides: Sides) -> dict[str, str]:
     """Store the port's free run, and the port as it is replayed on the reference's values."""
     reference = sides.reference_run.values
@@ -164,26 +127,6 @@ def _title(role: str, side: object) -> str:
     if isinstance(side, str | os.PathLike):
         return f"{role} ({os.fspath(side)})"
     return f"{role} ({getattr(side, '__name__', type(side).__name__)})"
-
-
-def _refuse(port: object) -> NoReturn:
-    if path := path_of(port):
-        problem = "no runtime takes" if os.path.lexists(path) else "there is no"
-        hint = "give a .gguf, .onnx or .pt2 file, or a model's folder with its config.json"
-        raise TensorQLError(f"locate must run the port, and {problem} '{path}'", hints=[hint])
-    hints = ["give a torch or MLX module, the path of a model, or a function"]
-    hints.append("to compare two recorded runs, use: diff ref act having born")
-    raise TensorQLError(f"locate must run the port, and cannot run a {type(port).__name__}", hints=hints)
-
-
-def _recorded(db: Connection, given: object) -> Snapshot:
-    snapshot = db._snapshot(given)
-    if snapshot is None or not snapshot.catalog.ordered:
-        hint = "record it with db.capture or db.writer, or give a model, its folder or a function"
-        raise TensorQLError("the reference cannot be run, and records no execution order", hints=[hint])
-    steps = rows_where(snapshot, ~np.isin(snapshot.catalog.column("kind"), ("grad", "buffer")))
-    numbers = steps.catalog.column("step").clip(min=0)
-    return steps.with_columns(step=numbers - numbers.min(initial=np.iinfo(np.int64).max))
 
 
 @contextmanager

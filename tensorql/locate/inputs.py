@@ -24,19 +24,14 @@ _RESERVED_POSITIONS = 2
 """RoBERTa and its kin count positions from after the padding token's id."""
 
 
-def pretrained_model(side: Runtime | None) -> Any:
+def pretrained_model(side: Runtime) -> Any:
     """Return the transformers model that a side is, or None."""
-    model = side.module(ROOT) if side and side.result_name == ROOT else None
+    model = side.module(ROOT) if side.result_name == ROOT else None
     return model if hasattr(model, "main_input_name") else None
 
 
 class Tokens:
     def __init__(self, model: Any, text: str | None, request: Request) -> None:
-        if model.main_input_name != IDS:
-            hint = "give them with --inputs FILE, or as args or kwargs"
-            raise TensorQLError(
-                f"the reference takes {model.main_input_name}, and not token ids", hints=[hint]
-            )
         self._config = model.config.get_text_config()
         self._has_decoder = model.config.is_encoder_decoder
         self._of_text = None if text is None else _tokenized(model, text, request)

@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from tensorql.capture.names import ROOT
-from tensorql.locate.findings import Finding
+from tensorql.locate.rows import Finding
 from tensorql.names.layers import name_patterns
 from tensorql.runtimes.runtime import Runtime
 from tensorql.runtimes.torch.compiled import Compiler

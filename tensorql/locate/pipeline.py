@@ -11,8 +11,8 @@ from tensorql.core.units import MIB
 from tensorql.locate.alignment import align
 from tensorql.locate.anchors import names_weights
 from tensorql.locate.end_to_end import RealCalls
-from tensorql.locate.findings import Finding
 from tensorql.locate.results import pair_results, recorded_results
+from tensorql.locate.rows import Finding
 from tensorql.locate.runs import Run, Runner
 from tensorql.locate.selection import Selection
 from tensorql.locate.settings import settings_that_differ, weights_and_settings

@@ -51,6 +51,11 @@ class Sides:
         """Both have the reference's names."""
         return TraceGraph(self.reference_run.trace.catalog), TraceGraph(self.port_trace.catalog)
 
+    def unpaired_before(self, graph: TraceGraph, name: str) -> list[int]:
+        """Return the steps of one side that lie between a step and the paired ones that feed it."""
+        paired = {graph.index[each] for each in self.alignment.port_names if each in graph.index}
+        return sorted(graph.upstream([graph.index[name]], paired) - paired) if name in graph.index else []
+
     def undefined_rows(self, key: Key, shape: Shape) -> Array | None:
         """Flag the rows of a step that the masks of both sides make meaningless."""
         name, number = key

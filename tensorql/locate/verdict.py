@@ -11,10 +11,10 @@ from tensorql.capture.recorder import warn
 from tensorql.core.errors import some_of
 from tensorql.core.statuses import DIFFERS, EQUAL, MISSING, NONFINITE, SHAPE, UNCHECKED
 from tensorql.locate.alignment import RESEMBLING
+from tensorql.locate.changes import with_settings
 from tensorql.locate.confirmation import random_shift, unconfirmed
 from tensorql.locate.end_to_end import RealCalls
 from tensorql.locate.findings import (
-    Finding,
     of_departure,
     of_imprecise_step,
     of_imprecise_weight,
@@ -22,8 +22,8 @@ from tensorql.locate.findings import (
     of_random_shift,
     of_step,
     of_wrong_weight,
-    with_settings,
 )
+from tensorql.locate.rows import Finding
 from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged, judge_steps
 from tensorql.trace.origins import Blame, Evidence, Origins, find_origins

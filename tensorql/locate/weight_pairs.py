@@ -14,7 +14,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.match.links import Link
 from tensorql.diagnose.pipeline import Context, Explanation, explain, pair_up
-from tensorql.diagnose.repairs import MOVES_VALUES
+from tensorql.diagnose.repairs import MOVES_VALUES, Repair, composed
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.language.ast import Clauses
 from tensorql.planner.comparison import Comparison
@@ -98,19 +98,14 @@ def pair_weights(reference: Snapshot, port: Snapshot, scanner: Scanner, is_engin
     # Where both sides have one precision there is nothing to lend, and a wrong weight shows in its step.
     precisions = [{weight.precision for weight in side.values()} for side in left]
     if all(left) and (is_engine or precisions[0] != precisions[1]):
-        aliases = _aliases(reference, port)
-        offered = _only(port, left[1])
-        names = objects([aliases.get(name, name) for name in offered.catalog.name])
-        offered = replace(offered, catalog=replace(offered.catalog, name=names), identity=None)
-        explanation = _explained(_only(reference, left[0]), offered, scanner)
-        for found in _pairs_of(explanation, ours, {aliases.get(name, name): theirs[name] for name in theirs}):
+        aliases = {name: name for name in theirs} | _aliases(reference, port)
+        explanation = _explained(_only(reference, left[0]), _renamed(_only(port, left[1]), aliases), scanner)
+        for found in _pairs_of(explanation, ours, {aliases[name]: theirs[name] for name in theirs}):
             named = pairs.get(found.ours.name)
             pairs[found.ours.name] = replace(named, is_exception=found.is_exception) if named else found
     taken = {source.name for each in pairs.values() for source in each.sources}
-    unpaired = [
-        *(ours[name] for name in ours if name not in pairs),
-        *(theirs[n] for n in theirs if n not in taken),
-    ]
+    unpaired = [ours[name] for name in ours if name not in pairs]
+    unpaired += [theirs[name] for name in theirs if name not in taken]
     return WeightPairs(list(pairs.values()), unpaired)
 
 
@@ -137,6 +132,11 @@ def _aliases(reference: Snapshot, port: Snapshot) -> dict[str, str]:
     return {role.name: name for name, role in roles.items() if sizes[0][name] == sizes[1].get(role.name)}
 
 
+def _renamed(snapshot: Snapshot, aliases: Mapping[str, str]) -> Snapshot:
+    names = objects([aliases[name] for name in snapshot.catalog.name])
+    return replace(snapshot, catalog=replace(snapshot.catalog, name=names))
+
+
 def _only(snapshot: Snapshot, weights: Mapping[str, Weight]) -> Snapshot:
     """Most buffers are tables that each side works out for itself."""
     names = snapshot.catalog.name.tolist()
@@ -151,8 +151,13 @@ def _explained(reference: Snapshot, port: Snapshot, scanner: Scanner) -> Explana
     return explain(pair_up(verifier, outcomes, Context()))
 
 
+def _conventions(link: Link) -> list[Repair]:
+    """Rounding the port's values as the reference's are would lend other values than the port has."""
+    return [repair for repair in link.repairs if repair.cause != "rounded"]
+
+
 def _is_reordered(link: Link | None) -> bool:
-    return bool(link and not link.error and all(repair.cause in MOVES_VALUES for repair in link.repairs))
+    return bool(link and not link.error and all(each.cause in MOVES_VALUES for each in _conventions(link)))
 
 
 def _pairs_of(
@@ -170,9 +175,11 @@ def _pairs_of(
         sources = tuple(theirs[each] for each in (making.sources if making else [partner]) if each in theirs)
         if name not in ours or not sources or name in pairing.structure.folded:
             continue
-        tensor = pairing.linker.repaired(row, link) if link.repairs or making else sources[0].tensor
+        repairs = _conventions(link)
+        tensor = composed(*repairs).applied(verifier.tensor("act", link.act))
+        tensor = tensor if repairs or making else sources[0].tensor
         if tensor.shape == ours[name].tensor.shape:
-            is_exact = all(repair.cause in MOVES_VALUES for repair in link.repairs)
+            is_exact = all(repair.cause in MOVES_VALUES for repair in repairs)
             # Where no rule is known, only the steps can tell whether another order of the values is a bug.
             is_reordered = row not in required and _is_reordered(pairing.links.get(row))
             is_exception = row in explanation.judgement.exceptions and not is_reordered

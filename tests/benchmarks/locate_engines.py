@@ -1,6 +1,6 @@
 """`locate` on real llama.cpp and mlx-lm: sound ports, and faults in weights, settings and the graph.
 
-    python tests/benchmarks/locate_engines.py [llama.cpp] [mlx] [--held-out] [--faults 6] [--seed 1] [--only NAME]
+    python tests/benchmarks/locate_engines.py [llama.cpp] [mlx] [--held-out] [--faults N] [--seed N]
 
 A model counts only if the engine's float32 logits are the reference's, and a fault only if it moves the
 reference's by more than that engine's rounding in float16. A fault is named if the first row is at the right

@@ -3,6 +3,7 @@
 `bash tests/support/get_llama_cpp.sh` installs them.
 """
 
+import atexit
 import json
 import os
 import subprocess
@@ -106,7 +107,9 @@ def _converter():
     script = Path(__file__).with_name("gguf_faults.py")
     command = [sys.executable, "-P", str(script), str(FOLDER / "source")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, text=True, **pipes)
+    converter = subprocess.Popen(command, text=True, **pipes)
+    atexit.register(converter.communicate)
+    return converter
 
 
 def convert(jobs):

@@ -1,0 +1,111 @@
+"""What differs in a step's definition is put into words: its code, its weights or its settings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensorql.capture.names import ROOT
+from tensorql.capture.recorder import SETTINGS, WEIGHTS, warn
+from tensorql.locate.anchors import role_of
+from tensorql.locate.rows import Finding, cause_of
+from tensorql.locate.sides import Sides
+from tensorql.locate.weight_pairs import WeightPair
+from tensorql.runtimes.results import is_result
+
+_ITSELF = " itself"
+_OWN_CODE = ("input", "query", "key", "value", "attention", "scores", "choice")
+"""A step that has one of these after its path is computed by its module's own code, between its children."""
+
+
+def change_of(sides: Sides, finding: Finding, node: str | None) -> str | None:
+    found = [*attention_differences(sides, finding), *differences_of_module(sides, node, finding.port_node)]
+    found = found or _reordered_weights(sides, finding.name)
+    is_own_code = re.split("[:@]", finding.name.partition(":")[2])[0] in _OWN_CODE
+    if not is_own_code or not node:
+        return "; ".join(found) or _unseen_attention(sides, finding.name)
+    owner = in_the_code_of(node)
+    return f"{owner}: {'; '.join(found)}" if found else owner
+
+
+def _reordered_weights(sides: Sides, name: str) -> list[str]:
+    """A matrix with its rows in another order is taken for a convention, until a step fails to undo that."""
+    graph = sides.graphs[1]
+    reordered = {
+        pair.reference: pair.port for pair in sides.alignment.pairs if pair.layout and pair.layout.columns
+    }
+    if name in reordered or name not in graph.index:
+        return []
+    steps = [graph.index[name], *sides.unpaired_before(graph, name)]
+    parents = dict.fromkeys(graph.names[parent] for step in steps for parent in graph.parents[step])
+    facts = (
+        sides.port_run.facts.get((reordered[parent], 0), {}) for parent in parents if parent in reordered
+    )
+    return [
+        f"{each[WEIGHTS][0]}, which feeds it, has its rows in another order"
+        for each in facts
+        if WEIGHTS in each
+    ]
+
+
+def _unseen_attention(sides: Sides, name: str) -> str | None:
+    """A step may be sound itself, and yet be the first to show a fault in attention that has no pair."""
+    graph = sides.graphs[0]
+    inner = (graph.names[step] for step in sides.unpaired_before(graph, name))
+    owners = [each.rpartition(":")[0] for each in inner if role_of(each) == "attention"]
+    if len(owners) != 1:
+        return None
+    return f"here, or in the attention of {owners[0]} or its rotary step, which the port does not show"
+
+
+def attention_differences(sides: Sides, finding: Finding) -> Iterator[str]:
+    ours = sides.reference_run.facts.get((finding.name, finding.step), {}).get(SETTINGS, {})
+    theirs = sides.port_run.facts.get((finding.port_name or "", finding.step), {}).get(SETTINGS, {})
+    for what in ours:
+        if what in theirs and ours[what] != theirs[what]:
+            yield f"{what} is {theirs[what]}, not {ours[what]}"
+
+
+def differences_of_module(sides: Sides, node: str | None, port_node: str | None) -> list[str]:
+    ours = sides.reference.module(node) if sides.reference and node else None
+    theirs = sides.port.module(port_node) if port_node else None
+    wrong = [pair for pair in sides.weights.differing if (pair.module or ROOT) == node]
+    if ours is None or theirs is None:
+        return [_weight_difference(pair) for pair in wrong]
+    from tensorql.locate.module_differences import module_differences  # It loads torch.
+
+    return module_differences(ours, theirs, {pair.ours.name.rpartition(".")[2] for pair in wrong})
+
+
+def _weight_difference(pair: WeightPair) -> str:
+    cause, _ = cause_of(pair.ours.tensor, pair.of_port)
+    names = " or ".join(source.name for source in pair.sources)
+    return f"{names} differs" + ("" if cause == "unknown" else f" ({cause})")
+
+
+def with_settings(sides: Sides, findings: list[Finding]) -> list[Finding]:
+    """A setting that a format demands is an origin even if these arguments never show its effect."""
+    unseen = [setting.text for setting in sides.settings if setting.readers and not setting.is_required]
+    if unseen and not findings:
+        warn(f"these arguments show no effect of a setting that differs: {'; '.join(unseen)}")
+    if not sides.settings or sides.port.module(ROOT) is not None:  # A torch module's attributes say more.
+        return findings
+    graph = sides.graphs[1]
+    named = set()
+    described = []
+    for finding in findings:
+        own = [graph.index[finding.name]] if finding.name in graph.index else []
+        ops = (graph.ops[step] for step in (*own, *sides.unpaired_before(graph, finding.name)))
+        part = finding.name if is_result(finding.name) else "".join(finding.name.partition(":")[1:])
+        words = " ".join(filter(None, [part, finding.op, *ops]))
+        texts = [setting.text for setting in sides.settings if setting.is_read_by(words)]
+        named.update(texts)
+        rest = [] if not finding.change or finding.change.endswith(_ITSELF) else [finding.change]
+        described.append(replace(finding, change="; ".join([*texts, *rest])) if texts else finding)
+    unread = (setting for setting in sides.settings if setting.is_required and setting.text not in named)
+    return [*described, *(Finding(each.name, cause="setting", detail=each.text) for each in unread)]
+
+
+def in_the_code_of(node: str) -> str:
+    return f"in the code of {'the model' if node == ROOT else node}{_ITSELF}"
