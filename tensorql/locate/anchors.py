@@ -149,7 +149,10 @@ class Anchors:
                     offered[key].append(step)
             for other in (step for step in self._theirs.steps if self._theirs.roles[step] in roles):
                 role = self._theirs.roles[other]
-                found = (offered[role, self._theirs.forms[other], parent] for parent in feeding[1][other])
+                parents = set(feeding[1][other])
+                if role == "choice":  # A router may choose before it has handed its scores on as a step.
+                    parents.update(earlier for parent in feeding[1][other] for earlier in feeding[1][parent])
+                found = (offered[role, self._theirs.forms[other], parent] for parent in parents)
                 if free := [step for steps in found for step in steps if step not in self._partners]:
                     # A router may first choose among groups.
                     self._partners[max(free) if role == "choice" else min(free)] = other

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from tensorql.capture.names import ROOT
 from tensorql.capture.recorder import SETTINGS, WEIGHTS, warn
-from tensorql.locate.anchors import role_of
+from tensorql.locate.anchors import names_weights, role_of
 from tensorql.locate.rows import Finding, cause_of
 from tensorql.locate.sides import Sides
 from tensorql.locate.weight_pairs import WeightPair
 from tensorql.runtimes.results import is_result
+from tensorql.trace.parts import Scale
 
 _ITSELF = " itself"
 _OWN_CODE = ("input", "query", "key", "value", "attention", "scores", "choice")
@@ -72,15 +73,24 @@ def differences_of_module(sides: Sides, node: str | None, port_node: str | None)
     theirs = sides.port.module(port_node) if port_node else None
     wrong = [pair for pair in sides.weights.differing if (pair.module or ROOT) == node]
     if ours is None or theirs is None:
-        return [_weight_difference(pair) for pair in wrong]
+        lacking = [name for name in sides.weights.lacking if name.rpartition(".")[0] == node]
+        is_engine = names_weights(sides.port_run)
+        return [
+            *map(_weight_difference, wrong),
+            *(f"the port has no {name}" for name in lacking if is_engine),
+        ]
     from tensorql.locate.module_differences import module_differences  # It loads torch.
 
     return module_differences(ours, theirs, {pair.ours.name.rpartition(".")[2] for pair in wrong})
 
 
 def _weight_difference(pair: WeightPair) -> str:
-    cause, _ = cause_of(pair.ours.tensor, pair.of_port)
     names = " or ".join(source.name for source in pair.sources)
+    if pair.found_in:
+        return f"{names} differs: its values are in {pair.found_in}"
+    if Scale(pair.ours.tensor).profile(pair.of_port).is_broken:
+        return f"{names} has NaN or inf"
+    cause, _ = cause_of(pair.ours.tensor, pair.of_port)
     return f"{names} differs" + ("" if cause == "unknown" else f" ({cause})")
 
 

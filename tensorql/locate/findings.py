@@ -176,6 +176,8 @@ def of_imprecise_step(sides: Sides, judged: Judged, step: FloatStep) -> Finding:
     declared = step.declared.arithmetic
     is_everywhere = step.error.typical_excess(declared.allowance) > 1
     detail = f"its noise resembles {name}, though it is declared as {declared.name}"
+    if resembling(step.error.rel_l2) <= declared:
+        detail = f"it is noisier than {declared.name} explains"
     if not is_everywhere and (place := place_of(step.error, step.ours.shape, declared.allowance)):
         detail = f"it is noisier than {declared.name} {place}"
     return replace(

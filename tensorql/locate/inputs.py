@@ -76,6 +76,8 @@ def _are_ids(keys: Path, part: Any) -> bool:
 
 def _tokenized(model: Any, text: str, request: Request) -> Array:
     transformers = require("transformers", "transformers", "tokenising a text")
+    if not text:
+        raise TensorQLError("the text is empty")
     if not model.name_or_path:
         raise TensorQLError("the reference was not loaded from a folder, so it has no tokenizer for the text")
     with loading(f"transformers cannot load the tokenizer of '{model.name_or_path}'"):

@@ -51,7 +51,8 @@ def _refuse(port: object) -> NoReturn:
     if path := path_of(port):
         problem = "no runtime takes" if os.path.lexists(path) else "there is no"
         hint = "give a .gguf, .onnx or .pt2 file, or a model's folder with its config.json"
-        raise TensorQLError(f"locate must run the port, and {problem} '{path}'", hints=[hint])
+        hints = [hint, "for a file of torch.jit.save, add --runtime torchscript"]
+        raise TensorQLError(f"locate must run the port, and {problem} '{path}'", hints=hints)
     hints = ["give a torch or MLX module, the path of a model, or a function"]
     hints.append("to compare two recorded runs, use: diff ref act having born")
     raise TensorQLError(f"locate must run the port, and cannot run a {type(port).__name__}", hints=hints)

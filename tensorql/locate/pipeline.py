@@ -55,8 +55,9 @@ def compare(
     if runtime is None and {leaf.name for leaf in reference_run.results} <= port_names:
         port_results = reference_run.results
     compares_arguments = bool(runtime and runtime.can_change_arguments and port.can_change_arguments)
+    needs_every_result = port.gives_every_result and (runtime is None or runtime.gives_every_result)
     results = pair_results(
-        reference_run.results, port_results, selection.excludes, compares_arguments, port.gives_every_result
+        reference_run.results, port_results, selection.excludes, compares_arguments, needs_every_result
     )
     ours = weights_and_settings(runtime) if runtime else None
     theirs = weights_and_settings(port) if ours else None

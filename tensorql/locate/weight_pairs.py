@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -28,7 +28,7 @@ from tensorql.views.operations.permute import transposed
 _TELLING_COLUMNS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     name: str
     tensor: Tensor
@@ -53,6 +53,8 @@ class WeightPair:
     """`is_exception` says that `why` takes the port's for a bug."""
     is_exact: bool = True
     """`is_exact` is false if `of_port` comes from arithmetic that undoes a convention, and so has rounded."""
+    found_in: str | None = None
+    """`found_in` names another weight of the port, which holds the reference's values."""
 
     @property
     def theirs(self) -> Weight:
@@ -82,8 +84,9 @@ class WeightPair:
 
 @dataclass
 class WeightPairs:
-    pairs: list[WeightPair] = field(default_factory=list)
-    unpaired: list[Weight] = field(default_factory=list)
+    pairs: list[WeightPair]
+    only_ours: list[Weight]
+    only_theirs: list[Weight]
 
 
 def pair_weights(reference: Snapshot, port: Snapshot, scanner: Scanner, is_engine: bool) -> WeightPairs:
@@ -104,9 +107,10 @@ def pair_weights(reference: Snapshot, port: Snapshot, scanner: Scanner, is_engin
             named = pairs.get(found.ours.name)
             pairs[found.ours.name] = replace(named, is_exception=found.is_exception) if named else found
     taken = {source.name for each in pairs.values() for source in each.sources}
-    unpaired = [ours[name] for name in ours if name not in pairs]
-    unpaired += [theirs[name] for name in theirs if name not in taken]
-    return WeightPairs(list(pairs.values()), unpaired)
+    only_ours = [ours[name] for name in ours if name not in pairs]
+    return WeightPairs(
+        list(pairs.values()), only_ours, [theirs[name] for name in theirs if name not in taken]
+    )
 
 
 def _weights_of(snapshot: Snapshot) -> dict[str, Weight]:
@@ -183,7 +187,11 @@ def _pairs_of(
             # Where no rule is known, only the steps can tell whether another order of the values is a bug.
             is_reordered = row not in required and _is_reordered(pairing.links.get(row))
             is_exception = row in explanation.judgement.exceptions and not is_reordered
-            found[name] = WeightPair(ours[name], sources, tensor, row in required, is_exception, is_exact)
+            own = pairing.links.get(row)
+            holder = theirs.get(verifier.name("act", own.act)) if own and not own.error else None
+            found_in = holder.name if holder and holder not in sources else None
+            facts = row in required, is_exception, is_exact, found_in
+            found[name] = WeightPair(ours[name], sources, tensor, *facts)
     yield from found.values()
     for tie in pairing.missing_copies:
         if (original := found.get(tie.original.name)) and tie.copy.name in ours:

@@ -39,6 +39,8 @@ class WeightProof:
     """`differing` holds the parameters that are further apart than rounding explains."""
     wrong: list[WeightPair] = field(default_factory=list)
     """`wrong` holds those of them that no convention can excuse."""
+    lacking: list[str] = field(default_factory=list)
+    """`lacking` names the reference's parameters that have no pair."""
     undeclared: list[tuple[WeightPair, Precision]] = field(default_factory=list)
     """`undeclared` holds the weights that were rounded more coarsely than their type says."""
     schemes: dict[str, Precision] = field(default_factory=dict)
@@ -57,6 +59,7 @@ def prove_weights(
     if reference is None or found is None:
         proof.unproven = {}
         return proof
+    proof.lacking = [weight.name for weight in found.only_ours if weight.is_parameter]
     rounded = []
     for pair, is_rounding in _differing(found.pairs):
         proof.are_equal = False
@@ -66,6 +69,8 @@ def prove_weights(
             is_rounding = _fits(pair, precision)
         elif not pair.is_exact:
             is_rounding = True  # Only `why` can judge it.
+        elif not is_rounding and _differ_below_a_range(pair):
+            is_rounding = True
         elif not is_rounding and (grid := _grid_of(pair)) and grid > precision and _fits(pair, grid):
             is_rounding = True
             if grid.epsilon > declared.epsilon:
@@ -75,7 +80,7 @@ def prove_weights(
         elif pair.ours.is_parameter:  # A buffer may be a cache, whose old content is no fault.
             proof.differing.append(pair)
     proof.wrong = [pair for pair in proof.differing if pair.is_named or pair.is_exception]
-    unpaired = [*found.unpaired, *_lend(rounded, reference, port, proof)]
+    unpaired = [*found.only_ours, *found.only_theirs, *_lend(rounded, reference, port, proof)]
     if unpaired:
         proof.unproven = {weight.name: weight.scheme or EXACT for weight in unpaired}
     return proof
@@ -109,6 +114,18 @@ def _differing(pairs: list[WeightPair]) -> Iterator[tuple[WeightPair, bool]]:
         rows = db.query(f"{statement}, max_ulp", ref=ref, act=act).rows if ref else []
     for row in rows:
         yield by_name[row["name"]], row["max_ulp"] is not None and row["max_ulp"] <= 1
+
+
+def _differ_below_a_range(pair: WeightPair) -> bool:
+    """float16 has finer steps than bfloat16, but not among its smallest values."""
+    types = pair.ours.tensor.dtype, pair.of_port.dtype
+    if types[0].min_exponent == types[1].min_exponent:
+        return False
+    for ours, theirs in zip(row_blocks(pair.ours.tensor), row_blocks(pair.of_port)):
+        steps = (dtype.epsilon * np.maximum(np.abs(ours), 2.0**dtype.min_exponent) for dtype in types)
+        if not (np.abs(theirs - ours) <= np.maximum(*steps)).all():
+            return False
+    return True
 
 
 def _grid_of(pair: WeightPair) -> Precision | None:

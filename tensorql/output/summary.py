@@ -48,7 +48,8 @@ def located_notes(answer: Answer) -> list[str]:
             f"the sides choose differently among scores that are within noise, at {some_of(located.ties)}"
         )
     if answer.summary.verdict == "imprecise":
-        notes.append("if that arithmetic is intended, declare it with precision=")
+        if set(located.imprecise.values()) != {located.precision}:
+            notes.append("if that arithmetic is intended, declare it with precision=")
     elif located.imprecise:
         kinds = ", ".join(dict.fromkeys(located.imprecise.values()))
         notes.append(f"also noisier than declared, as in {kinds}: {some_of(list(located.imprecise))}")

@@ -23,6 +23,7 @@ def loading(failure: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:  # Its errors share no narrower class.
         text = " ".join(str(error).split())
         hints = ["if you trust its code, pass --trust-remote-code"] if "trust_remote_code" in text else []
+        hints += ["for a folder of mlx-lm, add --runtime mlx"] if "quant_method" in text else []
         raise TensorQLError(f"{failure}: {text}", hints=hints) from error
     finally:
         logging.set_verbosity(verbosity)

@@ -58,6 +58,12 @@ def _is_file_of(extension: str, given: Any, request: Request) -> bool:
     return path.lower().endswith(extension) or (request.is_named and os.path.isfile(path))
 
 
+def _is_hub_id(given: Any) -> bool:
+    """A path under a folder that exists is a mistyped path, and is not sent to the Hub."""
+    owner, _, name = given.partition("/") if isinstance(given, str) else ("", "", "")
+    return bool(owner and name) and "/" not in name and not os.path.lexists(os.path.expanduser(owner))
+
+
 def _llama_cpp(given: Any, request: Request) -> Runtime | None:
     if not _is_file_of(".gguf", given, request):
         return None
@@ -97,7 +103,7 @@ def _torchscript(given: Any, request: Request) -> Runtime | None:
 
 
 def _mlx(given: Any, request: Request) -> Runtime | None:
-    if request.is_named and path_of(given):
+    if request.is_named and (os.path.isdir(path_of(given)) or _is_hub_id(given)):
         from tensorql.runtimes.mlx.runtime import loaded_runtime
 
         return loaded_runtime(path_of(given), request)
@@ -111,11 +117,9 @@ def _mlx(given: Any, request: Request) -> Runtime | None:
 
 def _transformers(given: Any, request: Request) -> Runtime | None:
     path = path_of(given)
-    is_hub_id = (
-        isinstance(given, str) and path.count("/") == 1 and path.partition("/")[0] not in ("", ".", "..")
-    )
-    is_hub_id = is_hub_id and not os.path.lexists(path.partition("/")[0]) and not path.endswith("/")
-    if not (path and (request.is_named or is_hub_id or os.path.isfile(os.path.join(path, "config.json")))):
+    if not (
+        path and (request.is_named or _is_hub_id(given) or os.path.isfile(os.path.join(path, "config.json")))
+    ):
         return None
     from tensorql.runtimes.torch.pretrained import pretrained_runtime
 

@@ -43,7 +43,7 @@ class Runtime(ABC):
     """`result_name` starts the name of each thing that a call returns."""
     can_change_arguments = True
     gives_every_result = True
-    """An engine may give only a model's first result, such as its logits."""
+    """If either side does not, the port needs only the reference's first result, such as its logits."""
 
     def own_copy(self, arguments: Arguments) -> Arguments:
         """Return the arguments as this side takes them. The next run must not see what this one changes."""

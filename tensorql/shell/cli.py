@@ -227,6 +227,7 @@ def _compare(
 @single_option("--inputs", type=click.Path(readable=False), metavar="FILE", help="Give them these arguments.")
 @single_option("--runtime", metavar="NAME", help="What runs the port, such as mlx for a folder.")
 @single_option("--precision", metavar="P", help="Arithmetic that the types do not show, such as tf32.")
+@click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave out these steps. Repeatable.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with a model.")
 @report_options
 @output_options

@@ -138,3 +138,15 @@ def test_a_report_does_not_replace_a_file_of_the_model(folder):
     before = Path(folder, "config.json").read_text()
     assert "cannot write" in error_of(folder, folder, "--report", f"{folder}/config.json")
     assert Path(folder, "config.json").read_text() == before
+
+
+@pytest.mark.models
+@pytest.mark.heavy
+def test_a_published_onnx_export_passes_without_the_pooler_that_nobody_asked_for():
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    code, out, _ = tensorql(
+        "locate", "sentence-transformers/all-MiniLM-L6-v2", file, "--text", "A short text."
+    )
+    assert code == 0 and "only the reference gives them: 'output:pooler_output'" in " ".join(out.split())

@@ -68,6 +68,31 @@ def test_a_scripted_module_inside_a_model_is_one_step():
     assert not port[1]._forward_hooks and not port[1]._forward_pre_hooks
 
 
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+
+    def forward(self, input_ids, doubles: bool = False):
+        for layer in self.layers:
+            input_ids = layer(input_ids)
+        return 2 * input_ids if doubles else input_ids
+
+
+def test_a_saved_script_with_a_list_of_modules_runs():
+    reference = Stack()
+    torch.compile(len)  # Only with the compiler loaded are modules asked whether they are compiled.
+    torch.jit.save(torch.jit.script(reference), "model.pt")
+    assert tql.locate(reference, "model.pt", (torch.randn(6, 8),), runtime="torchscript").passed
+
+
+def test_a_program_gets_the_options_that_it_was_exported_with():
+    reference = Stack()
+    x = torch.randn(6, 8)
+    program = torch.export.export(reference, (x,), {"doubles": False})
+    assert tql.locate(reference, program, kwargs={"input_ids": x}).summary["verdict"] == "equal"
+
+
 def test_a_scripted_model_keeps_its_statistics():
     port = torch.jit.script(nn.BatchNorm1d(8))
     assert tql.locate(nn.BatchNorm1d(8), port, (torch.randn(6, 8),)).passed

@@ -79,6 +79,34 @@ def test_several_sequences_are_compared(converted):
     assert origins(reference, file, ids) == ["model.layers.1.self_attn:attention"]
 
 
+def test_an_encoder_has_its_sequences_in_one_row(converted):
+    result = tql.locate(*converted("bert"), (IDS.reshape(2, 24),))
+    assert result.passed and len(result.warnings) == 1, result
+
+
+def test_a_live_bfloat16_reference_passes_though_float16_rounds_its_smallest_weights(converted):
+    folder, file = converted("llama")
+    result = tql.locate(engines.transformers.AutoModelForCausalLM.from_pretrained(folder), file, (IDS,))
+    assert result.passed, result
+
+
+def test_a_file_whose_rules_are_not_known_passes_with_its_heads_interleaved(converted):
+    result = tql.locate(*converted("granite moe", "Q8_0"), (IDS,))
+    assert result.passed and "rules for 'granitemoe' are not known" in " ".join(result.warnings)
+    assert len(result.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "change"),
+    [
+        ("llama", "k and v swapped", "blk.1.attn_k.weight differs: its values are in blk.1.attn_v.weight"),
+        ("qwen2", "biases dropped", "the port has no model.layers.1.self_attn.v_proj.bias"),
+    ],
+)
+def test_a_swapped_or_dropped_weight_is_called_so(converted, name, fault, change):
+    assert tql.locate(*converted(name, fault=fault, layer=1), (IDS,)).rows[0]["change"] == change
+
+
 @pytest.mark.parametrize("fault", dict.fromkeys(engines.GRAPH_FAULTS), ids=lambda fault: fault.__name__)
 def test_a_wrong_graph_is_named_at_its_step(converted, fault):
     folder, file = converted("qwen3 moe", "Q8_0")
@@ -128,7 +156,8 @@ def test_a_nan_in_a_row_that_no_token_reaches_fails(converted, tmp_path):
     folder, file = converted("llama")
     tensors = gguf.GGUFReader(shutil.copy(file, tmp_path / "nan.gguf"), "r+").tensors
     next(tensor for tensor in tensors if tensor.name == "token_embd.weight").data[-1, 0] = float("nan")
-    assert origins(folder, "nan.gguf") == ["model.embed_tokens"]
+    (row,) = tql.locate(folder, "nan.gguf", (IDS,)).rows
+    assert (row["name"], row["change"]) == ("model.embed_tokens", "token_embd.weight has NaN or inf")
 
 
 def test_the_command_is_a_gate_and_writes_json_and_a_report(converted):

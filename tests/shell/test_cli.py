@@ -255,7 +255,7 @@ def test_the_flags_are_a_promise():
         "run": {*reporting, "--param"},
         "diff": comparing,
         "locate": {
-            *("--text", "--inputs", "--runtime", "--precision", "--trust-remote-code"),
+            *("--text", "--inputs", "--runtime", "--precision", "--exclude", "--trust-remote-code"),
             *("--report", "--junit", "--format", "--quiet"),
         },
         "why": {*comparing, "--against", "--base"},

@@ -50,7 +50,6 @@ class Node:
 
 @dataclass(frozen=True)
 class Attention:
-    query: Node
     key: Node
     mask: Node | None
     scale: float
@@ -234,9 +233,7 @@ class _Builder:
             self._enters("key", node.source(1), node),
             self._enters("value", node.source(2), node),
         ]
-        attention = Attention(
-            query.tensor, node.source(1), node.sources[3], query.factor * node.parameters[0]
-        )
+        attention = Attention(node.source(1), node.sources[3], query.factor * node.parameters[0])
         self._leaves(node, entering, attention, (0, 2, 1, 3))
 
     def _add_product_of_attention(self, node: Node) -> bool:
@@ -247,7 +244,7 @@ class _Builder:
             self._scores = None
             value = self._enters("value", node.source(0), node, axes=(0, 1, 3, 2))
             scale = query.factor * weights.parameters[0]
-            attention = Attention(query.tensor, product.source(0), weights.sources[1], scale)
+            attention = Attention(product.source(0), weights.sources[1], scale)
             self._leaves(node, [*self._inputs([weights]), value], attention, (0, 1, 2, 3))
             return True
         if not self._leads_to_softmax(node):

@@ -23,6 +23,9 @@ from tensorql.runtimes.tokens import token_ids
 from tensorql.targets.conversion import ARCHITECTURE_KEY
 from tensorql.trace.parts import MASK_FILL
 
+_ATTENTION = ("query", "key", "value", "attention")
+_TANH_FORMS = ("GELU", "GEGLU")
+
 
 class LlamaCppRuntime(Runtime):
     can_change_arguments = False
@@ -109,6 +112,10 @@ class LlamaCppRuntime(Runtime):
     def _tap(self, recorder: Recorder, step: Step) -> None:
         assert self._engine
         held = self._read(step.tensor).transpose(step.axes)
+        n_sequences = len(self._ids)
+        if step.role in _ATTENTION and len(held) < n_sequences:
+            # A model with no cache has its sequences one after another, and a mask keeps them apart.
+            held = held.reshape(held.shape[1], n_sequences, -1, held.shape[3]).swapaxes(0, 1)
         repeats = 1
         if step.role in ("key", "value"):
             # The cache has room for more tokens, and several heads of the query may share one of its own.
@@ -137,7 +144,7 @@ class LlamaCppRuntime(Runtime):
             recorder.rows[-1].facts[SETTINGS] = self._of_attention
 
     def _settings_of(self, attention: Attention) -> dict[str, object]:
-        n_tokens = attention.query.shape[2]
+        n_tokens = self._n_positions
         hidden = 0.0
         if attention.mask:
             hidden = float((self._read(attention.mask)[..., :n_tokens, :n_tokens] <= MASK_FILL).mean())
@@ -160,4 +167,6 @@ def _described(step: Step) -> str:
         source = source.inputs[0] if step.factor != 1 and source.inputs else source
         return f"{source.tensor.name} ({_described(source)})"
     weights = f" with {', '.join(step.weights)}" if step.weights else ""
-    return ", ".join(step.ops) + weights
+    return (
+        ", ".join(f"{op} (the tanh approximation)" if op in _TANH_FORMS else op for op in step.ops) + weights
+    )

@@ -21,7 +21,8 @@ def compiled_parts(model: Any, call: Any) -> dict[str, Compiler]:
         return {ROOT: compiler}
     found: dict[str, Compiler] = {}
     for path, module in model.named_modules():
-        compiled = module if COMPILED in module._modules else module._compiled_call_impl or module.forward
+        own = getattr(module, "_compiled_call_impl", None) or getattr(module, "forward", None)
+        compiled = module if COMPILED in module._modules else own
         is_inner = ROOT in found or any(plain_path(path).startswith(f"{outer}.") for outer in found)
         if not is_inner and (compiler := _compiler_of(compiled)):
             found.setdefault(plain_path(path) or ROOT, compiler)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from tensorql.capture.recorder import Recorder
 from tensorql.core.errors import TensorQLError, os_errors
 from tensorql.core.tensor import Tensor
 from tensorql.runtimes.runtime import Arguments, Runtime
+from tensorql.runtimes.tokens import IDS
 from tensorql.runtimes.torch.arithmetic import precision_of_call
 from tensorql.runtimes.torch.dataflow import storage_of, tensors_in
 from tensorql.runtimes.torch.runtime import TorchRuntime
@@ -36,7 +38,10 @@ def script_runtime(given: Any) -> Runtime:
 
 
 def _loaded(path: str, load: Callable[[Any], Any], kind: str) -> Any:
-    with os_errors(f"read '{path}'"), open(path, "rb") as file:
+    logger = logging.getLogger("torch.export")
+    with os_errors(f"read '{path}'"), open(path, "rb") as file, ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)  # It logs a traceback before it raises.
         try:
             return load(file)
         except Exception as error:  # torch's errors share no narrower class.
@@ -51,6 +56,24 @@ class GraphRuntime(TorchRuntime):
 
     def example(self) -> Arguments | None:
         return self._example
+
+    def own_copy(self, arguments: Arguments) -> Arguments:
+        """A program takes the options that it was exported with, and its token ids in the same place."""
+        if self._example is None:
+            return super().own_copy(arguments)
+        args = list(arguments.args)
+        wanted = self._example.kwargs
+        kwargs = {
+            name: value
+            for name, value in arguments.kwargs.items()
+            if name in wanted or hasattr(value, "shape")
+        }
+        if self._example.args and not args and IDS in kwargs:
+            args.append(kwargs.pop(IDS))
+        elif IDS in wanted and len(args) == 1 and not self._example.args:
+            kwargs[IDS] = args.pop()
+        options = {name: value for name, value in wanted.items() if not hasattr(value, "shape")}
+        return super().own_copy(Arguments(args, options | kwargs))
 
     def record(self, recorder: Recorder, arguments: Arguments) -> Any:
         nodes = [] if self._is_script else list(self._model.graph.nodes)

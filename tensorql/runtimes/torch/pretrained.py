@@ -38,7 +38,10 @@ def pretrained_runtime(place: str, request: Request) -> Runtime:
         warn(f"{type(model).__name__} does not use these weights of '{place}': {some_of(unused)}")
     for each in (model.config, model.config.get_text_config()):
         each.use_cache = False
-    return TorchRuntime(model.eval(), model, request.ops)
+    runtime = TorchRuntime(model.eval(), model, request.ops)
+    # Nobody asked for the further results of a reference's class, such as a pooler's.
+    runtime.gives_every_result = not request.is_reference
+    return runtime
 
 
 def _class_of(config: Any, request: Request) -> Any:
