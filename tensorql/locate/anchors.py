@@ -160,28 +160,49 @@ class Anchors:
     def _column_orders(self) -> dict[int, tuple[int, ...]]:
         """Where the port has a matrix's rows in another order, its product has the columns in that order.
 
-        So do the steps from there to attention, which does not mind the order.
+        That is a convention only where something may undo it. Elsewhere the product is judged as it stands.
         """
-        theirs = self._theirs
         paired = set(self._partners.values())
-        feeding = theirs.graph.nearest_among(paired)
+        feeding = self._theirs.graph.nearest_among(paired)
+        followers: dict[int, list[int]] = defaultdict(list)
+        for step in paired:
+            for parent in feeding[step]:
+                followers[parent].append(step)
         orders: dict[int, tuple[int, ...]] = {}
-        for step in sorted(paired):
-            pairs = [self._weights[name] for name in theirs.weights[step] if name in self._weights]
-            matrices = [pair for pair in pairs if len(pair.ours.tensor.shape) > 1]
-            inherited = [parent for parent in feeding[step] if parent in orders]
-            if len(matrices) == 1:
-                order = _shortest_period(matrices[0].row_order)
-            elif matrices or len(inherited) != 1 or theirs.roles[step] == "attention":
-                order = ()
-            else:
-                (parent,) = inherited
-                is_of_head = len(orders[parent]) <= theirs.graph.shapes[step][-1]
-                fits = is_of_head if theirs.roles[step] else theirs.forms[step] == theirs.forms[parent]
-                order = orders[parent] if fits else ()
-            if order and not theirs.graph.sizes[step] % len(order):
-                orders[step] = order
+        for step in paired:
+            matrices = self._matrices(step)
+            order = _shortest_period(matrices[0].row_order) if len(matrices) == 1 else ()
+            if order and not self._theirs.graph.sizes[step] % len(order):
+                orders |= dict.fromkeys(self._until_undone(step, len(order), feeding, followers), order)
         return orders
+
+    def _matrices(self, step: int) -> list[WeightPair]:
+        pairs = (self._weights[name] for name in self._theirs.weights[step] if name in self._weights)
+        return [pair for pair in pairs if len(pair.ours.tensor.shape) > 1]
+
+    def _until_undone(
+        self, step: int, period: int, feeding: Sequence[frozenset[int]], followers: Mapping[int, list[int]]
+    ) -> list[int]:
+        """Return the steps that share a step's order of columns, or none if it would spread.
+
+        Attention does not mind the order within the heads of its query and key. Slices may regroup any order.
+        """
+        graph = self._theirs.graph
+        sharing = [step]
+        for follower in followers[step]:
+            role = self._theirs.roles[follower]
+            if graph.sizes[follower] < graph.sizes[step] and not self._matrices(follower):
+                continue
+            if role in ("query", "key") and period <= graph.shapes[follower][-1]:
+                further = [follower]
+            elif role or self._matrices(follower) or len(feeding[follower]) > 1:
+                further = []
+            else:
+                further = self._until_undone(follower, period, feeding, followers)
+            if not further:
+                return []
+            sharing += further
+        return sharing if followers[step] else []
 
     def _pair(self, step: int, partner: int, columns: tuple[int, ...]) -> StepPair:
         layout = replace(self._axis_order(step, partner), columns=columns)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorql.capture.names import ROOT
-from tensorql.capture.recorder import SETTINGS, WEIGHTS, warn
+from tensorql.capture.recorder import SETTINGS, warn
 from tensorql.locate.anchors import names_weights, role_of
 from tensorql.locate.rows import Finding, cause_of
 from tensorql.locate.sides import Sides
@@ -22,7 +22,7 @@ _OWN_CODE = ("input", "query", "key", "value", "attention", "scores", "choice")
 
 def change_of(sides: Sides, finding: Finding, node: str | None) -> str | None:
     found = [*attention_differences(sides, finding), *differences_of_module(sides, node, finding.port_node)]
-    found = found or _reordered_weights(sides, finding.name)
+    found = found or _converted_weights(sides, finding.name, node)
     is_own_code = re.split("[:@]", finding.name.partition(":")[2])[0] in _OWN_CODE
     if not is_own_code or not node:
         return "; ".join(found) or _unseen_attention(sides, finding.name)
@@ -30,24 +30,19 @@ def change_of(sides: Sides, finding: Finding, node: str | None) -> str | None:
     return f"{owner}: {'; '.join(found)}" if found else owner
 
 
-def _reordered_weights(sides: Sides, name: str) -> list[str]:
-    """A matrix with its rows in another order is taken for a convention, until a step fails to undo that."""
-    graph = sides.graphs[1]
-    reordered = {
-        pair.reference: pair.port for pair in sides.alignment.pairs if pair.layout and pair.layout.columns
-    }
-    if name in reordered or name not in graph.index:
+def _converted_weights(sides: Sides, name: str, node: str | None) -> list[str]:
+    """A weight that is stored in another way is taken for a convention, until its step or the next fails."""
+    if not sides.weights.converted:
         return []
-    steps = [graph.index[name], *sides.unpaired_before(graph, name)]
-    parents = dict.fromkeys(graph.names[parent] for step in steps for parent in graph.parents[step])
-    facts = (
-        sides.port_run.facts.get((reordered[parent], 0), {}) for parent in parents if parent in reordered
-    )
-    return [
-        f"{each[WEIGHTS][0]}, which feeds it, has its rows in another order"
-        for each in facts
-        if WEIGHTS in each
-    ]
+    graph = sides.graphs[0]
+    before = sides.unpaired_before(graph, name)
+    reordered = {pair.reference for pair in sides.alignment.pairs if pair.layout and pair.layout.columns}
+    own = [graph.index[name]] if name in graph.index and name not in reordered else []
+    parents = {graph.names[parent] for step in (*own, *before) for parent in graph.parents[step]}
+    modules = {*(graph.names[step] for step in before), *(parents & reordered if own else ())}
+    modules |= {node} if node and own else set()
+    pairs = (pair for pair in sides.weights.converted if pair.module in modules)
+    return [f"{pair.theirs.name} differs ({', '.join(pair.convention)})" for pair in pairs]
 
 
 def _unseen_attention(sides: Sides, name: str) -> str | None:

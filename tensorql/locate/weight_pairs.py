@@ -53,6 +53,8 @@ class WeightPair:
     """`is_exception` says that `why` takes the port's for a bug."""
     is_exact: bool = True
     """`is_exact` is false if `of_port` comes from arithmetic that undoes a convention, and so has rounded."""
+    convention: tuple[str, ...] = ()
+    """`convention` has the causes of what was undone to get `of_port`, where no rule demands that."""
     found_in: str | None = None
     """`found_in` names another weight of the port, which holds the reference's values."""
 
@@ -190,7 +192,8 @@ def _pairs_of(
             own = pairing.links.get(row)
             holder = theirs.get(verifier.name("act", own.act)) if own and not own.error else None
             found_in = holder.name if holder and holder not in sources else None
-            facts = row in required, is_exception, is_exact, found_in
+            convention = () if row in required else tuple(repair.cause for repair in repairs)
+            facts = row in required, is_exception, is_exact, convention, found_in
             found[name] = WeightPair(ours[name], sources, tensor, *facts)
     yield from found.values()
     for tie in pairing.missing_copies:

@@ -39,6 +39,8 @@ class WeightProof:
     """`differing` holds the parameters that are further apart than rounding explains."""
     wrong: list[WeightPair] = field(default_factory=list)
     """`wrong` holds those of them that no convention can excuse."""
+    converted: list[WeightPair] = field(default_factory=list)
+    """`converted` holds those that keep their shape, and agree only by a convention that may be a bug."""
     lacking: list[str] = field(default_factory=list)
     """`lacking` names the reference's parameters that have no pair."""
     undeclared: list[tuple[WeightPair, Precision]] = field(default_factory=list)
@@ -60,6 +62,9 @@ def prove_weights(
         proof.unproven = {}
         return proof
     proof.lacking = [weight.name for weight in found.only_ours if weight.is_parameter]
+    proof.converted = [
+        pair for pair in found.pairs if pair.convention and pair.theirs.tensor.shape == pair.of_port.shape
+    ]
     rounded = []
     for pair, is_rounding in _differing(found.pairs):
         proof.are_equal = False

@@ -96,6 +96,12 @@ def test_a_file_whose_rules_are_not_known_passes_with_its_heads_interleaved(conv
     assert len(result.warnings) == 1
 
 
+def test_rows_in_another_order_that_nothing_undoes_are_a_fault_of_their_matrix(converted):
+    rows = tql.locate(*converted("nemotron", fault="halves of up swapped"), (IDS,)).rows
+    assert [row["name"] for row in rows] == [f"model.layers.{n}.mlp.up_proj" for n in range(3)]
+    assert rows[0]["change"].startswith("blk.0.ffn_up.weight differs")
+
+
 @pytest.mark.parametrize(
     ("name", "fault", "change"),
     [

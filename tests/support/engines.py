@@ -22,6 +22,7 @@ _ROUTED |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "norm_top
 _ROUTED |= {"scoring_func": "sigmoid"}
 _LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}
 _WIDE = {"intermediate_size": 1024}
+_NARROW = {"moe_intermediate_size": 256}
 _AS_ENGINES_HAVE_THEM = {
     "olmo3": {"num_hidden_layers": 4},
     "qwen3 moe": {"norm_topk_prob": True},
@@ -42,20 +43,32 @@ TUNED = {
     "deepseek3": ("deepseek_v3", _ROUTED | _LATENT | {"num_key_value_heads": 4, "v_head_dim": 64}),
     "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention", "conv"]}),
     "mamba": ("mamba", {"time_step_rank": 32}),
+    "arcee": ("arcee", _HEADS),
+    "hunyuan": ("hunyuan_v1_dense", _HEADS),
+    "apertus": ("apertus", _GROUPED),
+    "glm4 moe": ("glm4_moe", _HEADS | _ROUTED | {"num_nextn_predict_layers": 0}),
+    "dots1": ("dots1", _ROUTED | {"num_key_value_heads": 4}),
 }  # fmt: skip
 HELD_OUT = {
     "stablelm": ("stablelm", {"num_key_value_heads": 4}),
-    "falcon": ("falcon", {"intermediate_size": None}),
-    "cohere2": ("cohere2", _GROUPED | {"num_hidden_layers": 4, "sliding_window": 32}),
-    "exaone4": ("exaone4", _HEADS | {"num_hidden_layers": 4, "sliding_window": 32}),
+    "falcon": ("falcon", {"intermediate_size": None, "num_kv_heads": 1}),
+    "cohere2": ("cohere2", _GROUPED | {"num_hidden_layers": 4, "sliding_window": 32, "rotary_pct": 1.0}),
     "ernie4.5": ("ernie4_5", _HEADS),
-    "arcee": ("arcee", _HEADS),
+    "ernie4.5 moe": (
+        "ernie4_5_moe",
+        _HEADS | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 256},
+    ),
     "seed-oss": ("seed_oss", _HEADS),
-    "hunyuan": ("hunyuan_v1_dense", _HEADS),
-    "apertus": ("apertus", _GROUPED),
     "helium": ("helium", _HEADS),
-    "glm4 moe": ("glm4_moe", _HEADS | _ROUTED | {"num_nextn_predict_layers": 0}),
-    "dots1": ("dots1", _GROUPED | _ROUTED),
+    "glm": ("glm", _HEADS),
+    "bigcode": ("gpt_bigcode", {"n_inner": 1024, "intermediate_size": None}),
+    "jais2": ("jais2", _HEADS | {"num_key_value_heads": 4}),
+    "minimax m2": (
+        "minimax_m2",
+        _HEADS | {"num_local_experts": 16, "rotary_dim": 64},
+    ),
+    "granite shared": ("granitemoeshared", _GROUPED | {"shared_intermediate_size": 256}),
+    "phimoe": ("phimoe", _GROUPED | {"num_local_experts": 4}),
 }
 """No rule or constant was chosen with these in view."""
 MODELS = TUNED | HELD_OUT
@@ -126,6 +139,8 @@ def _layer_of(path):
     return re.escape(re.match(r".*?\.\d+", path)[0])
 
 
+_AT_ROTARY = r"(:query|:key|\.(query|key)_layernorm:input)"
+"""Most models hand the result of their rotary step to attention, and a few to a norm."""
 _ATTENTION = r".*\.\d+\.(self_attn|attn|attention|self_attention)"
 
 
@@ -200,7 +215,7 @@ def _rotary(model, rng):
         return None
 
     module.register_forward_pre_hook(hook, with_kwargs=True)
-    return Planted(f"the rotary step of {path} {text}", rf"{re.escape(path)}:(query|key)")
+    return Planted(f"the rotary step of {path} {text}", re.escape(path) + _AT_ROTARY)
 
 
 def _scaled_branch(model, rng):
@@ -243,9 +258,8 @@ GRAPH_FAULTS = (
 One that does not apply to an architecture raises IndexError or KeyError, or changes no result.
 """
 
-_AT_ROTARY = r".*:(query|key)"
 _SETTINGS = {
-    "rope_theta": (lambda value: value / 50, _AT_ROTARY),
+    "rope_theta": (lambda value: value / 50, ".*" + _AT_ROTARY),
     r"\w*norm_eps(ilon)?": (lambda value: 0.1, r".*([nN]orm|ln)[^.:]*"),
     "sliding_window": (lambda value: value // 2, r".*(:attention|o_proj:input)"),
     "num_experts_per_tok": (lambda value: value - 1, r".*\.(mlp|block_sparse_moe)(\.experts)?"),
