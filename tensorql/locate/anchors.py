@@ -44,9 +44,13 @@ class _Side:
         rows = list(first_rows(catalog).values())
         self.run = run
         self.graph = TraceGraph(catalog)
-        self.steps = [step for step, name in enumerate(self.graph.names) if name not in results]
         self.forms = list(zip(self.graph.sizes, catalog.by_dtype(lambda dtype: dtype.inexact)[rows].tolist()))
         self.roles = list(map(role_of, self.graph.names))
+        self.steps = [
+            step
+            for step, name in enumerate(self.graph.names)
+            if name not in results and not self._is_by_slot(step)
+        ]
         named = {name: facts.get(WEIGHTS, ()) for (name, _), facts in reversed(run.facts.items())}
         if not names_weights(run):
             # A module's output uses the weights under its path.
@@ -57,6 +61,12 @@ class _Side:
             frozenset(partner for weight in named.get(name, ()) for partner in partners.get(weight, ()))
             for name in self.graph.names
         ]
+
+    def _is_by_slot(self, step: int) -> bool:
+        """What a router returns for each choice is in the order of its choices, which is arbitrary."""
+        sizes = self.graph.sizes
+        choices = (parent for parent in self.graph.parents[step] if self.roles[parent] == "choice")
+        return not self.roles[step] and any(sizes[choice] == sizes[step] for choice in choices)
 
 
 def _by_module(names: Iterable[str]) -> dict[str, list[str]]:

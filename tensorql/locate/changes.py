@@ -22,7 +22,7 @@ _OWN_CODE = ("input", "query", "key", "value", "attention", "scores", "choice")
 
 def change_of(sides: Sides, finding: Finding, node: str | None) -> str | None:
     found = [*attention_differences(sides, finding), *differences_of_module(sides, node, finding.port_node)]
-    found = found or _converted_weights(sides, finding.name, node)
+    found = found or _converted_weights(sides, finding.name)
     is_own_code = re.split("[:@]", finding.name.partition(":")[2])[0] in _OWN_CODE
     if not is_own_code or not node:
         return "; ".join(found) or _unseen_attention(sides, finding.name)
@@ -30,7 +30,7 @@ def change_of(sides: Sides, finding: Finding, node: str | None) -> str | None:
     return f"{owner}: {'; '.join(found)}" if found else owner
 
 
-def _converted_weights(sides: Sides, name: str, node: str | None) -> list[str]:
+def _converted_weights(sides: Sides, name: str) -> list[str]:
     """A weight that is stored in another way is taken for a convention, until its step or the next fails."""
     if not sides.weights.converted:
         return []
@@ -40,7 +40,7 @@ def _converted_weights(sides: Sides, name: str, node: str | None) -> list[str]:
     own = [graph.index[name]] if name in graph.index and name not in reordered else []
     parents = {graph.names[parent] for step in (*own, *before) for parent in graph.parents[step]}
     modules = {*(graph.names[step] for step in before), *(parents & reordered if own else ())}
-    modules |= {node} if node and own else set()
+    modules |= {name} if own else set()
     pairs = (pair for pair in sides.weights.converted if pair.module in modules)
     return [f"{pair.theirs.name} differs ({', '.join(pair.convention)})" for pair in pairs]
 

@@ -7,6 +7,7 @@ import numpy as np
 from tensorql.core.boxes import whole
 from tensorql.core.dtypes import Array
 from tensorql.core.tensor import Tensor
+from tensorql.trace.parts import magnitudes
 
 NEAREST_SCORES = 8
 """The scores of a choice are looked for among this many of the tensors nearest to it."""
@@ -57,4 +58,6 @@ def _choose_alike(values: Array, ours: Array, theirs: Array, tolerance: float) -
         # The reference promises no order.
         first = ordered
         second = np.sort(second)
-    return bool(np.isclose(second, first, rtol=tolerance, atol=0).all())
+    # A logit near zero is as noisy as the others of its row.
+    usual = np.median(magnitudes(values), axis=-1, keepdims=True)
+    return bool(np.isclose(second, first, rtol=tolerance, atol=tolerance * usual).all())

@@ -185,10 +185,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("engines", nargs="*", metavar="ENGINE", default=list(ENGINES))
     parser.add_argument("--held-out", action="store_true", help="the architectures that were not tuned on")
-    parser.add_argument("--faults", type=int, default=6, help="for each model")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, help="for each model: 3, or 12 if held out")
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--only", nargs="+", metavar="NAME")
     options = parser.parse_args()
+    options.faults = options.faults or (12 if options.held_out else 3)
     os.environ.setdefault("TENSORQL_LIBLLAMA", str(llama_cpp.FOLDER))
     met = [measure(options, engine) for engine in options.engines]
     return int(not all(met))

@@ -91,7 +91,15 @@ def test_conformance(saved, check):
 
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("llama", None), ("gemma3", None), ("llama", 4), ("gemma", 4), ("phi2", 4), ("olmoe", 4)],
+    [
+        ("llama", None),
+        ("gemma3", None),
+        ("llama", 4),
+        ("gemma", 4),
+        ("phi2", 4),
+        ("olmoe", 4),
+        ("granite moe", 4),
+    ],
 )
 def test_a_sound_model_passes(saved, name, bits):
     result = tql.locate(saved(name), engines.mlx_model(saved(name), bits=bits), (IDS,))
