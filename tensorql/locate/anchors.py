@@ -46,10 +46,13 @@ class _Side:
         self.graph = TraceGraph(catalog)
         self.forms = list(zip(self.graph.sizes, catalog.by_dtype(lambda dtype: dtype.inexact)[rows].tolist()))
         self.roles = list(map(role_of, self.graph.names))
+        # What a router returns for each of its choices is in their order, which is arbitrary.
+        places = list(zip(catalog.column("node")[rows].tolist(), self.graph.sizes))
+        slots = {place for place, role in zip(places, self.roles) if role == "choice"}
         self.steps = [
             step
             for step, name in enumerate(self.graph.names)
-            if name not in results and not self._is_by_slot(step)
+            if name not in results and (self.roles[step] or places[step] not in slots)
         ]
         named = {name: facts.get(WEIGHTS, ()) for (name, _), facts in reversed(run.facts.items())}
         if not names_weights(run):
@@ -61,12 +64,6 @@ class _Side:
             frozenset(partner for weight in named.get(name, ()) for partner in partners.get(weight, ()))
             for name in self.graph.names
         ]
-
-    def _is_by_slot(self, step: int) -> bool:
-        """What a router returns for each choice is in the order of its choices, which is arbitrary."""
-        sizes = self.graph.sizes
-        choices = (parent for parent in self.graph.parents[step] if self.roles[parent] == "choice")
-        return not self.roles[step] and any(sizes[choice] == sizes[step] for choice in choices)
 
 
 def _by_module(names: Iterable[str]) -> dict[str, list[str]]:
