@@ -22,7 +22,6 @@ _ROUTED |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "norm_top
 _ROUTED |= {"scoring_func": "sigmoid"}
 _LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}
 _WIDE = {"intermediate_size": 1024}
-_NARROW = {"moe_intermediate_size": 256}
 _AS_ENGINES_HAVE_THEM = {
     "olmo3": {"num_hidden_layers": 4},
     "qwen3 moe": {"norm_topk_prob": True},
