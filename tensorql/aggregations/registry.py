@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from tensorql.aggregations import blind_spots, diff_metrics, stats_metrics
+from tensorql.aggregations import blind_spots, diff_metrics, ratios, stats_metrics
 from tensorql.aggregations.aggregation import Aggregation
 from tensorql.aggregations.batch import SideName
 from tensorql.aggregations.blind_spots import BlindSpot
@@ -216,6 +216,28 @@ DIFF_METRICS: dict[str, Metric] = {
         plain=False,
         needs=_only(Argmaxes()),
         blind_spots=(blind_spots.ONE_ELEMENT, blind_spots.PHASE),
+    ),
+    "k3": Metric(
+        "mean of exp(d) - 1 - d: KL(ref || act), from the log-probabilities of tokens that ref drew",
+        ratios.k3,
+        plain=False,
+        needs=_only(ratios.K3Terms()),
+        blind_spots=(blind_spots.PHASE,),
+    ),
+    "mean_ratio": Metric(
+        "mean of exp|d|: the usual factor between two probabilities",
+        ratios.mean_ratio,
+        plain=False,
+        needs=_only(ratios.RatiosAboveOne()),
+    ),
+    "ratio_pct": Metric(
+        "percentage of compared elements with exp(d) from lo to hi, inclusive",
+        ratios.ratio_pct,
+        worst=_NAN,
+        arguments=("lo", "hi"),
+        plain=False,
+        needs=lambda _, low, high: [ratios.RatiosInRange(low, high)],
+        blind_spots=(blind_spots.PHASE,),
     ),
     "excess": Metric(
         "rel_l2 over what the errors of the tensor's inputs and rounding explain",

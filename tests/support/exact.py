@@ -91,6 +91,27 @@ def diff(ref, act, atol, rtol):
     }
 
 
+def ratios(ref, act, low, high):
+    """`k3`, `mean_ratio` and `ratio_pct(low, high)` of finite arrays."""
+    counts = Counter(Fraction(a) - Fraction(r) for r, a in zip(numbers(ref), numbers(act)))
+
+    def mean(term):
+        return real(sum(term(d) * count for d, count in counts.items()) / Fraction(counts.total()))
+
+    return {
+        "k3": mean(lambda d: _exp(d) - 1 - d),
+        "mean_ratio": mean(lambda d: _exp(abs(d))),
+        "ratio_pct": mean(lambda d: 100 * (low <= _exp(d) <= high)),
+    }
+
+
+def _exp(x):
+    """It has digits enough for the square of 1e-300 to show beside 1. No float64 mean holds e^2000."""
+    context = Context(prec=700)
+    x = min(max(x, -2000), 2000)
+    return Fraction(context.exp(context.divide(Decimal(x.numerator), Decimal(x.denominator))))
+
+
 def _signed_root(top, squared_bottom):
     return root(top**2 / squared_bottom) * (-1 if top < 0 else 1)
 
