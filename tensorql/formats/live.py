@@ -38,6 +38,13 @@ class SlicedTensor(Tensor):
         return to_storage(np.asarray(self.array[box], self.array.dtype)).reshape(box_shape(box))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ListOfLists(ArrayTensor):
+    """A `ListOfLists` may be a matrix, or sequences that happen to be equally long."""
+
+    is_bare: bool
+
+
 def from_object(source: object) -> Snapshot:
     names = []
     tensors = []
@@ -48,7 +55,7 @@ def from_object(source: object) -> Snapshot:
         value, kind = (leaf.tensor, leaf.kind) if isinstance(leaf, live_torch.ModuleTensor) else (leaf, None)
         if is_tensor(value):
             names.append(BARE_NAME if name is None else name)
-            tensors.append(tensor_of(value))
+            tensors.append(_leaf_tensor(value, is_bare=name is None))
             kinds.append(kind)
             inputs |= dict.fromkeys(getattr(value, "_tensorql_inputs", ()))
         elif name is None:
@@ -92,18 +99,51 @@ def tensor_of(value: Any) -> Tensor:
     return ArrayTensor(dtype, array.shape, array)
 
 
+def _leaf_tensor(value: Any, is_bare: bool) -> Tensor:
+    tensor = tensor_of(value)
+    if isinstance(value, list | tuple) and isinstance(tensor, ArrayTensor) and len(tensor.shape) > 1:
+        return ListOfLists(tensor.dtype, tensor.shape, tensor.array, is_bare)
+    return tensor
+
+
 def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
     if isinstance(value, Mapping):
-        return (("None" if key is None else key, child) for key, child in value.items())
+        return zip(("None" if key is None else key for key in value), _with_empty_sequences(value.values()))
     if live_torch.is_module(value):
         return live_torch.members(value)
+    if (sequences := _sequences(value)) is not None:
+        return enumerate(_with_empty_sequences(sequences))
     if is_tensor(value):
         return None
     if isinstance(value, list | tuple):
-        return enumerate(value)
+        return enumerate(_with_empty_sequences(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type | live_torch.ModuleTensor):
         return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     return None
+
+
+def _sequences(value: Any) -> Iterable[Any] | None:
+    """Return the parts of a nested torch tensor, or of a numpy array of arrays or lists."""
+    if live_torch.is_torch_tensor(value):
+        return live_torch.nested_parts(value)
+    if not isinstance(value, np.ndarray) or value.dtype != object or value.ndim != 1 or not len(value):
+        return None
+    are_sequences = all(_is_empty_list(item) or (is_tensor(item) and not np.isscalar(item)) for item in value)
+    return value if are_sequences else None
+
+
+def _with_empty_sequences(items: Iterable[Any]) -> list[Any]:
+    """Among lists of numbers, an empty list is a sequence with no tokens, which must not vanish."""
+    found = list(items)
+    others = [item for item in found if not _is_empty_list(item)]
+    are_sequences = all(isinstance(item, list) and isinstance(item[0], _NUMBER) for item in others)
+    if not others or not are_sequences:
+        return found
+    return [np.zeros(0) if _is_empty_list(item) else item for item in found]
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _nested_shape(value: object, depth: int = 0) -> Shape | None:

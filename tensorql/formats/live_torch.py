@@ -60,6 +60,13 @@ def is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def nested_parts(value: Any) -> tuple[Any, ...] | None:
+    """Return views of the sequences of a nested tensor. One with no values stays whole, and unchecked."""
+    if not value.is_nested or value.is_meta:
+        return None
+    return tuple(value.detach().unbind()) or None
+
+
 def members(module: Any) -> Iterator[tuple[str, ModuleTensor]]:
     """Yield the parameters and buffers. Unlike a state dict, these include the non-persistent buffers."""
     scales = dict(_bitsandbytes_scales(module))

@@ -35,6 +35,11 @@ _PYTHON_2_LONG = re.compile(r"(?<=[0-9])L\b")
 
 def npy_tensor(region: Region, head: bytes | None = None) -> Tensor:
     """Return the array in a region that holds a whole .npy file, of which `head` is the start."""
+    return described_tensor(*npy_parts(region, head))
+
+
+def npy_parts(region: Region, head: bytes | None = None) -> tuple[str, bool, Shape, Region]:
+    """Return a .npy file's type, whether it is in Fortran order, its shape and its values."""
     head = region.head(256) if head is None else head
     if not head.startswith(MAGIC):
         raise TensorQLError("it is not a .npy file")
@@ -46,7 +51,7 @@ def npy_tensor(region: Region, head: bytes | None = None) -> Tensor:
     check_size(end, "its header", MAX_HEADER_BYTES)
     check_present(end, region.size)
     descr, fortran, shape = _parse_header((head if end <= len(head) else region.head(end))[start:end])
-    return described_tensor(descr, fortran, shape, region.part(end, region.size - end))
+    return descr, fortran, shape, region.part(end, region.size - end)
 
 
 def described_tensor(descr: str, fortran: bool, shape: Shape, data: Region) -> Tensor:

@@ -23,6 +23,7 @@ from tensorql.planner.comparison import Comparison
 from tensorql.planner.filter import select_tensors
 from tensorql.planner.graph_constants import without_graph_constants
 from tensorql.planner.judged_values import JoinedValues
+from tensorql.planner.listed_rows import with_lists_as_rows
 from tensorql.planner.nodes import (
     LogicalFile,
     LogicalJoin,
@@ -113,6 +114,7 @@ class Binder:
         else:
             ref, act = settle_unpaired_scales(*snapshots)
             ref, act = _each_beside_the_other(without_graph_constants, ref, act)
+            ref, act = _each_beside_the_other(with_lists_as_rows, ref, act)
             if strict or clauses.expect:
                 ref, act = _each_beside_the_other(with_values_as_tensors, ref, act)
             join = pair(ref, act)

@@ -13,6 +13,8 @@ _MODULE_BOOKKEEPING = ("_non_persistent_buffers_set", "_is_full_backward_hook", 
 _GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
 _COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
 
+LISTED = "listed sequence"
+"""A call of this name holds the tensor that was made of a list of floats. A global's name has a dot."""
 DERIVED = Inert("derived")
 """`DERIVED` stands for a module's attribute that is worked out from its parameters."""
 
@@ -33,6 +35,8 @@ def is_tensor(value: Any) -> bool:
         return False
     if value.name == PERSISTENT:
         return isinstance(value.arguments[0], tuple) and value.arguments[0][:1] == ("storage",)
+    if value.name == LISTED:
+        return True
     module, _, function = value.name.rpartition(".")
     if module.startswith("numpy."):
         return function in ("_reconstruct", "_frombuffer")
@@ -44,8 +48,9 @@ def attributes_of(tensor: Inert) -> Any:
     carriers = ("_rebuild_parameter_with_state", "_rebuild_from_type", "_rebuild_from_type_v2")
     if len(tensor.arguments) != 4 or tensor.name.rpartition(".")[2] not in carriers:
         return None
-    function = tensor.arguments[0]  # A wrapper's state is the inside of a tensor that is `unchecked` anyway.
-    return None if getattr(function, "name", "").endswith("_wrapper_subclass") else tensor.arguments[3]
+    function = tensor.arguments[0]  # A wrapper's state is the inside of the tensor itself.
+    is_wrapper = getattr(function, "name", "").endswith(("_wrapper_subclass", "._rebuild_njt"))
+    return None if is_wrapper else tensor.arguments[3]
 
 
 def entries(value: Any) -> Iterator[Entry]:

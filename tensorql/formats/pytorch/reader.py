@@ -21,6 +21,7 @@ from tensorql.formats.nested import dotted
 from tensorql.formats.plain import PlainValues, digest_of
 from tensorql.formats.pytorch.pickle_values import plain_children
 from tensorql.formats.pytorch.pickles import Unpickler
+from tensorql.formats.pytorch.sequences import with_listed_sequences
 from tensorql.formats.pytorch.tensors import Checkpoint, Found, storage_dtype
 from tensorql.formats.registry import Candidate, Format
 from tensorql.formats.unread import unread_bytes
@@ -138,7 +139,7 @@ def _zipped(members: dict[str, Region]) -> tuple[list[Record], dict[str, str]]:
             return member
 
         unpickler = Unpickler(RegionReader(members[f"{root}{name}.pkl"]))
-        content = unpickler.load()
+        content = with_listed_sequences(unpickler.load())
         keys = (one[2] for one in unpickler.persistent_ids if isinstance(one, tuple) and len(one) > 2)
         used.update([f"{name}.pkl"], (f"{name}/{key}" for key in keys if isinstance(key, str | int)))
         return content, Checkpoint(storage, big_endian).tensors(content)
@@ -172,6 +173,7 @@ def _legacy(saved: Region) -> tuple[list[Record], dict[str, str]]:
     reader = RegionReader(saved)
     unpickler = Unpickler(reader)
     _magic, _version, _system, content, keys = (unpickler.load() for _ in range(5))
+    content = with_listed_sequences(content)
     dtypes = {
         identifier[2]: storage_dtype(identifier[1])
         for identifier in unpickler.persistent_ids

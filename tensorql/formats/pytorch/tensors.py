@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -14,10 +14,18 @@ from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.live_torch import FLOAT4_PAIRS, TORCH_DTYPES, unpaired
-from tensorql.formats.nested import leaves
+from tensorql.formats.nested import dotted, leaves
 from tensorql.formats.npy import described_tensor
-from tensorql.formats.pytorch.pickle_tree import Entry, entries, is_tensor, key_text, leading_to_tensors
+from tensorql.formats.pytorch.pickle_tree import (
+    LISTED,
+    Entry,
+    entries,
+    is_tensor,
+    key_text,
+    leading_to_tensors,
+)
 from tensorql.formats.pytorch.pickles import PERSISTENT, Inert
+from tensorql.formats.pytorch.sequences import FloatLists, check_count, integers, jagged_parts
 from tensorql.io.limits import checked_shape
 from tensorql.io.region import Region
 from tensorql.quantization.scaled import per_channel, storage_of
@@ -78,6 +86,7 @@ class Checkpoint:
     storage: Callable[[str], Region]
     """`storage` gives the bytes of a storage, by its key."""
     big_endian: bool
+    _float_lists: FloatLists = field(default_factory=FloatLists)
 
     def tensors(self, root: Any) -> list[Found]:
         leading, n_objects = leading_to_tensors(root)
@@ -94,28 +103,58 @@ class Checkpoint:
             return leaves(root, children, 100_000 + 10 * n_objects)
 
         named = list(walk(references=True))  # One that unfolds too far is refused before any tensor is made.
-        found = [(self._found(name, call), call) for name, call in named]
+        found: list[tuple[Found, str | None, Inert]] = []
+        for done, (name, call) in enumerate(named, 1):
+            found += ((one, name, call) for one in self._found(name, call))
+            check_count(len(found) - done)
         if not any(entry.reference for inside in useful.values() for entry in inside):
-            return [one for one, _ in found]
+            return [one for one, _, _ in found]
         # What a state dict leaves out is kept only if its values would otherwise go unseen.
         own = {name for name, _ in walk(references=False)}
         keyed = [
-            (id(call) if isinstance(one.tensor, Undecodable) else one.tensor, one) for one, call in found
+            (id(call) if isinstance(one.tensor, Undecodable) else one.tensor, name in own, one)
+            for one, name, call in found
         ]
-        seen = {key for key, one in keyed if one.name in own}
+        seen = {key for key, is_own, _ in keyed if is_own}
         kept = []
-        for key, one in keyed:
-            if one.name in own or key not in seen:
+        for key, is_own, one in keyed:
+            if is_own or key not in seen:
                 seen.add(key)
                 kept.append(one)
         return kept
 
-    def _found(self, name: str | None, call: Inert) -> Found:
+    def _found(self, name: str | None, call: Inert) -> list[Found]:
         try:
+            if parts := self.sequences(call):
+                return [Found(dotted(name, at), part, None, None) for at, part in enumerate(parts)]
             tensor = self._tensor(call)
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
             raise TensorQLError(f"the description of the tensor '{name or ''}' is damaged") from error
-        return Found(name, tensor, _KINDS.get(call.name), storage_of(tensor))
+        return [Found(name, tensor, _KINDS.get(call.name), storage_of(tensor))]
+
+    def sequences(self, call: Inert) -> list[Tensor] | None:
+        """Return the parts of a nested tensor, or of a numpy array of arrays or of lists of floats."""
+        match call.name.rpartition(".")[2], call.arguments, call.state:
+            case "_rebuild_from_type_v2", (Inert(function), _, tuple(arguments), *_), _:
+                return self.sequences(Inert(function, arguments))
+            case "_rebuild_njt", (Inert() as keywords,), _:
+                given = keywords.fields()
+                values = self._tensor(given["values"])
+                lengths = given.get("lengths") and self._tensor(given["lengths"])
+                parts = jagged_parts(
+                    values, self._tensor(given["offsets"]), lengths, given["_ragged_idx"] - 1
+                )
+                return None if isinstance(values, Undecodable) else list(parts)
+            case "_rebuild_nested_tensor", (Inert(arguments=(storage, start, *rest)) as buffer, *layout), _:
+                sizes, strides, offsets = (integers(self._tensor(part)).tolist() for part in layout)
+                return [
+                    self._tensor(Inert(buffer.name, (storage, start + offset, size, stride, *rest[2:])))
+                    for size, stride, offset in zip(sizes, strides, offsets, strict=True)
+                ]
+            case "_reconstruct", _, (*_, (_,), _, _, list(items)):
+                items = self._float_lists.marked(items) or items
+                return list(map(self._tensor, items)) if all(map(is_tensor, items)) else None
+        return None
 
     def _tensor(self, call: Inert) -> Tensor:
         match call.name.rpartition(".")[2], call.arguments:
@@ -160,6 +199,8 @@ class Checkpoint:
                 return numpy_array(*call.state[-4:])
             case "_frombuffer", (data, dtype, shape, order):
                 return numpy_array(shape, dtype, order == "F", data)
+            case name, (Tensor() as listed,) if name == LISTED:
+                return listed
             case "persistent id", ((_, _, _, _, count, *_),):
                 return self._view(call, 0, (count,), (1,))
         return Undecodable(UNKNOWN, (), f"it is made by {call.name}, which is not supported")
