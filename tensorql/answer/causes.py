@@ -34,6 +34,7 @@ CAUSES: dict[str, Cause] = {
     "rounded": Cause("the actual is the reference in a narrower type, or both are rounded in their own way"),
     "setting": Cause("a setting of a GGUF file is not the one that the config gives", False),
     "inputs_differ": Cause("the two runs were given different inputs", False),
+    "temperature": Cause("log-probabilities, of which one side's are sharper, as by a temperature", False),
     "near_tie": Cause("top-k or argmax chose differently among scores that are within rounding", False),
     "overflow": Cause("the reference has values beyond the actual's type", False),
     "constant": Cause("the actual is one value throughout, as if never loaded", False),

@@ -383,6 +383,17 @@ class Factors(Note):
 
 
 @dataclass(frozen=True)
+class Temperature(Note):
+    """The logits of the sharper side are the other's times a factor from `least` to `most`."""
+
+    sharper: Side
+    least: float
+    most: float
+    n_tokens: int | None = None
+    """`n_tokens` counts the sampled tokens that bound the factor. Whole rows give it, and have None."""
+
+
+@dataclass(frozen=True)
 class Signs(Note):
     axis: int
     count: int

@@ -63,6 +63,7 @@ class Judge:
         else:
             for group in self.groups:
                 self._judge_errors(group, found)
+        found.exceptions |= dict(self._at_a_temperature())
         found.exceptions |= dict(self._above_known_good())
         found.exceptions |= dict(self._against_conventions())
         found.exceptions |= dict(self._against_target())
@@ -128,6 +129,11 @@ class Judge:
             return None
         module = top_module(item.name)
         return () if module in self._present_modules or self._in_top_module[module] == 1 else None
+
+    def _at_a_temperature(self) -> Iterator[tuple[int, Reasons]]:
+        for item in self._items:
+            if self._cause(item.row) == "temperature" and item.row not in self.flow.inherited_from:
+                yield item.row, ()
 
     def _above_known_good(self) -> Iterator[tuple[int, Reasons]]:
         for row in self.linker.floors.keys() & self.usual.keys() - self.flow.inherited_from.keys():

@@ -12,6 +12,7 @@ from tensorql.core.catalog import NULL
 from tensorql.core.statuses import EXTRA, NONFINITE
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.symptoms import Describer
+from tensorql.diagnose.causes.temperature import with_temperatures
 from tensorql.diagnose.causes.updates import Base, with_updates_explained
 from tensorql.diagnose.evidence.propagation import Propagation, propagation
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
@@ -89,7 +90,7 @@ def pair_up(given: Verifier, given_outcomes: Mapping[int, Outcome], context: Con
     linker = Linker(verifier, is_run, floors, storages)
     items = _items(verifier, outcomes)
     pairing = Pairing(context, structure, given_rows, outcomes, linker, items, {})
-    for stage in (_link_by_name, _repair, _assign, _find_copies, _find_conventions):
+    for stage in (_link_by_name, _find_temperatures, _repair, _assign, _find_copies, _find_conventions):
         pairing = stage(pairing)
     return pairing
 
@@ -181,6 +182,10 @@ def _link_by_name(pairing: Pairing) -> Pairing:
     outcomes = [pairing.outcomes[trial.row] for trial in standing]
     links.update(zip((trial.row for trial in standing), pairing.linker.linked(standing, outcomes)))
     return replace(pairing, links=with_quantisation_doubted(pairing.linker, links, pairing.items))
+
+
+def _find_temperatures(pairing: Pairing) -> Pairing:
+    return replace(pairing, links=with_temperatures(pairing.verifier, pairing.links, pairing.items))
 
 
 def _repair(pairing: Pairing) -> Pairing:

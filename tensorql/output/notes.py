@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from math import ceil, floor
 
 from tensorql.answer import notes as n
 from tensorql.answer.notes import Note, Remark
@@ -228,6 +229,8 @@ def _of_description(note: Note) -> str | None:
             return _place(note)
         case n.Factors():
             return _factors(note)
+        case n.Temperature():
+            return _temperature(note)
         case n.Signs(axis, count, size):
             return f"{count:,} of the {size:,} indices of axis {axis} have the other sign"
         case n.Counts(None, n_beyond, numel):
@@ -246,6 +249,26 @@ def _of_description(note: Note) -> str | None:
         case n.AsRounding(dtype):
             return f"the error is no larger than a few roundings in {dtype}"
     return None
+
+
+def _temperature(note: n.Temperature) -> str:
+    sharp = _SIDES[note.sharper]
+    flat = _SIDES["act" if note.sharper == "ref" else "ref"]
+    if note.n_tokens is None:
+        cold, hot = (f"about {round(value, 2):g}" for value in (1 / note.least, note.least))
+        evidence = "over whole rows"
+    else:
+        cold = _outwards(1 / note.most, 1 / note.least)
+        hot = _outwards(note.least, note.most)
+        evidence = f"by {counted(note.n_tokens, 'token')}"
+    claim = f"the {sharp} is sharper, as with a temperature on one side only"
+    return f"{claim}: {cold} on the {sharp}, or {hot} on the {flat}, judged {evidence}"
+
+
+def _outwards(low: float, high: float) -> str:
+    """A wide range gets fewer digits."""
+    steps = 100 if high - low < 0.5 else 10
+    return f"{floor(steps * low) / steps:g} to {ceil(steps * high) / steps:g}"
 
 
 _BEYOND_COMPARE = 1e6

@@ -64,11 +64,11 @@ def softmax(x, extra=0):
         (X, X * np.exp(normal(4, 100, 2)).repeat(32, -1), "times a factor for each block of 32"),
         (
             np.log(softmax(X)),
-            np.log(softmax(X / 0.7)),
+            np.log(softmax(X / 0.7)) + 9,  # Rows that are normalised have the cause `temperature`.
             "times a factor plus an offset for each row, from 1.4",
         ),
     ],
-    ids=["denominator", "offsets", "columns", "group scales", "temperature"],
+    ids=["denominator", "offsets", "columns", "group scales", "factors and offsets"],
 )
 def test_a_factor_or_an_offset_for_each_group(ref, act, words, noise):
     row = only_row(ref, act, noise)

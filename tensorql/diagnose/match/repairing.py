@@ -33,7 +33,7 @@ def with_repairs(linker: Linker, links: Links, items: Sequence[Item]) -> Links:
 
 def _is_open(link: Link) -> bool:
     is_unlike = link.outcome.status in (SHAPE, NONFINITE, DIFFERS)
-    return is_unlike and link.noise in (None, Noise.ROUNDING) and link.hypothesis.fixes
+    return is_unlike and link.noise in (None, Noise.ROUNDING) and link.hypothesis.fixes and not link.symptom
 
 
 def _after_leaders(linker: Linker, links: Links, items: list[Item]) -> tuple[Links, list[Item]]:
