@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorql.connection import Connection, connect, diff, why
     from tensorql.core.errors import TensorQLError
+    from tensorql.invariance.api import invariance
     from tensorql.locate.api import locate
     from tensorql.result import Result
     from tensorql.testing import assert_close
@@ -24,6 +25,7 @@ __all__ = [
     "assert_close",
     "connect",
     "diff",
+    "invariance",
     "locate",
     "why",
 ]
@@ -33,6 +35,7 @@ _HOMES = {
     "connect": "connection",
     "diff": "connection",
     "why": "connection",
+    "invariance": "invariance.api",
     "locate": "locate.api",
     "Result": "result",
     "TensorQLError": "core.errors",

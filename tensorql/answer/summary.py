@@ -31,7 +31,7 @@ class TraceVerdict:
     """`origins` names the tensors at which error is born."""
     replayed: bool = False
     reason: str | None = None
-    """`reason` says why the verdict is `undecided`."""
+    """`reason` says why the verdict is `undecided`, or what else is known of where a fault lies."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Located:
     ties: list[str]
     runs: int
     snapshots: dict[str, str]
+    tokens: int | None = None
+    """`tokens` counts those that were paired, if the sides hold them in other shapes."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Aligned:
     reference_view: str | None = None
     withheld: str | None = None
     """`withheld` is the whole view, where a gate has left out steps that could be undoing a bug."""
+    by_token: str | None = None
+    """`by_token` says which tokens were paired, if the runs hold them in other shapes."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from tensorql.formats.live_torch import is_torch_tensor
 
 ROOT = "output"
 """This is the root module's path, and so the name of what a run returns."""
+GRAD_INPUT = "grad_input"
+"""This follows a module's path in the name of the gradient that it hands to its argument."""
 LEGACY_CACHE_FIELD = "past_key_values"
 _MAX_DEPTH = 8
 
@@ -73,6 +75,10 @@ def is_output(name: str) -> bool:
 def name_at(base: str, path: Path) -> str:
     """The parts are joined with colons, since dots would collide with child modules."""
     return ":".join([base, *map(str, path)])
+
+
+def gradient_name(name: str) -> str:
+    return name_at(name, ("grad",))
 
 
 def arguments_of(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[object, Any]:

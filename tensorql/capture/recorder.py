@@ -8,11 +8,12 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from numbers import Integral
 from traceback import walk_stack
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -41,6 +42,8 @@ WEIGHTS = "weights"
 """This fact names the weights that a step computes with."""
 NOISE = "noise"
 """This fact is arithmetic that a step may use. It excuses noise, and no smooth error."""
+GRADIENT = "gradient"
+"""This fact is a `Gradient`."""
 MASKED_SHARE = "the share that the mask hides"
 T = TypeVar("T")
 
@@ -61,11 +64,31 @@ class Row:
     """`is_withdrawn` says that it turned out to be no step. Only the runs of `locate` have such rows."""
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """A `Gradient` is a row's place in the backward pass."""
+
+    step: str | None
+    """`step` is the step that it flows into, and None for a parameter's or a module's share."""
+    above: tuple[str, ...]
+    """`above` names the nearest gradients that flow into it."""
+
+
+class GradientMarks(Protocol):
+    """Both methods arrange for a gradient to be recorded, and return what the run goes on with."""
+
+    def of_step(self, row: Row, value: Any, replacement: Any) -> Any: ...
+
+    def of_argument(self, name: str, columns: Mapping[str, Any], value: Any) -> Any: ...
+
+
 class Recorder(ABC):
     """A `Recorder` names and orders the steps of one run. Its subclass says where their values go."""
 
     def __init__(self, replay: Replay | None) -> None:
         self.replay = replay
+        self.gradients: GradientMarks | None = None
+        """`gradients` is set while the backward pass is to be recorded too."""
         self._lock = threading.RLock()
         self._begin()
 
@@ -107,7 +130,8 @@ class Recorder(ABC):
                 return part
             first = keys == (0,) and isinstance(value, list | tuple)
             row = self.record(base if first else name_at(base, keys), part, **columns)
-            return self.replayed(row, part)
+            replacement = self.replayed(row, part)
+            return self.gradients.of_step(row, part, replacement) if row and self.gradients else replacement
 
         return with_parts(value, tapped)
 

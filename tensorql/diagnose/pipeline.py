@@ -9,7 +9,7 @@ from math import inf
 import numpy as np
 
 from tensorql.core.catalog import NULL
-from tensorql.core.statuses import EXTRA, NONFINITE
+from tensorql.core.statuses import EXTRA, NONFINITE, SHAPE
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.symptoms import Describer
 from tensorql.diagnose.causes.temperature import with_temperatures
@@ -272,6 +272,8 @@ def _flow(pairing: Pairing, links: Links) -> Propagation:
         first = link.repairs[0].cause if link.repairs else "padded"
         changes_values = link.act == row and first not in (*MOVES_VALUES, "padded", "shifted")
         outcome = pairing.outcomes.get(row, link.outcome) if changes_values else link.outcome
+        if outcome.status == SHAPE:  # It has no error to pass on, and is not equal either.
+            continue
         error = inf if outcome.status == NONFINITE else outcome.residual or 0.0
         errors[row] = 0.0 if link.noise is Noise.KNOWN_GOOD else error
 

@@ -41,10 +41,16 @@ class Alignment:
     def port_names(self) -> dict[str, str]:
         return {pair.reference: pair.port for pair in self.pairs}
 
+    @cached_property
+    def gradients(self) -> set[str]:
+        return set(self.reference.name[self.reference.column("kind") == "grad"].tolist())
+
     def without(self, names: Collection[str]) -> Alignment:
         """Take away the pairs of these steps of the reference."""
         gone = set(names)
-        return replace(self, pairs=tuple(pair for pair in self.pairs if pair.reference not in gone))
+        return replace(
+            self, pairs=tuple(pair for pair in self.pairs if gone.isdisjoint((pair.reference, pair.of)))
+        )
 
     def as_reference(self, trace: Snapshot) -> Snapshot:
         """Put a run of the port under the reference's names and layouts. Steps with no pair get `port:`."""

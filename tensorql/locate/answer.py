@@ -13,14 +13,14 @@ from tensorql.locate.rows import Finding, table_of
 from tensorql.locate.verdict import Conclusion
 from tensorql.statements.shared.summary import summarise
 
-_TYPES: dict[str, type] = {"step": int, "rel_l2": float, "excess": float}
+_TYPES: dict[str, type] = {"step": int, "position": int, "rel_l2": float, "excess": float}
 
 
 def answer_of(conclusion: Conclusion, snapshots: dict[str, str]) -> Answer:
     judged = conclusion.judged
     comparison = judged.comparison
     join = comparison.join
-    findings = conclusion.imprecise if conclusion.verdict == "imprecise" else conclusion.faults
+    findings = conclusion.findings
     answer = Answer("locate", table_of(findings), text="locate")
     answer.types = {column: _TYPES.get(column, str) for column in answer.table}
     summarise(answer, comparison, comparison, judged.results, len(join), conclusion.origins)
@@ -40,6 +40,7 @@ def answer_of(conclusion: Conclusion, snapshots: dict[str, str]) -> Answer:
         ties=list(dict.fromkeys(conclusion.ties)),
         runs=conclusion.sides.runner.n_runs,
         snapshots=snapshots,
+        tokens=len(tokens.pairs.positions) if (tokens := conclusion.sides.tokens) else None,
     )
     answer.gate = _gate(findings, reason, join.catalog.name[is_compared].tolist())
     return answer

@@ -106,10 +106,14 @@ def with_settings(sides: Sides, findings: list[Finding]) -> list[Finding]:
         words = " ".join(filter(None, [part, finding.op, *ops]))
         texts = [setting.text for setting in sides.settings if setting.is_read_by(words)]
         named.update(texts)
-        rest = [] if not finding.change or finding.change.endswith(_ITSELF) else [finding.change]
+        rest = [] if not finding.change or is_only_a_place(finding.change) else [finding.change]
         described.append(replace(finding, change="; ".join([*texts, *rest])) if texts else finding)
     unread = (setting for setting in sides.settings if setting.is_required and setting.text not in named)
     return [*described, *(Finding(each.name, cause="setting", detail=each.text) for each in unread)]
+
+
+def is_only_a_place(change: str) -> bool:
+    return change.endswith(_ITSELF)
 
 
 def in_the_code_of(node: str) -> str:

@@ -61,7 +61,10 @@ def _without_effect(
     for name in (name for name in reversed(sides.graphs[0].names + sides.graphs[1].names) if name in unfed):
         has_no_effect = followers[name] & wrong <= cleared
         # A slight error may only have faded, as one in a small branch does in the sum that follows.
-        is_undone = name in gross or bool(followers[name] & (cancelled | cleared))
+        # So may any error in a module's share of a gradient, beside the larger shares of others.
+        is_undone = (name in gross and name not in sides.alignment.gradients) or bool(
+            followers[name] & (cancelled | cleared)
+        )
         if name in wrong and has_no_effect and is_undone:
             cleared.add(name)
     return cleared | guessed
@@ -112,7 +115,9 @@ def _followers(sides: Sides) -> dict[str, set[str]]:
             step = graph.index[name]
             reached = graph.downstream([step], stops) | {other for other in unknown if other > step}
             followers[name].update(graph.names[other] for other in reached & stops)
-    return followers
+    # What a step's convention comes to is settled within the forward pass.
+    gradients = sides.alignment.gradients
+    return {name: after if name in gradients else after - gradients for name, after in followers.items()}
 
 
 def random_shift(sides: Sides) -> tuple[Key, set[Key]] | None:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorql.capture.recorder import NOISE, WEIGHTS
+from tensorql.capture.recorder import GRADIENT, NOISE, WEIGHTS
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.sides import Sides
 from tensorql.relational.join import Join
+from tensorql.trace.parts import width_of
 from tensorql.trace.precision import (
     EXACT,
     FLOAT8,
@@ -32,6 +33,8 @@ class Declared:
     """`arithmetic` adds what a scheme and the user declare. It bounds noise, but no smooth error."""
     is_known: bool
     """`is_known` says whether either side tells what feeds the step."""
+    n_terms: int = 1
+    """A parameter's gradient is a sum over this many rows, which a kernel may take in the gradient's type."""
 
 
 def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
@@ -55,6 +58,7 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
     nodes = zip(steps, join.catalog.column("node"))
     schemes = {step: sides.weights.schemes[node] for step, node in nodes if node in sides.weights.schemes}
     lookups = {sides.alignment.port_names.get(name) for name in _lookups(sides)} if schemes else set()
+    n_terms = _n_terms(sides)
     declared = []
     for row, types in enumerate(floors):
         if unproven is not None and types.epsilon:
@@ -66,8 +70,21 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
             if steps[row] in lookups:
                 # Decoding rounds at the size of a group's largest value, and no nudge can measure that.
                 types = Precision(types.epsilon * INTEGER_RANGE, types.name)
-        declared.append(Declared(types, arithmetic, any(side[row] is not None for side in has_inputs)))
+        is_known = any(side[row] is not None for side in has_inputs)
+        declared.append(Declared(types, arithmetic, is_known, n_terms.get(join.catalog.name[row], 1)))
     return declared
+
+
+def _n_terms(sides: Sides) -> dict[str, int]:
+    graph = sides.graphs[0]
+    found = {}
+    for (name, _), facts in sides.reference_run.facts.items():
+        if name in sides.results.gradients:
+            n_columns = next(iter(graph.shapes[graph.index[name]]), 1)
+            above = [graph.index[each] for each in facts[GRADIENT].above if each in graph.index]
+            counts = (graph.sizes[at] // max(1, min(n_columns, width_of(graph.shapes[at]))) for at in above)
+            found[name] = sum(counts)
+    return found
 
 
 def _coarsest(join: Join, paired: set[str], of_steps: Mapping[str, Precision]) -> list[Precision]:

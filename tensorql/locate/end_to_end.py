@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -18,8 +18,8 @@ from tensorql.core.boxes import long_sizes
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.locate.runs import Run
-from tensorql.locate.sides import Sides, shaking
+from tensorql.locate.runs import Run, shaking
+from tensorql.locate.sides import Sides
 from tensorql.locate.steps import FloatStep, Judged
 from tensorql.locate.tape import Plan, rows_where, tensors_by_key
 from tensorql.trace.parts import ErrorProfile, Scale, difference, row_blocks
@@ -54,9 +54,10 @@ class EndToEnd:
 
 def results_of(trace: Snapshot, names: Sequence[str]) -> dict[str, Tensor]:
     """Return these tensors of a trace, from the first step that has each."""
+    wanted = set(names)
     found: dict[str, Tensor] = {}
     for (name, _), tensor in tensors_by_key(trace).items():
-        if name in names:
+        if name in wanted:
             found.setdefault(name, tensor)
     return found
 
@@ -81,6 +82,7 @@ class RealCalls:
         ours = {**self._ours, **self._our_real}
         theirs = {**self._theirs, **self._their_real}
         names = [name for name in self._sides.results.port_names if self._sides.results.is_required(name)]
+        names = [name for name in names if name not in self._sides.results.gradients]
         floats = [
             name for name in names if _can_compare(ours, theirs, name) and _are_floats(ours, theirs, name)
         ]
@@ -96,7 +98,7 @@ class RealCalls:
 
     def check(self, judged: Judged) -> EndToEnd:
         found = EndToEnd()
-        self._check_recording(found)
+        self._check_recording(judged, found)
         if not found.departures and not found.doubt:
             found.doubt = self._emptiness() or self._nonfinite()
         if not found.departures and not found.doubt:
@@ -116,7 +118,7 @@ class RealCalls:
                 return f"both sides give NaN or inf in {name}, whose status is nonfinite"
         return None
 
-    def _check_recording(self, found: EndToEnd) -> None:
+    def _check_recording(self, judged: Judged, found: EndToEnd) -> None:
         names = [name for name in self._theirs if name in self._port_names and self._has_departed(name)]
         errors = {}
         for name in names:
@@ -129,14 +131,15 @@ class RealCalls:
         sides = self._sides
 
         def shaken(seed: int) -> tuple[Snapshot, Results]:
-            plan = Plan(
-                _choices(sides.port_trace), errors.__contains__, lambda row: _floor(row, coarsest), seed=seed
-            )
+            plan = Plan(_choices(sides.port_trace), errors.__contains__, lambda row: _floor(row, coarsest))
+            plan = replace(plan, seed=seed, shake_of_saved=self._floor_of_saved(judged))
             return sides.run_port(
                 "shaking the port's steps", plan, shaking(coarsest.floor, seed)
             ), self._theirs
 
-        for name, (excess, typical) in _beyond_noise(errors, self._theirs, shaken).items():
+        for name, (excess, typical) in _beyond_noise(
+            errors, self._theirs, shaken, sides.results.gradients
+        ).items():
             if typical <= _MOST_EXCESS and _makes_choices(sides.port_trace) and excess < np.inf:
                 found.doubt = (
                     f"untouched, the port gives some rows of {name} otherwise than while it is recorded; "
@@ -144,6 +147,13 @@ class RealCalls:
                 )
             else:
                 self._note_departure(found, name, excess, errors[name].rel_l2)
+
+    def _floor_of_saved(self, judged: Judged) -> float:
+        gradients = self._sides.alignment.gradients
+        floors = [
+            step.floor for step in judged.steps if isinstance(step, FloatStep) and step.name in gradients
+        ]
+        return float(np.median(floors)) if floors else 0.0
 
     def _has_departed(self, name: str) -> bool:
         if name not in self._their_real or not _are_equal(self._theirs[name], self._their_real[name]):
@@ -203,13 +213,17 @@ class RealCalls:
         by_row = {key: errors.clip(max=GROSS_ERROR) for key, errors in by_row.items()}
 
         def shake(row: Row) -> float | Array:
-            return by_row.get((row.name, row.columns["step"]), sizes.get(row.name, 0))
+            size = by_row.get((row.name, row.columns["step"]), sizes.get(row.name, 0))
+            # A shake below the step's own rounding would be rounded away, where a rare flip of a bit is not.
+            return np.maximum(size, precision_of(row.dtype).floor) if row.name in sizes else 0
 
         # A side that borrows weights must be the one to run, so that their effect is counted too.
         runnable = sides.weights.borrowers or [sides.reference or sides.port]
 
         def shaken(seed: int) -> tuple[Snapshot, Results]:
-            plan = Plan(None, errors.__contains__, shake, seed=seed)
+            plan = Plan(
+                None, errors.__contains__, shake, seed=seed, shake_of_saved=self._floor_of_saved(judged)
+            )
             change = shaking(of_arguments, seed)
             if runnable[seed % len(runnable)] is sides.port:
                 plan = replace(plan, feed=_choices(sides.reference_run.trace))
@@ -223,7 +237,7 @@ class RealCalls:
         for name in [name for name, error in errors.items() if unmagnified and not error.is_broken]:
             if errors[name].excess(max(unmagnified, precision_of(self._theirs[name].dtype).allowance)) <= 1:
                 del errors[name]
-        for name in _beyond_noise(errors, self._ours, shaken, own):
+        for name in _beyond_noise(errors, self._ours, shaken, sides.results.gradients, own):
             size = (
                 "has NaN or inf"
                 if errors[name].is_broken
@@ -258,11 +272,13 @@ def _beyond_noise(
     errors: Mapping[str, ErrorProfile],
     references: Results,
     shaken: Callable[[int], tuple[Snapshot, Results]],
+    gradients: Container[str],
     own: Mapping[str, ErrorProfile] | None = None,
 ) -> dict[str, tuple[float, float]]:
     """Return the excess of each error that no shaken run explains, in its worst part and its median row.
 
     `shaken` gives a run for each seed, with the results of the same side when it is not shaken.
+    `gradients` are judged whole, since a derivative jumps where rounding moves a value across a kink.
     """
     noises = {name: [own[name]] if own and name in own else [] for name in errors}
 
@@ -271,6 +287,8 @@ def _beyond_noise(
         for name, error in errors.items():
             floor = precision_of(references[name].dtype).floor
             excess = np.inf if error.is_broken else error.excess(floor, *noises[name])
+            if name in gradients and not error.is_broken:
+                excess = error.rel_l2 / max(floor, 0, *(noise.rel_l2 for noise in noises[name]))
             if excess > _MOST_EXCESS:
                 found[name] = excess, error.typical_excess(floor, *noises[name])
         return found

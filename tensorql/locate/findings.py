@@ -129,7 +129,15 @@ def of_wrong_weight(sides: Sides, judged: Judged, pair: WeightPair) -> Finding |
     )
 
 
-def of_departure(departure: Departure) -> Finding:
+def of_departures(sides: Sides, departures: list[Departure]) -> list[Finding]:
+    """Gradients depart where the results do, and after the first in the backward pass that does."""
+    forward = [each for each in departures if each.name not in sides.results.gradients]
+    if forward or not departures:
+        return [_of_departure(each, "compilation, a fused path or graph optimisation") for each in forward]
+    return [replace(_of_departure(departures[0], "compilation or gradient checkpointing"), phase="backward")]
+
+
+def _of_departure(departure: Departure, suspects: str) -> Finding:
     cause, detail = cause_of(departure.recorded, departure.untouched)
     return Finding(
         departure.name.removeprefix("port:"),
@@ -138,7 +146,7 @@ def of_departure(departure: Departure) -> Finding:
         cause=cause,
         detail=detail,
         change=f"every recorded step is sound, but untouched the {departure.side} gives other values: "
-        "the fault lies in what recording turns off, such as compilation, a fused path or graph optimisation",
+        f"the fault lies in what recording turns off, such as {suspects}",
     )
 
 

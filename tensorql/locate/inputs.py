@@ -31,10 +31,15 @@ def pretrained_model(side: Runtime) -> Any:
 
 
 class Tokens:
-    def __init__(self, model: Any, text: str | None, request: Request) -> None:
+    def __init__(self, model: Any, text: str | None, request: Request, length: int = _USUAL_LENGTH) -> None:
+        self._usual_length = length
         self._config = model.config.get_text_config()
         self._has_decoder = model.config.is_encoder_decoder
         self._of_text = None if text is None else _tokenized(model, text, request)
+
+    def ids(self, settings: Mapping[str, Any] | None = None) -> Array:
+        """`settings` are those of a port."""
+        return self._ids((1, self._length(settings or {})))
 
     def arguments(self, port: Runtime | None = None) -> Arguments:
         """Once the port is open, they take the form that it was built for, and reach past its window too."""
@@ -42,7 +47,7 @@ class Tokens:
         parts = (example.args, example.kwargs) if example else ()
         shapes = {keys: tuple(part.shape) for keys, part in parts_of(parts) if _are_ids(keys, part)}
         if not shapes:
-            ids = as_torch(self._ids((1, self._length(port.settings() if port else {}))))
+            ids = as_torch(self.ids(port.settings() if port else None))
             if self._has_decoder:
                 return Arguments((), {IDS: ids, "decoder_input_ids": ids})
             return Arguments((ids,), {})
@@ -65,7 +70,7 @@ class Tokens:
     def _length(self, of_port: Mapping[str, Any]) -> int:
         windows = getattr(self._config, "sliding_window", None), of_port.get("sliding_window")
         reached = (window for window in windows if isinstance(window, int) and window <= _LONGEST_WINDOW)
-        length = max(_USUAL_LENGTH, max(reached, default=0) + _PAST_A_WINDOW)
+        length = max(self._usual_length, max(reached, default=0) + _PAST_A_WINDOW)
         longest = getattr(self._config, "max_position_embeddings", None) or 0
         return min(length, longest - _RESERVED_POSITIONS) if longest > _RESERVED_POSITIONS else length
 

@@ -22,11 +22,9 @@ Judge = Callable[[Runtime, Runtime], list[Finding]]
 """A `Judge` gives the origins between a reference and a port."""
 
 
-def narrowed(
-    whole: Runtime, compiled: Mapping[str, Compiler], departure: Finding, judge: Judge
-) -> list[Finding]:
-    compilers = dict(compiled)
-    wrong = {ROOT: departure} if ROOT in compiled else _wrong_alone(whole, compilers, judge)
+def narrowed(whole: Runtime, departure: Finding, judge: Judge) -> list[Finding]:
+    compilers = dict(whole.compiled)
+    wrong = {ROOT: departure} if ROOT in compilers else _wrong_alone(whole, compilers, judge)
     if not wrong:
         return []
     smallest: dict[str, Finding] = {}
@@ -80,7 +78,7 @@ def _change(whole: Runtime, path: str, compiler: Compiler, judge: Judge) -> str:
     try:
         origins = _origins(whole, [path, *children], {path: compiler}, judge)
     except RuntimeError:  # With `fullgraph`, the graph may not be cut at the children.
-        origins = []
+        return "it is wrong when compiled, though each module inside it is sound when compiled by itself"
     if not origins:
         return (
             f"only {subject} is wrong when compiled; each module inside it is sound when compiled by itself"

@@ -49,7 +49,7 @@ def _normal_like(block: Array, rng: np.random.Generator) -> Array:
 
 def is_continuous(tensor: Tensor) -> bool:
     """Masks, counts and positions are often floats. They hold whole numbers, and must be left alone."""
-    if isinstance(tensor, Undecodable) or not tensor.dtype.inexact:
+    if isinstance(tensor, Undecodable) or not tensor.dtype.inexact or not tensor.numel:
         return False
     return any((np.isfinite(block) & (block != np.rint(block))).any() for block in row_blocks(tensor))
 

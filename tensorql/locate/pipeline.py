@@ -10,7 +10,9 @@ from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB
 from tensorql.locate.alignment import align
 from tensorql.locate.anchors import names_weights
+from tensorql.locate.by_token import align_tokens, in_one_pass, tokens_of
 from tensorql.locate.end_to_end import RealCalls
+from tensorql.locate.gradients import track_gradients, with_backward_passes
 from tensorql.locate.results import pair_results, recorded_results
 from tensorql.locate.rows import Finding
 from tensorql.locate.runs import Run, Runner
@@ -34,8 +36,11 @@ def compare(
     declared: Precision,
     selection: Selection,
     db: Connection | None = None,
+    grads: bool = False,
 ) -> Conclusion:
     """`db` is where the reference's run is to be kept."""
+    if grads:
+        track_gradients(runner, reference, port)
     # Each side is recorded before it is called untouched, since recording sees which parameters it writes to.
     port_run = runner.record(port, "recording the port", Plan())
     port_names = frozenset(port_run.trace.catalog.name)
@@ -49,8 +54,6 @@ def compare(
     is_engine = names_weights(reference_run) or names_weights(port_run)
     if not is_engine:
         port_run = _with_steps_of(runner, port, port_run, reference_run)
-    reference_call = runner.call(runtime, reference_run) if runtime else None
-    port_call = runner.call(port, port_run)
     port_results = port_run.results
     if runtime is None and {leaf.name for leaf in reference_run.results} <= port_names:
         port_results = reference_run.results
@@ -66,28 +69,55 @@ def compare(
     )
     settings = settings_that_differ(ours, theirs) if ours and theirs else []
     anchoring = weight_pairs.pairs if weight_pairs and is_engine else []
-    alignment = align(runner, reference_run, port_run, port, results, anchoring)
+    tokens = None if is_engine else tokens_of(reference_run, port_run)
+    if tokens:
+        alignment = align_tokens(tokens, results)
+    else:
+        alignment = align(runner, reference_run, port_run, port, results, anchoring)
     alignment = alignment.without(
         selection.left_out(reference_run.trace, runtime) - results.port_names.keys()
     )
+    if grads:
+        assert runtime is not None
+        reference_run, port_run, alignment = with_backward_passes(
+            runner, (runtime, port), reference_run, alignment, results, selection
+        )
+        tokens = tokens and tokens_of(reference_run, port_run)
+    if tokens:
+        runs = reference_run, port_run
+        reference_run, port_run, alignment = in_one_pass(runner, (runtime, port), runs, tokens, alignment)
+    reference_call = runner.call(runtime, reference_run) if runtime else None
+    port_call = runner.call(port, port_run)
     if db is not None:
         db.ingest(reference_run.values, "locate_reference", replace=True)  # It borrows no weight yet.
     weights = prove_weights(weight_pairs, runtime, port, declared)
     weights.wrong = [pair for pair in weights.wrong if selection.chooses_module(pair.module, runtime)]
     sides = Sides(
-        runner, runtime, port, reference_run, port_run, alignment, results, weights, declared, settings
+        runner,
+        runtime,
+        port,
+        reference_run,
+        port_run,
+        alignment,
+        results,
+        weights,
+        declared,
+        settings,
+        tokens,
     )
     conclusion = conclude(sides, RealCalls(sides, reference_call, port_call))
-    if conclusion.has_departed and (compiled := getattr(port, "compiled", None)):
+    if conclusion.has_departed and port.compiled:
         from tensorql.locate.narrowing import narrowed  # It loads torch.
 
-        judge = partial(_origins, runner, declared)
-        conclusion.faults = narrowed(port, compiled, conclusion.faults[0], judge) or conclusion.faults
+        judge = partial(_origins, runner, declared, grads)
+        conclusion.faults = narrowed(port, conclusion.faults[0], judge) or conclusion.faults
     return conclusion
 
 
-def _origins(runner: Runner, declared: Precision, reference: Runtime, port: Runtime) -> list[Finding]:
-    conclusion = compare(runner, reference, port, declared, Selection(None, None))
+def _origins(
+    runner: Runner, declared: Precision, grads: bool, reference: Runtime, port: Runtime
+) -> list[Finding]:
+    conclusion = compare(runner, reference, port, declared, Selection(None, None), grads=grads)
     return conclusion.faults or conclusion.imprecise
 
 

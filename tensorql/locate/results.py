@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tensorql.capture.names import is_output
@@ -21,6 +21,9 @@ class ResultPairs:
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)
     """`faults` gives a status and a reason for each result that is wrong whatever any tensor holds."""
     unpaired: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+    gradients: set[str] = field(default_factory=set)
+    """`gradients` names those of the reference's parameters and arguments, with or without a pair."""
+    doubt: str | None = None
 
     def is_required(self, name: str) -> bool:
         return name in self.port_names and name not in self.optional
@@ -77,6 +80,36 @@ def pair_results(
         if names:
             warn(f"not compared, since only the {side} gives them: {some_of(names)}")
     return pairs
+
+
+def pair_gradients(
+    pairs: ResultPairs,
+    runs: Sequence[Sequence[Leaf]],
+    parameters: Sequence[Collection[str]],
+    is_excluded: Callable[[str], bool],
+) -> None:
+    """`parameters` names all those of each side. One that has no gradient is frozen."""
+    ours, theirs = ({_key(leaf): leaf for leaf in leaves if leaf.is_gradient} for leaves in runs)
+    one_sided: tuple[list[str], list[str]] = [], []
+    for key, leaf in (theirs | ours).items():
+        pairs.gradients.add(leaf.name)
+        is_ours = key in ours
+        if is_excluded(leaf.name):
+            continue
+        if is_ours and key in theirs:
+            pairs.port_names[leaf.name] = theirs[key].name
+        elif leaf.keys[0] not in parameters[is_ours]:
+            one_sided[not is_ours].append(leaf.name)
+        elif is_ours:
+            pairs.faults[leaf.name] = "missing", "it is frozen in the port, and not in the reference"
+        else:
+            pairs.faults[leaf.name] = "extra", "it is frozen in the reference, and not in the port"
+    if one_sided[0]:
+        pairs.doubt = (
+            f"the port has no counterpart of {some_of(one_sided[0])}; exclude= leaves such gradients out"
+        )
+    if one_sided[1]:
+        warn(f"not compared, since only the port gives them: {some_of(one_sided[1])}")
 
 
 def _is_argument(leaf: Leaf) -> bool:

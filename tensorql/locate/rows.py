@@ -15,6 +15,7 @@ from tensorql.views.operations.reshape import reshaped
 
 COLUMNS = (
     "name", "step", "op", "status", "rel_l2", "excess", "cause", "detail", "change", "port_name", "port_node",
+    "phase", "position",
 )  # fmt: skip
 
 
@@ -34,11 +35,23 @@ class Finding:
     row: int = sys.maxsize
     """`row` is its place in execution order."""
     resembles: str | None = None
+    phase: str = "forward"
+    position: int | None = None
+    positions: str | None = None
+    """Where the sides are aligned by token, these give the first that is wrong, and all of them in words."""
 
 
 def table_of(findings: Sequence[Finding]) -> Table:
     named = [replace(finding, port_name=finding.port_name or finding.name) for finding in findings]
+    named = [replace(each, detail=_detail(each)) for each in named]
     return {column: [getattr(finding, column) for finding in named] for column in COLUMNS}
+
+
+def _detail(finding: Finding) -> str | None:
+    return (
+        "; ".join(filter(None, (finding.detail, finding.positions and f"the error lies {finding.positions}")))
+        or None
+    )
 
 
 def cause_of(ours: Tensor, theirs: Tensor) -> tuple[str, str | None]:

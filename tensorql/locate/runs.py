@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorql.aggregations.results import AggregateResults
-from tensorql.capture.names import Path, with_parts
+from tensorql.capture.names import with_parts
 from tensorql.capture.replay import like
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
@@ -20,13 +20,18 @@ from tensorql.core.tensor import Tensor
 from tensorql.execution.session import Session
 from tensorql.formats.live import tensor_of
 from tensorql.language.ast import Clauses
+from tensorql.locate.perturbation import shaken
 from tensorql.locate.tape import NOT_KEPT, Key, Plan, Tape, TapeRecorder
+from tensorql.locate.token_runs import TokenRuns
 from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
 from tensorql.relational.join import pair
 from tensorql.runtimes.randomness import RandomState
 from tensorql.runtimes.results import Leaf, argument_leaves, fingerprint, leaves_of
 from tensorql.runtimes.runtime import Arguments, Runtime
+
+if TYPE_CHECKING:
+    from tensorql.runtimes.torch.backward import Backward
 
 RAISED_WHILE = "raised while"
 """This starts the note that an error of a model gets."""
@@ -60,6 +65,10 @@ class Runner:
     """`announce` is told what the next run is for, and how many came before it."""
     n_runs: int = 0
     bytes_read: int = 0
+    backwards: dict[Runtime, Backward] = field(default_factory=dict)
+    """`backwards` has the sides whose runs go on into the backward pass."""
+    token_runs: dict[Runtime, TokenRuns] = field(default_factory=dict)
+    """`token_runs` has the sides that are aligned by token."""
 
     def call(self, side: Runtime, recorded: Run) -> Run:
         """Call a side untouched, and keep only its results. Those that were recorded alike are shared."""
@@ -85,17 +94,21 @@ class Runner:
     def _run(self, side: Runtime, purpose: str, plan: Plan, change: Change | None, is_recorded: bool) -> Run:
         self.announce(purpose, self.n_runs)
         self.n_runs += 1
-        recorder = TapeRecorder(self.tape, plan)
+        by_token = self.token_runs.get(side) if is_recorded else None
+        recorder = (by_token.recorder if by_token else TapeRecorder)(self.tape, plan)
         arguments = side.own_copy(self.arguments if change is None else _changed(self.arguments, change))
         names = side.parameter_names()
         before = {leaf.name: fingerprint(part) for leaf, part in argument_leaves(arguments, names)}
-        with self._leaving_no_trace(side):
-            try:
+        backward = self.backwards.get(side)
+        with self._leaving_no_trace(side), ExitStack() as stack:
+            if backward:
+                size = plan.shake_of_saved
+                of_saved = partial(_changed_part, shaking(size, plan.seed)) if size else None
+                arguments = stack.enter_context(
+                    backward.tracking(arguments, recorder if is_recorded else None, of_saved)
+                )
+            with _noting(purpose):
                 returned = side.record(recorder, arguments) if is_recorded else side.call(arguments)
-            except Exception as error:
-                if not isinstance(error, TensorQLError):
-                    error.add_note(f"{RAISED_WHILE} {purpose}")
-                raise
             results = list(leaves_of(side.result_name, returned))
             for leaf, part in argument_leaves(arguments, names):
                 if fingerprint(part) != before.get(leaf.name):
@@ -104,8 +117,14 @@ class Runner:
             for leaf, part in results:
                 if leaf.text is None and not recorder.has(leaf.name):
                     recorder.record(leaf.name, part, kind="output")
+            leaves = [leaf for leaf, _ in results]
+            if backward:
+                with _noting(f"{purpose}, in the backward pass"):
+                    leaves += backward.gradients({leaf.name: part for leaf, part in results}, recorder)
         trace, facts = recorder.finish()
-        return Run(trace, [leaf for leaf, _ in results], facts)
+        if by_token:
+            trace, facts = by_token.joined(self.tape, trace, facts)
+        return Run(trace, leaves, facts)
 
     @contextmanager
     def _leaving_no_trace(self, side: Runtime) -> Iterator[None]:
@@ -116,9 +135,25 @@ class Runner:
             side.restore()
 
 
-def _changed(arguments: Arguments, change: Change) -> Arguments:
-    def changed(keys: Path, part: Any) -> Any:
-        array = change(tensor_of(part)) if np.ndim(getattr(part, "shape", 0)) else None
-        return part if array is None else like(part, array)
+@contextmanager
+def _noting(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, TensorQLError):
+            error.add_note(f"{RAISED_WHILE} {purpose}")
+        raise
 
-    return with_parts(arguments, changed)
+
+def shaking(size: float, seed: int = 0) -> Change:
+    rng = np.random.default_rng(seed)
+    return lambda tensor: shaken(tensor, size, rng)
+
+
+def _changed(arguments: Arguments, change: Change) -> Arguments:
+    return with_parts(arguments, lambda _, part: _changed_part(change, part))
+
+
+def _changed_part(change: Change, part: Any) -> Any:
+    array = change(tensor_of(part)) if np.ndim(getattr(part, "shape", 0)) else None
+    return part if array is None else like(part, array)

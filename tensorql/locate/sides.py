@@ -13,7 +13,6 @@ from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.alignment import Alignment
-from tensorql.locate.perturbation import shaken
 from tensorql.locate.results import ResultPairs
 from tensorql.locate.runs import Change, Run, Runner
 from tensorql.locate.settings import Setting
@@ -22,6 +21,7 @@ from tensorql.locate.weights import WeightProof
 from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.graph import TraceGraph
 from tensorql.trace.precision import Precision
+from tensorql.trace.tokens.alignment import TokenAlignment
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,8 @@ class Sides:
     """`declared` is what the user gave as `precision`."""
     settings: Sequence[Setting] = ()
     """`settings` holds those that differ."""
+    tokens: TokenAlignment | None = None
+    """`tokens` is set if the sides hold the same tokens in other shapes. Both runs are then joined."""
 
     @cached_property
     def port_trace(self) -> Snapshot:
@@ -111,7 +113,8 @@ class Sides:
         def keeps(name: str) -> bool:
             return name in kept or (name not in ours and plan.keeps(f"port:{name}"))
 
-        own = Plan(plan.feed and self.alignment.for_port(plan.feed), keeps, shake, frozenset(ours), plan.seed)
+        feed = plan.feed and self.alignment.for_port(plan.feed)
+        own = replace(plan, feed=feed, keeps=keeps, shake=shake, expected=frozenset(ours))
         return self.alignment.as_reference(self.runner.record(self.port, purpose, own, change).trace)
 
     def run_either(self, purpose: str, plan: Plan, change: Change | None = None) -> Snapshot:
@@ -123,8 +126,3 @@ class Sides:
 def _with_own_mark(trace: Snapshot) -> Snapshot:
     """Where both sides were fed a third run's values, a step counts as replayed only if both took them."""
     return trace.with_columns(replayed=[mark and "fed" for mark in trace.catalog.column("replayed")])
-
-
-def shaking(size: float, seed: int = 0) -> Change:
-    rng = np.random.default_rng(seed)
-    return lambda tensor: shaken(tensor, size, rng)

@@ -30,6 +30,8 @@ class StepPair:
     """At these steps the port computes the same thing again, so they must be replayed too."""
     is_certain: bool = False
     """`is_certain` says that it has a layout, and yet was not paired by its values."""
+    of: str | None = None
+    """A pair of gradients stands and falls with the pair of this step."""
 
 
 def names_settle_it(

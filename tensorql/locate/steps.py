@@ -8,7 +8,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -25,7 +25,8 @@ from tensorql.formats.live import tensor_of
 from tensorql.locate.declared import Declared, declared_precisions
 from tensorql.locate.noise import Measurement, inputs_of, measure, nudged_steps
 from tensorql.locate.perturbation import GENTLE_NUDGE, NUDGES, Nudge
-from tensorql.locate.sides import Sides, shaking
+from tensorql.locate.runs import shaking
+from tensorql.locate.sides import Sides
 from tensorql.locate.tape import Key, Plan, tensors_by_key
 from tensorql.planner.comparison import Comparison
 from tensorql.trace.lineage import replayed_rows
@@ -91,6 +92,7 @@ class FloatStep(Step):
     def is_explained(self, error: ErrorProfile) -> bool:
         """Tell whether the declared arithmetic can give this much error in this step."""
         allowance = self.declared.arithmetic.allowance
+        allowance = max(allowance, self.declared.arithmetic.floor * self.declared.n_terms**0.5)
         responses = [self.response.scaled(allowance / self.floor)] if self.response else []
         if self.measurement and (levels := self.declared.arithmetic.n_levels):
             # Integer codes share a scale with their neighbours, so they err as a nudge does: by the largest.
@@ -168,6 +170,7 @@ def _measure_responses(sides: Sides, judged: Judged, steps: list[FloatStep]) -> 
     names = {step.name for step in steps}
     left_alone = sides.alignment.port_names.keys() - inputs_of(sides, names, judged.fed)
     plan = Plan(judged.values, names.__contains__, lambda row: 0 if row.name in left_alone else size)
+    plan = replace(plan, shake_of_saved=size if names & sides.alignment.gradients else 0)
     shaken = tensors_by_key(sides.run_either("shaking the steps' inputs", plan, shaking(size)))
     for step in steps:
         if (tensor := shaken.get(step.key)) and _has_shape(tensor, step):

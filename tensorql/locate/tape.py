@@ -24,6 +24,7 @@ from tensorql.io.atomic import write_all
 from tensorql.locate.perturbation import shaken
 from tensorql.runtimes.results import is_result
 from tensorql.trace.precision import Precision, precision_named
+from tensorql.trace.tokens.passes import first_call
 
 _PIECE = 8 * BLOCK
 _FIRST_ELEMENTS = 256
@@ -77,11 +78,14 @@ class Plan:
     seed: int = 0
     room: float = np.inf
     """Once a run has written this many bytes, it keeps only its results and its choices."""
+    shake_of_saved: float = 0.0
+    """This shakes each value that is saved for a backward pass by itself, as rounding it would."""
 
 
 class TapeRecorder(Recorder):
-    def __init__(self, tape: Tape, plan: Plan) -> None:
-        super().__init__(None if plan.feed is None else Replay(plan.feed, "auto"))
+    def __init__(self, tape: Tape, plan: Plan, replay: Replay | None = None) -> None:
+        """`replay` gives the plan's values in a way of its own."""
+        super().__init__(replay or (Replay(plan.feed, "auto") if plan.feed else None))
         self._tape = tape
         self._plan = plan
         self._tensors: dict[Row, Tensor] = {}
@@ -91,7 +95,9 @@ class TapeRecorder(Recorder):
         self._rng = np.random.default_rng(plan.seed)
 
     def expects(self, name: str) -> bool:
-        return name in self._plan.expected or super().expects(name)
+        """A module may be called once on all tokens by one side, and once for each by the other."""
+        names = name, first_call(name)
+        return any(each in self._plan.expected or Recorder.expects(self, each) for each in names)
 
     def record(self, name: str, value: Any, **given: Any) -> Row | None:
         """Every tensor gets a step, so that the runs of all runtimes pair."""

@@ -11,11 +11,13 @@ from tensorql.capture.recorder import warn
 from tensorql.core.errors import some_of
 from tensorql.core.statuses import DIFFERS, EQUAL, MISSING, NONFINITE, SHAPE, UNCHECKED
 from tensorql.locate.alignment import RESEMBLING
+from tensorql.locate.backward_blame import blamed_on_steps
+from tensorql.locate.by_token import with_positions
 from tensorql.locate.changes import with_settings
 from tensorql.locate.confirmation import random_shift, unconfirmed
 from tensorql.locate.end_to_end import RealCalls
 from tensorql.locate.findings import (
-    of_departure,
+    of_departures,
     of_imprecise_step,
     of_imprecise_weight,
     of_lacking_mask,
@@ -44,6 +46,10 @@ class Conclusion:
     has_departed: bool = False
     """`has_departed` says that the faults are results which the untouched port gives otherwise."""
 
+    @property
+    def findings(self) -> list[Finding]:
+        return self.imprecise if self.verdict == "imprecise" else self.faults
+
 
 def conclude(sides: Sides, real_calls: RealCalls) -> Conclusion:
     conclusion = _from_steps(sides)
@@ -53,7 +59,7 @@ def conclude(sides: Sides, real_calls: RealCalls) -> Conclusion:
     conclusion.faults = with_settings(sides, conclusion.faults)
     if not conclusion.faults and not conclusion.reason:
         checked = real_calls.check(judged)
-        conclusion.faults = [of_departure(departure) for departure in checked.departures]
+        conclusion.faults = of_departures(sides, checked.departures)
         conclusion.has_departed = any(departure.side == "port" for departure in checked.departures)
         conclusion.reason = checked.doubt
         conclusion.ties += checked.ties
@@ -84,6 +90,7 @@ def _stays_on_course(sides: Sides) -> bool:
     """Go by the values that the reference's free run has kept, which include its results."""
     comparison, found = sides.runner.compare(sides.reference_run.trace, sides.port_trace)
     is_float = comparison.join.catalog.by_dtype(lambda dtype: dtype.inexact)
+    is_float &= ~np.isin(comparison.join.catalog.name, list(sides.results.gradients))  # Some are only noise.
     is_far = is_float & (found.status > NONFINITE) & (found.rel_l2 > RESEMBLING)
     return not (is_far.any() or (found.status == NONFINITE).any())
 
@@ -109,12 +116,15 @@ def _on_values(sides: Sides, is_port: bool) -> Conclusion:
     faults += [
         Finding(name, status=status, change=why) for name, (status, why) in sides.results.faults.items()
     ]
-    conclusion.faults = _with_weights(sides, judged, faults, cleared)
+    shift = random_shift(sides)
+    drawing = [name for name, _ in shift[1]] if shift else []
+    conclusion.faults = blamed_on_steps(sides, _with_weights(sides, judged, faults, cleared), drawing)
     conclusion.reason = conclusion.reason or doubt(join, origins, rows) or _lacking_steps(judged)
+    conclusion.reason = conclusion.reason or sides.results.doubt
     noisy = [step for step in judged.having("imprecise") if isinstance(step, FloatStep)]
-    imprecise = [of_imprecise_step(sides, judged, step) for step in noisy]
+    imprecise = [with_positions(sides, of_imprecise_step(sides, judged, step), step) for step in noisy]
     imprecise += [of_imprecise_weight(pair, precision) for pair, precision in sides.weights.undeclared]
-    conclusion.imprecise = _first_of_each(imprecise)
+    conclusion.imprecise = blamed_on_steps(sides, _first_of_each(imprecise))
     return conclusion
 
 
@@ -143,7 +153,7 @@ def _evidence(sides: Sides, judged: Judged) -> Evidence:
         evidence.error[row] = step.floor * (step.excess if step.outcome in ("fault", "unmeasured") else 1)
         if step.outcome == "unmeasured":
             evidence.epsilon[row] = step.declared.arithmetic.epsilon
-    return replace(evidence, is_declared=sides.declared.epsilon > 0)
+    return replace(evidence, is_declared=sides.declared.epsilon > 0, is_of_every_step=True)
 
 
 def _of_steps(sides: Sides, judged: Judged, origins: Origins) -> list[Finding]:
@@ -161,7 +171,8 @@ def _of_steps(sides: Sides, judged: Judged, origins: Origins) -> list[Finding]:
             # A fault is listed once, though it is born again at each step, or its step has two partners.
             first.setdefault(sides.alignment.port_names.get(names[row], names[row]), row)
     findings = [
-        of_lacking_mask(sides, judged, row) or of_step(sides, judged, row, steps.get(row))
+        of_lacking_mask(sides, judged, row)
+        or with_positions(sides, of_step(sides, judged, row, steps.get(row)), steps.get(row))
         for row in first.values()
     ]
     if shift and shifted:

@@ -31,7 +31,10 @@ def verdict_phrases(answer: Answer) -> list[Phrase]:
     if trace.origins:
         n_more = len(trace.origins) - 1
         more = f", and in {counted(n_more, 'more place')}" if n_more else ""
-        return [(f"fault: error is born at {cell(trace.origins[0])}{more}", "bold")]
+        place: list[Phrase] = [(cell(trace.reason), None)] if trace.reason else []
+        return [(f"{trace.verdict}: error is born at {cell(trace.origins[0])}{more}", "bold"), *place]
+    if trace.verdict == "fault":
+        return [(f"fault: {cell(trace.reason)}" if trace.reason else "fault", "bold")]
     if trace.verdict == "undecided":
         return [(f"undecided: {cell(trace.reason)}", "yellow")]
     return [(trace.verdict, "green")]

@@ -79,10 +79,12 @@ class Binder:
     """`summary` holds what binding adds to the summary of the statement in hand."""
     may_be_gated: bool = False
     """`may_be_gated` says that a gate judges the rows, or could once `let` has named them."""
+    stand_ins: dict[int, SnapshotNode] = field(default_factory=dict)
+    """By the id of a syntax node, `stand_ins` holds what `align` has made of its snapshot."""
 
     def snapshot(self, node: ast.Node) -> SnapshotNode:
         """Return what a syntax node means. The snapshot's warnings become the statement's."""
-        source = self._resolve(node, Let(node, self.parameters, self.lets))
+        source = self.stand_ins.get(id(node)) or self._resolve(node, Let(node, self.parameters, self.lets))
         self.warnings.extend(source.snapshot.warnings)
         return source
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -132,6 +132,16 @@ class LogicalPin(SnapshotNode):
 
     def describe(self) -> str:
         return f"Pin {', '.join(map(unparse_option, self.pins))}"
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalTokens(SnapshotNode):
+    input: SnapshotNode
+    place_of: Callable[[str], str | None]
+    """`place_of` says at which tokens the two sides of a step differ."""
+
+    def describe(self) -> str:
+        return "Align by token"
 
 
 @dataclass(frozen=True, eq=False)

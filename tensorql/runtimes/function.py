@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorql.capture.recorder import Recorder
+from tensorql.formats.live_torch import is_module, is_torch_tensor
 from tensorql.runtimes.runtime import Arguments, Runtime, positional_names
 
 
 class FunctionRuntime(Runtime):
-    def __init__(self, function: Callable[..., Any], takes_tap: bool, models: Sequence[Any] = ()) -> None:
-        """`models` are torch modules that the function may run, and that must be left as they are."""
+    def __init__(
+        self, function: Callable[..., Any], takes_tap: bool, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`variables` holds what the function names. Its torch modules must be left as they are."""
+        variables = variables or {}
+        self._variables = variables
+        self._models = models = list(
+            {id(each): each for each in variables.values() if is_module(each)}.values()
+        )
         self._function = function
         self._takes_tap = takes_tap
         self._states = []
@@ -28,6 +37,16 @@ class FunctionRuntime(Runtime):
 
     def parameter_names(self) -> list[str]:
         return positional_names(self._function)
+
+    def track_gradients(self) -> bool:
+        return "torch" in sys.modules
+
+    def parameters(self) -> Mapping[str, Any]:
+        tensors = {name: each for name, each in self._variables.items() if is_torch_tensor(each)}
+        found = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad and tensor.is_leaf}
+        for number, model in enumerate(self._models):
+            found |= model.named_parameters(str(number) if len(self._models) > 1 else "")
+        return found
 
     def restore(self) -> None:
         for state in self._states:

@@ -147,7 +147,7 @@ def _torch(given: Any, request: Request) -> Runtime | None:
 def _function(given: Any, request: Request) -> Runtime | None:
     if not callable(given):
         return None
-    return FunctionRuntime(given, _takes_tap(given), _models_behind(given, is_module))
+    return FunctionRuntime(given, _takes_tap(given), _variables_of(given, is_module))
 
 
 _BUILT_IN: dict[str, Opener] = {
@@ -172,14 +172,23 @@ def _takes_tap(function: Any) -> bool:
 
 def _models_behind(function: Any, is_model: Callable[[object], bool]) -> list[Any]:
     """Return the modules that a callable is, is a method of, or names."""
-    if is_model(function):
-        return [function]
-    if is_model(owner := getattr(function, "__self__", None)):
-        return [owner]
-    named: list[Any] = []
+    variables = _variables_of(function, is_model).values()
+    return list({id(value): value for value in variables if is_model(value)}.values())
+
+
+def _variables_of(function: Any, is_model: Callable[[object], bool]) -> dict[str, Any]:
+    for owner in (function, getattr(function, "__self__", None)):
+        if is_model(owner):
+            return {"self": owner}
     if isinstance(function, partial):
-        named = [*_models_behind(function.func, is_model), *function.args, *function.keywords.values()]
-    elif inspect.isfunction(plain := inspect.unwrap(function)):
-        variables = inspect.getclosurevars(plain)
-        named = [*variables.nonlocals.values(), *variables.globals.values(), *(plain.__defaults__ or ())]
-    return list({id(value): value for value in named if is_model(value)}.values())
+        given = {str(at): value for at, value in enumerate(function.args)}
+        return _variables_of(function.func, is_model) | given | function.keywords
+    if not inspect.isfunction(plain := inspect.unwrap(function)):
+        return {}
+    variables = inspect.getclosurevars(plain)
+    parameters = inspect.signature(plain).parameters
+    return {
+        **variables.nonlocals,
+        **variables.globals,
+        **{name: parameters[name].default for name in parameters},
+    }

@@ -33,6 +33,7 @@ class Leaf:
     """`is_optional` marks a tensor inside another object, such as a cache, which one side may lack."""
     text: str | None = None
     """`text` is set for a result that is text or bytes, and no tensor."""
+    is_gradient: bool = False
 
 
 def leaves_of(prefix: str, value: Any) -> Iterator[tuple[Leaf, Any]]:

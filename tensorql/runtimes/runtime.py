@@ -7,6 +7,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from tensorql.capture.names import ROOT, Path, with_parts
@@ -44,6 +45,8 @@ class Runtime(ABC):
     can_change_arguments = True
     gives_every_result = True
     """If either side does not, the port needs only the reference's first result, such as its logits."""
+    compiled: Mapping[str, Any] = MappingProxyType({})
+    """`compiled` gives the compiler of each torch module that runs compiled, by its path."""
 
     def own_copy(self, arguments: Arguments) -> Arguments:
         """Return the arguments as this side takes them. The next run must not see what this one changes."""
@@ -90,6 +93,14 @@ class Runtime(ABC):
     def borrow(self, weights: Mapping[str, Tensor]) -> set[str]:
         """Use these values for the named weights in each later `record`. Return the names that it can."""
         return set()
+
+    def track_gradients(self) -> bool:
+        """Keep torch's autograd graph in each later run, or return False if the side has none."""
+        return False
+
+    def parameters(self) -> Mapping[str, Any]:
+        """Return the torch tensors, other than arguments, whose gradients are to be compared."""
+        return {}
 
     def module(self, node: str) -> Any:
         """Return the torch module that computes a step, or None."""

@@ -23,6 +23,7 @@ from tensorql.shell.flags import (
     shared_options,
     single_option,
     strict_option,
+    text_option,
 )
 
 if TYPE_CHECKING:
@@ -66,8 +67,11 @@ def _reports(context: click.Context) -> list[Report]:
 
 def _refuse_unused(context: click.Context, command: str) -> None:
     """Refuse flags before a command that would do nothing with them."""
-    if command in ("ingest", "hook-diff", "locate") and "strict" in context.meta.get(SHARED, {}):
-        raise click.UsageError(f"--strict does not go with '{command}'")
+    of_queries = ("strict", "store", "workers", "memory", "scheduler")
+    unused = {"ingest": ("strict",), "hook-diff": ("strict",), "locate": of_queries, "invariance": of_queries}
+    for name in unused.get(command, ()):
+        if name in context.meta.get(SHARED, {}):
+            raise click.UsageError(f"--{name} does not go with '{command}'")
     if command == "hook-diff" and (context.meta["tensorql.junit"] or context.meta["tensorql.report"]):
         raise click.UsageError(f"'{command}' writes no reports")
 
@@ -111,6 +115,7 @@ def tensorql(context: click.Context, statements: tuple[str, ...]) -> None:
 
     \b
       tensorql locate model/ model.gguf
+      tensorql invariance model/
       tensorql diff ref.safetensors act.safetensors
       tensorql why ref.safetensors act.gguf
       tensorql run audit.tql --param tol=1e-3 --report audit.html
@@ -223,7 +228,7 @@ def _compare(
 @tensorql.command(short_help="Run a model and its port, and name each step at which the port is wrong.")
 @click.argument("ref", type=click.Path(readable=False))
 @click.argument("port", type=click.Path(readable=False))
-@single_option("--text", help="Give both sides the tokens of this text.")
+@text_option("Give both sides the tokens of this text.")
 @single_option("--inputs", type=click.Path(readable=False), metavar="FILE", help="Give them these arguments.")
 @single_option("--runtime", metavar="NAME", help="What runs the port, such as mlx for a folder.")
 @single_option("--precision", metavar="P", help="Arithmetic that the types do not show, such as tf32.")
@@ -238,15 +243,41 @@ def locate(context: click.Context, /, ref: str, port: str, inputs: str, **option
     REF is a transformers folder or a Hub id. PORT is a .gguf, .onnx or .pt2 file, or a folder.
     Without --text or --inputs, both get seeded token ids.
     """
-    if inputs and options["text"]:
-        raise click.UsageError("give either --text or --inputs, not both")
     session = _session(context)
-    from tensorql.shell.locate import located
+    from tensorql.shell.models import located
 
-    given = {name: value for name, value in options.items() if value}
-    command = partial(located, ref, port, inputs, given)
+    command = partial(located, ref, port, inputs, _given(inputs, options))
     sources = [path for path in (ref, port, inputs) if path]
     context.exit(session.run_command(command, sources, _reports(context), f"{ref} against {port}"))
+
+
+@tensorql.command(short_help="Hold a language model's decoding, padding and batching against its prefill.")
+@click.argument("model", type=click.Path(readable=False))
+@text_option("Give it the tokens of this text.")
+@single_option("--inputs", type=click.Path(readable=False), metavar="FILE", help="Give it these token ids.")
+@click.option("--check", "checks", metavar="NAME", multiple=True, help="Run only this check. Repeatable.")
+@single_option("--precision", metavar="P", help="Arithmetic that the types do not show, such as tf32.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model.")
+@report_options
+@output_options
+@click.pass_context
+def invariance(context: click.Context, /, model: str, inputs: str, **options: Any) -> None:
+    """Hold a language model's decoding, padding, batching and packing against its own plain prefill.
+
+    MODEL is a transformers folder or a Hub id. Without --text or --inputs, it gets seeded token ids.
+    """
+    session = _session(context)
+    from tensorql.shell.models import checked
+
+    command = partial(checked, model, inputs, _given(inputs, options))
+    sources = [path for path in (model, inputs) if path]
+    context.exit(session.run_command(command, sources, _reports(context), f"the invariance of {model}"))
+
+
+def _given(inputs: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    if inputs and options["text"] is not None:
+        raise click.UsageError("give either --text or --inputs, not both")
+    return {name: value for name, value in options.items() if value or name == "text"}
 
 
 @tensorql.command("hook-diff")

@@ -36,6 +36,15 @@ def single_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, callback=_only_one, **settings)
 
 
+def text_option(description: str) -> Callable[[Command], Command]:
+    """An empty text is not the same as none."""
+
+    def given(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+        return _only_one(context, option, values) if values else None
+
+    return click.option("--text", multiple=True, callback=given, help=description)
+
+
 def output_options(command: Command) -> Command:
     """These are for a command that uses no store and no workers."""
     return shared_options(command, ("--format", "--quiet"))

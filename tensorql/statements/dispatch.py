@@ -25,8 +25,7 @@ _OF_THE_SCAN = ("with", "allow", "per axis")
 
 
 def bind_verb(statement: ast.Statement, binder: Binder) -> PlanNode:
-    if statement.clauses.expect:
-        binder = replace(binder, may_be_gated=True)
+    binder = replace(binder, stand_ins={}, may_be_gated=binder.may_be_gated or bool(statement.clauses.expect))
     try:
         statement = aligned(statement, binder)
     except BudgetError as error:

@@ -18,7 +18,7 @@ from tensorql.language.grammar import QUERY_VERBS
 from tensorql.language.parser import parse
 from tensorql.output.redaction import redacted
 from tensorql.planner.binder import Binder
-from tensorql.planner.nodes import LogicalPlan, PlanNode
+from tensorql.planner.nodes import LogicalPlan, LogicalTokens, PlanNode
 from tensorql.planner.results import LogicalFrom
 from tensorql.planner.rules import optimize
 from tensorql.relational.relation import Relation
@@ -96,6 +96,9 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     n_read = scanner.bytes_read if summary.bytes_read is None else summary.bytes_read
     summary.bytes_read = plan.bytes_read + n_read
     summary.aligned = plan.aligned or summary.aligned
+    by_token = next((node for node in plan.root.walk() if isinstance(node, LogicalTokens)), None)
+    if by_token and summary.trace and summary.origins:
+        summary.trace = replace(summary.trace, reason=by_token.place_of(summary.origins[0]))
     summary.seconds = plan.seconds + time.perf_counter() - started
     answer = redacted(answer)
     if plan.into is not None:

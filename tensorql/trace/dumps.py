@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.tensor import Tensor
@@ -45,6 +46,12 @@ class Dumps:
         errors = (actual - reference)[np.argsort(reference)]
         is_everywhere = 2 * np.count_nonzero(errors) > len(errors)
         return bool(is_everywhere and abs(errors[1:] @ errors[:-1]) < _MOST_CORRELATION * (errors @ errors))
+
+    def size(self, row: int) -> float:
+        """Return the larger root mean square of the two sides."""
+        is_paired = NULL not in (self._join.ref_rows[row], self._join.act_rows[row])
+        samples = self._samples(row) if is_paired else []
+        return max((float(np.square(values).mean()) ** 0.5 for values in samples if len(values)), default=0.0)
 
     def peers(self, row: int) -> Hashable:
         """Return what the same step of every layer has in common."""

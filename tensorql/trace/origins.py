@@ -6,8 +6,8 @@ Each row's error is held against its noise, and against the errors of the rows t
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tensorql.core.statuses import EQUAL, EXTRA, MISSING, NONFINITE, SHAPE, UNCH
 from tensorql.planner.comparison import Comparison
 from tensorql.relational.join import Join
 from tensorql.trace.dumps import Dumps, Pairs
+from tensorql.trace.gradients import Witnesses, parameter_modules
 from tensorql.trace.lineage import Lineage, replayed_rows
 from tensorql.trace.precision import FAULT_EXCESS, GROSS_ERROR, Precision, precision_named
 
@@ -66,6 +67,8 @@ class Evidence:
     """An epsilon is that of the coarser side's arithmetic, or 0 for integers."""
     is_declared: bool = False
     """`is_declared` says that the user has stated the precision, so that no coarser one is suspected."""
+    is_of_every_step: bool = False
+    """`is_of_every_step` says that a backward pass has rows for its steps, beside its parameters."""
 
     @staticmethod
     def of(whole: Comparison, scans: Iterable[tuple[Array, AggregateResults]]) -> Evidence:
@@ -114,6 +117,8 @@ class Origins:
     """Where the errors of a row's inputs explain its own, this is the row at which those began."""
     evidence: Evidence
     replayed: bool
+    unplaced: Mapping[int, str] = field(default_factory=dict)
+    """`unplaced` has the gradients that an unrecorded step has made wrong, and says where that lies."""
 
     @property
     def born(self) -> Array:
@@ -181,6 +186,11 @@ class _Walk:
         self._clean_peers: set[Hashable] = set()
         self._by_name: dict[tuple[object, str], _Inflow] = {}
         self._so_far: dict[object, _Inflow] = {}
+        self._forward: dict[object, _Inflow] = {}
+        self._modules = {} if evidence.is_of_every_step else parameter_modules(join)
+        self._siblings: dict[Hashable, list[int]] = {}
+        for row, module in self._modules.items():
+            self._siblings.setdefault(module, []).append(row)
 
     def origins(self) -> Origins:
         n_rows = len(self._join)
@@ -188,8 +198,11 @@ class _Walk:
         excess = np.zeros(n_rows)
         sources = np.full(n_rows, NULL)
         inherited_from = np.full(n_rows, NULL)
+        errors = np.zeros(n_rows)
         for row, step in enumerate(self._steps()):
             inflow = self._inflow(row)
+            step = self._at_the_scale_of_its_module(row, step)
+            errors[row] = step.error
             step, blame, excess[row] = self._judged(row, step, inflow)
             if blame != Blame.BORN and 0 < step.error <= FAULT_EXCESS * inflow.error:
                 inherited_from[row] = inflow.source
@@ -202,7 +215,27 @@ class _Walk:
                 sources[row] = inflow.source
             blames[row] = blame
             self._pass_on(row, step, blame, inflow)
-        return Origins(blames, excess, sources, inherited_from, self._evidence, self._is_replayed)
+        witnesses = Witnesses(self._join, self._lineage, self._modules, errors)
+        unplaced = {}
+        for row in (row for row in self._modules if blames[row] == Blame.BORN):
+            noise = (
+                errors[row] / excess[row]
+                if excess[row] < np.inf
+                else Precision(self._evidence.epsilon[row], "").allowance
+            )
+            if place := witnesses.unplaced(row, noise):
+                unplaced[row] = place
+                blames[row] = Blame.UNSURE
+        return Origins(blames, excess, sources, inherited_from, self._evidence, self._is_replayed, unplaced)
+
+    def _at_the_scale_of_its_module(self, row: int, step: _Step) -> _Step:
+        """The gradient of a bias that has no effect, such as that of attention's keys, is only rounding."""
+        if row not in self._modules or not step.error > GROSS_ERROR or step.status <= NONFINITE:
+            return step
+        largest = max(map(self._dumps.size, self._siblings[self._modules[row]]))
+        share = self._dumps.size(row) / largest if largest else 1.0
+        is_rounding = share < FAULT_EXCESS * Precision(step.epsilon, "").allowance
+        return step._replace(error=share / FAULT_EXCESS) if is_rounding else step
 
     def _steps(self) -> Iterable[_Step]:
         join = self._join
@@ -223,7 +256,8 @@ class _Walk:
         earlier = self._so_far.get(lane, _Inflow())
         if (inputs := self._lineage.inputs[row]) is None:
             return earlier
-        inflow = _Inflow()
+        # A gradient depends on the whole forward pass.
+        inflow = self._forward.get(lane, _Inflow()) if row in self._modules else _Inflow()
         for name in inputs:
             # A name that a view has changed could be any earlier row.
             inflow = inflow.merged(self._by_name.get((lane, name), earlier))
@@ -250,6 +284,12 @@ class _Walk:
 
         That would show as noise, from the first step of a kind on.
         """
+        if row in self._modules and self._lineage.inputs[row] is not None:
+            # A capture knows its arithmetic. But a gradient is a sum that cancels, and may keep few digits.
+            is_coarse = Precision(step.epsilon, "").is_narrow and (
+                step.error < GROSS_ERROR or self._lineage.inputs[row]
+            )
+            return bool(is_coarse and self._dumps.may_be_noise(row))
         if self._evidence.is_declared or self._dumps.peers(row) in self._clean_peers:
             return False
         return step.error < GROSS_ERROR / 2 and self._dumps.may_be_noise(row)
@@ -264,6 +304,8 @@ class _Walk:
         # A cache carries a tensor's error into the later steps.
         self._by_name[key] = self._by_name.get(key, outflow).merged(outflow)
         self._so_far[lane] = replace(self._so_far.get(lane, _Inflow()).merged(outflow), size=outflow.size)
+        if self._modules and row not in self._modules:
+            self._forward[lane] = replace(self._forward.get(lane, _Inflow()).merged(outflow), size=math.inf)
 
 
 def _judge(step: _Step, inflow: _Inflow, widening: float) -> tuple[Blame, float]:

@@ -13,6 +13,7 @@ from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.relational.join import Join
 from tensorql.trace.origins import Blame, Origins
 from tensorql.trace.precision import GROSS_ERROR, describe, resembling
+from tensorql.trace.tokens.alignment import aligned_by_token
 
 _LEAST_PAIRED = 0.25
 """This is a share of the side with fewer tensors. A module and its last child may pair only once."""
@@ -23,19 +24,29 @@ def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict
     if origins is None:
         return TraceVerdict()
     born = rows[origins.blame[rows] == Blame.BORN]
+    if _holds_tokens_otherwise(join, origins, rows):
+        reason = "the runs hold the same tokens in other shapes; 'with align = true' lines them up"
+        return TraceVerdict("undecided", [], origins.replayed, reason)
     if not origins.replayed:  # The largest jump is the likeliest to be a fault of its own.
         born = born[np.argsort(-origins.excess[born], kind="stable")]
     if len(born):
         return TraceVerdict("fault", list(dict.fromkeys(join.catalog.name[born].tolist())), origins.replayed)
-    reason = (
+    if unplaced := next((origins.unplaced[row] for row in rows.tolist() if row in origins.unplaced), None):
+        return TraceVerdict("fault", [], origins.replayed, unplaced)
+    unknown = (
         too_little_paired(join, origins, rows)
         or doubt(join, origins, rows)
         or _cut_short(join, origins, rows)
     )
-    if reason:
-        return TraceVerdict("undecided", [], origins.replayed, reason)
+    if unknown:
+        return TraceVerdict("undecided", [], origins.replayed, unknown)
     is_equal = np.isin(origins.evidence.status[rows], (EQUAL, MISSING, EXTRA)).all()
     return TraceVerdict("equal" if is_equal else "rounding", [], origins.replayed)
+
+
+def _holds_tokens_otherwise(join: Join, origins: Origins, rows: Array) -> bool:
+    has_other_shapes = (origins.evidence.status[rows] == SHAPE).any()
+    return bool(has_other_shapes and aligned_by_token(join.ref, join.act))
 
 
 def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:
@@ -76,6 +87,8 @@ def doubt(join: Join, origins: Origins, rows: Array) -> str | None:
     row = int(unknown[0])
     if origins.blame[row] == Blame.HIDDEN:
         row = int(origins.source[row])
+    if row in origins.unplaced:
+        return origins.unplaced[row]
     label = join.catalog.label(row)
     evidence = origins.evidence
     if origins.blame[row] == Blame.BORN:

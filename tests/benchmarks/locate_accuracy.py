@@ -146,7 +146,7 @@ def faulty_trials(name, reference, inputs, count, rng):
         try:
             port = zoo.in_type(reference, dtype)
             sound = outputs_of(port, inputs)
-            exact = outputs_of(_widened(reference) if dtype is torch.float32 else reference, inputs)
+            exact = outputs_of(widened(reference) if dtype is torch.float32 else reference, inputs)
         except (RuntimeError, NotImplementedError):
             continue
         if all(each.isfinite().all() for each in sound):
@@ -173,7 +173,7 @@ def faulty_trials(name, reference, inputs, count, rng):
             return
 
 
-def _widened(reference):
+def widened(reference):
     model = copy.deepcopy(reference).double()
     # The grouped kernel has no float64.
     return zoo.with_experts(model, "eager", torch.float64) or model
@@ -229,6 +229,16 @@ def is_wrong(trial):
     return not all(trial.rows) or trial.verdict == "error" or (trial.size > VISIBLE and not any(trial.rows))
 
 
+def run_trials(trials_of, options, names):
+    trials = []
+    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count())) as pool:
+        for found in pool.imap_unordered(partial(trials_of, options), names):
+            trials += found
+            for trial in filter(is_wrong, found if options.verbose else ()):
+                print(f"== {trial.model}: {trial.text} (size {trial.size})\n{trial.report}", flush=True)
+    return int(not report(trials))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=3)
@@ -242,13 +252,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print each wrong answer")
     options = parser.parse_args()
     names = options.only or [*(() if options.no_real else REAL), *zoo.picked(options.seed)]
-    trials = []
-    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count())) as pool:
-        for found in pool.imap_unordered(partial(trials_of, options), names):
-            trials += found
-            for trial in filter(is_wrong, found if options.verbose else ()):
-                print(f"== {trial.model}: {trial.text} (size {trial.size})\n{trial.report}", flush=True)
-    return int(not report(trials))
+    return run_trials(trials_of, options, names)
 
 
 if __name__ == "__main__":

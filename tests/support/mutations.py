@@ -201,6 +201,57 @@ def mutate(model, sites, rng):
     return Mutation(path, kind, f"{kind} at {site[0]} {site[1]} of {path or 'the model'}")
 
 
+class _WrongBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, values, change):
+        context.change = change
+        return values.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.change(gradient), None
+
+
+def mutate_backward(model, sites, rng):
+    """The forward pass stays the same to the bit.
+
+    One operation damages the gradient that it takes or one that it gives, cuts one off, or has the
+    derivative of another function.
+    """
+    kind = rng.choices(["damage", "cut", "function"], [6, 2, 1])[0]
+    wanted = "function" if kind == "function" else "damage"
+    path, site, found = rng.choice([each for each in sites if each[2] == wanted] or sites)
+    kind = rng.choice(DAMAGES) if kind == "damage" or found != wanted else kind
+    is_of_argument = rng.random() < 0.6
+    state = rng.getstate()
+    rng.random()
+
+    def seeded():
+        own = type(rng)()
+        own.setstate(state)
+        return own
+
+    def spoiled(values):
+        if kind == "cut":
+            return values.detach()
+        return _WrongBackward.apply(values, lambda gradient: _damaged(kind, gradient, seeded()))
+
+    def call(key, function, args, kwargs):
+        if key != site:
+            return function(*args, **kwargs)
+        if kind == "function":
+            other = OTHER_FUNCTIONS[site[0]](*args, **kwargs)
+            return function(*args, **kwargs).detach() + (other - other.detach())
+        tracked = [at for at, each in enumerate(args) if torch.is_tensor(each) and each.requires_grad]
+        if not (is_of_argument and tracked):
+            return spoiled(function(*args, **kwargs))
+        at = seeded().choice(tracked)
+        return function(*args[:at], spoiled(args[at]), *args[at + 1 :], **kwargs)
+
+    _intercept(model.get_submodule(path), call)
+    return Mutation(path, kind, f"{kind} in the backward of {site[0]} {site[1]} of {path or 'the model'}")
+
+
 def _changed_constant(value, rng):
     return value * rng.choice([1 + _size(rng), 10, 0.1, 1000]) if _is_constant(value) else value
 

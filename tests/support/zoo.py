@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 FAMILIES = {
     "dense": "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj opt bloom "
@@ -119,6 +120,18 @@ def with_experts(model, kernel, dtype):
         port.set_experts_implementation(kernel)
         return port
     return None
+
+
+def with_checkpointing(model, dtype, use_reentrant):
+    """Only a layer in training mode is checkpointed. Its children stay as they are, without dropout."""
+    if not model.supports_gradient_checkpointing:
+        return None
+    port = in_type(model, dtype)
+    port.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    layers = [module for module in port.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.training = True
+    return port if layers else None
 
 
 def under_autocast(model):

@@ -34,6 +34,8 @@ def draw_located(answer: Answer, screen: Screen) -> list[str]:
         kinds = ", ".join(dict.fromkeys(located.imprecise.values()))
         phrases = [(f"imprecise: {counted(answer.n_rows, 'step')} with the noise of {kinds}", "yellow")]
     phrases.append((f"{counted(located.paired, 'tensor')} compared", None))
+    if located.tokens:
+        phrases.append((f"{counted(located.tokens, 'token')} aligned", None))
     if located.not_compared:
         phrases.append((f"{located.not_compared:,} not compared", None))
     if located.output_rel_l2:
@@ -50,7 +52,9 @@ def _origins(answer: Answer, screen: Screen) -> list[str]:
     rows = answer.rows()
     names = [row["name"] for row in rows]
     for row, pattern, layer in zip(rows, name_patterns(names), layer_numbers(names)):
-        alike.setdefault((pattern, _starred(row["change"], layer)), []).append(_Origin(row, pattern, layer))
+        alike.setdefault((pattern, row["phase"], _starred(row["change"], layer)), []).append(
+            _Origin(row, pattern, layer)
+        )
     groups = [
         shown
         for origins in alike.values()
@@ -74,12 +78,14 @@ def _described(origins: list[_Origin], screen: Screen) -> list[str]:
     is_one = len(origins) == 1
     name = cell(row["name"] if is_one else pattern) + (f" [step={row['step']}]" if row.get("step") else "")
     heading: list[Phrase] = [(name, "bold")]
+    if row["phase"] == "backward":
+        heading.append(("backward", "bold"))
     if not is_one:
         heading.append((_layers([origin.layer for origin in origins]), None))
     heading.append((_size([origin.row for origin in origins]), "dim"))
     cause = row["detail"] if row["cause"] == "unknown" else f"{row['cause']}: {row['detail']}"
     # What differs in the code says more than an error that fits no pattern.
-    cause = None if row["change"] and row["cause"] == "unknown" else cause
+    cause = None if row["change"] and row["cause"] == "unknown" and row["position"] is None else cause
     change = row["change"]
     place = None
     if row["port_name"] != row["name"]:

@@ -20,7 +20,7 @@ def fixed_diff(answer: Answer) -> list[str]:
     """Return a `diff` with the conventions applied, or the fix if there are none. Each step has a line."""
     diagnosis = answer.summary.diagnosis
     aligned = answer.summary.aligned
-    if answer.statement != "why" or diagnosis is None or (aligned and aligned.view):
+    if answer.statement != "why" or diagnosis is None or (aligned and (aligned.view or aligned.by_token)):
         return []
     view = diagnosis.view or diagnosis.fix
     if not view and not diagnosis.reference_view:
@@ -78,6 +78,11 @@ def alignment_lines(answer: Answer, screen: Screen) -> list[str]:
     aligned = answer.summary.aligned
     if aligned is None:
         return []
+    if aligned.by_token:
+        return [
+            *(screen.paint(line, "dim") for line in screen.wrap(f"Aligned by token: {aligned.by_token}")),
+            "",
+        ]
     if not aligned.view and not aligned.reference_view:
         return [screen.paint("align found no convention to apply", "dim")]
     lines = []

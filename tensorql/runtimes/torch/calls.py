@@ -50,9 +50,10 @@ class OpenedSteps:
         row = self.add_row(name_at(self.prefix, (name,)), form, "input")
         assert row is not None
         replacement = self.recorder.replayed(row, form)
-        is_replaced = replacement is not form
-        taken = replacement if is_replaced else tensor
-        return self.flow.entered(row, tensor, taken), is_replaced
+        gradients = self.recorder.gradients
+        is_in_form = replacement is not form or gradients is not None
+        taken = self.flow.entered(row, tensor, replacement if is_in_form else tensor)
+        return gradients.of_step(row, taken, taken) if gradients else taken, is_in_form
 
     def stands(self, name: str, tensor: Any) -> Any:
         replacement = self.record(name_at(self.prefix, (name,)), tensor, "argument")

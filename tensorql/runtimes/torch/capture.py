@@ -41,6 +41,7 @@ def capture(
     if isinstance(grads, str) and grads != "final":
         raise TensorQLError(f"grads is True, False or 'final', not {grads!r}")
     from tensorql.runtimes.torch.compiled import compiled_parts
+    from tensorql.runtimes.torch.parameter_graph import ParameterGraph
     from tensorql.runtimes.torch.paths import uncompiled
     from tensorql.runtimes.torch.recorder import TorchRecorder
     from tensorql.runtimes.torch.training import TrainingRecorder
@@ -63,11 +64,19 @@ def capture(
     chosen = NameFilter("include", include), NameFilter("exclude", exclude)
     source = f"a capture of {type(uncompiled(model)).__name__}"
     with StoreRecorder(state, name, replace, codec, replay=replay, source=source) as writer:
+        graph = ParameterGraph(uncompiled(model))
         recorder = TorchRecorder(
-            writer, model, *chosen, grads=local, cache=cache, ops=ops, first_step=first_step
+            writer,
+            model,
+            *chosen,
+            grads=local,
+            cache=cache,
+            ops=ops,
+            first_step=first_step,
+            graph=graph if grads else None,
         )
         training = (
-            TrainingRecorder(recorder, uncompiled(model), final_grads=final, optimizer=optimizer)
+            TrainingRecorder(recorder, uncompiled(model), graph, final_grads=final, optimizer=optimizer)
             if follows_updates
             else None
         )

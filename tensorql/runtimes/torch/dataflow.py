@@ -154,6 +154,12 @@ class Dataflow:
         self._slices[alias] = value, self._values.get(storage_of(alias))
         return alias
 
+    def aliased(self, tensor: Any, alias: Any) -> Any:
+        """Return `alias`, which is `tensor` under another name."""
+        if alias is not tensor and tensor in self._slices:
+            self._slices[alias] = self._slices[tensor]
+        return alias
+
     def forget(self, rows: Collection[Row]) -> None:
         for value in self._unsettled:
             if value.row in rows:
@@ -170,7 +176,11 @@ class Dataflow:
         return value is not None and value.row is None and value.place is not None and not repeats
 
     def overwrite(self, tensor: Any, source: Any) -> None:
-        tensor.copy_(source)
+        if storage_of(tensor) is storage_of(source):
+            return
+        # Autograd must see the write only if the module has really made one.
+        is_untouched = tensor.requires_grad and not source._version
+        (tensor.data if is_untouched else tensor).copy_(source)
         self._values[storage_of(tensor)] = self.value_of(source)
 
     def settle(self) -> None:

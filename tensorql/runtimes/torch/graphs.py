@@ -92,6 +92,9 @@ class GraphRuntime(TorchRuntime):
     def borrow(self, weights: Mapping[str, Tensor]) -> set[str]:
         return set()
 
+    def track_gradients(self) -> bool:
+        return False
+
     def module(self, node: str) -> Any:
         return None
 

@@ -27,7 +27,7 @@ class Steps(Protocol):
     def enters(self, name: str, tensor: Any, form: Any) -> tuple[Any, bool]:
         """Record `form` as the way in which `tensor` enters a function.
 
-        Return what the function is to take in that form, and whether its values are others.
+        Return what the function is to take, and whether that has this form.
         """
 
     def stands(self, name: str, tensor: Any) -> Any:
@@ -134,8 +134,8 @@ class Opener:
             return left, self._steps.enters("value", right, right)[0]
         self._has_product = True
         query, _ = self._steps.enters("query", left, left)
-        key, is_replaced = self._steps.enters("key", right, right.mT)
-        return query, key.mT if is_replaced else key
+        key, is_in_form = self._steps.enters("key", right, right.mT)
+        return query, key.mT if is_in_form else key
 
     def _chosen(self, scores: Any, dim: int, result: Any) -> Any:
         if torch.is_tensor(result):

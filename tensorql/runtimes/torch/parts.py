@@ -71,6 +71,12 @@ class PartsRuntime(Runtime):
     def restore(self) -> None:
         self._whole.restore()
 
+    def track_gradients(self) -> bool:
+        return self._whole.track_gradients()
+
+    def parameters(self) -> Mapping[str, Any]:
+        return self._whole.parameters()
+
     def close(self) -> None:
         """What was compiled here must not count towards the limit of the user's own compilations."""
         for module in self._compiled_modules:

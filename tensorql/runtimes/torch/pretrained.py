@@ -15,9 +15,17 @@ torch, transformers = (
 
 
 def pretrained_runtime(place: str, request: Request) -> Runtime:
-    """A reference runs in float32, and a port in the type that it was saved in."""
     from tensorql.runtimes.torch.runtime import TorchRuntime
 
+    model = pretrained_module(place, request)
+    runtime = TorchRuntime(model, model, request.ops)
+    # Nobody asked for the further results of a reference's class, such as a pooler's.
+    runtime.gives_every_result = not request.is_reference
+    return runtime
+
+
+def pretrained_module(place: str, request: Request) -> Any:
+    """A reference runs in float32, and any other in the type that it was saved in."""
     trust = {"trust_remote_code": request.trust_remote_code}
     with loading(f"transformers cannot load '{place}'"):
         config = transformers.AutoConfig.from_pretrained(place, **trust)
@@ -38,10 +46,7 @@ def pretrained_runtime(place: str, request: Request) -> Runtime:
         warn(f"{type(model).__name__} does not use these weights of '{place}': {some_of(unused)}")
     for each in (model.config, model.config.get_text_config()):
         each.use_cache = False
-    runtime = TorchRuntime(model.eval(), model, request.ops)
-    # Nobody asked for the further results of a reference's class, such as a pooler's.
-    runtime.gives_every_result = not request.is_reference
-    return runtime
+    return model.eval()
 
 
 def _class_of(config: Any, request: Request) -> Any:

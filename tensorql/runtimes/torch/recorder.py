@@ -16,6 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from tensorql.capture.distributed import is_dtensor
 from tensorql.capture.names import (
+    GRAD_INPUT,
     ROOT,
     Path,
     arguments_of,
@@ -41,7 +42,8 @@ from tensorql.runtimes.torch.dataflow import (
 )
 from tensorql.runtimes.torch.hook import ModuleHook
 from tensorql.runtimes.torch.opening import Opener
-from tensorql.runtimes.torch.paths import COMPILED, module_paths, uncompiled
+from tensorql.runtimes.torch.parameter_graph import ParameterGraph
+from tensorql.runtimes.torch.paths import COMPILED, module_paths, plain_path, uncompiled
 from tensorql.runtimes.torch.selection import NameFilter
 from tensorql.runtimes.torch.state import ModelState
 
@@ -70,16 +72,19 @@ class TorchRecorder:
         ops: bool = False,
         state: ModelState | None = None,
         first_step: int = 0,
+        graph: ParameterGraph | None = None,
     ) -> None:
         """`state` is given by `locate`, whose runs have finer steps.
 
         They add attention, choices, and a module's arguments where its parent's own code computed them.
+        `graph` is given where the gradients of parameters are recorded.
         """
         self._recorder = recorder
         self._model = uncompiled(model)
         self._include = include
         self._exclude = exclude
         self._grads = grads
+        self._graph = graph
         self._cache = cache
         self._ops = ops
         self._state = state
@@ -132,6 +137,10 @@ class TorchRecorder:
     def n_forwards(self) -> int:
         return self._forwards
 
+    @property
+    def _step(self) -> int:
+        return self._first_step + max(0, self._forwards - 1)
+
     def record_at(self, step: int, parameter: str, name: str, value: Any, kind: str) -> None:
         """Record something that belongs to a parameter, outside any forward call."""
         self._seen.add(kind)
@@ -144,8 +153,16 @@ class TorchRecorder:
             return
         op = type(module).__name__
         step = self._first_step + step
-        self._recorder.record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
+        row = self._recorder.record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
+        if row and kind == "grad":
+            self._place_gradient(row)
         self._recorded = True
+
+    def _place_gradient(self, row: Row) -> None:
+        assert self._graph is not None
+        row.columns["inputs"] = self._graph.inputs(plain_path(row.name.rpartition(":")[0]))
+        if self._graph.precision.epsilon > row.dtype.epsilon:
+            row.columns["precision"] = self._graph.precision.name
 
     def has_recorded(self, kind: str) -> bool:
         return kind in self._seen
@@ -212,13 +229,31 @@ class TorchRecorder:
             call.precision = precision_of_parameters(module)
             call.opener = Opener(self._steps_within(call)) if self._state else None
             calls.append(call)
+            if self._graph:
+                self._graph.entered(path)
             replaced = (
                 self._root_inputs(call, args, kwargs) if starts_step else self._input(call, args, kwargs)
             )
             new_of = {id(old): new for old, new in replaced if new is not old}
+            if self._recorder.gradients and not starts_step:
+                new_of |= self._shares(call, args, kwargs, new_of)
             given = ((old, new_of.get(id(old), old)) for old in tensors_in([*args, *kwargs.values()]))
             call.given = [(old, new, self._flow.value_of(new)) for old, new in given]
             return with_parts((args, kwargs), lambda _, part: new_of.get(id(part), part)) if new_of else None
+
+    def _shares(self, call: ModuleCall, args: Any, kwargs: Any, new_of: dict[int, Any]) -> dict[int, Any]:
+        """The module gets an alias of each argument, whose gradient is the module's share alone."""
+        assert self._recorder.gradients
+        columns = {"step": self._step, "op": type(call.module).__name__, "node": call.path}
+        aliases: dict[int, Any] = {}
+        for at, (keys, part) in enumerate(parts_of(arguments_of(call.module, args, kwargs))):
+            if torch.is_tensor(part) and id(part) not in aliases:
+                name = name_at(call.name, (GRAD_INPUT, *keys) if at else (GRAD_INPUT,))
+                given = new_of.get(id(part), part)
+                aliases[id(part)] = self._flow.aliased(
+                    given, self._recorder.gradients.of_argument(name, columns, given)
+                )
+        return aliases
 
     def _steps_within(self, call: ModuleCall) -> OpenedSteps:
         row = partial(self._row, call=call, op=type(call.module).__name__)
@@ -261,7 +296,12 @@ class TorchRecorder:
                 if opener := calls[-1].opener:
                     opener.close()
                 self._keep_fast_path(module, args, kwargs, output)
-                return self._returned(calls[-1], args, kwargs, output)
+                returned = self._returned(calls[-1], args, kwargs, output)
+                if self._graph:
+                    self._graph.returned(module, returned, calls[-1].precision)
+                    if len(calls) == 1:
+                        self._graph.settle(returned)
+                return returned
         finally:
             calls.pop()
             if not calls:
@@ -357,7 +397,7 @@ class TorchRecorder:
         row = self._recorder.record(
             numbered(name, self._name_counts),
             value,
-            step=self._first_step + max(0, self._forwards - 1),
+            step=self._step,
             kind=kind,
             node=call.path,
             **columns,
@@ -393,6 +433,8 @@ class TorchRecorder:
             return value
         kind = {"cache": "buffer", "argument": "input"}.get(role, role)
         row = self._row(name, value, kind, call, op=op or type(call.module).__name__, slot=slot)
+        if row and role == "grad":
+            self._place_gradient(row)
         if row is None or role == "grad":
             return value
         if not torch.is_tensor(value):
@@ -406,6 +448,8 @@ class TorchRecorder:
             value.data.copy_(replacement)
             replacement = value
         self._flow.recorded(row, value, replacement, is_source=role == "input")
+        if gradients := self._recorder.gradients:
+            return self._flow.aliased(replacement, gradients.of_step(row, value, replacement))
         return replacement
 
     def _is_chosen(self, name: str, path: str, module: Any) -> bool:

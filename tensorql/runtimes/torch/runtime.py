@@ -38,6 +38,7 @@ class TorchRuntime(Runtime):
         self._modules = dict(module_paths(model))
         self._tensors = {plain_path(name): member.tensor for name, member in members(model)}
         self._borrowed: dict[str, Any] = {}
+        self._tracks_gradients = False
         self._has_left_vectors = False
         self._moves_vectors = False
         if call is not model:
@@ -79,13 +80,15 @@ class TorchRuntime(Runtime):
         return can
 
     def call(self, arguments: Arguments) -> Any:
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._tracks_gradients):
             return self._call(*arguments.args, **arguments.kwargs)
 
     def record(self, recorder: Recorder, arguments: Arguments) -> Any:
         for name, tensor in self._borrowed.items():
             path, _, key = name.rpartition(".")
             module = uncompiled(self._model).get_submodule(path)
+            if self._tracks_gradients and (own := self._tensors[plain_path(name)]).requires_grad:
+                tensor = tensor + (own - own.detach())  # Its gradient is then that of the model's own weight.
             (module._parameters if key in module._parameters else module._buffers)[key] = tensor
         filters = NameFilter("include", None), NameFilter("exclude", None)
         hooks = TorchRecorder(recorder, self._model, *filters, ops=self._ops, state=self._state)
@@ -126,6 +129,13 @@ class TorchRuntime(Runtime):
             if key in copies:
                 self._borrowed[name] = copies[key]
         return set(self._borrowed)
+
+    def track_gradients(self) -> bool:
+        self._tracks_gradients = True
+        return True
+
+    def parameters(self) -> Mapping[str, Any]:
+        return {plain_path(name): parameter for name, parameter in self._model.named_parameters()}
 
     def module(self, node: str) -> Any:
         return self._modules.get(node)

@@ -11,9 +11,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorql.capture.distributed import is_flat_sharded, whole_parameters
-from tensorql.capture.names import name_at, parts_of
+from tensorql.capture.names import gradient_name, name_at, parts_of
 from tensorql.core.errors import TensorQLError
 from tensorql.formats.live import is_tensor
+from tensorql.runtimes.torch.parameter_graph import ParameterGraph
 from tensorql.runtimes.torch.paths import plain_path
 from tensorql.runtimes.torch.recorder import TorchRecorder
 
@@ -21,7 +22,9 @@ from tensorql.runtimes.torch.recorder import TorchRecorder
 class TrainingRecorder:
     """Its steps count updates, not forward calls, so that runs which accumulate differently line up."""
 
-    def __init__(self, recorder: TorchRecorder, model: Any, *, final_grads: bool, optimizer: Any) -> None:
+    def __init__(
+        self, recorder: TorchRecorder, model: Any, graph: ParameterGraph, *, final_grads: bool, optimizer: Any
+    ) -> None:
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise TensorQLError(f"optimizer must be a torch optimiser, not a {type(optimizer).__name__}")
         if is_flat_sharded(model) and (optimizer is not None or not model._use_orig_params):
@@ -31,6 +34,7 @@ class TrainingRecorder:
             )
         self._recorder = recorder
         self._model = model
+        self._graph = graph
         self._optimizer = optimizer
         self._final_grads = final_grads
         self._updates: Counter[int] = Counter()
@@ -56,9 +60,10 @@ class TrainingRecorder:
 
     def _record_gradients(self, wanted: dict[str, Any], step: int) -> None:
         with whole_parameters(self._model):
-            for name, parameter in self._parameters():
-                if name in wanted and parameter.grad is not None:
-                    self._recorder.record_at(step, name, f"{name}:grad", parameter.grad, "grad")
+            gradients = {name: parameter.grad for name, parameter in self._parameters() if name in wanted}
+            for name in self._graph.in_backward_order(gradients):
+                if gradients[name] is not None:
+                    self._recorder.record_at(step, name, gradient_name(name), gradients[name], "grad")
 
     def _after_update(self, optimizer: Any, *_: object) -> None:
         step = self._updates[id(optimizer)] - 1

@@ -15,6 +15,7 @@ from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.options import DIFF_OPTIONS, read_options
+from tensorql.statements.shared.token_alignment import align_by_token
 from tensorql.targets.conversion import unknown_architecture
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
     written = statement.clauses.options
     asked = [option for option in written if option.key == "align"]
     if not asked:
+        # `why` looks for conventions unasked. A gate must not, since another shape fails it.
+        if statement.verb == "why" and len(statement.snapshots) == 2 and not binder.may_be_gated:
+            align_by_token(statement, binder)
         return statement
     if len(asked) > 1:
         raise TensorQLError("the option 'align' is given twice", asked[1].span)
@@ -42,6 +46,8 @@ def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
         raise TensorQLError(
             "align needs two snapshots", asked[0].span, ["as in: diff ref act with align = true"]
         )
+    if align_by_token(statement, binder):
+        return statement
     ref, act = statement.snapshots
     found = _alignment(ref, act, rest, binder)
     steps = found.safe_steps if binder.may_be_gated else found.steps

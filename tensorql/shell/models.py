@@ -1,9 +1,10 @@
-"""The `locate` command reads its arguments from a file."""
+"""The commands that run models read their arguments from a file."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,30 @@ import numpy as np
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, os_errors
 from tensorql.formats.source import open_source
+from tensorql.invariance.api import invariance
 from tensorql.locate.api import locate
 from tensorql.locate.runs import RAISED_WHILE
 from tensorql.runtimes.arrays import as_numpy
 from tensorql.runtimes.runtime import Arguments
+from tensorql.runtimes.tokens import token_ids
 
 
 def located(ref: str, port: str, inputs: str, options: Mapping[str, Any]) -> Answer:
     arguments = _arguments_in(inputs) if inputs else Arguments((), {})
-    try:
+    with _naming_the_models_errors():
         return locate(ref, port, arguments.args, arguments.kwargs, **options)._answer
+
+
+def checked(model: str, inputs: str, options: Mapping[str, Any]) -> Answer:
+    ids = token_ids(_arguments_in(inputs), "invariance") if inputs else None
+    with _naming_the_models_errors():
+        return invariance(model, ids, **options)._answer
+
+
+@contextmanager
+def _naming_the_models_errors() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(RAISED_WHILE)]
         if not notes:

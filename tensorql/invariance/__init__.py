@@ -1,0 +1,1 @@
+"""`tql.invariance` holds a language model against its own plain prefill."""
