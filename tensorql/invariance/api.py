@@ -17,7 +17,7 @@ from tensorql.locate.inputs import Tokens
 from tensorql.locate.running import running, title_of
 from tensorql.result import Result
 from tensorql.runtimes.arrays import as_numpy, as_torch
-from tensorql.runtimes.registry import path_of
+from tensorql.runtimes.registry import is_hub_id, path_of
 from tensorql.runtimes.runtime import Arguments, Request
 from tensorql.trace.precision import EXACT, precision_named
 
@@ -77,6 +77,10 @@ def _module_of(model: Any, request: Request) -> Any:
     if not (path := path_of(model)):
         hint = "give a torch module, a transformers folder or a Hub id"
         raise TensorQLError(f"invariance cannot run a {type(model).__name__}", hints=[hint])
+    if not os.path.lexists(path) and not is_hub_id(model):
+        raise TensorQLError(
+            f"there is no '{path}'", hints=["give a transformers folder, or a Hub id as owner/name"]
+        )
     from tensorql.runtimes.torch.pretrained import pretrained_module
 
     return pretrained_module(path, request)
@@ -91,7 +95,7 @@ def _ids(model: LanguageModel, text: str | None, request: Request) -> Array:
 def _checked(given: Any, model: LanguageModel) -> Array:
     try:
         ids = np.atleast_2d(as_numpy(given))
-    except TensorQLError:
+    except (TensorQLError, ValueError):  # The rows of a list may differ in length.
         ids = np.zeros(0)
     if ids.dtype.kind not in "iu" or ids.ndim != 2 or not len(ids):
         hints = ["for a text, use text="] if isinstance(given, str) else []

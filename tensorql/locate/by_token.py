@@ -28,7 +28,7 @@ def tokens_of(run: Run, port_run: Run) -> TokenAlignment | None:
 
 def align_tokens(tokens: TokenAlignment, results: ResultPairs) -> Alignment:
     reserved = {*results.port_names, *results.port_names.values(), *results.unpaired[0], *results.unpaired[1]}
-    pairs = [StepPair(name, name) for name in tokens.steps if name not in reserved]
+    pairs = [StepPair(name, name) for name in (*tokens.steps, *sorted(tokens.whole)) if name not in reserved]
     pairs += [StepPair(name, partner) for name, partner in results.port_names.items()]
     return Alignment(tokens.traces[0].catalog, tokens.traces[1].catalog, tuple(pairs))
 
@@ -51,7 +51,8 @@ def in_one_pass(
         joined.append(Run(trace, run.results, facts))
         if side:
             runner.token_runs[side] = token_runs
-    pairs = (pair for pair in alignment.pairs if pair.port in of_port or pair.reference in tokens.steps)
+    fitting = {*tokens.steps, *tokens.whole}
+    pairs = (pair for pair in alignment.pairs if pair.port in of_port or pair.reference in fitting)
     return joined[0], joined[1], Alignment(joined[0].trace.catalog, joined[1].trace.catalog, tuple(pairs))
 
 
@@ -63,7 +64,7 @@ def with_positions(sides: Sides, finding: Finding, step: Step | None) -> Finding
     wrong = tokens.wrong_pairs(step.name, step.ours, step.theirs, noise)
     if not len(wrong):
         return finding
-    misplacement = tokens.misplacement(sides.graphs[0], step.name, "port")
+    misplacement = tokens.misplacement(step.name, "port")
     return replace(
         finding,
         position=int(tokens.pairs.positions[wrong[0]]),

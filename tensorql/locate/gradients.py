@@ -67,12 +67,12 @@ def with_backward_passes(
     _convert_parameters(runner, ours, theirs)
     record = partial(runner.record, reference, "recording the reference's gradients")
     run = record(Plan(expected=frozenset(alignment.port_names)))
-    if not ours.markable or not any(leaf.is_gradient for leaf in run.results):
+    reached = set(run.trace.catalog.name)
+    if reached.isdisjoint(map(gradient_name, ours.seeded)):
         message = "grads=True finds no gradient: no result of the reference depends on a parameter or a float"
         raise TensorQLError(message, hints=["return the scores or the loss, and do not use torch.no_grad"])
     possible = list(_gradient_pairs(alignment, ours.markable))
     # A gradient that one side cuts off is 0 there, so each side is told which ones the other has.
-    reached = set(run.trace.catalog.name)
     expected = {
         *alignment.port_names.values(),
         *(pair.port for pair in possible if pair.reference in reached),

@@ -31,7 +31,7 @@ from tensorql.locate.tape import Key, Plan, tensors_by_key
 from tensorql.planner.comparison import Comparison
 from tensorql.trace.lineage import replayed_rows
 from tensorql.trace.origins import most_rounding
-from tensorql.trace.parts import ErrorProfile, Scale, row_blocks
+from tensorql.trace.parts import ErrorProfile, Scale, magnitudes, row_blocks
 from tensorql.trace.precision import FAULT_EXCESS, GROSS_ERROR
 from tensorql.trace.ties import NEAREST_SCORES, is_tie
 
@@ -67,6 +67,10 @@ class FloatStep(Step):
     def __post_init__(self) -> None:
         self.scale = Scale(self.ours, self.theirs.dtype, ignored=self.undefined_rows)
         self.error = self.scale.profile(self.theirs)
+        if self.error.rel_l2 == np.inf:  # A reference of zeros has no scale of its own.
+            least = max(float(magnitudes(block).mean()) for block in row_blocks(self.theirs))
+            self.scale = Scale(self.ours, self.theirs.dtype, ignored=self.undefined_rows, least=least)
+            self.error = self.scale.profile(self.theirs)
 
     @property
     def floor(self) -> float:
@@ -91,8 +95,7 @@ class FloatStep(Step):
 
     def is_explained(self, error: ErrorProfile) -> bool:
         """Tell whether the declared arithmetic can give this much error in this step."""
-        allowance = self.declared.arithmetic.allowance
-        allowance = max(allowance, self.declared.arithmetic.floor * self.declared.n_terms**0.5)
+        allowance = self.declared.arithmetic.allowance * self.declared.n_terms**0.5
         responses = [self.response.scaled(allowance / self.floor)] if self.response else []
         if self.measurement and (levels := self.declared.arithmetic.n_levels):
             # Integer codes share a scale with their neighbours, so they err as a nudge does: by the largest.

@@ -18,7 +18,7 @@ from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import os_errors
 from tensorql.core.snapshot import Snapshot
-from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
+from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor, Undecodable
 from tensorql.formats.live import tensor_of
 from tensorql.io.atomic import write_all
 from tensorql.locate.perturbation import shaken
@@ -120,6 +120,8 @@ class TapeRecorder(Recorder):
             row.columns["problem"] = NOT_KEPT
             self._tensors[row] = Undecodable(row.dtype, row.shape, NOT_KEPT)
             return
+        if tensor.numel <= BLOCK and not isinstance(tensor, Undecodable):  # It is read several times below.
+            tensor = _Flat(tensor.dtype, tensor.shape, tensor.read_flat(0, tensor.numel))
         fed = self.replay.tensor(row.name, row.columns) if self.replay else None
         if fed is not None and _has_same_bytes(fed, tensor):
             self._tensors[row] = fed
@@ -151,6 +153,16 @@ class TapeRecorder(Recorder):
         extents = Snapshot.of([row.name for row in self.rows], tensors).extents
         facts = {(row.name, row.columns["step"]): row.facts for row in self.rows}
         return Snapshot(self._catalog(), tensors.__getitem__, extents), facts
+
+
+@dataclass(frozen=True, eq=False)
+class _Flat(FlatTensor):
+    dtype: DType
+    shape: Shape
+    stored: Array
+
+    def read_flat(self, start: int, stop: int) -> Array:
+        return self.stored[start:stop]
 
 
 def _has_same_bytes(kept: Tensor, tensor: Tensor) -> bool:

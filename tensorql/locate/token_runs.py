@@ -67,10 +67,11 @@ class _TokenReplay(Replay):
         if place is None:
             return super().replacement(name, {}, value)
         number, own_name = place
+        if (tokens := layout.tokens_of(own_name)) is None:
+            return super().replacement(own_name, {}, value)
         source = self.tensor(own_name, {})
-        tokens = layout.tokens_of(own_name)
         own = tensor_of(value)
-        if not source or not tokens or isinstance(source, Undecodable) or isinstance(own, Undecodable):
+        if not source or isinstance(source, Undecodable) or isinstance(own, Undecodable):
             return None
         shape = viewed_shape(tokens.axes, own.shape, layout.passes.passes[number].shape)
         stretches = tokens.by_pass[layout.side].get(number)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import entry_points
+from types import CodeType, FunctionType
 from typing import Any
 
 from tensorql.core.errors import TensorQLError, require, some_of
@@ -58,7 +60,7 @@ def _is_file_of(extension: str, given: Any, request: Request) -> bool:
     return path.lower().endswith(extension) or (request.is_named and os.path.isfile(path))
 
 
-def _is_hub_id(given: Any) -> bool:
+def is_hub_id(given: Any) -> bool:
     """A path under a folder that exists is a mistyped path, and is not sent to the Hub."""
     owner, _, name = given.partition("/") if isinstance(given, str) else ("", "", "")
     return bool(owner and name) and "/" not in name and not os.path.lexists(os.path.expanduser(owner))
@@ -103,7 +105,7 @@ def _torchscript(given: Any, request: Request) -> Runtime | None:
 
 
 def _mlx(given: Any, request: Request) -> Runtime | None:
-    if request.is_named and (os.path.isdir(path_of(given)) or _is_hub_id(given)):
+    if request.is_named and (os.path.isdir(path_of(given)) or is_hub_id(given)):
         from tensorql.runtimes.mlx.runtime import loaded_runtime
 
         return loaded_runtime(path_of(given), request)
@@ -118,7 +120,7 @@ def _mlx(given: Any, request: Request) -> Runtime | None:
 def _transformers(given: Any, request: Request) -> Runtime | None:
     path = path_of(given)
     if not (
-        path and (request.is_named or _is_hub_id(given) or os.path.isfile(os.path.join(path, "config.json")))
+        path and (request.is_named or is_hub_id(given) or os.path.isfile(os.path.join(path, "config.json")))
     ):
         return None
     from tensorql.runtimes.torch.pretrained import pretrained_runtime
@@ -177,18 +179,40 @@ def _models_behind(function: Any, is_model: Callable[[object], bool]) -> list[An
 
 
 def _variables_of(function: Any, is_model: Callable[[object], bool]) -> dict[str, Any]:
+    """A function that names no model may leave that to other functions of its own file."""
     for owner in (function, getattr(function, "__self__", None)):
         if is_model(owner):
             return {"self": owner}
     if isinstance(function, partial):
         given = {str(at): value for at, value in enumerate(function.args)}
         return _variables_of(function.func, is_model) | given | function.keywords
-    if not inspect.isfunction(plain := inspect.unwrap(function)):
-        return {}
-    variables = inspect.getclosurevars(plain)
-    parameters = inspect.signature(plain).parameters
+    found: dict[str, Any] = {}
+    functions = [plain] if inspect.isfunction(plain := inspect.unwrap(function)) else []
+    for each in functions:
+        named = _named_by(each)
+        found = named | found
+        if any(map(is_model, found.values())):
+            break
+        helpers = (value for value in named.values() if inspect.isfunction(value))
+        functions += [
+            helper for helper in helpers if helper.__globals__ is each.__globals__ and helper not in functions
+        ]
+    return found
+
+
+def _named_by(function: FunctionType) -> dict[str, Any]:
+    of_file = function.__globals__
+    parameters = inspect.signature(function).parameters
     return {
-        **variables.nonlocals,
-        **variables.globals,
+        **inspect.getclosurevars(function).nonlocals,
+        **{name: of_file[name] for name in _global_names(function.__code__) if name in of_file},
         **{name: parameters[name].default for name in parameters},
     }
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """A comprehension or a lambda inside a function has code of its own."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _global_names(inner)

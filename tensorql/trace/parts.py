@@ -148,15 +148,17 @@ def _row_scales(sizes: Array) -> Array:
 class Scale:
     """A `Scale` gives each element of a tensor the larger of its own size and that of its row and column."""
 
-    def __init__(self, reference: Tensor, *others: DType, ignored: Array | None = None) -> None:
-        """Below the smallest normal value of any of the types, errors no longer shrink with the values.
+    def __init__(
+        self, reference: Tensor, *others: DType, ignored: Array | None = None, least: float = 0
+    ) -> None:
+        """Below `least`, or the smallest normal value of any of the types, errors no longer shrink.
 
         `ignored` flags the rows in which no finite error counts.
         """
         self.reference = reference
         self._ignored = ignored
         exponents = [dtype.min_exponent for dtype in (reference.dtype, *others) if dtype.inexact]
-        self._least = 2.0 ** max(exponents, default=0)
+        self._least = max(least, 2.0 ** max(exponents, default=0))
         sizes = magnitudes(self._sampled_rows())
         rows = _row_scales(sizes)
         self._usual_row = float(np.median(rows[rows > 0])) if rows.any() else 0.0

@@ -14,9 +14,13 @@ SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
     "diff": "(ref, act, *, where=None, allow=None, expect=None, **options)",
     "why": "(ref, act, *, where=None, allow=None, expect=None, **options)",
+    "invariance": (
+        "(model, input_ids=None, *, text=None, checks=None, precision=None, into=None, "
+        "trust_remote_code=False)"
+    ),
     "locate": (
-        "(reference, port, args=(), kwargs=None, *, ops=False, store=None, into=None, precision=None, "
-        "include=None, exclude=None, text=None, runtime=None, trust_remote_code=False)"
+        "(reference, port, args=(), kwargs=None, *, ops=False, grads=False, store=None, into=None, "
+        "precision=None, include=None, exclude=None, text=None, runtime=None, trust_remote_code=False)"
     ),
     "assert_close": "(actual, expected, *, expect=None, **options)",
     "Connection.query": "(self, text, /, **parameters)",
@@ -82,7 +86,7 @@ def printed(statement):
 def test_names():
     assert (
         " ".join(tql.__all__)
-        == "Connection Result TensorQLError __version__ assert_close connect diff locate why"
+        == "Connection Result TensorQLError __version__ assert_close connect diff invariance locate why"
     )
     assert all(hasattr(tql, name) for name in tql.__all__)
     assert public(tql.Connection) == "capture capture_jax capture_onnx close execute ingest query writer"

@@ -19,6 +19,11 @@ _LEAVE_TORCH = frozenset(
 _ENTER_TORCH = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _ASSIGNING = re.compile(r"__(i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|setitem)__|.*[^_]_")
 _TAKE_TYPE_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_DESCRIBING = frozenset(
+    {torch.Tensor.size, torch.Tensor.dim}
+    | {getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
+)
+"""These read no values, and a model calls them all the time."""
 
 
 class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
@@ -30,6 +35,8 @@ class FunctionHook(TorchFunctionMode):  # type: ignore[misc]
         self._after = after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIBING:
+            return func(*args, **kwargs or {})
         with torch._C.DisableTorchFunction():
             args, kwargs = self._before(func, args, kwargs or {})
         result = func(*args, **kwargs)

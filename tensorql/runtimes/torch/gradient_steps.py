@@ -84,7 +84,10 @@ class GradientSteps:
     def _is_cut_off(self, name: str, value: Any) -> bool:
         """Tell whether the other side has this gradient, and this one has lost its way to it."""
         is_plain = type(value) is torch.Tensor and value.is_floating_point() and not value.requires_grad
-        return is_plain and torch.is_grad_enabled() and self._recorder.expects(name)
+        if not (is_plain and torch.is_grad_enabled()):
+            return False
+        self.names.add(name)
+        return self._recorder.expects(name)
 
     def _attached(self, value: Any) -> Any:
         """The steps after a cut can still be judged if a gradient flows through them."""

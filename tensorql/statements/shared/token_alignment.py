@@ -8,15 +8,18 @@ from functools import partial
 import numpy as np
 
 from tensorql.answer.summary import Aligned
+from tensorql.core.dtypes import dtype_named
 from tensorql.core.errors import some_of
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.tensor import Undecodable
 from tensorql.core.units import counted
 from tensorql.language import ast
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalTokens
-from tensorql.trace.graph import TraceGraph
 from tensorql.trace.precision import FAULT_EXCESS, precision_of
 from tensorql.trace.tokens.alignment import TokenAlignment, aligned_by_token
+
+_UNPAIRED = "input:unpaired_tokens"
 
 
 def align_by_token(statement: ast.Statement, binder: Binder) -> bool:
@@ -46,6 +49,11 @@ def _joined(tokens: TokenAlignment) -> list[Snapshot]:
     for side, left_out in enumerate((tokens.of_layout, tokens.of_layout | tokens.unfit)):
         joined, _ = tokens.layout(side).join(tokens.traces[side])
         found.append(joined.take(np.flatnonzero([name not in left_out for name in joined.catalog.name])))
+    if n_unpaired := tokens.passes[0].n_real - len(tokens.pairs.positions):
+        # What the actual lacks of the reference must fail a gate, as a tensor that it lacks does.
+        stand_in = Undecodable(dtype_named("int64"), (n_unpaired,), "only the reference has these tokens")
+        row = Snapshot.of([_UNPAIRED], [stand_in], seq=[0], step=0, kind="input")
+        found[0] = Snapshot.concat([row, found[0].with_columns(seq=found[0].catalog.seq + 1)])
     return found
 
 
@@ -66,5 +74,5 @@ def _place_of(tokens: TokenAlignment, sides: Sequence[Snapshot], name: str) -> s
     noise = FAULT_EXCESS * max(precision_of(ours.dtype), precision_of(theirs.dtype)).allowance
     if not len(wrong := tokens.wrong_pairs(name, ours, theirs, noise)):
         return None
-    misplacement = tokens.misplacement(TraceGraph(sides[0].catalog), name, "actual")
+    misplacement = tokens.misplacement(name, "actual")
     return "; ".join(filter(None, (f"the error lies {tokens.place_of(wrong)}", misplacement)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -37,8 +38,22 @@ def aligned_by_token(
     With `n_tokens`, that many from the start of the reference are aligned, wherever the actual has them.
     """
     traces = reference, actual
-    rows = [embedding_rows(trace.catalog) for trace in traces]
-    if not all(rows) or len({first_call(trace.catalog.name[own[0]]) for trace, own in zip(traces, rows)}) > 1:
+    # A model may be given vectors. But code around it may take them whole, and only then cut them up.
+    given, computed = (
+        [embedding_rows(trace.catalog, is_input) for trace in traces] for is_input in (True, False)
+    )
+    return _aligned_at(traces, given, n_tokens) or (
+        None if given == computed else _aligned_at(traces, computed, n_tokens)
+    )
+
+
+def _aligned_at(
+    traces: tuple[Snapshot, Snapshot], rows: list[list[int]], n_tokens: int | None
+) -> TokenAlignment | None:
+    if not all(rows):
+        return None
+    firsts = [(trace.catalog.name[own[0]], trace.catalog.shape[own[0]]) for trace, own in zip(traces, rows)]
+    if len({(first_call(name), shape[-1]) for name, shape in firsts}) > 1:
         return None
     shapes = [
         [(1, *shape[:-1])[-2:] for shape in trace.catalog.shape[own]] for trace, own in zip(traces, rows)
@@ -71,6 +86,8 @@ class TokenAlignment:
     """`steps` holds those that line up, by the name that each has within a pass."""
     of_layout: set[str] = field(init=False, default_factory=set)
     """`of_layout` names the steps that only say where the tokens lie, as masks do, and so may differ."""
+    whole: set[str] = field(init=False, default_factory=set)
+    """`whole` names those that have no axis of tokens, and are compared as they are."""
     unfit: set[str] = field(init=False, default_factory=set)
     """`unfit` names those that both sides have but that do not line up, such as attention's weights."""
     _known: dict[tuple[_Shapes, ...], list[StepTokens]] = field(init=False, default_factory=dict)
@@ -88,24 +105,38 @@ class TokenAlignment:
             rows = grouped[0][name], grouped[1][name]
             if min(*rows[0], *rows[1]) >= 0 and (tokens := self._tokens(*rows)):
                 self.steps[name] = tokens
-            elif not self._is_of_all_tokens(*rows):
-                self.unfit.add(name)
+            else:
+                (self.whole if self._is_whole(*rows) else self.unfit).add(name)
 
     def layout(self, side: int) -> TokenLayout:
         return TokenLayout(side, self.passes[side], self.steps.get)
 
-    def _is_of_all_tokens(self, *rows: Rows) -> bool:
-        """Tell whether a step with no axis of tokens, such as a loss, must be the same on both sides."""
-        if any(len(own) > 1 for own in rows):
-            return False
-        (number, ours), (_, theirs) = (next(iter(own.items())) for own in rows)
+    def _is_whole(self, *rows: Rows) -> bool:
+        """Tell whether a step with no axis of tokens must be the same on both sides."""
         catalog = self.traces[0].catalog
-        if catalog.column("kind")[ours] in ("param", "constant"):
-            return True
+        number, ours = next(iter(rows[0].items()))
         shape = catalog.shape[ours]
-        has_tokens = number >= 0 and possible_axes(shape, self.passes[0].passes[number].shape)
+        batch = self.passes[0].passes[max(number, 0)].shape
+        if any(
+            trace.catalog.shape[row] != shape for trace, own in zip(self.traces, rows) for row in own.values()
+        ):
+            return False
+        is_once = all(len(own) == 1 for own in rows)
+        if catalog.column("kind")[ours] in ("param", "constant"):
+            return is_once
+        if number >= 0 and catalog.name[ours] not in self._following and shape.count(batch[1]) < 2:
+            return True  # It is an encoder's, which is the same in each pass.
+        # A loss, or a parameter's gradient, is of all tokens.
         is_complete = all(passes.n_real == len(self.pairs.positions) for passes in self.passes)
-        return is_complete and not has_tokens and shape == self.traces[1].catalog.shape[theirs]
+        return is_once and is_complete and not (number >= 0 and possible_axes(shape, batch))
+
+    @cached_property
+    def _following(self) -> set[str]:
+        """Name the reference's steps that the tokens reach. A table of positions is not among them."""
+        graph = TraceGraph(self.traces[0].catalog)
+        embedding = self.passes[0].embedding
+        starts = [step for step, name in enumerate(graph.names) if first_call(name) == embedding]
+        return {graph.names[step] for step in (*starts, *graph.downstream(starts, ()))}
 
     def _tokens(self, *rows: Rows) -> StepTokens | None:
         shapes = tuple(
@@ -186,10 +217,9 @@ class TokenAlignment:
             text += f" of sequence {sequences[0]:,}" + (f", and in {n_more:,} more" if n_more else "")
         return f"at {text}"
 
-    def misplacement(self, graph: TraceGraph, name: str, role: str) -> str | None:
-        """Say what in the layout may explain an error at a step. A table of positions follows no token."""
-        embedding = graph.index[self.passes[0].embedding]
-        follows_tokens = graph.index[name] in {embedding, *graph.downstream([embedding], ())}
+    def misplacement(self, name: str, role: str) -> str | None:
+        """Say what in the layout may explain an error at a step."""
+        follows_tokens = name in self._following
         if not follows_tokens and (shift := self.pairs.shift):
             return f"positions start at {shift[1]:,}, not {shift[0]:,}"
         if follows_tokens and (count := self.pairs.n_in_front):

@@ -127,8 +127,6 @@ def _vectors(each: Pass) -> Array:
 
 def _nearest(vectors: Array, known: Array) -> Array:
     """Return the first known vector that each one is, or -1."""
-    if vectors.shape[1] != known.shape[1]:
-        return np.full(len(vectors), -1)
     squares = np.square(known).sum(1)
     found = []
     for start in range(0, len(vectors), _TOKENS_AT_ONCE):

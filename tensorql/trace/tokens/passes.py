@@ -67,13 +67,14 @@ def first_call(name: str) -> str:
     return _CALL_NUMBER.sub(r"\1", name) if "@" in name else name
 
 
-def embedding_rows(catalog: Catalog) -> list[int]:
+def embedding_rows(catalog: Catalog, may_be_input: bool) -> list[int]:
     """Return the first step that has a vector for each token, once for each pass."""
     if not catalog.ordered or any(len(catalog.values_of(key)) > 1 for key in ("run", "rank", "graph")):
         return []
     order = catalog.default_order
     is_float = catalog.by_dtype(lambda dtype: dtype.kind == "float") & (catalog.column("kind") != "grad")
-    rows = [row for row in order[is_float[order]].tolist() if "mask" not in catalog.name[row]]
+    is_step = is_float & (may_be_input | (catalog.column("kind") != "input"))
+    rows = [row for row in order[is_step[order]].tolist() if "mask" not in catalog.name[row]]
     if of_decoder := _from_decoder_ids(catalog, order[~is_float[order]].tolist()):
         rows = [row for row in rows if not of_decoder.isdisjoint(input_names(catalog, row))]
     # An engine may have all tokens on one axis, and its ids then have one axis too.
