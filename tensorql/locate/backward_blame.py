@@ -34,7 +34,10 @@ def blamed_on_steps(sides: Sides, findings: Iterable[Finding], at_fault: Iterabl
     backward: dict[str, Finding] = {}
     for finding in (finding for finding in findings if finding.name in gradients):
         steps = sorted(_steps_before(sides, finding.name), key=lambda name: rows.get(name, 0))
-        if named.isdisjoint(nodes.get(name) for name in (steps or [finding.name])):
+        # A sum over several steps tells nothing new once one of them is known to be wrong.
+        if backward.keys().isdisjoint(steps) and named.isdisjoint(
+            nodes.get(name) for name in (steps or [finding.name])
+        ):
             name = _blamed(steps, nodes) or gradients[finding.name].step or nodes[finding.name]
             op = catalog.column("op")[rows[name]] if name in rows else finding.op
             found = _described(sides, replace(finding, op=op), name, nodes.get(name, name))

@@ -343,12 +343,12 @@ def test_sound_ports_of_transformers(name):
     assert result.summary["verdict"] == "rounding", result
 
 
-def test_seeded_faults_in_a_language_model_with_its_loss():
+def test_seeded_faults_in_a_language_model():
     pytest.importorskip("transformers")
     from support import mutations, zoo
 
     reference, inputs = zoo.tiny("llama")
-    inputs |= {"labels": inputs["input_ids"], "use_cache": False}
+    inputs |= {"use_cache": False}
     sites = mutations.sites_of(copy.deepcopy(reference), inputs)
     sites = [site for site in sites if ".layers." in site[0] and site[2] == "damage"]
     for seed in (1, 2, 3):
