@@ -20,6 +20,8 @@ Pairs = Callable[[int], Sequence[Tensor]]
 """`Pairs` gives the reference's and the actual's tensor of a row."""
 _SAMPLE = 4096
 _LEAST_SAMPLE = 64
+_FEWEST_VALUES = 8
+_MOSTLY = 0.75
 _MOST_CORRELATION = 0.3
 """Unrelated errors in the least sample correlate by 0.13 or so."""
 
@@ -47,11 +49,21 @@ class Dumps:
         is_everywhere = 2 * np.count_nonzero(errors) > len(errors)
         return bool(is_everywhere and abs(errors[1:] @ errors[:-1]) < _MOST_CORRELATION * (errors @ errors))
 
-    def size(self, row: int) -> float:
-        """Return the larger root mean square of the two sides."""
+    def is_multiple(self, row: int) -> bool:
+        """Tell whether the error is mostly a multiple of the values, as that of a wrong factor is."""
+        samples = self._samples(row)
+        if len(samples) < 2 or not _FEWEST_VALUES <= len(samples[0]) == len(samples[1]):
+            return False
+        reference, actual = samples
+        errors = actual - reference
+        return bool((errors @ reference) ** 2 > _MOSTLY * (errors @ errors) * (reference @ reference))
+
+    def sizes(self, row: int) -> list[float]:
+        """Return the root mean square of each side, or zeros if they cannot be read."""
         is_paired = NULL not in (self._join.ref_rows[row], self._join.act_rows[row])
         samples = self._samples(row) if is_paired else []
-        return max((float(np.square(values).mean()) ** 0.5 for values in samples if len(values)), default=0.0)
+        found = [float(np.square(values).mean()) ** 0.5 for values in samples if len(values)]
+        return found if len(found) == 2 else [0.0, 0.0]
 
     def peers(self, row: int) -> Hashable:
         """Return what the same step of every layer has in common."""

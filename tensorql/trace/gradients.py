@@ -55,9 +55,10 @@ class Witnesses:
     def unplaced(self, row: int, noise: float) -> str | None:
         """Say where the error of a wrong gradient is born, unless that is at the gradient itself."""
         rows = self._passes[self._pass_of[row]]
-        sound = {self.modules[each] for each in rows if self.errors[each] <= FAULT_EXCESS * noise}
+        sound = {each for each in rows if self.errors[each] <= FAULT_EXCESS * noise}
         following = set(self._following(row, rows))
-        if following <= sound and (following or self.modules[row] in sound):
+        has_sound_sibling = any(self.modules[each] == self.modules[row] for each in sound)
+        if following <= sound and (following or has_sound_sibling):
             return None
         read = [each for each in rows if not np.isnan(self.errors[each])]
         wrong = [each for each in read if self.errors[each] > FAULT_EXCESS * noise]
@@ -69,6 +70,6 @@ class Witnesses:
         node = self.join.catalog.column("node")[row]
         return f"error is born in the backward pass, somewhere from {start} down to '{node}'; {_WOULD_TELL}"
 
-    def _following(self, row: int, rows: list[int]) -> Iterator[Hashable]:
+    def _following(self, row: int, rows: list[int]) -> Iterator[int]:
         name = self.join.catalog.name[row]
-        return (self.modules[each] for each in rows if name in (self.lineage.inputs[each] or ()))
+        return (each for each in rows if name in (self.lineage.inputs[each] or ()))

@@ -232,10 +232,10 @@ class _Walk:
         """The gradient of a bias that has no effect, such as that of attention's keys, is only rounding."""
         if row not in self._modules or not step.error > GROSS_ERROR or step.status <= NONFINITE:
             return step
-        largest = max(map(self._dumps.size, self._siblings[self._modules[row]]))
-        share = self._dumps.size(row) / largest if largest else 1.0
-        is_rounding = share < FAULT_EXCESS * Precision(step.epsilon, "").allowance
-        return step._replace(error=share / FAULT_EXCESS) if is_rounding else step
+        largest = max(max(self._dumps.sizes(each)) for each in self._siblings[self._modules[row]])
+        least, most = sorted(self._dumps.sizes(row))
+        is_rounding = least < Precision(step.epsilon, "").allowance * largest
+        return step._replace(error=min(step.error, most / largest)) if is_rounding else step
 
     def _steps(self) -> Iterable[_Step]:
         join = self._join
@@ -289,7 +289,7 @@ class _Walk:
             is_coarse = Precision(step.epsilon, "").is_narrow and (
                 step.error < GROSS_ERROR or self._lineage.inputs[row]
             )
-            return bool(is_coarse and self._dumps.may_be_noise(row))
+            return bool(is_coarse and not self._dumps.is_multiple(row))
         if self._evidence.is_declared or self._dumps.peers(row) in self._clean_peers:
             return False
         return step.error < GROSS_ERROR / 2 and self._dumps.may_be_noise(row)

@@ -90,6 +90,22 @@ def test_a_scaled_loss_blames_no_layer(db, compared):
     assert not db.query("diff ref act expect not born").passed
 
 
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize("name", ["opt", "blenderbot", "resnet"])
+def test_the_noisy_gradients_of_bfloat16_are_no_fault(db, name):
+    pytest.importorskip("transformers")
+    from support import zoo
+
+    reference, inputs = zoo.tiny(name)
+    for run, dtype in (("ref", torch.float32), ("act", torch.bfloat16)):
+        model = zoo.in_type(reference, dtype).requires_grad_()
+        cast = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+        with db.capture(model, run, grads=True):
+            output = model(**cast)[0].float()
+            output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)))
+    assert db.query("diff ref act").summary["verdict"] in ("rounding", "undecided")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "opt"])
 def test_micro_batches_whose_mean_losses_are_averaged(db, name, dtype):
