@@ -66,7 +66,8 @@ def invariance(
             _ids(language_model, text, request) if input_ids is None else input_ids, language_model
         )
         judge = Judge(work, language_model, as_torch(ids).to(language_model.device), declared)
-        answer = answer_of([judge.outcome(name, CHECKS[name]) for name in chosen])
+        with language_model.compiling_every_shape():
+            answer = answer_of([judge.outcome(name, CHECKS[name]) for name in chosen])
         answer.sides = SideNames((title_of("the model", model),))
     return work.result(answer)
 
@@ -104,6 +105,10 @@ def _checked(given: Any, model: LanguageModel) -> Array:
         )
     if ids.shape[1] < _FEWEST_TOKENS:
         raise TensorQLError(f"the checks need at least {_FEWEST_TOKENS} tokens, not {ids.shape[1]}")
+    if ids.shape[1] > (model.longest or np.inf):
+        raise TensorQLError(
+            f"there are {ids.shape[1]:,} tokens, and the model takes at most {model.longest:,}"
+        )
     if ids.min() < 0 or ids.max() >= (model.n_tokens or np.inf):
         wrong = ids.min() if ids.min() < 0 else ids.max()
         raise TensorQLError(f"the id {wrong} is not in the model's vocabulary")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorql.capture.recorder import warn
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
@@ -64,8 +65,10 @@ class Judge:
         self._prefills: dict[tuple[int, int], _Side] = {}
 
     def outcome(self, name: str, check: Check) -> Outcome:
-        longest = getattr(self._model.config, "max_position_embeddings", None) or 0
-        ids = self._ids[:, : longest - check.n_added] if longest > 2 * check.n_added else self._ids
+        ids = self._ids
+        if (longest := self._model.longest) and ids.shape[1] + check.n_added > longest > 2 * check.n_added:
+            ids = ids[:, : longest - check.n_added]
+            warn(f"padding and packing take the first {ids.shape[1]:,} tokens, to fit {longest:,} positions")
         n_tokens = n_compared(check, ids.shape[1])
         prefill = self._prefill(ids, n_tokens)
         if not all((block < np.inf).all() for block in row_blocks(prefill.scores)):

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from tensorql.capture.names import parts_of
 from tensorql.core.errors import TensorQLError
+from tensorql.runtimes.torch.compiled import compiled_parts, without_limit_of_compilations
 from tensorql.runtimes.torch.paths import uncompiled
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
+_OF_POSITIONS = re.compile(r"wpe|pos")
+_MOST_RESERVED = 2
+"""Some tables start this many rows before position 0."""
 
 
 class Unsupported(Exception):
@@ -48,6 +54,34 @@ class LanguageModel:
             each.num_embeddings for each in self.module.modules() if isinstance(each, torch.nn.Embedding)
         )
         return getattr(self.config, "vocab_size", None) or next(tables, None)
+
+    @property
+    def longest(self) -> int | None:
+        """Return the length of its table of positions. A model that computes them takes any number."""
+        longest = getattr(self.config, "max_position_embeddings", None) or getattr(
+            self.config, "max_seq_len", 0
+        )
+        tables = [
+            *self.module.buffers(),
+            *(
+                each.weight
+                for path, each in self.module.named_modules()
+                if isinstance(each, torch.nn.Embedding) and _OF_POSITIONS.search(path)
+            ),
+        ]
+        has_table = any(
+            longest <= size <= longest + _MOST_RESERVED for each in tables for size in each.shape[-2:-1]
+        )
+        return longest if has_table or hasattr(self.config, "max_seq_len") else None
+
+    @contextmanager
+    def compiling_every_shape(self) -> Iterator[None]:
+        """The graphs for these shapes must not count towards the limit of the user's own compilations."""
+        with ExitStack() as stack:
+            if compiled_parts(self.module, self.module):
+                stack.callback(torch.compiler.reset)
+                stack.enter_context(without_limit_of_compilations())
+            yield
 
     def takes(self, name: str) -> bool:
         return name in self._names

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from tensorql.capture.recorder import GRADIENT, Gradient
 from tensorql.core.errors import some_of
@@ -38,13 +39,16 @@ def blamed_on_steps(sides: Sides, findings: Iterable[Finding], at_fault: Iterabl
         if backward.keys().isdisjoint(steps) and named.isdisjoint(
             nodes.get(name) for name in (steps or [finding.name])
         ):
-            name = _blamed(steps, nodes) or gradients[finding.name].step or nodes[finding.name]
+            is_sum = finding.name in sides.results.gradients and len({nodes.get(step) for step in steps}) > 1
+            name = (
+                (None if is_sum else _blamed(steps, nodes))
+                or gradients[finding.name].step
+                or nodes[finding.name]
+            )
             op = catalog.column("op")[rows[name]] if name in rows else finding.op
             found = _described(sides, replace(finding, op=op), name, nodes.get(name, name))
             if len({nodes.get(step) for step in steps}) > 1:
-                found = replace(
-                    found, change=f"its gradient is a sum over {some_of(steps)}, and any may be wrong"
-                )
+                found = replace(found, change=f"any of the backward passes of {some_of(steps)} may be wrong")
             backward.setdefault(name, found)
     return [*forward, *backward.values(), *(replace(finding, phase="backward") for finding in frozen)]
 
@@ -56,32 +60,35 @@ def _gradients(run: Run) -> dict[str, Gradient]:
 def _steps_before(sides: Sides, name: str) -> set[str]:
     """Name the steps whose backward pass lies between a gradient and the paired ones that flow into it."""
     port_names = sides.alignment.port_names
-    of_reference = {name: name for name in port_names}
     of_port = {theirs: ours for ours, theirs in port_names.items()}
     gradients = _gradients(sides.reference_run)
     # The port's own graph comes second, since a port that cuts a gradient off has no such steps.
-    above = _paired_above(name, gradients, of_reference)
-    above = above or _paired_above(port_names.get(name, name), _gradients(sides.port_run), of_port)
-    return {step for each in above if each in gradients and (step := gradients[each].step)}
+    passed = _above(name, gradients, port_names)
+    theirs = _above(port_names.get(name, name), _gradients(sides.port_run), of_port)
+    paired = passed & port_names.keys() or {of_port[each] for each in theirs if each in of_port}
+    steps = {step for each in paired if each in gradients and (step := gradients[each].step)}
+    # A module's share is no step. Then the error is born in those that only the reference shows.
+    return steps or {step for each in passed if each in gradients and (step := gradients[each].step)}
 
 
-def _paired_above(name: str, gradients: Mapping[str, Gradient], paired: Mapping[str, str]) -> set[str]:
+def _above(name: str, gradients: Mapping[str, Gradient], stops: Container[str]) -> set[str]:
     seen: set[str] = set()
     pending = [name]
     while pending:
         gradient = gradients.get(pending.pop())
         above = set(gradient.above if gradient else ()) - seen
         seen |= above
-        pending += above - paired.keys()
-    return {paired[each] for each in seen if each in paired}
+        pending += (each for each in above if each not in stops)
+    return seen
 
 
 def _blamed(steps: list[str], nodes: Mapping[str, str]) -> str | None:
-    """Several steps of one module's code, such as those that part a fused projection, name that module."""
-    modules = {nodes.get(step) for step in steps}
+    """Several steps, such as those that part a fused projection, name the module that holds them all."""
     if len(steps) == 1:
         return steps[0]
-    return modules.pop() if len(modules) == 1 else None
+    levels = zip(*(nodes.get(step, step).split(".") for step in steps))
+    module = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    return module if module in nodes.values() else None
 
 
 def _described(sides: Sides, finding: Finding, name: str, node: str) -> Finding:

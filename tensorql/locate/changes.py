@@ -50,7 +50,8 @@ def _unseen_attention(sides: Sides, name: str) -> str | None:
     graph = sides.graphs[0]
     inner = (graph.names[step] for step in sides.unpaired_before(graph, name))
     owners = [each.rpartition(":")[0] for each in inner if role_of(each) == "attention"]
-    if len(owners) != 1:
+    # A step that the port has under the same name was left out, and is no secret.
+    if len(owners) != 1 or f"{owners[0]}:attention" in sides.port_run.trace.catalog.name:
         return None
     return f"here, or in the attention of {owners[0]} or its rotary step, which the port does not show"
 

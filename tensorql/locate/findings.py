@@ -22,6 +22,11 @@ from tensorql.trace.graph import first_rows
 from tensorql.trace.parts import Scale, place_of
 from tensorql.trace.precision import FAULT_EXCESS, Precision, describe, precision_of, resembling
 
+_OF_A_BACKWARD_PASS = (
+    "compilation, gradient checkpointing, or the sharing of a gradient that a kernel overwrites; "
+    "this is the first parameter that the error reaches"
+)
+
 
 def _placed(sides: Sides, judged: Judged, row: int) -> Finding:
     join = judged.comparison.join
@@ -134,7 +139,7 @@ def of_departures(sides: Sides, departures: list[Departure]) -> list[Finding]:
     forward = [each for each in departures if each.name not in sides.results.gradients]
     if forward or not departures:
         return [_of_departure(each, "compilation, a fused path or graph optimisation") for each in forward]
-    return [replace(_of_departure(departures[0], "compilation or gradient checkpointing"), phase="backward")]
+    return [replace(_of_departure(departures[0], _OF_A_BACKWARD_PASS), phase="backward")]
 
 
 def _of_departure(departure: Departure, suspects: str) -> Finding:

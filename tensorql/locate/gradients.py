@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorql.capture.names import GRAD_INPUT, Path, gradient_name, parts_of
+from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.diagnose.fix.align import alignment as alignment_of_weights
@@ -25,7 +26,6 @@ from tensorql.locate.step_pairs import StepPair
 from tensorql.locate.tape import Plan
 from tensorql.planner.options import Options
 from tensorql.runtimes.runtime import Arguments, Runtime
-from tensorql.trace.graph import TraceGraph
 
 if TYPE_CHECKING:
     from tensorql.runtimes.torch.backward import Backward
@@ -115,25 +115,23 @@ def _snapshot_of(tensors: Mapping[str, Any]) -> Snapshot:
 
 
 def _gradient_pairs(alignment: Alignment, names: set[str]) -> Iterator[StepPair]:
-    ours = TraceGraph(alignment.reference)
-    theirs = TraceGraph(alignment.port)
+    ours = _classes_of_modules(alignment.reference)
+    theirs = _classes_of_modules(alignment.port)
     calls: dict[str, StepPair] = {}
     for pair in alignment.pairs:
-        if gradient_name(pair.reference) in names:
-            port_name = gradient_name(pair.port)
-            yield replace(
-                pair, reference=gradient_name(pair.reference), port=port_name, repeats=(), of=pair.reference
-            )
-        if (
-            pair.port in theirs.index
-            and pair.reference in ours.index
-            and ours.kinds[ours.index[pair.reference]] == "output"
-        ):
-            # Two modules that give the same step take the same arguments only if they are of one kind.
-            is_alike = ours.ops[ours.index[pair.reference]] == theirs.ops[theirs.index[pair.port]]
-            if pair.reference == pair.port or is_alike:
-                calls[pair.reference.partition(":")[0]] = pair
+        if (name := gradient_name(pair.reference)) in names:
+            yield replace(pair, reference=name, port=gradient_name(pair.port), repeats=(), of=pair.reference)
+        # Two modules that give the same step take the same arguments only if they are of one kind.
+        are_modules = pair.reference in ours and pair.port in theirs
+        if are_modules and (pair.reference == pair.port or ours[pair.reference] == theirs[pair.port]):
+            calls[pair.reference.partition(":")[0]] = pair
     for name in sorted(names):
         call, _, rest = name.partition(":")
         if rest.partition(":")[0] == GRAD_INPUT and (of_call := calls.get(call)):
             yield StepPair(name, f"{of_call.port.partition(':')[0]}:{rest}", of=of_call.reference)
+
+
+def _classes_of_modules(catalog: Catalog) -> dict[str, str]:
+    """Give each step that a module returns the name of its class."""
+    is_returned = (catalog.column("kind") == "output") & (catalog.column("slot") != NULL)
+    return dict(zip(catalog.name[is_returned], catalog.column("op")[is_returned]))

@@ -52,7 +52,7 @@ class Witnesses:
         for row, key in self._pass_of.items():
             self._passes.setdefault(key, []).append(row)
 
-    def unplaced(self, row: int, noise: float) -> str | None:
+    def unplaced(self, row: int, noise: float, is_scaled: bool) -> str | None:
         """Say where the error of a wrong gradient is born, unless that is at the gradient itself."""
         rows = self._passes[self._pass_of[row]]
         sound = {each for each in rows if self.errors[each] <= FAULT_EXCESS * noise}
@@ -64,7 +64,7 @@ class Witnesses:
         wrong = [each for each in read if self.errors[each] > FAULT_EXCESS * noise]
         above = self.lineage.inputs[row]
         if not above and len(wrong) >= _NEARLY_ALL * len(read):
-            return _OF_THE_LOSS
+            return f"{_OF_THE_LOSS}; clipping would scale them too" if is_scaled else _OF_THE_LOSS
         modules = list(dict.fromkeys(name.rpartition(".")[0] or "output" for name in above or ()))
         start = some_of(modules) if modules else "the loss"
         node = self.join.catalog.column("node")[row]

@@ -42,7 +42,7 @@ class Lineage:
         inputs: list[Sequence[str] | None] = []
         for ours, theirs, kind, is_later in zip(of_ref, of_act, catalog.column("kind").tolist(), later):
             names = json.loads(ours or theirs) if ours or theirs else None
-            if kind in _NOT_COMPUTED:
+            if kind in _NOT_COMPUTED and not names:  # An optimiser computes a parameter from its gradient.
                 names = []
             elif kind == "input" and is_later and not names:
                 names = None  # A later step's input, such as a sampled token, may come from an earlier step.

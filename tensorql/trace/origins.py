@@ -183,10 +183,12 @@ class _Walk:
         self._lineage = Lineage.of(join)
         self._is_replayed = bool(self._lineage.replayed.any())
         self._dumps = Dumps(join, pairs)
+        self._kinds = join.catalog.column("kind")
         self._clean_peers: set[Hashable] = set()
         self._by_name: dict[tuple[object, str], _Inflow] = {}
         self._so_far: dict[object, _Inflow] = {}
         self._forward: dict[object, _Inflow] = {}
+        self._learnt: dict[object, _Inflow] = {}
         self._modules = {} if evidence.is_of_every_step else parameter_modules(join)
         self._siblings: dict[Hashable, list[int]] = {}
         for row, module in self._modules.items():
@@ -223,7 +225,7 @@ class _Walk:
                 if excess[row] < np.inf
                 else Precision(self._evidence.epsilon[row], "").allowance
             )
-            if place := witnesses.unplaced(row, noise):
+            if place := witnesses.unplaced(row, noise, self._dumps.is_multiple(row)):
                 unplaced[row] = place
                 blames[row] = Blame.UNSURE
         return Origins(blames, excess, sources, inherited_from, self._evidence, self._is_replayed, unplaced)
@@ -256,8 +258,9 @@ class _Walk:
         earlier = self._so_far.get(lane, _Inflow())
         if (inputs := self._lineage.inputs[row]) is None:
             return earlier
-        # A gradient depends on the whole forward pass.
-        inflow = self._forward.get(lane, _Inflow()) if row in self._modules else _Inflow()
+        # A gradient depends on the whole forward pass, and the next forward pass on every gradient.
+        inflow = (self._forward if row in self._modules else self._learnt).get(lane, _Inflow())
+        inflow = _Inflow() if self._is_of_an_update(row) else inflow
         for name in inputs:
             # A name that a view has changed could be any earlier row.
             inflow = inflow.merged(self._by_name.get((lane, name), earlier))
@@ -284,6 +287,9 @@ class _Walk:
 
         That would show as noise, from the first step of a kind on.
         """
+        if self._is_of_an_update(row):
+            # Adam takes a whole step whatever a gradient's size, and so can magnify rounding without limit.
+            return inflow.error > 0
         if row in self._modules and self._lineage.inputs[row] is not None:
             # A capture knows its arithmetic. But a gradient is a sum that cancels, and may keep few digits.
             is_coarse = Precision(step.epsilon, "").is_narrow and (
@@ -293,6 +299,10 @@ class _Walk:
         if self._evidence.is_declared or self._dumps.peers(row) in self._clean_peers:
             return False
         return step.error < GROSS_ERROR / 2 and self._dumps.may_be_noise(row)
+
+    def _is_of_an_update(self, row: int) -> bool:
+        inputs = self._lineage.inputs[row] or ()
+        return self._kinds[row] in ("param", "buffer") and any(name.endswith(":grad") for name in inputs)
 
     def _pass_on(self, row: int, step: _Step, blame: Blame, inflow: _Inflow) -> None:
         if self._lineage.replayed[row]:
@@ -304,6 +314,9 @@ class _Walk:
         # A cache carries a tensor's error into the later steps.
         self._by_name[key] = self._by_name.get(key, outflow).merged(outflow)
         self._so_far[lane] = replace(self._so_far.get(lane, _Inflow()).merged(outflow), size=outflow.size)
+        if blame > Blame.ONE_SIDED and (row in self._modules or self._is_of_an_update(row)):
+            unbounded = replace(outflow, error=math.inf, epsilon=0.0, size=math.inf)
+            self._learnt[lane] = self._learnt.get(lane, _Inflow()).merged(unbounded)
         if self._modules and row not in self._modules:
             self._forward[lane] = replace(self._forward.get(lane, _Inflow()).merged(outflow), size=math.inf)
 
@@ -366,5 +379,8 @@ def _outflow(row: int, step: _Step, blame: Blame, inflow: _Inflow) -> _Inflow:
     if step.status == EQUAL:
         return _Inflow(epsilon=step.epsilon, size=size)
     own_blame = Blame.CLEAN if blame == Blame.HIDDEN else blame
-    own = _Inflow(own_blame, row, 0.0 if math.isnan(step.error) else step.error, step.epsilon, size)
+    error = 0.0 if math.isnan(step.error) else step.error
+    if blame == Blame.UNSURE and not step.epsilon and step.status > NONFINITE:
+        error = math.inf  # Another choice, such as a router's, may change what follows by any amount.
+    own = _Inflow(own_blame, row, error, step.epsilon, size)
     return replace(inflow, epsilon=0.0, size=math.inf).merged(own)

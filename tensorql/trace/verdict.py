@@ -11,6 +11,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.relational.join import Join
+from tensorql.trace.gradients import parameter_modules
 from tensorql.trace.origins import Blame, Origins
 from tensorql.trace.precision import GROSS_ERROR, describe, resembling
 from tensorql.trace.tokens.alignment import aligned_by_token
@@ -37,6 +38,7 @@ def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict
         too_little_paired(join, origins, rows)
         or doubt(join, origins, rows)
         or _cut_short(join, origins, rows)
+        or _lacking_gradients(join, origins, rows)
     )
     if unknown:
         return TraceVerdict("undecided", [], origins.replayed, unknown)
@@ -61,6 +63,15 @@ def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:
     if n_paired < _LEAST_PAIRED * n_possible:
         return f"only {n_paired:,} of {n_possible:,} tensors pair"
     return None
+
+
+def _lacking_gradients(join: Join, origins: Origins, rows: Array) -> str | None:
+    """No later tensor vouches for a parameter's gradient."""
+    lacking = rows[(origins.evidence.status[rows] == MISSING) & np.isin(rows, list(parameter_modules(join)))]
+    if not len(lacking):
+        return None
+    names = some_of(join.catalog.name[lacking].tolist())
+    return f"the actual lacks {names}; is the parameter frozen, or unused?"
 
 
 def _cut_short(join: Join, origins: Origins, rows: Array) -> str | None:
@@ -100,6 +111,9 @@ def doubt(join: Join, origins: Origins, rows: Array) -> str | None:
     if evidence.status[row] == SHAPE:
         return f"{label} has another layout; 'why' looks for the view that undoes it"
     error = evidence.error[row]
+    if join.catalog.column("kind")[row] == "grad" and not evidence.is_of_every_step:
+        test = "tql.locate with grads=True"
+        return f"rel_l2 {rounded(error)} at {label} may be rounding or a fault; {test} would tell"
     rounding = "rounding"
     tests = [] if origins.replayed else ["a run with replay="]
     if np.isnan(evidence.noise[row]):

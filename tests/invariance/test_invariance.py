@@ -195,3 +195,28 @@ def test_the_commands_errors(arguments, message):
     zoo.tiny("llama")[0].save_pretrained("model")
     code, out, err = tensorql(*arguments)
     assert (code, out) == (2, "") and message in err
+
+
+def test_a_compiled_model_is_compiled_for_every_shape():
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(128, 8)
+
+        def forward(self, ids, attention_mask=None):
+            return self.table(ids) * 2
+
+    def backend(graph, _):
+        return lambda *given: [each * (2 if len(each) == 3 else 1) for each in graph(*given)]
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(cache_size_limit=1):
+        assert list(failed(torch.compile(Summing(), backend=backend, dynamic=False))) == ["batched"]
+
+
+def test_only_a_table_of_positions_shortens_a_check():
+    ids = torch.randint(3, 128, (1, 126))
+    assert "first 123 tokens" in tql.invariance(zoo.tiny("gpt2")[0], ids, checks="packed").warnings[0]
+    assert not tql.invariance(zoo.tiny("llama")[0], ids, checks="packed").warnings
+    with pytest.raises(tql.TensorQLError, match="takes at most 128"):
+        tql.invariance(zoo.tiny("gpt2")[0], ids.repeat(1, 2))

@@ -356,3 +356,19 @@ def test_seeded_faults_in_a_language_model():
         mutation = mutations.mutate_backward(port, sites, random.Random(seed))
         rows = tql.locate(reference, port, kwargs=inputs, grads=True).rows
         assert {(row["port_node"], row["phase"]) for row in rows} == {(mutation.path, "backward")}, mutation
+
+
+def test_steps_that_only_the_reference_shows_name_their_module():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.act, self.down = nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.down(self.act(self.gate(x)))
+
+    reference = nn.Sequential(Gated())
+    port = copy.deepcopy(reference)
+    port[0].forward = lambda x: port[0].down(functional.silu(halved(port[0].gate(x))))
+    (row,) = tql.locate(reference, port, (torch.randn(16, 8),), grads=True).rows
+    assert row["name"] in ("0", "0.act", "0.down:input")

@@ -127,3 +127,48 @@ def test_micro_batches_whose_mean_losses_are_averaged(db, name, dtype):
         assert "the loss or its weighting differs, and no layer is to blame" in " ".join(str(result).split())
         assert not result.summary.get("exceptions")
         assert db.query(f"{verb} whole weighted").summary["verdict"] in ("equal", "rounding")
+
+
+def trained(db, name, model, n_parts=1, learning_rate=1e-2):
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
+    batches = torch.randn(3, 4, 6, 8, generator=torch.Generator().manual_seed(1))
+    with db.capture(model, name, grads="final", optimizer=optimizer):
+        for batch in batches:
+            optimizer.zero_grad()
+            for part in batch.chunk(n_parts):
+                (model(part).square().mean() / n_parts).backward()
+            optimizer.step()
+
+
+def test_updated_weights_and_later_steps_inherit_the_error_of_a_gradient(db):
+    reference = Branches()
+    port, faster, accumulating = (copy.deepcopy(reference) for _ in range(3))
+    port.right[1].register_full_backward_hook(lambda _, __, given: given)
+    trained(db, "ref", reference)
+    trained(db, "act", port)
+    summary = db.query("diff ref act").summary
+    assert summary["origins"] == [] and "from 'right.2' down to 'right.0'" in summary["reason"]
+    trained(db, "faster", faster, learning_rate=2e-2)
+    assert "optimizer.0:lr" in db.query("diff ref faster").summary["origins"]
+    trained(db, "accumulated", accumulating, n_parts=2)
+    result = db.query("diff ref accumulated with align = true where name = 'head.weight'")
+    assert [row["step"] for row in result.rows] == [0, 1, 2] and result.rows[-1]["rel_l2"] < 1e-4
+    assert db.query("diff ref accumulated with align = true").summary["verdict"] != "fault"
+
+
+def test_a_gradient_that_the_actual_lacks_is_not_equal(compared):
+    summary, _ = compared(lambda port: port.left[2].bias.requires_grad_(False))
+    assert summary["verdict"] == "undecided" and "lacks 'left.2.bias:grad'" in summary["reason"]
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_the_rows_of_experts_after_another_choice_are_no_origin(db):
+    pytest.importorskip("transformers")
+    from support import zoo
+
+    reference, inputs = zoo.tiny("mixtral")
+    for run, dtype in (("ref", torch.float32), ("act", torch.bfloat16)):
+        with db.capture(model := zoo.in_type(reference, dtype), run):
+            model(**inputs)
+    summary = db.query("diff ref act").summary
+    assert summary["verdict"] == "undecided" and "mlp.gate:2" in summary["reason"]

@@ -152,6 +152,13 @@ class TestCaptures:
         assert result.passed and result.summary["verdict"] == "rounding"
         assert "model.rotary_emb" in " ".join(result.warnings)
 
+    def test_generate_with_and_without_a_cache(self, db):
+        model, inputs = self.tiny("llama")
+        for name in ("cached", "plain"):
+            with db.capture(model, name):
+                model.generate(inputs["input_ids"][:1, :6], max_new_tokens=3, use_cache=name == "cached")
+        assert db.query("diff cached plain with align = true").summary["verdict"] == "rounding"
+
     def test_generate_against_a_prefill_of_what_it_gave(self, db):
         model, inputs = self.tiny("llama")
         with db.capture(model, "generated"):

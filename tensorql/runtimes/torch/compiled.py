@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tensorql.capture.names import ROOT
 from tensorql.runtimes.torch.paths import COMPILED, plain_path
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+_NO_LIMIT = 1 << 20
+
+
+def without_limit_of_compilations() -> AbstractContextManager[object]:
+    """Beyond its limit, dynamo would run a module uncompiled, and that would pass."""
+    config = sys.modules["torch._dynamo"].config
+    return config.patch(cache_size_limit=_NO_LIMIT, accumulated_cache_size_limit=_NO_LIMIT)  # type: ignore[no-any-return]
 
 
 def compiled_parts(model: Any, call: Any) -> dict[str, Compiler]:

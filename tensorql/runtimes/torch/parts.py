@@ -13,10 +13,7 @@ from tensorql.capture.names import ROOT, Path, name_at, numbered, with_parts
 from tensorql.capture.recorder import Recorder
 from tensorql.names.layers import name_patterns
 from tensorql.runtimes.runtime import Arguments, Runtime
-from tensorql.runtimes.torch.compiled import Compiler
-
-_NO_LIMIT = 1 << 20
-"""Beyond its limit of compilations, dynamo would run a module uncompiled, and that would pass."""
+from tensorql.runtimes.torch.compiled import Compiler, without_limit_of_compilations
 
 
 def called_children(whole: Runtime, path: str) -> Iterator[str]:
@@ -55,9 +52,7 @@ class PartsRuntime(Runtime):
     def call(self, arguments: Arguments) -> Any:
         for path, forward in self._forwards.items():
             vars(self._whole.module(path))["forward"] = forward
-        config = torch._dynamo.config
-        limits = {"cache_size_limit": _NO_LIMIT, "accumulated_cache_size_limit": _NO_LIMIT}
-        with torch.compiler.set_stance("force_eager"), config.patch(limits):
+        with torch.compiler.set_stance("force_eager"), without_limit_of_compilations():
             return self._whole.call(arguments)
 
     def record(self, recorder: Recorder, arguments: Arguments) -> Any:

@@ -21,6 +21,7 @@ from tensorql.capture.names import (
     Path,
     arguments_of,
     cache_tensors,
+    gradient_name,
     legacy_cache_name,
     name_at,
     numbered,
@@ -156,6 +157,8 @@ class TorchRecorder:
         row = self._recorder.record(name, value, step=step, kind=kind, op=op, node=path or ROOT)
         if row and kind == "grad":
             self._place_gradient(row)
+        elif row and parameter and self._graph:
+            row.columns["inputs"] = [gradient_name(parameter)]
         self._recorded = True
 
     def _place_gradient(self, row: Row) -> None:

@@ -121,7 +121,7 @@ class TokenAlignment:
             trace.catalog.shape[row] != shape for trace, own in zip(self.traces, rows) for row in own.values()
         ):
             return False
-        is_once = all(len(own) == 1 for own in rows)
+        is_once = rows[0].keys() == rows[1].keys() if number < 0 else all(len(own) == 1 for own in rows)
         if catalog.column("kind")[ours] in ("param", "constant"):
             return is_once
         if number >= 0 and catalog.name[ours] not in self._following and shape.count(batch[1]) < 2:
@@ -162,6 +162,10 @@ class TokenAlignment:
         ]
         telling = [(shape, batch) for shape, batch in batches if batch[1] > 1] or batches
         candidates = dict.fromkeys(axes for shape, batch in telling for axes in possible_axes(shape, batch))
+        if all(
+            len(shape) == 3 and shape[1] == 1 for shape, _ in batches
+        ):  # Each has its last token's logits.
+            candidates = {TokenAxes.of((), batches[0][0][2:]): None}
         fitting = [axes for axes in candidates if all(viewed_shape(axes, *each) for each in batches)]
         found = (self._with_axes(axes, shapes) for axes in fitting if axes.n_before and axes.n_after)
         return [tokens for tokens in found if len(tokens.pairs)]

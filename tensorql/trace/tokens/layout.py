@@ -20,6 +20,7 @@ from tensorql.trace.tokens.joined import Stretch, joined, stretches_of
 from tensorql.trace.tokens.passes import Passes
 from tensorql.views.operations.reshape import reshaped
 
+_NO_PASS = -1
 Rows = dict[int, int]
 """`Rows` gives the row of a trace that holds one step in each pass. Those of no pass have negative keys."""
 
@@ -75,7 +76,7 @@ def steps_of(trace: Snapshot, passes: Passes, as_they_are: Collection[str] = ())
     for row in catalog.default_order.tolist():
         name = catalog.name[row]
         place = None if name in as_they_are else passes.place(name, steps[row])
-        number, own_name = place or (-2 - steps[row], name)
+        number, own_name = place or (_NO_PASS - max(0, steps[row]), name)
         found.setdefault(own_name, {}).setdefault(number, row)
     return found
 
@@ -93,10 +94,13 @@ class TokenLayout:
 
         A step that does not line up, or is named in `as_they_are`, keeps the tensor of its first pass.
         """
-        steps = steps_of(trace, self.passes, as_they_are)
-        firsts = [rows[min(rows.keys() & self._passes_used or rows)] for rows in steps.values()]
+        steps = []
+        for name, rows in steps_of(trace, self.passes, as_they_are).items():
+            # What belongs to no pass, as an optimiser's state does not, keeps its own steps.
+            steps += [(name, {key: row}) for key, row in rows.items()] if max(rows) < 0 else [(name, rows)]
+        firsts = [rows[min(rows.keys() & self._passes_used or rows)] for _, rows in steps]
         tensors = []
-        for (name, rows), first in zip(steps.items(), firsts):
+        for (name, rows), first in zip(steps, firsts):
             tokens = None if name in as_they_are else self.tokens_of(name)
             of_passes = {number: trace.tensor(row) for number, row in rows.items()} if tokens else {}
             tensors.append(
@@ -107,9 +111,9 @@ class TokenLayout:
             key: column[firsts] for key, column in catalog.optional.items() if key != "problem"
         }
         columns["seq"] = np.arange(len(firsts))
-        columns["step"] = 0
-        columns["inputs"] = [self._inputs(trace, rows) for rows in steps.values()]
-        one_pass = Snapshot.of(list(steps), tensors, **columns)
+        columns["step"] = [max(0, _NO_PASS - min(rows)) for _, rows in steps]
+        columns["inputs"] = [self._inputs(trace, rows) for _, rows in steps]
+        one_pass = Snapshot.of([name for name, _ in steps], tensors, **columns)
         return replace(
             trace, catalog=one_pass.catalog, tensor=one_pass.tensor, extents=one_pass.extents, identity=None
         ), firsts

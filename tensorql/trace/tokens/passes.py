@@ -127,7 +127,9 @@ def _calls(catalog: Catalog, embeddings: list[int]) -> dict[tuple[int, str], tup
     order = catalog.default_order
     current = 0
     of_call: dict[tuple[int, str], int] = {}
-    for row in order[~np.isin(catalog.column("kind")[order], ("grad", "param", "constant"))].tolist():
+    for row in order[
+        ~np.isin(catalog.column("kind")[order], ("grad", "param", "buffer", "constant"))
+    ].tolist():
         current = numbers.get(row, current)
         if steps[row] in first_of_step:
             of_call[steps[row], catalog.name[row].partition(":")[0]] = max(current, first_of_step[steps[row]])
