@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorql.capture.recorder import GRADIENT, NOISE, WEIGHTS
+from tensorql.core.boxes import long_sizes
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
@@ -34,7 +35,7 @@ class Declared:
     is_known: bool
     """`is_known` says whether either side tells what feeds the step."""
     n_terms: int = 1
-    """A parameter's gradient is a sum over this many rows, which a kernel may take in the gradient's type."""
+    """A gradient may be a plain sum over this many rows, which torch takes in the gradient's own type."""
 
 
 def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
@@ -76,12 +77,17 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
 
 
 def _n_terms(sides: Sides) -> dict[str, int]:
+    """The gradient of a matrix is a product, which kernels sum in float32, unless it is a table to look up."""
     graph = sides.graphs[0]
+    lookups = _lookups(sides) if sides.results.gradients else set()
     found = {}
     for (name, _), facts in sides.reference_run.facts.items():
         if name in sides.results.gradients:
             n_columns = next(iter(graph.shapes[graph.index[name]]), 1)
             above = [graph.index[each] for each in facts[GRADIENT].above if each in graph.index]
+            steps = {graph.names[at].removesuffix(":grad") for at in above}
+            if len(long_sizes(graph.shapes[graph.index[name]])) > 1 and steps.isdisjoint(lookups):
+                continue
             counts = (graph.sizes[at] // max(1, min(n_columns, width_of(graph.shapes[at]))) for at in above)
             found[name] = sum(counts)
     return found

@@ -95,7 +95,7 @@ class FloatStep(Step):
 
     def is_explained(self, error: ErrorProfile) -> bool:
         """Tell whether the declared arithmetic can give this much error in this step."""
-        allowance = self.declared.arithmetic.allowance * max(1, self.declared.n_terms**0.5 / 2)
+        allowance = self.declared.arithmetic.allowance * self.declared.n_terms**0.5
         responses = [self.response.scaled(allowance / self.floor)] if self.response else []
         if self.measurement and (levels := self.declared.arithmetic.n_levels):
             # Integer codes share a scale with their neighbours, so they err as a nudge does: by the largest.

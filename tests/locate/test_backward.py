@@ -13,15 +13,7 @@ functional = nn.functional
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
-class Regraded(torch.autograd.Function):
-    @staticmethod
-    def forward(context, values, change):
-        context.change = change
-        return values.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return context.change(gradient), None
+from support.mutations import Regraded  # noqa: E402
 
 
 def halved(values):

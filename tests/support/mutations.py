@@ -201,7 +201,7 @@ def mutate(model, sites, rng):
     return Mutation(path, kind, f"{kind} at {site[0]} {site[1]} of {path or 'the model'}")
 
 
-class _WrongBackward(torch.autograd.Function):
+class Regraded(torch.autograd.Function):
     @staticmethod
     def forward(context, values, change):
         context.change = change
@@ -234,7 +234,7 @@ def mutate_backward(model, sites, rng):
     def spoiled(values):
         if kind == "cut":
             return values.detach()
-        return _WrongBackward.apply(values, lambda gradient: _damaged(kind, gradient, seeded()))
+        return Regraded.apply(values, lambda gradient: _damaged(kind, gradient, seeded()))
 
     def call(key, function, args, kwargs):
         if key != site:
