@@ -77,7 +77,7 @@ def declared_precisions(sides: Sides, join: Join) -> list[Declared]:
 
 
 def _n_terms(sides: Sides) -> dict[str, int]:
-    """The gradient of a matrix is a product, which kernels sum in float32, unless it is a table to look up."""
+    """A matrix's gradient is a product, which kernels sum in float32, unless it is an embedding's."""
     graph = sides.graphs[0]
     lookups = _lookups(sides) if sides.results.gradients else set()
     found = {}

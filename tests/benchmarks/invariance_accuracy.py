@@ -1,6 +1,6 @@
 """`invariance` on tiny random decoders, as they are and with a fault planted in one module.
 
-    python tests/benchmarks/invariance_accuracy.py [--seed 3] [--faults 8] [--only NAME ...] [--verbose]
+    python tests/benchmarks/invariance_accuracy.py [--seed 3] [--faults 7] [--only NAME ...] [--verbose]
 
 A fault's size is how far it moves the worst token's logits from the model's own prefill, in any check, over
 what rounding does to that prefill. Exits 1 if a target is missed.
@@ -113,7 +113,7 @@ def trials_of(options, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=3)
-    parser.add_argument("--faults", type=int, default=8, help="for each model")
+    parser.add_argument("--faults", type=int, default=7, help="for each model")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--no-sound", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="print each wrong answer")

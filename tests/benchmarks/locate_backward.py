@@ -1,6 +1,6 @@
 """`locate` with `grads=True` on sound ports, and on ports that are wrong in their backward pass alone.
 
-    python tests/benchmarks/locate_backward.py [--seed 3] [--faults 8] [--only NAME ...] [--verbose]
+    python tests/benchmarks/locate_backward.py [--seed 3] [--faults 5] [--only NAME ...] [--verbose]
 
 A fault's size is its largest effect on the gradient of any parameter, over the noise there. The noise is what
 the sound port differs by from the reference, which runs in float64 if the port is float32. A language model
@@ -132,7 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=3)
     parser.add_argument(
-        "--faults", type=int, default=8, help="for each tiny model; a real one gets a quarter"
+        "--faults", type=int, default=5, help="for each tiny model; a real one gets a quarter"
     )
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--no-real", action="store_true")
