@@ -15,6 +15,7 @@ import random
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -231,8 +232,8 @@ def is_wrong(trial):
 
 def run_trials(trials_of, options, names):
     trials = []
-    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count())) as pool:
-        for found in pool.imap_unordered(partial(trials_of, options), names):
+    with ProcessPoolExecutor(min(4, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
+        for found in pool.map(partial(trials_of, options), names):
             trials += found
             for trial in filter(is_wrong, found if options.verbose else ()):
                 print(f"== {trial.model}: {trial.text} (size {trial.size})\n{trial.report}", flush=True)

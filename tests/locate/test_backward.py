@@ -1,7 +1,9 @@
 """`grads=True` names the step whose backward pass is wrong, and passes sound ports."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 
@@ -179,6 +181,16 @@ def test_models_that_are_frozen_as_a_whole_are_judged_and_left_so(sides):
         found = origins(reference.requires_grad_(False), port.requires_grad_(False), sides[2])
     assert found == [("blocks.0.q", "backward")]
     assert not any(each.requires_grad for each in (*reference.parameters(), *port.parameters()))
+
+
+def test_nothing_keeps_a_model_alive_afterwards():
+    reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    port = copy.deepcopy(reference).bfloat16()
+    weights = [weakref.ref(side[0].weight) for side in (reference, port)]
+    assert tql.locate(reference, port, torch.randn(4, 8), grads=True).passed
+    del reference, port
+    gc.collect()
+    assert [weight() for weight in weights] == [None, None]
 
 
 def test_old_gradients_and_weights_stay_as_they_were(sides):

@@ -38,6 +38,7 @@ class GradientSteps:
         self._marks: dict[Edge, _Mark] = {}
         self._taken: set[Edge] = set()
         self._above: dict[Edge, frozenset[_Mark]] = {}
+        self._hooks: list[Any] = []
         self.names: set[str] = set()
         """`names` holds the gradients that could be recorded."""
         self.attached: list[Any] = []
@@ -102,7 +103,7 @@ class GradientSteps:
         )
         self._taken.add(edge)
         self.names.add(name)
-        tensor.register_hook(partial(self._reached, edge))
+        self._hooks.append(tensor.register_hook(partial(self._reached, edge)))
 
     def _reached(self, edge: Edge, gradient: Any) -> Any:
         # A model may take gradients itself, before the backward pass has begun.
@@ -128,7 +129,9 @@ class GradientSteps:
         return row
 
     def close(self) -> None:
-        """The hooks and the marks hold each other, and with that the whole graph."""
+        """A hook and its node hold each other, where the garbage collector cannot see it."""
+        while self._hooks:
+            self._hooks.pop().remove()
         self._marks.clear()
         self._taken.clear()
         self._above.clear()
