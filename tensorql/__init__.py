@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorql.connection import Connection, connect, diff, why
     from tensorql.core.errors import TensorQLError
+    from tensorql.impact.api import impact
     from tensorql.invariance.api import invariance
     from tensorql.locate.api import locate
     from tensorql.result import Result
@@ -25,6 +26,7 @@ __all__ = [
     "assert_close",
     "connect",
     "diff",
+    "impact",
     "invariance",
     "locate",
     "why",
@@ -35,6 +37,7 @@ _HOMES = {
     "connect": "connection",
     "diff": "connection",
     "why": "connection",
+    "impact": "impact.api",
     "invariance": "invariance.api",
     "locate": "locate.api",
     "Result": "result",

@@ -54,6 +54,24 @@ class Located:
 
 
 @dataclass(frozen=True)
+class Impact:
+    """`Impact` holds what `impact` measured. Several forms without a budget have only `totals`."""
+
+    measure: str
+    total: float | None
+    total_se: float | None
+    explained: float | None
+    """`explained` is the sum of the shares."""
+    adds_up: bool
+    batches: int
+    points: int
+    """`points` is the most that any batch took on the way between the two sets of weights."""
+    totals: dict[str, float]
+    predicted: float | None = None
+    nbytes: int | None = None
+
+
+@dataclass(frozen=True)
 class FoldedPattern:
     """A `FoldedPattern` stands for the tensors of one name pattern that differ in the same way."""
 
@@ -136,6 +154,7 @@ class AnswerSummary:
     complete: bool | None = None
     """`complete` is False if `limit` stopped the reading early."""
     located: Located | None = None
+    impact: Impact | None = None
     within_noise: int | None = None
     diagnosis: Diagnosis | None = None
     values_differ: list[str] | None = None

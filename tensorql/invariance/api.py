@@ -11,13 +11,12 @@ import numpy as np
 from tensorql.answer.answer import Sides as SideNames
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, require
-from tensorql.formats.live_torch import is_module
 from tensorql.invariance.outcome import answer_of
 from tensorql.locate.inputs import Tokens
 from tensorql.locate.running import running, title_of
 from tensorql.result import Result
 from tensorql.runtimes.arrays import as_numpy, as_torch
-from tensorql.runtimes.registry import is_hub_id, path_of
+from tensorql.runtimes.registry import module_of
 from tensorql.runtimes.runtime import Arguments, Request
 from tensorql.trace.precision import EXACT, precision_named
 
@@ -61,7 +60,7 @@ def invariance(
     declared = EXACT if precision is None else precision_named(precision)
     request = Request(Arguments((), {}), trust_remote_code=trust_remote_code)
     with running(into, _USUAL_RUNS) as work:
-        language_model = LanguageModel(_module_of(model, request))
+        language_model = LanguageModel(module_of(model, request, "invariance"))
         ids = _checked(
             _ids(language_model, text, request) if input_ids is None else input_ids, language_model
         )
@@ -70,21 +69,6 @@ def invariance(
             answer = answer_of([judge.outcome(name, CHECKS[name]) for name in chosen])
         answer.sides = SideNames((title_of("the model", model),))
     return work.result(answer)
-
-
-def _module_of(model: Any, request: Request) -> Any:
-    if is_module(model):
-        return model
-    if not (path := path_of(model)):
-        hint = "give a torch module, a transformers folder or a Hub id"
-        raise TensorQLError(f"invariance cannot run a {type(model).__name__}", hints=[hint])
-    if not os.path.lexists(path) and not is_hub_id(model):
-        raise TensorQLError(
-            f"there is no '{path}'", hints=["give a transformers folder, or a Hub id as owner/name"]
-        )
-    from tensorql.runtimes.torch.pretrained import pretrained_module
-
-    return pretrained_module(path, request)
 
 
 def _ids(model: LanguageModel, text: str | None, request: Request) -> Array:

@@ -53,9 +53,7 @@ def locate(
     `exclude` choose steps, and `ops` adds the torch functions between modules. `grads` adds the backward
     pass. `store` keeps the runs for further queries, and `into` writes a report, such as `locate.html`.
     """
-    if isinstance(args, Mapping):
-        raise TensorQLError("args is a tuple of positional arguments", hints=["pass a mapping as kwargs="])
-    arguments = Arguments(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
+    arguments = Arguments.of(args, kwargs)
     if text is not None and (arguments.args or arguments.kwargs):
         raise TensorQLError("give either a text or arguments, not both")
     declared = EXACT if precision is None else precision_named(precision)

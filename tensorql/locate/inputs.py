@@ -34,6 +34,7 @@ class Tokens:
     def __init__(self, model: Any, text: str | None, request: Request, length: int = _USUAL_LENGTH) -> None:
         self._usual_length = length
         self._config = model.config.get_text_config()
+        self._longest = longest_sequence(model)
         self._has_decoder = model.config.is_encoder_decoder
         self._of_text = None if text is None else _tokenized(model, text, request)
 
@@ -71,25 +72,31 @@ class Tokens:
         windows = getattr(self._config, "sliding_window", None), of_port.get("sliding_window")
         reached = (window for window in windows if isinstance(window, int) and window <= _LONGEST_WINDOW)
         length = max(self._usual_length, max(reached, default=0) + _PAST_A_WINDOW)
-        longest = getattr(self._config, "max_position_embeddings", None) or 0
-        return min(length, longest - _RESERVED_POSITIONS) if longest > _RESERVED_POSITIONS else length
+        return min(length, self._longest or length)
 
 
 def _are_ids(keys: Path, part: Any) -> bool:
     return keys in ((0, 0), (1, IDS)) and hasattr(part, "shape")
 
 
-def _tokenized(model: Any, text: str, request: Request) -> Array:
+def longest_sequence(model: Any) -> int | None:
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return longest - _RESERVED_POSITIONS if longest > _RESERVED_POSITIONS else None
+
+
+def tokenizer_of(model: Any, request: Request) -> Any:
     transformers = require("transformers", "transformers", "tokenising a text")
-    if not text:
-        raise TensorQLError("the text is empty")
     if not model.name_or_path:
         raise TensorQLError("the reference was not loaded from a folder, so it has no tokenizer for the text")
     with loading(f"transformers cannot load the tokenizer of '{model.name_or_path}'"):
         trust = request.trust_remote_code
-        ids = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)(text)[
-            IDS
-        ]
+        return transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)
+
+
+def _tokenized(model: Any, text: str, request: Request) -> Array:
+    if not text:
+        raise TensorQLError("the text is empty")
+    ids = tokenizer_of(model, request)(text, verbose=False)[IDS]
     if not len(ids):
         raise TensorQLError(f"the text has no tokens; is there a tokenizer in '{model.name_or_path}'?")
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)

@@ -24,11 +24,14 @@ from tensorql.runtimes.randomness import RandomState
 from tensorql.runtimes.runtime import Arguments, Runtime
 
 ReportPath = str | os.PathLike[str] | None
+Progress = Callable[[str, int, int], None]
+"""It is told an activity, how much of that is done, and how much there is."""
 
 
 @dataclass
 class Work:
     runner: Runner
+    progress: Progress
     into: ReportPath
     caught: list[warnings.WarningMessage]
     runtimes: list[Runtime] = field(default_factory=list)
@@ -47,7 +50,7 @@ class Work:
 
 
 @contextmanager
-def running(into: ReportPath, usual_runs: int) -> Iterator[Work]:
+def running(into: ReportPath, usual_runs: int = 0) -> Iterator[Work]:
     """The progress bar expects `usual_runs`, and makes room for more as they come."""
     if into is not None:
         check_report_path(into)
@@ -58,8 +61,12 @@ def running(into: ReportPath, usual_runs: int) -> Iterator[Work]:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         stack.enter_context(np.errstate(all="ignore"))
         warnings.simplefilter("always")
-        announce = stack.enter_context(_progress(usual_runs))
-        work = Work(Runner(session, tape, Arguments((), {}), random_state, announce), into, caught)
+        progress = stack.enter_context(_progress())
+
+        def announce(purpose: str, n_runs: int) -> None:
+            progress(purpose, n_runs, max(usual_runs, n_runs + 2))
+
+        work = Work(Runner(session, tape, Arguments((), {}), random_state, announce), progress, into, caught)
         try:
             yield work
             random_state.restore()
@@ -81,9 +88,9 @@ def title_of(role: str, side: object) -> str:
 
 
 @contextmanager
-def _progress(usual_runs: int) -> Iterator[Callable[[str, int], None]]:
+def _progress() -> Iterator[Progress]:
     if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda purpose, n_runs: None
+        yield lambda activity, done, total: None
         return
     with closing(ProgressBar(counts_bytes=False)) as bar:
-        yield lambda purpose, n_runs: bar(purpose, n_runs, max(usual_runs, n_runs + 2))
+        yield bar

@@ -107,7 +107,7 @@ class Runner:
                 arguments = stack.enter_context(
                     backward.tracking(arguments, recorder if is_recorded else None, of_saved)
                 )
-            with _noting(purpose):
+            with noting(purpose):
                 returned = side.record(recorder, arguments) if is_recorded else side.call(arguments)
             results = list(leaves_of(side.result_name, returned))
             for leaf, part in argument_leaves(arguments, names):
@@ -119,7 +119,7 @@ class Runner:
                     recorder.record(leaf.name, part, kind="output")
             leaves = [leaf for leaf, _ in results]
             if backward:
-                with _noting(f"{purpose}, in the backward pass"):
+                with noting(f"{purpose}, in the backward pass"):
                     leaves += backward.gradients({leaf.name: part for leaf, part in results}, recorder)
         trace, facts = recorder.finish()
         if by_token:
@@ -136,7 +136,7 @@ class Runner:
 
 
 @contextmanager
-def _noting(purpose: str) -> Iterator[None]:
+def noting(purpose: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from tensorql.core.catalog import objects
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.evidence.verifier import Verifier
+from tensorql.diagnose.fix.align import compared
 from tensorql.diagnose.match.links import Link
 from tensorql.diagnose.pipeline import Context, Explanation, explain, pair_up
 from tensorql.diagnose.repairs import MOVES_VALUES, Repair, composed
 from tensorql.execution.scan.scanner import Scanner
-from tensorql.language.ast import Clauses
-from tensorql.planner.comparison import Comparison
 from tensorql.planner.options import Options
-from tensorql.relational.join import pair
 from tensorql.targets.conversion import ARCHITECTURE_KEY, conversion_of
 from tensorql.targets.roles import roles_of
 from tensorql.trace.precision import Precision, precision_of, precision_of_scheme
@@ -150,11 +147,7 @@ def _only(snapshot: Snapshot, weights: Mapping[str, Weight]) -> Snapshot:
 
 
 def _explained(reference: Snapshot, port: Snapshot, scanner: Scanner) -> Explanation:
-    comparison = Comparison.bind(pair(reference, port), Clauses(), Options(), [])
-    measure = partial(scanner.aggregate, n_elements=int(reference.catalog.numel.sum()))
-    verifier = Verifier(comparison, measure, scanner)
-    outcomes = dict(zip(comparison.rows.tolist(), verifier.outcomes(comparison.rows, with_rows=True)))
-    return explain(pair_up(verifier, outcomes, Context()))
+    return explain(pair_up(*compared(reference, port, scanner, Options(), with_rows=True), Context()))
 
 
 def _conventions(link: Link) -> list[Repair]:

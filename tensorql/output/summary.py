@@ -12,6 +12,7 @@ from tensorql.core.units import counted, format_size
 from tensorql.output.text.screen import STATUS_STYLES, Screen
 
 _VERDICT_LINES = 22
+_MEASURES = {"kl": "KL", "squared_error": "relative squared error", "loss": "change in the loss"}
 
 Phrase = tuple[str, str | None]
 """A phrase is some words and their style."""
@@ -40,6 +41,30 @@ def verdict_phrases(answer: Answer) -> list[Phrase]:
     return [(trace.verdict, "green")]
 
 
+def impact_phrases(answer: Answer) -> list[Phrase]:
+    """Say what the shares are shares of."""
+    impact = answer.summary.impact
+    if impact is None:
+        return []
+    measure = _MEASURES[impact.measure]
+    phrases: list[Phrase] = []
+    if impact.total is not None:
+        error = f" ± {impact.total_se:.2g}" if impact.total_se else ""
+        phrases.append((f"{measure} {impact.total:.4g}{error}", "bold"))
+    if impact.predicted is not None and impact.nbytes is not None:
+        phrases += [(f"predicted {impact.predicted:.4g}", None), (format_size(impact.nbytes), "bold")]
+    elif impact.total and impact.explained is not None:
+        phrases.append(
+            (
+                f"the shares add up to {impact.explained / impact.total:.1%}",
+                None if impact.adds_up else "yellow",
+            )
+        )
+    if len(impact.totals) > 1:
+        phrases += [(f"{cell(form)}: {measure} {total:.4g}", None) for form, total in impact.totals.items()]
+    return [*phrases, (f"{impact.batches:,} batch{'es' * (impact.batches != 1)}", None)]
+
+
 def located_notes(answer: Answer) -> list[str]:
     """Say what `locate` found besides its rows."""
     located = answer.summary.located
@@ -62,7 +87,7 @@ def located_notes(answer: Answer) -> list[str]:
 def summary_phrases(answer: Answer, cost: bool = False) -> list[Phrase]:
     """`cost` adds bytes and seconds, which vary from run to run."""
     summary = answer.summary
-    phrases = verdict_phrases(answer)
+    phrases = [*verdict_phrases(answer), *impact_phrases(answer)]
     if answer.gate is None and answer.n_rows != summary.selected and not answer.figures:
         phrases.append((counted(answer.n_rows, "value" if answer.statement == "peek" else "row"), None))
     if summary.selected is not None:

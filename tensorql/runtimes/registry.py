@@ -38,6 +38,21 @@ def runtime_of(given: Any, request: Request, name: str | None = None) -> Runtime
     raise TensorQLError(f"the runtime '{name}' cannot run {what}")
 
 
+def module_of(given: Any, request: Request, user: str) -> Any:
+    """Return the torch module that `given` is, or that transformers loads from it."""
+    if is_module(given):
+        return given
+    hint = "give a torch module, a transformers folder, or a Hub id as owner/name"
+    if not (path := path_of(given)):
+        raise TensorQLError(f"{user} cannot run a {type(given).__name__}", hints=[hint])
+    if not os.path.isdir(path) and not is_hub_id(given):
+        problem = f"{user} cannot run" if os.path.lexists(path) else "there is no"
+        raise TensorQLError(f"{problem} '{path}'", hints=[hint])
+    from tensorql.runtimes.torch.pretrained import pretrained_module
+
+    return pretrained_module(path, request)
+
+
 def path_of(given: Any) -> str:
     """Return no text for a side that is not a path."""
     return os.path.expanduser(os.fsdecode(given)) if isinstance(given, str | os.PathLike) else ""

@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorql.capture.names import ROOT, Path, with_parts
 from tensorql.capture.recorder import Recorder
+from tensorql.core.errors import TensorQLError
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.formats.live_torch import is_torch_tensor
@@ -21,6 +22,15 @@ from tensorql.formats.live_torch import is_torch_tensor
 class Arguments:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+    @staticmethod
+    def of(args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+        """One argument needs no tuple."""
+        if isinstance(args, Mapping):
+            raise TensorQLError(
+                "args is a tuple of positional arguments", hints=["pass a mapping as kwargs="]
+            )
+        return Arguments(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,13 @@ def _reports(context: click.Context) -> list[Report]:
 def _refuse_unused(context: click.Context, command: str) -> None:
     """Refuse flags before a command that would do nothing with them."""
     of_queries = ("strict", "store", "workers", "memory", "scheduler")
-    unused = {"ingest": ("strict",), "hook-diff": ("strict",), "locate": of_queries, "invariance": of_queries}
+    unused = {
+        "ingest": ("strict",),
+        "hook-diff": ("strict",),
+        "locate": of_queries,
+        "invariance": of_queries,
+        "impact": of_queries,
+    }
     for name in unused.get(command, ()):
         if name in context.meta.get(SHARED, {}):
             raise click.UsageError(f"--{name} does not go with '{command}'")
@@ -272,6 +278,39 @@ def invariance(context: click.Context, /, model: str, inputs: str, **options: An
     command = partial(checked, model, inputs, _given(inputs, options))
     sources = [path for path in (model, inputs) if path]
     context.exit(session.run_command(command, sources, _reports(context), f"the invariance of {model}"))
+
+
+@tensorql.command(short_help="Say which tensors of a quantised or tuned model cost its output most.")
+@click.argument("ref", type=click.Path(readable=False))
+@click.argument("forms", metavar="ACT...", nargs=-1, required=True, type=click.Path(readable=False))
+@single_option("--text", type=click.Path(readable=False), metavar="FILE", help="Run the model on this text.")
+@single_option("--inputs", type=click.Path(readable=False), metavar="FILE", help="Give it these arguments.")
+@single_option("--budget", metavar="SIZE", help="Choose a form for each tensor, to fit in this size.")
+@single_option(
+    "--recipe", type=click.Path(), metavar="FILE", help="Write the choice for llama-quantize, or as .json."
+)
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model.")
+@report_options
+@output_options
+@click.pass_context
+def impact(
+    context: click.Context, /, ref: str, forms: tuple[str, ...], text: str, inputs: str, **options: Any
+) -> None:
+    """Say how much of the change in a model's output each changed tensor accounts for.
+
+    REF is a transformers folder or a Hub id. ACT is a quantised or tuned form of it, in any format.
+    Without --text or --inputs, a language model writes its own text.
+    """
+    if text and inputs:
+        raise click.UsageError("give either --text or --inputs, not both")
+    session = _session(context)
+    from tensorql.shell.models import shared_out
+
+    given = {name: value for name, value in options.items() if value}
+    command = partial(shared_out, ref, forms, text, inputs, given)
+    sources = [path for path in (ref, *forms, text, inputs) if path]
+    title = f"the impact of {', '.join(forms)} on {ref}"
+    context.exit(session.run_command(command, sources, _reports(context), title, given.get("recipe")))
 
 
 def _given(inputs: str | None, options: dict[str, Any]) -> dict[str, Any]:

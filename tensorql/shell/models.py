@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, os_errors
 from tensorql.formats.source import open_source
+from tensorql.impact.api import impact
 from tensorql.invariance.api import invariance
 from tensorql.locate.api import locate
 from tensorql.locate.runs import RAISED_WHILE
@@ -31,6 +32,21 @@ def checked(model: str, inputs: str, options: Mapping[str, Any]) -> Answer:
     ids = token_ids(_arguments_in(inputs), "invariance") if inputs else None
     with _naming_the_models_errors():
         return invariance(model, ids, **options)._answer
+
+
+def shared_out(ref: str, forms: Sequence[str], text: str, inputs: str, options: Mapping[str, Any]) -> Answer:
+    arguments = _arguments_in(inputs) if inputs else Arguments((), {})
+    with _naming_the_models_errors():
+        words = _text_in(text) if text else None
+        return impact(ref, list(forms), arguments.args, arguments.kwargs, text=words, **options)._answer
+
+
+def _text_in(path: str) -> str:
+    try:
+        with os_errors(f"read '{path}'"):
+            return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TensorQLError(f"'{path}' is not text in UTF-8: {error}") from None
 
 
 @contextmanager

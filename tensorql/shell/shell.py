@@ -97,10 +97,19 @@ class Shell:
         return self._reported(self.run(script, parameters, origin), reports, title)
 
     def run_command(
-        self, command: Callable[[], Answer], sources: Sequence[str], reports: Sequence[Report], title: str
+        self,
+        command: Callable[[], Answer],
+        sources: Sequence[str],
+        reports: Sequence[Report],
+        title: str,
+        output: str | None = None,
     ) -> int:
-        """Do the same for a command that is no statement. It reads the paths in `sources`."""
-        _check_reports(reports, ProtectedPaths(self.db._state, sources=list(sources)))
+        """Do the same for a command that is no statement. It reads `sources`, and may write an `output`."""
+        protected = ProtectedPaths(self.db._state, sources=list(sources))
+        if output:
+            protected.check_report(output)
+            protected.exports.append(output)
+        _check_reports(reports, protected)
         return self._reported(self._shown(run() for run in [command]), reports, title)
 
     def _reported(self, running: Iterator[Answer], reports: Sequence[Report], title: str | None) -> int:

@@ -14,6 +14,10 @@ SIGNATURES = {
     "connect": "(store=None, *, scheduler=None, workers=None, memory=None)",
     "diff": "(ref, act, *, where=None, allow=None, expect=None, **options)",
     "why": "(ref, act, *, where=None, allow=None, expect=None, **options)",
+    "impact": (
+        "(model, weights, args=(), kwargs=None, *, batches=None, text=None, loss=None, budget=None, "
+        "recipe=None, into=None, trust_remote_code=False)"
+    ),
     "invariance": (
         "(model, input_ids=None, *, text=None, checks=None, precision=None, into=None, "
         "trust_remote_code=False)"
@@ -86,7 +90,8 @@ def printed(statement):
 def test_names():
     assert (
         " ".join(tql.__all__)
-        == "Connection Result TensorQLError __version__ assert_close connect diff invariance locate why"
+        == "Connection Result TensorQLError __version__ assert_close connect diff impact invariance "
+        "locate why"
     )
     assert all(hasattr(tql, name) for name in tql.__all__)
     assert public(tql.Connection) == "capture capture_jax capture_onnx close execute ingest query writer"

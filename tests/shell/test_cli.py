@@ -258,6 +258,10 @@ def test_the_flags_are_a_promise():
             *("--text", "--inputs", "--runtime", "--precision", "--exclude", "--trust-remote-code"),
             *("--report", "--junit", "--format", "--quiet"),
         },
+        "impact": {
+            *("--text", "--inputs", "--budget", "--recipe", "--trust-remote-code"),
+            *("--report", "--junit", "--format", "--quiet"),
+        },
         "invariance": {
             *("--text", "--inputs", "--check", "--precision", "--trust-remote-code"),
             *("--report", "--junit", "--format", "--quiet"),

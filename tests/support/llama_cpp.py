@@ -124,8 +124,8 @@ def convert(jobs):
     return changed
 
 
-def quantize(source, kind):
-    out = str(Path(source).with_suffix(f".{kind}.gguf"))
-    done = subprocess.run([FOLDER / "bin/llama-quantize", source, out, kind], capture_output=True)
+def quantize(source, kind, *flags, out=None):
+    out = out or str(Path(source).with_suffix(f".{kind}.gguf"))
+    done = subprocess.run([FOLDER / "bin/llama-quantize", *flags, source, out, kind], capture_output=True)
     assert done.returncode == 0, done.stderr[-3000:].decode(errors="replace")
     return out

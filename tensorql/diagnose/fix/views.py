@@ -80,11 +80,11 @@ class Views:
 
     def alignment(self) -> list[str]:
         """Return the conventions that change no value, and those that a target requires."""
-        return self.steps(self._layouts(), [])
+        return self.steps(self.layouts(), [])
 
     def safe_alignment(self) -> list[str]:
         """Leave out each step that could be undoing a bug, unless a target requires it."""
-        layouts = self._layouts()
+        layouts = self.layouts()
         swaps = set(self._swaps())
         doubtful = {*swaps, *self._rearrangements()} - self.pairing.required.keys()
         terms = {row: each for row, each in layouts.items() if row not in doubtful}
@@ -103,7 +103,7 @@ class Views:
             if step not in self.pairing.structure.sorts
         ]
 
-    def _layouts(self) -> Terms:
+    def layouts(self) -> Terms:
         required = self.pairing.required
         usual = sorted(self.pairing.usual.items())
         return {

@@ -1,0 +1,103 @@
+"""The shares become an answer, with a row for each tensor, the largest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorql.answer.answer import Answer, Table
+from tensorql.answer.summary import Impact
+from tensorql.capture.recorder import warn
+from tensorql.core.units import counted
+from tensorql.impact.budget import Choice
+from tensorql.impact.shares import Shares, Tally
+from tensorql.names.layers import layer_numbers, name_patterns
+
+_TYPES: dict[str, type] = {
+    "name": str, "form": str, "storage": str, "nbytes": int, "rel_l2": float,
+    "impact": float, "impact_pct": float, "impact_se": float, "layer": int, "pattern": str,
+}  # fmt: skip
+_JUMPS = "the output jumps on the way, as when a router flips, and no tensor has a share of that"
+Row = dict[str, Any]
+
+
+def answer_of(measured: Sequence[Shares], measure: str) -> Answer:
+    rows = [row for shares in measured for row in _largest_first(_rows(shares, shares.tally.total))]
+    return _answer(rows, measured, _summary(measured, measure))
+
+
+def answer_of_choice(measured: Sequence[Shares], measure: str, choice: Choice, tally: Tally) -> Answer:
+    """`tally` holds what the chosen weights were measured to do together."""
+    rows = [
+        row
+        for number, shares in enumerate(measured)
+        for row in _rows(shares, choice.predicted)
+        if choice.forms.get(row["name"], 0) == number
+    ]
+    summary = replace(_summary(measured, measure), total=tally.total, total_se=_known(tally.errors[-1]))
+    return _answer(
+        _largest_first(rows), measured, replace(summary, predicted=choice.predicted, nbytes=choice.nbytes)
+    )
+
+
+def _summary(measured: Sequence[Shares], measure: str) -> Impact:
+    for shares in (shares for shares in measured if not shares.tally.adds_up):
+        tally = shares.tally
+        sums = f"{tally.explained:.3g} and not to {tally.total:.3g}"
+        warn(f"the shares of {shares.form.label} add up to {sums} at {shares.most_points} points; {_JUMPS}")
+    for form in (shares.form for shares in measured if shares.form.unscaled):
+        tensors = counted(len(form.unscaled), "tensor")
+        warn(
+            f"{form.label} rescales the channels of {tensors} to no effect, which is left out of their shares"
+        )
+    tally = measured[0].tally
+    is_one = len(measured) == 1
+    return Impact(
+        measure,
+        total=tally.total if is_one else None,
+        total_se=_known(tally.errors[-1]) if is_one else None,
+        explained=tally.explained if is_one else None,
+        adds_up=all(shares.tally.adds_up for shares in measured),
+        batches=tally.n_batches,
+        points=max(shares.most_points for shares in measured),
+        totals={shares.form.label: shares.tally.total for shares in measured},
+    )
+
+
+def _rows(shares: Shares, total: float) -> list[Row]:
+    form = shares.form
+    impacts = shares.tally.shares
+    errors = dict(zip(shares.tally.names, shares.tally.errors.tolist()))
+    rows: list[Row] = [{"name": name, "form": form.label} for name in form.missing]
+    for name, weight in form.weights.items():
+        impact = impacts.get(name, 0.0)
+        row = {
+            "name": name,
+            "form": form.label,
+            "storage": weight.storage,
+            "nbytes": weight.nbytes,
+            "rel_l2": weight.rel_l2,
+        }
+        shares_of = {"impact": impact, "impact_pct": 100 * impact / total if total else 0.0}
+        rows.append(row | shares_of | {"impact_se": _known(errors.get(name, 0.0))})
+    return rows
+
+
+def _largest_first(rows: Iterable[Row]) -> list[Row]:
+    """A tensor that the form lacks comes first, so that it is seen."""
+    return sorted(rows, key=lambda row: -row.get("impact", math.inf))
+
+
+def _known(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)
+
+
+def _answer(rows: Sequence[Row], measured: Sequence[Shares], summary: Impact) -> Answer:
+    types = {column: kind for column, kind in _TYPES.items() if column != "form" or len(measured) > 1}
+    table: Table = {column: [row.get(column) for row in rows] for column in types}
+    table |= {"layer": layer_numbers(table["name"]), "pattern": name_patterns(table["name"])}
+    answer = Answer("impact", table, text="impact", types=types)
+    answer.summary.impact = summary
+    return answer
