@@ -12,7 +12,8 @@ from tensorql.answer.summary import Impact
 from tensorql.capture.recorder import warn
 from tensorql.core.units import counted
 from tensorql.impact.budget import Choice
-from tensorql.impact.shares import Shares, Tally
+from tensorql.impact.shares import Shares
+from tensorql.impact.tally import Tally
 from tensorql.names.layers import layer_numbers, name_patterns
 
 _TYPES: dict[str, type] = {

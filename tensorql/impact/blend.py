@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -58,7 +58,7 @@ class Blend:
             if name in changed or (name not in self._ties and own.itemsize < 4):
                 dtype = torch.promote_types(own.dtype, torch.float32)
                 self._copies[name] = own.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
-        self._changed: list[str] = []
+        self._changed: Mapping[str, Tensor] = {}
         self._t = 0.0
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -68,12 +68,12 @@ class Blend:
             for name in self._copies
             if (each := weights.get(name) or weights.get(self._ties.get(name, "")))
         }
-        for name in set(self._changed) - weights.keys():
+        for name in self._changed.keys() - weights.keys():
             self._copies[name].copy_(self._own[name].detach())
         for name, values in weights.items():
             for start, piece in _pieces(self._copies[name]):
                 piece.copy_(torch.from_numpy(values.read_flat(start, start + len(piece))))
-        self._changed = list(weights)
+        self._changed = weights
         self._t = 1.0
 
     def move(self, t: float) -> None:
@@ -87,31 +87,39 @@ class Blend:
         with self._installed(self._copies), torch.no_grad():
             return self._call(arguments)
 
-    def slopes(
-        self, arguments: Arguments, roots_of: Callable[[Any], Sequence[tuple[Any, Any]]]
-    ) -> dict[str, float]:
-        """Return the derivative of a measure by each tensor's own t. `roots_of` starts the backward pass."""
+    def slopes(self, arguments: Arguments, root_of: Callable[[Any], Any]) -> dict[str, float]:
+        """Return the derivative of a measure by each tensor's own t. `root_of` starts the backward pass."""
         found: dict[str, Any] = {}
-        leaves = {name: self._copies[name].detach().requires_grad_() for name in self._changed}
-        for name, leaf in leaves.items():
-            leaf.register_post_accumulate_grad_hook(partial(self._reduce, name, found))
+        leaves = {}
+        # Each use of a tied tensor has its own leaf, so that no gradient waits for another.
+        for name in self._own:
+            copied = name if name in self._copies else self._ties.get(name, "")
+            if copied in self._changed:
+                leaves[name] = self._copies[copied].detach().requires_grad_()
+                leaves[name].register_post_accumulate_grad_hook(partial(self._reduce, copied, found))
         with self._installed(self._copies | leaves), torch.enable_grad(), ExitStack() as stack:
             if any(not isinstance(self._own[name], torch.nn.Parameter) for name in leaves):
                 stack.enter_context(_PlainBatchNorm())
-            roots = [
-                (root, gradient) for root, gradient in roots_of(self._call(arguments)) if root.requires_grad
-            ]
-            if roots and leaves:
-                torch.autograd.backward(*zip(*roots), inputs=list(leaves.values()))
-        return {name: float(slope) / self._t for name, slope in found.items()}
+            root = root_of(self._call(arguments))
+            if root.requires_grad and leaves:
+                root.backward(inputs=list(leaves.values()))
+        return {name: float(slope) for name, slope in found.items()}
 
     def _reduce(self, name: str, found: dict[str, Any], leaf: Any) -> None:
         """Each gradient is dropped as soon as it has come."""
         gradient = leaf.grad.to_dense().reshape(-1).split(_PIECE)
         leaf.grad = None
-        found[name] = sum(
-            torch.dot(part, piece - own) for part, (piece, own) in zip(gradient, self._paired(name))
-        )
+        found[name] = sum(map(torch.dot, gradient, self._changes(name)), found.get(name, 0))
+
+    def _changes(self, name: str) -> Iterator[Any]:
+        """Yield ΔW in pieces. The copy tells it, which spares reading the form, anywhere but at t = 0."""
+        for number, (piece, own) in enumerate(self._paired(name)):
+            if self._t:
+                yield (piece - own).div_(self._t)
+            else:
+                start = number * _PIECE
+                theirs = self._changed[name].read_flat(start, start + len(piece))
+                yield torch.from_numpy(theirs).to(own) - own
 
     def _paired(self, name: str) -> Iterator[tuple[Any, Any]]:
         own = self._own[name].detach().reshape(-1)

@@ -14,9 +14,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.runtimes.runtime import Arguments
 
 Loss = str | Callable[..., Any] | None
-Roots = list[tuple[Any, Any]]
-"""A root is a tensor of an output, with the measure's gradient by it."""
-_ELEMENTS_AT_ONCE = 1 << 20
+_ELEMENTS_AT_ONCE = 1 << 17
 
 
 class Measure(ABC):
@@ -24,12 +22,15 @@ class Measure(ABC):
 
     name: str
     weight: float
+    is_distance = True
+    """A distance is least at the model's own output, so that its gradient there is known to be zero."""
 
     @abstractmethod
     def sum(self, output: Any) -> float: ...
 
     @abstractmethod
-    def roots(self, output: Any) -> Roots: ...
+    def root(self, output: Any) -> Any:
+        """Return a number that has the gradient of the sum, and holds on to as little as it can."""
 
 
 def measure_of(loss: Loss, reference: Any, arguments: Arguments, model: Any) -> Measure:
@@ -90,19 +91,18 @@ class _OfRows(Measure):
         total = 0.0
         for part, reference, kept in self._parts(output):
             n_rows = max(1, _ELEMENTS_AT_ONCE // reference.shape[1])
-            for *pair, is_kept in zip(
-                *(each.split(n_rows) for each in (part.reshape(reference.shape), reference, kept))
-            ):
+            rows = part.detach().reshape(reference.shape)
+            for *pair, is_kept in zip(*(each.split(n_rows) for each in (rows, reference, kept))):
                 total += float(self._errors(*pair)[is_kept].sum())
         return total
 
-    def roots(self, output: Any) -> Roots:
-        found = []
+    def root(self, output: Any) -> Any:
+        terms = []
         for part, reference, kept in self._parts(output):
             gradient = self._gradient(part.detach().reshape(reference.shape), reference)
             gradient[~kept] = 0
-            found.append((part, gradient.view(part.shape)))
-        return found
+            terms.append(torch.dot(part.reshape(-1), gradient.reshape(-1)))
+        return sum(terms)
 
     def _parts(self, output: Any) -> Iterator[tuple[Any, Any, Any]]:
         parts = dict(parts_of(output))
@@ -161,6 +161,7 @@ class _OwnLoss(Measure):
 
     name = "loss"
     weight = 1.0
+    is_distance = False
 
     def __init__(self, function: Callable[..., Any], reference: Any) -> None:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
@@ -171,11 +172,10 @@ class _OwnLoss(Measure):
         self._own = float(self._loss(reference))
 
     def sum(self, output: Any) -> float:
-        return float(self._loss(output)) - self._own
+        return float(self._loss(output).detach()) - self._own
 
-    def roots(self, output: Any) -> Roots:
-        loss = self._loss(output)
-        return [(loss, torch.ones_like(loss))]
+    def root(self, output: Any) -> Any:
+        return self._loss(output)
 
     def _loss(self, output: Any) -> Any:
         loss = self._function(output)

@@ -14,7 +14,8 @@ from tensorql.impact.budget import Choice
 from tensorql.impact.forms import Form
 from tensorql.impact.measures import Loss, Measure, measure_of
 from tensorql.impact.rescaling import without_rescaling
-from tensorql.impact.shares import MOST_GAP, Shares, Tally, changed_weights, total_of
+from tensorql.impact.shares import Shares, changed_weights, total_of
+from tensorql.impact.tally import MOST_GAP, Tally
 from tensorql.locate.runs import noting
 from tensorql.locate.tape import Tape
 from tensorql.runtimes.runtime import Arguments
@@ -31,11 +32,11 @@ class Measuring:
 
     def shares(self, forms: Sequence[Form], tape: Tape) -> list[Shares]:
         names = list(dict.fromkeys(name for form in forms for name in changed_weights(form)))
-        found = [Shares(form, Tally(names)) for form in forms]
+        found = [Shares(form, names) for form in forms]
         with noting("measuring the shares"):
             for batch, measure in self._measures("measuring the shares"):
                 for shares in found:
-                    if not shares.tally.n_batches:
+                    if not shares.n_batches:
                         shares.form.unscaled = self._unscaled(shares.form, batch, measure, tape)
                     shares.add(self.blend, batch, measure)
         return found

@@ -1,13 +1,15 @@
-"""Each tensor's share is its part of the integral of the measure's gradient, on the way to the other weights.
+"""A tensor's share is the mean of what changing it alone does, and of what restoring it alone undoes.
 
-With W + t ΔW for each tensor, the shares are the integrals of the derivatives by each t from 0 to 1, and so
-add up to the whole change. A measure that is about quadratic needs only the two points of Gauss's rule.
+With W + t ΔW for each tensor, that is the mean of the measure's derivative by its t at the two ends of the
+way, if its effect is small. A large effect bends on the way, and takes the derivative's integral instead.
+The integrals of all tensors add up to the whole change, which checks them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -17,14 +19,15 @@ from tensorql.core.tensor import Tensor
 from tensorql.impact.blend import Blend
 from tensorql.impact.forms import Form
 from tensorql.impact.measures import Measure
+from tensorql.impact.tally import NOISE, Tally
 from tensorql.runtimes.runtime import Arguments
 
-MOST_GAP = 0.05
-"""Shares add up if their sum is within this share of the total."""
-_MOST_GAP_SO_FAR = 0.04
+_MOST_GAP_OF_INTEGRALS = 0.04
+_MOST_GAP_TO_INTEGRALS = 0.01
 _N_POINTS = (2, 4, 8, 16)
-_NOISE = 1e-11
-"""Rounding in float32 moves a measure by about this much."""
+
+Slopes = dict[Fraction, dict[str, float]]
+"""`Slopes` holds each tensor's derivative at some points, which go by their angle over half a turn."""
 
 
 def changed_weights(form: Form) -> dict[str, Tensor]:
@@ -35,81 +38,48 @@ def total_of(
     blend: Blend, weights: Mapping[str, Tensor], batch: Arguments, measure: Measure, label: str
 ) -> float:
     blend.load(weights)
-    total = measure.sum(blend.output(batch))
+    return _checked_sum(measure, blend.output(batch), label)
+
+
+def _checked_sum(measure: Measure, output: Any, label: str) -> float:
+    total = measure.sum(output)
     if not np.isfinite(total):
         hint = "tql.locate names the step at which that is born"
         raise TensorQLError(f"with the weights of {label}, the {measure.name} is {total}", hints=[hint])
     return total
 
 
-@dataclass
-class Tally:
-    """A `Tally` holds sums over the batches, of which the last entry is the total's."""
-
-    names: Sequence[str]
-    n_batches: int = 0
-    _weights: Array = field(default_factory=lambda: np.zeros(2))
-    _sums: Array = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._sums = np.zeros((3, len(self.names) + 1))
-
-    def add(self, shares: Mapping[str, float], total: float, weight: float) -> None:
-        values = np.array([*(shares.get(name, 0.0) for name in self.names), total])
-        self._sums += values, values**2, values * weight
-        self._weights += weight, weight**2
-        self.n_batches += 1
-
-    @property
-    def sums(self) -> tuple[float, float]:
-        """Return the sum of all shares, and that of the totals."""
-        return float(self._sums[0, :-1].sum()), float(self._sums[0, -1])
-
-    @property
-    def means(self) -> Array:
-        return np.divide(self._sums[0], self._weights[0])  # type: ignore[no-any-return]
-
-    @property
-    def errors(self) -> Array:
-        """Return the standard error of each mean, from how the batches differ. One batch gives NaN."""
-        _, squares, products = self._sums
-        scatter = squares - 2 * self.means * products + self.means**2 * self._weights[1]
-        bias = self.n_batches / (self.n_batches - 1) if self.n_batches > 1 else np.nan
-        return np.sqrt(scatter.clip(min=0) * bias) / self._weights[0]  # type: ignore[no-any-return]
-
-    @property
-    def shares(self) -> dict[str, float]:
-        return dict(zip(self.names, self.means.tolist()))
-
-    @property
-    def total(self) -> float:
-        return float(self.means[-1])
-
-    @property
-    def explained(self) -> float:
-        return float(self.means[:-1].sum())
-
-    @property
-    def adds_up(self) -> bool:
-        return abs(self.explained - self.total) <= MOST_GAP * abs(self.total) + _NOISE
-
-
-@dataclass
 class Shares:
-    form: Form
-    tally: Tally
-    most_points: int = 0
-    _limit: int = _N_POINTS[-1]
+    def __init__(self, form: Form, names: Sequence[str]) -> None:
+        self.form = form
+        self.n_batches = 0
+        self.most_points = 0
+        self._at_ends = Tally(names)
+        self._integrals = Tally(names)
+        self._limit = _N_POINTS[-1]
+
+    @property
+    def tally(self) -> Tally:
+        """The largest shares take their integrals: as few as bring the sum to that of all integrals."""
+        at_ends, integrals = (each.means[:-1] for each in (self._at_ends, self._integrals))
+        order = np.argsort(-np.maximum(abs(at_ends), abs(integrals)), kind="stable")
+        gaps = np.append(np.cumsum((at_ends - integrals)[order[::-1]])[::-1], 0)
+        n_largest = np.argmax(abs(gaps) <= _MOST_GAP_TO_INTEGRALS * abs(self._integrals.total))
+        return self._at_ends.with_shares_of(self._integrals, order[:n_largest])
 
     def add(self, blend: Blend, batch: Arguments, measure: Measure) -> None:
-        weights = changed_weights(self.form)
-        total = total_of(blend, weights, batch, measure, self.form.label)
+        weights = changed_weights(self.form) | self.form.unscaled
+        total, slopes = self._far_end(blend, batch, measure)
         gaps: list[float] = []
         for n_points in (each for each in _N_POINTS if each <= self._limit):
-            if gaps or self.form.unscaled:
-                blend.load(weights | self.form.unscaled)
-            shares = _integrated(blend, batch, measure, n_points)
-            if not np.isfinite(explained := sum(shares.values())):
+            if gaps:
+                blend.load(weights)
+            for angle in (Fraction(step, n_points) for step in range(n_points + 1)):
+                if angle not in slopes:
+                    blend.move((1 + np.cos(np.pi * angle)) / 2)
+                    slopes[angle] = blend.slopes(batch, measure.root)
+            integrals = _integrated(slopes, n_points)
+            if not np.isfinite(explained := sum(integrals.values())):
                 raise TensorQLError(
                     f"on the way to the weights of {self.form.label}, a gradient is NaN or inf"
                 )
@@ -121,22 +91,45 @@ class Shares:
             if len(gaps) > 2 and min(gaps[-2:]) > gaps[0] / 2:
                 self._limit = _N_POINTS[1]
                 break
-        self.tally.add(shares, total, measure.weight)
+        self._at_ends.add(_integrated(slopes, 1), total, measure.weight)
+        self._integrals.add(integrals, total, measure.weight)
+        self.n_batches += 1
+
+    def _far_end(self, blend: Blend, batch: Arguments, measure: Measure) -> tuple[float, Slopes]:
+        """Return the total and the first slopes, which one run gives unless the form was unscaled."""
+        weights = changed_weights(self.form)
+        label = self.form.label
+        totals = [total_of(blend, weights, batch, measure, label)] if self.form.unscaled else []
+
+        def root_of(output: Any) -> Any:
+            totals.append(_checked_sum(measure, output, label))
+            return measure.root(output)
+
+        blend.load(weights | self.form.unscaled)
+        slopes = {Fraction(0): blend.slopes(batch, root_of)}
+        if measure.is_distance:
+            slopes[Fraction(1)] = {}
+        return totals[0], slopes
 
     def _is_near_enough(self, explained: float, total: float, weight: float) -> bool:
         """More points help only if both this batch, and all batches so far, are off."""
-        before = self.tally.sums
+        before = self._integrals.sums
         pairs = (explained, total), (before[0] + explained, before[1] + total)
         return any(
-            abs(part - whole) <= _MOST_GAP_SO_FAR * abs(whole) + _NOISE * weight for part, whole in pairs
+            abs(part - whole) <= _MOST_GAP_OF_INTEGRALS * abs(whole) + NOISE * weight for part, whole in pairs
         )
 
 
-def _integrated(blend: Blend, batch: Arguments, measure: Measure, n_points: int) -> dict[str, float]:
-    points, weights = np.polynomial.legendre.leggauss(n_points)
+def _integrated(slopes: Slopes, n_points: int) -> dict[str, float]:
     shares: dict[str, float] = {}
-    for point, weight in zip(points[::-1].tolist(), weights.tolist()):
-        blend.move((point + 1) / 2)
-        for name, slope in blend.slopes(batch, measure.roots).items():
-            shares[name] = shares.get(name, 0.0) + slope * weight / 2
+    for step, weight in enumerate(_clenshaw_curtis(n_points).tolist()):
+        for name, slope in slopes[Fraction(step, n_points)].items():
+            shares[name] = shares.get(name, 0.0) + slope * weight
     return shares
+
+
+def _clenshaw_curtis(n_steps: int) -> Array:
+    """Return the weights of a rule that has both ends among its points, and keeps all when it is refined."""
+    points = np.cos(np.pi * np.arange(n_steps + 1) / n_steps)
+    means = np.eye(n_steps + 1)[0]  # Every Legendre polynomial but the first has a mean of 0.
+    return np.linalg.solve(np.polynomial.legendre.legvander(points, n_steps).T, means)

@@ -29,7 +29,7 @@ CASES = {
     "sentence-transformers/all-MiniLM-L6-v2": (transformers.AutoModel, checkpoints.with_bitsandbytes),
     "facebook/dinov2-small": (transformers.AutoModel, checkpoints.with_compressed_tensors),
     "google-t5/t5-small": (transformers.AutoModelForSeq2SeqLM, checkpoints.with_compressed_tensors),
-    "distilbert/distilgpt2": (CAUSAL, checkpoints.with_mlx),
+    "openai-community/gpt2": (CAUSAL, checkpoints.with_mlx),
     "HuggingFaceTB/SmolLM2-135M": (CAUSAL, checkpoints.with_llama_cpp),
 }
 PICTURE = Path(__file__).parents[2] / "docs/tutorial-report.png"

@@ -1,7 +1,7 @@
 """A recipe of `impact` against Q4_K_M: python tests/benchmarks/impact_recipe.py [MODEL ...]
 
 The recipe is chosen on Python's language reference, within the size of Q4_K_M. `llama-quantize` follows it,
-and `llama-perplexity` measures both files on other text. Exits 1 if a target is missed.
+and `llama-perplexity` measures both files on the GPL, as Debian has it. Exits 1 if a target is missed.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ import tensorql as tql
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 FORMS = ("Q4_0", "Q5_0", "Q8_0")
 CHOSEN_ON = " ".join((topics["objects"] + topics["naming"]).split())[:9000]
-MEASURED_ON = Path(__file__).parents[2] / "docs/passes.md"
+MEASURED_ON = Path("/usr/share/common-licenses/GPL-3")
 N_CHUNKS = 6
 LEAST_GAIN = 0.2
 

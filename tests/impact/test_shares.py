@@ -49,6 +49,23 @@ def test_each_share_is_the_mean_of_changing_and_of_restoring_its_tensor(name, me
     assert list(found.values()) == sorted(found.values(), reverse=True)
 
 
+def test_small_shares_are_right_beside_one_that_bends(mlp):
+    mlp[4].weight.data *= 30
+    weights = quantised(mlp, 8).state_dict()
+    weights["4.weight"] = weights["4.weight"].roll(1, 0)
+
+    class Classifier(nn.Sequential):
+        def forward(self, x):
+            return transformers.modeling_outputs.ImageClassifierOutput(logits=super().forward(x))
+
+    model = Classifier(*mlp)
+    total, truth = true_impacts(model, weights, {"x": X})
+    found = impacts(tql.impact(model, weights, (X,)))
+    assert found["4.weight"] == pytest.approx(total, rel=0.04)
+    for name in ("0.weight", "2.weight"):
+        assert found[name] == pytest.approx(truth[name], rel=0.05)
+
+
 def test_a_large_error_that_reaches_no_output_costs_nothing(mlp):
     mlp[2].weight.data[:, :8] = 0
     weights = copy.deepcopy(mlp.state_dict())
@@ -69,7 +86,7 @@ def test_equal_weights(mlp):
 
 def test_batches_count_by_their_tokens_and_give_a_standard_error():
     model, _ = zoo.tiny("llama")
-    port = quantised(model, 6)
+    port = quantised(model, 10)  # No effect bends at this size, so each call finds its shares alike.
     ids = torch.randint(3, 128, (6, 16))
     whole = tql.impact(model, port, (ids,))
     parts = tql.impact(model, port, batches=iter([ids[:1], (ids[1:4],), {"input_ids": ids[4:]}]))
