@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,11 @@ Row = dict[str, Any]
 
 
 def answer_of(measured: Sequence[Shares], measure: str) -> Answer:
-    rows = [row for shares in measured for row in _largest_first(_rows(shares, shares.tally.total))]
+    rows = [
+        row
+        for shares in measured
+        for row in _largest_first(_rows(shares, shares.tally.shares, shares.tally.total))
+    ]
     return _answer(rows, measured, _summary(measured, measure))
 
 
@@ -34,7 +38,7 @@ def answer_of_choice(measured: Sequence[Shares], measure: str, choice: Choice, t
     rows = [
         row
         for number, shares in enumerate(measured)
-        for row in _rows(shares, choice.predicted)
+        for row in _rows(shares, choice.costs, choice.predicted)
         if choice.forms.get(row["name"], 0) == number
     ]
     summary = replace(_summary(measured, measure), total=tally.total, total_se=_known(tally.errors[-1]))
@@ -67,9 +71,8 @@ def _summary(measured: Sequence[Shares], measure: str) -> Impact:
     )
 
 
-def _rows(shares: Shares, total: float) -> list[Row]:
+def _rows(shares: Shares, impacts: Mapping[str, float], total: float) -> list[Row]:
     form = shares.form
-    impacts = shares.tally.shares
     errors = dict(zip(shares.tally.names, shares.tally.errors.tolist()))
     rows: list[Row] = [{"name": name, "form": form.label} for name in form.missing]
     for name, weight in form.weights.items():

@@ -17,14 +17,19 @@ from tensorql.impact.shares import Shares
 _N_STEPS = 1 << 15
 """The room that the budget leaves is counted in this many steps, and each size is rounded up to one."""
 _MOST_ALIGNMENT = 32
+_N_STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
 class Choice:
     forms: dict[str, int]
     """`forms` gives the number of each tensor's form."""
+    costs: dict[str, float]
     nbytes: int
-    predicted: float
+
+    @property
+    def predicted(self) -> float:
+        return sum(self.costs.values())
 
 
 def check_budget(forms: Sequence[Form], budget: int) -> None:
@@ -43,12 +48,13 @@ def chosen(measured: Sequence[Shares], budget: int) -> Choice:
     forms = [each.form for each in measured]
     units = _units(forms)
     sizes = _sizes(forms, units)
-    costs = _costs(measured, units)
+    of_tensors = _costs(measured)
+    costs = np.array([sum(of_tensors[name] for name in unit) for unit in units])
     overhead = _overhead(forms)
     numbers = _cheapest(costs, sizes, budget - overhead)
-    places = np.arange(len(units)), numbers
+    nbytes = overhead + int(sizes[np.arange(len(units)), numbers].sum())
     of_names = {name: number for unit, number in zip(units, numbers.tolist()) for name in unit}
-    return Choice(of_names, overhead + int(sizes[places].sum()), float(costs[places].sum()))
+    return Choice(of_names, {name: float(of_tensors[name][at]) for name, at in of_names.items()}, nbytes)
 
 
 def _units(forms: Sequence[Form]) -> list[list[str]]:
@@ -80,14 +86,24 @@ def _overhead(forms: Sequence[Form]) -> int:
     return found
 
 
-def _costs(measured: Sequence[Shares], units: Sequence[Sequence[str]]) -> Array:
-    """A share includes how its error happens to meet those of the others, which another mix does not repeat.
+def _costs(measured: Sequence[Shares]) -> dict[str, Array]:
+    """Return what each tensor is expected to cost in each form.
 
-    So no error is taken to help.
+    A share includes how its error happens to meet those of the others, which another mix does not repeat.
+    So the forms pool their evidence of what a squared error costs in a tensor, and one departs from that
+    only as far as its batches agree.
     """
-    shares = [each.tally.shares for each in measured]
-    costs = np.array([[sum(own.get(name, 0.0) for name in unit) for own in shares] for unit in units])
-    return costs.clip(min=0)
+    tallies = [each.tally for each in measured]
+    names = tallies[0].names
+    squares = np.array([[each.form.weights[name].rel_l2 for name in names] for each in measured]) ** 2
+    shares = np.array([tally.means[:-1] for tally in tallies])
+    errors = np.array([tally.errors[:-1] for tally in tallies])
+    is_changed = squares > 0
+    per_square = np.divide(shares, squares, out=np.zeros_like(shares), where=is_changed)
+    pooled = squares * per_square.sum(axis=0) / is_changed.sum(axis=0)
+    doubt = _N_STANDARD_ERRORS * np.where(np.isnan(errors), np.inf, errors)
+    costs = pooled.clip(shares - doubt, shares + doubt).clip(min=0)
+    return dict.fromkeys(measured[0].form.weights, np.zeros(len(measured))) | dict(zip(names, costs.T))
 
 
 def _cheapest(costs: Array, sizes: Array, room: int) -> Array:

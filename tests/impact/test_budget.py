@@ -71,6 +71,16 @@ def test_the_bytes_go_to_the_tensor_that_matters(case):
         assert result.summary["total"] == pytest.approx(distance(mixed(x), model(x)), rel=1e-3)
 
 
+def test_a_form_is_judged_by_its_own_shares_where_the_batches_agree(case):
+    model, _, x = case
+    x[:, :16] = 0
+    own = model.state_dict()
+    noise = torch.randn(32, 32) * (torch.arange(32) < 16) * own["loud.weight"].std()
+    unseen, seen = ({**own, "loud.weight": own["loud.weight"] + each} for each in (noise, noise.flip(1) / 2))
+    rows = tql.impact(model, [seen, unseen], batches=x.split(4), budget="1MB").rows
+    assert [row["form"] for row in rows if row["name"] == "loud.weight"] == ["form 1"]
+
+
 def test_several_forms_without_a_budget_each_have_their_rows(case):
     model, forms, x = case
     result = tql.impact(model, forms, (x,))
