@@ -41,6 +41,7 @@ class Limit:
     values: list[float | None]
     bounds: list[float | None]
     statuses: list[str]
+    is_met: list[bool]
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,16 @@ class Profile:
     names: list[str]
     statuses: list[str]
     rel_l2: list[float | None]
+    of_run: list[float | None] | None = None
+    """Where `rel_l2` is each step's own error, `of_run` may give that of the whole run up to there."""
 
 
 @dataclass(frozen=True)
 class Sides:
     names: tuple[str, ...]
     """`names` are those of the snapshots, without their views. The reference is first."""
-    statement_tail: str = ""
-    """`statement_tail` is what another verb needs to read them in the same way: `ref act with atol = 0`."""
+    drawing: str = ""
+    """`drawing` is the statement that draws their tensors, as in `heatmap ref act with atol = 0`."""
 
 
 @dataclass
@@ -136,6 +139,8 @@ class Answer:
     plotted: bool = False
     """`plotted` says whether `plot` asked for the charts in place of the table."""
     sides: Sides | None = None
+    standalone: Callable[[str], str | None] | None = None
+    """`standalone` makes a script of a statement that uses this one's names, or gives None if it cannot."""
     types: dict[str, type] = field(default_factory=dict)
     """`types` says what each column holds, where that is known. It matters for a column with no values."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from tensorql.answer.answer import Answer, Culprit, Gate, Judgement
@@ -10,8 +12,9 @@ from tensorql.core.catalog import NULL
 from tensorql.core.statuses import NONFINITE
 from tensorql.locate.declared import declared_precisions
 from tensorql.locate.rows import Finding, table_of
+from tensorql.locate.sides import Sides
 from tensorql.locate.verdict import Conclusion
-from tensorql.statements.shared.summary import summarise
+from tensorql.statements.shared.summary import profile_of, summarise
 
 _TYPES: dict[str, type] = {"step": int, "position": int, "rel_l2": float, "excess": float}
 
@@ -44,6 +47,16 @@ def answer_of(conclusion: Conclusion, snapshots: dict[str, str]) -> Answer:
     )
     answer.gate = _gate(findings, reason, join.catalog.name[is_compared].tolist())
     return answer
+
+
+def add_errors_of_run(answer: Answer, sides: Sides) -> None:
+    """Add to the profile how far the two free runs are apart at each step. That may take another run."""
+    assert answer.profile is not None
+    own = answer.profile()
+    free = profile_of(*sides.runner.compare(sides.reference_run.values, sides.port_trace))
+    errors = dict(zip(free.names, free.rel_l2))
+    both = replace(own, of_run=[errors.get(name) for name in own.names])
+    answer.profile = lambda: both
 
 
 def _gate(findings: list[Finding], reason: str | None, compared: list[str]) -> Gate:

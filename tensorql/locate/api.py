@@ -10,7 +10,7 @@ from typing import Any
 from tensorql.answer.answer import Sides as SideNames
 from tensorql.connection import Connection, connect
 from tensorql.core.errors import TensorQLError
-from tensorql.locate.answer import answer_of
+from tensorql.locate.answer import add_errors_of_run, answer_of
 from tensorql.locate.opening import open_port, open_reference
 from tensorql.locate.pipeline import compare
 from tensorql.locate.running import running, title_of
@@ -68,6 +68,8 @@ def locate(
         kept = None if store is None else db
         conclusion = compare(work.runner, of_reference, of_port, declared, selection, kept, grads)
         answer = answer_of(conclusion, _keep(kept, conclusion.sides) if kept is not None else {})
+        if into is not None:
+            add_errors_of_run(answer, conclusion.sides)
     answer.sides = SideNames((title_of("the reference", reference), title_of("the port", port)))
     return work.result(answer)
 

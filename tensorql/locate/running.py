@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from tensorql.runtimes.randomness import RandomState
 from tensorql.runtimes.runtime import Arguments, Runtime
 
 ReportPath = str | os.PathLike[str] | None
+WRITTEN_LATER = Path()
+"""As `into`, this says that the caller will write a report of the answer."""
 Progress = Callable[[str, int, int], None]
 """It is told an activity, how much of that is done, and how much there is."""
 
@@ -44,7 +47,7 @@ class Work:
         answer.summary.bytes_read = self.runner.bytes_read
         answer.summary.seconds = time.perf_counter() - self.started
         answer = redacted(answer)
-        if self.into is not None:
+        if self.into is not None and self.into is not WRITTEN_LATER:
             write_report([answer], self.into)
         return result_of(self.runner.session, answer)
 
@@ -52,7 +55,7 @@ class Work:
 @contextmanager
 def running(into: ReportPath, usual_runs: int = 0) -> Iterator[Work]:
     """The progress bar expects `usual_runs`, and makes room for more as they come."""
-    if into is not None:
+    if into is not None and into is not WRITTEN_LATER:
         check_report_path(into)
     random_state = RandomState()
     with ExitStack() as stack:

@@ -48,6 +48,9 @@ from tensorql.targets.conversion import conversion_of
 
 MAX_LET_DEPTH = 50
 
+Definitions = dict[int, str]
+"""These are statements, each with a number that tells when it was given."""
+
 
 @dataclass(frozen=True)
 class Let:
@@ -59,6 +62,8 @@ class Let:
     depth: int = 0
     result: NamedResult | None = None
     """`result` is there if it names a statement's rows instead. Those are kept, and never made again."""
+    definitions: Definitions | None = None
+    """`definitions` holds the statements that define it anew, unless it rests on a Python object."""
 
 
 @dataclass

@@ -71,6 +71,7 @@ class LogicalPlan:
     aligned: Aligned | None = None
     """`aligned` holds the view that `align` applied."""
     sides: Sides | None = None
+    standalone: Callable[[str], str | None] | None = None
 
 
 # Snapshots are the leaves of a plan.

@@ -18,7 +18,7 @@ from tensorql.language.unparse import unparse
 def limits_of(expect: ast.Node, columns: Columns, statuses: Array) -> list[Limit]:
     limits = []
     broken = np.flatnonzero(is_broken(statuses)).tolist()
-    for comparison in _comparisons(expect):
+    for comparison, must_hold in _comparisons(expect):
         sides = [comparison.left, comparison.right]
         if not any(isinstance(node, ast.Name) for node in ast.walk(comparison.left)):
             sides.reverse()
@@ -31,17 +31,18 @@ def limits_of(expect: ast.Node, columns: Columns, statuses: Array) -> list[Limit
             continue
         for row in broken:
             values[row] = None
-        limits.append(
-            Limit(unparse(sides[0]), values, bounds, [STATUSES[code] for code in statuses.tolist()])
-        )
+        outcomes = evaluate(comparison, columns).to_list()
+        is_met = [value is not None and outcome is must_hold for value, outcome in zip(values, outcomes)]
+        words = [STATUSES[code] for code in statuses.tolist()]
+        limits.append(Limit(unparse(sides[0]), values, bounds, words, is_met))
     return limits
 
 
-def _comparisons(node: ast.Node) -> Iterator[ast.Binary]:
+def _comparisons(node: ast.Node, must_hold: bool = True) -> Iterator[tuple[ast.Binary, bool]]:
     if isinstance(node, ast.Unary):
-        yield from _comparisons(node.operand)
+        yield from _comparisons(node.operand, not must_hold)
     elif isinstance(node, ast.Binary) and node.operator in ("and", "or"):
-        yield from _comparisons(node.left)
-        yield from _comparisons(node.right)
+        yield from _comparisons(node.left, must_hold)
+        yield from _comparisons(node.right, must_hold)
     elif isinstance(node, ast.Binary) and node.operator in ("<", "<=", ">", ">="):
-        yield node
+        yield node, must_hold

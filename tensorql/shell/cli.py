@@ -252,7 +252,9 @@ def locate(context: click.Context, /, ref: str, port: str, inputs: str, **option
     session = _session(context)
     from tensorql.shell.models import located
 
-    command = partial(located, ref, port, inputs, _given(inputs, options))
+    command = partial(
+        located, ref, port, inputs, _given(inputs, options), bool(context.meta["tensorql.report"])
+    )
     sources = [path for path in (ref, port, inputs) if path]
     context.exit(session.run_command(command, sources, _reports(context), f"{ref} against {port}"))
 

@@ -16,16 +16,18 @@ from tensorql.formats.source import open_source
 from tensorql.impact.api import impact
 from tensorql.invariance.api import invariance
 from tensorql.locate.api import locate
+from tensorql.locate.running import WRITTEN_LATER
 from tensorql.locate.runs import RAISED_WHILE
 from tensorql.runtimes.arrays import as_numpy
 from tensorql.runtimes.runtime import Arguments
 from tensorql.runtimes.tokens import token_ids
 
 
-def located(ref: str, port: str, inputs: str, options: Mapping[str, Any]) -> Answer:
+def located(ref: str, port: str, inputs: str, options: Mapping[str, Any], is_reported: bool) -> Answer:
     arguments = _arguments_in(inputs) if inputs else Arguments((), {})
+    into = WRITTEN_LATER if is_reported else None
     with _naming_the_models_errors():
-        return locate(ref, port, arguments.args, arguments.kwargs, **options)._answer
+        return locate(ref, port, arguments.args, arguments.kwargs, into=into, **options)._answer
 
 
 def checked(model: str, inputs: str, options: Mapping[str, Any]) -> Answer:

@@ -33,6 +33,8 @@ def statement_of_call(verb: str, keywords: Mapping[str, object]) -> tuple[ast.St
     clauses = replace(parse_clauses(texts), options=options)
     statement = ast.Statement(verb, _SIDES, clauses=clauses, against=against)
     lines = [_first_line(verb, against), *(f"{key} {text}" for key, text in texts.items())]
+    if given:
+        lines.append("with " + ", ".join(f"{key} = ${key}" for key in given))
     return statement, "\n".join(lines)
 
 

@@ -26,6 +26,7 @@ from tensorql.statements.dispatch import bind_verb
 from tensorql.statements.outputs import check_outputs
 from tensorql.statements.shared.caveats import add_caveats
 from tensorql.statements.shared.sides import sides_of
+from tensorql.statements.shared.standalone import Scope
 from tensorql.statements.verbs.explain import analyzed, explain
 from tensorql.statements.verbs.let import LogicalLetResult
 from tensorql.statements.verbs.plot import add_charts
@@ -91,6 +92,7 @@ def _run(plan: LogicalPlan, session: Session) -> Answer:
     answer.text = plan.text
     answer.label = plan.label or answer.label
     answer.sides = plan.sides
+    answer.standalone = plan.standalone
     answer.warnings = list(dict.fromkeys([*plan.warnings, *answer.warnings, *compiler_warnings()]))
     summary = answer.summary
     n_read = scanner.bytes_read if summary.bytes_read is None else summary.bytes_read
@@ -146,6 +148,7 @@ def bind(statement: ast.Statement, script: Binder, session: Session | None = Non
         inner = bind(statement.explained, binder, session if statement.analyze else None)
         root: PlanNode = LogicalExplain(inner, statement.analyze)
         return LogicalPlan(statement.verb, text, root, inner.warnings, seconds=inner.seconds)
+    written = statement
     clauses = statement.clauses
     scanner = session.scanner() if session else None
 
@@ -185,6 +188,7 @@ def bind(statement: ast.Statement, script: Binder, session: Session | None = Non
         statement.plot,
         binder.summary.aligned,
         sides_of(statement, binder),
+        Scope.of(written, binder).standalone,
     )
 
 

@@ -58,8 +58,9 @@ def test_charts_are_drawn_and_answer_the_pointer(open_report):
         const blank = ({width, height}) => Object.assign(document.createElement('canvas'), {width, height});
         return canvases.length === 3 && canvases.every(c => c.toDataURL() !== blank(c).toDataURL());
     }""")
-    page.click("canvas.profile")
+    page.hover("canvas.profile")
     assert page.text_content("#tip") == "w1\ndiffers, rel_l2 0.5"
+    page.click("canvas.profile")
     assert names(page) == ["w1"]
 
 

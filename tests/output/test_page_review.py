@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 from support.answers import HOSTILE_NAMES
 from support.commands import tensorql
+from support.pages import click_cursor, figures, go_to_point, names, on_screen, pasted
 from support.reports import AUDIT, NAN, SCALED, write_checkpoints
 
 import tensorql as tql
@@ -45,39 +46,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(params=[390, pytest.param(640, marks=pytest.mark.heavy), 1280])
 def report(request, visit, folder):
     return lambda name="audit", fragment="": visit(folder / f"{name}.html", fragment, request.param)
-
-
-def names(page, section):
-    return page.locator(f"{section} td.key").all_text_contents()
-
-
-def figures(page, section):
-    return set(page.locator(f"{section} figure:visible code").all_text_contents())
-
-
-def on_screen(page, selector):
-    box, size = page.locator(selector).first.bounding_box(), page.viewport_size
-    return all(
-        0 <= box[start] <= size[length] - box[length] for start, length in (("x", "width"), ("y", "height"))
-    )
-
-
-def go_to_point(page, chart, *keys):
-    page.focus(chart)
-    for key in keys:
-        page.keyboard.press(key)
-    return page.text_content("#tip")
-
-
-def click_cursor(page):
-    box = page.locator(".cursor:visible").bounding_box()
-    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-
-
-def pasted(page):
-    page.evaluate("document.body.append(Object.assign(document.createElement('textarea'), {id: 'paste'}))")
-    page.press("#paste", "ControlOrMeta+V")
-    return page.evaluate("document.body.removeChild(document.getElementById('paste')).value")
 
 
 def test_a_point_leads_to_its_row_and_its_figures_or_says_how_to_get_them(report, folder):
@@ -207,7 +175,7 @@ def test_the_heading_names_both_sides(report):
 
 def test_points_over_steps_and_of_groups_lead_to_their_rows(visit, folder):
     page = visit(folder / "steps.html")
-    go_to_point(page, "#section-0 svg", "End")
+    go_to_point(page, "#section-0 canvas.lines", "End")
     click_cursor(page)
     statement = page.text_content("#section-0 .selection pre")
     assert statement.endswith("and step=3") and len(names(page, "#section-0")) == 1
@@ -230,3 +198,88 @@ def test_odd_names_stay_text_in_the_header_the_address_and_the_clipboard(visit, 
         selected += names(page, "#section-0")
     assert sorted(selected) == sorted(map(printable, ODD))
     assert page.locator("script").count() == 2 and page.locator("img").count() == 0
+
+
+def opaque_pixels(page, canvas):
+    return page.eval_on_selector(
+        canvas,
+        """canvas => {
+            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            return data.filter((value, at) => at % 4 === 3 && value === 255).length;
+        }""",
+    )
+
+
+def test_a_link_shows_the_figures_that_another_section_draws(report):
+    page = report()
+    page.click(f"header >> text={SCALED}")
+    assert figures(page, WHY) == {SCALED} and "no figures" not in page.text_content(f"{WHY} .selection")
+    assert page.is_visible(f"{WHY} >> text=as drawn for “Weights are within the budget”")
+
+
+def test_the_filter_takes_conditions_and_says_what_is_wrong_with_one(report):
+    page = report()
+    for text, expected in {"rel_l2>0.2": [SCALED, NAN], "layer = 1 and max_abs >= 1e-1": [SCALED]}.items():
+        page.fill(f"{DIFF} input", text)
+        assert names(page, DIFF) == expected and not page.is_visible(f"{DIFF} .hint")
+    page.fill(f"{DIFF} input", "layer=12")
+    assert len(names(page, DIFF)) == 7 and all(".12." in name for name in names(page, DIFF))
+    hints = {
+        "lyer=3": "no column lyer",
+        "rmse<x": "takes a number",
+        "name>3": "is text",
+        "zz": "No row matches",
+    }
+    for text, hint in hints.items():
+        page.fill(f"{DIFF} input", text)
+        assert hint in page.text_content(f"{DIFF} .hint")
+
+
+def test_charts_and_figures_follow_the_filter(report):
+    page = report("audit", GATE)
+    chart = f"{GATE} canvas.profile"
+    before = opaque_pixels(page, chart)
+    page.fill(f"{GATE} input", "layer=12")
+    assert figures(page, GATE) == {NAN} and opaque_pixels(page, chart) < before
+    assert all(".12." in go_to_point(page, chart, key) for key in ("Home", "End"))
+
+
+def test_a_selection_is_marked_and_in_sight_and_back_undoes_it(report):
+    page = report("audit", DIFF)
+    page.locator(f"{DIFF} input").press_sequentially("attn")
+    name = go_to_point(page, f"{DIFF} canvas.profile", "End").partition("\n")[0]
+    page.keyboard.press("Enter")
+    assert page.text_content(f"{DIFF} tr.selected td.key") == name
+    assert page.locator(f"{DIFF} .chosen").count() == 1
+    assert on_screen(page, f"{DIFF} .selection") and on_screen(page, f"{DIFF} tr.selected td.key")
+    page.go_back()
+    assert len(names(page, DIFF)) == 96 and not page.locator("tr.selected, .chosen").count()
+    page.go_back()
+    assert len(names(page, DIFF)) == 168 and page.url.endswith(f"audit.html{DIFF}")
+
+
+def test_a_tooltip_goes_when_the_page_moves_or_a_point_is_chosen(report):
+    page = report("audit", GATE)
+    page.hover(f"{GATE} canvas.profile")
+    page.wait_for_selector("#tip")
+    page.evaluate("scrollBy(0, 5)")
+    page.wait_for_selector("#tip", state="hidden", timeout=10_000)
+    page.click(f"{GATE} canvas.profile")
+    assert page.is_visible(f"{GATE} .selection") and not page.is_visible("#tip")
+
+
+def test_a_chart_over_steps_fits_the_window(report):
+    page = report("steps")
+    go_to_point(page, "#section-0 canvas.lines", "End")
+    assert on_screen(page, "#section-0 canvas.lines") and on_screen(page, ".cursor")
+    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_locate_draws_the_runs_error_beside_each_steps_own(visit, folder):
+    page = visit(folder / "locate.html")
+    assert "the whole run's error, up to that step" in page.locator(".legend").all_text_contents()
+    values = np.random.default_rng(0).standard_normal((8, 8), np.float32)
+    ours, theirs = (blocks(gain)(values, lambda name, x: x) for gain in (1, 1.5))
+    off = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
+    assert go_to_point(page, "canvas.profile", "End").endswith(f"own rel_l2 0; the run is off by {off:.4g}")
+    assert page.locator("#section-0 th").all_text_contents()[:2] == ["name", "cause"]

@@ -15,6 +15,8 @@ from tensorql.answer.chart import MOST_NAMED_LINES
 NO_VALUE = 1.1
 """What is broken or unknown is drawn at this height, above the scale."""
 
+_MOST_JOINED_DOTS = 3000
+
 LINE_TONES = tuple(f"line{number}" for number in range(MOST_NAMED_LINES))
 COLORS = {
     **dict(
@@ -28,6 +30,7 @@ COLORS = {
     "close": "#3b6fd4",
     "differs": "#d98a00",
     "broken": "#d1242f",
+    "run": "#8250df",
 }
 """Pictures use these colours. The report's own follow its theme."""
 
@@ -116,6 +119,11 @@ class Drawing:
     @property
     def height(self) -> float:
         return 1.0 if self.no_value is None else NO_VALUE
+
+    @property
+    def uncrowded_dots(self) -> list[Dots]:
+        is_crowded = sum(len(dots.xs) for dots in self.dots) > _MOST_JOINED_DOTS
+        return [dots for dots in self.dots if not (is_crowded and dots.is_joined)]
 
     def levels(self, most: int) -> list[Tick]:
         """Return the ticks of the y axis, with one more for the marks without a value."""

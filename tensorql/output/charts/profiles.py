@@ -29,8 +29,10 @@ from tensorql.output.text.names import shortened
 
 _MOST_LIMITS = 3
 _MOST_JOINED = 500
-_TONES = ("passed", "equal", "close", "differs", "broken", "failed")
+_OWN_ERROR = "Each step's own error"
+_TONES = ("passed", "equal", "close", "differs", "elsewhere", "broken", "failed")
 """The worst tone comes last, and so is painted on top."""
+_WORDS = {"elsewhere": "met this limit, but failed the gate"}
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,33 @@ class RowProfile:
     limits: list[float | None] | None = None
     landmark: tuple[int, str] | None = None
     """`landmark` is a row to point at, with what to say of it."""
+    is_met: list[bool] | None = None
+    """`is_met` says whether each row keeps to `limits`, which are only a part of the gate's condition."""
+    of_run: list[float | None] | None = None
+
+    @property
+    def tones(self) -> list[str]:
+        return list(map(_tone, self.statuses, self.failed, self.is_met or [False] * len(self.names)))
 
 
 def error_profile(answer: Answer) -> RowProfile:
     """Return `rel_l2` for every row of an answer that has a profile."""
     assert answer.profile is not None
     profile = answer.profile()
-    title = f"Error in {order_name(answer)}"
+    is_replayed = answer.summary.trace is not None and answer.summary.trace.replayed
+    title = f"{_OWN_ERROR if is_replayed else 'Error'} in {order_name(answer)}"
     unjudged: list[bool | None] = [None] * len(profile.names)
     landmark = _first_error(answer, profile)
     return RowProfile(
-        title, "rel_l2", profile.names, profile.statuses, profile.rel_l2, unjudged, None, landmark
+        title,
+        "rel_l2",
+        profile.names,
+        profile.statuses,
+        profile.rel_l2,
+        unjudged,
+        None,
+        landmark,
+        of_run=profile.of_run,
     )
 
 
@@ -76,10 +94,9 @@ def gate_profiles(answer: Answer, gate: Gate) -> list[RowProfile]:
     for limit in limits:
         quantity = printable(limit.quantity)
         title = f"{quantity} against its limit{order}"
-        landmark = None if profiles else worst
-        profiles.append(
-            RowProfile(title, quantity, names, limit.statuses, limit.values, failed, limit.bounds, landmark)
-        )
+        landmark = worst if worst and not limit.is_met[worst[0]] else None
+        rows = names, limit.statuses, limit.values, failed, limit.bounds
+        profiles.append(RowProfile(title, quantity, *rows, landmark, limit.is_met))
     return profiles
 
 
@@ -109,11 +126,12 @@ def lay_out_profile(profile: RowProfile, most_dots: int | None = None) -> Drawin
     """Rows that must share a dot show the worst of their values."""
     values = _finite(profile.values)
     limits = _finite(profile.limits or [])
-    scale = Scale.of([*values, *limits])
+    of_run = _finite(profile.of_run or [])
+    scale = Scale.of([*values, *limits, *of_run])
     count = len(values)
     xs = [(row + 0.5) / count for row in range(count)]
     ys = [scale.share(value) for value in values]
-    tones = list(map(_tone, profile.statuses, profile.failed))
+    tones = profile.tones
     shown: Iterable[int] = range(count)
     if most_dots is not None:
         shown = [
@@ -129,7 +147,9 @@ def lay_out_profile(profile: RowProfile, most_dots: int | None = None) -> Drawin
         if rows
     ]
     strokes = _limit_strokes(limits, scale)
-    if profile.limits is None and count <= _MOST_JOINED:
+    if of_run:
+        strokes = strokes_through("run", xs, [scale.share(value) for value in of_run])
+    elif profile.limits is None and count <= _MOST_JOINED:
         strokes = strokes_through("faint", xs, ys)
     callout = None
     if profile.landmark:
@@ -142,6 +162,8 @@ def lay_out_profile(profile: RowProfile, most_dots: int | None = None) -> Drawin
     x = Axis("", lambda most: ends)
     y = Axis(profile.quantity, scale.ticks)
     legend = _legend(tones, limits)
+    if of_run:
+        legend.append(LegendEntry("run", "the whole run's error, up to that step"))
     return Drawing(profile.title, "", x, y, strokes, dots, callout=callout, legend=legend, no_value=no_value)
 
 
@@ -149,7 +171,9 @@ def _finite(values: Sequence[float | None]) -> list[float | None]:
     return [value if value is not None and math.isfinite(value) else None for value in values]
 
 
-def _tone(status: str, failed: bool | None) -> str:
+def _tone(status: str, failed: bool | None, is_met: bool) -> str:
+    if failed and is_met:
+        return "elsewhere"
     if failed is not None:
         return "failed" if failed else "passed"
     return "broken" if status in BROKEN_STATUSES else status
@@ -171,7 +195,8 @@ def _limit_strokes(limits: Sequence[float | None], scale: Scale) -> list[Stroke]
 
 def _legend(tones: Sequence[str], limits: Sequence[float | None]) -> list[LegendEntry]:
     counts = Counter(tones)
-    entries = [LegendEntry(tone, f"{counts[tone]:,} {tone}") for tone in reversed(_TONES) if counts[tone]]
+    shown = [tone for tone in reversed(_TONES) if counts[tone]]
+    entries = [LegendEntry(tone, f"{counts[tone]:,} {_WORDS.get(tone, tone)}") for tone in shown]
     bounds = {limit for limit in limits if limit is not None}
     if bounds:
         text = f"{bounds.pop():.9g}" if len(bounds) == 1 else "for each row"

@@ -1,4 +1,4 @@
-"""Paint dots and strokes as inline SVG, for the report and for notebooks. It needs no script."""
+"""Paint dots and strokes as inline SVG, for notebooks, and for a report that is read without its script."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ _LEFT = 110
 _RIGHT = 730
 _TOP = 60
 _BOTTOM = 280
-_MOST_JOINED_DOTS = 3000
 
 
 def to_svg(chart: Chart) -> str:
@@ -48,14 +47,11 @@ def _marks(drawing: Drawing) -> Iterator[str]:
     for stroke in drawing.strokes:
         path = " ".join(f"{_across(x)},{_down(y)}" for x, y in zip(stroke.xs, stroke.ys))
         yield f'<polyline points="{path}" fill="none" stroke="{COLORS[stroke.tone]}" stroke-width="1.2"/>'
-    is_crowded = sum(len(dots.xs) for dots in drawing.dots) > _MOST_JOINED_DOTS
-    for dots in drawing.dots:
-        if is_crowded and dots.is_joined:
-            continue
+    for dots in drawing.uncrowded_dots:
         for x, y, row in zip(dots.xs, dots.ys, dots.rows):
             place = f'cx="{_across(x)}" cy="{_down(y)}"'
             tooltip = f"<title>{escape(drawing.describe(row))}</title>"
-            yield f'<circle {place} r="3" fill="{COLORS[dots.tone]}" data-row="{row}">{tooltip}</circle>'
+            yield f'<circle {place} r="3" fill="{COLORS[dots.tone]}">{tooltip}</circle>'
 
 
 def _legend(drawing: Drawing) -> Iterator[str]:

@@ -4,35 +4,18 @@ const VIEW_KEYS = ["filter", "status", "sort", "page", "row", "at"];
 const address = () => new URLSearchParams(location.hash.slice(1));
 const viewOf = (number) => Object.fromEntries(VIEW_KEYS.map((key) => [key, address().get(`${key}.${number}`) ?? ""]));
 
-function keepInAddress(number, view) {
+// Each view is an entry in the history, so that Back undoes it. Typing one filter makes only one.
+function keepInAddress(number, view, isTyping = false) {
   const others = [...address()].filter(([key, value]) => value && !key.endsWith(`.${number}`));
   const own = VIEW_KEYS.filter((key) => view[key]).map((key) => [`${key}.${number}`, view[key]]);
-  history.replaceState(null, "", `#section-${number}&${new URLSearchParams([...others, ...own])}`.replace(/&$/, ""));
+  const state = { typingIn: isTyping ? number : null };
+  const keep = isTyping && history.state?.typingIn === number ? "replaceState" : "pushState";
+  history[keep](state, "", `#section-${number}&${new URLSearchParams([...others, ...own])}`.replace(/&$/, ""));
 }
 
 function whereOf(label) {
   const [, name, pins] = label.match(LABEL);
   return [`name = '${name.replaceAll("'", "''")}'`, ...(pins?.match(/\w+=(?:'(?:[^']|'')*'|\d+)/g) ?? [])].join(" and ");
-}
-
-function addFigures(parent, { figures, figuresTitle }) {
-  const heading = figures.length && figuresTitle ? add(parent, "h3") : {};
-  const grid = add(parent, "div", { className: "figures" });
-  const cards = figures.map((figure) => {
-    const card = add(grid, "figure");
-    const caption = add(card, "figcaption");
-    add(caption, "code", { textContent: figure.name });
-    caption.append(figure.caption);
-    if (figure.cells?.[0]?.length) addHeatmap(card, figure);
-    if (figure.counts?.some(Boolean)) addHistogram(card, figure);
-    return card;
-  });
-  return (label) => {
-    cards.forEach((card, at) => (card.hidden = label !== null && !sameTensor(figures[at].name, label)));
-    const count = cards.filter((card) => !card.hidden).length;
-    Object.assign(heading, { textContent: label === null ? figuresTitle : "Its figures", hidden: !count });
-    return count;
-  };
 }
 
 function describeSelection(panel, section, label, nRows, nFigures, clear) {
@@ -44,7 +27,8 @@ function describeSelection(panel, section, label, nRows, nFigures, clear) {
   for (const profile of points) add(panel, "p", { textContent: describePoint(profile, profile.names.indexOf(label)) });
   if (!nRows && section.labels.length) add(panel, "p", { textContent: "It is not among the rows of this table." });
   const isGroup = !section.columns.some((column) => column.title === "name") && (nRows > 0 || /^(all$|\w+=)/.test(label));
-  const isUnpaired = ["missing", "extra", "shape"].includes(points[0]?.statuses[points[0].names.indexOf(label)]);
+  const status = factsOf(section).get("status")?.of({ label });
+  const isUnpaired = ["missing", "extra", "shape", "unchecked"].includes(status);
   if (nFigures) return;
   if (isGroup || isUnpaired) {
     const reason = isGroup ? "they are drawn for single tensors" : "its two sides cannot be compared";
@@ -52,8 +36,17 @@ function describeSelection(panel, section, label, nRows, nFigures, clear) {
     return;
   }
   const { advice, statement } = section.howToDraw;
-  add(panel, "p", { textContent: `This report has no figures for it. ${advice}` });
-  if (statement) makeCopyable(add(panel, "pre", { textContent: `${statement} where ${whereOf(label)}` }));
+  // A backslash may spell a character that the name does not have as such.
+  const isOffered = statement && !label.includes("\\");
+  add(panel, "p", { textContent: `This report has no figures for it. ${isOffered || !statement ? advice : ""}` });
+  if (isOffered) makeCopyable(add(panel, "pre", { className: "statement", textContent: `${statement} where ${whereOf(label)}` }));
+}
+
+// The selection's row lies below its panel, and should be in sight too.
+function reveal(panel) {
+  panel.parentNode.querySelector("tr.selected")?.scrollIntoView({ block: "nearest" });
+  const { top, bottom } = panel.getBoundingClientRect();
+  if (top < 0 || bottom > innerHeight) panel.scrollIntoView();
 }
 
 function addSection(section, number) {
@@ -62,35 +55,44 @@ function addSection(section, number) {
   let view;
   function change(changes) {
     show({ ...view, ...Object.fromEntries(Object.entries(changes).map(([key, value]) => [key, String(value)])) });
-    keepInAddress(number, view);
+    keepInAddress(number, view, "filter" in changes);
+    if (!panel.hidden && ("row" in changes || "at" in changes)) reveal(panel);
   }
-  for (const svg of parent.querySelectorAll("svg")) adoptSvg(svg, (row) => change({ at: row, row: "" }));
-  for (const profile of section.profiles.filter(({ names, limits }) => names.length > (limits ? 0 : 1))) {
-    addProfile(parent, profile, (label) => change({ row: label === view.row ? "" : label, at: "" }));
-  }
+  const profiles = section.profiles.filter(({ names, limits }) => names.length > (limits ? 0 : 1));
+  const charts = [
+    ...section.charts.map((chart) => addLines(parent, chart, section.labels, (row) => change({ at: row, row: "" }))),
+    ...profiles.map((profile) => addProfile(parent, profile, (label) => change({ row: label === view.row ? "" : label, at: "" }))),
+  ];
   const panel = add(parent, "div", { className: "selection", role: "status" });
-  const showRows = section.labels.length ? addTable(parent, section, change) : () => 0;
+  const showRows = section.labels.length ? addTable(parent, section, change) : () => ({ keeps: () => true, nRows: 0 });
   const showFigures = addFigures(parent, section);
 
   function show(newView) {
     view = newView;
     const label = section.labels[parseInt(view.at)] ?? (view.row || null);
-    const [nRows, nFigures] = [showRows(view), showFigures(label)];
+    const { keeps, nRows } = showRows(view);
+    const nFigures = showFigures(keeps, label);
+    for (const showChart of charts) showChart(keeps, label, view.at);
     panel.replaceChildren();
     panel.hidden = label === null;
     if (label !== null) describeSelection(panel, section, label, nRows, nFigures, () => change({ row: "", at: "" }));
   }
   return () => {
+    parent.open ||= address().has(parent.id) || Object.values(viewOf(number)).some(Boolean);
     show(viewOf(number));
-    parent.open ||= address().has(parent.id) || Object.values(view).some(Boolean);
     return address().has(parent.id) && (panel.hidden ? parent : panel);
   };
 }
 
-document.querySelectorAll("pre").forEach(makeCopyable);
+// Paper has every section open. This comes before the charts, which then have a width to be drawn at.
+let closed = [];
+addEventListener("beforeprint", () => (closed = [...document.querySelectorAll("details:not([open])")]).forEach((part) => (part.open = true)));
+addEventListener("afterprint", () => closed.forEach((part) => (part.open = false)));
+
+document.querySelectorAll("pre.statement, pre.steps").forEach(makeCopyable);
 const sections = data.sections.map(addSection);
 const followAddress = () => sections.map((follow) => follow()).find(Boolean)?.scrollIntoView();
-addEventListener("hashchange", followAddress);
+addEventListener("popstate", followAddress);
 followAddress();
 
 // A link of the header changes its own section's view, and leaves those of the others.
@@ -99,7 +101,6 @@ for (const link of document.querySelectorAll("header a")) {
     event.preventDefault();
     const number = link.hash.match(/\d+/)[0];
     const row = new URLSearchParams(link.hash).get(`row.${number}`);
-    history.pushState(null, "", location.hash || "#");
     keepInAddress(number, { ...viewOf(number), ...(row && { row, at: "" }) });
     document.querySelector(`#section-${number} summary`).focus({ preventScroll: true });
     followAddress();

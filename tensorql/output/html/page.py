@@ -13,6 +13,7 @@ from tensorql.answer.answer import Answer, Heatmap, Histogram
 from tensorql.core.errors import TensorQLError, printable
 from tensorql.core.statuses import BROKEN_STATUSES, STATUSES
 from tensorql.output.charts.lines import charts_beside_table
+from tensorql.output.charts.marks import COLORS, LINE_TONES
 from tensorql.output.charts.svg import to_svg
 from tensorql.output.html.notebook import html_table
 from tensorql.output.html.page_data import section_data
@@ -22,7 +23,10 @@ from tensorql.output.summary import gate_title, summary_phrases
 from tensorql.output.text.views_to_paste import fixed_diff, pastes_whole_fix, unfixed_sentence
 
 MAX_FIGURES = 60
-_SCRIPTS = ("page_dom.js", "page_table.js", "page_charts.js", "page.js")
+_SCRIPTS = (
+    *(f"page_{part}.js" for part in ("dom", "filter", "table", "paint", "charts", "figures")),
+    "page.js",
+)
 
 
 def to_page(run: ScriptRun) -> str:
@@ -40,7 +44,8 @@ def to_page(run: ScriptRun) -> str:
         figures, note = _figures(answer, with_details=is_wanted and run.error is None)
         sections.append(_section(number, answer, not answer.passed or len(answers) == 1, note))
         data.append(section_data(answer, figures))
-    embedded = {"statuses": STATUSES, "broken": BROKEN_STATUSES, "sections": data}
+    lines = {tone: COLORS[tone] for tone in LINE_TONES}
+    embedded = {"statuses": STATUSES, "broken": BROKEN_STATUSES, "lineColors": lines, "sections": data}
     payload = json.dumps(embedded, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -64,18 +69,24 @@ def _section(number: int, answer: Answer, is_open: bool, note: str | None) -> st
     has_condition = answer.gate and not answer.summary.located
     title = gate_title(answer) if has_condition else printable(answer.label or answer.statement)
     facts = " · ".join(text for text, _ in summary_phrases(answer, cost=True) if text not in answer.notes)
-    parts = [f"<pre>{as_lines(answer.text)}</pre>"] if answer.text and not answer.summary.located else []
+    parts = [_statement(answer, answer.text)] if answer.text not in ("", answer.statement) else []
     parts += [f'<p class="warning">{as_text(text)}</p>' for text in [*answer.warnings, *filter(None, [note])]]
     if answer.message is not None:
         parts.append(f"<pre>{as_lines(answer.message)}</pre>")
     parts += _view(answer)
-    parts += [f'<div class="wide">{to_svg(chart)}</div>' for chart in charts_beside_table(answer)]
     if answer.n_rows:
-        parts.append(f"<noscript>{html_table(answer)}</noscript>")
+        charts = "".join(map(to_svg, charts_beside_table(answer)))
+        parts.append(f"<noscript>{charts}{html_table(answer)}</noscript>")
     heading = f'{badge(answer)}<h2>{escape(title)}</h2><span class="facts">{escape(facts)}</span>'
     parts.insert(0, f"<summary>{heading}</summary>")
     opened = " open" if is_open else ""
     return f'<details id="section-{number}"{opened}>{"".join(parts)}</details>'
+
+
+def _statement(answer: Answer, text: str) -> str:
+    """Only what can run by itself is offered to copy."""
+    script = answer.standalone and answer.standalone(text)
+    return f'<pre class="statement">{as_lines(script)}</pre>' if script else f"<pre>{as_lines(text)}</pre>"
 
 
 def _view(answer: Answer) -> list[str]:
@@ -88,11 +99,11 @@ def _view(answer: Answer) -> list[str]:
             else "The fix for all but the exceptions, to paste"
         )
         unfixed = f"<p>{escape(sentence)}</p>" if (sentence := unfixed_sentence(answer)) else ""
-        return [f"<h3>{title}</h3>{unfixed}<pre>", escape("\n".join(fix)), "</pre>"]
+        return [f"<h3>{title}</h3>{unfixed}", _statement(answer, "\n".join(fix))]
     applied = summary.aligned
     views = {"reference": applied.reference_view, "actual": applied.view} if applied else {}
     return [
-        f"<h3>The {side} is aligned by</h3><pre>{as_lines(view)}</pre>"
+        f'<h3>The {side} is aligned by</h3><pre class="steps">{as_lines(view)}</pre>'
         for side, view in views.items()
         if view
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -12,18 +13,24 @@ import numpy as np
 
 from tensorql.answer.answer import Answer, Heatmap, Histogram, Table
 from tensorql.answer.cells import column_cells, is_numeric, rounded
+from tensorql.answer.chart import Chart
 from tensorql.core.catalog import COORDINATES
 from tensorql.core.errors import printable
 from tensorql.core.labels import labelled
+from tensorql.names.layers import layer_numbers
 from tensorql.output.charts.figures import lay_out_figure
-from tensorql.output.charts.lines import charts_beside_table
+from tensorql.output.charts.lines import charts_beside_table, lay_out_lines
 from tensorql.output.charts.marks import Dots, Drawing, Stroke
 from tensorql.output.charts.profiles import RowProfile, error_profile, gate_profiles, lay_out_profile
 from tensorql.output.records import jsonable
 
+_PLACE = re.compile(rf"( \[({'|'.join(COORDINATES)})=.*\])?( at index .*)?$")
+
 
 def section_data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict[str, Any]:
     table = {} if answer.figures else _exceptions_first(answer)
+    if answer.summary.located:
+        table = _cause_first(table)
     profiles = _profiles(answer)
     labels = row_labels(table, {name for profile in profiles for name in profile.names})
     rows_title = "Rows that failed" if answer.gate else "Rows"
@@ -34,7 +41,10 @@ def section_data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict
         "rowsTitle": "Where error is born" if answer.summary.located else rows_title,
         "figuresTitle": None if answer.figures else worst,
         "figures": [_figure(figure) for figure in figures],
+        "sides": answer.sides and answer.sides.names,
         "howToDraw": _how_to_draw(answer),
+        "layers": _layers([*labels, *(name for profile in profiles for name in profile.names)]),
+        "charts": [_chart(chart) for chart in charts_beside_table(answer)],
         "profiles": [_profile(profile) for profile in profiles],
     }
 
@@ -44,6 +54,21 @@ def _exceptions_first(answer: Answer) -> Table:
         return answer.table
     order = sorted(range(answer.n_rows), key=lambda row: not answer.table["exception"][row])
     return {key: [values[row] for row in order] for key, values in answer.table.items()}
+
+
+def _cause_first(table: Table) -> Table:
+    """What differs in a step's definition is its cause, though no pattern in its values may show that."""
+    known = [None if cause == "unknown" else cause for cause in table["cause"]]
+    causes = ["; ".join(filter(None, words)) or "unknown" for words in zip(table["change"], known)]
+    rest = {key: values for key, values in table.items() if any(value is not None for value in values)}
+    rest = {key: values for key, values in rest.items() if key not in ("cause", "change")}
+    return {"name": table["name"], "cause": causes, **rest}
+
+
+def _layers(labels: Sequence[str]) -> dict[str, int]:
+    """The filter takes `layer=12` whether or not the table has that column."""
+    names = list({_PLACE.sub("", label): None for label in labels})
+    return {printable(name): layer for name, layer in zip(names, layer_numbers(names)) if layer is not None}
 
 
 def row_labels(table: Table, points: Collection[str] = ()) -> list[str]:
@@ -65,10 +90,10 @@ def _how_to_draw(answer: Answer) -> dict[str, str]:
     """The script completes a statement with the `where` of the chosen tensor."""
     if answer.summary.located:
         return {"advice": "Call locate with store= to keep its runs, and draw them with heatmap."}
-    if answer.sides is None or not answer.sides.statement_tail:
+    drawing = answer.sides.drawing if answer.sides else ""
+    if not drawing or not (script := answer.standalone and answer.standalone(drawing)):
         return {"advice": "The heatmap and hist statements draw them."}
-    verb = "hist" if answer.statement in ("stats", "list", "hist") else "heatmap"
-    return {"advice": "To draw one, run:", "statement": printable(f"{verb} {answer.sides.statement_tail}")}
+    return {"advice": "To draw one, run:", "statement": "\n".join(map(printable, script.split("\n")))}
 
 
 def _profiles(answer: Answer) -> list[RowProfile]:
@@ -105,10 +130,18 @@ def _profile(profile: RowProfile) -> dict[str, Any]:
         "statuses": profile.statuses,
         "values": list(map(_number, profile.values)),
         "limits": profile.limits and list(map(_number, profile.limits)),
-        "failed": profile.failed,
+        "ofRun": profile.of_run and list(map(_number, profile.of_run)),
+        "tones": profile.tones,
         "first": profile.landmark and profile.landmark[0],
         "drawing": _drawing(lay_out_profile(profile), n_ticks=3),
     }
+
+
+def _chart(chart: Chart) -> dict[str, Any]:
+    drawing = lay_out_lines(chart)
+    drawing = replace(drawing, dots=drawing.uncrowded_dots)
+    tips = {row: drawing.describe(row) for dots in drawing.dots for row in dots.rows}
+    return {"drawing": _drawing(drawing, n_ticks=7), "tips": tips}
 
 
 def _drawing(drawing: Drawing, n_ticks: int) -> dict[str, Any]:
@@ -148,13 +181,14 @@ def _brief(number: float) -> float | str:
 
 
 def _column(key: str, values: list[Any]) -> dict[str, Any]:
-    """A numeric column also has each row's rank, which sorts as the unrounded values do."""
+    """A numeric column also has each row's rank, which sorts as the unrounded values do, and their values."""
     column: dict[str, Any] = {"title": printable(key), "cells": column_cells(key, values)}
     if is_numeric(values):
         sizes = [abs(value) if isinstance(value, complex) else value for value in values]
         known = sorted({size for size in sizes if size is not None and size == size})
         ranks = {size: rank for rank, size in enumerate(known)}
         column["ranks"] = [None if size is None else ranks.get(size) for size in sizes]
+        column["ranked"] = list(map(_number, known))
     return column
 
 

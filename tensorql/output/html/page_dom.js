@@ -8,7 +8,7 @@ function add(parent, tag, properties = {}) {
 }
 
 const tone = (status) => (data.broken.includes(status) ? "broken" : data.statuses.includes(status) ? status : "");
-const color = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+const color = (name) => data.lineColors[name] ?? getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const whole = (number) => number.toLocaleString("en");
 
 function brief(number) {

@@ -13,6 +13,7 @@ from tensorql.answer.summary import FoldedPattern
 from tensorql.core.errors import printable
 from tensorql.core.units import counted
 from tensorql.output.html.page_data import row_labels
+from tensorql.output.html.short_names import with_short_paths
 from tensorql.output.script import ScriptRun
 from tensorql.output.summary import blame, gate_outcome, gate_title, headline, located_notes, status_counts
 
@@ -48,7 +49,7 @@ def badge(answer: Answer) -> str:
 
 
 def page_title(run: ScriptRun) -> str:
-    parts = (_verdict(run)[1], _pairs(run.findings), run.title or "TensorQL report")
+    parts = (_verdict(run)[1], _pairs(run.findings), _report_name(run))
     return as_text(" · ".join(filter(None, parts)))
 
 
@@ -56,13 +57,17 @@ def page_header(run: ScriptRun) -> str:
     tone, verdict = _verdict(run)
     answers = run.findings
     pairs = f' <span class="sides">{as_text(pairs)}</span>' if (pairs := _pairs(answers)) else ""
-    parts = [f"<p>{as_text(run.title or 'TensorQL report')}</p><h1>{as_text(verdict)}{pairs}</h1>"]
+    parts = [f"<p>{as_text(_report_name(run))}</p><h1>{as_text(verdict)}{pairs}</h1>"]
     if run.error is not None:
         parts.append(f'<pre class="error">{as_lines(run.error)}</pre>')
     notes = dict.fromkeys(note for answer in answers for note in _notes(answer))
     parts += [f'<p class="warning">{as_text(note)}</p>' for note in notes]
     parts += _finding_lists(answers)
     return f'<header class="{tone}">{"".join(parts)}{_gate_list(answers)}</header>'
+
+
+def _report_name(run: ScriptRun) -> str:
+    return with_short_paths(run.title or "TensorQL report", _names_of_sides(run.findings))
 
 
 def _verdict(run: ScriptRun) -> tuple[str, str]:
@@ -115,7 +120,11 @@ def _pairs(answers: Sequence[Answer]) -> str:
     paired = {name for names in named if len(names) > 1 for name in names}
     texts = [" against ".join(reversed(names)) for names in named if len(names) > 1 or names[0] not in paired]
     more = [f"and {len(texts) - _MOST_PAIRS:,} more"] if len(texts) > _MOST_PAIRS else []
-    return "; ".join([*texts[:_MOST_PAIRS], *more])
+    return with_short_paths("; ".join([*texts[:_MOST_PAIRS], *more]), _names_of_sides(answers))
+
+
+def _names_of_sides(answers: Sequence[Answer]) -> list[str]:
+    return [name for answer in answers if answer.sides for name in answer.sides.names]
 
 
 def _notes(answer: Answer) -> list[str]:
@@ -135,7 +144,7 @@ def _finding_lists(answers: Sequence[Answer]) -> list[str]:
         for heading, findings in _findings(answer).items():
             listed = lists.setdefault(heading, {})
             for finding in findings:
-                key = f"{_pairs([answer])} {finding.title} {finding.cause}"
+                key = f"{answer.sides and answer.sides.names} {finding.title} {finding.cause}"
                 listed.setdefault(key, (number, finding))
     return [_finding_list(heading, list(listed.values())) for heading, listed in lists.items() if listed]
 

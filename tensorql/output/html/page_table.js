@@ -13,26 +13,6 @@ function comparison(column, descending, statuses) {
   return (a, b) => band(a) - band(b) || sign * (ranks[a] - ranks[b]);
 }
 
-// It may begin at any component of a name, so that `layers.3.*` needs no `model.` before it.
-function patternRegex(pattern) {
-  const wildcard = (part) => (part === "?" ? "." : part.startsWith("{") ? "[^.]+" : ".*");
-  const parts = pattern.split(/([*%]+|\?|\{\w+\})/);
-  const source = parts.map((part, at) => (at % 2 ? wildcard(part) : part.replace(/\W/g, "\\$&"))).join("");
-  return new RegExp(`(?:^|[./:])${source}$`, "i");
-}
-
-// Which rows one word of the filter keeps.
-function wordTest(word, columns, key) {
-  const within = (some, test) => (row) => some.some(({ cells }) => test(cells[row]));
-  const [, title, value] = word.match(/^(\w+)=(.+)$/) ?? [];
-  const named = columns.filter((column) => column.title.toLowerCase() === title);
-  if (named.length) return within(named, (cell) => [value, whole(Number(value))].includes(cell.toLowerCase()));
-  if (/^\d+$/.test(word)) return within([key], (cell) => cell.match(/\d+/g)?.some((digits) => +digits === +word));
-  const texts = columns.filter((column) => !column.ranks);
-  const regex = /[*%?]|\{\w+\}/.test(word) && patternRegex(word);
-  return within(texts, (cell) => cell.toLowerCase().includes(word) || (regex && regex.test(cell)));
-}
-
 // On a narrow screen the numbers come before the type and the shape.
 function arranged(columns, key) {
   const place = (column) => (column === key ? 0 : ["dtype", "shape"].includes(column.title) ? 2 : 1);
@@ -46,16 +26,20 @@ function asTsv(columns, rows) {
   return [columns.map(({ title }) => field(title)), ...lines].map((line) => line.join("\t")).join("\n");
 }
 
-function addTable(parent, { columns, labels, rowsTitle }, change) {
+// Its `show` returns the test of the filter, and how many rows the selection has.
+function addTable(parent, section, change) {
+  const { columns, labels, rowsTitle } = section;
+  const facts = factsOf(section);
   const all = [...columns[0].cells.keys()];
   const titled = (title) => columns.find((column) => column.title === title);
   const statuses = titled("status")?.cells;
   const key = titled("name") ?? titled("pattern") ?? columns[0];
   let view, rows;
+  let isPrinting = false;
 
   add(parent, "h3", { textContent: rowsTitle });
   const tools = add(parent, "div", { className: "tools" });
-  const filter = add(tools, "input", { type: "search", placeholder: "Filter: 19 attn, or layers.*.bias", ariaLabel: "Filter rows" });
+  const filter = add(tools, "input", { type: "search", placeholder: "Filter: 19 attn, *.bias, rel_l2>0.2", ariaLabel: "Filter rows" });
   const narrowTo = (changes) => change({ page: "", row: "", at: "", ...changes });
   const chosen = () => (statuses ? view.status.split(",").filter((status) => chips.has(status)) : []);
   filter.oninput = () => narrowTo({ filter: filter.value });
@@ -74,6 +58,7 @@ function addTable(parent, { columns, labels, rowsTitle }, change) {
   const next = add(tools, "button", { ...paged, textContent: "Next", onclick: () => change({ page: page() + 1 }) });
   addCopyButton(tools, "Copy rows", () => asTsv(columns, rows));
 
+  const advice = add(parent, "p", { className: "hint", role: "status" });
   const frame = add(parent, "div", { className: "rows", tabIndex: 0 });
   const table = add(frame, "table");
   const head = add(add(table, "thead"), "tr");
@@ -89,8 +74,8 @@ function addTable(parent, { columns, labels, rowsTitle }, change) {
     headings.set(column, heading);
   }
 
-  function addRow(row, order) {
-    const line = add(body, "tr");
+  function addRow(row, order, isSelected) {
+    const line = add(body, "tr", { className: isSelected ? "selected" : "" });
     for (const column of order) {
       const text = column.cells[row];
       if (column !== key) {
@@ -108,30 +93,33 @@ function addTable(parent, { columns, labels, rowsTitle }, change) {
     view = newView;
     if (filter.value !== view.filter) filter.value = view.filter;
     const kept = chosen();
-    const tests = view.filter.toLowerCase().match(/\S+/g)?.map((word) => wordTest(word.replace(/^'(.+)'$/, "$1"), columns, key)) ?? [];
-    const isShown = (row) => (!kept.length || kept.includes(statuses[row])) && tests.every((test) => test(row));
+    const { keeps, hint } = filterOf(view.filter, kept, facts, key.title.toLowerCase());
     const picked = view.at ? all.filter((row) => String(row) === view.at) : all.filter((row) => sameTensor(labels[row], view.row));
-    rows = picked.length ? picked : all.filter(isShown);
+    rows = picked.length ? picked : all.filter((row) => keeps({ label: labels[row], row }));
+    advice.textContent = hint || (rows.length ? "" : `No row matches. ${FILTER_HELP}`);
+    advice.hidden = !advice.textContent;
     const [, title, direction] = view.sort.match(/^(.*) (asc|desc)$/) ?? [];
     if (titled(title)) rows.sort(comparison(titled(title), direction === "desc", statuses));
     for (const [column, heading] of headings) heading.ariaSort = column === titled(title) ? `${direction}ending` : null;
     for (const [status, chip] of chips) chip.ariaPressed = kept.includes(status);
 
-    const order = arranged(columns, key);
-    const from = (page() - 1) * PAGE_ROWS;
-    const shown = rows.slice(from, from + PAGE_ROWS);
+    const order = isPrinting ? columns : arranged(columns, key);
+    const from = isPrinting ? 0 : (page() - 1) * PAGE_ROWS;
+    const shown = isPrinting ? rows : rows.slice(from, from + PAGE_ROWS);
     const hadFocus = body.contains(document.activeElement);
     if (order.some((column, at) => head.children[at] !== headings.get(column))) head.append(...order.map((column) => headings.get(column)));
     body.replaceChildren();
-    for (const row of shown) addRow(row, order);
+    for (const row of shown) addRow(row, order, picked.length > 0);
     if (hadFocus) body.querySelector("button")?.focus({ preventScroll: true });
-    const range = rows.length > PAGE_ROWS ? `${whole(from + 1)} to ${whole(from + shown.length)} of ` : "";
+    const range = rows.length > shown.length ? `${whole(from + 1)} to ${whole(from + shown.length)} of ` : "";
     count.textContent = `${range}${whole(rows.length)} ${rows.length === 1 ? "row" : "rows"}`;
     back.disabled = from === 0;
     next.disabled = from + PAGE_ROWS >= rows.length;
     frame.scrollTop = 0;
-    return picked.length;
+    return { keeps, nRows: picked.length };
   }
   narrow.addEventListener("change", () => show(view));
+  addEventListener("beforeprint", () => ((isPrinting = true), show(view)));
+  addEventListener("afterprint", () => ((isPrinting = false), show(view)));
   return show;
 }

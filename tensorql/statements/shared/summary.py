@@ -65,7 +65,7 @@ def summarise(
         trace = replace(trace, verdict="undecided", reason="the rows after the limit were not judged")
     answer.summary.statuses = _counted(whole, statuses, judged)
     answer.summary.trace = trace
-    answer.profile = lambda: _profile(part, tensors)
+    answer.profile = lambda: profile_of(part, tensors)
 
 
 def _counted(whole: Comparison, statuses: Array, judged: Array) -> StatusCounts:
@@ -79,7 +79,7 @@ def _counted(whole: Comparison, statuses: Array, judged: Array) -> StatusCounts:
     )
 
 
-def _profile(part: Comparison, tensors: AggregateResults) -> Profile:
+def profile_of(part: Comparison, tensors: AggregateResults) -> Profile:
     with np.errstate(all="ignore"):
         errors = np.where(is_broken(tensors.status) | tensors.meaningless, np.array(None), tensors.rel_l2)
     names = [part.join.catalog.label(row) for row in part.rows.tolist()]

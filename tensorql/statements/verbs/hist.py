@@ -36,7 +36,7 @@ _KINDS: dict[str, Kind] = {"name": "text", "lo": "number", "hi": "number", "coun
 
 
 def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
-    of_errors = len(statement.snapshots) == 2
+    of_errors = len(statement.snapshots) == 2 or statement.across is not None
     clauses = statement.clauses
     allow = ["allow"] if of_errors else []
     accept_only(statement, ("where", "with", *allow, "group by", *TABLE_CLAUSES))

@@ -12,12 +12,13 @@ from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
 from tensorql.language import ast, values
-from tensorql.planner.binder import MAX_LET_DEPTH, Binder, Let
+from tensorql.planner.binder import MAX_LET_DEPTH, Binder, Definitions, Let
 from tensorql.planner.nodes import LogicalPlan, LogicalProject, PlanNode, SnapshotNode
 from tensorql.planner.results import NamedResult
 from tensorql.planner.rules import optimize
 from tensorql.planner.series import matching_names
 from tensorql.statements.dispatch import bind_rows
+from tensorql.statements.shared.standalone import Scope
 from tensorql.statements.verbs.subquery import LogicalResult, check_nested, verb_of
 
 
@@ -26,8 +27,9 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     name = values.text(statement.target, "a snapshot's name")
     if name in binder.store:
         binder.warnings.append(f"'{name}' now means this, not the stored snapshot of that name")
+    definitions = Scope.of(statement, binder).definitions(statement.span.text) if statement.span else None
     if isinstance(statement.source, ast.Statement):
-        return _bind_result(name, statement.source, binder)
+        return _bind_result(name, statement.source, binder, definitions)
     node = statement.snapshots[0]
     source = binder.snapshot(node)
     spoken = {part.name for part in ast.walk(node) if isinstance(part, ast.Name)}
@@ -35,15 +37,19 @@ def bind(statement: ast.Statement, binder: Binder) -> PlanNode:
     spoken |= {value for value in binder.parameters.values() if isinstance(value, str)}
     spoken |= {name for text in spoken if isinstance(text, str) for name in matching_names(text, binder.lets)}
     seen = {key: let for key, let in binder.lets.items() if key in spoken}
-    return LogicalLet(source, name, Let(node, dict(binder.parameters), seen, _depth(seen.values())))
+    let = Let(node, dict(binder.parameters), seen, _depth(seen.values()), definitions=definitions)
+    return LogicalLet(source, name, let)
 
 
-def _bind_result(name: str, statement: ast.Statement, binder: Binder) -> PlanNode:
+def _bind_result(
+    name: str, statement: ast.Statement, binder: Binder, definitions: Definitions | None
+) -> PlanNode:
     check_nested(statement)
     root = bind_rows(statement, replace(binder, may_be_gated=True))
     used = [node.result for node in root.walk() if isinstance(node, LogicalResult)]
     depth = _depth(let for let in binder.lets.values() if let.result in used)
-    return LogicalLetResult(name, LogicalPlan(statement.verb, "", root), Let(statement, {}, {}, depth))
+    let = Let(statement, {}, {}, depth, definitions=definitions)
+    return LogicalLetResult(name, LogicalPlan(statement.verb, "", root), let)
 
 
 def _depth(built_on: Iterable[Let]) -> int:

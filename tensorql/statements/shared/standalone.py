@@ -1,0 +1,83 @@
+"""A statement that a report offers must run by itself, without the script's parameters and `let` names."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+from numbers import Real
+
+from tensorql.core.secrets import without_secrets
+from tensorql.language import ast, values
+from tensorql.language.unparse import unparse_source
+from tensorql.planner.binder import Binder, Definitions
+
+_WORD = re.compile(
+    r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|(?:#|--(?!\S)).*|(?i:\bin\s*)?\$\w+|\w+"""
+)
+_numbers = count()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A `Scope` is what the words of one statement stood for. It holds on to no tensors."""
+
+    parameters: Mapping[str, object]
+    """`parameters` has None for a value that no text can stand for."""
+    lets: Mapping[str, Definitions | None]
+
+    @staticmethod
+    def of(statement: ast.Statement, binder: Binder) -> Scope:
+        parameters = {name: _plain(value) for name, value in binder.parameters.items()}
+        for node in ast.walk(statement) if parameters else ():
+            given = parameters[node.name] if isinstance(node, ast.Parameter) else None
+            if isinstance(node, ast.Parameter) and isinstance(given, str):
+                is_name = given in binder.lets or given in binder.store
+                parameters[node.name] = ast.Name(given) if is_name else str(given)
+        return Scope(parameters, {name: let.definitions for name, let in binder.lets.items()})
+
+    def standalone(self, text: str) -> str | None:
+        """Return a script that does what `text` did here, or None if that needs a Python object."""
+        statements = self.definitions(text)
+        return (statements and ";\n".join(statements[number] for number in sorted(statements))) or None
+
+    def definitions(self, text: str) -> Definitions | None:
+        """Return `text` with its parameters spelled out, after the `let` statements that it rests on."""
+        words = {word[0]: self._spelled(word[0]) for word in _WORD.finditer(text)}
+        found: Definitions = {}
+        for spelled in words.values():
+            needed = None if spelled is None else self.lets.get(spelled.strip("'\"`"), {})
+            if needed is None:
+                return None
+            found |= needed
+        return found | {next(_numbers): _WORD.sub(lambda word: words[word[0]] or "", text)}
+
+    def _spelled(self, word: str) -> str | None:
+        """A step names a parameter in quotes, and `in` takes a list in parentheses."""
+        before, _, name = word.strip("'\"").rpartition("$")
+        if "$" not in word or before.strip().lower() not in ("", "in") or name not in self.parameters:
+            return word
+        value = self.parameters[name]
+        if isinstance(value, list):
+            items = ", ".join(unparse_source(ast.Literal(item)) for item in value)
+            return f"{before}({items})" if before else f"[{items}]"
+        if value is None:
+            return None
+        if isinstance(value, values.Argument):
+            value = value.typed()
+        return before + unparse_source(value if isinstance(value, ast.Name) else ast.Literal(value))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple | set | range):
+        is_flat = len(value) > 0 and all(isinstance(item, str | int | float) for item in value)
+        return list(value) if is_flat else None
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if isinstance(value, str):
+        return value if without_secrets(value) == value else None
+    if isinstance(value, Real):
+        return value if isinstance(value, int) else float(value)
+    return None
