@@ -96,7 +96,7 @@ def _labels(given: Sequence[Any]) -> list[str]:
     labels = [without_secrets(path_of(each)) or f"form {number}" for number, each in enumerate(given)]
     if len(set(labels)) < len(labels):
         raise TensorQLError("a form is given twice")
-    return labels if len(given) > 1 or path_of(given[0]) else ["the weights"]
+    return labels if len(given) > 1 or path_of(given[0]) else ["the checkpoint"]
 
 
 def _batches(
@@ -129,7 +129,8 @@ def _measured(
 ) -> Answer:
     from tensorql.impact.answer import answer_of, answer_of_choice
     from tensorql.impact.blend import Blend, floats_of, ties_of
-    from tensorql.impact.budget import check_budget, chosen
+    from tensorql.impact.budget import check_budget
+    from tensorql.impact.choosing import best_choice
     from tensorql.impact.forms import read_form
     from tensorql.impact.measuring import Measuring
     from tensorql.impact.recipe import write_recipe
@@ -153,12 +154,12 @@ def _measured(
     blend = Blend(
         module, {name for form in forms for name in changed_weights(form)}, runner.random_state.seed
     )
-    measuring = Measuring(module, blend, batches, loss, work.progress)
-    measured = measuring.shares(forms, runner.tape)
+    measuring = Measuring(module, blend, batches, loss, work.progress, runner.tape)
+    measured = measuring.shares(forms)
     if budget is None:
         return answer_of(measured, measuring.measure_name)
-    choice = chosen(measured, budget)
-    answer = answer_of_choice(measured, measuring.measure_name, choice, measuring.total(forms, choice))
+    choice, tally = best_choice(measuring, measured, budget)
+    answer = answer_of_choice(measured, measuring.measure_name, choice, tally)
     if recipe is not None:
         write_recipe(os.fspath(recipe), forms, choice)
     return answer

@@ -10,7 +10,7 @@ import torch
 
 from tensorql.core.errors import TensorQLError
 from tensorql.locate.inputs import longest_sequence, tokenizer_of
-from tensorql.runtimes.runtime import Arguments, Request
+from tensorql.runtimes.runtime import Arguments, Request, positional_names
 from tensorql.runtimes.tokens import IDS
 from tensorql.runtimes.torch.state import ModelState
 
@@ -38,6 +38,18 @@ class Batches:
             return len(self.given) if isinstance(self.given, Sized) else None
         except TypeError:  # A loader has no length if its dataset has none.
             return None
+
+
+def for_model(batch: Arguments, model: Any) -> Arguments:
+    """A transformers model gets its arguments by name, so that a mask is known, and keeps no cache."""
+    if not hasattr(model, "main_input_name"):
+        return batch
+    names = positional_names(model.forward)
+    named = dict(zip(names, batch.args))
+    if len(named) < len(batch.args) or named.keys() & batch.kwargs.keys():
+        return batch
+    without_cache = {"use_cache": False} if "use_cache" in names else {}
+    return Arguments((), without_cache | named | dict(batch.kwargs))
 
 
 def windows_of(model: Any, text: str, request: Request) -> list[Arguments]:

@@ -102,7 +102,7 @@ class Blend:
                 stack.enter_context(_PlainBatchNorm())
             root = root_of(self._call(arguments))
             if root.requires_grad and leaves:
-                root.backward(inputs=list(leaves.values()))
+                _backward(root, list(leaves.values()))
         return {name: float(slope) for name, slope in found.items()}
 
     def _reduce(self, name: str, found: dict[str, Any], leaf: Any) -> None:
@@ -155,6 +155,13 @@ class Blend:
             yield
         finally:
             self.state.restore()
+
+
+def _backward(root: Any, leaves: list[Any]) -> None:
+    try:
+        root.backward(inputs=leaves)
+    except RuntimeError as error:
+        raise TensorQLError(f"the shares need a backward pass, which fails in this model: {error}") from error
 
 
 def _pieces(tensor: Any) -> Iterator[tuple[int, Any]]:

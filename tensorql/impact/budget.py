@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,11 @@ from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.units import format_size
 from tensorql.impact.forms import Form
-from tensorql.impact.shares import Shares
+from tensorql.impact.rescaling import by_layer
 
 _N_STEPS = 1 << 15
 """The room that the budget leaves is counted in this many steps, and each size is rounded up to one."""
 _MOST_ALIGNMENT = 32
-_N_STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -44,30 +43,35 @@ def check_budget(forms: Sequence[Form], budget: int) -> None:
         )
 
 
-def chosen(measured: Sequence[Shares], budget: int) -> Choice:
-    forms = [each.form for each in measured]
+def chosen(forms: Sequence[Form], costs: Mapping[str, Array], budget: int) -> Choice:
+    """`costs` has what each tensor is expected to cost in each form."""
+    check_budget(forms, budget)
     units = _units(forms)
     sizes = _sizes(forms, units)
-    of_tensors = _costs(measured)
-    costs = np.array([sum(of_tensors[name] for name in unit) for unit in units])
-    overhead = _overhead(forms)
-    numbers = _cheapest(costs, sizes, budget - overhead)
-    nbytes = overhead + int(sizes[np.arange(len(units)), numbers].sum())
+    of_units = np.array([sum(costs[name] for name in unit) for unit in units])
+    numbers = _cheapest(of_units, sizes, budget - _overhead(forms))
     of_names = {name: number for unit, number in zip(units, numbers.tolist()) for name in unit}
-    return Choice(of_names, {name: float(of_tensors[name][at]) for name, at in of_names.items()}, nbytes)
+    return choice_of(forms, of_names, {name: float(costs[name][at]) for name, at in of_names.items()})
+
+
+def choice_of(forms: Sequence[Form], numbers: dict[str, int], costs: dict[str, float]) -> Choice:
+    nbytes = sum(forms[number].weights[name].nbytes for name, number in numbers.items())
+    return Choice(numbers, costs, _overhead(forms) + nbytes)
 
 
 def _units(forms: Sequence[Form]) -> list[list[str]]:
-    """Tensors that some form keeps as one must take the same form."""
+    """Tensors that some form keeps as one, or rescales together, must take the same form."""
     units = {name: [name] for name in forms[0].weights}
     for form in forms:
-        holders: dict[str, str] = {}
+        holders: dict[str, list[str]] = {}
         for name, weight in form.weights.items():
             for source in weight.sources:
-                first = units[holders.setdefault(source, name)]
-                if first is not units[name]:
-                    first += units[name]
-                    units |= dict.fromkeys(first, first)
+                holders.setdefault(source, []).append(name)
+        for first, *others in (*holders.values(), *by_layer(form.unscaled)):
+            for name in others:
+                if units[first] is not units[name]:
+                    joined = units[first] + units[name]
+                    units |= dict.fromkeys(joined, joined)
     return list({id(unit): unit for unit in units.values()}.values())
 
 
@@ -84,26 +88,6 @@ def _overhead(forms: Sequence[Form]) -> int:
         padding = sum(-weight.nbytes % _MOST_ALIGNMENT for weight in form.weights.values())
         found = max(found, sum(map(os.path.getsize, files)) - tensors + padding if files else 0)
     return found
-
-
-def _costs(measured: Sequence[Shares]) -> dict[str, Array]:
-    """Return what each tensor is expected to cost in each form.
-
-    A share includes how its error happens to meet those of the others, which another mix does not repeat.
-    So the forms pool their evidence of what a squared error costs in a tensor, and one departs from that
-    only as far as its batches agree.
-    """
-    tallies = [each.tally for each in measured]
-    names = tallies[0].names
-    squares = np.array([[each.form.weights[name].rel_l2 for name in names] for each in measured]) ** 2
-    shares = np.array([tally.means[:-1] for tally in tallies])
-    errors = np.array([tally.errors[:-1] for tally in tallies])
-    is_changed = squares > 0
-    per_square = np.divide(shares, squares, out=np.zeros_like(shares), where=is_changed)
-    pooled = squares * per_square.sum(axis=0) / is_changed.sum(axis=0)
-    doubt = _N_STANDARD_ERRORS * np.where(np.isnan(errors), np.inf, errors)
-    costs = pooled.clip(shares - doubt, shares + doubt).clip(min=0)
-    return dict.fromkeys(measured[0].form.weights, np.zeros(len(measured))) | dict(zip(names, costs.T))
 
 
 def _cheapest(costs: Array, sizes: Array, room: int) -> Array:

@@ -15,10 +15,14 @@ from tensorql.core.tensor import Tensor
 from tensorql.diagnose.fix.align import counterparts
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.locate.tape import Tape
+from tensorql.plain.compare import Source, value_pairs
+from tensorql.plain.pairs import ABSENT, Role, same, spelled
 from tensorql.quantization.activations import SCALE_KIND, ZERO_POINT_KIND
 from tensorql.quantization.sizes import stored_sizes
 from tensorql.quantization.step import dequantize, looks_quantized
 from tensorql.targets.architectures import DERIVED_TENSORS
+from tensorql.targets.conversion import conversion_of
+from tensorql.targets.settings import differing_settings
 from tensorql.trace.parts import row_blocks
 
 
@@ -80,6 +84,8 @@ def read_form(
     weights = _without_copies(weights, ties)
     form = Form(label, weights, _missing(model, weights, ties), given.inputs)
     _check_covers(form, source, used)
+    if differing := _differing_settings(model, given):
+        warn(f"only weights are changed, and {label} also has other settings: {'; '.join(differing)}")
     return form
 
 
@@ -133,12 +139,26 @@ def _missing(model: Snapshot, weights: Mapping[str, Weight], ties: Mapping[str, 
     return [name for name in parameters if name not in weights and name not in ties]
 
 
+def _differing_settings(model: Snapshot, given: Snapshot) -> list[str]:
+    if conversion := conversion_of(model, given):
+        pairs = [pair for pair in differing_settings(conversion) if ".tokenizer." not in pair.name]
+    else:
+        pairs = value_pairs(Source(model.plain_values, None), Source(given.plain_values, None))
+    return [
+        f"{pair.name} is {spelled(pair.act)}, not {spelled(pair.ref)}"
+        for pair in pairs
+        if pair.role is Role.SETTING and ABSENT not in (pair.ref, pair.act) and not same(pair.ref, pair.act)
+    ]
+
+
 def _check_covers(form: Form, source: Snapshot, used: set[str]) -> None:
     catalog = source.catalog
     if not form.weights:
         hints = ["merge an adapter first, as in: let tuned = 'base/' | merge 'adapter/'"]
         is_adapter = any("lora" in name.lower() for name in catalog.name)
         raise TensorQLError(f"no tensor of {form.label} is one of the model's", hints=hints * is_adapter)
+    if len(form.missing) > len(form.weights) and len(catalog) > 2 * len(used):
+        raise TensorQLError(f"{form.label} is of another model: only {some_of(list(form.weights))} fit")
     if form.missing:
         warn(f"{form.label} lacks these, so they keep the model's values: {some_of(form.missing)}")
     is_of_activations = np.isin(catalog.column("kind"), (SCALE_KIND, ZERO_POINT_KIND))

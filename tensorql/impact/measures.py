@@ -43,7 +43,10 @@ def measure_of(loss: Loss, reference: Any, arguments: Arguments, model: Any) -> 
     masks = [arguments.kwargs.get(name) for name in ("decoder_attention_mask", "attention_mask")]
     mask = masks[0] if any(name.startswith("decoder_") for name in arguments.kwargs) else masks[1]
     if loss == Divergence.name or (loss is None and logits):
-        return Divergence(logits or dict([next(iter(floats.items()))]), mask)
+        logits = logits or dict([next(iter(floats.items()))])
+        if any(part.shape[-1] < 2 for part in logits.values()):
+            raise TensorQLError("KL needs two logits or more along the last axis, and the output has one")
+        return Divergence(logits, mask)
     return SquaredError(floats, mask)
 
 

@@ -5,7 +5,7 @@ Halfway between, the two do not cancel, and each would get a huge share. So such
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tensorql.core.tensor import Tensor
 from tensorql.formats.live import tensor_of
 from tensorql.impact.forms import Form
 from tensorql.locate.tape import Tape
+from tensorql.names.layers import layer_numbers
 from tensorql.runtimes.arrays import as_torch
 
 _LEAST_CHANGE = 0.01
@@ -38,6 +39,15 @@ def without_rescaling(form: Form, own: Mapping[str, Any], tape: Tape) -> dict[st
     # A norm's gain, or a bias, has a factor for each value, and so is the model's own without them.
     restored = {name: tape.copy(tensor_of(own[name].detach().float())) for name in vectors if found}
     return found | restored
+
+
+def by_layer(names: Iterable[str]) -> list[list[str]]:
+    """Factors cancel within a layer, so each layer's tensors are a group."""
+    listed = list(names)
+    groups: dict[int | None, list[str]] = {}
+    for name, layer in zip(listed, layer_numbers(listed)):
+        groups.setdefault(layer, []).append(name)
+    return list(groups.values())
 
 
 def _unscaled(theirs: Any, ours: Any) -> Any:

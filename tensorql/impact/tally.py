@@ -12,7 +12,8 @@ from tensorql.core.dtypes import Array
 
 MOST_GAP = 0.05
 """Shares add up if their sum is within this share of the total."""
-NOISE = 1e-11
+_MOST_OFFSETTING = 3
+NOISE = 1e-12
 """Rounding in float32 moves a measure by about this much."""
 
 
@@ -64,11 +65,15 @@ class Tally:
 
     @property
     def total(self) -> float:
-        return float(self.means[-1])
+        return float(self.means[-1]) if abs(self.means[-1]) > NOISE else 0.0
 
     @property
     def explained(self) -> float:
         return float(self.means[:-1].sum())
+
+    @property
+    def offset_each_other(self) -> bool:
+        return bool(abs(self.means[:-1]).sum() > _MOST_OFFSETTING * abs(self.total) + NOISE)
 
     @property
     def adds_up(self) -> bool:

@@ -30,6 +30,8 @@ class Arguments:
             raise TensorQLError(
                 "args is a tuple of positional arguments", hints=["pass a mapping as kwargs="]
             )
+        if not isinstance(kwargs, Mapping | None):
+            raise TensorQLError(f"kwargs is a mapping of keyword arguments, not a {type(kwargs).__name__}")
         return Arguments(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
 
 

@@ -15,6 +15,7 @@ import tensorql as tql
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
+from support import zoo  # noqa: E402
 from support.impacts import distance  # noqa: E402
 
 from tensorql.impact.budget import _cheapest  # noqa: E402
@@ -79,6 +80,41 @@ def test_a_form_is_judged_by_its_own_shares_where_the_batches_agree(case):
     unseen, seen = ({**own, "loud.weight": own["loud.weight"] + each} for each in (noise, noise.flip(1) / 2))
     rows = tql.impact(model, [seen, unseen], batches=x.split(4), budget="1MB").rows
     assert [row["form"] for row in rows if row["name"] == "loud.weight"] == ["form 1"]
+
+
+class Gated(nn.Module):
+    """While `gate` is broken, no error of `value` shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.value, self.faint = (nn.Parameter(torch.ones(64)) for _ in range(3))
+
+    def forward(self, x):
+        return x * ((self.gate > 0.95) * (self.value - 1) + self.gate + self.faint / 10)
+
+
+def test_a_choice_is_made_again_when_one_error_has_hidden_another():
+    model = Gated()
+    values = {"gate": 0.0, "value": 1.5, "faint": 1.5}
+    coarse = {name: torch.full((64,), value).to(torch.float8_e5m2) for name, value in values.items()}
+    result = tql.impact(model, [coarse, model.state_dict()], (torch.ones(2, 64),), budget=64 * 9)
+    assert [row["name"] for row in result.rows if row["form"] == "form 0"] == ["faint"]
+
+
+def test_tensors_that_are_rescaled_together_take_one_form():
+    model, inputs = zoo.tiny("llama")
+    own = model.state_dict()
+    rescaled = dict(own)
+    for layer in range(2):
+        factors = torch.rand(64).mul(3).sub(1.5).exp()
+        norm = f"model.layers.{layer}.post_attention_layernorm.weight"
+        rescaled[norm] = own[norm] / factors
+        for name in (f"model.layers.{layer}.mlp.{part}_proj.weight" for part in ("gate", "up")):
+            rescaled[name] = own[name] * factors
+    forms = [{name: each.bfloat16() for name, each in rescaled.items()}, own]
+    size = sum(each.numel() for each in own.values())
+    summary = tql.impact(model, forms, kwargs=inputs, budget=3 * size).summary
+    assert summary["total"] < summary["totals"]["form 0"] / 2
 
 
 def test_several_forms_without_a_budget_each_have_their_rows(case):

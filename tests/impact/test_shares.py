@@ -166,7 +166,46 @@ def test_channels_that_awq_has_rescaled_get_no_share():
         model.model.layers[0].post_attention_layernorm.weight
     )
     broken = tql.impact(model, port, kwargs=inputs)
-    assert not broken.warnings and broken.summary["total"] > 100 * total
+    assert broken.summary["total"] > 100 * total
+    assert sum(row["impact_pct"] for row in broken.rows if row["layer"] == 0) == pytest.approx(100, abs=5)
+    assert "of 3 tensors to no effect" in broken.warnings[0]
+
+
+def test_shares_that_only_offset_each_other_are_said_to(mlp):
+    weights = copy.deepcopy(mlp.state_dict())
+    weights["2.bias"] += 0.3
+    mlp[3] = nn.Identity()
+    weights["4.bias"] = mlp[4].bias.data - 0.98 * mlp[4].weight.data @ torch.full((32,), 0.3)
+    result = tql.impact(mlp, weights, (X,))
+    assert result.rows[0]["impact_pct"] > 1000 and "offset each other" in result.warnings[0]
+
+
+def test_a_mask_counts_when_it_is_passed_by_position():
+    model, inputs = zoo.tiny("llama")
+    port = quantised(model, 6)
+    assert not inputs["attention_mask"].all()
+    total = tql.impact(model, port, (inputs["input_ids"], inputs["attention_mask"])).summary["total"]
+    assert total == tql.impact(model, port, kwargs=inputs).summary["total"]
+
+
+def test_settings_that_differ_are_named_and_another_model_is_refused():
+    model, inputs = zoo.tiny("llama")
+    port = copy.deepcopy(model)
+    port.save_pretrained("same")
+    port.config.hidden_act = "relu"
+    port.save_pretrained("other")
+    same = tql.impact(model, "same", kwargs=inputs)
+    assert not same.warnings and same.summary["total"] == 0
+    assert "hidden_act is 'relu', not 'silu'" in tql.impact(model, "other", kwargs=inputs).warnings[0]
+    with pytest.raises(tql.TensorQLError, match="another model"):
+        tql.impact(model, {"lm_head.weight": model.lm_head.weight, **dict.fromkeys("abc", X)}, kwargs=inputs)
+
+
+def test_a_picture_shows_the_shares_by_layer():
+    pytest.importorskip("matplotlib")
+    model, inputs = zoo.tiny("llama")
+    tql.impact(model, quantised(model, 6), kwargs=inputs, into="shares.svg")
+    assert "impact_pct by layer" in Path("shares.svg").read_text()
 
 
 def test_what_flipped_routers_cost_is_said_to_be_unexplained():
@@ -238,7 +277,10 @@ def test_tensors_that_only_one_side_has(mlp):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weights: weights["2.weight"][3].fill_(torch.nan), "'2.weight' has NaN or inf in the weights"),
+        (
+            lambda weights: weights["2.weight"][3].fill_(torch.nan),
+            "'2.weight' has NaN or inf in the checkpoint",
+        ),
         (
             lambda weights: weights.update({"2.weight": torch.randn(30, 64)}),
             r"'2.weight' has the shape \[30, 64\]",

@@ -16,7 +16,7 @@ VALUES = np.random.default_rng(0).standard_normal((8, 8), np.float32)
 SCRIPT = """
 let base = $ref;
 let halved = $act | map '*' to x * $half;
-let base = base | skip 'nothing*', 'b';
+let base = base | skip 'b';
 ingest $ref as stored;
 diff base halved where name in ('a', $quoted) with atol = $tol;
 diff $ref $act where name = 'a' per axis 0 limit 2;
@@ -46,7 +46,8 @@ def offered(page):
     """Select each row in turn, and gather all that has a button to copy it as a statement."""
     return page.evaluate("""() => {
         const found = new Set();
-        const gather = () => document.querySelectorAll(".code pre:not(.steps)").forEach((x) => found.add(x.textContent));
+        const blocks = () => document.querySelectorAll(".code pre:not(.steps)");
+        const gather = () => blocks().forEach((block) => found.add(block.textContent));
         for (const section of document.querySelectorAll("main > details")) {
             const rows = () => section.querySelectorAll("td.key button");
             for (const row of new Set([0, 1, rows().length - 1])) {

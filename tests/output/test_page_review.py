@@ -175,7 +175,7 @@ def test_the_heading_names_both_sides(report):
 
 def test_points_over_steps_and_of_groups_lead_to_their_rows(visit, folder):
     page = visit(folder / "steps.html")
-    go_to_point(page, "#section-0 canvas.lines", "End")
+    go_to_point(page, "#section-0 canvas.lines", "End", "ArrowLeft")
     click_cursor(page)
     statement = page.text_content("#section-0 .selection pre")
     assert statement.endswith("and step=3") and len(names(page, "#section-0")) == 1
@@ -204,7 +204,9 @@ def opaque_pixels(page, canvas):
     return page.eval_on_selector(
         canvas,
         """canvas => {
-            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+            copy.drawImage(canvas, 0, 0);
+            const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
             return data.filter((value, at) => at % 4 === 3 && value === 255).length;
         }""",
     )

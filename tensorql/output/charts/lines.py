@@ -36,7 +36,7 @@ def charts_beside_table(answer: Answer) -> list[Chart]:
     """A dot for each tensor's name would only repeat the table, so it takes `plot` to get that."""
     if answer.plotted:
         return charts_to_show(answer)
-    is_by_name = "name" in answer.table and answer.table.keys().isdisjoint(("step", "index"))
+    is_by_name = "name" in answer.table and answer.table.keys().isdisjoint(("step", "index", "impact"))
     return [] if is_by_name else [chart for chart in charts_to_show(answer) if chart.x_name != "name"]
 
 
