@@ -9,6 +9,8 @@ import numpy as np
 from tensorql.aggregations.batch import Batch, Segments
 from tensorql.core.dtypes import Array
 
+ORDINARY_EXPONENT = 300
+"""Within 2**±300, elements and their differences are summed in units of 1. numpy takes the rest."""
 _SAFE_EXPONENT = 400
 _OVERFLOWED = 1025
 

@@ -52,6 +52,26 @@ class TorchTensor(Tensor):
         return _host_array(piece.dequantize() if piece.is_quantized else piece, self.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class HostTensor(ArrayTensor):
+    """A `HostTensor` shares its array with a torch tensor on the CPU."""
+
+    tensor: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayTensor, (self.dtype, self.shape, self.array)
+
+
+def reducible_in_torch(handle: Tensor) -> Any:
+    """Return the torch tensor behind a handle, if its device can hold its values exactly as float64."""
+    if not isinstance(handle, TorchTensor | HostTensor):
+        return None
+    tensor = handle.tensor
+    is_exact = handle.dtype.kind != "complex" and (handle.dtype.inexact or handle.dtype.itemsize < 8)
+    is_plain = not (tensor.is_sparse or tensor.is_quantized or tensor.is_mps)
+    return tensor if is_exact and is_plain else None
+
+
 def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -111,7 +131,7 @@ def torch_tensor(value: Any) -> Tensor:
     if tensor.is_quantized and tensor.qscheme() != torch.per_tensor_affine:
         tensor = tensor.dequantize()  # torch cannot slice these.
     if tensor.is_cpu and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg()):
-        handle: Tensor = ArrayTensor(dtype, shape, _host_array(tensor, dtype))
+        handle: Tensor = HostTensor(dtype, shape, _host_array(tensor, dtype), tensor)
     else:
         handle = TorchTensor(dtype, shape, tensor)
     return unpaired(handle) if type_name == FLOAT4_PAIRS else handle

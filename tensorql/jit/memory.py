@@ -15,20 +15,24 @@ from typing import Any
 from tensorql.jit.arrays import WORDS_PER_ARRAY
 from tensorql.jit.llvm import ir
 from tensorql.jit.values import (
+    I32,
     I64,
     LANES,
     Operand,
     Type,
     Value,
+    Variable,
     allocate,
     as_value,
     bits_of,
     builder,
+    call,
     full,
     loop,
     maximum,
     scalar,
     shaped,
+    when,
     writing,
 )
 
@@ -77,8 +81,19 @@ class Memory:
         value = as_value(value, self.element).to(self.element)
         builder.get().store(value.raw, self._pointer(at, value.n_lanes), align=1)
 
-    def vector(self, at: Value | int) -> Value:
-        return Value(builder.get().load(self._pointer(at, LANES), align=1))
+    def vector(self, at: Value | int, n_lanes: int = LANES) -> Value:
+        return Value(builder.get().load(self._pointer(at, n_lanes), align=1))
+
+    def padded(self, at: Value, length: int) -> Memory:
+        """Return `length` elements from `at` on. Where fewer are left, that is a copy which ends in zeros."""
+        rest = self.from_on(at)
+        start = Variable(rest.start)
+        with when(rest.length < length):
+            copy = Memory.on_stack(self.element, length)
+            call("memset", I64, copy.start, scalar(0, I32), copy.end - copy.start)
+            call("memcpy", I64, copy.start, rest.start, rest.length * self._itemsize)
+            start.set(copy.start)
+        return Memory(Value(start.raw), start + length * self._itemsize, self.element)
 
     def partial_vector(self, at: Value, count: Value) -> Value:
         """Only `count` elements are read. The other lanes are zero."""

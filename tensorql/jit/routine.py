@@ -51,6 +51,11 @@ def converts_float16() -> bool:
         return "+f16c" in features or binding.get_process_triple().startswith(("arm64", "aarch64"))
 
 
+def float32_lanes() -> int:
+    """Return how many float32 values to take at once, to fill this CPU's registers."""
+    return 16 if "+avx512bw" in host()[1] else 8
+
+
 class RoutineArguments:
     """A routine takes its arguments from here in order, and so declares them."""
 

@@ -1,6 +1,6 @@
 """Numbers and control flow are symbolic here. Using them appends instructions to the routine being compiled.
 
-A `Value` is a scalar or a vector of `LANES` elements, and broadcasts as in numpy. Arithmetic is IEEE's, in
+A `Value` is a scalar or a vector, and broadcasts as in numpy. Arithmetic is IEEE's, in
 the order written: the compiler neither reorders a sum nor assumes away NaN. Integers are signed and wrap.
 """
 
@@ -15,7 +15,7 @@ from typing import Any
 from tensorql.jit.llvm import ir
 
 LANES = 8
-"""A vector has this many lanes on every CPU, so that sums are taken in the same order."""
+"""A vector has this many lanes by default. As float64, they fill the widest registers that CPUs have."""
 
 Type = Any
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -145,7 +145,7 @@ class Value:
 
     def flags(self) -> Value:
         """Return a vector of booleans as an integer, with lane 0 in its lowest bit."""
-        return Value(builder.get().bitcast(self.raw, ir.IntType(LANES))).to(I64, signed=False)
+        return Value(builder.get().bitcast(self.raw, ir.IntType(self.n_lanes))).to(I64, signed=False)
 
     def any(self) -> Value:
         return self.flags() != 0

@@ -11,7 +11,7 @@ from tensorql.language import values
 from tensorql.language.ast import Node
 
 MAX_WORKERS = 1024
-KERNELS = ("auto", "numpy", "compiled")
+KERNELS = ("auto", "numpy", "compiled", "torch")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ SETTINGS = {
     "shortcuts": Setting(
         True, values.boolean, "use stored statistics and digests, and states already computed"
     ),
-    "kernel": Setting("auto", _kernel, "'compiled', 'numpy', or 'auto' to compile for large jobs"),
+    "kernel": Setting("auto", _kernel, "'compiled', 'numpy', 'torch', or 'auto' to choose by the job"),
     "eager_metrics": Setting(False, values.boolean, "gather every metric of one plain pass; on in the REPL"),
     "strict": Setting(False, values.boolean, "also judge provenance, and fail on whatever was not read"),
 }

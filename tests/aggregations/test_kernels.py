@@ -17,6 +17,8 @@ from tensorql.aggregations.rowwise import Rowwise
 from tensorql.aggregations.summary import FIELDS, summarise
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import DTYPES, dtype_named
+from tensorql.execution.scan import stage
+from tensorql.execution.scan.tiles import TileSpan
 from tensorql.io.block_reader import BlockReader
 from tensorql.jit import program, routine
 from tensorql.jit.policy import decodable
@@ -26,6 +28,7 @@ BF16 = ml_dtypes.bfloat16
 EVERY_METRIC = """select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99),
     act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_kurtosis, act_min,
     act_n_neg, act_n_zero, act_n_nan, act_n_neginf"""
+OF_SUMS = {"mean_abs", "rmse", "rel_l2", "sqnr", "rel_rms", "nmse", "psnr", "cosine", "update_ratio"}
 SHAPES = {"one": (1,), "odd": (3, 7), "conv": (5, 4, 3, 3), "rows": (3, 50, 1001), "long": (2, BLOCK + 11)}
 
 
@@ -54,13 +57,15 @@ def rows(kernel, script, ref, act):
     return [row for result in results for row in result.rows]
 
 
-def assert_agree(script, ref, act):
+def assert_agree(script, ref, act, in_float32=False):
+    """With `in_float32`, the columns that come from sums in that type have its own stated bound."""
     by_kernels, by_numpy = (rows(kernel, script, ref, act) for kernel in ("compiled", "numpy"))
     assert len(by_kernels) == len(by_numpy) > 0
     for found, wanted in zip(by_kernels, by_numpy):
         for column, value in wanted.items():
             if isinstance(value, float):
-                assert isclose(found[column], value, rel_tol=1e-10, abs_tol=1e-13) or (
+                bound = 1e-6 if in_float32 and column in OF_SUMS else 1e-10
+                assert isclose(found[column], value, rel_tol=bound, abs_tol=1e-13) or (
                     isnan(value) and isnan(found[column])
                 ), (column, found)
             else:
@@ -75,7 +80,7 @@ def test_every_metric_and_picture(dtypes):
     ref, act = random_pair(*dtypes)
     script = f"diff $r $a {EVERY_METRIC}; hist $r $a; hist $a with bins=7; heatmap $r $a with bins=6"
     script += "; worst $r $a limit 40"
-    from_files = assert_agree(script, *saved(ref, act))
+    from_files = assert_agree(script, *saved(ref, act), in_float32=dtypes[0] is BF16)
     in_memory = rows("compiled", script, *(dict(sorted(side.items())) for side in (ref, act)))
     assert sorted(map(repr, from_files)) == sorted(map(repr, in_memory))
 
@@ -93,7 +98,9 @@ def test_nan_inf_and_values_beyond_the_kernels(dtype, options):
     ref["rows"].flat[5] = 1e-200
     script = f"diff $r $a with {options} {EVERY_METRIC}; hist $r $a; hist $r; heatmap $r $a with bins=3"
     script += "; worst $r $a"
-    statuses = {row["name"]: row.get("status") for row in assert_agree(script, *saved(ref, act))[:5]}
+    statuses = {
+        row["name"]: row.get("status") for row in assert_agree(script, *saved(ref, act), dtype is BF16)[:5]
+    }
     assert (statuses["conv"] == "nonfinite") == (options == "equal_nan=true")
 
 
@@ -102,14 +109,28 @@ def test_masks_and_axes(axes):
     ref, act = random_pair(BF16, BF16, {"small": (2, 37, 5), "large": (3, 37, 1300)})
     ref["mask"] = act["mask"] = (np.arange(37) % 5 > 1).astype(BF16)
     act["large"][1, 0, 3] = act["small"][0, 5, 4] = np.nan  # Both are masked.
-    found = assert_agree(f"diff $r $a with mask='mask' {axes} {EVERY_METRIC}", ref, act)
+    found = assert_agree(f"diff $r $a with mask='mask' {axes} {EVERY_METRIC}", ref, act, in_float32=True)
     assert "nonfinite" not in {row["status"] for row in found}
 
 
 @pytest.mark.parametrize("axes", ["0", "0, 1", "-1"])
 def test_axes_of_files(axes):
     files = saved(*random_pair(BF16, BF16, {"rows": (3, 9, 70), "long": (2, 1100, 130)}))
-    assert_agree(f"diff $r $a per axis {axes} select index, rmse, worst_index, max_row_rel_l2", *files)
+    assert_agree(
+        f"diff $r $a per axis {axes} select index, rmse, worst_index, max_row_rel_l2", *files, in_float32=True
+    )
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (np.float32, np.int8)], ids=str)
+def test_columns_are_gathered_without_transposing(dtypes, monkeypatch):
+    monkeypatch.setattr(stage, "TASK_ELEMENTS", 40 * 24)
+    ref, act = random_pair(*dtypes, {"w": (3, 70, 24), "same": (100, 8), "broken": (200, 24)})
+    act["same"] = ref["same"].astype(dtypes[1])
+    ref["broken"][130, 5] = np.nan
+    script = "diff $r $a per axis -1 select name, status, max_abs, mean_abs, cosine, worst_index, act_value"
+    assert_agree(script, *saved(ref, act), in_float32=dtypes[0] is BF16)
+    monkeypatch.delattr(TileSpan, "reduce_tiles")
+    assert len(rows("compiled", f"{script} where name != 'broken'", ref, act)) == 32
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8", "c16"])
@@ -201,4 +222,5 @@ def test_a_cpu_without_f16c_avx_or_fma(monkeypatch):
     monkeypatch.setattr(routine, "host", lambda: ("x86-64", ""))
     assert_decodes_every_code(dtype_named("float16"))
     assert_decodes_every_code(dtype_named("float8_e4m3fn"))
-    assert_agree("diff $r $a select max_abs, rmse, kl", *saved(*random_pair(np.float16, np.float16)))
+    files = saved(*random_pair(np.float16, np.float16))
+    assert_agree("diff $r $a select max_abs, rmse, kl", *files, in_float32=True)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
+from tensorql.aggregations.kernels.maxima import largest_error
+from tensorql.aggregations.kernels.narrow import LEAST_SQUARES, sums_in_float32
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
+from tensorql.core.boxes import BLOCK
+from tensorql.jit.memory import Memory
+from tensorql.jit.routine import float32_lanes
 from tensorql.jit.values import (
     BOOL,
+    F32,
     F64,
+    I32,
     I64,
     LANES,
     Value,
@@ -22,7 +30,8 @@ from tensorql.jit.values import (
 )
 
 _CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
-_BELOW_ROUNDING = 1 - 2.0**-20
+_BELOW_ROUNDING = 1 - 2.0**-12
+_LARGEST_RTOL = 2.0**100  # It fits in float32, and screens for more than any larger one.
 _ALIKE_ENERGY = 16
 
 
@@ -32,7 +41,7 @@ def _mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
 
 
 def _chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> list[Value]:
-    """This loop is behind every `diff`. Its time follows its instructions, and it just fits 16 registers."""
+    """This loop serves wide types. Its time follows its instructions, and it just fits 16 registers."""
     dd, rr, aa = zeros(3)
     abs_d, abs_r, largest, excess = zeros(4, F64, LANES // 2)
     for lanes in chunk.vectors():
@@ -57,27 +66,85 @@ def _chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> li
     ]
 
 
-def _largest_reference(segment: Segment, start: Value, stop: Value) -> Value:
+def _narrow_chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> list[Value]:
+    """Do the same in float32, where the largest error may be rounded."""
+    largest, excess = zeros(2, F32, float32_lanes())
+    slack = None if rtol is None else -minimum(rtol, _LARGEST_RTOL).to(F32)
+
+    def visit(r: Value, a: Value, sums: Sequence[Variable]) -> None:
+        abs_d, dd, rr, aa, abs_r = sums
+        aa.add_product(a, a)
+        rr.add_product(r, r)
+        error = abs(a - r)
+        dd.add_product(error, error)
+        abs_d += error
+        _raise_magnitude(largest, error)
+        if sized:
+            abs_r += abs(r)
+        if slack is not None:
+            _raise_magnitude(excess, fma(slack, abs(r), error))
+
+    abs_d, dd, rr, aa, abs_r = sums_in_float32(chunk, 5, visit)
+    return [abs_d, abs_r, dd, rr, aa, largest.max(), (largest if rtol is None else excess).max()]
+
+
+def _raise_magnitude(largest: Variable, value: Value) -> None:
+    """Floats that are not negative are ordered as their bits are, and integers compare in fewer cycles."""
+    largest.set(maximum(value.bits, largest.bits).view(F32))
+
+
+def _equal_chunk_sums(chunk: Segment) -> list[Value]:
+    """Return whether any bits differ, and the two sums that are not zero if none do."""
+    (changed,) = zeros(1, I32, float32_lanes())
+
+    def visit(r: Value, a: Value, sums: Sequence[Variable]) -> None:
+        abs_r, rr = sums
+        changed.set(changed | (r.bits ^ a.bits))
+        abs_r += abs(r)
+        rr.add_product(r, r)
+
+    sums = sums_in_float32(chunk, 2, visit)
+    return [(changed != 0).any(), *sums]
+
+
+def _largest_magnitude(segment: Segment, side: int, start: Value | int, stop: Value) -> Value:
     (largest,) = zeros(1, segment.exact)
     for lanes in segment.vectors(start, stop):
-        largest.raise_to(abs(lanes.ref))
+        largest.raise_to(abs((lanes.ref, lanes.act)[side]))
     return largest.max().to(F64)
 
 
 class _Sums:
-    def __init__(self) -> None:
+    def __init__(self, in_float32: bool) -> None:
         self.abs_d, self.abs_r, self.dd, self.rr, self.aa, self.chunk_max = (Variable(0.0) for _ in range(6))
+        self._of_chunk = _narrow_chunk_sums if in_float32 else _chunk_sums
 
     def add(self, segment: Segment, start: Value, stop: Value, *rtol: Value, sized: bool = True) -> Value:
         """Add to the sums.
 
         Return the largest error, each less `rtol` times its reference if that is given.
         """
-        *parts, largest, excess = segment.apart(partial(_chunk_sums, sized=sized), start, stop, *rtol)
+        *parts, largest, excess = segment.apart(partial(self._of_chunk, sized=sized), start, stop, *rtol)
         for total, part in zip((self.abs_d, self.abs_r, self.dd, self.rr, self.aa), parts):
             total += part
         self.chunk_max.set(largest)
         return excess
+
+    def add_if_equal(self, segment: Segment, start: Value, stop: Value) -> Value:
+        """Return whether the chunk is equal, and so has been added."""
+        changed, abs_r, rr = segment.apart(_equal_chunk_sums, start, stop)
+        with when(changed == 0):
+            self.abs_r += abs_r
+            self.rr += rr
+            self.aa += rr
+        return changed == 0
+
+    def refuse_beyond_float32(self, segment: Segment, max_d: Value) -> None:
+        """The kernel's form for NaN and inf then takes the segment, in float64."""
+        segment.refuse_unless(is_finite(self.rr + self.aa) & ((self.dd >= LEAST_SQUARES) | (max_d <= 0)))
+        for side, squares in enumerate((self.rr, self.aa)):
+            with when(squares < LEAST_SQUARES):
+                segment.refuse_unless(_largest_magnitude(segment, side, 0, segment.length) == 0)
 
     def dot_product(self, segment: Segment) -> Value:
         """It follows from the other sums, unless one side's would drown the other's."""
@@ -90,37 +157,67 @@ class _Sums:
         return total
 
 
+class _WorstChunk:
+    """This finds the first chunk with the largest error."""
+
+    def __init__(self) -> None:
+        self.max_d = Variable(-1.0)
+        self.start = Variable(0)
+        self.stop = Variable(0)
+        self._maxima = Memory.on_stack(F64, BLOCK // _CHUNK)
+
+    def see(self, segment: Segment, largest: Value, start: Value, stop: Value) -> None:
+        self._maxima.part(start // _CHUNK, 1)[0] = largest
+        with when(largest > self.max_d), when(segment.n_kept(start, stop) > 0):
+            self.max_d.set(largest)
+            self.start.set(start)
+            self.stop.set(stop)
+
+    def make_exact(self, segment: Segment) -> None:
+        """Rounding keeps the order of errors, so the largest is in a chunk with the largest rounded one."""
+        rounded = Value(self.max_d.raw)
+        with when(rounded > 0):
+            self.max_d.set(0)
+            for start, stop in segment.chunks(_CHUNK):
+                with when(self._maxima[start // _CHUNK] == rounded):
+                    self.see(segment, largest_error(segment, start, stop), start, stop)
+
+
 def differences(segment: Segment) -> None:
     """Chunks are screened for a mismatch while there are errors beyond `atol` and none has been found."""
     atol = segment["atol"]
     rtol = segment["rtol"]
-    sums = _Sums()
-    max_d = Variable(-1.0)
-    worst_start = Variable(0)
-    worst_stop = Variable(0)
+    in_float32 = segment.is_narrow and segment.is_plain
+    sums = _Sums(in_float32)
+    worst_chunk = _WorstChunk()
     mismatched = Variable(scalar(0, BOOL))
     screens = Variable(scalar(1, BOOL))
+    is_equal = Variable(scalar(in_float32, BOOL))
     excess = Variable(0.0)
     size_max = Variable(0.0)
     for start, stop in segment.chunks(_CHUNK):
-        with when(screens):
+        if in_float32:
+            with when(is_equal):
+                is_equal.set(sums.add_if_equal(segment, start, stop))
+        with when(~is_equal & screens):
             excess.set(sums.add(segment, start, stop, rtol * _BELOW_ROUNDING))
-        with when(~screens & ~mismatched):
+        with when(~is_equal & ~screens & ~mismatched):
             excess.set(sums.add(segment, start, stop))
         with when(mismatched):
             sums.add(segment, start, stop, sized=False)
         with when(~mismatched & (excess > atol * _BELOW_ROUNDING)):
             mismatched.set(segment.first(lambda lanes: _mismatches(lanes, atol, rtol), start, stop) < stop)
         with when(~mismatched & (size_max < ORDINARY_SIZE)):
-            size_max.raise_to(_largest_reference(segment, start, stop))
-        screens.set(~mismatched & (sums.chunk_max > atol))
-        with when(sums.chunk_max > max_d), when(segment.n_kept(start, stop) > 0):
-            max_d.set(sums.chunk_max)
-            worst_start.set(start)
-            worst_stop.set(stop)
+            size_max.raise_to(_largest_magnitude(segment, 0, start, stop))
+        screens.set(~mismatched & (is_equal | (sums.chunk_max > atol)))
+        worst_chunk.see(segment, sums.chunk_max, start, stop)
     segment.refuse_unless(is_finite(sums.dd))
-    worst = segment.first(lambda lanes: lanes.error() == max_d, worst_start, worst_stop)
-    worst = where(worst < worst_stop, worst, 0)
+    if in_float32:
+        sums.refuse_beyond_float32(segment, worst_chunk.max_d)
+        worst_chunk.make_exact(segment)
+    max_d = worst_chunk.max_d
+    worst = segment.first(lambda lanes: lanes.error() == max_d, worst_chunk.start, worst_chunk.stop)
+    worst = where(worst < worst_chunk.stop, worst, 0)
     n_compared = segment.n_kept()
     segment.write(
         n_compared=n_compared,

@@ -33,6 +33,9 @@ _LN2_LOW = -1.904654299957768e-09
 _LEAST_EXPONENT = -700.0
 _SERIES_REACH = log(2) / 2
 _LOST_DIGITS = 1e-4
+_DEGREE = 12
+_NARROW_DEGREE = 10
+"""Within `_SERIES_REACH`, Taylor's series to these degrees is good to 1e-14 and to 1e-11."""
 
 
 def _is_whole(segment: Segment, row: Value, start: Value, stop: Value, **state: Operand) -> Value:
@@ -100,6 +103,7 @@ def divergence(segment: Segment) -> None:
     n_rows = Variable(0)
     sum_kl = Variable(0.0)
     sum_shift = Variable(0.0)
+    degree = _NARROW_DEGREE if segment.is_narrow else _DEGREE
     for row, _, start, stop in segment.rows():
         top_ref, top_act = (maximum(top.to(F64), -np.finfo(float).max) for top in _tops(segment, start, stop))
         top_gap, top_rest = _exact_difference(top_act, top_ref)
@@ -107,13 +111,19 @@ def divergence(segment: Segment) -> None:
         for lanes in segment.vectors(start, stop):
             r = lanes.r
             a = lanes.a
-            p, q = (where(lanes.kept, _exp(below), 0) for below in (r - top_ref, a - top_act))
+            p = where(lanes.kept, _exp(r - top_ref, degree), 0)
             gap, rest = _exact_difference(a, r)
             x = (gap - top_gap) + (rest - top_rest)
+            p_excess = Variable(p * _expm1_less_x(x, degree))
+            q = Variable(fma(p, x, p + p_excess))
+            is_far = abs(x) >= _SERIES_REACH
+            with when(is_far.any()):  # Where the sides are alike, the series spares a second exponential.
+                q.set(where(lanes.kept, _exp(a - top_act, degree), 0))
+                p_excess.set(where(is_far, fma(-p, x, q - p), p_excess))
             sum_p += p
             sum_q += q
             sum_x.add_product(p, x)
-            sum_excess += where(abs(x) < _SERIES_REACH, p * _expm1_less_x(x), fma(-p, x, q - p))
+            sum_excess += p_excess
         mass = sum_p.sum()
         ratio, mean, excess = (total.sum() / maximum(mass, 1) for total in (sum_q, sum_x, sum_excess))
         near = abs(mean) + excess < _SERIES_REACH / 2
@@ -137,25 +147,22 @@ def _exact_difference(first: Value, second: Value) -> tuple[Value, Value]:
     return rounded, (first - (rounded + taken)) + (taken - second)
 
 
-def _expm1_less_x(x: Value) -> Value:
-    """Sum Taylor's series, which is good to 1e-14 within `_SERIES_REACH`.
-
-    Its even and odd terms run side by side.
-    """
+def _expm1_less_x(x: Value, highest: int = _DEGREE) -> Value:
+    """The even and the odd terms of the series run side by side."""
     square = x * x
-    even: Operand = 1 / factorial(12)
-    odd: Operand = 1 / factorial(11)
-    for degree in (10, 8, 6, 4, 2):
+    even: Operand = 1 / factorial(highest)
+    odd: Operand = 1 / factorial(highest - 1)
+    for degree in range(highest - 2, 0, -2):
         even = fma(square, even, 1 / factorial(degree))
         if degree > 2:
             odd = fma(square, odd, 1 / factorial(degree - 1))
     return square * fma(x, odd, even)
 
 
-def _exp(x: Value) -> Value:
+def _exp(x: Value, degree: int) -> Value:
     """Return exp(x), for x <= 0."""
     shifted = fma(x, 1 / log(2), ROUNDER)
     power = shifted - ROUNDER
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
-    scaled = ((_expm1_less_x(rest) + rest + 1).bits + (shifted.bits << 52)).view(F64)
+    scaled = ((_expm1_less_x(rest, degree) + rest + 1).bits + (shifted.bits << 52)).view(F64)
     return where(x > _LEAST_EXPONENT, scaled, 0)

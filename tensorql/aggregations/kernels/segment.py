@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorql.aggregations.kernels.signature import KernelSignature
+from tensorql.aggregations.scale import ORDINARY_EXPONENT
 from tensorql.core.dtypes import dtype_named
 from tensorql.jit.arrays import WORDS_PER_ARRAY
 from tensorql.jit.decode import carrier, decode, decode_wide, exact_type
@@ -39,8 +40,6 @@ from tensorql.jit.values import (
 )
 
 _MOST_RESULTS = 16
-ORDINARY_EXPONENT = 300
-"""Within 2**±300, elements and their differences are summed in units of 1. numpy takes the rest."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,9 @@ class Segment:
             name: call.tables.listed(at, carrier(dtype_named(dtype)))
             for at, (name, dtype) in enumerate(signature.arrays)
         }
+        self.is_narrow = all(dtype.inexact and dtype.itemsize <= 2 for dtype in self.dtypes)
+        """`is_narrow` says that the types have 16 bits or fewer, whose results are stated to 1e-6."""
+        self.is_plain = signature.zeroed == "nothing" and not signature.masked
         self._fields = signature.fields
         self._skips_zeroed = signature.skips_zeroed
         self._single = signature.single
@@ -130,7 +132,7 @@ class Segment:
         """Run `work(part, *more)` as a subroutine that gives floats. It may use only the values of `part`."""
         memories = [*self._sides, self._mask] if self._mask else self._sides
         results = Memory.on_stack(F64, _MOST_RESULTS)
-        passed = [results, *(memory.from_on(start) for memory in memories)]
+        passed = [results, *(memory.part(start, stop - start) for memory in memories)]
         part = copy(self)
         with subroutine(passed, [stop - start, *more]) as ((out, *own), (part.length, *own_more)):
             part._sides = own[: len(self._sides)]
@@ -143,6 +145,10 @@ class Segment:
     def chunks(self, size: int) -> Iterator[tuple[Value, Value]]:
         for start in loop(0, self.length, size):
             yield start, minimum(start + size, self.length)
+
+    def padded(self, start: Value, length: int) -> list[Memory]:
+        """Return that many elements of each side, with zeros past the segment's end."""
+        return [side.padded(start, length) for side in self._sides]
 
     def stored(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[tuple[Value, ...]]:
         """Yield a position, the kept lanes and each side's bits: of whole vectors, and then of the rest.

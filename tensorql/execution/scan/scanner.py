@@ -135,8 +135,9 @@ class Scanner:
         slots = {**slots, **{call: self._slot(request, call) for call in foreign_calls}}
         lacking = _lacking(request, slots, foreign_calls, claims)
         compiled = compiles_job(self.executor.kernel, request.n_elements)
+        choices = compiled, skips_by_digest, self.executor.kernel
         return [
-            Stage(request, rows, ScanSpec(calls, compiled, skips_by_digest), [slots[call] for call in calls])
+            Stage(request, rows, ScanSpec(calls, *choices), [slots[call] for call in calls])
             for rows, calls in _passes(request, list(slots), lacking)
         ]
 

@@ -18,6 +18,8 @@ from tensorql.core.boxes import BLOCK, Shape, batches
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.snapshot import Snapshot
+from tensorql.core.task import thread_bound
+from tensorql.core.tensor import Tensor
 from tensorql.execution.cache import CacheSlot
 from tensorql.execution.scan.blocks import BlockScan
 from tensorql.execution.scan.task import ScanSpec, ScanTask
@@ -63,11 +65,31 @@ class Stage:
     def tasks(self) -> Iterator[ScanTask]:
         snapshot, side_rows = self._located[0]
         rows = self.rows[snapshot.catalog.numel[side_rows[self.rows]] > 0]
+        if on_device := self._on_device(rows):
+            from tensorql.execution.scan.device import device_scans
+
+            ids = self.request.first_ids[list(on_device)].tolist()
+            yield from device_scans(list(zip(on_device.values(), ids)), self.spec)
+            rows = rows[~np.isin(rows, list(on_device))]
         tiled = self._tiled(rows)
         yield from self._block_scans(rows[~tiled])
-        yield from self._tile_scans(
-            part for row in rows[tiled].tolist() for part in self._span(row).split(TASK_ELEMENTS)
-        )
+        if tiled.any():
+            yield from self._tiled_scans(rows[tiled])
+
+    def _on_device(self, rows: Array) -> dict[int, tuple[Tensor, ...]]:
+        """Return the tensors of the rows that torch is to reduce."""
+        if not (thread_bound or self.spec.kernel == "torch") or self.request.slices:
+            return {}
+        from tensorql.execution.scan.device import are_on_device, has_device_forms
+
+        located = self._located
+        for snapshot, side_rows in located:
+            rows = rows[snapshot.extents.blob[side_rows[rows]] == NULL]
+        pairs = {
+            row: tuple(snapshot.tensor(int(side_rows[row])) for snapshot, side_rows in located)
+            for row in (rows.tolist() if has_device_forms(self.spec) else ())
+        }
+        return {row: tensors for row, tensors in pairs.items() if are_on_device(tensors, self.spec)}
 
     def _tiled(self, rows: Array) -> Array:
         if any(call.aggregation.NEEDS_BLOCKS for call in self.spec.calls):
@@ -84,16 +106,22 @@ class Stage:
         alike = tuple(tensor if tensor.shape == shape else reshaped(tensor, shape) for tensor in tensors)
         return TileSpan(alike, int(self.request.first_ids[row]), mask, axes)
 
-    def _tile_scans(self, spans: Iterable[TileSpan]) -> Iterator[TileScan]:
+    def _tiled_scans(self, rows: Array) -> Iterator[ScanTask]:
+        from tensorql.execution.scan.columns import column_scans, is_by_columns
+
         held: list[TileSpan] = []
         weight = 0
-        for span in spans:
-            held.append(span)
-            weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
-            if weight >= TASK_ELEMENTS:
-                yield TileScan(self.spec, held)
-                held = []
-                weight = 0
+        for whole in map(self._span, rows.tolist()):
+            if is_by_columns(whole, self.spec):
+                yield from column_scans(whole, self.spec, _IN_PLACE_FACTOR * TASK_ELEMENTS)
+                continue
+            for span in whole.split(TASK_ELEMENTS):
+                held.append(span)
+                weight += max(_LEAST_TILED_WEIGHT, len(span.numbers) * prod(span.tile))
+                if weight >= TASK_ELEMENTS:
+                    yield TileScan(self.spec, held)
+                    held = []
+                    weight = 0
         if held:
             yield TileScan(self.spec, held)
 

@@ -24,6 +24,8 @@ class ScanSpec:
     calls: tuple[AggregateCall, ...]
     compiled: bool
     skips_by_digest: bool
+    kernel: str
+    """`kernel` is the setting of that name."""
 
     @property
     def sides(self) -> tuple[SideName, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -84,7 +84,7 @@ class TileSpan:
         if spec.compiled and in_order and per_id >= _LEAST_RUN:
             self._reduce_in_order(wanted, spec, per_id)
         else:
-            self._reduce_tiles(wanted, spec.compiled)
+            self.reduce_tiles(self.boxes(), wanted, spec.compiled)
 
     def _reduce_in_order(self, wanted: list[Wanted], spec: ScanSpec, per_id: int) -> None:
         """Along leading axes, the tiles are one flat range, and each id's elements a part of it."""
@@ -99,9 +99,9 @@ class TileSpan:
         planes = np.broadcast_to(plane_of(self.shape), (len(blocks.span), 2))
         reduce_blocks(readers, blocks, self.first_id + blocks.position // per_id, planes, wanted, True)
 
-    def _reduce_tiles(self, wanted: list[Wanted], compiled: bool) -> None:
+    def reduce_tiles(self, boxes: Iterable[Box], wanted: list[Wanted], compiled: bool) -> None:
         flatten = _flattened_by_kernel if compiled else flattened
-        for box in self.boxes():
+        for box in boxes:
             arrays = [tensor.read(box) for tensor in self.tensors]
             excluded = self.mask.excluded(box) if self.mask else None
             for inner in tiles(box_shape(box), self._inner_tile(box_shape(box), compiled)):
