@@ -6,10 +6,10 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import without_secrets
 from tensorql.core.units import parse_size
 from tensorql.execution.executors.executor import Executor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from tensorql.aggregations.batch import Batch, Layout, Segments, SideName
 from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 
 Fields = dict[str, Array]
 

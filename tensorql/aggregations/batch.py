@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Literal
@@ -13,6 +13,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, batches, ragged
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.once import once
+from tensorql.core.records import dataclass
 
 SideName = Literal["ref", "act"]
 SIDES: tuple[SideName, ...] = ("ref", "act")

@@ -5,7 +5,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from tensorql.aggregations.results import AggregateResults, PooledResults
 from tensorql.aggregations.rowwise import Divergence
 from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 _NOTABLE_REL_L2 = 0.1
 _ROUNDED_SUM = 0.02

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations import summary
@@ -13,6 +11,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, inner, scaled, times_two_to
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 
 _PRODUCTS = {"m2_r": ("r", "r"), "m2_a": ("a", "a"), "co": ("r", "a")}
 _CENTRES = ("shift_r", "offset_r", "shift_a", "offset_a")

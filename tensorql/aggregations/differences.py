@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.scale import common_units, inner, scaled, scaled_difference
 from tensorql.aggregations.tolerance import ORDINARY_SIZE, default_tolerance
 from tensorql.core.dtypes import Array, DType, narrower_float
+from tensorql.core.records import dataclass
 
 _COUNTS = ("n_compared", "n_masked", "n_nonfinite")
 _WORST = ("worst_at", "ref_value", "ref_rest", "act_value", "act_rest")

@@ -7,7 +7,6 @@ are added separately.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import count, pairwise
 
 import numpy as np
@@ -18,6 +17,7 @@ from tensorql.aggregations.batch import Batch, Segments
 from tensorql.aggregations.summary import OneSided
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 DIGEST_WORDS = 2
 """A block's digest takes this many 64-bit words."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks, by_cell
 from tensorql.aggregations.batch import Batch, Layout, Segments
 from tensorql.aggregations.kernels.call import KernelCall
+from tensorql.core.records import dataclass
 
 
 def cell_edges(size: int, most_cells: int) -> list[int]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Tally
@@ -12,6 +10,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.kernels.constants import BIN_COPIES
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 _MOST_COUNTERS = 8 * BLOCK
 _LEAST_STEP_IN_ULPS = 64

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations.aggregation import Fields, RowAggregation
@@ -13,6 +11,7 @@ from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import OneSided
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 
 @dataclass(frozen=True)

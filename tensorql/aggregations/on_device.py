@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.aggregations.aggregation import Aggregation
@@ -19,6 +18,7 @@ from tensorql.aggregations.summary import Summary
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.dtypes import DType
 from tensorql.core.once import once
+from tensorql.core.records import dataclass
 
 DeviceFields = dict[str, Any]
 

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import exp, factorial, inf, log
 
 import numpy as np
@@ -15,6 +14,7 @@ from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.scale import ratio
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 
 _LARGE = 600.0
 """Beyond this |d|, terms are summed in units of e^600, since a sum can overflow where its mean does not."""

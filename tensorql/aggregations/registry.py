@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -21,6 +20,7 @@ from tensorql.aggregations.rowwise import Argmaxes, Divergence, RowErrors
 from tensorql.aggregations.sketches import ErrorSketch, ValueSketch
 from tensorql.aggregations.summary import InRange, Summary
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 _INF = float("inf")
 _NAN = float("nan")

@@ -5,7 +5,7 @@ rows.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorql.aggregations.scale import exponent, ratio
 from tensorql.aggregations.tolerance import beyond_shrunk_tolerance
 from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.once import once
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import BROKEN_STATUSES, CLOSE, DIFFERS, EQUAL, NONFINITE, UNCHECKED
 
 _OPAQUE = np.array([dtype.kind == "opaque" for dtype in DTYPES])

@@ -6,7 +6,6 @@ A row can be longer than a block, so its parts are merged until it is whole.
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.kernels.constants import KL_UNIT, RECORDS_PER_SEGMENT, SHIFT_ROUNDING, TOTAL
 from tensorql.aggregations.scale import common_units, exponent, inner, ratio, scaled, scaled_difference
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 _BOOKKEEPING = ("row", "seen", "length")
 _LARGEST = np.finfo(float).max

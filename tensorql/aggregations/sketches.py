@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations import summary
@@ -13,6 +11,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.kernels.constants import BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 
 _BUCKETS_PER_BINADE = 1 << BUCKET_BITS
 _EXPONENT_BIAS = 1074

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.moments import centre, merge_centres
 from tensorql.aggregations.scale import common_units, scaled
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.jit.policy import CompilerError, decodable
 
 FIELDS = (

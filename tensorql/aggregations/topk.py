@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
@@ -11,6 +9,7 @@ from tensorql.aggregations.batch import Batch, Layout, without
 from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.kernels.constants import ENTRY
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 _MOST_INSERTED = 256  # The kernel's time for each element that it lists grows with the list.
 

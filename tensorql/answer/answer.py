@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tensorql.answer.chart import Chart
 from tensorql.answer.summary import AnswerSummary
+from tensorql.core.records import dataclass
 
 Table = dict[str, list[Any]]
 """A table's columns hold None, bool, int, float, complex, str, or lists of those."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 
 Side = Literal["ref", "act"]
 

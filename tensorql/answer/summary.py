@@ -5,8 +5,10 @@ Users see it as one flat mapping, which `as_dict` makes.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, field, is_dataclass
 from typing import Any, Literal
+
+from tensorql.core.records import dataclass
 
 Verdict = Literal["equal", "rounding", "imprecise", "fault", "undecided"]
 

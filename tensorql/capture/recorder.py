@@ -9,7 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import takewhile
 from numbers import Integral
 from traceback import walk_stack
@@ -24,6 +24,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.catalog import COORDINATES, MAX_TENSORS, Catalog
 from tensorql.core.dtypes import DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.live import is_tensor, tensor_of
 from tensorql.formats.live_torch import is_torch_tensor

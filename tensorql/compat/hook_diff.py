@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from tensorql.connection import Connection
 from tensorql.core.errors import TensorQLError, printable
+from tensorql.core.records import dataclass
 
 METRICS = ("mean_abs", "max_abs", "rmse")
 _QUERY = f"""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 
 
 class Blob(ABC):

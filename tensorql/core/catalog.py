@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import DTYPES, Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 
 MAX_TENSORS = 10_000_000
 MAX_NDIM = 32

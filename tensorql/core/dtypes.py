@@ -39,6 +39,11 @@ class DType:
         return dtype_named, (self.name,)  # Keeps `is` true across processes.
 
     @property
+    def may_be_codes(self) -> bool:
+        """Tell whether a quantised layer could keep its codes in this type."""
+        return self.kind == "int" or (self.inexact and self.bits <= 8)
+
+    @property
     def itemsize(self) -> int:
         return self.storage.itemsize
 

@@ -8,9 +8,10 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import secret_ranges, without_secrets
 from tensorql.core.url_secrets import without_ranges
 

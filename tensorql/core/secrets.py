@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -252,6 +251,8 @@ def _if_no_word(text: str) -> str:
     """Text that may be a setting or a credential leaves a short digest, so that a change still shows."""
     if _WORD.fullmatch(text):
         return text
+    import hashlib  # It loads OpenSSL, which few runs need.
+
     return f"<redacted-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}>"
 
 

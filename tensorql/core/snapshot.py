@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,7 @@ from tensorql.core.catalog import NULL, Catalog, Coordinate
 from tensorql.core.dtypes import Array
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import redacted_values
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 

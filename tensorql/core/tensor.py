@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
@@ -25,6 +24,7 @@ from tensorql.core.boxes import (
 )
 from tensorql.core.dtypes import Array, DType, to_storage
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import KIB, MIB
 
 _CHEAP_GAP = 2 * KIB  # Reading through a gap this long costs about as much as another call.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+
+from tensorql.core.records import dataclass
 
 Range = tuple[int, int]
 

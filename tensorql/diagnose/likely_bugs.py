@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import isfinite
 
 from tensorql.answer import notes
 from tensorql.answer.notes import Note, Remark
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, NONFINITE
 from tensorql.diagnose.evidence.propagation import Propagation
 from tensorql.diagnose.match.conventions import breaks_convention

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from math import inf
 
 import numpy as np
 
 from tensorql.core.catalog import NULL
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import EXTRA, NONFINITE, SHAPE
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.symptoms import Describer

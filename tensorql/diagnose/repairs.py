@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import takewhile
 
 from tensorql.answer.notes import Note
+from tensorql.core.records import dataclass
 from tensorql.diagnose.fix.terms import Named, Term, X
 
 KEEP_THE_SHAPE = frozenset({"rotary", "permuted_rows", "flipped"})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorql.aggregations.results import AggregateResults
 from tensorql.aggregations.summary import Summary
 from tensorql.core.boxes import BLOCK
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.execution.best_rows import best_of, joined_columns, joined_sums
 from tensorql.execution.cache import StateCache
 from tensorql.execution.physical import PhysicalAggregate, lower_aggregate

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
 from tensorql.aggregations.results import AggregateResults, RowFacts
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.execution.scan.scanner import source_of
 from tensorql.expr.vector import Vector
 from tensorql.planner.nodes import BestRows

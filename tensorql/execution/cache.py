@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.units import MIB
 
 _CAPACITY = 64 * MIB

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
 from tensorql.answer.answer import Answer
 from tensorql.core.dtypes import FLOAT64
+from tensorql.core.records import dataclass
 from tensorql.execution.aggregate import AggregateOutput, run_aggregate
 from tensorql.execution.executors.budget import BudgetError
 from tensorql.execution.physical import CostEstimate, PhysicalPlan

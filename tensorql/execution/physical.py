@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.aggregations.summary import Summary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.execution.cache import StateCache
 from tensorql.execution.scan.scanner import Claims, PhysicalScan, Scanner
 from tensorql.execution.scan.stage import Stage

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.execution.cache import StateCache
 from tensorql.execution.executors.executor import Executor
 from tensorql.execution.scan.scanner import Scanner

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.core.catalog import INTEGER_COLUMNS, NULL, Catalog, objects
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.expr.vector import Vector
-from tensorql.names.layers import layer_numbers, name_patterns
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,16 @@ def _optional(key: str) -> Callable[[Catalog], Vector]:
 
 
 def _layer(catalog: Catalog) -> Vector:
+    from tensorql.names.layers import layer_numbers
+
     numbers = layer_numbers(catalog.name.tolist())
     layers = np.array([NULL if number is None else number for number in numbers], np.int64)
     return Vector.of("number", layers, layers == NULL)
 
 
 def _pattern(catalog: Catalog) -> Vector:
+    from tensorql.names.layers import name_patterns
+
     return Vector.of("text", objects(name_patterns(catalog.name.tolist())))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 Kind = Literal["number", "text", "truth", "list", "null"]
 

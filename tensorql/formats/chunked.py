@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import format_size
 from tensorql.io.limits import MAX_CHUNK_BYTES

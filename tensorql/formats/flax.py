@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, DType, to_storage
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.nested import MAX_DEPTH
 from tensorql.formats.plain import MAX_TEXT, Skipped, digest_of, snapshot_of_tree

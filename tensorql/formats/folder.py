@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
 from tensorql.core.parts import NEEDED_TO_LOAD
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import foreign_format
 from tensorql.formats.plain import MAX_DOCUMENT_BYTES

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_named, dtype_of
 from tensorql.core.errors import TensorQLError, require
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.chunked import chunk_problem

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import DTYPES, FLOAT32, UNKNOWN, Array, DType, dtype_named
+from tensorql.core.records import dataclass
 from tensorql.core.task import thread_bound
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.formats.packed import PackedTensor

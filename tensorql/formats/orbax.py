@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_of, to_storage
 from tensorql.core.errors import TensorQLError, require
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import lcm, prod
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from tensorql.core.blob import Blob
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array, DType, dtype_named
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor
 from tensorql.quantization.codes import as_stored, split_bytes
 

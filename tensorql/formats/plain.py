@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count, islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from tensorql.core.catalog import MAX_TENSORS
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import PlainValue, UnreadPart
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import KIB, MIB, counted

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import posixpath
-from dataclasses import dataclass
 from itertools import pairwise
 
 from tensorql.core.catalog import Coordinate
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.io.location import Location
 from tensorql.names.placeholders import PLACEHOLDER, NamePattern, series_order
 

@@ -14,7 +14,6 @@ from tensorql.core.parts import PlainValue
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.foreign import failed_download, foreign_format
-from tensorql.formats.live import from_object
 from tensorql.formats.registry import Candidate, Format, SourceLedger, formats
 from tensorql.formats.series import is_pattern, members
 from tensorql.io.limits import blaming, check_count, gc_paused
@@ -31,6 +30,8 @@ def open_source(source: object, resources: Resources | None = None) -> Snapshot:
     if isinstance(source, Snapshot):
         return source
     if not isinstance(source, str | os.PathLike):
+        from tensorql.formats.live import from_object
+
         return from_object(source)
     location = locate(os.fsdecode(source), resources)
     ledger = SourceLedger()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.locate.inputs import longest_sequence, tokenizer_of
 from tensorql.runtimes.runtime import Arguments, Request, positional_names
 from tensorql.runtimes.tokens import IDS

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.units import format_size
 from tensorql.impact.forms import Form
 from tensorql.impact.rescaling import by_layer

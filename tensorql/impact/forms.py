@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from tensorql.capture.recorder import warn
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.fix.align import counterparts

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 
 MOST_GAP = 0.05
 """Shares add up if their sum is within this share of the total."""

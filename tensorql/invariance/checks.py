@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from tensorql.core.records import dataclass
 from tensorql.invariance.language_model import LanguageModel, Unsupported
 
 _N_ADDED = 5

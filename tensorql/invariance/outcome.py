@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorql.answer.answer import Answer, Culprit, Gate, Judgement
 from tensorql.answer.summary import TraceVerdict, Verdict
+from tensorql.core.records import dataclass
 
 UNSUPPORTED = "unsupported"
 _TYPES: dict[str, type] = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -12,6 +11,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import BLOCK, SLAB, batches, ragged
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import BlockRecords, IndexedBlob, Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import MIB

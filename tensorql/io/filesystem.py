@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from tensorql.core.blob import Blob
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.io.permissions import ANYONE
 

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.core.blob import Blob
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, os_errors
+from tensorql.core.records import dataclass
 from tensorql.jit.policy import CompilerError, is_worthwhile
 
 _MAX_OPEN_FILES = 8

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import posixpath
-from dataclasses import dataclass, field
+from dataclasses import field
 from urllib.parse import unquote
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError, os_errors
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.secrets import without_secrets
 from tensorql.io.filesystem import FileSystem
 from tensorql.io.local import LocalFileSystem
-from tensorql.io.remote import RemoteFileSystem
 from tensorql.io.urls import is_url, scheme_of, split_query
 
 
@@ -108,6 +108,8 @@ def locate(path: str, resources: Resources | None = None) -> Location:
         if not rest.strip("/") or "::" in host:  # fsspec would chain file systems there.
             raise TensorQLError(f"'{path}' is not the URL of a file or a folder")
         url, query = split_query(f"{scheme.lower()}://{rest}")
+        from tensorql.io.remote import RemoteFileSystem
+
         return Location(url.rstrip("/") + query, RemoteFileSystem(resources))
     with os_errors(f"find '{path}' from the working folder"):
         return Location(_absolute(os.path.expanduser(path)), LocalFileSystem(resources))

@@ -7,8 +7,8 @@ import stat
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
+from tensorql.core.records import dataclass
 from tensorql.io.urls import is_url
 
 ANYONE = 0o666

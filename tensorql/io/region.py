@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.core.blob import Blob, MemoryBlob
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import MAX_HEADER_BYTES, check_present, check_size
 

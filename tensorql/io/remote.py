@@ -7,12 +7,13 @@ import posixpath
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from typing import Any
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import KIB, MIB
 from tensorql.io import hub
 from tensorql.io.clients import Clients, concurrently

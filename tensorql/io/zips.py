@@ -9,13 +9,14 @@ import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.units import KIB, MIB
 from tensorql.io.limits import blaming, check_count

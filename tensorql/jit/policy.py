@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import DType
+from tensorql.core.records import dataclass
 
 BREAK_EVEN = 1 << 25
 _LEAST_CALL = BLOCK // 2  # For fewer elements, calling a routine costs about what it saves.

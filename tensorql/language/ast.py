@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, TypeVar
 
 from tensorql.core.errors import Span
+from tensorql.core.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from typing import Literal
 
 from lark import Token, UnexpectedInput
 
+from tensorql.core.records import dataclass
 from tensorql.language.grammar import QUERY_VERBS, grammar, keywords
 
 Role = Literal[

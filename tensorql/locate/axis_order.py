@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, permutations
 from operator import mul
@@ -10,6 +9,7 @@ from operator import mul
 import numpy as np
 
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.permute import permuted
 from tensorql.views.operations.reshape import reshaped

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.capture.recorder import GRADIENT, NOISE, WEIGHTS
 from tensorql.core.boxes import long_sizes
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.sides import Sides
 from tensorql.relational.join import Join

@@ -7,7 +7,6 @@ the port rounds in another way while a bug does what it did before.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.trace.parts import MASK_FILL, magnitudes, row_blocks, width_of
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorql.capture.names import is_output
 from tensorql.capture.recorder import warn
 from tensorql.core.errors import some_of
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.runtimes.results import ARGUMENT, Leaf
 

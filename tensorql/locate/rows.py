@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.answer.answer import Table
 from tensorql.connection import connect
 from tensorql.core.boxes import long_sizes
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.reshape import reshaped
 

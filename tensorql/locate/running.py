@@ -8,13 +8,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 import numpy as np
 
 from tensorql.answer.answer import Answer
 from tensorql.connection import connect
+from tensorql.core.records import dataclass
 from tensorql.locate.runs import Runner
 from tensorql.locate.tape import Tape
 from tensorql.output.files import check_report_path, write_report

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from tensorql.capture.names import with_parts
 from tensorql.capture.replay import like
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.execution.session import Session

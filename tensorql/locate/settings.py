@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.capture.recorder import warn
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.plain import PlainValues
 from tensorql.plain.pairs import ABSENT, Held, same, spelled

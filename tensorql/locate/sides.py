@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tensorql.capture.recorder import UNDEFINED_ROWS, Row
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.alignment import Alignment
 from tensorql.locate.results import ResultPairs

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.core.boxes import Shape, long_sizes
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.axis_order import AxisOrder
 from tensorql.locate.first_suspects import FirstSuspects

@@ -8,7 +8,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -18,6 +18,7 @@ from tensorql.aggregations.results import AggregateResults
 from tensorql.capture.names import parts_of
 from tensorql.core.boxes import long_sizes
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, NONFINITE
 from tensorql.core.tensor import Tensor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import pairwise
 from tempfile import TemporaryFile
 from typing import Any, TypeVar, cast
@@ -17,6 +16,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import os_errors
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, FlatTensor, Tensor, Undecodable
 from tensorql.formats.live import tensor_of

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from tensorql.capture.recorder import RANDOM_STREAM, SETTINGS, UNDEFINED_ROWS, Row
 from tensorql.capture.replay import Replay, converted, like
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, Undecodable
 from tensorql.formats.live import tensor_of

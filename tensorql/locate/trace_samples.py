@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from tensorql.core.boxes import BLOCK, Shape, c_strides, long_sizes
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.sample import distances

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from tensorql.answer.summary import Verdict
 from tensorql.capture.recorder import warn
 from tensorql.core.errors import some_of
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, EQUAL, MISSING, NONFINITE, SHAPE, UNCHECKED
 from tensorql.locate.alignment import RESEMBLING
 from tensorql.locate.backward_blame import blamed_on_steps

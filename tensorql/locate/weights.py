@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.connection import connect
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.locate.weight_pairs import Weight, WeightPair, WeightPairs
 from tensorql.runtimes.runtime import Runtime
 from tensorql.trace.parts import row_blocks

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, product
 from typing import TypeVar
 
+from tensorql.core.records import dataclass
 from tensorql.names.patterns import escaped
 
 T = TypeVar("T")

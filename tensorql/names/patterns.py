@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.names.wildcards import Captures, Matcher, Wildcard
 
 _SCANS_BEFORE_INDEXING = 8

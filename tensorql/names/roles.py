@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from tensorql.core.catalog import natural_keys
+from tensorql.core.records import dataclass
 from tensorql.names.families import numbers_in
 
 _FEED_FORWARD = re.compile(r"(?!.*(att|rope|rot|qk))(.*(ffn|mlp|expert|feed_?forward))", re.IGNORECASE)

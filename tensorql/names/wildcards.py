@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress, count
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 
 Captures = tuple[str, ...]
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from tensorql.answer import notes
 from tensorql.answer.causes import CAUSES
 from tensorql.answer.notes import Finding, Note
 from tensorql.answer.summary import FoldedPattern
+from tensorql.core.records import dataclass
 from tensorql.names.families import families
 from tensorql.output.notes import worded
 

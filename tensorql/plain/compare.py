@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from tensorql.core.parts import FileDigest, PlainValue
+from tensorql.core.records import dataclass
 from tensorql.plain import graphs, libraries
 from tensorql.plain.keys import Key, documents_of
 from tensorql.plain.moves import Moves

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
+
+from tensorql.core.records import dataclass
 
 _IN_DOCUMENT = re.compile(
     r"(?P<folder>(?:[^.]+\.)*?)"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from itertools import takewhile
 from math import isfinite
@@ -14,6 +14,7 @@ from tensorql.core.catalog import Coordinate
 from tensorql.core.errors import printable
 from tensorql.core.labels import labelled
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.language.values import quoted
 
 VALUE_KIND = "value"

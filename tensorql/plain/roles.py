@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import REDACTED
 from tensorql.plain.keys import Key, last_word
 from tensorql.plain.pairs import Values

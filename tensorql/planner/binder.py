@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from tensorql.answer.summary import AnswerSummary
 from tensorql.core.catalog import codes_of
 from tensorql.core.errors import TensorQLError, did_you_mean, located, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import path_without_secrets, without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.source import open_source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,19 +13,18 @@ from tensorql.aggregations.results import AggregateResults, RowFacts
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.units import counted
 from tensorql.expr.vector import Vector
 from tensorql.language import ast, values
-from tensorql.names.patterns import escaped
 from tensorql.plain.pairs import UNREAD_KIND
 from tensorql.planner.filter import allowed, select_rows
 from tensorql.planner.options import Options
 from tensorql.planner.request import AggregateCall, Request
 from tensorql.planner.slices import Slices, plan_slices
 from tensorql.planner.value_rows import is_added, is_value, value_statuses, with_own_values
-from tensorql.quantization.step import advice_for
 from tensorql.relational.columns import CatalogColumns, TensorColumns
 from tensorql.relational.join import Join, partner_rows
 from tensorql.relational.metric_columns import MetricColumns
@@ -165,11 +164,18 @@ class Comparison:
         join = self.join
         if join.how != "pair":
             return None
-        if advice := advice_for(join.ref, join.act):
-            return advice
+        if any(
+            side.catalog.by_dtype(lambda dtype: dtype.may_be_codes).any() for side in (join.ref, join.act)
+        ):
+            from tensorql.quantization.step import advice_for
+
+            if advice := advice_for(join.ref, join.act):
+                return advice
         counts = np.bincount(self.statuses[tensors], minlength=EQUAL)
         n_missing, n_extra, n_shape = counts[[MISSING, EXTRA, SHAPE]]
         if len(join) == 2 and n_missing == n_extra == 1:
+            from tensorql.names.patterns import escaped
+
             ref_name = values.quoted(escaped(join.ref.catalog.name[0]))
             act_name = values.quoted(escaped(join.act.catalog.name[0]))
             return f"tensors pair by name; to compare these, use (ACT | rename {act_name} to {ref_name})"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.catalog import NULL
 from tensorql.core.labels import NO_TENSORS
+from tensorql.core.records import dataclass
 from tensorql.expr.predicates import like
 from tensorql.language import ast, values
 from tensorql.plain.pairs import ABSENT, Role, ValuePair

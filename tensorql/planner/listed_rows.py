@@ -7,8 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from tensorql.core.snapshot import Snapshot
-from tensorql.formats.live import ListOfLists
-from tensorql.views.operations.slice import sliced_along
 
 
 def with_lists_as_rows(snapshot: Snapshot, other: Snapshot) -> Snapshot:
@@ -20,6 +18,9 @@ def with_lists_as_rows(snapshot: Snapshot, other: Snapshot) -> Snapshot:
     taken = set(ours)
     parts = []
     done = 0
+    from tensorql.formats.live import ListOfLists
+    from tensorql.views.operations.slice import sliced_along
+
     for row, name in enumerate(ours):
         if name in theirs or not isinstance(tensor := snapshot.tensor_at(row), ListOfLists):
             continue

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 from tensorql.aggregations.aggregation import Aggregation
 from tensorql.answer.answer import Sides
 from tensorql.answer.summary import Aligned
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS

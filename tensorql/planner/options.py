@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.aggregations.batch import Rules
 from tensorql.aggregations.differences import Differences
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.records import dataclass
 from tensorql.language import values
 from tensorql.language.ast import Node, Option
 from tensorql.relational.join import SHAPE_RULES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from tensorql.aggregations.batch import STRICT, Rules, SideName
 from tensorql.aggregations.summary import OneSided
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.planner.slices import Slices
 from tensorql.relational.join import Join
 

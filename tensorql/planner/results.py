@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorql.answer.answer import Answer
+from tensorql.core.records import dataclass
 from tensorql.language import ast
 from tensorql.language.unparse import unparse
 from tensorql.planner.nodes import ClauseNode, GroupKeys, LogicalGroup, LogicalProject, LogicalSource, RowNode

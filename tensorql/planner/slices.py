@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from itertools import product
 from math import prod
 
@@ -13,6 +12,7 @@ from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.catalog import NULL, codes_of, objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import counted
 from tensorql.planner.options import Options

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from tensorql.core.catalog import NULL, Catalog, codes_of
 from tensorql.core.parts import PlainValue
 from tensorql.core.snapshot import Snapshot
-from tensorql.plain.compare import Source, value_pairs
 from tensorql.plain.members import ByPlace, Place
 from tensorql.plain.pairs import Role, ValuePair, is_nan
-from tensorql.plain.unread import unread_pairs
 from tensorql.relational.join import Join
+
+if TYPE_CHECKING:
+    from tensorql.plain.compare import Source
+
 
 T = TypeVar("T")
 _Compare = Callable[[Mapping[str, T], Mapping[str, T]], list[ValuePair]]
@@ -26,11 +28,15 @@ _Judge = Callable[[Mapping[str, T]], list[ValuePair]]
 
 def paired_values(join: Join) -> list[ValuePair]:
     """In a statement on one snapshot, each value is paired with itself."""
+    if not join.ref.plain_values and not join.act.plain_values:
+        return []
     of_ref = ByPlace(join.ref.plain_values, join.ref.catalog.coordinates)
     if join.one_sided:
         return list(_alone(of_ref, _with_themselves))
 
     def compare(ref: Mapping[str, PlainValue], act: Mapping[str, PlainValue]) -> list[ValuePair]:
+        from tensorql.plain.compare import value_pairs
+
         return value_pairs(_source(ref, join.ref), _source(act, join.act))
 
     of_act = ByPlace(join.act.plain_values, join.act.catalog.coordinates)
@@ -39,17 +45,25 @@ def paired_values(join: Join) -> list[ValuePair]:
 
 
 def _source(values: Mapping[str, PlainValue], snapshot: Snapshot) -> Source:
+    from tensorql.plain.compare import Source
+
     return Source(values, snapshot.source_kind, dequantized="storage" in snapshot.catalog.optional)
 
 
 def paired_unread(join: Join, compares: bool) -> list[ValuePair]:
     """This looks into the parts, so only a gate should ask for it. Unless it `compares`, it finds damage."""
+    if not join.ref.unread and not join.act.unread:
+        return []
     of_ref = ByPlace(join.ref.unread, join.ref.catalog.coordinates)
 
     def alone(parts: Mapping[str, str]) -> list[ValuePair]:
+        from tensorql.plain.unread import unread_pairs
+
         return list(unread_pairs(parts, {}, same_kind=False))
 
     def compare(ref: Mapping[str, str], act: Mapping[str, str]) -> list[ValuePair]:
+        from tensorql.plain.unread import unread_pairs
+
         return list(unread_pairs(ref, act, join.ref.source_kind == join.act.source_kind))
 
     if not compares:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tensorql.core.catalog import NULL, Catalog, codes_of
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, dtype_named, dtype_of
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import DIFFERS, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable

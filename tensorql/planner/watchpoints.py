@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.records import dataclass
 from tensorql.language import ast, values
 
 NAN_PRESENT = 1

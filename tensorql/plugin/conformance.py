@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 import fsspec
@@ -18,6 +18,7 @@ from tensorql.connection import connect
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.formats.registry import SourceLedger
 from tensorql.formats.source import find, format_of, open_source
 from tensorql.io.location import locate

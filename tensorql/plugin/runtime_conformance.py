@@ -9,13 +9,13 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorql.capture.recorder import WEIGHTS
 from tensorql.connection import connect
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.locate.api import locate
 from tensorql.locate.end_to_end import results_of

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array, DType, dtype_of
 from tensorql.core.once import once
+from tensorql.core.records import dataclass
 from tensorql.jit.policy import CompilerError, decodable, is_worthwhile
 from tensorql.views.operations.arithmetic import refusing_overflow
 

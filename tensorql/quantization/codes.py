@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import Array, DType, dtype_named
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, flattened
 from tensorql.jit.policy import CompilerError, is_worthwhile
 from tensorql.views.operations.derived import UnaryView, with_part

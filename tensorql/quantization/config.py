@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.quantization.scaled import UnknownLayout
 
 T = TypeVar("T")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from tensorql.core.records import dataclass
 
 _ENDING = re.compile(
     r"(?:(?P<transposed>_Transposed(?:_\d+)?)(?:_quantized)?|_quantized|(?P<qdq>_DQ)?_Q\d(?:G-?\d+)?|_Bnb4)\Z"

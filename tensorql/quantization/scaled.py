@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Box, Shape, box_shape, grid_shape, whole
 from tensorql.core.dtypes import FLOAT32, Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.affine import CodeMatrix
 from tensorql.views.operations.arithmetic import broadcast_box

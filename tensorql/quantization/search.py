@@ -20,7 +20,7 @@ _Place = frozenset[tuple[str, Coordinate]]
 
 def layers_of(snapshot: Snapshot) -> Iterator[Layer]:
     catalog = snapshot.catalog
-    coded = catalog.by_dtype(lambda dtype: dtype.kind == "int" or (dtype.inexact and dtype.bits <= 8))
+    coded = catalog.by_dtype(lambda dtype: dtype.may_be_codes)
     if not coded.any():
         return
     values_at = _plain_values_by_place(snapshot)

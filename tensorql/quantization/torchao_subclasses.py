@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import FLOAT32, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.quantization.activations import flaw_of, kind_by_name
 from tensorql.quantization.codes import UINT8, BitStream, split_bytes

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.core.catalog import NULL
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Undecodable
 from tensorql.quantization.activations import SCALE_KIND, ZERO_POINT_KIND, flaw_of

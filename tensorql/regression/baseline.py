@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,6 +16,7 @@ from tensorql.core.boxes import Box
 from tensorql.core.dtypes import FLOAT64, Array, dtype_named
 from tensorql.core.errors import TensorQLError, os_errors, some_of
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ArrayTensor, ByteTensor, Tensor
 from tensorql.core.units import MIB

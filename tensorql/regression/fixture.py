@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorql.answer.answer import Answer
 from tensorql.connection import diff, why
 from tensorql.core.catalog import objects
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.source import open_source

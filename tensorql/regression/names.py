@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from tensorql.core.records import dataclass
 
 FOLDER = "__tensors__"
 SUFFIX = ".safetensors"

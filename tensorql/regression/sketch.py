@@ -9,13 +9,13 @@ The seed and the layout are part of the baseline format.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from xxhash import xxh3_64
 
 from tensorql.core.boxes import Shape
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 
 REPEATS = 8

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
+from tensorql.core.records import dataclass
 from tensorql.regression.names import FOLDER, NAME_MARK, SUFFIX, BaselineFolders
 
 _NO_PARAMETERS = "[NOTSET"  # How pytest names the one skipped test of an empty parameter list.

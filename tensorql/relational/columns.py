@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorql.answer.answer import Table
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError, did_you_mean, some_of
+from tensorql.core.records import dataclass
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns
 from tensorql.expr.synonyms import synonym_hints

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
@@ -15,6 +15,7 @@ from tensorql.core.boxes import Shape
 from tensorql.core.catalog import COORDINATES, NULL, Catalog, codes_of, pins_text, with_nulls
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, SHAPE, UNCHECKED
 from tensorql.expr.vector import Kind

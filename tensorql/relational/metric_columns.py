@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tensorql.aggregations.summary import Summary
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import EQUAL, NONFINITE, STATUSES
 from tensorql.expr.vector import KNOWN, UNKNOWN, Kind, Vector
 from tensorql.language import values

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.answer.answer import Gate, Table
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.expr.evaluate import Columns, condition, evaluate
 from tensorql.expr.predicates import sort_keys
 from tensorql.expr.vector import NULL_VALUE

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import UNKNOWN, Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.expr.catalog_columns import CATALOG_COLUMNS
 from tensorql.expr.evaluate import Columns, evaluate
 from tensorql.expr.headings import heading_of

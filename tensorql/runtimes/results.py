@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from xxhash import xxh3_128
 
 from tensorql.capture.names import ROOT, Path, cache_tensors, name_at, parts_of
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Undecodable, decoded_blocks
 from tensorql.formats.live import is_tensor, tensor_of
 from tensorql.runtimes.runtime import Arguments

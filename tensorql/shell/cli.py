@@ -85,10 +85,10 @@ def _refuse_unused(context: click.Context, command: str) -> None:
 class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """Say how to run a statement or a script that was typed as a command."""
-        from tensorql.shell.manual import STATEMENTS
-
         word = args[0]
         if word not in self.commands and not ctx.resilient_parsing:
+            from tensorql.shell.manual import STATEMENTS
+
             if word in STATEMENTS:
                 ctx.fail(
                     f"'{word}' is a statement; run it as: tensorql -c \"{STATEMENTS[word].examples[0]}\""

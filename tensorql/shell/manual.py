@@ -5,7 +5,7 @@ The examples use snapshots called `ref` and `act`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from tensorql.core.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import mmap
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorql.core.errors import TensorQLError, located
+from tensorql.core.records import dataclass
 from tensorql.execution.session import Session
 from tensorql.expr.headings import heading_of
 from tensorql.formats.source import open_source

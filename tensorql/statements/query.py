@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensorql.answer.answer import Answer
+from tensorql.core.records import dataclass
 from tensorql.execution.session import Session
 from tensorql.language import ast
 from tensorql.output.redaction import redacted

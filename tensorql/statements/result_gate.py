@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.answer.answer import Culprit, Judgement
 from tensorql.core.errors import printable
+from tensorql.core.records import dataclass
 from tensorql.plain.pairs import ValuePair
 from tensorql.planner.judged_values import accepting_clause
 from tensorql.planner.nodes import ClauseNode, LogicalGate, LogicalProject, LogicalWhere, PlanNode, RowNode

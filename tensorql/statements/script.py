@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.answer.answer import Answer
 from tensorql.answer.summary import AnswerSummary
 from tensorql.core.errors import TensorQLError, located
+from tensorql.core.records import dataclass
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
@@ -27,7 +28,6 @@ from tensorql.statements.outputs import check_outputs
 from tensorql.statements.shared.caveats import add_caveats
 from tensorql.statements.shared.sides import sides_of
 from tensorql.statements.shared.standalone import Scope
-from tensorql.statements.verbs.explain import analyzed, explain
 from tensorql.statements.verbs.let import LogicalLetResult
 from tensorql.statements.verbs.plot import add_charts
 from tensorql.statements.verbs.subquery import LogicalResult, verb_of
@@ -233,5 +233,7 @@ class LogicalExplain(Command):
 
     def run(self, session: Session) -> Answer:
         (plan,) = optimize([self.plan], session.settings)
+        from tensorql.statements.verbs.explain import analyzed, explain
+
         explained = explain(plan, session)
         return analyzed(explained, _run(plan, session)) if self.analyze else explained

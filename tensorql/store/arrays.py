@@ -6,7 +6,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -16,6 +15,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.store.folder import Folder
 from tensorql.store.layout import METADATA, ArraySpec, snapshot_key
 from tensorql.store.names import DamagedError, damaged, read_record

@@ -6,10 +6,11 @@ import os
 import posixpath
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.core.blob import Blob
 from tensorql.core.errors import os_errors
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.units import MIB
 from tensorql.io.filesystem import FileSystem, NewFile

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from xxhash import xxh3_128_hexdigest
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.store.folder import Folder
 from tensorql.store.layout import ID, METADATA, NAMES, attributes_of, group_metadata
 

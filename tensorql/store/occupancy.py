@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.core.boxes import ragged
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import MIB
 from tensorql.store.arrays import StoredArray
 from tensorql.store.feed import rows_by_dtype

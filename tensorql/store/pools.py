@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.store.arrays import StoredArray
 from tensorql.store.layout import ArraySpec, longest_chunk, place
 from tensorql.store.occupancy import Holding, Occupancy

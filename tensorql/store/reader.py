@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -16,6 +15,7 @@ from tensorql.aggregations.summary import FIELDS
 from tensorql.core.catalog import MAX_TENSORS, NULL, Catalog
 from tensorql.core.dtypes import DTYPES, Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Extents, Snapshot
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.io.clients import concurrently

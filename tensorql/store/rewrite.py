@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
@@ -12,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task, TaskRunner
 from tensorql.io.permissions import OWNER_ONLY, Access

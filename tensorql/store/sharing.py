@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK, ragged
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.store.layout import CHUNK_BYTES, count_blocks
 from tensorql.store.records import block_pages

@@ -34,8 +34,6 @@ from tensorql.store.names import (
     read_record,
     record_key,
 )
-from tensorql.store.swap import changing_name
-from tensorql.store.vacuum import Cleared, delete_snapshot, vacuum
 
 if TYPE_CHECKING:
     from tensorql.core.snapshot import Snapshot
@@ -44,6 +42,7 @@ if TYPE_CHECKING:
     from tensorql.store.occupancy import Footprint
     from tensorql.store.reader import Manifest
     from tensorql.store.transaction import Transaction
+    from tensorql.store.vacuum import Cleared
 
 _DESCRIBED = ("name", "tensors", "nbytes", "codec", "created", "source")
 _OPEN_ATTEMPTS = 10
@@ -126,7 +125,11 @@ class Store:
 
     def drop(self, name: str) -> Cleared:
         self.check_known(name)
+        from tensorql.store.vacuum import Cleared, delete_snapshot
+
         cleared = Cleared()
+        from tensorql.store.swap import changing_name
+
         with changing_name(self._folder, name) as snapshot_id:
             self._folder.remove([record_key(name)])
         self._folder.sync(name_group(name))  # The name must not outlive the values after a power cut.
@@ -137,6 +140,8 @@ class Store:
 
     def vacuum(self) -> Cleared:
         """Delete the snapshots that have no name."""
+        from tensorql.store.vacuum import Cleared, vacuum
+
         if not self._exists():
             return Cleared()
         self._create()  # The first ingest may have been killed while it did this.

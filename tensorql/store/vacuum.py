@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass
 
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.store.folder import Folder
 from tensorql.store.layout import DRAFT_FILE, ID, METADATA, NAMES, SNAPSHOT_FILE, SNAPSHOTS, snapshot_key
 from tensorql.store.leases import LEASE_SUFFIX, revoke_lease, unread

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
@@ -11,6 +11,7 @@ from xxhash import xxh3_128_intdigest
 from tensorql.aggregations.digest import DIGEST_WORDS
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import BlockRecords, IndexedBlob
 from tensorql.core.tensor import FlatTensor
 from tensorql.store.arrays import GoneError, StoredArray

@@ -6,7 +6,9 @@ Each entry was checked against the files that llama.cpp's own converter writes.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from tensorql.core.records import dataclass
 
 _BUFFERS = r".*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
 _OTHER_MODALITIES = r"(model\.)?(vision_tower|multi_modal_projector)\..*"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from tensorql.core.parts import FileDigest, PlainValue, Tokens
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.targets.architectures import ARCHITECTURES, Architecture
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tensorql.core.errors import require
+from tensorql.core.records import dataclass
 from tensorql.targets.architectures import Architecture
 from tensorql.targets.conversion import Conversion
 

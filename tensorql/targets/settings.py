@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import log, pi, sqrt
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import FLOAT32, Array
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.plain.pairs import ABSENT, Held, ValuePair, same
 from tensorql.targets.architectures import DERIVED_TENSORS
 from tensorql.targets.conversion import ARCHITECTURE_KEY, Conversion, architecture_for

@@ -6,12 +6,12 @@ So the first that is wrong is blamed only if other gradients show that what flow
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
+from tensorql.core.records import dataclass
 from tensorql.relational.join import Join
 from tensorql.trace.lineage import Lineage
 from tensorql.trace.precision import FAULT_EXCESS

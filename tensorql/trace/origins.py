@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from tensorql.aggregations.results import AggregateResults
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import DTYPES, Array
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import EQUAL, EXTRA, MISSING, NONFINITE, SHAPE, UNCHECKED
 from tensorql.planner.comparison import Comparison
 from tensorql.relational.join import Join

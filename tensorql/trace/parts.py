@@ -6,13 +6,13 @@ Rows lie along the last axis that is longer than 1. Tensors are read a block at 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 
 MASK_FILL = -9e3

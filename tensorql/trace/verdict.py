@@ -14,16 +14,13 @@ from tensorql.relational.join import Join
 from tensorql.trace.gradients import parameter_modules
 from tensorql.trace.origins import Blame, Origins
 from tensorql.trace.precision import GROSS_ERROR, describe, resembling
-from tensorql.trace.tokens.alignment import aligned_by_token
 
 _LEAST_PAIRED = 0.25
 """This is a share of the side with fewer tensors. A module and its last child may pair only once."""
 
 
-def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict:
-    """Return the verdict on these rows of the join. `origins` is None without execution order."""
-    if origins is None:
-        return TraceVerdict()
+def verdict_of(join: Join, origins: Origins, rows: Array) -> TraceVerdict:
+    """Return the verdict on these rows of the join."""
     born = rows[origins.blame[rows] == Blame.BORN]
     if _holds_tokens_otherwise(join, origins, rows):
         reason = "the runs hold the same tokens in other shapes; 'with align = true' lines them up"
@@ -47,8 +44,11 @@ def verdict_of(join: Join, origins: Origins | None, rows: Array) -> TraceVerdict
 
 
 def _holds_tokens_otherwise(join: Join, origins: Origins, rows: Array) -> bool:
-    has_other_shapes = (origins.evidence.status[rows] == SHAPE).any()
-    return bool(has_other_shapes and aligned_by_token(join.ref, join.act))
+    if not (origins.evidence.status[rows] == SHAPE).any():
+        return False
+    from tensorql.trace.tokens.alignment import aligned_by_token
+
+    return bool(aligned_by_token(join.ref, join.act))
 
 
 def too_little_paired(join: Join, origins: Origins, rows: Array) -> str | None:

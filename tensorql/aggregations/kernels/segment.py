@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.aggregations.kernels.signature import KernelSignature
 from tensorql.aggregations.scale import ORDINARY_EXPONENT
 from tensorql.core.dtypes import dtype_named
+from tensorql.core.records import dataclass
 from tensorql.jit.arrays import WORDS_PER_ARRAY
 from tensorql.jit.decode import carrier, decode, decode_wide, exact_type
 from tensorql.jit.memory import Memory, subroutine

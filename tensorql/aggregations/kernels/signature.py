@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Literal
 
 from tensorql.core.dtypes import DType
+from tensorql.core.records import dataclass
 
 
 @dataclass(frozen=True)

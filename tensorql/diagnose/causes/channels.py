@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from math import sqrt
 from typing import Literal
@@ -14,6 +13,7 @@ from tensorql.aggregations.batch import SIDES, SideName
 from tensorql.answer import notes
 from tensorql.core.boxes import whole
 from tensorql.core.dtypes import FLOAT32, Array
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.profile import DD, RD, RR, GroupFits, N, Profile
 from tensorql.diagnose.evidence.sample import norm
 from tensorql.diagnose.evidence.verifier import Verifier

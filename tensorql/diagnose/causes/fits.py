@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isfinite, log2, sqrt
 
 import numpy as np
 
 from tensorql.answer import notes
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.sample import BFLOAT16, FLOAT16, PairSample, is_representable, norm
 from tensorql.diagnose.repairs import Repair
 from tensorql.diagnose.score import FAR, FEW, GAIN, MARGIN, MOST_FOR_A_CONSTANT, SEVERAL, explains

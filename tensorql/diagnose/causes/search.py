@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from math import log2, prod
 
@@ -13,6 +13,7 @@ from tensorql.answer import notes
 from tensorql.core.boxes import BLOCK, SLAB, Box, batches
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import ArrayTensor, Tensor
 from tensorql.core.units import MIB

@@ -10,12 +10,12 @@ p above 1/2 bounds b from above, and each rarer one bounds it from below.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from math import ceil, exp, inf, log, sqrt
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.sample import norm
 from tensorql.diagnose.score import FAR, FEW, SEVERAL, VERY_FAR, explains
 

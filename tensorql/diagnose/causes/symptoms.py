@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 
 import numpy as np
@@ -12,6 +12,7 @@ from tensorql.answer import notes
 from tensorql.answer.notes import Note, Remark
 from tensorql.core.boxes import BLOCK, whole
 from tensorql.core.dtypes import DType, largest_value
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, NONFINITE
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.channels import Channels, Vectors, channels_of

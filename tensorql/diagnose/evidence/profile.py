@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from itertools import groupby, islice, pairwise
 from math import inf, prod, sqrt
@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorql.core.boxes import BLOCK, Box, Shape, box_shape, c_strides, grid_shape, tile_at, tile_shape
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS
 from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import Tensor

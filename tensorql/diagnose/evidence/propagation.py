@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.answer.summary import TraceVerdict
 from tensorql.core.catalog import NULL
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, EQUAL, NONFINITE
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.names.roles import is_model_input

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import floor, log, log2, sqrt
 
 import numpy as np
 
 from tensorql.core.boxes import BLOCK
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import inf, prod, sqrt
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, tile_shape, unravel, whole
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, narrower_float, value_table
 from tensorql.core.once import once
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.score import FAR, MARGIN, ROUNDING, UNRELATED
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isclose, sqrt
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from tensorql.aggregations.rowwise import RowErrors
 from tensorql.aggregations.summary import Summary
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import CLOSE, DIFFERS
 from tensorql.core.task import Task

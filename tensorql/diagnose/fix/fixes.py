@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorql.core.boxes import Shape
 from tensorql.core.errors import some_of
+from tensorql.core.records import dataclass
 from tensorql.diagnose.fix.terms import Term, X
 from tensorql.language.parser import MAX_SCRIPT_LENGTH
 from tensorql.language.values import quoted

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.fix.fixes import Change, Copy, Fix, joined_steps
 from tensorql.diagnose.fix.terms import Named, Term

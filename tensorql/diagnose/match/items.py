@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import TypeVar
 
 from tensorql.aggregations.batch import SideName
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.names.families import Member, families
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum, auto
 from math import inf
 
@@ -11,6 +11,7 @@ from tensorql.aggregations.batch import SideName
 from tensorql.answer.notes import Note
 from tensorql.core.dtypes import narrower_float
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, NONFINITE, UNCHECKED
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.quantisation import GroupPeaks, is_unbiased, is_usual_cost

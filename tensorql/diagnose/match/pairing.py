@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import isclose
 
 import numpy as np
@@ -16,6 +16,7 @@ from tensorql.aggregations.batch import SideName
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.task import check_cancelled
 from tensorql.diagnose.causes.arrangements import rearrangements
 from tensorql.diagnose.evidence.sample import distances, sample_boxes

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 
+from tensorql.core.records import dataclass
 from tensorql.diagnose.evidence.quantisation import keeps_to_levels
 from tensorql.diagnose.match.items import Item, grouped
 from tensorql.diagnose.match.links import Link, Linker, Links, Noise

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 from tensorql.aggregations.batch import SideName
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import EQUAL
 from tensorql.diagnose.evidence.verifier import Verifier
 from tensorql.diagnose.match.items import Item, grouped, items_of

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import chain
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorql.aggregations.batch import SideName
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.task import check_cancelled
 from tensorql.diagnose.evidence.sample import distances
 from tensorql.diagnose.evidence.verifier import Verifier

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from tensorql.answer.notes import Part
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.fix.fixes import derive_steps, map_steps, skip_step
 from tensorql.diagnose.fix.terms import Named, Term

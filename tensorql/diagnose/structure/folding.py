@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.answer.notes import FoldedNorm
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.sample import distances
 from tensorql.diagnose.evidence.verifier import Verifier

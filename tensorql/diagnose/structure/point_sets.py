@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from math import isclose
 
 from tensorql.aggregations.batch import SIDES, SideName
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, EQUAL
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier

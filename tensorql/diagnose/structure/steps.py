@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tensorql.answer import notes
 from tensorql.answer.notes import Note, PartOf
 from tensorql.core.catalog import Catalog
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.statuses import EXTRA, MISSING, SHAPE
 from tensorql.diagnose.causes.search import Probe, search

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tensorql.aggregations.batch import SideName
 from tensorql.answer import notes
 from tensorql.core.dtypes import FLOAT32
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.diagnose.causes.arrangements import TRANSPOSE, reshaped, rotary_repair

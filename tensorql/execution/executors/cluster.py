@@ -10,11 +10,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NoReturn
 
 from tensorql.core.blob import MemoryBlob
 from tensorql.core.errors import TensorQLError, require
+from tensorql.core.records import dataclass
 from tensorql.core.task import T, Task
 from tensorql.core.tensor import ArrayTensor
 from tensorql.core.units import KIB

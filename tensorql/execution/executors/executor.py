@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from tensorql.core.records import dataclass
 from tensorql.core.task import T, Task, cancelled_by, thread_bound
 from tensorql.core.units import MIB
 from tensorql.execution.executors.budget import BudgetError, affordable_workers, default_workers

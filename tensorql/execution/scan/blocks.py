@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -15,6 +14,7 @@ from tensorql.aggregations.aggregation import KnownBlocks
 from tensorql.aggregations.batch import Layout, Segments, SideName
 from tensorql.core.boxes import BLOCK, batches
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import BlockRecords
 from tensorql.core.task import check_cancelled
 from tensorql.execution.scan.reduction import Reduction, Wanted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorql.aggregations.aggregation import AggregateState, Fields
 from tensorql.aggregations.differences import Differences
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.boxes import tiles
+from tensorql.core.records import dataclass
 from tensorql.core.task import check_cancelled
 from tensorql.execution.scan.task import Accumulator, ScanResult, ScanSpec, ScanTask
 from tensorql.execution.scan.tiles import TileScan, TileSpan

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tensorql.aggregations.aggregation import AggregateState
 from tensorql.aggregations.on_device import DEVICE_FORMS, Piece
 from tensorql.core.boxes import SLAB, Box, flat_range, tile_shape, tiles
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor
 from tensorql.execution.scan.blocks import BlockScan

@@ -6,7 +6,6 @@ Each is computed only if it is named.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from tensorql.aggregations.batch import Batch
 from tensorql.core.boxes import unravel
 from tensorql.core.catalog import objects
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.expr.evaluate import Columns, evaluate
 from tensorql.expr.headings import columns_in
 from tensorql.expr.predicates import sort_keys

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tensorql.aggregations.batch import Batch, Layout, Segments
 from tensorql.aggregations.kernels.call import KernelCall
 from tensorql.aggregations.topk import TopK, severity
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.execution.scan.element_columns import ElementColumns, TensorFacts
 from tensorql.expr.evaluate import condition
 from tensorql.language import ast

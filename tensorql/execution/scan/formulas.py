@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tensorql.core.dtypes import FLOAT32, FLOAT64, DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor
 from tensorql.io.local_file import LocalFile
 from tensorql.jit.decode import carrier, decode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorql.aggregations.differences import Differences
 from tensorql.aggregations.results import AggregateResults
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.execution.cache import CacheEntry, CacheSlot, StateCache
 from tensorql.execution.executors.executor import Executor
 from tensorql.execution.scan.merge_tree import MergeTree

@@ -6,7 +6,6 @@ Their boundaries depend on the tensors alone, never on workers or memory.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
@@ -17,6 +16,7 @@ from tensorql.aggregations.batch import Segments, SideName
 from tensorql.core.boxes import BLOCK, Shape, batches
 from tensorql.core.catalog import NULL
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import thread_bound
 from tensorql.core.tensor import Tensor
@@ -27,7 +27,6 @@ from tensorql.execution.scan.tiles import TileScan, TileSpan, plane_of
 from tensorql.io.block_reader import BlockReader
 from tensorql.io.local_file import LocalFile
 from tensorql.planner.request import Request
-from tensorql.views.operations.reshape import reshaped
 
 TASK_ELEMENTS = 128 * BLOCK
 _IN_PLACE_FACTOR = 2  # Kernels get through local files so fast that setting up a task would take a tenth.
@@ -103,6 +102,8 @@ class Stage:
         tensors = [snapshot.tensor(int(rows[row])) for snapshot, rows in self._located]
         # Masks and axes go by the reference's shape, also when only the actual is read.
         shape = self.request.join.catalog.shape[row] if mask or axes else tensors[0].shape
+        from tensorql.views.operations.reshape import reshaped
+
         alike = tuple(tensor if tensor.shape == shape else reshaped(tensor, shape) for tensor in tensors)
         return TileSpan(alike, int(self.request.first_ids[row]), mask, axes)
 

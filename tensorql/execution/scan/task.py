@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation
 from tensorql.aggregations.batch import SIDES, SideName
+from tensorql.core.records import dataclass
 from tensorql.core.task import Task
 from tensorql.core.units import MIB
 from tensorql.execution.scan.merge_tree import MergeTree

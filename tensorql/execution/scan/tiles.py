@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -23,6 +23,7 @@ from tensorql.core.boxes import (
     tiles,
 )
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor, flattened
 from tensorql.execution.scan.blocks import reduce_blocks

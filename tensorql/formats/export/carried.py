@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from tensorql.core.catalog import Catalog
 from tensorql.core.labels import unlabelled
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import REDACTED, redacted_value
 from tensorql.core.units import MIB
 from tensorql.formats.plain import Abridged, is_digest

@@ -6,7 +6,7 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ import numpy as np
 from tensorql.core.boxes import SLAB, Shape
 from tensorql.core.dtypes import FLOAT32, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError, os_errors, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import Tensor

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 
 MAPPING_FILE = "mapping.csv"
 CONSTANTS_FOLDER = "constants"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from math import prod
@@ -13,6 +13,7 @@ from math import prod
 from tensorql.core.catalog import NULL, natural_keys
 from tensorql.core.dtypes import UNKNOWN, dtype_named
 from tensorql.core.errors import TensorQLError, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats import npy

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 
 

@@ -6,8 +6,8 @@ The table says what their inputs mean.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from tensorql.core.records import dataclass
 from tensorql.formats.onnx.graph import Node
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.formats.onnx.graph import Edge, Node, Stored
 from tensorql.formats.onnx.operators import KNOWN_DOMAINS, QUANTIZE, Codes, Operator, operator_of
 from tensorql.quantization.onnx_names import original_of

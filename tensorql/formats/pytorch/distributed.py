@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from math import prod
 from typing import Any
@@ -13,6 +13,7 @@ from tensorql.core.boxes import Box, Shape
 from tensorql.core.catalog import natural_sorted
 from tensorql.core.dtypes import UNKNOWN, Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable

@@ -8,13 +8,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tensorql.core.dtypes import UNKNOWN
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import UnreadPart
+from tensorql.core.records import dataclass
 from tensorql.core.resources import Resources
 from tensorql.core.snapshot import Snapshot
 from tensorql.formats.nested import dotted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import prod
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape, c_strides
 from tensorql.core.dtypes import UNKNOWN, Array, DType, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats.live_torch import FLOAT4_PAIRS, TORCH_DTYPES, unpaired
 from tensorql.formats.nested import dotted, leaves

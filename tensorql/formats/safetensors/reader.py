@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tensorql.core.catalog import NULL, Catalog, objects
 from tensorql.core.dtypes import Array, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Extents, Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.formats.packed import tensor_in

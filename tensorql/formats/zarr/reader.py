@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import product
 from math import prod
 from typing import Any
@@ -18,6 +18,7 @@ from tensorql.core.blob import Blob
 from tensorql.core.boxes import Box, Shape, box_shape, c_strides
 from tensorql.core.dtypes import DTYPES, UNKNOWN, Array, DType, to_storage
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.formats import npy

@@ -6,11 +6,12 @@ A *tone* names a colour by its meaning. Each painter has its own colour for it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from tensorql.answer.chart import MOST_NAMED_LINES
+from tensorql.core.records import dataclass
 
 NO_VALUE = 1.1
 """What is broken or unknown is drawn at this height, above the scale."""

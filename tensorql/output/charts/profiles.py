@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from tensorql.answer.answer import Answer, Gate, Profile
 from tensorql.core.errors import printable
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import BROKEN_STATUSES
 from tensorql.core.units import counted
 from tensorql.output.charts.marks import (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from tensorql.core.records import dataclass
 from tensorql.output.charts.marks import NO_VALUE, Tick
 
 _LOG_FROM = 100

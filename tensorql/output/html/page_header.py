@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from html import escape
 from typing import Any
 from urllib.parse import quote
@@ -11,6 +11,7 @@ from urllib.parse import quote
 from tensorql.answer.answer import Answer
 from tensorql.answer.summary import FoldedPattern
 from tensorql.core.errors import printable
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted
 from tensorql.output.html.page_data import row_labels
 from tensorql.output.html.short_names import with_short_paths

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from itertools import zip_longest
 
 from tensorql.answer.answer import Table
 from tensorql.answer.cells import ABSENT, column_cells, is_numeric
 from tensorql.core.errors import printable
+from tensorql.core.records import dataclass
 from tensorql.output.text.names import shortened
 from tensorql.output.text.screen import STATUS_STYLES, Screen, padded, width_of, wrapped
 

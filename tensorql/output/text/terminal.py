@@ -10,7 +10,6 @@ from tensorql.core.errors import printable
 from tensorql.output.summary import cost_phrases, gate_lines, summary_phrases
 from tensorql.output.text.causes import draw_causes, has_causes
 from tensorql.output.text.grid import draw_array, is_array
-from tensorql.output.text.located import draw_located
 from tensorql.output.text.screen import Screen
 from tensorql.output.text.table import draw_table
 from tensorql.output.text.views_to_paste import alignment_lines, paste_lines
@@ -22,6 +21,8 @@ _NOTICEABLE_SECONDS = 0.1
 def draw_answer(answer: Answer, screen: Screen) -> list[str]:
     """Return the rows or figures, and then what is said of them. A pager takes each part by itself."""
     if answer.summary.located:
+        from tensorql.output.text.located import draw_located
+
         return draw_located(answer, screen)
     on_terminal = screen.width is not None
     body: list[str] = []

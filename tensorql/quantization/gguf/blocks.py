@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import require
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import FlatTensor
 from tensorql.io.region import Region
 from tensorql.jit.policy import CompilerError, is_worthwhile

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.core.boxes import Shape
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, decoded_blocks
 from tensorql.quantization.codes import UINT8, BitStream, word_fields
 from tensorql.quantization.config import NO_CONFIG, QuantizationConfig

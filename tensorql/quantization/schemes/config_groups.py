@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tensorql.core.records import dataclass
 from tensorql.quantization.config import QuantizationConfig, matches
 from tensorql.quantization.schemes.layer import Layer
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, decoded_blocks
 from tensorql.quantization.codes import UINT8, BitStream, word_fields
 from tensorql.quantization.config import QuantizationConfig, matches

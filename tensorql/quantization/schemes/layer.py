@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorql.core.boxes import whole
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import MIB

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.core.dtypes import FLOAT32
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ArrayTensor, Tensor, Undecodable
 from tensorql.quantization.codes import UINT8, BitStream
 from tensorql.quantization.config import QuantizationConfig

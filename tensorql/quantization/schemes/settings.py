@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.quantization.config import QuantizationConfig
 from tensorql.quantization.scaled import UnknownLayout
 from tensorql.quantization.unknown_settings import is_set, refuse_unknown

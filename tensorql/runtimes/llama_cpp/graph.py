@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 from tensorql.trace.precision import EXACT, INT8, TF32, Precision, precision_named
 
 TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}

@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from itertools import count
 from typing import Any
@@ -22,6 +22,7 @@ from mlx.utils import tree_flatten
 
 from tensorql.capture.names import ROOT, name_at, numbered, parts_of, with_parts
 from tensorql.capture.recorder import SETTINGS, Recorder, attention_settings
+from tensorql.core.records import dataclass
 from tensorql.trace.parts import MASK_FILL
 from tensorql.trace.precision import precision_named
 

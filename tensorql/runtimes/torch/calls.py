@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from tensorql.capture.names import name_at
 from tensorql.capture.recorder import SETTINGS, UNDEFINED_ROWS, Recorder, Row
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.runtimes.torch.dataflow import Dataflow, StorageValue
 from tensorql.runtimes.torch.opening import Opener
 from tensorql.trace.precision import EXACT, Precision

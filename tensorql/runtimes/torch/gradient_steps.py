@@ -7,7 +7,6 @@ argument, so that an error is known by its module though several modules take th
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from tensorql.capture.names import gradient_name
 from tensorql.capture.recorder import GRADIENT, Gradient, Recorder, Row
+from tensorql.core.records import dataclass
 from tensorql.runtimes.torch.autograd_graph import Edge, edge_of, is_tracked, marks_above
 from tensorql.trace.precision import precision_named
 

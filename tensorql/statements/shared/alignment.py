@@ -15,7 +15,6 @@ from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.options import DIFF_OPTIONS, read_options
-from tensorql.statements.shared.token_alignment import align_by_token
 from tensorql.targets.conversion import unknown_architecture
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
     if not asked:
         # `why` looks for conventions unasked. A gate must not, since another shape fails it.
         if statement.verb == "why" and len(statement.snapshots) == 2 and not binder.may_be_gated:
-            align_by_token(statement, binder)
+            _align_by_token(statement, binder)
         return statement
     if len(asked) > 1:
         raise TensorQLError("the option 'align' is given twice", asked[1].span)
@@ -46,7 +45,7 @@ def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
         raise TensorQLError(
             "align needs two snapshots", asked[0].span, ["as in: diff ref act with align = true"]
         )
-    if align_by_token(statement, binder):
+    if _align_by_token(statement, binder):
         return statement
     ref, act = statement.snapshots
     found = _alignment(ref, act, rest, binder)
@@ -61,6 +60,12 @@ def aligned(statement: ast.Statement, binder: Binder) -> ast.Statement:
     return replace(
         statement, snapshots=(_viewed(ref, found.reference_steps), _viewed(act, steps)), against=against
     )
+
+
+def _align_by_token(statement: ast.Statement, binder: Binder) -> bool:
+    from tensorql.statements.shared.token_alignment import align_by_token
+
+    return align_by_token(statement, binder)
 
 
 def _alignment(ref: ast.Node, act: ast.Node, written: tuple[ast.Option, ...], binder: Binder) -> Alignment:

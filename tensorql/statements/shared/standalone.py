@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import count
 from numbers import Real
 
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import without_secrets
 from tensorql.language import ast, values
 from tensorql.language.unparse import unparse_source

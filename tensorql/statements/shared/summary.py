@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorql.aggregations.results import AggregateResults, is_broken
 from tensorql.aggregations.summary import Summary, n_nonfinite
 from tensorql.answer.answer import Answer, Profile
-from tensorql.answer.summary import AnswerSummary, StatusCounts
+from tensorql.answer.summary import AnswerSummary, StatusCounts, TraceVerdict
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
 from tensorql.core.statuses import (
@@ -27,14 +28,17 @@ from tensorql.core.statuses import (
 )
 from tensorql.core.units import counted
 from tensorql.planner.comparison import Comparison
-from tensorql.trace.origins import Evidence, Origins, find_origins
-from tensorql.trace.verdict import verdict_of
+
+if TYPE_CHECKING:
+    from tensorql.trace.origins import Origins
 
 
 def origins_of(whole: Comparison, scans: Sequence[tuple[Comparison, AggregateResults]]) -> Origins | None:
     """Find the origins among the rows that these scans read. There are none without execution order."""
     if whole.join.one_sided or not whole.join.ref.catalog.ordered:
         return None
+    from tensorql.trace.origins import Evidence, find_origins
+
     return find_origins(
         whole.join, Evidence.of(whole, [(part.rows, part.by_tensor(measured)) for part, measured in scans])
     )
@@ -60,7 +64,11 @@ def summarise(
     statuses[judged] = tensors.status[: len(judged)]
     if complete:
         judged = whole.rows
-    trace = verdict_of(whole.join, origins or origins_of(whole, [(part, measured)]), judged)
+    trace = TraceVerdict()
+    if origins := origins or origins_of(whole, [(part, measured)]):
+        from tensorql.trace.verdict import verdict_of
+
+        trace = verdict_of(whole.join, origins, judged)
     if len(judged) < len(whole.rows) and trace.verdict in ("equal", "rounding"):
         trace = replace(trace, verdict="undecided", reason="the rows after the limit were not judged")
     answer.summary.statuses = _counted(whole, statuses, judged)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from tensorql.planner.comparison import Comparison
 from tensorql.planner.nodes import LogicalAggregate
 from tensorql.statements.shared.summary import origins_of
 from tensorql.trace.lineage import replayed_rows
-from tensorql.trace.origins import Origins
+
+if TYPE_CHECKING:
+    from tensorql.trace.origins import Origins
 
 
 def wants_origins(clauses: ast.Clauses, comparison: Comparison) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensorql.answer.answer import Heatmap, Histogram
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted
 from tensorql.execution.aggregate import AggregateOutput
 from tensorql.execution.operators import Operator, Runtime

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import Span, located
+from tensorql.core.records import dataclass
 from tensorql.core.units import format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session

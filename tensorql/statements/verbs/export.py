@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tensorql.core.catalog import COORDINATES, NULL, Coordinate, codes_of, pins_
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
 from tensorql.core.labels import labelled, unlabelled
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import counted, format_size
 from tensorql.execution.operators import Command

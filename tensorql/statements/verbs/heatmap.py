@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.aggregations.grid import Grid
 from tensorql.answer.summary import AnswerSummary
+from tensorql.core.records import dataclass
 from tensorql.execution.figures import DEFAULT_GRID, check_cell_count, heatmaps
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.execution.scan.tiles import plane_of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tensorql.answer.answer import Table
 from tensorql.answer.summary import AnswerSummary
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted
 from tensorql.execution.figures import check_cell_count, histograms
 from tensorql.execution.operators import Operator, Runtime

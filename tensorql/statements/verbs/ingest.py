@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from dataclasses import dataclass
 
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import Span, TensorQLError, did_you_mean, located, some_of
+from tensorql.core.records import dataclass
 from tensorql.core.secrets import path_without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.units import MIB, counted, format_size

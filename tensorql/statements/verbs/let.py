@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted
 from tensorql.execution.operators import Command, execute_rows
 from tensorql.execution.physical import lower

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorql.answer.summary import AnswerSummary
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.catalog_columns import every_catalog_column
 from tensorql.expr.headings import names

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice, product
 
 import numpy as np
@@ -13,6 +12,7 @@ from tensorql.answer.summary import AnswerSummary, Peeked
 from tensorql.core.boxes import Shape
 from tensorql.core.catalog import pins_text
 from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor
 from tensorql.core.units import counted

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.records import dataclass
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session
 from tensorql.language import ast, values

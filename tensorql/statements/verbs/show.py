@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.aggregations.registry import DIFF_METRICS, STATS_METRICS
 from tensorql.answer.answer import Answer, Table
 from tensorql.core.errors import TensorQLError, did_you_mean
+from tensorql.core.records import dataclass
 from tensorql.execution.executors.budget import default_workers
 from tensorql.execution.operators import Command
 from tensorql.execution.session import Session

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensorql.aggregations.registry import STATS_METRICS
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.headings import heading_of, named_columns

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import TensorQLError, located
+from tensorql.core.records import dataclass
 from tensorql.core.units import counted, format_size
 from tensorql.execution.operators import Command
 from tensorql.execution.physical import CostEstimate

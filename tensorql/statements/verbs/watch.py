@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -20,6 +20,7 @@ from tensorql.answer.summary import AnswerSummary, Watched
 from tensorql.core.catalog import NULL, Catalog
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import some_of
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import EQUAL, MISSING, UNCHECKED
 from tensorql.execution.operators import Operator, Runtime
 from tensorql.expr.vector import Kind

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorql.answer.answer import Answer, Table
 from tensorql.answer.notes import Finding, PlainValue, Remark, Setting
 from tensorql.answer.summary import Aligned, Diagnosis
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import STATUSES
 from tensorql.diagnose.causes.updates import Base
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier, outcomes_of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tensorql.answer.summary import AnswerSummary
 from tensorql.core.boxes import unravel
 from tensorql.core.dtypes import DTYPES
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, NONFINITE
 from tensorql.core.units import counted
 from tensorql.execution.operators import Operator, Runtime

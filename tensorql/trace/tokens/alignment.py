@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from math import prod
 
@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Shape, tile_shape, tiles
 from tensorql.core.catalog import Catalog
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.core.units import counted

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from math import prod
 
 from tensorql.core.boxes import Shape
+from tensorql.core.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import Array, DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor, Undecodable
 from tensorql.views.operations.reshape import reshaped
 from tensorql.views.operations.slice import sliced_along

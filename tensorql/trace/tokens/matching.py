@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
+from tensorql.core.records import dataclass
 from tensorql.trace.tokens.passes import Pass, Passes
 from tensorql.views.operations.reshape import reshaped
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import zip_longest
 from math import isfinite
 
@@ -14,6 +13,7 @@ import numpy as np
 from tensorql.core.boxes import Box, Shape
 from tensorql.core.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_named, dtype_of
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.cast import computing_type, require_numbers
 from tensorql.views.operations.derived import Derived, as_fast_axis, moving_axis, read_tiled

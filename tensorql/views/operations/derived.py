@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Box, Shape, box_shape, tile_shape, tiles
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 
 WORKING_TILE = 8 * BLOCK

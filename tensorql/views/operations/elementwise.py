@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import FLOAT64, Array, DType, dtype_named, dtype_of
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.arithmetic import (
     Broadcast,

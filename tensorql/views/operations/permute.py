@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorql.core.boxes import Box
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.derived import UnaryView, as_fast_axis, checked_axis, moving_axis
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, partial
 from itertools import product
 
@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Box, Shape, box_shape, tile_shape
 from tensorql.core.dtypes import FLOAT64, Array, dtype_named
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.arithmetic import combined, refusing_overflow, result_type, unwrapped
 from tensorql.views.operations.cast import cast, require_ordered

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, starmap
 from math import prod
@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from tensorql.core.boxes import Box, Shape, box_shape, c_strides, flat_range, unravel
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.views.operations.derived import UnaryView, as_fast_axis, checked_axis, moving_axis, with_part
 

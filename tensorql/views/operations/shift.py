@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorql.core.boxes import Box, Shape, box_shape
 from tensorql.core.dtypes import Array, DType
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.cast import cast
 from tensorql.views.operations.concat import concatenated

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import EllipsisType
 
 from tensorql.core.boxes import Box, Shape, flat_range
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor, Undecodable
 from tensorql.views.operations.derived import UnaryView
 from tensorql.views.operations.reshape import squeezed

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.cast import computing_type, require_ordered
 from tensorql.views.operations.derived import WORKING_TILE

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
@@ -13,6 +12,7 @@ import numpy as np
 from tensorql.core.boxes import BLOCK, Box, box_shape
 from tensorql.core.dtypes import Array
 from tensorql.core.errors import TensorQLError
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.views.operations.derived import UnaryView, checked_axis, moving_axis, read_tiled, with_part
 from tensorql.views.operations.reshape import reshaped

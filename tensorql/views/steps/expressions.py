@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorql.core.dtypes import dtype_named
 from tensorql.core.errors import TensorQLError, did_you_mean, located
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.language import ast, values
 from tensorql.views.operations.arithmetic import combined

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from tensorql.core.dtypes import DType
+from tensorql.core.records import dataclass
 from tensorql.core.tensor import Tensor
 from tensorql.quantization.functions import dequantized, unpacked
 from tensorql.views.operations import cast as conversions

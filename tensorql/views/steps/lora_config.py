@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from tensorql.core.errors import TensorQLError
 from tensorql.core.parts import PlainValue
+from tensorql.core.records import dataclass
 from tensorql.core.snapshot import Snapshot
 
 _FILE = "adapter_config.json"
