@@ -84,6 +84,11 @@ class Aggregation(ABC):
         """Return the one side that it looks at, if it compares nothing."""
         return None
 
+    @property
+    def scratch(self) -> int:
+        """Return the bytes that a task needs for states that are large. Those are merged in pairs."""
+        return 0
+
     def has_shortcut(self, dtype: DType) -> bool:
         """Tell whether `from_blocks` serves: any block of `only_side`, else finite ones that match."""
         return self.SHORTCUT

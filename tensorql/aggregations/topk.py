@@ -12,6 +12,7 @@ from tensorql.core.dtypes import Array
 from tensorql.core.records import dataclass
 
 _MOST_INSERTED = 256  # The kernel's time for each element that it lists grows with the list.
+_SCRATCH_PER_ELEMENT = 1200
 
 
 def severity(batch: Batch) -> Array:
@@ -27,6 +28,10 @@ class TopK(Aggregation):
     FIELDS = ("unmatched", "abs_err", "position", "ref_value", "ref_rest", "act_value", "act_rest")
     SHAREABLE = False
     SHORTCUT = True
+
+    @property
+    def scratch(self) -> int:
+        return _SCRATCH_PER_ELEMENT * self.count if self.count > _MOST_INSERTED else 0
 
     def kernel(self, layout: Layout, wanted: Array | bool = True) -> KernelCall | None:
         """`wanted` flags the segments whose elements may be listed."""

@@ -12,6 +12,7 @@ import numpy as np
 from tensorql.answer.answer import Answer
 from tensorql.core.dtypes import FLOAT64
 from tensorql.core.records import dataclass
+from tensorql.core.units import MIB
 from tensorql.execution.aggregate import AggregateOutput, run_aggregate
 from tensorql.execution.executors.budget import BudgetError
 from tensorql.execution.physical import CostEstimate, PhysicalPlan
@@ -19,7 +20,7 @@ from tensorql.execution.scan.scanner import Scanner
 from tensorql.execution.scan.task import NUMPY_SCRATCH
 from tensorql.execution.session import Session
 from tensorql.io.block_reader import BATCH_BYTES, slab_elements
-from tensorql.planner.footprint import STRIDE_BYTES, held_memory
+from tensorql.planner.footprint import held_memory
 from tensorql.planner.nodes import ClauseNode, LogicalSource, LogicalWhere, PlanNode
 from tensorql.relational.columns import CatalogColumns
 from tensorql.relational.nulls import count_lost_to_null
@@ -119,7 +120,7 @@ def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation
     held = held_memory(plan.logical)
     try:
         with np.errstate(all="ignore"), executor.holding(held):
-            if executor.memory is not None and (plan.aggregate or held > STRIDE_BYTES):
+            if executor.memory is not None and (plan.aggregate or held > MIB):
                 executor.workers_for(plan.aggregate.task_memory() if plan.aggregate else 0)  # It may refuse.
             relation = runtime.rows_of(plan.logical.root)
     except BudgetError as error:

@@ -41,6 +41,7 @@ class Session:
 
     def scanner(self) -> Scanner:
         """Each statement has its own, which counts the bytes that it reads."""
+        self.executor.kept = sum(let.result.nbytes for let in self.lets.values() if let.result)
         return Scanner(self.executor, self.cache, self.settings["shortcuts"])
 
     def close(self) -> None:

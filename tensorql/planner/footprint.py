@@ -42,8 +42,8 @@ _PER_FIGURE_CELL = 700
 
 _BUCKETS = {ValueSketch: 3072, ErrorSketch: 1536}
 """A sketch has at most this many buckets, which is enough for magnitudes that fill 24 binades."""
-_UNMERGED_LISTS = 192
-"""Each block and each task gives `worst` its own list of candidates, and they wait for a merge."""
+_WAITING_LISTS = 16
+"""Each task gives `worst` its own list of candidates, and they wait for their turn."""
 _ELEMENTS_PER_PART = 1 << 24
 _MOST_PARTS = 12
 
@@ -58,11 +58,15 @@ def held_memory(plan: LogicalPlan) -> int:
     if scan:
         held += _scan_bytes(scan) + _PER_FIGURE_CELL * _figure_cells(plan.verb, scan)
         n_elements = int(scan.comparison.join.catalog.numel[scan.comparison.rows].sum())
-        tops = (one.count for one in scan.aggregations if isinstance(one, TopK))
-        held += sum(_PER_CANDIDATE * min(_UNMERGED_LISTS * count, n_elements) for count in tops)
+        n_lists = min(_WAITING_LISTS, 1 + n_elements // _ELEMENTS_PER_PART)
+        tops = (one for one in scan.aggregations if isinstance(one, TopK))
+        held += sum(_PER_CANDIDATE * min(n_lists * top.count, n_elements) + top.scratch for top in tops)
+    held += sum(node.own_memory() for node in nodes)
+    n_rows = next((count for node in nodes if (count := node.most_rows()) is not None), None)
     has_tensor_rows = scan is None or any(isinstance(node, LogicalMetrics) for node in nodes)
-    if where and has_tensor_rows and isinstance(plan.root, LogicalProject):
+    if n_rows is None and where and has_tensor_rows:
         n_rows = int(_counts(where.comparison).sum())
+    if n_rows and isinstance(plan.root, LogicalProject):
         for node in reversed(nodes):
             if isinstance(node, LogicalLimit):
                 n_rows = min(n_rows, node.count)

@@ -48,6 +48,14 @@ class PlanNode(ABC):
         """Return what `explain` prints beside that line."""
         return ""
 
+    def most_rows(self) -> int | None:
+        """Return how many rows it may make, if those are not the tensors or slices that it is given."""
+        return None
+
+    def own_memory(self) -> int:
+        """Return the bytes that it holds beside the states of its scan, and beside its printed rows."""
+        return 0
+
     def walk(self) -> Iterator[PlanNode]:
         yield self
         for node in self.inputs:

@@ -20,6 +20,8 @@ class NamedResult:
     root: LogicalProject
     relation: Relation
     answer: Answer
+    nbytes: int
+    """`nbytes` is the memory that it takes from every later statement."""
 
 
 @dataclass(frozen=True, eq=False)

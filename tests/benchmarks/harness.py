@@ -18,11 +18,11 @@ class Cost:
     peak_mib: float
 
 
-def timed(command, codes=(0,)):
+def timed(command, codes=(0,), errors=None):
     """A child's peak RSS starts from its parent's, so the caller must stay small."""
     installed = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=installed) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=installed) as process:
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
     assert os.waitstatus_to_exitcode(status) in codes, command

@@ -1,15 +1,14 @@
-"""Peak RSS against the budget and against `explain`, and CPU time for ten times the input.
+"""Peak RSS against the budget, and CPU time for ten times the input.
 
 python tests/benchmarks/memory.py [budgets] [best] [growth]
 """
 
 import os
-import subprocess
 import sys
 import time
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
-from harness import TENSORQL, timed
+from harness import timed
 from run import FILES, TWO_GIB, make, missed, row, tensorql
 
 ROUNDS = 3
@@ -20,20 +19,38 @@ BUDGETED = [
     ("float32", "1x1152x4096", "heatmap $ref $act with bins=500"),
     ("float32", "1x1152x4096", "worst $ref $act limit 100000"),
     ("float32", "1x500000x4", "diff $ref $act per axis 0 order by rmse limit 1"),
+    (
+        "float32",
+        "1x500000x4",
+        "let a = diff $ref $act per axis 0; let b = stats $ref per axis 0; from a limit 1",
+    ),
     ("float32", "100000x16x16", "diff $ref $act"),
+    (
+        "float32",
+        "100000x16x16",
+        "watch $ref for too_large(abs_mean_gt=0, max_gt=0), too_small(min_lt=9)",
+    ),
+    ("float32", "30000x16x16", "why $ref $act"),
+    ("float32", "2000x64x64", "why $ref ($act | rename 'layers.{n}.w' to 'blocks.{n}.kernel')"),
+    ("bfloat16", "8x4096x8192", "why $ref $act"),
+    ("bfloat16", "8x4096x8192", "worst $ref $act limit 100000"),
+    ("bfloat16", "8x4096x8192", "peek $ref $act 'layers.0.w'[:12]"),
 ]
 
 
 def within(statement, mib):
-    """Under that budget, or if it is refused, under the one that the refusal names."""
-    explained = subprocess.run(
-        [*TENSORQL, "--memory", f"{mib}MiB", *tensorql(f"explain {statement}")[len(TENSORQL) :]],
-        capture_output=True,
-        text=True,
-    )
-    if refused := explained.returncode != 0:
-        mib = int(explained.stderr.split("MiB would do")[0].split()[-1])
-    peak = timed([*tensorql(statement), "--memory", f"{mib}MiB"]).peak_mib
+    """Under that budget, or if it is refused, under the one that the refusal names. A refusal must fit too."""
+    refused = False
+    while True:
+        with TemporaryFile("w+") as errors:
+            peak = timed([*tensorql(statement), "--memory", f"{mib}MiB"], (0, 2), errors).peak_mib
+            errors.seek(0)
+            message = errors.read()
+        if "MiB would do" not in message or peak > mib:
+            break
+        refused = True
+        mib = int(message.split("MiB would do")[0].split()[-1])
+    assert "error:" not in message or peak > mib, message
     row(statement, peak, f"<= {mib}", "MiB, under the budget that its refusal names" if refused else "MiB")
 
 

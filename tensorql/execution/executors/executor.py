@@ -52,6 +52,8 @@ class Executor:
     progress: Progress | None = None
     kernel: str = "auto"
     """`kernel` is the setting of that name, under which the tasks run."""
+    kept: int = 0
+    """`kept` is the memory of the results that `let` has named."""
     _held: int = field(default=0, init=False, repr=False)
 
     @contextmanager
@@ -99,7 +101,8 @@ class Executor:
         return CallersThread(self) if thread_bound else ThreadPool(self)
 
     def workers_for(self, task_memory: int) -> int:
-        return affordable_workers(self.workers or default_workers(), self.memory, task_memory, self._held)
+        held = self._held + self.kept
+        return affordable_workers(self.workers or default_workers(), self.memory, task_memory, held)
 
     def close(self) -> None:
         """Release what the executor holds. Threads end with each run, so this one holds nothing."""

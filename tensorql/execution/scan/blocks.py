@@ -18,7 +18,7 @@ from tensorql.core.records import dataclass
 from tensorql.core.snapshot import BlockRecords
 from tensorql.core.task import check_cancelled
 from tensorql.execution.scan.reduction import Reduction, Wanted
-from tensorql.execution.scan.task import NUMPY_SCRATCH, Accumulator, ScanResult, ScanSpec, ScanTask
+from tensorql.execution.scan.task import Accumulator, ScanResult, ScanSpec, ScanTask
 from tensorql.io.block_reader import BATCH_BYTES, BlockReader, Blocks, batch_elements
 from tensorql.jit.policy import CompilerError
 from tensorql.planner.request import AggregateCall
@@ -55,7 +55,7 @@ class BlockScan(ScanTask):
             n_copies = 3 if reader.tensors else 1
             buffers += n_copies * reader.read_elements * reader.dtype.itemsize
         batches = 2 * BATCH_BYTES if self.spec.compiled else 0
-        self.memory = NUMPY_SCRATCH + buffers + batches
+        self.memory = self.spec.scratch + buffers + batches
 
     def bytes_to_read(self) -> int:
         return self._bytes(self._route())

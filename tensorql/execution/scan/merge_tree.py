@@ -17,14 +17,15 @@ class MergeTree(Generic[T]):
     Its shape depends on the number of inputs alone. Every scheduler therefore gives the same bits.
     """
 
-    def __init__(self, merge: Callable[[list[T]], T]) -> None:
+    def __init__(self, merge: Callable[[list[T]], T], in_pairs: bool = False) -> None:
+        self._fan_in = 2 if in_pairs else FAN_IN
         self._merge = merge
         self._levels: list[list[T]] = [[]]
 
     def add(self, leaf: T) -> None:
         self._levels[0].append(leaf)
         depth = 0
-        while len(self._levels[depth]) == FAN_IN:
+        while len(self._levels[depth]) == self._fan_in:
             if depth + 1 == len(self._levels):
                 self._levels.append([])
             self._levels[depth + 1].append(self._merge(self._levels[depth]))

@@ -104,7 +104,8 @@ class Scanner:
 
     def _run_stage(self, stage: Stage) -> ScanResult:
         """The tasks run on the executor's workers, and each merge runs here as soon as its inputs are in."""
-        tree = MergeTree[ScanResult](lambda results: merge_results(stage.spec, *results))
+        in_pairs = any(call.aggregation.scratch for call in stage.spec.calls)
+        tree = MergeTree[ScanResult](lambda results: merge_results(stage.spec, *results), in_pairs)
         with closing(self.executor.run(stage.tasks(), "scanning", stage.nbytes)) as results:
             for result in results:
                 tree.add(result)

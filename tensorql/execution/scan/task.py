@@ -28,6 +28,10 @@ class ScanSpec:
     """`kernel` is the setting of that name."""
 
     @property
+    def scratch(self) -> int:
+        return NUMPY_SCRATCH + sum(call.aggregation.scratch for call in self.calls)
+
+    @property
     def sides(self) -> tuple[SideName, ...]:
         looked_at = {call.aggregation.only_side for call in self.calls}
         return tuple(side for side in SIDES if looked_at & {side, None})
@@ -51,7 +55,7 @@ class Accumulator(MergeTree[AggregateState]):
     """An accumulator gathers the states of one aggregation within one task."""
 
     def __init__(self, aggregation: Aggregation) -> None:
-        super().__init__(aggregation.merge)
+        super().__init__(aggregation.merge, in_pairs=aggregation.scratch > 0)
 
     def to_merge_later(self) -> AggregateState:
         """A merge costs as much for a few rows as for thousands, so a task leaves a few to its caller."""

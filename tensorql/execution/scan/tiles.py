@@ -28,7 +28,7 @@ from tensorql.core.task import check_cancelled
 from tensorql.core.tensor import Tensor, flattened
 from tensorql.execution.scan.blocks import reduce_blocks
 from tensorql.execution.scan.reduction import Reduction, Wanted
-from tensorql.execution.scan.task import NUMPY_SCRATCH, Accumulator, ScanResult, ScanSpec, ScanTask
+from tensorql.execution.scan.task import Accumulator, ScanResult, ScanSpec, ScanTask
 from tensorql.io.block_reader import BlockReader, Blocks, batch_elements, slab_elements
 from tensorql.jit.policy import CompilerError
 from tensorql.planner.slices import Mask
@@ -199,7 +199,7 @@ class TileScan(ScanTask):
         sizes = (sum(prod(box_shape(box)) for box in span.boxes()) for span in self.spans)
         self.nbytes = sum(size * width for size, width in zip(sizes, widths))
         largest = max(prod(span.tile) * width for span, width in zip(self.spans, widths))
-        self.memory = NUMPY_SCRATCH + _COPIES_PER_TILE * largest
+        self.memory = self.spec.scratch + _COPIES_PER_TILE * largest
 
     def bytes_to_read(self) -> int:
         return self.nbytes

@@ -14,6 +14,7 @@ from tensorql.execution.physical import lower
 from tensorql.execution.session import Session
 from tensorql.language import ast, values
 from tensorql.planner.binder import MAX_LET_DEPTH, Binder, Definitions, Let
+from tensorql.planner.footprint import held_memory
 from tensorql.planner.nodes import LogicalPlan, LogicalProject, PlanNode, SnapshotNode
 from tensorql.planner.results import NamedResult
 from tensorql.planner.rules import optimize
@@ -95,7 +96,9 @@ class LogicalLetResult(Command):
         answer, relation = execute_rows(lower(plan, scanner), scanner)
         assert isinstance(plan.root, LogicalProject) and relation.unprojected is not None
         kept = replace(answer, table={}, summary=replace(answer.summary), details=None)
-        result = NamedResult(verb_of(plan.root, plan.verb), plan.root, relation.unprojected, kept)
+        result = NamedResult(
+            verb_of(plan.root, plan.verb), plan.root, relation.unprojected, kept, held_memory(plan)
+        )
         session.lets[self.name] = replace(self.definition, result=result)
         answer.statement = "let"
         answer.figures = ()

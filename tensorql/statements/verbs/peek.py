@@ -31,6 +31,7 @@ from tensorql.views.operations.slice import selected, sliced
 from tensorql.views.steps.arguments import subscript_key
 
 MAX_ELEMENTS = 100_000
+_PER_ELEMENT = 400
 _KINDS: dict[str, Kind] = {"name": "text", "index": "list", "value": "number"}
 _PAIR_KINDS: dict[str, Kind] = {
     "name": "text",
@@ -85,6 +86,12 @@ class LogicalPeek(Operator):
 
     def empty(self) -> Relation:
         return self._relation({})
+
+    def most_rows(self) -> int:
+        return self.count
+
+    def own_memory(self) -> int:
+        return _PER_ELEMENT * self.count
 
     def cost(self, scanner: Scanner) -> CostEstimate:
         return CostEstimate(bytes_to_read=self._nbytes)

@@ -84,7 +84,7 @@ def _given_result(source: ast.Node, binder: Binder) -> NamedResult | None:
     rows = LogicalGivenRows(Relation.of(TableColumns(vectors)))
     root = LogicalProject(rows, {heading: ast.Name(heading) for heading in answer.table}, selected=True)
     # Its verdict was given when it was made, and its rows are no longer tensors that a gate could judge.
-    return NamedResult("result", root, rows.relation, Answer(answer.statement))
+    return NamedResult("result", root, rows.relation, Answer(answer.statement), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +125,9 @@ class LogicalResult(Operator):
 
     def empty(self) -> Relation:
         return replace(self.result.root.input.empty(), gate=None)
+
+    def most_rows(self) -> int:
+        return len(self.result.relation.rows)
 
     def produce(self, runtime: Runtime) -> Relation:
         first = self.result.answer

@@ -48,6 +48,8 @@ _COLUMNS: dict[str, Kind] = {
 }
 _STATISTICS = {"max_min": "range", "sd": "std", "zero_percentage": "zero_pct"}
 
+_PER_HIT = 400
+
 Doubt = tuple[str, Array]
 """A doubt is what a condition does not see, with flags for the rows in which that leaves `hit` unknown."""
 
@@ -99,6 +101,12 @@ class LogicalWatch(Operator):
 
     def empty(self) -> Relation:
         return Relation.of(TableColumns.of({}, self._kinds))
+
+    def most_rows(self) -> int:
+        return len(self.input.comparison.rows) * sum(max(1, len(point.checks)) for point in self.points)
+
+    def own_memory(self) -> int:
+        return _PER_HIT * self.most_rows()
 
     def produce(self, runtime: Runtime) -> Relation:
         comparison = self.input.comparison

@@ -45,6 +45,8 @@ _KINDS: dict[str, Kind] = {
     "residual": "number",
     "exception": "truth",
 }
+_PER_FINDING = 4000
+_PER_SAMPLE = 10_000
 _UNDECIDED = "no verified convention explains its difference"
 
 
@@ -111,6 +113,12 @@ class LogicalDiagnose(Operator):
 
     def empty(self) -> Relation:
         return self._relation({}, np.zeros(0, np.int64), 0)
+
+    def own_memory(self) -> int:
+        """It keeps a finding for each tensor, and a sample of each one that has no partner yet."""
+        comparison = self.input.comparison
+        n_unpaired = int((~comparison.comparable[comparison.rows]).sum())
+        return _PER_FINDING * len(comparison.rows) + _PER_SAMPLE * n_unpaired
 
     def produce(self, runtime: Runtime) -> Relation:
         comparison = self.input.comparison
