@@ -22,7 +22,7 @@ BUDGETED = [
     (
         "float32",
         "1x500000x4",
-        "let a = diff $ref $act per axis 0; let b = stats $ref per axis 0; from a limit 1",
+        "let a = diff $ref $act per axis 0; let b = stats $ref per axis 0; from a",
     ),
     ("float32", "100000x16x16", "diff $ref $act"),
     (

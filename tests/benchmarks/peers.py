@@ -1,7 +1,7 @@
 """What people run instead of TensorQL: python peers.py FUNCTION REF ACT
 
 The loops compute the default columns of `diff`, and look for the mismatch behind `status`. All but
-`compiled_float32` sum in float64, as `diff` does.
+`compiled_float32` sum in float64.
 """
 
 import os

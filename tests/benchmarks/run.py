@@ -25,6 +25,7 @@ TWO_GIB = {
     "float64": "8x4096x8192",
 }
 CLOSE = "diff of close tensors"
+EQUAL = "diff of equal tensors"
 missed = []
 
 
@@ -78,7 +79,7 @@ def peers(rounds):
     """two 2 GiB bfloat16 files in place, in a warm process"""
     make("pair", "bfloat16", TWO_GIB["bfloat16"])
     make("close", "bfloat16")
-    targets = {"compiled_float32": ">= 1.15", "compiled_float64": ">= 3", "torch_in_blocks": ""}
+    targets = {"compiled_float32": ">= 1.3", "compiled_float64": ">= 3", "torch_in_blocks": ""}
     seconds = warm_seconds(3 * rounds, "diff", CLOSE, *targets)
     for name, target in targets.items():
         for ours in ("diff", CLOSE):
@@ -116,16 +117,16 @@ def metrics(rounds):
     """other statements on those files, in a warm process"""
     make("pair", "bfloat16", TWO_GIB["bfloat16"])
     targets = {
-        **dict.fromkeys(("n_mismatch", "top1", "per axis -1", "worst"), ""),
-        "max_row_rel_l2": "<= 2",
-        **dict.fromkeys(("quantile_abs", "per axis 0", "hist", "heatmap", "x * 2"), "<= 3"),
-        "select *": "<= 4",
-        "why": "<= 5",
-        "kl": "<= 8",
+        **dict.fromkeys(("diff", "n_mismatch", "worst"), ""),
+        **dict.fromkeys(("max_row_rel_l2", "top1"), "<= 3"),
+        **dict.fromkeys(("quantile_abs", "per axis 0", "per axis -1", "hist", "heatmap", "x * 2"), "<= 5"),
+        "select *": "<= 6",
+        "why": "<= 8",
+        "kl": "<= 9",
     }
-    seconds = warm_seconds(rounds, "diff", *targets)
+    seconds = warm_seconds(rounds, "read_floor", *targets)
     for name, target in targets.items():
-        warm_ratio(seconds, name, "diff", target)
+        warm_ratio(seconds, name, "read_floor", target)
 
 
 def scripts(rounds):
@@ -140,16 +141,18 @@ def scripts(rounds):
 def floor(rounds):
     """the scan of two 2 GiB files, in a warm process"""
     for dtype, target in (
-        ("bfloat16", "<= 1.9"),
+        ("bfloat16", "<= 1.4"),
         ("float16", "<= 2.5"),
         ("float32", "<= 1.7"),
         ("float64", ""),
     ):
         make("pair", dtype, TWO_GIB[dtype])
         make("close", dtype)
-        seconds = warm_seconds(3 * rounds, "read_floor", "diff", CLOSE)
-        for name in ("diff", CLOSE):
-            warm_ratio(seconds, name, "read_floor", target, f"{dtype} ")
+        shutil.copy(FILES[0], "copy.safetensors")
+        seconds = warm_seconds(3 * rounds, "read_floor", "diff", CLOSE, EQUAL)
+        for name in ("diff", CLOSE, EQUAL):
+            own = "<= 1.3" if (name, dtype) == (EQUAL, "bfloat16") else target
+            warm_ratio(seconds, name, "read_floor", own, f"{dtype} ")
 
 
 def model(rounds):

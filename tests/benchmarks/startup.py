@@ -9,7 +9,7 @@ from harness import interleaved
 from safetensors.numpy import save_file
 
 BASE, HELP, DIFF = "import numpy", "tensorql --help", "diff of two 1 MiB files"
-TARGETS = {HELP: 2, DIFF: 8}
+TARGETS = {HELP: 2, DIFF: 2.5}
 
 
 def main(rounds):

@@ -14,10 +14,11 @@ import peers
 from harness import warm
 
 REF, ACT, CLOSE = "ref.safetensors", "act.safetensors", "close.safetensors"
-FILES = {"ref": REF, "act": ACT, "close": CLOSE}
+FILES = {"ref": REF, "act": ACT, "close": CLOSE, "copy": "copy.safetensors"}
 STATEMENTS = {
     "diff": "diff $ref $act",
     "diff of close tensors": "diff $ref $close",
+    "diff of equal tensors": "diff $ref $copy",
     "n_mismatch": "diff $ref $act select n_mismatch",
     "max_row_rel_l2": "diff $ref $act select max_row_rel_l2",
     "top1": "diff $ref $act select top1",
@@ -44,6 +45,8 @@ def statement(name):
         (result,) = db.execute(STATEMENTS[name], **files)
         if "close" in files:
             assert {row["status"] for row in result} == {"close"}
+        if "copy" in files:
+            assert {row["status"] for row in result} == {"equal"}
 
 
 def main(rounds, *names):
@@ -51,7 +54,7 @@ def main(rounds, *names):
         n: partial(statement, n) if n in STATEMENTS else partial(getattr(peers, n), REF, ACT) for n in names
     }
     seconds = {name: [] for name in names}
-    warm([REF, ACT, CLOSE])
+    warm(FILES.values())
     for _ in range(int(rounds) + 1):
         for name, work in works.items():
             time.sleep(PAUSE)
