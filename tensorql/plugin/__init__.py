@@ -1,7 +1,7 @@
 """This package exports what another package needs to add a format.
 
-It builds a `Format` and names it under the entry point group `tensorql.formats`. docs/formats.md has an
-example.
+It builds a `Format` and names it under the entry point group `tensorql.formats`.
+docs/internals/extending.md has an example.
 """
 
 from tensorql.core.blob import Blob

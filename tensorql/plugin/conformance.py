@@ -1,4 +1,4 @@
-"""These checks say what every format must do. Any test runner can call them, as docs/formats.md shows.
+"""These checks say what every format must do. Any test runner can call them.
 
 Each of `CHECKS` takes a `Sample` and an empty folder, and raises `AssertionError` if the reader falls short.
 """

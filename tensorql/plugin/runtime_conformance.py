@@ -1,4 +1,4 @@
-"""These checks say what every runtime must do. Any test runner can call them, as docs/runtimes.md shows.
+"""These checks say what every runtime must do. Any test runner can call them.
 
 Each of `CHECKS` takes a `Sample`, and raises `AssertionError` if the runtime falls short.
 """

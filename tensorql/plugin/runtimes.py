@@ -1,7 +1,7 @@
 """This module exports what another package needs to add a runtime to `locate`.
 
 It writes a function that opens its kind of model, and names it under the entry point group
-`tensorql.runtimes`. docs/runtimes.md has an example.
+`tensorql.runtimes`. docs/internals/runtimes.md has an example.
 """
 
 from tensorql.capture.recorder import Recorder

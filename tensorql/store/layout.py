@@ -1,4 +1,7 @@
-"""This says where things lie in a store, and how zarr describes them. docs/store.md is the specification."""
+"""This says where things lie in a store, and how zarr describes them.
+
+docs/internals/store-format.md is the specification.
+"""
 
 from __future__ import annotations
 

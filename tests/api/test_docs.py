@@ -114,6 +114,11 @@ def test_links_lead_somewhere(page):
             )
 
 
+def test_the_pages_for_users_stay_short():
+    pages = [page for page in PAGES if page.parent.name != "internals"]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 26_000
+
+
 def test_the_readme_lists_every_page():
     paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
     assert [path for path in paths if path not in PAGES[0].read_text("utf-8")] == []

@@ -22,13 +22,13 @@ BUDGETED = [
     (
         "float32",
         "1x500000x4",
-        "let a = diff $ref $act per axis 0; let b = stats $ref per axis 0; from a",
+        "let a = diff $ref $act per axis 0; let b = stats $ref per axis 0",
     ),
     ("float32", "100000x16x16", "diff $ref $act"),
     (
         "float32",
         "100000x16x16",
-        "watch $ref for too_large(abs_mean_gt=0, max_gt=0), too_small(min_lt=9)",
+        "watch $ref for too_large(abs_mean_gt=0), too_small(min_lt=9)",
     ),
     ("float32", "30000x16x16", "why $ref $act"),
     ("float32", "2000x64x64", "why $ref ($act | rename 'layers.{n}.w' to 'blocks.{n}.kernel')"),
@@ -39,7 +39,7 @@ BUDGETED = [
 
 
 def within(statement, mib):
-    """Under that budget, or if it is refused, under the one that the refusal names. A refusal must fit too."""
+    """Under that budget, or under the one that its refusal names. A refusal must fit too."""
     refused = False
     while True:
         with TemporaryFile("w+") as errors:

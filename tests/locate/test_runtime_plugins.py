@@ -1,4 +1,4 @@
-"""The runtime of docs/runtimes.md, installed as a package would be, and the checks that it must pass."""
+"""The runtime of docs/internals/runtimes.md, installed as a package, and the checks that it must pass."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ from tensorql.runtimes import registry
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-PAGE = (Path(__file__).parents[2] / "docs/runtimes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/internals/runtimes.md").read_text()
 SOURCE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
 
 

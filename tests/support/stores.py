@@ -94,7 +94,7 @@ def assert_tidy(store, names):
 
 
 def read_with_zarr(store, snapshot, tensor):
-    """The recipe of docs/store.md."""
+    """The recipe of docs/internals/store-format.md."""
     import zarr
 
     root = zarr.open_group(store, mode="r")
