@@ -8,10 +8,9 @@ from typing import Any
 from tensorql.answer.answer import Answer
 from tensorql.connection import diff
 from tensorql.output.formats import render
+from tensorql.statements.call import DEFAULT_GATE
 
 __all__ = ["assert_close"]
-
-DEFAULT_GATE = "status in ('equal', 'close')"
 
 
 def assert_close(actual: object, expected: object, *, expect: str | None = None, **options: Any) -> None:

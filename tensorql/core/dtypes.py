@@ -39,6 +39,11 @@ class DType:
         return dtype_named, (self.name,)  # Keeps `is` true across processes.
 
     @property
+    def is_narrow(self) -> bool:
+        """Tell whether it is a float of 16 bits or fewer, whose metrics are stated to 1e-6."""
+        return self.inexact and self.itemsize <= 2
+
+    @property
     def may_be_codes(self) -> bool:
         """Tell whether a quantised layer could keep its codes in this type."""
         return self.kind == "int" or (self.inexact and self.bits <= 8)

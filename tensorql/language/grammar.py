@@ -8,8 +8,10 @@ import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import lark
+if TYPE_CHECKING:
+    import lark
 
 QUERY_VERBS = ("list", "stats", "diff", "why", "worst", "hist", "heatmap", "peek", "watch")
 """These verbs have rows, and so can stand inside another statement."""
@@ -28,6 +30,8 @@ _LOOKAHEAD_PARTS = {
 
 @cache
 def grammar() -> lark.Lark:
+    import lark
+
     shipped = Path(__file__).with_name("tensorql.lark")
     in_checkout = Path(__file__).parents[2] / "grammar" / "tensorql.lark"
     text = (shipped if shipped.exists() else in_checkout).read_text("utf-8")

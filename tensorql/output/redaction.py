@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import is_dataclass, replace
+from itertools import chain
 from typing import Any
 
 from tensorql.answer.answer import Answer
@@ -49,8 +50,9 @@ def _is_clean(items: list[Any] | tuple[Any, ...], redact: Callable[[str], str]) 
     if not kinds:
         return True
     if kinds == {list}:
-        return _is_clean([part for item in items if type(item) is list for part in item], redact)
+        lists = [item for item in items if type(item) is list]
+        return _is_clean(list(chain.from_iterable(lists)), redact)
     if kinds != {str}:
         return False
-    text = "\n".join([item for item in items if type(item) is str])
+    text = "\n".join([item for item in set(items) if type(item) is str])
     return redact(text) == text

@@ -26,8 +26,8 @@ from tensorql.regression.compact import check_options, compact_diff
 from tensorql.regression.names import SUFFIX, BaselineFolders, shown
 from tensorql.regression.narrowing import narrowed, states_tolerance
 from tensorql.regression.stale import Usage
-from tensorql.statements.call import statement_of_call
-from tensorql.testing import DEFAULT_GATE, failure_text, warn_of_unseen
+from tensorql.statements.call import DEFAULT_GATE, statement_of_call
+from tensorql.testing import failure_text, warn_of_unseen
 
 _MOST_DIAGNOSED = 200
 _TO_UPDATE = "If the change is intended, run pytest with --tensorql-update."

@@ -181,7 +181,7 @@ def diff(context: click.Context, /, expect: tuple[str, ...], **flags: Any) -> No
 
     Lists the tensors that fail the gate. By default, every tensor must be equal or close.
     """
-    from tensorql.testing import DEFAULT_GATE
+    from tensorql.statements.call import DEFAULT_GATE
 
     _compare(context, "diff", expect=expect or [DEFAULT_GATE], **flags)
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from tensorql.core.errors import Span
 from tensorql.expr.headings import all_of
 from tensorql.language import ast
-from tensorql.language.parser import parse_clause, parse_clauses
+
+DEFAULT_GATE = "status in ('equal', 'close')"
 
 _SIDES = (ast.Parameter("ref"), ast.Parameter("act"))
 _CLAUSES_OF_TEXT = ("where", "allow", "group_by", "expect", "having", "order_by", "select")
@@ -30,12 +31,24 @@ def statement_of_call(verb: str, keywords: Mapping[str, object]) -> tuple[ast.St
             texts[key.replace("_", " ")] = f"${key}"
     against = None if given.pop("against", None) is None else ast.Parameter("against")
     options = tuple(ast.Option(key.lower(), ast.Parameter(key)) for key in given)
-    clauses = replace(parse_clauses(texts), options=options)
+    clauses = replace(_clauses(texts), options=options)
     statement = ast.Statement(verb, _SIDES, clauses=clauses, against=against)
     lines = [_first_line(verb, against), *(f"{key} {text}" for key, text in texts.items())]
     if given:
         lines.append("with " + ", ".join(f"{key} = ${key}" for key in given))
     return statement, "\n".join(lines)
+
+
+def _clauses(texts: Mapping[str, str]) -> ast.Clauses:
+    """The commonest command has only the default gate, and is spared loading the parser."""
+    if texts == {"expect": DEFAULT_GATE}:
+        text = f"expect {DEFAULT_GATE}"
+        passing = ast.ListOf((ast.Literal("equal"), ast.Literal("close")))
+        gate = ast.Binary("in", ast.Name("status"), passing, span=Span(text, len("expect "), len(text)))
+        return ast.Clauses(expect=gate, written={"expect": Span(text, 0, len(text))})
+    from tensorql.language.parser import parse_clauses
+
+    return parse_clauses(texts)
 
 
 def _as_text(value: object) -> str:
@@ -47,7 +60,7 @@ def statement_of_flags(verb: str, texts: Mapping[str, Sequence[str]], has_agains
 
     Each text is parsed alone, so that it cannot reach into another or add a clause.
     """
-    parsed = {keyword: [parse_clause(keyword, text) for text in given] for keyword, given in texts.items()}
+    parsed = {keyword: [_clauses({keyword: text}) for text in given] for keyword, given in texts.items()}
     spans = {keyword: _joined_span(keyword, parts) for keyword, parts in parsed.items() if parts}
     clauses = ast.Clauses(
         where=_all_of([part.where for part in parsed["where"]], spans.get("where")),

@@ -16,7 +16,6 @@ from tensorql.execution.session import Session
 from tensorql.jit.policy import compiler_warnings, kernel_setting
 from tensorql.language import ast, values
 from tensorql.language.grammar import QUERY_VERBS
-from tensorql.language.parser import parse
 from tensorql.output.redaction import redacted
 from tensorql.planner.binder import Binder
 from tensorql.planner.nodes import LogicalPlan, LogicalTokens, PlanNode
@@ -128,6 +127,8 @@ def statements_of(
     script: str, parameters: Mapping[str, object], origin: str | None = None
 ) -> list[ast.Statement]:
     """Parse it whole and find every parameter, so that a slip in the last line stops the first."""
+    from tensorql.language.parser import parse
+
     return [with_parameters(statement, parameters) for statement in parse(script, origin)]
 
 

@@ -28,7 +28,18 @@ BF16 = ml_dtypes.bfloat16
 EVERY_METRIC = """select *, max_row_rel_l2, kl, top1, quantile_abs(0.3), quantile_abs(0.99),
     act_quantile(0.2), act_quantile(0.7), act_range_pct(-1, 2), act_std, act_kurtosis, act_min,
     act_n_neg, act_n_zero, act_n_nan, act_n_neginf"""
-OF_SUMS = {"mean_abs", "rmse", "rel_l2", "sqnr", "rel_rms", "nmse", "psnr", "cosine", "update_ratio"}
+OF_SUMS = {
+    "mean_abs",
+    "rmse",
+    "rel_l2",
+    "sqnr",
+    "rel_rms",
+    "nmse",
+    "psnr",
+    "cosine",
+    "update_ratio",
+    "pearson",
+}
 SHAPES = {"one": (1,), "odd": (3, 7), "conv": (5, 4, 3, 3), "rows": (3, 50, 1001), "long": (2, BLOCK + 11)}
 
 

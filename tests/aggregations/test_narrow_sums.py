@@ -89,3 +89,22 @@ def test_a_status_turns_exactly_at_the_tolerance():
     assert statuses == ["differs", "close"]
     ref[50_000] = 0
     assert compared(ref, act, "with rtol = 1e300")["status"] == "differs"
+
+
+@pytest.mark.parametrize(("scale", "mean"), [(1, 0), (1, 40), (1e-24, 0), (1e-39, 0), (1e25, 0), (5e37, 0)])
+def test_columns_moments_and_relative_errors(scale, mean):
+    random = np.random.default_rng(2)
+    values = mean + random.uniform(-5, 5, (200, 16))
+    ref, act = (
+        (scale * each).astype(BF16) for each in (values, values + random.uniform(-1, 1, values.shape))
+    )
+    r, a = (each.astype(float) for each in (ref, act))
+    script = "set kernel = compiled; diff $r $a select pearson, nmse, max_rel; diff $r $a per axis 1"
+    _, whole, columns = tql.connect().execute(script, r=ref, a=act)
+    (found,) = whole.rows
+    assert found["pearson"] == pytest.approx(np.corrcoef(r.ravel(), a.ravel())[0, 1], abs=1e-6)
+    assert found["nmse"] == pytest.approx(np.mean((a - r) ** 2) / r.var(), rel=1e-6)
+    assert found["max_rel"] == ((abs(a - r) / abs(r)).max() if r.all() else None)
+    assert [row["max_abs"] for row in columns] == abs(a - r).max(0).tolist()
+    expected = np.linalg.norm(a - r, axis=0) / np.linalg.norm(r, axis=0)
+    assert [row["rel_l2"] for row in columns] == pytest.approx(expected, rel=1e-6)

@@ -1,20 +1,36 @@
 """This kernel gathers `Differences` for each column of a matrix, as its rows go by.
 
-Each lane follows one column, so the values need not be transposed.
+Each lane follows one column, so the values need not be transposed. A band of rows is summed at a time, in
+float32 for narrow types. It is gone over again in float64 if it may hold a first mismatch or a largest error.
 """
 
 from __future__ import annotations
 
+from tensorql.aggregations.kernels.constants import BELOW_ROUNDING, LARGEST_FACTOR
+from tensorql.aggregations.kernels.segment import zeros
 from tensorql.core.dtypes import DType
-from tensorql.jit.decode import carrier, decode_wide
+from tensorql.jit.decode import carrier, decode
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import RoutineArguments, routine
-from tensorql.jit.values import F64, I64, LANES, Value, Variable, loop, minimum, scalar, when, where
-
-FIELDS = (
-    *("sum_abs_d", "sum_dd", "sum_rr", "sum_aa", "sum_ra", "size_sum"),
-    *("size_max", "excess", "max_d", "worst_row", "ref_value", "act_value"),
+from tensorql.jit.values import (
+    F32,
+    F64,
+    I64,
+    LANES,
+    Type,
+    Value,
+    Variable,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    scalar,
+    when,
+    where,
 )
+
+_SUMS = ("sum_abs_d", "sum_dd", "sum_rr", "sum_aa", "sum_ra", "size_sum")
+FIELDS = (*_SUMS, "size_max", "excess", "max_d", "worst_row", "ref_value", "act_value")
 """The totals have, for every `LANES` columns, a vector of each field. An `excess` above 0 is a mismatch."""
 _BAND = 16
 
@@ -27,47 +43,45 @@ def column_differences(arguments: RoutineArguments, dtypes: tuple[DType, ...]) -
     sides = [arguments.memory(carrier(dtype), n_rows * n_columns) for dtype in dtypes]
     atol, rtol = tolerance[0], tolerance[1]
 
-    def values(row: Value, column: Value) -> list[Value]:
-        return [
-            decode_wide(side.vector(row * n_columns + column), dtype) for side, dtype in zip(sides, dtypes)
-        ]
+    summed_in = F32 if all(dtype.is_narrow for dtype in dtypes) else F64
+    slack = (minimum(rtol, LARGEST_FACTOR) * -BELOW_ROUNDING).to(summed_in)
+
+    def values(row: Value, column: Value, element: Type) -> list[Value]:
+        stored = (side.vector(row * n_columns + column) for side in sides)
+        return [decode(vector, dtype).to(element) for vector, dtype in zip(stored, dtypes)]
 
     for top in loop(0, n_rows, _BAND):
         bottom = minimum(top + _BAND, n_rows)
         for column in loop(0, n_columns, LANES):
             own = totals.from_on(column * len(FIELDS))
-            # The sums take two loops, since all of them would not fit in the registers.
-            dd, rr, aa, ra = _taken(own, "sum_dd", "sum_rr", "sum_aa", "sum_ra")
+            abs_d, dd, rr, aa, ra, abs_r = sums = zeros(len(_SUMS), summed_in)
+            size, screen, largest = zeros(3, summed_in)
             for row in loop(top, bottom):
-                r, a = values(row, column)
-                for total, factors in ((dd, (a - r, a - r)), (rr, (r, r)), (aa, (a, a)), (ra, (r, a))):
+                r, a = values(row, column, summed_in)
+                error = abs(a - r)
+                for total, factors in ((dd, (error, error)), (rr, (r, r)), (aa, (a, a)), (ra, (r, a))):
                     total.add_product(*factors)
-            _put(own, sum_dd=dd, sum_rr=rr, sum_aa=aa, sum_ra=ra)
-            abs_d, abs_r, size, excess, largest = _taken(
-                own, "sum_abs_d", "size_sum", "size_max", "excess", "max_d"
-            )
-            for row in loop(top, bottom):
-                r, a = values(row, column)
-                abs_d += abs(a - r)
+                abs_d += error
                 abs_r += abs(r)
                 size.raise_to(abs(r))
-                excess.raise_to(abs(a - r) - (atol + rtol * abs(r)))
-                largest.raise_to(abs(a - r))
-            _put(own, sum_abs_d=abs_d, size_sum=abs_r, size_max=size, excess=excess)
-            (max_d,) = _taken(own, "max_d")
-            with when((largest > max_d).any()):
+                screen.raise_to(fma(slack, abs(r), error))
+                largest.raise_to(error)
+            for name, total, part in zip(_SUMS, _taken(own, *_SUMS), sums):
+                _put(own, **{name: total + part.to(F64)})
+            size_max, excess, max_d = _taken(own, "size_max", "excess", "max_d")
+            _put(own, size_max=maximum(size.to(F64), size_max))
+            may_be_worst = (largest >= max_d.to(summed_in)) & ((largest > 0) | (max_d < 0))
+            may_mismatch = (screen.to(F64) > atol * BELOW_ROUNDING) & (excess <= 0)
+            with when((may_be_worst | may_mismatch).any()):
                 at, ref, act = _taken(own, "worst_row", "ref_value", "act_value")
                 for row in loop(top, bottom):
-                    r, a = values(row, column)
-                    is_worse = abs(a - r) > max_d
-                    for kept, value in (
-                        (at, (first_row + row).to(F64)),
-                        (ref, r),
-                        (act, a),
-                        (max_d, abs(a - r)),
-                    ):
+                    r, a = values(row, column, F64)
+                    error = abs(a - r)
+                    excess.raise_to(error - (atol + rtol * abs(r)))
+                    is_worse = error > max_d
+                    for kept, value in ((at, (first_row + row).to(F64)), (ref, r), (act, a), (max_d, error)):
                         kept.set(where(is_worse, value, kept))
-                _put(own, max_d=max_d, worst_row=at, ref_value=ref, act_value=act)
+                _put(own, excess=excess, max_d=max_d, worst_row=at, ref_value=ref, act_value=act)
     return scalar(0, I64)
 
 

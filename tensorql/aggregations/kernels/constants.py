@@ -7,6 +7,15 @@ TOTAL = -1
 RECORDS_PER_SEGMENT = 3
 """A segment gives a record for its first row, one for its last, and one for the totals."""
 
+LEAST_SQUARES = 2.0**-100
+"""A sum of squares below this may have lost terms that float32 is too coarse for."""
+BELOW_ROUNDING = 1 - 2.0**-12
+"""A test in float32 with a limit this much lower lets nothing through that the exact test would catch."""
+LARGEST_FACTOR = 2.0**100
+"""It fits in float32, and such a test catches more with it than with any larger factor."""
+ALIKE_ENERGY = 16
+"""Within this ratio of the two sides' squares, their dot product follows from those and the difference's."""
+
 KL_UNIT = 2.0**64
 """Logits reach float64's limits. In this unit, neither their differences nor a sum over rows overflows."""
 SHIFT_ROUNDING = 2.0**-5

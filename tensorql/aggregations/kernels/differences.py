@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from tensorql.aggregations.kernels.constants import (
+    ALIKE_ENERGY,
+    BELOW_ROUNDING,
+    LARGEST_FACTOR,
+    LEAST_SQUARES,
+)
 from tensorql.aggregations.kernels.maxima import largest_error
-from tensorql.aggregations.kernels.narrow import LEAST_SQUARES, sums_in_float32
+from tensorql.aggregations.kernels.narrow import places_of_error, sums_in_float32
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.boxes import BLOCK
@@ -30,9 +36,6 @@ from tensorql.jit.values import (
 )
 
 _CHUNK = 4096  # Only the chunk with the largest error is searched for its position.
-_BELOW_ROUNDING = 1 - 2.0**-12
-_LARGEST_RTOL = 2.0**100  # It fits in float32, and screens for more than any larger one.
-_ALIKE_ENERGY = 16
 
 
 def _mismatches(lanes: Lanes, atol: Value, rtol: Value) -> Value:
@@ -69,7 +72,7 @@ def _chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> li
 def _narrow_chunk_sums(chunk: Segment, rtol: Value | None = None, *, sized: bool) -> list[Value]:
     """Do the same in float32, where the largest error may be rounded."""
     largest, excess = zeros(2, F32, float32_lanes())
-    slack = None if rtol is None else -minimum(rtol, _LARGEST_RTOL).to(F32)
+    slack = None if rtol is None else -minimum(rtol, LARGEST_FACTOR).to(F32)
 
     def visit(r: Value, a: Value, sums: Sequence[Variable]) -> None:
         abs_d, dd, rr, aa, abs_r = sums
@@ -149,7 +152,7 @@ class _Sums:
     def dot_product(self, segment: Segment) -> Value:
         """It follows from the other sums, unless one side's would drown the other's."""
         total = Variable((self.rr + self.aa - self.dd) / 2)
-        with when((self.rr > _ALIKE_ENERGY * self.aa) | (self.aa > _ALIKE_ENERGY * self.rr)):
+        with when((self.rr > ALIKE_ENERGY * self.aa) | (self.aa > ALIKE_ENERGY * self.rr)):
             (ra,) = zeros(1)
             for lanes in segment.vectors():
                 ra.add_product(lanes.r, lanes.a)
@@ -174,20 +177,28 @@ class _WorstChunk:
             self.stop.set(stop)
 
     def make_exact(self, segment: Segment) -> None:
-        """Rounding keeps the order of errors, so the largest is in a chunk with the largest rounded one."""
+        """Rounding keeps the order of errors, so the largest is among those that round to the largest."""
         rounded = Value(self.max_d.raw)
         with when(rounded > 0):
             self.max_d.set(0)
             for start, stop in segment.chunks(_CHUNK):
                 with when(self._maxima[start // _CHUNK] == rounded):
-                    self.see(segment, largest_error(segment, start, stop), start, stop)
+                    for first, last in places_of_error(segment, start, stop, rounded.to(F32)):
+                        self._see_exactly(segment, first, last)
+
+    def _see_exactly(self, segment: Segment, start: Value, stop: Value) -> None:
+        largest = largest_error(segment, start, stop)
+        with when(largest > self.max_d):
+            self.max_d.set(largest)
+            self.start.set(start)
+            self.stop.set(stop)
 
 
 def differences(segment: Segment) -> None:
     """Chunks are screened for a mismatch while there are errors beyond `atol` and none has been found."""
     atol = segment["atol"]
     rtol = segment["rtol"]
-    in_float32 = segment.is_narrow and segment.is_plain
+    in_float32 = segment.sums_in_float32
     sums = _Sums(in_float32)
     worst_chunk = _WorstChunk()
     mismatched = Variable(scalar(0, BOOL))
@@ -200,12 +211,12 @@ def differences(segment: Segment) -> None:
             with when(is_equal):
                 is_equal.set(sums.add_if_equal(segment, start, stop))
         with when(~is_equal & screens):
-            excess.set(sums.add(segment, start, stop, rtol * _BELOW_ROUNDING))
+            excess.set(sums.add(segment, start, stop, rtol * BELOW_ROUNDING))
         with when(~is_equal & ~screens & ~mismatched):
             excess.set(sums.add(segment, start, stop))
         with when(mismatched):
             sums.add(segment, start, stop, sized=False)
-        with when(~mismatched & (excess > atol * _BELOW_ROUNDING)):
+        with when(~mismatched & (excess > atol * BELOW_ROUNDING)):
             mismatched.set(segment.first(lambda lanes: _mismatches(lanes, atol, rtol), start, stop) < stop)
         with when(~mismatched & (size_max < ORDINARY_SIZE)):
             size_max.raise_to(_largest_magnitude(segment, 0, start, stop))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import numpy as np
 
+from tensorql.aggregations.kernels.constants import BELOW_ROUNDING, LARGEST_FACTOR
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
 from tensorql.core.dtypes import FLOAT32, FLOAT64, DType
 from tensorql.jit.decode import carrier
@@ -12,11 +15,13 @@ from tensorql.jit.values import (
     F64,
     Value,
     Variable,
+    fma,
     full,
     intrinsic,
     maximum,
     minimum,
     scalar,
+    when,
     where,
     while_,
 )
@@ -41,11 +46,16 @@ def max_error(segment: Segment) -> None:
 def max_relative(segment: Segment) -> None:
     (largest,) = zeros(1)
     (at_zero, check) = zeros(2, segment.exact)
+    bar = Variable(full(0, segment.exact))
     for lanes in segment.vectors():
-        divisor = where(lanes.ref == 0, np.inf, abs(lanes.ref))
-        largest.raise_to(lanes.error() / divisor.to(F64))
-        at_zero.raise_to(where(lanes.ref == 0, abs(lanes.act), 0))
-        check += lanes.zero_if_finite()
+        # For narrow types, float32 can tell the few errors that come near the largest so far.
+        is_below = fma(bar, abs(lanes.ref), abs(lanes.act - lanes.ref)) <= 0
+        with when((~is_below).any()) if segment.is_narrow else nullcontext():
+            divisor = where(lanes.ref == 0, np.inf, abs(lanes.ref))
+            largest.raise_to(lanes.error() / divisor.to(F64))
+            at_zero.raise_to(where(lanes.ref == 0, abs(lanes.act), 0))
+            check += lanes.zero_if_finite()
+            bar.set((minimum(largest, LARGEST_FACTOR) * -BELOW_ROUNDING).to(segment.exact))
     segment.refuse_unless(is_finite(check.sum()))
     segment.write(max=largest.max(), at_zero=at_zero.max() > 0)
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tensorql.aggregations.kernels.constants import ALIKE_ENERGY, LEAST_SQUARES
+from tensorql.aggregations.kernels.narrow import sums_in_float32
 from tensorql.aggregations.kernels.segment import Segment, is_finite, zeros
-from tensorql.jit.values import F64, I64, Value, Variable, full, loop, maximum, when, where
+from tensorql.jit.values import F64, I64, Value, Variable, full, loop, maximum, minimum, when, where
 
 _CANCELLATION = 0.99
 _MOST_ROUNDS = 3
+_LEAST_SPREAD = 0.9
 
 
 class _Centre:
@@ -126,12 +131,36 @@ def fourth_moments(segment: Segment) -> None:
     )
 
 
+def _narrow_moments(part: Segment) -> list[Value]:
+    def visit(r: Value, a: Value, sums: Sequence[Variable]) -> None:
+        sum_r, sum_a, rr, aa, dd = sums
+        sum_r += r
+        sum_a += a
+        for total, value in ((rr, r), (aa, a), (dd, a - r)):
+            total.add_product(value, value)
+
+    return sums_in_float32(part, 5, visit)
+
+
 def covariance(segment: Segment) -> None:
     count = segment.n_kept().to(F64)
     ref = _Centre()
     act = _Centre()
     co = Variable(0.0)
     n_rounds = Variable(1)
+    if segment.sums_in_float32:
+        sum_r, sum_a, rr, aa, dd = segment.apart(_narrow_moments, Variable(0), segment.length)
+        ref.settle(sum_r, rr, count)
+        act.settle(sum_a, aa, count)
+        co.set((rr + aa - dd) / 2 - sum_r * act.offset)
+        # These sums will do if the means cancel little of them, and neither side drowns the other.
+        are_centred = (ref.m2 > _LEAST_SPREAD * rr) & (act.m2 > _LEAST_SPREAD * aa)
+        are_alike = maximum(rr, aa) < ALIKE_ENERGY * minimum(rr, aa)
+        with when(are_centred & are_alike & (rr > LEAST_SQUARES) & is_finite(rr + aa + dd)):
+            n_rounds.set(0)
+        with when(n_rounds > 0):
+            ref.offset.set(0)
+            act.offset.set(0)
     for done in loop(0, n_rounds):
         ref.move_to_mean()
         act.move_to_mean()

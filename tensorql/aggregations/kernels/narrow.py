@@ -6,17 +6,17 @@ A lane adds only `_TERMS` terms before it passes their sum on to float64, which 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 from tensorql.aggregations.kernels.segment import Segment, zeros
 from tensorql.core.dtypes import DType
 from tensorql.jit.decode import decode
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import float32_lanes
-from tensorql.jit.values import F32, F64, I32, Value, Variable, loop
+from tensorql.jit.values import F32, F64, I32, Value, Variable, loop, maximum, minimum, when
 
 _TERMS = 16
-LEAST_SQUARES = 2.0**-100
-"""A sum of squares below this may have lost terms that float32 is too coarse for."""
+_SEARCHED_AT_ONCE = 4
 
 Visit = Callable[[Value, Value, Sequence[Variable]], None]
 """It is given some values of the reference and of the actual, and adds to each sum."""
@@ -39,8 +39,26 @@ def sums_in_float32(part: Segment, n_sums: int, visit: Visit) -> list[Value]:
     return [total.sum() for total in totals]
 
 
+def places_of_error(
+    segment: Segment, start: Value, stop: Value, error: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Yield the short ranges in which some error is this large in float32."""
+    width = float32_lanes()
+    step = 2 * width * _SEARCHED_AT_ONCE
+    for first in loop(start, stop, step):
+        sides = segment.padded(first, step)
+        pairs = (
+            pair
+            for at in range(0, step, 2 * width)
+            for pair in _two_vectors(sides, segment.dtypes, at, width)
+        )
+        largest = reduce(maximum, (abs(act - ref).bits for ref, act in pairs))
+        with when((largest >= error.bits).any()):
+            yield first, minimum(first + step, stop)
+
+
 def _two_vectors(
-    sides: Sequence[Memory], dtypes: Sequence[DType], at: Value, width: int
+    sides: Sequence[Memory], dtypes: Sequence[DType], at: Value | int, width: int
 ) -> Iterator[list[Value]]:
     if all(dtype.name == "bfloat16" for dtype in dtypes):
         # A word holds two values, and one instruction makes a float32 of either.

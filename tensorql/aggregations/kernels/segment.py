@@ -97,9 +97,8 @@ class Segment:
             name: call.tables.listed(at, carrier(dtype_named(dtype)))
             for at, (name, dtype) in enumerate(signature.arrays)
         }
-        self.is_narrow = all(dtype.inexact and dtype.itemsize <= 2 for dtype in self.dtypes)
-        """`is_narrow` says that the types have 16 bits or fewer, whose results are stated to 1e-6."""
-        self.is_plain = signature.zeroed == "nothing" and not signature.masked
+        self.is_narrow = all(dtype.is_narrow for dtype in self.dtypes)
+        self.sums_in_float32 = self.is_narrow and signature.zeroed == "nothing" and not signature.masked
         self._fields = signature.fields
         self._skips_zeroed = signature.skips_zeroed
         self._single = signature.single

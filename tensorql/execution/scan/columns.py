@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Fields
 from tensorql.aggregations.differences import Differences
+from tensorql.aggregations.kernels.constants import ALIKE_ENERGY, LEAST_SQUARES
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.boxes import tiles
 from tensorql.core.records import dataclass
@@ -73,7 +74,7 @@ class ColumnScan(ScanTask):
             return ScanResult([state or self._by_tiles()], self.nbytes)
 
     def _by_kernel(self) -> AggregateState | None:
-        """Return None if there is a NaN or an infinity."""
+        """Return None if there is a NaN or an infinity, or if a sum may have overflowed or vanished."""
         from tensorql.aggregations.kernels.columns import FIELDS, column_differences  # It loads LLVM.
 
         differences = self.spec.calls[0].aggregation
@@ -90,8 +91,15 @@ class ColumnScan(ScanTask):
             values = [tensor.read_flat(top * n_columns, bottom * n_columns) for tensor in (ref, act)]
             kernel(top, bottom - top, n_columns, tolerance, totals, *map(np.ascontiguousarray, values))
         fields: Fields = dict(zip(FIELDS, totals.transpose(1, 0, 2).reshape(len(FIELDS), n_columns)))
-        if not np.isfinite(fields["sum_dd"]).all():
+        dd, rr, aa = (fields[name] for name in ("sum_dd", "sum_rr", "sum_aa"))
+        is_equal = fields["max_d"] == 0
+        has_ref = (rr >= LEAST_SQUARES) | (fields["size_max"] == 0)
+        has_rest = is_equal | (np.minimum(dd, aa) >= LEAST_SQUARES)
+        if not (np.isfinite(dd + rr + aa) & has_ref & has_rest).all():
             return None
+        # This form keeps the digits of a cosine near 1.
+        are_alike = np.maximum(rr, aa) <= ALIKE_ENERGY * np.minimum(rr, aa)
+        fields["sum_ra"] = np.where(are_alike, (rr + aa - dd) / 2, fields["sum_ra"])
         columns = np.arange(n_columns)
         fields["worst_at"] = fields.pop("worst_row") * n_columns + columns
         fields["mismatched"] = fields.pop("excess") > 0

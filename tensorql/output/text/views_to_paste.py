@@ -6,7 +6,6 @@ import re
 
 from tensorql.answer.answer import Answer
 from tensorql.core.errors import printable, some_of
-from tensorql.language.parser import parse
 from tensorql.output.text.screen import Screen, width_of
 
 _SCREEN_LINES = 56
@@ -102,6 +101,8 @@ def _step_lines(view: str) -> list[str]:
 
 
 def _kept_clauses(answer: Answer) -> list[str]:
+    from tensorql.language.parser import parse
+
     clauses = parse(answer.text or "why ref act")[0].clauses
     kept = [span.text for key, span in clauses.written.items() if key == "where"]
     options = [
