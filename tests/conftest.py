@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -6,6 +7,15 @@ from tensorql.jit.policy import using_compiler
 
 # Processes that tests start inherit this, so their routines check each index too.
 os.environ["TENSORQL_CHECK_BOUNDS"] = "1"
+
+# A process in which JAX has started its threads must not fork, as many other tests do.
+RUNNING_JAX = ("test_docs.py", "test_jax_capture.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with many tests come first, so that the workers finish together."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name in RUNNING_JAX, -counts[item.path]))
 
 
 @pytest.fixture(autouse=True)

@@ -9,4 +9,4 @@ venv=${VENV:-.venv}
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 echo "installing TensorQL and its test dependencies into $venv"
 "$venv/bin/pip" install --quiet --editable ".[${EXTRAS:-test}]"
-"$venv/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -m "not heavy" "$@"
+"$venv/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m "not heavy" "$@"

@@ -7,6 +7,7 @@ from support import exact
 
 import tensorql as tql
 from tensorql.core.boxes import BLOCK
+from tensorql.core.dtypes import dtype_of
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +103,9 @@ def test_every_route_gives_the_exact_metrics(number):
         wanted = [*expected.items(), *expected_stats.items()]
         assert [row["name"] for row in rows] == [name for name, _ in wanted]
         for row, (name, want) in zip(rows, wanted):
-            assert not exact.disagreements(row, want), (route, name, pairs[name])
+            is_narrow = all(dtype_of(side.dtype).is_narrow for side in pairs[name])
+            in_float32 = is_narrow and "compiled" in setup
+            assert not exact.disagreements(row, want, in_float32), (route, name, pairs[name])
         assert [row["bitwise"] for row in rows[: len(pairs)]] == [
             r.dtype == a.dtype and r.tobytes() == a.tobytes() for r, a in pairs.values()
         ]

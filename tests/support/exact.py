@@ -143,14 +143,24 @@ def stats(array):
     }
 
 
-def disagreements(row, expected):
-    """The columns that miss the promised accuracy."""
+OF_NARROW_SUMS = {"mean_abs", "rmse", "rel_l2", "rel_rms", "nmse", "update_ratio"}
+IN_DECIBELS = {"sqnr", "psnr"}
+
+
+def disagreements(row, expected, in_float32=False):
+    """The columns that miss the promised accuracy. That is 1e-6 for those that are summed `in_float32`."""
     absolute = dict.fromkeys(("cosine", "pearson", "sqnr", "psnr"), 1e-9)
     absolute |= {"bias": 1e-9 * expected.get("mean_abs", 0), "mean": 1e-9 * (expected.get("abs_mean") or 0)}
 
     def agree(column, want):
         if not isinstance(want, float) or row[column] is None or column.endswith("_value"):
             return row[column] == want
+        if in_float32 and column in OF_NARROW_SUMS:
+            return math.isclose(row[column], want, rel_tol=1e-6)
+        if in_float32 and column in (*IN_DECIBELS, "cosine", "pearson"):
+            return math.isclose(
+                row[column], want, abs_tol=20 * math.log10(1 + 1e-6) if column in IN_DECIBELS else 1e-6
+            )
         return math.isclose(row[column], want, rel_tol=1e-9, abs_tol=max(1e-320, absolute.get(column, 0)))
 
     return {column: (row[column], want) for column, want in expected.items() if not agree(column, want)}
