@@ -14,7 +14,7 @@ TARGETS = {HELP: 2, DIFF: 2.5}
 
 def main(rounds):
     rng = np.random.default_rng(0)
-    tensorql = Path(sys.executable).with_name("tensorql")
+    tensorql = str(Path(sys.executable).with_name("tensorql"))
     with TemporaryDirectory() as folder:
         paths = [f"{folder}/{side}.safetensors" for side in ("ref", "act")]
         for path in paths:
