@@ -192,7 +192,7 @@ VIEWS = HelpEntry(
 
 OTHER_TOPICS = {
     "across": HelpEntry(
-        "diff|hist|heatmap SNAP across step|rank|run",
+        "diff SNAP across step|rank|run",
         "compare a series with itself",
         ("diff ref, act across run",),
         "Each step is compared with the one before, and each rank or run with the first. A row has the later "
