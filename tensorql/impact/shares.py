@@ -52,11 +52,14 @@ def _checked_sum(measure: Measure, output: Any, label: str) -> float:
 class Shares:
     def __init__(self, form: Form, names: Sequence[str]) -> None:
         self.form = form
-        self.n_batches = 0
         self.most_points = 0
         self._at_ends = Tally(names)
         self._integrals = Tally(names)
         self._limit = _N_POINTS[-1]
+
+    @property
+    def n_batches(self) -> int:
+        return self._integrals.n_batches
 
     @property
     def tally(self) -> Tally:
@@ -93,7 +96,6 @@ class Shares:
                 break
         self._at_ends.add(_integrated(slopes, 1), total, measure.weight)
         self._integrals.add(integrals, total, measure.weight)
-        self.n_batches += 1
 
     def _far_end(self, blend: Blend, batch: Arguments, measure: Measure) -> tuple[float, Slopes]:
         """Return the total and the first slopes, which one run gives unless the form was unscaled."""

@@ -44,11 +44,6 @@ def parse(script: str, origin: str | None = None) -> list[Statement]:
     return statements
 
 
-def parse_clause(keyword: str, text: str) -> Clauses:
-    """Parse one clause, as in `parse_clause("order by", "max_abs desc")`. The result holds nothing else."""
-    return parse_clauses({keyword: text})
-
-
 def parse_clauses(texts: Mapping[str, str | None]) -> Clauses:
     """Return the clauses of a statement, from the text that follows each keyword. `None` leaves a clause out.
 

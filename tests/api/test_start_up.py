@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tensorql.core.records import dataclass
-from tensorql.language.parser import parse_clause
+from tensorql.language.parser import parse_clauses
 from tensorql.statements.call import DEFAULT_GATE, statement_of_flags
 
 
@@ -38,7 +38,7 @@ def test_a_record_behaves_as_a_dataclass_does():
 
 def test_the_default_gate_is_what_the_parser_makes_of_it():
     texts = {"where": [], "with": [], "allow": [], "expect": [DEFAULT_GATE]}
-    ours, parsed = statement_of_flags("diff", texts, False).clauses, parse_clause("expect", DEFAULT_GATE)
+    ours, parsed = statement_of_flags("diff", texts, False).clauses, parse_clauses({"expect": DEFAULT_GATE})
     assert (ours, ours.written, ours.expect.span) == (parsed, parsed.written, parsed.expect.span)
 
 

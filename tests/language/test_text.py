@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorql as tql
-from tensorql.language.parser import MAX_SCRIPT_LENGTH, parse, parse_clause, parse_clauses
+from tensorql.language.parser import MAX_SCRIPT_LENGTH, parse, parse_clauses
 from tensorql.language.unparse import unparse, unparse_source
 
 X = {"w": np.ones(2)}
@@ -71,7 +71,7 @@ CLAUSES = {
 
 @pytest.mark.parametrize("keyword", CLAUSES)
 def test_a_clause_alone_parses_as_it_does_in_a_statement(keyword):
-    clauses = parse_clause(keyword, CLAUSES[keyword])
+    clauses = parse_clauses({keyword: CLAUSES[keyword]})
     assert clauses == parse(f"list s {keyword} {CLAUSES[keyword]}")[0].clauses
     assert list(clauses.written) == [keyword]
 
@@ -94,7 +94,7 @@ def test_clauses_given_apart_parse_as_they_do_together():
 )
 def test_a_bad_clause_is_named(text, message):
     with pytest.raises(tql.TensorQLError, match=message):
-        parse_clause("where", text)
+        parse_clauses({"where": text})
 
 
 def test_a_generated_condition_may_be_long():
