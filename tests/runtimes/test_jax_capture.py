@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -184,3 +187,18 @@ def test_a_first_step_with_unrelated_values_is_found_in_another_layout():
     x = torch.randn(2, 3, 16, 16)
     assert tql.locate(reference, port_with([(1, 1), (1, 1)]), x).passed
     assert tql.locate(reference, port_with("SAME"), x).summary["origins"] == ["0"]
+
+
+def test_functions_of_other_libraries_do_not_start_jax():
+    program = """
+import jax, numpy as np, tensorql as tql
+from jax._src.xla_bridge import backends_are_initialized
+
+x = np.ones((4, 4), np.float32)
+assert tql.locate(np.tanh, lambda x: np.tanh(x), (x,)).passed
+assert tql.locate(lambda x: x @ x + 1, lambda x: 1 + x @ x, (x,)).passed
+assert not backends_are_initialized()
+assert tql.locate(np.tanh, lambda x: jax.numpy.tanh(x), (x,)).passed
+assert backends_are_initialized()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

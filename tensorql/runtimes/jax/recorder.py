@@ -42,10 +42,14 @@ def as_jax(arguments: Any) -> Any:
     """With each torch tensor and numpy array in it as a JAX array."""
 
     def converted(leaf: Any) -> Any:
-        is_array = is_torch_tensor(leaf) or isinstance(leaf, np.ndarray)
-        return jax.numpy.asarray(as_numpy(leaf)) if is_array else leaf
+        return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    return jax.tree.map(converted, arguments)
+    return jax.tree.map(converted, _traceable(arguments))
+
+
+def _traceable(arguments: Any) -> Any:
+    """Tracing on numpy arrays does not start JAX, which would take most of a GPU's memory."""
+    return jax.tree.map(lambda leaf: as_numpy(leaf) if is_torch_tensor(leaf) else leaf, arguments)
 
 
 class JaxProgram:
@@ -54,8 +58,8 @@ class JaxProgram:
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not callable(function):
             raise TensorQLError(f"give a JAX function, not a {type(function).__name__}")
-        leaves, structure = jax.tree.flatten_with_path(as_jax((tuple(args), dict(kwargs))))
-        traced = {at: leaf for at, (_, leaf) in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        leaves, structure = jax.tree.flatten_with_path(_traceable((tuple(args), dict(kwargs))))
+        traced = {at: leaf for at, (_, leaf) in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
 
         def flat(*arrays: Any) -> Any:
             given = dict(zip(traced, arrays))
@@ -91,7 +95,8 @@ class JaxProgram:
     def record(self, recorder: Recorder, *, weights: bool = True) -> Any:
         """Give what the function returns. Without `weights`, equations that only move one get no row."""
         run = _Interpreter(recorder, weights)
-        operands = [run.recorded(name, _Operand(array), kind="input") for name, array in self._arguments]
+        arguments = as_jax(self._arguments)
+        operands = [run.recorded(name, _Operand(array), kind="input") for name, array in arguments]
         results = zip(self._results, run.evaluate(self.jaxpr, operands, _Scope()))
         return self._structure.unflatten([run.recorded(*result, kind="output").array for result in results])
 
