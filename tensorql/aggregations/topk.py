@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Aggregation, KnownBlocks
@@ -18,6 +20,21 @@ _SCRATCH_PER_ELEMENT = 1200
 def severity(batch: Batch) -> Array:
     """Return each element's error. It is infinite only for an unmatched NaN or inf."""
     return without(np.minimum(batch.abs_d, np.finfo(float).max), batch.unmatched, np.inf)
+
+
+def least(keys: Sequence[Array], count: int) -> Array:
+    """Return the `count` rows that sort first by `keys`, in their own order. It takes no sort."""
+    chosen = np.zeros(len(keys[0]), bool)
+    tied = np.arange(len(chosen))
+    for key in keys:
+        candidates = key[tied]
+        bar = np.partition(candidates, count - 1)[count - 1]
+        below = tied[candidates < bar]
+        chosen[below] = True
+        count -= len(below)
+        tied = tied[candidates == bar]
+    chosen[tied[:count]] = True
+    return np.flatnonzero(chosen)
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ class TopK(Aggregation):
             bar = np.partition(error[at], -self.count)[-self.count]
             at = at[error[at] >= bar]
             ids = batch.ids[batch.segments.containing(at)]
-            at = at[np.lexsort([ids, -error[at]])[: self.count]]
+            at = at[least([-error[at], ids], self.count)]
         fields = {
             "unmatched": error[at] == np.inf,
             "abs_err": batch.abs_d[at],
@@ -73,9 +90,14 @@ class TopK(Aggregation):
     def from_blocks(self, blocks: KnownBlocks) -> AggregateState:
         return self.merge([])
 
-    def ranking(self, state: AggregateState) -> Array:
+    def sort_keys(self, state: AggregateState) -> list[Array]:
         unmatched, error, position = state.data[:, :3].T
-        return np.lexsort([position, state.ids, -error, -unmatched])
+        return [-unmatched, -error, state.ids, position]
+
+    def ranking(self, state: AggregateState) -> Array:
+        return np.lexsort(self.sort_keys(state)[::-1])
 
     def merge_sorted(self, state: AggregateState) -> AggregateState:
-        return state.take(np.sort(self.ranking(state)[: self.count]))
+        if len(state.ids) <= self.count:
+            return state
+        return state.take(least(self.sort_keys(state), self.count))

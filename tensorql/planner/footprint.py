@@ -60,6 +60,7 @@ def held_memory(plan: LogicalPlan) -> int:
         n_elements = int(scan.comparison.join.catalog.numel[scan.comparison.rows].sum())
         n_lists = min(_WAITING_LISTS, 1 + n_elements // _ELEMENTS_PER_PART)
         tops = (one for one in scan.aggregations if isinstance(one, TopK))
+        # The tasks' lists are merged here, which takes as much scratch as a task does.
         held += sum(_PER_CANDIDATE * min(n_lists * top.count, n_elements) + top.scratch for top in tops)
     held += sum(node.own_memory() for node in nodes)
     n_rows = next((count for node in nodes if (count := node.most_rows()) is not None), None)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tensorql.aggregations.aggregation import AggregateState, Fields, RowAggregation
 from tensorql.aggregations.batch import Batch, Layout, Segments
 from tensorql.aggregations.kernels.call import KernelCall
-from tensorql.aggregations.topk import TopK, severity
+from tensorql.aggregations.topk import TopK, least, severity
 from tensorql.core.dtypes import Array
 from tensorql.core.records import dataclass
 from tensorql.execution.scan.element_columns import ElementColumns, TensorFacts
@@ -75,19 +73,15 @@ class FirstElements(TopK):
             return at
         columns = self.choice.columns(batch, at)
         ties = [-severity(batch)[at], columns.ids, batch.position(at)]
-        first: Array = at[_least([*columns.sort_keys(self.choice.orderings), *ties], self.count)]
+        first: Array = at[least([*columns.sort_keys(self.choice.orderings), *ties], self.count)]
         return first
 
-    def ranking(self, state: AggregateState) -> Array:
-        by_error = super().ranking(state)
+    def sort_keys(self, state: AggregateState) -> list[Array]:
         if not self.choice.orderings:
-            return by_error
+            return super().sort_keys(state)
         assert self.choice.tensors is not None
-        ordered = state.take(by_error)
-        columns = ElementColumns.of_state(self.choice.tensors, ordered.ids, self.fields(ordered.data))
-        keys = columns.sort_keys(self.choice.orderings)
-        ranked: Array = by_error[np.lexsort([np.arange(len(by_error)), *reversed(keys)])]
-        return ranked
+        columns = ElementColumns.of_state(self.choice.tensors, state.ids, self.fields(state.data))
+        return [*columns.sort_keys(self.choice.orderings), *super().sort_keys(state)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,18 +99,3 @@ class ElementCount(RowAggregation):
 
     def combine(self, fields: Fields, groups: Segments) -> Fields:
         return {"count": groups.sum(fields["count"])}
-
-
-def _least(keys: Sequence[Array], count: int) -> Array:
-    """Return the `count` rows that sort first by `keys`, in their own order. It takes no sort."""
-    chosen = np.zeros(len(keys[0]), bool)
-    tied = np.arange(len(chosen))
-    for key in keys:
-        candidates = key[tied]
-        bar = np.partition(candidates, count - 1)[count - 1]
-        below = tied[candidates < bar]
-        chosen[below] = True
-        count -= len(below)
-        tied = tied[candidates == bar]
-    chosen[tied[:count]] = True
-    return np.flatnonzero(chosen)
