@@ -13,6 +13,8 @@ import numpy as np
 from tensorql.core.dtypes import Array
 
 WORDS_PER_ARRAY = 2
+LANES = 8
+"""A vector has this many lanes by default. As float64, they fill the widest registers that CPUs have."""
 
 
 class ArrayPlace(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorql.core.dtypes import DType, value_table
+from tensorql.jit.arrays import LANES
 from tensorql.jit.routine import converts_float16
 from tensorql.jit.values import (
     F16,
@@ -14,7 +15,6 @@ from tensorql.jit.values import (
     I16,
     I32,
     I64,
-    LANES,
     Type,
     Value,
     full,

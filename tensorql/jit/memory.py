@@ -12,12 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorql.jit.arrays import WORDS_PER_ARRAY
+from tensorql.jit.arrays import LANES, WORDS_PER_ARRAY
 from tensorql.jit.llvm import ir
 from tensorql.jit.values import (
     I32,
     I64,
-    LANES,
     Operand,
     Type,
     Value,

@@ -7,10 +7,10 @@ import numpy as np
 from tensorql.core.dtypes import Array
 from tensorql.core.tensor import flattened
 from tensorql.jit import program
-from tensorql.jit.arrays import ArrayPlace
+from tensorql.jit.arrays import LANES, ArrayPlace
 from tensorql.jit.decode import INTEGERS
 from tensorql.jit.routine import RoutineArguments, routine
-from tensorql.jit.values import I64, LANES, Value, loop, minimum, scalar, shuffle
+from tensorql.jit.values import I64, Value, loop, minimum, scalar, shuffle
 
 _BAND = 4 * LANES  # These rows are copied together, so that each line of the cache is fetched once.
 _LEAST_MATRIX = 1024

@@ -12,10 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from tensorql.jit.arrays import LANES
 from tensorql.jit.llvm import ir
-
-LANES = 8
-"""A vector has this many lanes by default. As float64, they fill the widest registers that CPUs have."""
 
 Type = Any
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tensorql.core.dtypes import DType
+from tensorql.jit.arrays import LANES
 from tensorql.jit.decode import INTEGERS, decode
 from tensorql.jit.llvm import ir
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import RoutineArguments, routine
-from tensorql.jit.values import F32, I8, I32, I64, LANES, Value, loop, scalar
+from tensorql.jit.values import F32, I8, I32, I64, Value, loop, scalar
 
 
 def _positions(start: Value, stop: Value) -> Iterator[tuple[Value, Callable[[Memory, Value], Value]]]:

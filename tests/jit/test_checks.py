@@ -6,10 +6,10 @@ import pytest
 import tensorql as tql
 from tensorql.aggregations.kernels import registry
 from tensorql.jit import program
-from tensorql.jit.arrays import place_of
+from tensorql.jit.arrays import LANES, place_of
 from tensorql.jit.memory import checks_bounds, subroutine
 from tensorql.jit.routine import BoundsError, routine
-from tensorql.jit.values import I64, LANES, full, scalar
+from tensorql.jit.values import I64, full, scalar
 from tensorql.quantization.gguf.kernels import decode_blocks
 from tensorql.quantization.kernels import split_bits, split_word_rows
 

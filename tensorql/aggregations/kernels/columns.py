@@ -9,6 +9,7 @@ from __future__ import annotations
 from tensorql.aggregations.kernels.constants import BELOW_ROUNDING, LARGEST_FACTOR
 from tensorql.aggregations.kernels.segment import zeros
 from tensorql.core.dtypes import DType
+from tensorql.jit.arrays import LANES
 from tensorql.jit.decode import carrier, decode
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import RoutineArguments, routine
@@ -16,7 +17,6 @@ from tensorql.jit.values import (
     F32,
     F64,
     I64,
-    LANES,
     Type,
     Value,
     Variable,

@@ -16,6 +16,7 @@ from tensorql.aggregations.kernels.narrow import places_of_error, sums_in_float3
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
 from tensorql.aggregations.tolerance import ORDINARY_SIZE
 from tensorql.core.boxes import BLOCK
+from tensorql.jit.arrays import LANES
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import float32_lanes
 from tensorql.jit.values import (
@@ -24,7 +25,6 @@ from tensorql.jit.values import (
     F64,
     I32,
     I64,
-    LANES,
     Value,
     Variable,
     fma,

@@ -11,7 +11,7 @@ from tensorql.aggregations.kernels.signature import KernelSignature
 from tensorql.aggregations.scale import ORDINARY_EXPONENT
 from tensorql.core.dtypes import dtype_named
 from tensorql.core.records import dataclass
-from tensorql.jit.arrays import WORDS_PER_ARRAY
+from tensorql.jit.arrays import LANES, WORDS_PER_ARRAY
 from tensorql.jit.decode import carrier, decode, decode_wide, exact_type
 from tensorql.jit.memory import Memory, subroutine
 from tensorql.jit.routine import RoutineArguments, routine
@@ -22,7 +22,6 @@ from tensorql.jit.values import (
     I8,
     I32,
     I64,
-    LANES,
     Operand,
     Type,
     Value,

@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 from tensorql.aggregations.kernels.constants import BIN_COPIES, BUCKET_BITS, FIRST_KEY, N_KEYS, SKETCH_COPIES
 from tensorql.aggregations.kernels.segment import Lanes, Segment, is_finite, zeros
+from tensorql.jit.arrays import LANES
 from tensorql.jit.decode import ROUNDER
 from tensorql.jit.memory import Memory
 from tensorql.jit.values import (
     F64,
     I32,
     I64,
-    LANES,
     Value,
     Variable,
     fma,

@@ -19,12 +19,12 @@ from tensorql.core.task import check_cancelled
 from tensorql.execution.scan.task import Accumulator, ScanResult, ScanSpec, ScanTask
 from tensorql.execution.scan.tiles import TileScan, TileSpan
 from tensorql.io.block_reader import batch_elements
+from tensorql.jit.arrays import LANES
 from tensorql.jit.policy import CompilerError, decodable
 from tensorql.views.operations.reshape import reshaped
 
 _MOST_COLUMNS = 1 << 15
 _LEAST_ROWS = 64
-_COLUMNS_AT_ONCE = 8
 
 
 def is_by_columns(span: TileSpan, spec: ScanSpec) -> bool:
@@ -33,7 +33,7 @@ def is_by_columns(span: TileSpan, spec: ScanSpec) -> bool:
         return False
     n_columns = span.shape[last]
     most_columns = min(_MOST_COLUMNS, span.tensors[0].numel // _LEAST_ROWS)
-    fits = n_columns % _COLUMNS_AT_ONCE == 0 and n_columns <= most_columns
+    fits = n_columns % LANES == 0 and n_columns <= most_columns
     are_plain = all(
         tensor.fast_axis == last and decodable(tensor.dtype) and tensor.dtype.itemsize < 8
         for tensor in span.tensors
@@ -83,7 +83,7 @@ class ColumnScan(ScanTask):
         n_columns = ref.shape[1]
         kernel = column_differences((ref.dtype, act.dtype))
         tolerance = np.array(differences.tolerance_for(ref.dtype, act.dtype), float)
-        totals = np.zeros((n_columns // _COLUMNS_AT_ONCE, len(FIELDS), _COLUMNS_AT_ONCE))
+        totals = np.zeros((n_columns // LANES, len(FIELDS), LANES))
         totals[:, FIELDS.index("max_d")] = -1
         step = min(batch_elements(ref.dtype), batch_elements(act.dtype)) // n_columns
         for top, bottom in pairwise([*self.rows[::step], self.rows.stop]):

@@ -32,8 +32,7 @@ from tensorql.execution.scan.reduction import Reduction
 from tensorql.io.block_reader import BlockReader, Blocks
 from tensorql.io.local_file import LocalFile
 from tensorql.jit import program
-from tensorql.jit.arrays import ArrayPlace, place_of
-from tensorql.jit.values import LANES
+from tensorql.jit.arrays import LANES, ArrayPlace, place_of
 
 _MOST_FILES = 16
 _ALIGNMENT = 64

@@ -9,10 +9,11 @@ from tensorql.core.dtypes import FLOAT32, FLOAT64, DType
 from tensorql.core.records import dataclass
 from tensorql.core.tensor import ByteTensor, Tensor
 from tensorql.io.local_file import LocalFile
+from tensorql.jit.arrays import LANES
 from tensorql.jit.decode import carrier, decode
 from tensorql.jit.policy import decodable
 from tensorql.jit.routine import RoutineArguments, routine
-from tensorql.jit.values import F64, I32, LANES, Value, Variable, full, lane_numbers, loop, where
+from tensorql.jit.values import F64, I32, Value, Variable, full, lane_numbers, loop, where
 from tensorql.views.operations.arithmetic import Arithmetic
 from tensorql.views.operations.cast import Cast
 

@@ -27,7 +27,7 @@ function describeSelection(panel, section, label, nRows, nFigures, clear) {
   for (const profile of points) add(panel, "p", { textContent: describePoint(profile, profile.names.indexOf(label)) });
   if (!nRows && section.labels.length) add(panel, "p", { textContent: "It is not among the rows of this table." });
   const isGroup = !section.columns.some((column) => column.title === "name") && (nRows > 0 || /^(all$|\w+=)/.test(label));
-  const status = factsOf(section).get("status")?.of({ label });
+  const status = section.facts.get("status")?.of({ label });
   const isUnpaired = ["missing", "extra", "shape", "unchecked"].includes(status);
   if (nFigures) return;
   if (isGroup || isUnpaired) {
@@ -52,6 +52,7 @@ function reveal(panel) {
 function addSection(section, number) {
   const parent = document.getElementById(`section-${number}`);
   section.labels ??= section.columns.find((column) => column.title === "name").cells;
+  section.facts = factsOf(section);
   let view;
   function change(changes) {
     show({ ...view, ...Object.fromEntries(Object.entries(changes).map(([key, value]) => [key, String(value)])) });

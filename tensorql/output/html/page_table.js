@@ -28,8 +28,7 @@ function asTsv(columns, rows) {
 
 // Its `show` returns the test of the filter, and how many rows the selection has.
 function addTable(parent, section, change) {
-  const { columns, labels, rowsTitle } = section;
-  const facts = factsOf(section);
+  const { columns, labels, rowsTitle, facts } = section;
   const all = [...columns[0].cells.keys()];
   const titled = (title) => columns.find((column) => column.title === title);
   const statuses = titled("status")?.cells;

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorql.core.dtypes import dtype_named
+from tensorql.jit.arrays import LANES
 from tensorql.jit.decode import decode
 from tensorql.jit.memory import Memory
 from tensorql.jit.routine import RoutineArguments, routine
-from tensorql.jit.values import F32, I8, I16, I32, I64, LANES, Value, loop, scalar
+from tensorql.jit.values import F32, I8, I16, I32, I64, Value, loop, scalar
 
 
 def _half(block: Memory, at: int) -> Value:

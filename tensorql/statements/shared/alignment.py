@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorql.answer.summary import Aligned
 from tensorql.core.errors import TensorQLError
-from tensorql.core.secrets import without_secrets
 from tensorql.core.snapshot import Snapshot
 from tensorql.execution.scan.scanner import Scanner
 from tensorql.language import ast, values
-from tensorql.language.unparse import unparse_source
 from tensorql.planner.binder import Binder
 from tensorql.planner.options import DIFF_OPTIONS, read_options
+from tensorql.statements.shared.standalone import name_in_steps
 from tensorql.targets.conversion import unknown_architecture
 
 if TYPE_CHECKING:
@@ -96,36 +94,3 @@ def warn_of_unknown_architecture(ref: Snapshot, act: Snapshot, binder: Binder) -
         binder.warnings.append(
             f"GGUF's rules for '{name}' are not known, so its settings and roles are not checked"
         )
-
-
-def name_in_steps(node: ast.Node, binder: Binder) -> str | None:
-    """Return what `tensor(…, snapshot=…)` can call a snapshot.
-
-    A view has no such name, nor has a signed URL.
-    """
-    match node:
-        case ast.Name(name):
-            return name
-        case ast.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
-            return path
-        case ast.Parameter(name):
-            return _text_of(node, binder) or f"${name}"
-    return None
-
-
-def spelled_source(node: ast.Node, binder: Binder) -> str:
-    """Spell a source as a statement to paste would, with a path or a name in place of a parameter."""
-    if isinstance(node, ast.Parameter) and (text := _text_of(node, binder)):
-        is_name = isinstance(binder.parameters[node.name], str) and _is_name(text, binder)
-        return unparse_source(ast.Name(text) if is_name else ast.Literal(text))
-    return node.span.text if node.span and not isinstance(node, ast.View) else unparse_source(node)
-
-
-def _is_name(text: str, binder: Binder) -> bool:
-    return text in binder.lets or text in binder.store
-
-
-def _text_of(node: ast.Parameter, binder: Binder) -> str | None:
-    given = values.parameter_value(node, binder.parameters)
-    text = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
-    return str(text) if text and without_secrets(text) == text else None

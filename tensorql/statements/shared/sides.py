@@ -7,7 +7,7 @@ from tensorql.language import ast
 from tensorql.language.unparse import unparse_option
 from tensorql.planner.binder import Binder
 from tensorql.planner.options import DIFF_OPTIONS, STATS_OPTIONS
-from tensorql.statements.shared.alignment import spelled_source
+from tensorql.statements.shared.standalone import spelled_source
 
 _VERBS = ("diff", "why", "worst", "hist", "heatmap", "stats", "list", "watch")
 

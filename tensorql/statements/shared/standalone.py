@@ -32,10 +32,8 @@ class Scope:
     def of(statement: ast.Statement, binder: Binder) -> Scope:
         parameters = {name: _plain(value) for name, value in binder.parameters.items()}
         for node in ast.walk(statement) if parameters else ():
-            given = parameters[node.name] if isinstance(node, ast.Parameter) else None
-            if isinstance(node, ast.Parameter) and isinstance(given, str):
-                is_name = given in binder.lets or given in binder.store
-                parameters[node.name] = ast.Name(given) if is_name else str(given)
+            if isinstance(node, ast.Parameter) and (meant := _source_of(node, binder)):
+                parameters[node.name] = meant
         return Scope(parameters, {name: let.definitions for name, let in binder.lets.items()})
 
     def standalone(self, text: str) -> str | None:
@@ -68,6 +66,42 @@ class Scope:
         if isinstance(value, values.Argument):
             value = value.typed()
         return before + unparse_source(value if isinstance(value, ast.Name) else ast.Literal(value))
+
+
+def name_in_steps(node: ast.Node, binder: Binder) -> str | None:
+    """Return what `tensor(…, snapshot=…)` can call a snapshot.
+
+    A view has no such name, nor has a signed URL.
+    """
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Literal(str() as path) if not _is_name(path, binder) and without_secrets(path) == path:
+            return path
+        case ast.Parameter(name):
+            text = _plain(values.parameter_value(node, binder.parameters))
+            return str(text) if isinstance(text, str) and text else f"${name}"
+    return None
+
+
+def spelled_source(node: ast.Node, binder: Binder) -> str:
+    """Spell a source as a statement to paste would, with a path or a name in place of a parameter."""
+    if isinstance(node, ast.Parameter) and (meant := _source_of(node, binder)):
+        return unparse_source(meant if isinstance(meant, ast.Name) else ast.Literal(meant))
+    return node.span.text if node.span and not isinstance(node, ast.View) else unparse_source(node)
+
+
+def _source_of(node: ast.Parameter, binder: Binder) -> ast.Name | str | None:
+    """Return the name or the path that a parameter gives, if it gives one that may be shown."""
+    given = values.parameter_value(node, binder.parameters)
+    text = _plain(given)
+    if not isinstance(text, str):
+        return None
+    return ast.Name(str(text)) if isinstance(given, str) and _is_name(text, binder) else str(text)
+
+
+def _is_name(text: str, binder: Binder) -> bool:
+    return text in binder.lets or text in binder.store
 
 
 def _plain(value: object) -> object:

@@ -34,7 +34,8 @@ from tensorql.planner.options import DIFF_OPTIONS, read_options
 from tensorql.planner.value_rows import added_rows, is_value
 from tensorql.relational.columns import TableColumns
 from tensorql.relational.relation import Relation
-from tensorql.statements.shared.alignment import name_in_steps, spelled_source, warn_of_unknown_architecture
+from tensorql.statements.shared.alignment import warn_of_unknown_architecture
+from tensorql.statements.shared.standalone import name_in_steps, spelled_source
 from tensorql.statements.shared.summary import summarise
 
 _KINDS: dict[str, Kind] = {
