@@ -317,6 +317,12 @@ def _span(span: n.Span) -> str:
     )
 
 
+def _extent(low: float, high: float) -> str:
+    """Give the digits that tell the ends apart."""
+    digits = next((count for count in range(3, 9) if f"{low:.{count}g}" != f"{high:.{count}g}"), 3)
+    return f"from {low:.{digits}g} to {high:.{digits}g}"
+
+
 def _factors(fit: n.Factors) -> str:
     each = f"index of axis {fit.axis}"
     if fit.axis is None:
@@ -326,7 +332,7 @@ def _factors(fit: n.Factors) -> str:
         for words, span in (("times a factor", fit.scales), ("plus an offset", fit.offsets))
         if span
     ]
-    spans = " and ".join(f"from {low:.3g} to {high:.3g}" for _, (low, high) in terms)
+    spans = " and ".join(_extent(low, high) for _, (low, high) in terms)
     change = " ".join(words for words, _ in terms)
     return f"the actual is the reference {change} for each {each}, {spans}, to within {fit.rel_l2:.2g}"
 

@@ -166,6 +166,13 @@ def test_an_unknown_error_is_described():
     assert not any(claim in plain for claim in ("sign", "grows", "step"))
 
 
+def test_bfloat16_is_not_taken_for_quantisation():
+    w = normal(8, 2048)
+    moved = (w + normal(8, 2048, seed=1) / 10).astype(ml_dtypes.bfloat16)
+    for act in (moved, moved.astype(np.float32)):
+        assert "step" not in only_row(w, act)["detail"]
+
+
 def test_counts_are_true_when_one_element_is_beyond_the_tolerance():
     ref = normal(64, 128)
     act = np.nextafter(ref, np.float32(9))

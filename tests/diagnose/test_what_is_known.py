@@ -317,3 +317,16 @@ def test_a_tensor_of_a_shape_of_its_own_still_breaks_its_pattern():
     ref = {f"layers.{n}.conv": normal(8 << n, 4 << n, 3, 3) for n in range(4)}
     act = {name: (w[::-1] if ".1." in name else w).transpose(2, 3, 1, 0).copy() for name, w in ref.items()}
     assert tql.why(ref, act).summary["exceptions"] == ["layers.1.conv"]
+
+
+def test_the_error_that_a_repair_leaves_is_given_after_the_repair():
+    ref = [normal(28, seed=n) for n in range(6)]
+    act = [np.roll(each + normal(28, seed=9) / 30, 1) for each in ref]
+    line = next(line for line in str(tql.why(ref, act)).split("\n") if "×6" in line)
+    assert line.index("moved by 1") < line.index("remains") < line.index("rel_l2")
+
+
+def test_the_ends_of_a_range_of_factors_are_told_apart():
+    ref = normal(64, 64)
+    factors = np.linspace(1.0002, 1.0009, 64, dtype=np.float32)[np.argsort(normal(64)), None]
+    assert "from 1 to 1.001" in tql.why(ref, ref * factors).rows[0]["detail"]

@@ -11,12 +11,15 @@ from tensorql.core.dtypes import Array
 from tensorql.core.records import dataclass
 from tensorql.core.task import Task, check_cancelled
 from tensorql.core.tensor import Tensor
+from tensorql.diagnose.evidence.sample import BFLOAT16, real_precision, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Verifier
-from tensorql.diagnose.score import FEW, GAIN, SLACK
+from tensorql.diagnose.score import FAR, FEW, GAIN, SEVERAL, SLACK
 from tensorql.quantization.costs import GGUF_GROUP, Scheme
 from tensorql.trace.precision import GROSS_ERROR
 
 _LONGEST_RUN = 1024
+_SCALE_ROUNDING = BFLOAT16.epsilon / 2
+"""A scale may be rounded after the codes were chosen."""
 _STEP_IN_ERRORS = sqrt(12)
 """Rounding to a grid leaves a root mean square of one step over this."""
 
@@ -30,6 +33,31 @@ def is_unbiased(outcome: Outcome) -> bool:
     """A quantiser keeps the size of the values, or shrinks them by the share of energy that it loses."""
     bias = max(outcome.slope - 1, 1 - outcome.rel_l2**2 - outcome.slope)
     return GAIN * bias <= outcome.rel_l2
+
+
+def has_biased_groups(verifier: Verifier, ref: Tensor, act: Tensor) -> bool:
+    """Hold each run of neighbours in a sample to the same, since wrong scales can cancel over a tensor.
+
+    Errors of random sign give a run's bias a known variance, whatever the scheme and the values.
+    """
+    ours, theirs = (_runs(verifier.read(each, sample_boxes(ref.shape))) for each in (ref, act))
+    order = np.argsort(ours)
+    values, errors = (np.take_along_axis(each, order, 1) for each in (ours, theirs - ours))
+    # A value that recurs has the same error again, which is no further evidence.
+    is_new = np.diff(values, prepend=-np.inf) > 0
+    values, errors = ((each - each.mean(1, keepdims=True)) * is_new for each in (values, errors))
+    products = values * errors
+    growth = products.sum(1)
+    bias = np.maximum(growth, -np.square(errors).sum(1) - growth)
+    bias -= _SCALE_ROUNDING * np.square(values).sum(1)
+    variance = np.square(products).sum(1)
+    is_telling = variance > 0
+    scores = np.square(np.maximum(bias[is_telling], 0)) / variance[is_telling]
+    return len(scores) >= SEVERAL and bool(scores.mean() > FAR)
+
+
+def _runs(boxes: Array) -> Array:
+    return boxes[:, : boxes.shape[1] // GGUF_GROUP * GGUF_GROUP].reshape(-1, GGUF_GROUP)
 
 
 def is_usual_cost(scheme: Scheme, outcome: Outcome) -> bool:
@@ -97,7 +125,11 @@ def keeps_to_levels(verifier: Verifier, ref: Tensor, act: Tensor, outcome: Outco
         ]
         ours = verifier.read(ref, boxes)
         theirs = verifier.read(act, boxes)
-        kept = np.where(theirs == 0, 0, ours)  # Pruning also leaves fewer values.
+        # Pruning also leaves fewer values, and so does a float of 16 bits.
+        kept = np.where(theirs == 0, 0, ours)
+        precision = real_precision(theirs, act.dtype)
+        if precision.itemsize == 2:
+            kept = precision.decode(precision.encode(kept))
         for length in (GGUF_GROUP, line.stop):
             if GAIN * _n_levels(theirs[:, :length]) < _n_levels(kept[:, :length]):
                 return True

@@ -67,7 +67,7 @@ def is_representable(values: Array, dtype: DType) -> bool:
     return bool((narrowed == values).all() and not has_low_bits)
 
 
-def _real_precision(values: Array, stated: DType) -> DType:
+def real_precision(values: Array, stated: DType) -> DType:
     """A port often saves bfloat16 as float32. A few values, such as small whole numbers, fit any type."""
     for dtype in (BFLOAT16, FLOAT16, FLOAT32) if stated.inexact else ():
         is_narrower = dtype.mantissa_bits < stated.mantissa_bits
@@ -139,7 +139,7 @@ class PairSample:
 
     @once
     def precisions(self) -> tuple[DType, DType]:
-        return _real_precision(self.ref, self.ref_type), _real_precision(self.act, self.act_type)
+        return real_precision(self.ref, self.ref_type), real_precision(self.act, self.act_type)
 
     @property
     def precision(self) -> DType:

@@ -14,7 +14,7 @@ from tensorql.core.errors import TensorQLError
 from tensorql.core.records import dataclass
 from tensorql.core.statuses import DIFFERS, NONFINITE, UNCHECKED
 from tensorql.core.tensor import Tensor
-from tensorql.diagnose.evidence.quantisation import GroupPeaks, is_unbiased, is_usual_cost
+from tensorql.diagnose.evidence.quantisation import GroupPeaks, has_biased_groups, is_unbiased, is_usual_cost
 from tensorql.diagnose.evidence.sample import chance_of, sample_boxes
 from tensorql.diagnose.evidence.verifier import Outcome, Pair, Verifier
 from tensorql.diagnose.fix.terms import Term
@@ -23,6 +23,7 @@ from tensorql.diagnose.repairs import MOVES_VALUES, Hypothesis, Repair
 from tensorql.diagnose.score import FAR, GAIN, ROUNDING, SLACK, UNRELATED, about_as_good, is_related
 from tensorql.execution.executors.budget import BudgetError
 from tensorql.quantization.costs import Scheme, scheme_of
+from tensorql.views.operations.reshape import reshaped
 
 _FAILED = Outcome(UNCHECKED, inf, inf, 0, 0, 0, 0, 0, 0, 0, inf)
 
@@ -182,7 +183,7 @@ class Linker:
             link = links[at]
             assert link.scheme
             cost = size * link.scheme.step * link.outcome.rel_l2 / link.outcome.rmse
-            is_noise = link.outcome.rel_l2 <= SLACK * cost and is_unbiased(link.outcome)
+            is_noise = link.outcome.rel_l2 <= SLACK * cost and self._is_unbiased(trials[at], link)
             noise = Noise.QUANTISATION if is_noise else None
             links[at] = replace(link, cost=cost, noise=noise)
         return links
@@ -238,12 +239,19 @@ class Linker:
         rounding = ROUNDING * narrower.epsilon if narrower and ours is not theirs else 0.0
         if trial.row in self.floors:
             return Noise.KNOWN_GOOD if error <= FAR * self.floors[trial.row] else None
-        if link.scheme and is_unbiased(link.outcome) and is_usual_cost(link.scheme, link.outcome):
+        if link.scheme and is_usual_cost(link.scheme, link.outcome) and self._is_unbiased(trial, link):
             return Noise.QUANTISATION
         rounding = max(rounding, trial.hypothesis.rounding)
         # Rounding leaves no element far off, and does not make a tensor one value throughout.
         is_even = link.outcome.max_abs <= FAR * rounding * link.outcome.ref_absmax
         return Noise.ROUNDING if error <= rounding and is_even and is_related(error, link.chance) else None
+
+    def _is_unbiased(self, trial: Trial, link: Link) -> bool:
+        first, theirs = self._pair(trial)
+        ours = first if isinstance(first, Tensor) else self.verifier.tensor("ref", first)
+        if not is_unbiased(link.outcome) or "complex" in (ours.dtype.kind, theirs.dtype.kind):
+            return False
+        return not has_biased_groups(self.verifier, ours, reshaped(theirs, ours.shape))
 
     def _chance(self, row: int) -> float:
         if row not in self._chances:

@@ -202,7 +202,9 @@ def _blocks(patterns: Sequence[FoldedPattern], screen: Screen) -> list[list[str]
             style = STATUS_STYLES.get(pattern.status)
         if error:
             size = _error(error, len(pattern.names))
-            detail = "; ".join(filter(None, [size, detail] if cause == "unknown" else [detail, size]))
+            # The size is of what the repairs leave, so it follows them.
+            leads = cause == "unknown" and not pattern.form
+            detail = "; ".join(filter(None, [size, detail] if leads else [detail, size]))
         head = f"  {padded(name, name_width)}  "
         if count_width:
             head += f"{count:>{count_width}}  "
