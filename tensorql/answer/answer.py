@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import field
 from typing import Any
 
@@ -99,7 +99,10 @@ class Profile:
     statuses: list[str]
     rel_l2: list[float | None]
     of_run: list[float | None] | None = None
-    """Where `rel_l2` is each step's own error, `of_run` may give that of the whole run up to there."""
+    """Where `rel_l2` is each step's own error, `of_run` may give that of the whole run up to there.
+
+    It is NaN where that run has a NaN or an infinity.
+    """
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,8 @@ class Sides:
     """`names` are those of the snapshots, without their views. The reference is first."""
     drawing: str = ""
     """`drawing` is the statement that draws their tensors, as in `heatmap ref act with atol = 0`."""
+    identity: Hashable | None = None
+    """`identity` is the same for statements that compare the same values in the same way, if it is known."""
 
 
 @dataclass

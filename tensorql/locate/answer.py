@@ -55,6 +55,7 @@ def add_errors_of_run(answer: Answer, sides: Sides) -> None:
     own = answer.profile()
     free = profile_of(*sides.runner.compare(sides.reference_run.values, sides.port_trace))
     errors = dict(zip(free.names, free.rel_l2))
+    errors |= {name: np.nan for name, status in zip(free.names, free.statuses) if status == "nonfinite"}
     both = replace(own, of_run=[errors.get(name) for name in own.names])
     answer.profile = lambda: both
 

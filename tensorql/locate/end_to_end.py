@@ -79,7 +79,7 @@ class RealCalls:
         ]
 
     def rel_l2(self) -> float | None:
-        """Return the largest error of a result that is made of floats."""
+        """Return the largest error of a result that is made of floats, or NaN if one is broken."""
         ours = {**self._ours, **self._our_real}
         theirs = {**self._theirs, **self._their_real}
         names = [name for name in self._sides.results.port_names if self._sides.results.is_required(name)]
@@ -88,7 +88,9 @@ class RealCalls:
             name for name in names if _can_compare(ours, theirs, name) and _are_floats(ours, theirs, name)
         ]
         errors = [self._error(ours[name], theirs[name]) for name in floats]
-        return max((error.rel_l2 for error in errors if not error.is_broken), default=None)
+        if any(error.is_broken for error in errors):
+            return np.nan
+        return max((error.rel_l2 for error in errors), default=None)
 
     def are_equal(self) -> bool:
         pairs = [

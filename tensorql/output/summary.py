@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import isnan
 
 from tensorql.answer.answer import Answer, Culprit, Gate
 from tensorql.answer.cells import cell, exact
@@ -63,6 +64,14 @@ def impact_phrases(answer: Answer) -> list[Phrase]:
     if len(impact.totals) > 1:
         phrases += [(f"{cell(form)}: {measure} {total:.4g}", None) for form, total in impact.totals.items()]
     return [*phrases, (f"{impact.batches:,} batch{'es' * (impact.batches != 1)}", None)]
+
+
+def output_phrase(answer: Answer) -> str | None:
+    """Say how far off the results of `locate`'s untouched calls are, if at all."""
+    error = answer.summary.located and answer.summary.located.output_rel_l2
+    if not error:
+        return None
+    return "outputs hold NaN or infinity" if isnan(error) else f"outputs are off by rel_l2 {error:.2g}"
 
 
 def located_notes(answer: Answer) -> list[str]:

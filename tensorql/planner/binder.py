@@ -49,8 +49,8 @@ from tensorql.targets.conversion import conversion_of
 
 MAX_LET_DEPTH = 50
 
-Definitions = dict[int, str]
-"""These are statements, each with a number that tells when it was given."""
+Definitions = dict[int, tuple[str, bool]]
+"""These are statements, each with whether it ran in strict mode, by a number that tells when it was given."""
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,7 @@ def _compare(
         texts["with"].append("base = $base")
     build = partial(statement_of_flags, verb, texts, against is not None)
     parameters = {"ref": ref, "act": act, "against": against, "base": base}
-    _run(context, build, parameters, title=f"{ref} against {act}")
+    _run(context, build, parameters, title=f"{act} against {ref}")
 
 
 @tensorql.command(short_help="Run a model and its port, and name each step at which the port is wrong.")
@@ -256,7 +256,7 @@ def locate(context: click.Context, /, ref: str, port: str, inputs: str, **option
         located, ref, port, inputs, _given(inputs, options), bool(context.meta["tensorql.report"])
     )
     sources = [path for path in (ref, port, inputs) if path]
-    context.exit(session.run_command(command, sources, _reports(context), f"{ref} against {port}"))
+    context.exit(session.run_command(command, sources, _reports(context), f"{port} against {ref}"))
 
 
 @tensorql.command(short_help="Hold a language model's decoding, padding and batching against its prefill.")

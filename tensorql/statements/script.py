@@ -188,7 +188,7 @@ def bind(statement: ast.Statement, script: Binder, session: Session | None = Non
         n_read,
         statement.plot,
         binder.summary.aligned,
-        sides_of(statement, binder),
+        sides_of(statement, binder, root),
         Scope.of(written, binder).standalone,
     )
 

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from support.answers import diff_answer
 from support.commands import tensorql
-from support.pages import go_to_point
+from support.pages import figures, go_to_point
 
 import tensorql as tql
 from tensorql.output.files import write_report
@@ -138,3 +138,75 @@ def test_titles_shorten_paths_but_keep_them_apart(visit, files):
         page = visit(Path(f"{number}.html").resolve())
         assert page.text_content("h1 .sides") == title
         assert "snapshots" not in page.title() and "long" not in page.title()
+
+
+@pytest.mark.parametrize("lead", ["set strict = true;", "set strict = true; let rows ="])
+def test_a_statement_from_a_strict_report_fails_as_it_did(visit, lead):
+    for name in "ab":
+        safetensors.numpy.save_file({"w": VALUES}, f"{name}.safetensors", {"author": name})
+    script = f"{lead} diff 'a.safetensors' 'b.safetensors' expect rel_l2 < 0.01"
+    assert tensorql("-c", script, "--report", "report.html")[0] == 1
+    statements = offered(visit(Path("report.html").resolve()))
+    assert tensorql("-c", statements[0])[0] == 1
+
+
+def test_figures_are_lent_only_between_statements_on_the_same_values(visit, files):
+    script = """
+        let a = '1.safetensors'; diff '0.safetensors' a where name = 'a' expect bitwise;
+        diff '0.safetensors' '1.safetensors';
+        diff '0.safetensors' (a | map '*' to x / 2);
+        let a = '0.safetensors'; diff '0.safetensors' a
+    """
+    tensorql("-c", script, "--report", "report.html")
+    page = visit(Path("report.html").resolve(), "#row.1=a&row.2=a&row.3=a")
+    assert [figures(page, f"#section-{number}") for number in (1, 2, 3)] == [{"a"}, set(), set()]
+
+
+def test_the_header_says_which_pair_a_gate_or_a_bug_belongs_to(visit, files):
+    Path("it's.safetensors").hardlink_to("0.safetensors")
+    tensors = safetensors.numpy.load_file("0.safetensors")
+    safetensors.numpy.save_file(tensors | {"a": VALUES * np.nan}, "nan.safetensors")
+    script = "let r = '0.safetensors'; diff r 'it''s.safetensors' expect bitwise; why r 'nan.safetensors'"
+    tensorql("-c", script, "--report", "report.html")
+    page = visit(Path("report.html").resolve())
+    assert page.text_content(".gates span:not(.badge)").startswith("it's.safetensors against 0.safetensors")
+    assert page.text_content(".findings h2").endswith("in nan.safetensors against 0.safetensors")
+
+
+def test_the_sides_are_named_once_and_the_worst_tensor_is_a_link(visit, files):
+    tensorql("diff", "0.safetensors", "1.safetensors", "--report", "report.html")
+    page = visit(Path("report.html").resolve())
+    assert page.title().count("0.safetensors") == page.text_content("header").count("0.safetensors") == 1
+    page.click("header .worst")
+    assert page.text_content("header .worst").startswith(page.text_content("tr.selected td.key") + ":")
+
+
+def test_locate_says_where_the_run_holds_nan(visit):
+    def port(x, tap, factor=np.nan):
+        return tap("last", tap("middle", tap("first", x + 1) * factor) + 1)
+
+    result = tql.locate(lambda x, tap: port(x, tap, 2), port, (VALUES,), into="report.html")
+    assert np.isnan(result.summary["output_rel_l2"]) and "outputs hold NaN" in str(result)
+    page = visit(Path("report.html").resolve())
+    assert "The outputs hold NaN or infinity." in page.text_content("header")
+    assert go_to_point(page, "canvas.profile", "End").endswith("the run holds NaN or infinity here")
+
+
+def test_a_count_has_its_chart_and_a_broken_statistic_is_off_the_scale(visit):
+    tensors = {"a": np.float32([1, np.nan]), "b": np.float32([1, 2])}
+    tql.connect().execute("stats $x expect n_nan = 0 and absmax < 100 into 'report.html'", x=tensors)
+    page = visit(Path("report.html").resolve())
+    count, size = (go_to_point(page, f"canvas.profile >> nth={n}", "Home") for n in (0, 1))
+    assert "n_nan 1, limit 0" in count and "absmax" not in size
+
+
+def test_the_filter_serves_the_points_that_have_no_row(visit, files):
+    script = "diff '0.safetensors' '{step}.safetensors' expect max_abs < "
+    tensorql("-c", f"{script} 100; {script} 1", "--report", "report.html")
+    page = visit(Path("report.html").resolve(), "#section-0")
+    assert "name order, step by step" in page.text_content("#section-0 h3")
+    page.fill("#section-0 input", "name=c max_abs>0")
+    assert go_to_point(page, "#section-0 canvas.profile", "Home").startswith("c [step=1]")
+    assert not page.is_visible("#section-0 .hint") and not page.is_visible("#section-0 table")
+    page.fill("#section-1 input", "rmse<9")
+    assert "rmse only for the rows of this table" in page.text_content("#section-1 .hint")

@@ -132,6 +132,16 @@ class Drawing:
         return [*self.y.ticks(most), *above]
 
 
+def strokes_above(tone: str, xs: Sequence[float], flags: Sequence[bool], reach: float) -> list[Stroke]:
+    """Each stretch of flagged points gets a stroke above the scale, which `reach` extends at both ends."""
+    strokes = []
+    for is_flagged, stretch in groupby(zip(xs, flags), lambda point: point[1]):
+        if is_flagged:
+            own = [x for x, _ in stretch]
+            strokes.append(Stroke(tone, [own[0] - reach, own[-1] + reach], [NO_VALUE] * 2))
+    return strokes
+
+
 def strokes_through(tone: str, xs: Sequence[float], ys: Sequence[float]) -> list[Stroke]:
     """A point without a value leaves a gap."""
     strokes = []

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from tensorql.answer.answer import Answer, Gate, Profile
 from tensorql.core.errors import printable
+from tensorql.core.labels import unlabelled
 from tensorql.core.records import dataclass
 from tensorql.core.statuses import BROKEN_STATUSES
 from tensorql.core.units import counted
@@ -22,6 +23,7 @@ from tensorql.output.charts.marks import (
     Stroke,
     Tick,
     groups,
+    strokes_above,
     strokes_through,
 )
 from tensorql.output.charts.scale import Scale
@@ -61,7 +63,7 @@ def error_profile(answer: Answer) -> RowProfile:
     assert answer.profile is not None
     profile = answer.profile()
     is_replayed = answer.summary.trace is not None and answer.summary.trace.replayed
-    title = f"{_OWN_ERROR if is_replayed else 'Error'} in {order_name(answer)}"
+    title = f"{_OWN_ERROR if is_replayed else 'Error'} in {order_name(answer, profile.names)}"
     unjudged: list[bool | None] = [None] * len(profile.names)
     landmark = _first_error(answer, profile)
     return RowProfile(
@@ -89,7 +91,7 @@ def gate_profiles(answer: Answer, gate: Gate) -> list[RowProfile]:
     if gate.culprit and gate.culprit.name in names:
         worst = names.index(gate.culprit.name), "worst"
     is_of_tensors = answer.summary.statuses is not None and "count" not in answer.table
-    order = f", in {order_name(answer)}" if is_of_tensors else ""
+    order = f", in {order_name(answer, names)}" if is_of_tensors else ""
     profiles: list[RowProfile] = []
     for limit in limits:
         quantity = printable(limit.quantity)
@@ -100,8 +102,11 @@ def gate_profiles(answer: Answer, gate: Gate) -> list[RowProfile]:
     return profiles
 
 
-def order_name(answer: Answer) -> str:
-    return "execution order" if answer.summary.in_execution_order else "name order"
+def order_name(answer: Answer, labels: Sequence[str]) -> str:
+    within = "execution order" if answer.summary.in_execution_order else "name order"
+    first, last = (unlabelled(label)[1] for label in (labels[0], labels[-1])) if labels else ({}, {})
+    varying = [key for key in first | last if first.get(key) != last.get(key)]
+    return f"{within}, {varying[0]} by {varying[0]}" if varying else within
 
 
 def _first_error(answer: Answer, profile: Profile) -> tuple[int, str] | None:
@@ -147,8 +152,10 @@ def lay_out_profile(profile: RowProfile, most_dots: int | None = None) -> Drawin
         if rows
     ]
     strokes = _limit_strokes(limits, scale)
+    is_run_broken = [value is not None and math.isnan(value) for value in profile.of_run or []]
     if of_run:
         strokes = strokes_through("run", xs, [scale.share(value) for value in of_run])
+        strokes += strokes_above("run", xs, is_run_broken, 0.5 / count)
     elif profile.limits is None and count <= _MOST_JOINED:
         strokes = strokes_through("faint", xs, ys)
     callout = None
@@ -156,7 +163,9 @@ def lay_out_profile(profile: RowProfile, most_dots: int | None = None) -> Drawin
         row, words = profile.landmark
         callout = Callout(xs[row], ys[row], words)
     no_value = None
-    if NO_VALUE in ys:
+    if any(is_run_broken):
+        no_value = "broken"
+    elif NO_VALUE in ys:
         no_value = "no value" if set(BROKEN_STATUSES).isdisjoint(profile.statuses) else "broken"
     ends = [Tick(0, "first"), Tick(0.5, counted(count, "row")), Tick(1, "last")]
     x = Axis("", lambda most: ends)

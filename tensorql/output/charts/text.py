@@ -70,7 +70,7 @@ def draw_profile(answer: Answer, screen: Screen) -> list[str]:
             line += screen.paint("·", "dim")
         else:
             line += screen.paint(_LEVELS[round(y * (len(_LEVELS) - 1))], "yellow")
-    caption = screen.wrap(f"rel_l2 in {order_name(answer)}, up to {rounded(max(positive))}:")
+    caption = screen.wrap(f"rel_l2 in {order_name(answer, profile.names)}, up to {rounded(max(positive))}:")
     return [*(screen.paint(part, "dim") for part in caption), line]
 
 

@@ -65,7 +65,7 @@ function addSection(section, number) {
     ...profiles.map((profile) => addProfile(parent, profile, (label) => change({ row: label === view.row ? "" : label, at: "" }))),
   ];
   const panel = add(parent, "div", { className: "selection", role: "status" });
-  const showRows = section.labels.length ? addTable(parent, section, change) : () => ({ keeps: () => true, nRows: 0 });
+  const showRows = section.labels.length || profiles.length ? addTable(parent, section, change) : () => ({ keeps: () => true, nRows: 0 });
   const showFigures = addFigures(parent, section);
 
   function show(newView) {

@@ -15,6 +15,7 @@ from tensorql.core.statuses import BROKEN_STATUSES, STATUSES
 from tensorql.output.charts.lines import charts_beside_table
 from tensorql.output.charts.marks import COLORS, LINE_TONES
 from tensorql.output.charts.svg import to_svg
+from tensorql.output.html.lending import lending
 from tensorql.output.html.notebook import html_table
 from tensorql.output.html.page_data import section_data
 from tensorql.output.html.page_header import as_lines, as_text, badge, page_header, page_title
@@ -38,12 +39,16 @@ def to_page(run: ScriptRun) -> str:
     )
     answers = run.findings
     sections = []
-    data = []
+    drawn = []
     for number, answer in enumerate(answers):
         is_wanted = answer.passed is False or not run.gates or len(answers) == 1
         figures, note = _figures(answer, with_details=is_wanted and run.error is None)
         sections.append(_section(number, answer, not answer.passed or len(answers) == 1, note))
-        data.append(section_data(answer, figures))
+        drawn.append(figures)
+    data = [
+        section_data(answer, figures) | lent
+        for answer, figures, lent in zip(answers, drawn, lending(answers, drawn))
+    ]
     lines = {tone: COLORS[tone] for tone in LINE_TONES}
     embedded = {"statuses": STATUSES, "broken": BROKEN_STATUSES, "lineColors": lines, "sections": data}
     payload = json.dumps(embedded, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")

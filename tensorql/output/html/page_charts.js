@@ -116,7 +116,8 @@ function describePoint({ quantity, statuses, values, limits, tones, ofRun }, row
   const verdict = { failed: "failed: ", passed: "passed: ", elsewhere: "met this limit, but failed the gate: " }[tones[row]] ?? "";
   const value = values[row] === null ? "" : `, ${ofRun ? "its own " : ""}${quantity} ${brief(values[row])}`;
   const limit = isNumber(limits?.[row]) ? `, limit ${brief(limits[row])}` : "";
-  return `${verdict}${statuses[row]}${value}${limit}${isNumber(ofRun?.[row]) ? `; the run is off by ${brief(ofRun[row])}` : ""}`;
+  const run = ofRun?.[row] === "nan" ? "; the run holds NaN or infinity here" : isNumber(ofRun?.[row]) ? `; the run is off by ${brief(ofRun[row])}` : "";
+  return `${verdict}${statuses[row]}${value}${limit}${run}`;
 }
 
 function addProfile(parent, profile, pick) {

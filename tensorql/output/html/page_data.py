@@ -41,7 +41,6 @@ def section_data(answer: Answer, figures: Sequence[Histogram | Heatmap]) -> dict
         "rowsTitle": "Where error is born" if answer.summary.located else rows_title,
         "figuresTitle": None if answer.figures else worst,
         "figures": [_figure(figure) for figure in figures],
-        "sides": answer.sides and answer.sides.names,
         "howToDraw": _how_to_draw(answer),
         "layers": _layers([*labels, *(name for profile in profiles for name in profile.names)]),
         "charts": [_chart(chart) for chart in charts_beside_table(answer)],
@@ -62,6 +61,7 @@ def _cause_first(table: Table) -> Table:
     causes = ["; ".join(filter(None, words)) or "unknown" for words in zip(table["change"], known)]
     rest = {key: values for key, values in table.items() if any(value is not None for value in values)}
     rest = {key: values for key, values in rest.items() if key not in ("cause", "change")}
+    rest = {key: values for key, values in rest.items() if values != table["name"]}
     return {"name": table["name"], "cause": causes, **rest}
 
 
@@ -111,7 +111,8 @@ def _profiles(answer: Answer) -> list[RowProfile]:
         landmark = profile.names.index(summary.exceptions[0]), "first exception"
     if gate and landmark and not failed[landmark[0]]:
         landmark = None
-    return [replace(profile, failed=failed, landmark=landmark)]
+    title = f"{profile.title}, as {profile.quantity}"
+    return [replace(profile, title=title, failed=failed, landmark=landmark)]
 
 
 def _failed(answer: Answer, names: Sequence[str]) -> list[bool | None]:

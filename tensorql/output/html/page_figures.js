@@ -31,9 +31,10 @@ function addFigure(grid, figure) {
   return card;
 }
 
-// The first other section that compares the same snapshots and draws this tensor.
+// The first other section that draws the same values of this tensor.
 function lenderOf(section, label) {
-  const isAlike = (other) => other !== section && section.sides && String(other.sides) === String(section.sides);
+  const lenders = section.lenders.filter(([name]) => sameTensor(name, label)).map(([, number]) => data.sections[number]);
+  const isAlike = (other) => other !== section && (other.comparison === section.comparison || lenders.includes(other));
   return data.sections.find((other) => isAlike(other) && other.figures.some(({ name }) => sameTensor(name, label)));
 }
 

@@ -16,13 +16,14 @@ const asNumber = (value) => (typeof value === "number" ? value : ({ inf: Infinit
 // What is known of an item, by column. A chart knows of tensors and of numbers that the table lacks.
 function factsOf({ columns, labels, profiles, layers }) {
   const rowOfLabel = new Map(labels.map((label, row) => [label, row]));
+  const hasEveryPoint = profiles.every(({ names }) => names.every((name) => rowOfLabel.has(name)));
   const facts = new Map();
-  const know = (title, isNumeric, of) => {
+  const know = (title, isNumeric, of, isOfAll = true) => {
     const earlier = facts.get(title)?.of ?? (() => undefined);
-    facts.set(title, { isNumeric, of: (item) => earlier(item) ?? of(item) });
+    facts.set(title, { isNumeric, isOfAll, of: (item) => earlier(item) ?? of(item) });
   };
-  for (const { title, cells, ranks, ranked } of columns) {
-    know(title.toLowerCase(), Boolean(ranks), ({ label, row = rowOfLabel.get(label) }) => (ranks ? ranked[ranks[row]] : cells[row]));
+  for (const { title, cells, ranks, ranked } of labels.length ? columns : []) {
+    know(title.toLowerCase(), Boolean(ranks), ({ label, row = rowOfLabel.get(label) }) => (ranks ? ranked[ranks[row]] : cells[row]), hasEveryPoint);
   }
   for (const { quantity, names, statuses, values } of profiles) {
     const points = new Map(names.map((name, point) => [name, point]));
@@ -63,7 +64,7 @@ function wordTest(word, facts, keyTitle) {
   return (item) => texts.map(({ of }) => of(item) ?? "").some((text) => text.toLowerCase().includes(word) || (regex && regex.test(text)));
 }
 
-// `hint` says what is wrong with a part of the text, which then tests nothing.
+// `hint` says what is wrong with a part of the text, which then tests nothing, or what it cannot reach.
 function filterOf(text, statuses, facts, keyTitle) {
   const words = text.toLowerCase().replace(/\s*(==|!=|<>|<=|>=|[=<>])\s*/g, "$1").match(/\S+/g) ?? [];
   const tests = statuses.length ? [(item) => statuses.includes(facts.get("status").of(item))] : [];
@@ -72,6 +73,7 @@ function filterOf(text, statuses, facts, keyTitle) {
     try {
       const condition = word.match(CONDITION);
       tests.push(condition ? conditionTest(condition, facts) : wordTest(unquoted(word), facts, keyTitle));
+      if (condition && !facts.get(condition[1]).isOfAll) hint ||= `The report has ${condition[1]} only for the rows of this table, so the other points are dimmed.`;
     } catch (problem) {
       if (typeof problem !== "string") throw problem;
       hint ||= problem;

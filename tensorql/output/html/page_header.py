@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
@@ -16,7 +17,15 @@ from tensorql.core.units import counted
 from tensorql.output.html.page_data import row_labels
 from tensorql.output.html.short_names import with_short_paths
 from tensorql.output.script import ScriptRun
-from tensorql.output.summary import blame, gate_outcome, gate_title, headline, located_notes, status_counts
+from tensorql.output.summary import (
+    blame,
+    gate_outcome,
+    gate_title,
+    headline,
+    located_notes,
+    output_phrase,
+    status_counts,
+)
 
 _MOST_FINDINGS = 6
 _MOST_PAIRS = 3
@@ -68,7 +77,9 @@ def page_header(run: ScriptRun) -> str:
 
 
 def _report_name(run: ScriptRun) -> str:
-    return with_short_paths(run.title or "TensorQL report", _names_of_sides(run.findings))
+    name = with_short_paths(run.title or "", _names_of_sides(run.findings))
+    is_said = re.sub(r"the \w+ \((.*?)\)", r"\1", _pairs(run.findings)) == name
+    return "TensorQL report" if is_said or not name else name
 
 
 def _verdict(run: ScriptRun) -> tuple[str, str]:
@@ -124,6 +135,14 @@ def _pairs(answers: Sequence[Answer]) -> str:
     return with_short_paths("; ".join([*texts[:_MOST_PAIRS], *more]), _names_of_sides(answers))
 
 
+def _whose(answer: Answer, answers: Sequence[Answer]) -> str:
+    """Name one statement's sides, if the report has other pairs that they could be taken for."""
+    pairs = {each.sides.names for each in answers if each.sides and len(each.sides.names) > 1}
+    if len(pairs) < 2 or answer.sides is None:
+        return ""
+    return with_short_paths(" against ".join(reversed(answer.sides.names)), _names_of_sides(answers))
+
+
 def _names_of_sides(answers: Sequence[Answer]) -> list[str]:
     return [name for answer in answers if answer.sides for name in answer.sides.names]
 
@@ -133,8 +152,8 @@ def _notes(answer: Answer) -> list[str]:
     notes = [*answer.notes, *located_notes(answer)]
     if summary.trace and summary.verdict == "undecided" and (answer.gate is None or summary.located):
         notes.insert(0, f"undecided: {summary.trace.reason}")
-    if summary.located and summary.located.output_rel_l2:
-        notes.append(f"The outputs are off by rel_l2 {summary.located.output_rel_l2:.2g}.")
+    if outputs := output_phrase(answer):
+        notes.append(f"The {outputs}.")
     return notes
 
 
@@ -143,7 +162,7 @@ def _finding_lists(answers: Sequence[Answer]) -> list[str]:
     lists: dict[str, dict[str, tuple[int, _Finding]]] = {}
     for number, answer in enumerate(answers):
         for heading, findings in _findings(answer).items():
-            listed = lists.setdefault(heading, {})
+            listed = lists.setdefault(", in ".join(filter(None, [heading, _whose(answer, answers)])), {})
             for finding in findings:
                 key = f"{answer.sides and answer.sides.names} {finding.title} {finding.cause}"
                 listed.setdefault(key, (number, finding))
@@ -189,18 +208,21 @@ def _of_pattern(pattern: FoldedPattern) -> _Finding:
     return _Finding(title, names[0], cause or "", pattern.detail or "")
 
 
+def _address(section: int, label: str) -> str:
+    return f"#section-{section}&amp;row.{section}={quote(printable(label), safe='')}"
+
+
 def _finding_list(heading: str, findings: list[tuple[int, _Finding]]) -> str:
     items = []
     for number, finding in findings:
-        address = f"#section-{number}&amp;row.{number}={quote(printable(finding.row), safe='')}"
         colon = ":" if finding.detail else ""
         cause = f"<strong>{as_text(finding.cause)}{colon}</strong> " if finding.cause else ""
-        link = f'<a href="{address}"><code>{as_text(finding.title)}</code></a>'
+        link = f'<a href="{_address(number, finding.row)}"><code>{as_text(finding.title)}</code></a>'
         items.append(f"<li>{link} {cause}{as_text(finding.detail)}</li>")
     shown = "".join(items[:_MOST_FINDINGS])
     rest = items[_MOST_FINDINGS:]
     more = f"<details><summary>{len(rest):,} more</summary><ul>{''.join(rest)}</ul></details>" if rest else ""
-    return f'<div class="findings"><h2>{heading}</h2><ul>{shown}</ul>{more}</div>'
+    return f'<div class="findings"><h2>{as_text(heading)}</h2><ul>{shown}</ul>{more}</div>'
 
 
 def _gate_list(answers: Sequence[Answer]) -> str:
@@ -209,8 +231,12 @@ def _gate_list(answers: Sequence[Answer]) -> str:
     for number, answer in sorted(enumerate(answers), key=lambda pair: bool(pair[1].passed)):
         if (gate := answer.gate) and (not answer.summary.located or len(answers) > 1):
             link = f'<a href="#section-{number}">{escape(gate_title(answer))}</a>'
-            worst = f"<code>{escape(blame(gate.culprit))}</code>" if gate.culprit and not gate.passed else ""
+            worst = ""
+            if gate.culprit and not gate.passed:
+                address = _address(number, gate.culprit.name)
+                worst = f'<a class="worst" href="{address}"><code>{escape(blame(gate.culprit))}</code></a>'
             own_notes = tuple(note for note in gate.notes if note not in answer.notes)
-            outcome = f"<span>{escape(gate_outcome(replace(gate, notes=own_notes)))}</span>"
+            facts = [printable(_whose(answer, answers)), gate_outcome(replace(gate, notes=own_notes))]
+            outcome = f"<span>{escape(': '.join(filter(None, facts)))}</span>"
             items.append(f"<li>{badge(answer)}<div>{link} {outcome}{worst}</div></li>")
     return f'<h2>Gates</h2><ul class="gates">{"".join(items)}</ul>' if items else ""

@@ -29,14 +29,16 @@ function asTsv(columns, rows) {
 // Its `show` returns the test of the filter, and how many rows the selection has.
 function addTable(parent, section, change) {
   const { columns, labels, rowsTitle, facts } = section;
-  const all = [...columns[0].cells.keys()];
+  const all = [...labels.keys()];
   const titled = (title) => columns.find((column) => column.title === title);
   const statuses = titled("status")?.cells;
   const key = titled("name") ?? titled("pattern") ?? columns[0];
   let view, rows;
   let isPrinting = false;
 
-  add(parent, "h3", { textContent: rowsTitle });
+  // A gate that passed has no rows, and its filter serves the charts alone.
+  const ofRows = { hidden: !all.length };
+  add(parent, "h3", { ...ofRows, textContent: rowsTitle });
   const tools = add(parent, "div", { className: "tools" });
   const filter = add(tools, "input", { type: "search", placeholder: "Filter: 19 attn, *.bias, rel_l2>0.2", ariaLabel: "Filter rows" });
   const narrowTo = (changes) => change({ page: "", row: "", at: "", ...changes });
@@ -50,15 +52,15 @@ function addTable(parent, section, change) {
     const onclick = () => narrowTo({ status: toggled().join(",") });
     chips.set(status, add(tools, "button", { className: `chip ${tone(status)}`, textContent: `${whole(count)} ${status}`, onclick }));
   }
-  const count = add(tools, "span", { className: "count" });
+  const count = add(tools, "span", { ...ofRows, className: "count" });
   const page = () => Math.max(1, Math.min(parseInt(view.page) || 1, Math.ceil(rows.length / PAGE_ROWS)));
   const paged = { hidden: all.length <= PAGE_ROWS };
   const back = add(tools, "button", { ...paged, textContent: "Previous", onclick: () => change({ page: page() - 1 }) });
   const next = add(tools, "button", { ...paged, textContent: "Next", onclick: () => change({ page: page() + 1 }) });
-  addCopyButton(tools, "Copy rows", () => asTsv(columns, rows));
+  if (all.length) addCopyButton(tools, "Copy rows", () => asTsv(columns, rows));
 
   const advice = add(parent, "p", { className: "hint", role: "status" });
-  const frame = add(parent, "div", { className: "rows", tabIndex: 0 });
+  const frame = add(parent, "div", { ...ofRows, className: "rows", tabIndex: 0 });
   const table = add(frame, "table");
   const head = add(add(table, "thead"), "tr");
   const body = add(table, "tbody");
@@ -92,10 +94,11 @@ function addTable(parent, section, change) {
     view = newView;
     if (filter.value !== view.filter) filter.value = view.filter;
     const kept = chosen();
-    const { keeps, hint } = filterOf(view.filter, kept, facts, key.title.toLowerCase());
+    const { keeps, hint } = filterOf(view.filter, kept, facts, all.length ? key.title.toLowerCase() : "name");
     const picked = view.at ? all.filter((row) => String(row) === view.at) : all.filter((row) => sameTensor(labels[row], view.row));
     rows = picked.length ? picked : all.filter((row) => keeps({ label: labels[row], row }));
-    advice.textContent = hint || (rows.length ? "" : `No row matches. ${FILTER_HELP}`);
+    const isFound = rows.length || (!all.length && section.profiles[0].names.some((label) => keeps({ label })));
+    advice.textContent = hint || (isFound ? "" : `No row matches. ${FILTER_HELP}`);
     advice.hidden = !advice.textContent;
     const [, title, direction] = view.sort.match(/^(.*) (asc|desc)$/) ?? [];
     if (titled(title)) rows.sort(comparison(titled(title), direction === "desc", statuses));

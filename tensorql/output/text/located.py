@@ -10,7 +10,7 @@ from tensorql.answer.cells import cell
 from tensorql.core.errors import printable, some_of
 from tensorql.core.units import counted
 from tensorql.names.layers import layer_numbers, name_patterns
-from tensorql.output.summary import Phrase, located_notes, verdict_phrases
+from tensorql.output.summary import Phrase, located_notes, output_phrase, verdict_phrases
 from tensorql.output.text.screen import Screen
 
 _FEWEST_ALIKE = 3
@@ -38,8 +38,8 @@ def draw_located(answer: Answer, screen: Screen) -> list[str]:
         phrases.append((f"{counted(located.tokens, 'token')} aligned", None))
     if located.not_compared:
         phrases.append((f"{located.not_compared:,} not compared", None))
-    if located.output_rel_l2:
-        phrases.append((f"outputs are off by rel_l2 {located.output_rel_l2:.2g}", None))
+    if outputs := output_phrase(answer):
+        phrases.append((outputs, None))
     warnings = [line for text in answer.warnings for line in screen.wrap(f"warning: {printable(text)}")]
     notes = [line for text in located_notes(answer) for line in screen.wrap(printable(text))]
     parts = _origins(answer, screen), [*screen.flow(phrases, " · "), *notes, *warnings]

@@ -27,6 +27,7 @@ class Scope:
     parameters: Mapping[str, object]
     """`parameters` has None for a value that no text can stand for."""
     lets: Mapping[str, Definitions | None]
+    is_strict: bool
 
     @staticmethod
     def of(statement: ast.Statement, binder: Binder) -> Scope:
@@ -34,12 +35,22 @@ class Scope:
         for node in ast.walk(statement) if parameters else ():
             if isinstance(node, ast.Parameter) and (meant := _source_of(node, binder)):
                 parameters[node.name] = meant
-        return Scope(parameters, {name: let.definitions for name, let in binder.lets.items()})
+        lets = {name: let.definitions for name, let in binder.lets.items()}
+        return Scope(parameters, lets, bool(binder.settings.get("strict")))
 
     def standalone(self, text: str) -> str | None:
         """Return a script that does what `text` did here, or None if that needs a Python object."""
-        statements = self.definitions(text)
-        return (statements and ";\n".join(statements[number] for number in sorted(statements))) or None
+        definitions = self.definitions(text) or {}
+        # Strict mode can change a verdict, and the command line refuses it without a gate.
+        words = {word.lower() for statement, _ in definitions.values() for word in _WORD.findall(statement)}
+        statements = []
+        was_strict = False
+        for _, (statement, is_strict) in sorted(definitions.items()):
+            if is_strict != was_strict and "expect" in words:
+                statements.append(f"set strict = {str(is_strict).lower()}")
+            statements.append(statement)
+            was_strict = is_strict
+        return ";\n".join(statements) or None
 
     def definitions(self, text: str) -> Definitions | None:
         """Return `text` with its parameters spelled out, after the `let` statements that it rests on."""
@@ -50,7 +61,8 @@ class Scope:
             if needed is None:
                 return None
             found |= needed
-        return found | {next(_numbers): _WORD.sub(lambda word: words[word[0]] or "", text)}
+        statement = _WORD.sub(lambda word: words[word[0]] or "", text)
+        return found | {next(_numbers): (statement, self.is_strict)}
 
     def _spelled(self, word: str) -> str | None:
         """A step names a parameter in quotes, and `in` takes a list in parentheses."""
