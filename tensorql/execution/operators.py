@@ -118,9 +118,10 @@ def execute_rows(plan: PhysicalPlan, scanner: Scanner) -> tuple[Answer, Relation
     runtime = Runtime(plan, scanner, Answer(plan.logical.verb))
     executor = scanner.executor
     held = held_memory(plan.logical)
+    reads_values = plan.aggregate or any(node.own_memory() for node in plan.logical.root.walk())
     try:
         with np.errstate(all="ignore"), executor.holding(held):
-            if executor.memory is not None and (plan.aggregate or held > MIB):
+            if executor.memory is not None and (reads_values or held > MIB):
                 executor.workers_for(plan.aggregate.task_memory() if plan.aggregate else 0)  # It may refuse.
             relation = runtime.rows_of(plan.logical.root)
     except BudgetError as error:

@@ -118,7 +118,8 @@ def doubt(join: Join, origins: Origins, rows: Array) -> str | None:
     tests = [] if origins.replayed else ["a run with replay="]
     if np.isnan(evidence.noise[row]):
         tests.append("a known-good run after 'against'")
-        if error < GROSS_ERROR and resembling(error).epsilon > evidence.epsilon[row] > 0:
+        is_coarser = error < GROSS_ERROR and resembling(error).epsilon > evidence.epsilon[row] > 0
+        if is_coarser and not evidence.is_declared:
             rounding = f"rounding in {describe(resembling(error))}"
             tests.append("the option precision")
     test = " or ".join(tests) or "a run of both sides in float32"

@@ -113,6 +113,11 @@ def test_states_and_rows_beyond_the_budget_are_refused_before_a_read(query, monk
     assert (enough - 1) * MIB < explained.summary["memory"] <= enough * MIB
 
 
+def test_a_small_peek_is_refused_a_budget_that_the_process_alone_exceeds():
+    with pytest.raises(tql.TensorQLError, match="too small"):
+        tql.connect(memory="20MiB").execute("peek $x 'tensor'[0]", x=np.zeros(4))
+
+
 def test_a_refusal_leaves_the_budget_as_it_was():
     db, x = tql.connect(memory=budget.PROCESS_MEMORY + 100 * MIB), np.zeros((1024, 1024), np.float32)
     with pytest.raises(tql.TensorQLError, match="too small"):

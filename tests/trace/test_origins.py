@@ -169,6 +169,14 @@ def noisy(size):
     return lambda values: values + size * np.random.default_rng(4).standard_normal(512).astype(np.float32)
 
 
+def test_a_declared_precision_is_not_asked_for_again(db):
+    chain_of(db, "ref", lambda layer, values: values)
+    chain_of(db, "act", lambda layer, values: noisy(0.02)(values).astype(ml_dtypes.bfloat16))
+    assert "option precision" in db.query("diff ref act").summary["reason"]
+    reason = db.query("diff ref act with precision = 'bfloat16'").summary["reason"]
+    assert "would tell" in reason and "precision" not in reason and "int8" not in reason
+
+
 def test_values_that_were_saved_wider_keep_their_real_precision(db):
     chain_of(db, "ref", lambda layer, values: values)
     chain_of(db, "act", lambda layer, values: values.astype(ml_dtypes.bfloat16).astype(np.float32))
