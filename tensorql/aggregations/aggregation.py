@@ -43,6 +43,8 @@ class AggregateState:
 
         The ids must be sorted.
         """
+        if np.array_equal(self.ids, wanted) and (wanted[1:] > wanted[:-1]).all():
+            return AggregateState(np.arange(len(wanted)), self.data)
         first = np.searchsorted(self.ids, wanted)
         stop = np.searchsorted(self.ids, wanted, "right")
         place, within = ragged(stop - first)

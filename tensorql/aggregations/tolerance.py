@@ -36,8 +36,11 @@ def beyond_shrunk_tolerance(error: Array, size: Array, ref_dtypes: Array, act_dt
     """Flag the rows that differ, given the error and the reference's size in one norm, and the codes of both
     types.
     """
+    is_small: Array = size < ORDINARY_SIZE
+    if not is_small.any():
+        return is_small
     atol, rtol = _TOLERANCES[ref_dtypes, act_dtypes].T
     floor = np.maximum(_UNDERFLOWS[ref_dtypes], _UNDERFLOWS[act_dtypes])
     allowed = floor + (atol / ORDINARY_SIZE + rtol) * size
-    beyond: Array = (size < ORDINARY_SIZE) & (error > allowed)
+    beyond: Array = is_small & (error > allowed)
     return beyond

@@ -6,6 +6,8 @@ float32 for narrow types. It is gone over again in float64 if it may hold a firs
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tensorql.aggregations.kernels.constants import BELOW_ROUNDING, LARGEST_FACTOR
 from tensorql.aggregations.kernels.segment import zeros
 from tensorql.core.dtypes import DType
@@ -33,6 +35,8 @@ _SUMS = ("sum_abs_d", "sum_dd", "sum_rr", "sum_aa", "sum_ra", "size_sum")
 FIELDS = (*_SUMS, "size_max", "excess", "max_d", "worst_row", "ref_value", "act_value")
 """The totals have, for every `LANES` columns, a vector of each field. An `excess` above 0 is a mismatch."""
 _BAND = 16
+_PANEL = 256
+"""A band is copied in panels this wide, since rows that lie a power of two apart compete for the cache."""
 
 
 @routine
@@ -41,18 +45,22 @@ def column_differences(arguments: RoutineArguments, dtypes: tuple[DType, ...]) -
     tolerance = arguments.memory(F64, 2)
     totals = arguments.memory(F64, len(FIELDS) * n_columns)
     sides = [arguments.memory(carrier(dtype), n_rows * n_columns) for dtype in dtypes]
+    panels = [Memory.on_stack(carrier(dtype), _BAND * _PANEL) for dtype in dtypes]
     atol, rtol = tolerance[0], tolerance[1]
 
     summed_in = F32 if all(dtype.is_narrow for dtype in dtypes) else F64
     slack = (minimum(rtol, LARGEST_FACTOR) * -BELOW_ROUNDING).to(summed_in)
 
     def values(row: Value, column: Value, element: Type) -> list[Value]:
-        stored = (side.vector(row * n_columns + column) for side in sides)
+        stored = (panel.vector((row - top) * _PANEL + column - left) for panel in panels)
         return [decode(vector, dtype).to(element) for vector, dtype in zip(stored, dtypes)]
 
-    for top in loop(0, n_rows, _BAND):
-        bottom = minimum(top + _BAND, n_rows)
-        for column in loop(0, n_columns, LANES):
+    for left, right, top, bottom in _panels(n_rows, n_columns):
+        for row in loop(top, bottom):
+            for column in loop(left, right, LANES):
+                for panel, side in zip(panels, sides):
+                    panel[(row - top) * _PANEL + column - left] = side.vector(row * n_columns + column)
+        for column in loop(left, right, LANES):
             own = totals.from_on(column * len(FIELDS))
             abs_d, dd, rr, aa, ra, abs_r = sums = zeros(len(_SUMS), summed_in)
             size, screen, largest = zeros(3, summed_in)
@@ -83,6 +91,13 @@ def column_differences(arguments: RoutineArguments, dtypes: tuple[DType, ...]) -
                         kept.set(where(is_worse, value, kept))
                 _put(own, excess=excess, max_d=max_d, worst_row=at, ref_value=ref, act_value=act)
     return scalar(0, I64)
+
+
+def _panels(n_rows: Value, n_columns: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Go down before going across, so that the totals of those columns stay in the cache."""
+    for left in loop(0, n_columns, _PANEL):
+        for top in loop(0, n_rows, _BAND):
+            yield left, minimum(left + _PANEL, n_columns), top, minimum(top + _BAND, n_rows)
 
 
 def _taken(totals: Memory, *names: str) -> list[Variable]:
