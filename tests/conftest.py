@@ -7,6 +7,8 @@ from tensorql.jit.policy import using_compiler
 
 # Processes that tests start inherit this, so their routines check each index too.
 os.environ["TENSORQL_CHECK_BOUNDS"] = "1"
+# The workers already use every core, and torch's threads would spin while they wait for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A process in which JAX has started its threads must not fork, as many other tests do.
 RUNNING_JAX = ("test_docs.py", "test_jax_capture.py")

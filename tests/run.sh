@@ -5,6 +5,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
+# Hundreds of tests start a process, and each would otherwise compile the source again.
+unset PYTHONDONTWRITEBYTECODE
 
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 echo "installing TensorQL and its test dependencies into $venv"
