@@ -2,11 +2,11 @@
 const isNumber = (value) => typeof value === "number";
 const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b), Infinity);
 
-function addRing(element, className, [x, y]) {
-  const ring = add(element.parentNode, "div", { className });
+function placed(ring, [x, y]) {
   Object.assign(ring.style, { left: `${x}px`, top: `${y}px` });
   return ring;
 }
+const addRing = (element, className) => add(element.parentNode, "div", { className });
 
 // `marks` gives the points that can be reached, each one's place and text, and optionally what up and down do.
 function makeExplorable(element, title, marks, pick) {
@@ -22,8 +22,7 @@ function makeExplorable(element, title, marks, pick) {
     if (mark === undefined) return;
     current = mark;
     const [x, y] = marks.place(current);
-    cursor?.remove();
-    cursor = addRing(element, "cursor", [x, y]);
+    cursor = placed(cursor ?? addRing(element, "cursor"), [x, y]);
     const { left, top } = element.getBoundingClientRect();
     showTip(marks.describe(current), left + x, top + y);
   }
@@ -82,7 +81,7 @@ function addChart(parent, title, drawing, points, { className = "", pick } = {})
     surface = surfaceOf(canvas, drawing);
     paint(surface, drawing, (point) => kept.has(point));
     rings.forEach((ring) => ring.remove());
-    rings = selected.map((point) => addRing(canvas, "chosen", place(point)));
+    rings = selected.map((point) => placed(addRing(canvas, "chosen"), place(point)));
   }
   function place(point) {
     if (!surface) draw();
