@@ -132,6 +132,14 @@ def test_axes_of_files(axes):
     )
 
 
+def test_columns_in_several_panels_and_bands(monkeypatch):
+    ref, act = random_pair(BF16, BF16, {"w": (70, 520)})
+    script = "diff $r $a per axis -1 select status, max_abs, rmse, worst_index, ref_value"
+    assert_agree(script, ref, act, in_float32=True)
+    monkeypatch.delattr(TileSpan, "reduce_tiles")
+    assert len(rows("compiled", script, ref, act)) == 520
+
+
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (np.float32, np.int8)], ids=str)
 def test_columns_are_gathered_without_transposing(dtypes, monkeypatch):
     monkeypatch.setattr(stage, "TASK_ELEMENTS", 40 * 24)
